@@ -13,6 +13,7 @@ from commlib._core import Request, version
 from commlib.errors import (
     CommError,
     CommTimeoutError,
+    DivergenceError,
     ExcludedError,
     MismatchError,
     PeerLostError,
@@ -27,6 +28,7 @@ __all__ = [
     "CommError",
     "CommTimeoutError",
     "Communicator",
+    "DivergenceError",
     "ExcludedError",
     "MismatchError",
     "PeerLostError",

@@ -33,6 +33,18 @@ class ExcludedError(PeerLostError):
     """This rank is out: it was given up, or is on the minority side of a partition."""
 
 
+class DivergenceError(_BlamingError):
+    """The ranks' weights differ, although the optimizer should keep them equal.
+
+    `tensor` is the name of one that differs, and `ranks` are those of the job that do not have its
+    most common value. Every rank raises it, and the job still works.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = (), tensor: str = "") -> None:
+        super().__init__(message, ranks)
+        self.tensor = tensor
+
+
 class CommTimeoutError(_BlamingError):
     """The ranks in `ranks` did not arrive in time."""
 

@@ -135,6 +135,7 @@ class LocalFollower(Follower):
                 self._step_locally(closure and (lambda: loss), *args, **kwargs)
 
         self._follow(take_step)
+        self._check_replicas()
         return loss
 
     def _unscale(self) -> bool:

@@ -22,6 +22,7 @@ from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
+from commlib.training.replicas import ReplicaCheck
 from commlib.training.servers.algorithm import AsynchronousMode
 from commlib.training.servers.weights import is_asynchronous
 from commlib.training.spaces import Tensor
@@ -69,6 +70,9 @@ def DistributedOptimizer(
     def with_arguments(wrapper: Adasumming | GradientAveraging | LocalFollower) -> Wrapper:
         wrapper.gradient_predivide_factor = gradient_predivide_factor
         wrapper.sparse_as_dense = sparse_as_dense
+        wrapper._name_of = name_of
+        is_checked = follower is None or follower.algorithm.keeps_weights_equal
+        wrapper._check = ReplicaCheck(process_set=process_set) if is_checked else None
         wrapper.set_backward_passes_per_step(backward_passes_per_step)
         return wrapper
 
@@ -83,7 +87,7 @@ def DistributedOptimizer(
     has_peers = process_set.included() and process_set.size() != 1
     if op == ReduceOp.Adasum and (has_peers or may_grow):
         adasumming = Adasumming.around(optimizer)
-        adasumming.distribute(name_of, compression, process_set)
+        adasumming.distribute(compression, process_set)
         return with_arguments(adasumming)
 
     compressor = compression if isinstance(compression, LossyCompressor) else None

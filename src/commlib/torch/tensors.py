@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from commlib.communicator.devices import is_foreign
 from commlib.torch.arrays import dtype_name, from_array, to_array
@@ -56,6 +57,11 @@ def export(
         else:
             views.append(to_array(tensor.detach() if tensor.requires_grad else tensor))
     return views, space
+
+
+def to_host(tensor: torch.Tensor) -> NDArray[Any]:
+    """Return a tensor's values for reading, with no copy if it is on the CPU."""
+    return to_array(tensor.detach().cpu().resolve_conj().resolve_neg())
 
 
 def restore(result: Any) -> torch.Tensor:

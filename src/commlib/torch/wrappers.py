@@ -11,9 +11,11 @@ import torch
 
 from commlib.torch import operations
 from commlib.torch.hooks import Hooks
+from commlib.torch.tensors import to_host
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
+from commlib.training.replicas import ReplicaCheck
 
 Closure = Callable[[], Any]
 
@@ -24,6 +26,8 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     # The arguments of `DistributedOptimizer`, which libraries read back.
     gradient_predivide_factor: float
     sparse_as_dense: bool
+    _name_of: Callable[[torch.Tensor, int], str]
+    _check: ReplicaCheck | None  # unless the ranks' weights are meant to differ
 
     @classmethod
     def around(cls, optimizer: torch.optim.Optimizer) -> Self:
@@ -47,6 +51,14 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _trained(self) -> list[tuple[str, torch.Tensor]]:
+        parameters = enumerate(self._all_parameters())
+        return [(self._name_of(p, position), p) for position, p in parameters if p.requires_grad]
+
+    def _check_replicas(self) -> None:
+        if self._check and self._check.count_step():
+            self._check.compare(self._trained(), to_host)
 
     def _step_locally(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
         # Or that scheduler warns that it was called before the optimizer.
@@ -145,9 +157,11 @@ class GradientAveraging(Wrapper):
                 self.synchronize()
             closure = closure and functools.partial(self._evaluate, closure)
         try:
-            return self._step_locally(closure, *args, **kwargs)
+            loss = self._step_locally(closure, *args, **kwargs)
         finally:
             self._is_synchronized, self._settled = False, []
+        self._check_replicas()
+        return loss
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._reducer.is_due:
@@ -178,10 +192,8 @@ class Adasumming(Wrapper):
 
     op = ReduceOp.Adasum
 
-    def distribute(
-        self, name_of: Callable[[torch.Tensor, int], str], compression: Any, process_set: ProcessSet
-    ) -> None:
-        self._name_of, self._compression, self.process_set = name_of, compression, process_set
+    def distribute(self, compression: Any, process_set: ProcessSet) -> None:
+        self._compression, self.process_set = compression, process_set
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Nothing is sent before `step`, so any number of passes works."""
@@ -196,8 +208,7 @@ class Adasumming(Wrapper):
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
         if self.process_set.included() is False:
             return self._step_locally(closure, *args, **kwargs)
-        parameters = self._all_parameters()
-        trained = {self._name_of(p, i): p for i, p in enumerate(parameters) if p.requires_grad}
+        trained = dict(self._trained())
         starts = [parameter.detach().clone() for parameter in trained.values()]
         loss = self._step_locally(closure, *args, **kwargs)
         with torch.no_grad():
@@ -210,4 +221,5 @@ class Adasumming(Wrapper):
                     process_set=self.process_set,
                 )
                 torch.add(start, change, out=parameter)
+        self._check_replicas()
         return loss

@@ -58,6 +58,8 @@ class Channel:
         self.ledger = Ledger(comm.size)
         self.pending: dict[str, Operation[Any]] = {}
         self.rounds = 0  # that have ended
+        self.uneven_joins = 0  # that have ended, and in which some rank missed an operation
+        self._has_stood_in = False  # any rank, since the last join ended
         self.reducer_numbers = itertools.count(1)
         self._fresh: list[Operation[Any]] = []  # yet to be announced
         self._counters: dict[str, int] = {}
@@ -279,6 +281,7 @@ class Channel:
         first = next(iter(entry.values()))
         operation = self.pending[first.key] if self.rank in entry else None
         problem = self._problem(first, entry)
+        self._has_stood_in |= len(entry) < self.size
         if operation is None:
             if not problem:
                 stand_in(
@@ -291,6 +294,8 @@ class Channel:
             # The ranks that joined early have missed some of the numbers.
             self._counters.clear()
             self._compressors.clear()
+            self.uneven_joins += self._has_stood_in
+            self._has_stood_in = False
             operation.resolve(next(reversed(entry)))
             self._finish(operation, None)
         else:

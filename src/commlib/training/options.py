@@ -22,6 +22,7 @@ class Options:
     fusion_threshold: int
     autotune: bool
     unpinned: tuple[str, ...]  # the settings that autotuning may choose
+    replica_check: bool
     timeline: str | None
     mark_cycles: bool
     stall_warning: float
@@ -38,6 +39,7 @@ class Options:
             fusion_threshold=64 << 20 if threshold is None else int(min(threshold, 1 << 62)),
             autotune=bool(_number(_given("AUTOTUNE"), "0 or 1")),
             unpinned=tuple(name for name, value in tunable.items() if value is None),
+            replica_check=_number("COMMLIB_REPLICA_CHECK", "0 or 1") != 0,
             timeline=_timeline(),
             mark_cycles=bool(_number(_given("TIMELINE_MARK_CYCLES"), "0 or 1")),
             stall_warning=min(core.stall_warning, core.timeout / 2),
@@ -47,7 +49,7 @@ class Options:
 
     def agreed_with(self, first: Self) -> Self:
         """Take from rank 0's options those in which the ranks cannot differ."""
-        shared = ("fusion_threshold", "autotune", "unpinned")
+        shared = ("fusion_threshold", "autotune", "unpinned", "replica_check")
         return replace(self, **{name: getattr(first, name) for name in shared})
 
 

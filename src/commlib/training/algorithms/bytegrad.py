@@ -10,6 +10,8 @@ from commlib.training.algorithms.peers import Peers
 class ByteGrad(Algorithm):
     """Min-max rounding of each rank's gradients, and again of their mean."""
 
+    keeps_weights_equal = True
+
     def step(self, replica: Replica, peers: Peers) -> None:
         replica.set_gradients(peers.mean_in_bytes(replica.gradients()))
         replica.update()

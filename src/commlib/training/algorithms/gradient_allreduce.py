@@ -11,6 +11,7 @@ class GradientAllReduce(Algorithm):
     """What an optimizer does when it is given no algorithm."""
 
     averages_gradients = True
+    keeps_weights_equal = True
 
     def step(self, replica: Replica, peers: Peers) -> None:
         replica.update()

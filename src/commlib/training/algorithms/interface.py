@@ -56,6 +56,8 @@ class Algorithm:
 
     # Whether the gradients are averaged during the backward pass, before `step` sees them.
     averages_gradients: ClassVar[bool] = False
+    # Whether all ranks have the same weights after each step, which the replica check then tests.
+    keeps_weights_equal: ClassVar[bool] = False
 
     def check(self, replica: Replica) -> None:
         """Raise a ValueError for a bad option. Every rank will hear of it."""

@@ -19,6 +19,8 @@ class QAdam(Algorithm):
 
     warmup_steps: int = 100
 
+    keeps_weights_equal = True
+
     def check(self, replica: Replica) -> None:
         check_count(self, "warmup_steps", 1)
         if replica.optimizer_name not in ("Adam", "AdamW"):

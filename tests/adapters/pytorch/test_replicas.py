@@ -1,0 +1,87 @@
+"""Every optimizer that should keep the ranks' weights equal notices when they differ."""
+
+import pytest
+
+from commlib import DivergenceError
+
+torch = pytest.importorskip("torch")
+hvd = pytest.importorskip("commlib.torch")
+nn = torch.nn
+
+
+class Run:
+    def __init__(self, seed=0, lr=0.01, dtype=torch.float32, **options):
+        torch.manual_seed(seed)
+        self.model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(dtype)
+        plain = torch.optim.Adam(self.model.parameters(), lr)
+        self.optimizer = hvd.DistributedOptimizer(plain, self.model.named_parameters(), **options)
+        self.steps = 0
+        torch.manual_seed(100 + hvd.rank())
+
+    def backward(self):
+        self.optimizer.zero_grad()
+        x = torch.randn(5, 4, dtype=self.model[0].weight.dtype)
+        (self.model(x) - 1).square().mean().backward()
+
+    def train(self, steps):
+        for _ in range(steps):
+            self.steps += 1
+            self.backward()
+            self.optimizer.step()
+
+
+def test_weights_that_nobody_broadcast(everywhere):
+    @everywhere
+    def _(rank):
+        for options in [
+            {},
+            {"dtype": torch.bfloat16},
+            {"op": hvd.Adasum},
+            {"compression": hvd.Compression.onebit(min_bytes=0)},
+            *({"algorithm": name} for name in ("gradient_allreduce", "bytegrad", "qadam")),
+        ]:
+            run = Run(seed=int(rank == 1), **options)
+            with pytest.raises(DivergenceError, match=r"'0\.weight' and .* on rank 1") as caught:
+                run.train(20)
+            assert (run.steps, caught.value.ranks) == (10, [1])
+        hvd.broadcast_parameters(run.model.state_dict(), 0)
+        run.train(1)
+
+
+def test_different_learning_rates_and_a_corrupted_value(on_cpus):
+    @on_cpus
+    def _(rank):
+        with pytest.raises(DivergenceError) as caught:
+            Run(lr=0.011 if rank == 0 else 0.01).train(10)
+        assert caught.value.ranks == [0]
+
+        run = Run()
+        run.train(10)
+        run.model[2].weight.data[0, 6] += 0.01 * (rank == 2)
+        with pytest.raises(DivergenceError, match=r"'2\.weight': element \[0, 6\] .* on rank 2"):
+            run.train(200)
+
+
+def test_what_is_no_divergence(on_cpus):
+    @on_cpus
+    def _(rank):
+        late = Run(seed=rank)
+        late.train(1)
+        hvd.broadcast_parameters(late.model.state_dict(), 0)
+
+        frozen = Run()
+        frozen.model[0].bias.requires_grad_(False).add_(rank)
+
+        def round_up(*_):
+            for parameter in rounding.model.parameters():
+                parameter.data.copy_(torch.nextafter(parameter.data, parameter.data + rank))
+
+        rounding = Run()
+        rounding.optimizer.register_step_post_hook(round_up)
+
+        pair = hvd.add_process_set([0, 2])
+        apart = [Run(algorithm=name) for name in ("local_sgd", "decentralized")]
+        for run in (late, frozen, rounding, Run(seed=rank % 2, process_set=pair), *apart):
+            run.train(11)
+            first = hvd.allgather(run.model[0].bias.detach()[None])
+            assert torch.equal(first[0], first[1]) == (run is late)
