@@ -19,12 +19,15 @@ class _Uncompressed:
 
 
 class _Halved(_Uncompressed):
+    """Narrows float32 and float64. A 16-bit float would lose range or digits, and save nothing."""
+
     narrow = "float16"
 
     @classmethod
     def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
         dtype = keras.backend.standardize_dtype(tensor.dtype)
-        return (keras.ops.cast(tensor, cls.narrow), dtype) if "float" in dtype else (tensor, None)
+        is_wide = dtype in ("float32", "float64")
+        return (keras.ops.cast(tensor, cls.narrow), dtype) if is_wide else (tensor, None)
 
 
 class _HalvedWithRange(_Halved):

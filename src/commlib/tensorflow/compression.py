@@ -16,11 +16,13 @@ class Compressor(Protocol):
 
 
 class _Cast:
+    """Narrows float32 and float64. A 16-bit float would lose range or digits, and save nothing."""
+
     def __init__(self, dtype: Any) -> None:
         self._dtype = dtype
 
     def compress(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        if self._dtype is None or not tensor.dtype.is_floating:
+        if self._dtype is None or tensor.dtype not in (tf.float32, tf.float64):
             return tensor, None
         return tf.cast(tensor, self._dtype), tensor.dtype
 

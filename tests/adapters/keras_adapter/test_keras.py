@@ -217,6 +217,21 @@ def test_lossy_compression(on_keras):
         assert sum(key.startswith("residual/") for key in compression.state_dict()) == 4
 
 
+def test_16_bit_floats_keep_their_range_and_their_digits(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        for compression, dtype, value in [
+            (hvd.Compression.fp16, "bfloat16", 2.0**100),
+            (hvd.Compression.bf16, "float16", 1 + 2.0**-10),
+        ]:
+            x = keras.ops.cast(keras.ops.array(value), dtype)
+            assert float(array(keras, hvd.allreduce(x, compression=compression))) == value
+            weight = keras.Variable(0.0, dtype=dtype)
+            optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), compression=compression)
+            optimizer.apply([x], [weight])
+            assert float(array(keras, weight)) == -value
+
+
 def test_a_mismatch_names_the_weight(on_keras):
     @on_keras
     def _(keras, hvd, rank):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from harness import assert_same
 
 from commlib import MismatchError
 from commlib.training.compression import Lossy
@@ -49,3 +50,14 @@ def test_bf16_and_bad_uses(on_tf):
             gradient(hvd.Compression.dithering(1 + rank))
         with pytest.warns(UserWarning, match="gets a new compressor in every step"):
             assert [gradient(hvd.Compression.onebit()) for _ in range(5)] == [2] * 5
+
+
+def test_16_bit_floats_keep_their_range_and_their_digits(on_tf, mode):
+    @on_tf
+    def _(tf, hvd, rank):
+        for compression, x in [
+            (hvd.Compression.fp16, tf.constant([2.0**100, 2.0**-100], tf.bfloat16)),
+            (hvd.Compression.bf16, tf.constant([1 + 2.0**-10], tf.float16)),
+        ]:
+            mean = mode(tf, hvd.allreduce)(x, compression=compression)
+            assert_same(mean.numpy(), x.numpy())
