@@ -145,8 +145,11 @@ def alltoall(
     return arrived if splits is None else (arrived, rows)
 
 
-def join() -> Tensor:
-    """Stand in for the others' allreduces until all have joined, and return the last to join."""
+def join(device: int = -1) -> Tensor:
+    """Stand in for the others' allreduces until all have joined, and return the last to join.
+
+    `device` has no effect, since the rank uses the one GPU that it sees, if any.
+    """
     space = gpu.own_space()
     spaces = {space.device: space} if space else {}
 

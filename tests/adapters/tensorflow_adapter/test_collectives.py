@@ -143,7 +143,8 @@ def test_a_rank_that_has_joined_adds_zeros(on_tf, mode):
     @on_tf
     def results(tf, hvd, rank):
         step = mode(tf, lambda: hvd.allreduce(1.0, op=hvd.Sum))
-        return [float(step()) for _ in range(rank + 1)], int(mode(tf, hvd.join)())
+        join = mode(tf, lambda: hvd.join(hvd.local_rank()) if rank else hvd.join())
+        return [float(step()) for _ in range(rank + 1)], int(join())
 
     assert results == [([3], 2), ([3, 2], 2), ([3, 2, 1], 2)]
 
