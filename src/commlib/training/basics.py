@@ -8,7 +8,12 @@ from typing import Any, Literal
 
 from commlib import _core
 from commlib.training import collectives
-from commlib.training.process_sets import NOT_INITIALIZED, ProcessSet, global_process_set
+from commlib.training.process_sets import (
+    NOT_INITIALIZED,
+    ProcessSet,
+    global_process_set,
+    note_query,
+)
 from commlib.training.reduction import ReduceOp
 from commlib.training.session import Session
 from commlib.training.turns import takes_turn
@@ -31,6 +36,7 @@ _lock = threading.RLock()
 def session() -> Session:
     if _session is None:
         raise ValueError(NOT_INITIALIZED)
+    note_query()
     return _session
 
 

@@ -113,13 +113,14 @@ def allgather(
     tensors: Sequence[Tensor],
     *,
     name: str | None = None,
+    names: Sequence[str] | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
     space: Space = HOST,
 ) -> Operation[list[Tensor]]:
     channel = process_set.channel()
     with checking("allgather", name, process_set):
-        specs = _with_any_rows(_specs(tensors, space))
+        specs = _with_any_rows(_specs(tensors, space, names))
     signature = _signature(channel, "allgather", name, priority, space, (), specs)
     return channel.submit(signature, lambda c: [c.allgather(x) for x in tensors], space, tensors)
 

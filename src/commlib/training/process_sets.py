@@ -1,12 +1,22 @@
 """Groups of ranks that make collectives of their own."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from commlib.training.channel import Channel
 
 NOT_INITIALIZED = "commlib has not been initialized: call init() first"
+
+# For a framework whose compiled functions keep the job's numbers as constants. These are called
+# when a program asks for a rank or a size, and when the answers may have changed.
+on_query: list[Callable[[], None]] = []
+on_change: list[Callable[[], None]] = []
+
+
+def note_query() -> None:
+    for callback in on_query:
+        callback()
 
 
 class ProcessSet:
@@ -37,21 +47,27 @@ class ProcessSet:
 
     def size(self) -> int | None:
         """Return its number of ranks, or None until it is added."""
+        note_query()
         return None if self.process_set_id is None else len(self.ranks or ())
 
     def rank(self) -> int | None:
         """Return this process's number in it: -1 outside it, and None until it is added."""
+        note_query()
         if self.process_set_id is None:
             return None
         return self._channel.rank if self._channel else -1
 
     def included(self) -> bool | None:
+        note_query()
         return None if self.process_set_id is None else self._channel is not None
 
     # The rest is for the engine.
 
     def attach(self, number: int | None, channel: Channel | None) -> None:
         self.process_set_id, self._channel = number, channel
+        if number is not None:
+            for callback in on_change:
+                callback()
 
     def channel(self) -> Channel:
         if self._channel:
