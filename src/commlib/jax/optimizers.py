@@ -1,10 +1,15 @@
 """Gradient transformations for Optax, which is imported only when one is made."""
 
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
+from commlib.jax import replicas
 from commlib.jax.compression import Compression, Narrowing
+from commlib.jax.primitive import is_tracing
 from commlib.jax.push_pulls import add_step
 from commlib.jax.trees import PyTree, allreduce, lossy_allreduce
 from commlib.training import lossy
@@ -12,6 +17,7 @@ from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
+from commlib.training.replicas import ReplicaCheck
 from commlib.training.requirements import require
 from commlib.training.servers import weights
 
@@ -27,8 +33,23 @@ def allreduce_gradients(
     """Return a stateless transformation that averages over the ranks, for `optax.chain`.
 
     With a `dtype` such as bfloat16, wider real gradients travel in that type. A lossy
-    `compression` keeps its residuals itself, outside the optimizer's state.
+    `compression` keeps its residuals itself, outside the optimizer's state. The replica check
+    compares the parameters that `update` is given.
     """
+    reduce = _reducer(op, dtype, compression, name, process_set)
+
+    def transform(gradients: PyTree, params: PyTree) -> PyTree:
+        gradients, compare = reduce(gradients)
+        if params is not None:
+            compare(_named("params", params))
+        return gradients
+
+    return _optax().stateless(transform)
+
+
+def _reducer(
+    op: ReduceOp, dtype: Any, compression: Any, name: str | None, process_set: ProcessSet
+) -> Callable[[PyTree], tuple[PyTree, replicas.Comparer]]:
     op = choose_op(op, None)
     lossy.check(compression, op)
     if dtype is not None:
@@ -37,7 +58,7 @@ def allreduce_gradients(
         compression = Narrowing(dtype)
     label = compression.label(object()) if isinstance(compression, LossyCompressor) else ""
 
-    def reduce(gradients: PyTree, params: PyTree) -> PyTree:
+    def reduce(gradients: PyTree) -> PyTree:
         if isinstance(compression, LossyCompressor):
             return lossy_allreduce(
                 gradients, compression, label, op, name=name or "gradients", process_set=process_set
@@ -48,7 +69,26 @@ def allreduce_gradients(
         reduced = jax.tree.leaves(allreduce(sent, op, name, process_set=process_set))
         return structure.unflatten(map(compression.decompress, reduced, (ctx for _, ctx in pairs)))
 
-    return _optax().stateless(reduce)
+    own = None if is_tracing() else ReplicaCheck(name or "gradients", process_set)
+
+    def reduce_and_count(gradients: PyTree) -> tuple[PyTree, replicas.Comparer]:
+        check = own or _lasting_check(
+            name or "gradients", process_set, tuple(map(np.shape, jax.tree.leaves(gradients)))
+        )
+        return replicas.count_step(check, lambda: reduce(gradients))
+
+    return reduce_and_count
+
+
+@functools.cache
+def _lasting_check(name: str, process_set: ProcessSet, shapes: object) -> ReplicaCheck:
+    """For an optimizer that is made anew in each trace, since ranks trace at different steps."""
+    return ReplicaCheck(name, process_set)
+
+
+def _named(root: str, tree: PyTree) -> Iterator[tuple[str, Any]]:
+    for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
+        yield root + jax.tree_util.keystr(path), leaf
 
 
 def DistributedOptimizer(
@@ -68,9 +108,7 @@ def DistributedOptimizer(
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an Optax GradientTransformation, not {optimizer!r}")
     inner = optax.with_extra_args_support(optimizer)
-    reduction = allreduce_gradients(
-        op, dtype=dtype, compression=compression, name=name, process_set=process_set
-    )
+    reduce = _reducer(op, dtype, compression, name, process_set)
 
     shared = weights.SharedWeights("weights")
 
@@ -79,8 +117,11 @@ def DistributedOptimizer(
             weights.check(dtype is not None or compression is not Compression.none, op)
             updates, state = inner.update(gradients, state, params, **extra)
             return _towards_newest(shared, params, updates), state
-        gradients, _ = reduction.update(gradients, optax.EmptyState())
-        return inner.update(gradients, state, params, **extra)
+        gradients, compare = reduce(gradients)
+        updates, state = inner.update(gradients, state, params, **extra)
+        # Without the weights, the updates still show a learning rate or a state that differs.
+        compare(_named("updates", updates) if params is None else _named("params", params))
+        return updates, state
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 

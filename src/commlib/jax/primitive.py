@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import dispatch, effects
+from jax._src import core, dispatch, effects
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -46,6 +46,10 @@ def bind(call: Call, arrays: Sequence[Array]) -> list[Array]:
     return list(_collective.bind(*arrays, call=call))
 
 
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
 def finish_queued() -> None:
     """Wait for the collectives in the jitted functions that this thread has called.
 
@@ -68,7 +72,7 @@ def _run_now(*arrays: Array, call: Call) -> list[Array]:
 
 def _abstract(*avals: Any, call: Call) -> tuple[list[Any], set[Any]]:
     shapes = call.traced().shapes([aval.shape for aval in avals])
-    pairs = zip(shapes, avals, strict=True)
+    pairs = zip(shapes, avals, strict=False)  # a call may have no results
     return [jax.core.ShapedArray(shape, aval.dtype) for shape, aval in pairs], {_EFFECT}
 
 
@@ -109,7 +113,8 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     """One call serves the whole batch, which goes last because axis 0 holds the rows."""
     pairs = zip(arrays, axes, strict=True)
     results = bind(call.batched(), [x if a is None else jnp.moveaxis(x, a, -1) for x, a in pairs])
-    return results, [None if a is None else y.ndim - 1 for y, a in zip(results, axes, strict=True)]
+    pairs = zip(results, axes, strict=False)
+    return results, [None if a is None else y.ndim - 1 for y, a in pairs]
 
 
 _collective.def_impl(_run_now)

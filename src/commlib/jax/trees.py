@@ -2,7 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -20,6 +22,19 @@ from commlib.training.turns import Arguments, takes_turn
 PyTree = Any
 
 _takes_turn = functools.partial(takes_turn, catch_up=finish_queued)
+
+Binder = Callable[[calls.Call, Sequence[Array]], list[Array]]
+_binder: ContextVar[Binder] = ContextVar("binder", default=bind)
+
+
+@contextmanager
+def binding_by(binder: Binder) -> Iterator[None]:
+    """Have the collectives in the block go through `binder`, which can add to them."""
+    token = _binder.set(binder)
+    try:
+        yield
+    finally:
+        _binder.reset(token)
 
 
 @_takes_turn("allreduce")
@@ -175,7 +190,7 @@ class _Leaves:
                 )
 
     def through(self, call: calls.Call) -> PyTree:
-        return self.rebuild(bind(call, self.arrays) if self.arrays else [])
+        return self.rebuild(_binder.get()(call, self.arrays) if self.arrays else [])
 
     def rebuild(self, results: Sequence[Array]) -> PyTree:
         leaves = list(self._leaves)

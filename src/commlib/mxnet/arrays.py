@@ -37,6 +37,11 @@ class HostViews:
                     copy.copyto(tensor)
 
 
+def to_host(tensor: Array) -> NDArray[Any]:
+    """Return an array's values for reading, with no copy if it is dense and on the CPU."""
+    return HostViews([tensor]).arrays[0] if tensor.stype == "default" else tensor.asnumpy()
+
+
 def empty_like(tensor: Array, shape: tuple[int, ...] | None = None) -> Array:
     """Return a new array of the same class, dtype and context."""
     module = mx.np if isinstance(tensor, mx.np.ndarray) else mx.nd

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from commlib.mxnet.arrays import Array
+from commlib.mxnet.arrays import Array, to_host
 from commlib.mxnet.compression import Compression
 from commlib.mxnet.framework import mx
 from commlib.mxnet.gradients import Averager
@@ -14,6 +14,7 @@ from commlib.mxnet.parameters import broadcast_parameters
 from commlib.mxnet.push_pulls import pushing_step, read_compression
 from commlib.rendezvous import roles
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.replicas import ReplicaCheck
 from commlib.training.servers import weights
 
 # Enough for most of the traffic to overlap the backward pass, and few enough for fusion to pay.
@@ -36,6 +37,8 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         averager = Averager(gradient_predivide_factor, num_groups, process_set, compression)
         self.__dict__.update(_optimizer=optimizer, _averager=averager)
         self.__dict__["_shared"] = defaultdict(lambda: weights.SharedWeights("weights"))
+        # It is called for one weight, or a few, at a time.
+        self.__dict__["_checks"] = defaultdict(lambda: ReplicaCheck(process_set=process_set))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._optimizer, name)
@@ -60,18 +63,23 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         self, update: Callable[..., None], index: Any, weight: Any, grad: Any, state: Any
     ) -> None:
         if not _is_asynchronous(self._averager):
-            self._average(index, grad)
+            self._average(index, weight, grad)
             return update(index, weight, grad, state)
         tensors = weight if isinstance(index, list | tuple) else [weight]
         with pushing_step(self._shared[str(index)], tensors):
             update(index, weight, grad, state)
 
-    def _average(self, index: Any, grad: Any) -> None:
+    def _average(self, index: Any, weight: Any, grad: Any) -> None:
         # An optimizer that aggregates updates is handed lists.
-        indices, gradients = (index, grad) if isinstance(index, list | tuple) else ([index], [grad])
-        names = [str(self.idx2name.get(each, each)) for each in indices]
-        pairs = list(zip(names, gradients, strict=True))
-        self._averager.average(f"gradient {indices[0]}", pairs, default_groups=1)
+        if not isinstance(index, list | tuple):
+            index, weight, grad = [index], [weight], [grad]
+        names = [str(self.idx2name.get(each, each)) for each in index]
+        pairs = list(zip(names, grad, strict=True))
+        self._averager.average(f"gradient {index[0]}", pairs, default_groups=1)
+        if (check := self._checks[index[0]]).count_step():
+            known = self.param_dict  # which a Trainer fills in place of `idx2name`
+            names = [known[i].name if i in known else x for i, x in zip(index, names, strict=True)]
+            check.compare(zip(names, weight, strict=True), to_host)
 
     # The base class has these, so __getattr__ would not reach the optimizer's own.
 
@@ -132,6 +140,7 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         self._averager = Averager(gradient_predivide_factor, num_groups, process_set, compression)
         self._name = f"{prefix or ''}gradients"
         self._root_rank, self._shared = root_rank, weights.SharedWeights("weights")
+        self._check = ReplicaCheck(f"{prefix or ''}weights", process_set)
 
     def _allreduce_grads(self) -> None:
         """Trainer calls it from both `step` and `allreduce_grads`."""
@@ -145,6 +154,8 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         if not _is_asynchronous(self._averager):
             gradients = [(param.name, param.grad()) for param in trained]
             self._averager.average(self._name, gradients, _GROUPS_IN_A_STEP)
+            if self._check.count_step():
+                self._check.compare(((param.name, param.data()) for param in trained), to_host)
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
         if not _is_asynchronous(self._averager):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from commlib import MismatchError
+from commlib import DivergenceError, MismatchError
 
 mx = pytest.importorskip("mxnet", reason="MXNet has an environment of its own: make test-mxnet")
 hvd = importlib.import_module("commlib.mxnet")
@@ -62,6 +62,30 @@ def assert_close(weights, expected, tolerance=1e-5):
         np.testing.assert_allclose(weights[0][name], expected[name], atol=tolerance)
         for others in weights[1:]:
             np.testing.assert_array_equal(others[name], weights[0][name])
+
+
+@pytest.mark.parametrize("is_trainer", [True, False])
+def test_weights_that_differ_are_noticed_at_the_tenth_step(on_mxnet, is_trainer):
+    @on_mxnet
+    def _(rank):
+        def trainer_of(net):
+            if is_trainer:
+                return hvd.DistributedTrainer(net.collect_params(), "sgd")
+            optimizer = hvd.DistributedOptimizer(mx.optimizer.create("sgd"))
+            return mx.gluon.Trainer(net.collect_params(), optimizer, kvstore=None)
+
+        for is_broadcast in (True, False):
+            net = network(rank % 2)
+            trainer = trainer_of(net)
+            train(net, trainer, rank, 3)
+            if is_broadcast:
+                hvd.broadcast_parameters(net.collect_params())
+            train(net, trainer, rank, 3)
+            if is_broadcast:
+                train(net, trainer, rank, 3)
+        with pytest.raises(DivergenceError, match="net_conv0_weight") as caught:
+            train(net, trainer, rank, 3)
+        assert caught.value.ranks == [1]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,95 @@
+"""The replica check, in a step that may be traced.
+
+A call into Python costs more than the check may, and on a GPU copies its arguments. So the call
+that reduces the gradients also counts the step, and the weights are read only in a branch.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from commlib.jax import calls, trees
+from commlib.jax.primitive import Array, bind
+from commlib.training.replicas import ReplicaCheck
+from commlib.training.spaces import Shape
+
+T = TypeVar("T")
+Comparer = Callable[[Iterable[tuple[str, Any]]], None]
+
+
+def count_step(check: ReplicaCheck, reduce: Callable[[], T]) -> tuple[T, Comparer]:
+    """Call `reduce`, whose first collective counts a step.
+
+    Return its result, and a function that takes named weights and compares them if that is due.
+    """
+    counted: list[tuple[calls.Site, Array]] = []
+
+    def bind_counting(call: calls.Call, arrays: Sequence[Array]) -> list[Array]:
+        if counted or not check.is_on:
+            return bind(call, arrays)
+        *results, is_due = bind(_Counting(call.site, call, check), [*arrays, np.False_])
+        counted.append((call.site, is_due))
+        return results
+
+    def compare(weights: Iterable[tuple[str, Any]]) -> None:
+        if not counted:
+            return
+        site, is_due = counted[0]
+        if isinstance(is_due, jax.core.Tracer):
+            named = list(weights)  # here, and not in the branch, where a tracer could leak
+            jax.lax.cond(is_due, lambda: _compare(site, check, named), lambda: None)
+        elif is_due:
+            _compare(site, check, weights)
+
+    with trees.binding_by(bind_counting):
+        return reduce(), compare
+
+
+def _compare(site: calls.Site, check: ReplicaCheck, weights: Iterable[tuple[str, Any]]) -> None:
+    named = [(name, x) for name, x in weights if _is_float(x)]
+    site = replace(site, leaves=tuple(name for name, _ in named))
+    bind(_Comparing(site, check), [jax.lax.stop_gradient(jnp.asarray(x)) for _, x in named])
+
+
+def _is_float(leaf: Any) -> bool:
+    dtype = getattr(leaf, "dtype", None)
+    return isinstance(leaf, float) if dtype is None else bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+@dataclass(frozen=True)
+class _Counting(calls.Call):
+    """Another call, with one more input for the place of one more result: whether to compare."""
+
+    inner: calls.Call
+    check: ReplicaCheck
+
+    def run(self, arrays: calls.Arrays) -> calls.Arrays:
+        return [*self.inner.run(arrays[:-1]), np.array(self.check.count_step())]
+
+    def batched(self) -> Self:
+        return replace(self, inner=self.inner.batched())
+
+    def linear(self, indices: Sequence[int]) -> Any:
+        return self.inner.linear(indices)
+
+    def transposed(self, shapes: Sequence[Shape]) -> calls.Call:
+        raise NotImplementedError("counting a step is not linear")
+
+
+@dataclass(frozen=True)
+class _Comparing(calls.Call):
+    check: ReplicaCheck
+
+    def run(self, arrays: calls.Arrays) -> calls.Arrays:
+        self.check.compare(zip(self.site.leaves, arrays, strict=True))
+        return []
+
+    def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
+        return []
+
+    def transposed(self, shapes: Sequence[Shape]) -> calls.Call:
+        raise NotImplementedError("comparing weights is not linear")
