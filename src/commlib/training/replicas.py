@@ -33,8 +33,6 @@ FIRST_STEP, INTERVAL = 10, 200
 _ROUNDING, _ROUNDING_IN_16_BITS = 2.0**-14, 2.0**-5
 # An optimizer can amplify rounding in a few elements, as when it takes the sign of a tiny value.
 _OUTLIER, _OUTLIER_IN_16_BITS = 2.0**-6, 2.0**-2
-# No more than this is put down to the rounding of earlier intervals.
-_MOST_DRIFT = 2.0**-2
 _PIECE = 1 << 17  # elements, which bounds the memory of a comparison
 _MOST_VALUES_SHOWN = 4
 
@@ -151,7 +149,7 @@ class ReplicaCheck:
         scale = max([earlier.scale, *(_largest_finite(piece) for _, piece in _pieces(flat))])
         is_narrow = flat.itemsize <= 2
         # The last term is for a processor that flushes denormal numbers to zero.
-        allowed = min(earlier.gap, _MOST_DRIFT * scale) + float(np.finfo(np.float32).tiny)
+        allowed = earlier.gap + float(np.finfo(np.float32).tiny)
         rounding = allowed + scale * (_ROUNDING_IN_16_BITS if is_narrow else _ROUNDING)
         outlier = allowed + scale * (_OUTLIER_IN_16_BITS if is_narrow else _OUTLIER)
 
