@@ -9,7 +9,7 @@ import torch
 
 from commlib.torch.compression import Compression
 from commlib.torch.replica import TorchReplica
-from commlib.torch.wrappers import Closure, GradientAveraging, Wrapper
+from commlib.torch.wrappers import Closure, GradientAveraging, LocalGradients, Wrapper
 from commlib.training.algorithms import Algorithm
 from commlib.training.algorithms.run import Run
 from commlib.training.process_sets import ProcessSet
@@ -44,7 +44,7 @@ def follow(
     run = Run(choice, replica, process_set, check)
     kind = AveragingFollower if run.algorithm.averages_gradients else LocalFollower
     follower = kind.around(optimizer)
-    follower._run, follower._replica, follower.process_set = run, replica, process_set
+    follower._run, follower._replica = run, replica
     return follower
 
 
@@ -90,9 +90,9 @@ class Follower(Wrapper):
 class AveragingFollower(GradientAveraging, Follower):
     """Reduces the gradients as if there were no algorithm, and leaves the step to it."""
 
-    def synchronize(self) -> None:
-        self._run.agree()
-        super().synchronize()
+    def distribute(self, *args: Any) -> None:
+        super().distribute(*args)
+        self._averaging.before_reducing = self._run.agree
 
     def settle(self) -> None:
         super().settle()
@@ -104,19 +104,10 @@ class AveragingFollower(GradientAveraging, Follower):
         return losses[-1]
 
 
-class LocalFollower(Follower):
-    """Leaves each rank its own gradients. Nothing is sent before `step`."""
+class LocalFollower(LocalGradients, Follower):
+    """Hands the algorithm this rank's own gradients."""
 
     op = ReduceOp.Average
-    # Or `GradScaler` would skip `step` on a rank that overflowed, while the others wait for it.
-    _step_supports_amp_scaling = True
-
-    def set_backward_passes_per_step(self, passes: int) -> None:
-        """Any number of passes works."""
-        self.backward_passes_per_step = passes
-
-    def synchronize(self) -> None:
-        """The gradients are not reduced, so there is nothing to wait for."""
 
     def skip_synchronize(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -137,20 +128,6 @@ class LocalFollower(Follower):
         self._follow(take_step)
         self._check_replicas()
         return loss
-
-    def _unscale(self) -> bool:
-        """Do what `GradScaler` has left to us. After an overflow, drop the gradients."""
-        scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if found is None:
-            return False
-        self.grad_scale = self.found_inf = None  # or a fused optimizer would do it again
-        has_overflowed = bool(found)
-        for parameter in self._all_parameters():
-            if has_overflowed:
-                parameter.grad = None
-            elif scale is not None and parameter.grad is not None:
-                parameter.grad.detach().div_(scale.to(parameter.device))
-        return has_overflowed
 
 
 def _for_torch(value: Any) -> Any:

@@ -12,6 +12,9 @@ from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 from commlib.training.spaces import Tensor
 
+# How many tensors view a storage. PyTorch has no public way to ask.
+_count_uses = torch._C._storage_Use_Count
+
 
 class ParameterGradient:
     """The engine's `Gradient`. It serves until the parameter changes its type, shape or device."""
@@ -30,9 +33,10 @@ class ParameterGradient:
         self.dtype, self.shape = dtype_name(parameter.dtype), tuple(parameter.shape)
         self.group = group
         self.place: Any = None
-        self._address = self._version = 0
-        self._sealed: torch.Tensor | None = None
-        self._parameter = parameter
+        self._own_place: Any = None  # in the bucket, while `place` may be diverted
+        self._storage: Any = None  # of that
+        self._address = self._own_uses = 0
+        self.parameter = parameter
         self._form = parameter.dtype, parameter.device, parameter.shape, parameter.stride()
         self._sparse_as_dense, self._op, self._process_set = sparse_as_dense, op, process_set
         # Autograd and the fused optimizers want a gradient to be laid out as its parameter is.
@@ -42,67 +46,83 @@ class ParameterGradient:
         self.name = name if model.is_contiguous() else f"{name} with strides {self._strides}"
 
     def is_current(self) -> bool:
-        p = self._parameter
+        p = self.parameter
         return (p.dtype, p.device, p.shape, p.stride()) == self._form
 
     def is_expected(self) -> bool:
-        return self._parameter.requires_grad and self.is_current()
+        return self.parameter.requires_grad and self.is_current()
 
     def sparse_axes(self) -> int | None:
-        grad = self._parameter.grad
+        grad = self.parameter.grad
         if grad is None:
             return None
         return grad.sparse_dim() if grad.is_sparse and not self._sparse_as_dense else 0
 
     def attach(self, place: Tensor | None) -> None:
-        self.place = None if place is None else restore(place).as_strided(self.shape, self._strides)
-        self._address = 0 if place is None else self.place.data_ptr()
+        if place is None:
+            self.place = self._own_place = self._storage = None
+            self._address = 0
+            return
+        self.place = self._own_place = self._shaped(place)
+        self._storage, self._address = self.place.untyped_storage(), self.place.data_ptr()
+        self._own_uses = _count_uses(self._storage._cdata)
+
+    def is_kept(self) -> bool:
+        storage = self._storage
+        if storage.data_ptr() != self._address:
+            return True  # `share_memory_` has moved it out of the bucket
+        uses: int = _count_uses(storage._cdata) - self._own_uses
+        if uses != 1:
+            return uses > 1
+        return (grad := self.parameter.grad) is None or not self._is_in_bucket(grad)
+
+    def divert(self, place: Tensor | None) -> None:
+        self.place = self._own_place if place is None else self._shaped(place)
 
     def stage(self) -> bool:
-        grad = self._parameter.grad
+        grad = self.parameter.grad
         if grad is None or not self.is_current():
             self.place.zero_()
             return False
-        if not self._is_in_place(grad):
+        is_diverted = self.place is not self._own_place
+        if is_diverted or not self._is_in_bucket(grad):
             if grad.is_sparse:
                 self.place.zero_().add_(grad.detach())
             else:
                 self.place.copy_(grad.detach())
-            if not grad.requires_grad and not self.sparse_axes():
+            if not (is_diverted or grad.requires_grad or self.sparse_axes()):
                 self._hand_out()
         return True
 
     def collect(self) -> None:
         # It runs with cold caches, where each call into PyTorch costs about a microsecond.
-        parameter = self._parameter
+        parameter = self.parameter
         grad = parameter.grad
         if grad is None or grad.is_sparse or grad.requires_grad:
             self.stage()
+        elif self.place is not self._own_place:
+            self.place.copy_(grad)
         elif grad.data_ptr() != self._address:
             self.place.copy_(grad)
             self._hand_out()
 
-    def seal(self) -> None:
-        self._sealed = grad = self._parameter.grad
-        self._version = 0 if grad is None else grad._version
-
-    def unseal(self) -> bool:
-        sealed, self._sealed, grad = self._sealed, None, self._parameter.grad
-        if grad is None or sealed is None or (grad is sealed and grad._version == self._version):
-            return False
-        return not sealed.is_sparse  # which may be coalesced, and does not travel itself
-
     def publish(self, sparse_axes: int) -> None:
-        grad = self._parameter.grad
+        grad = self.parameter.grad
         if sparse_axes:
-            self._parameter.grad = self.place.to_sparse(sparse_axes)
+            self.parameter.grad = self.place.to_sparse(sparse_axes)
         elif grad is not None and grad.requires_grad and not grad.is_sparse:
             grad.data.copy_(self.place)  # it keeps the graph that create_graph gave it
-        elif grad is None or not self._is_in_place(grad):
+        elif grad is not None and self._is_in_bucket(grad):
+            if self.place is not self._own_place:
+                grad.data.copy_(self.place)
+        elif self.place is self._own_place:
             self._hand_out()
+        else:
+            # Not a view, with which a small gradient that is kept would keep a whole bucket.
+            self.parameter.grad = self.place.clone()
 
     def exchange_sparse(self, name: str, sparse_axes: int) -> Callable[[], None]:
-        parameter, grad = self._parameter, self._parameter.grad
+        parameter, grad = self.parameter, self.parameter.grad
         if grad is None:
             indices = parameter.new_empty((sparse_axes, 0), dtype=torch.int64)
             values = parameter.new_empty((0, *self.shape[sparse_axes:]))
@@ -114,10 +134,16 @@ class ParameterGradient:
 
         return finish
 
-    def _is_in_place(self, grad: torch.Tensor) -> bool:
+    def _shaped(self, place: Tensor) -> torch.Tensor:
+        """Give it a storage of its own over the same memory, whose users can be counted."""
+        flat = restore(place)
+        start = flat.storage_offset() * flat.element_size()
+        storage = flat.untyped_storage()[start : start + flat.nbytes]
+        return flat.new_empty(0).set_(storage, 0, self.shape, self._strides)
+
+    def _is_in_bucket(self, grad: torch.Tensor) -> bool:
         return not grad.is_sparse and grad.data_ptr() == self._address
 
     def _hand_out(self) -> None:
         # An alias, because `Module.to` and `grad.data = ...` point a tensor at other memory.
-        # This kind has a version of its own, which counts only the program's writes.
-        self._parameter.grad = self.place.data
+        self.parameter.grad = self.place.data

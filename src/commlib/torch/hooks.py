@@ -1,4 +1,4 @@
-"""Following an optimizer's parameters, and telling its Reducer when their gradients arrive."""
+"""Following a changing list of parameters, and hearing when their gradients arrive."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -7,27 +7,29 @@ from typing import Any
 import torch
 
 from commlib.torch.gradient import ParameterGradient
-from commlib.training.buckets import Gradient
-from commlib.training.reducer import Reducer
 
-# Everything here goes by a parameter's id, since hashing a tensor calls Python.
-# How many optimizers have a hook on each parameter.
-_claims: dict[int, int] = {}
+# Takes a parameter and its position in the list.
+Describer = Callable[[torch.Tensor, int], ParameterGradient]
 
 
 class Hooks:
     """The hooks end with this object, so that an optimizer that is dropped leaves no trace."""
 
-    def __init__(
-        self, reducer: Reducer, describe: Callable[[torch.Tensor, int], ParameterGradient]
-    ) -> None:
-        """`describe` takes a parameter and its position in the optimizer."""
-        self._reducer, self._describe = reducer, describe
+    def __init__(self, describe: Describer) -> None:
+        self._describe = describe
+        # Everything here goes by a parameter's id, since hashing a tensor calls Python.
         self._gradients: dict[int, ParameterGradient] = {}  # which keep their parameters alive
         self._hooks: dict[int, Any] = {}
         weakref.finalize(self, _remove, self._hooks, self._hooks.keys())
 
-    def refresh(self, parameters: Iterable[torch.Tensor]) -> list[Gradient]:
+    def arrive(self, gradient: ParameterGradient) -> None:
+        """A backward pass has added to this gradient."""
+        raise NotImplementedError
+
+    def overlaps(self, other: "Hooks") -> bool:
+        return not self._hooks.keys().isdisjoint(other._hooks.keys())
+
+    def follow(self, parameters: Iterable[torch.Tensor]) -> list[ParameterGradient]:
         """Catch up with parameters that were added, thawed or moved, and return the gradients."""
         current = {}
         for position, parameter in enumerate(parameters):
@@ -46,24 +48,12 @@ class Hooks:
         owner, key = weakref.ref(self), id(parameter)
 
         def hook(_: torch.Tensor) -> None:
-            if (hooks := owner()) is None:
-                return
-            gradient = hooks._gradients[key]
-            # With several optimizers there is no telling which will step.
-            if _claims[key] == 1 and gradient.is_current():
-                hooks._reducer.arrive(gradient)
-            else:
-                hooks._reducer.notice(gradient)
+            if (hooks := owner()) is not None:
+                hooks.arrive(hooks._gradients[key])
 
-        # With the parameter, so that its id is not another's before the claim is given up.
-        self._hooks[key] = parameter.register_post_accumulate_grad_hook(hook), parameter
-        _claims[key] = _claims.get(key, 0) + 1
+        self._hooks[key] = parameter.register_post_accumulate_grad_hook(hook)
 
 
 def _remove(hooks: dict[int, Any], keys: Iterable[int]) -> None:
     for key in list(keys):
-        handle, _ = hooks.pop(key)
-        handle.remove()
-        _claims[key] -= 1
-        if not _claims[key]:
-            del _claims[key]
+        hooks.pop(key).remove()

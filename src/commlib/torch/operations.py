@@ -3,7 +3,7 @@
 Those whose names end in an underscore work in place, and the others are differentiable.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from commlib.training import collectives
 from commlib.training.collectives import choose_op
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
+from commlib.training.spaces import Space
 from commlib.training.turns import takes_turn
 
 __all__ = [
@@ -25,6 +26,9 @@ __all__ = [
     "grouped_allgather", "grouped_allreduce", "grouped_allreduce_", "grouped_reducescatter", "join",
     "reducescatter",
 ]  # fmt: skip
+
+# Called on all ranks if one has missed an operation, with the last to join, which has missed none.
+after_uneven_join: list[Callable[[int], None]] = []
 
 
 @takes_turn("allreduce")
@@ -171,13 +175,40 @@ def alltoall(
 def join(device: int = -1) -> int:
     """Add zeros to the others' allreduces until all ranks have joined, and return the last to join.
 
-    `device` is this rank's GPU, if that is not the current one.
+    Ranks that missed steps of a `DistributedOptimizer` then get its weights and state.
+    `device` is this rank's GPU, if that is not the current one. It counts only if the others
+    reduce tensors on GPUs.
     """
+    spaces: Mapping[str, Space] = {}
     if space := current_foreign_space(device):
-        return collectives.join({space.device: space}).wait()
-    if device < 0 and torch.cuda.is_initialized():
-        device = torch.cuda.current_device()
-    return collectives.join({"cuda": cuda_space(device)} if device >= 0 else None).wait()
+        spaces = {space.device: space}
+    elif device >= 0 or torch.cuda.is_initialized():
+        spaces = _OnDemand(device if device >= 0 else torch.cuda.current_device())
+    channel = global_process_set.channel()
+    before = channel.uneven_joins
+    last = collectives.join(spaces).wait()
+    if channel.uneven_joins != before:
+        for callback in after_uneven_join:
+            callback(last)
+    return last
+
+
+class _OnDemand(Mapping[str, Space]):
+    """A GPU's Space, which starts CUDA only if it is needed."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __getitem__(self, device: str) -> Space:
+        if device != "cuda":
+            raise KeyError(device)
+        return cuda_space(self._index)
+
+    def __iter__(self) -> Iterator[str]:
+        yield "cuda"
+
+    def __len__(self) -> int:
+        return 1
 
 
 def _compressed(

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from commlib.torch.catching_up import keep_up
 from commlib.torch.compression import Compression
 from commlib.torch.following import LocalFollower, follow
 from commlib.torch.gradient import ParameterGradient
-from commlib.torch.hooks import Hooks
 from commlib.torch.tensors import export, restore
 from commlib.torch.wrappers import Adasumming, GradientAveraging, Wrapper
 from commlib.training import basics, lossy
@@ -45,9 +45,9 @@ def DistributedOptimizer(
 ) -> Any:
     """Return an optimizer of the same class, whose gradients are reduced over the ranks.
 
-    They travel while the backward pass runs, and `step` waits for them. To clip or unscale them,
-    call `synchronize` first, and then `step` inside `skip_synchronize`. An `algorithm` chooses
-    another update rule: see docs/algorithms.md.
+    They travel while the backward pass runs, and are final when `backward` returns. `step` raises
+    `DivergenceError` if the ranks' weights have come to differ. An `algorithm` chooses another
+    update rule: see docs/algorithms.md.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(
@@ -67,22 +67,25 @@ def DistributedOptimizer(
     name_of = _read_names(optimizer, named_parameters)
     may_grow = basics.session().line is not None  # which also explains a missing init()
 
-    def with_arguments(wrapper: Adasumming | GradientAveraging | LocalFollower) -> Wrapper:
-        wrapper.gradient_predivide_factor = gradient_predivide_factor
-        wrapper.sparse_as_dense = sparse_as_dense
-        wrapper._name_of = name_of
-        is_checked = follower is None or follower.algorithm.keeps_weights_equal
-        wrapper._check = ReplicaCheck(process_set=process_set) if is_checked else None
-        wrapper.set_backward_passes_per_step(backward_passes_per_step)
-        return wrapper
-
     if algorithm is None and is_asynchronous(process_set):
         algorithm = AsynchronousMode()
     follower = None
     if algorithm is not None:
         follower = follow(algorithm, optimizer, name_of, compression, op, process_set)
-        if isinstance(follower, LocalFollower):
-            return with_arguments(follower)
+    is_checked = follower is None or follower.algorithm.keeps_weights_equal
+    check = ReplicaCheck(process_set=process_set) if is_checked else None
+
+    def with_arguments(wrapper: Adasumming | GradientAveraging | LocalFollower) -> Wrapper:
+        wrapper.gradient_predivide_factor = gradient_predivide_factor
+        wrapper.sparse_as_dense, wrapper.process_set = sparse_as_dense, process_set
+        wrapper._name_of, wrapper._check = name_of, check
+        wrapper.set_backward_passes_per_step(backward_passes_per_step)
+        if process_set is global_process_set and not isinstance(wrapper, LocalFollower):
+            keep_up(wrapper)
+        return wrapper
+
+    if isinstance(follower, LocalFollower):
+        return with_arguments(follower)
 
     has_peers = process_set.included() and process_set.size() != 1
     if op == ReduceOp.Adasum and (has_peers or may_grow):
@@ -102,18 +105,21 @@ def DistributedOptimizer(
         process_set=process_set,
     )
 
+    # It refuses a dense gradient, and would not find in one the rows whose gradient is zero.
+    needs_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+
     def describe(parameter: torch.Tensor, position: int) -> ParameterGradient:
         return ParameterGradient(
             parameter,
             name_of(parameter, position),
             group_of.get(parameter),
-            sparse_as_dense=sparse_as_dense,
+            sparse_as_dense=sparse_as_dense and not needs_sparse,
             op=reducer.op,
             process_set=process_set,
         )
 
     averaging = follower or GradientAveraging.around(optimizer)
-    averaging.distribute(reducer, Hooks(reducer, describe), process_set)
+    averaging.distribute(reducer, describe, check)
     return with_arguments(averaging)
 
 

@@ -1,18 +1,18 @@
 """BytePS's DistributedDataParallel, which needs no process group of PyTorch's."""
 
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from commlib.torch.averaging import Averaging
 from commlib.torch.gradient import ParameterGradient
-from commlib.torch.hooks import Hooks
 from commlib.torch.state import broadcast_parameters
 from commlib.training.process_sets import global_process_set
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
+from commlib.training.replicas import ReplicaCheck
 
 
 class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
@@ -32,16 +32,16 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
             raise ValueError(f"device_ids must name this rank's one device, not {device_ids}")
         self.module, self.device_ids, self.broadcast_buffers = module, device_ids, broadcast_buffers
         self.require_backward_grad_sync = True
-        self._averaging = _Averaging(module)
+        self._averaging = _ModuleAveraging(module)
         broadcast_parameters(module.state_dict(), 0)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_syncing = self.require_backward_grad_sync
-        # Not in evaluation, which one rank may do alone.
-        if self.training and torch.is_grad_enabled():
-            self._averaging.prepare(is_syncing)
+        if torch.is_grad_enabled() and not self._averaging.is_inherited:
+            self._averaging.prepare(is_syncing, self.training)
             buffers = [(name, x.data) for name, x in self.module.named_buffers()]
-            if self.broadcast_buffers and is_syncing and buffers:
+            # Not in evaluation, which one rank may do alone.
+            if self.training and self.broadcast_buffers and is_syncing and buffers:
                 broadcast_parameters(buffers, 0)
         return self.module(*args, **kwargs)
 
@@ -58,9 +58,12 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
             self.require_backward_grad_sync = before
 
 
-class _Averaging:
+class _ModuleAveraging(Averaging):
+    """It sees no optimizer, so each backward pass that it averages counts as a step."""
+
     def __init__(self, module: torch.nn.Module) -> None:
-        names = {parameter: name for name, parameter in module.named_parameters()}
+        self._names = names = {parameter: name for name, parameter in module.named_parameters()}
+        self._is_owed = False  # to a forward pass in training, outside `no_sync`
 
         def describe(parameter: torch.Tensor, position: int) -> ParameterGradient:
             return ParameterGradient(
@@ -72,34 +75,25 @@ class _Averaging:
                 process_set=global_process_set,
             )
 
-        self._parameters, self._reducer = list(names), Reducer()
-        self._hooks = Hooks(self._reducer, describe)
-        self._watched: set[int] = set()
-        self.prepare(True)
+        check = ReplicaCheck("a module")
+        super().__init__(Reducer(), describe, self._all_parameters, self._trained, check)
 
-    def prepare(self, is_syncing: bool) -> None:
-        self._is_queued = False
-        self._reducer.forget_passes()
-        # A gradient that is never due stays on its rank.
-        self._reducer.passes_per_step = 1 if is_syncing else 2
-        self._hooks.refresh(self._parameters)
-        for parameter in self._parameters:
-            if parameter.requires_grad and id(parameter) not in self._watched:
-                self._watched.add(id(parameter))
-                self._watch(parameter)
+    def prepare(self, is_syncing: bool, is_training: bool) -> None:
+        self._is_owed |= is_syncing and is_training
+        self.is_paused = not (is_syncing or self._is_owed)
+        self.note_step()
+        self.reducer.forget_passes()
+        self.refresh()
 
-    def _watch(self, parameter: torch.Tensor) -> None:
-        owner = weakref.ref(self)
+    def try_to_reduce(self) -> bool:
+        # It is never postponed, since there is no `step` that would finish it.
+        self._is_owed = False
+        self.reduce()
+        self.raise_divergence()
+        return True
 
-        def hook(_: torch.Tensor) -> None:
-            if (averaging := owner()) and not averaging._is_queued:
-                averaging._is_queued = True
-                torch.autograd.Variable._execution_engine.queue_callback(averaging._end_pass)
+    def _all_parameters(self) -> list[torch.Tensor]:
+        return list(self._names)
 
-        parameter.register_post_accumulate_grad_hook(hook)
-
-    def _end_pass(self) -> None:
-        self._is_queued = False
-        if self._reducer.passes_per_step == 1:
-            self._reducer.finish(self._hooks.refresh(self._parameters))
-        self._reducer.forget_passes()
+    def _trained(self) -> list[tuple[str, torch.Tensor]]:
+        return [(name, p) for p, name in self._names.items() if p.requires_grad]

@@ -1,7 +1,6 @@
 """The classes that `DistributedOptimizer` puts in front of an optimizer's own."""
 
 import functools
-import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,8 @@ from typing import Any, Self, cast
 import torch
 
 from commlib.torch import operations
-from commlib.torch.hooks import Hooks
+from commlib.torch.averaging import Averaging, leave_local
+from commlib.torch.hooks import Describer
 from commlib.torch.tensors import to_host
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reducer import Reducer
@@ -19,6 +19,11 @@ from commlib.training.replicas import ReplicaCheck
 
 Closure = Callable[[], Any]
 
+_UNFINISHED = (
+    "the gradients are still being reduced, because backward() failed or could not wait for a rank "
+    "that has no backward pass: call optimizer.synchronize() on all ranks first"
+)
+
 
 class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     """An instance is of the wrapped optimizer's class too, and shares its groups and state."""
@@ -26,8 +31,10 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     # The arguments of `DistributedOptimizer`, which libraries read back.
     gradient_predivide_factor: float
     sparse_as_dense: bool
+    process_set: ProcessSet
     _name_of: Callable[[torch.Tensor, int], str]
     _check: ReplicaCheck | None  # unless the ranks' weights are meant to differ
+    _steps_since_join = 0
 
     @classmethod
     def around(cls, optimizer: torch.optim.Optimizer) -> Self:
@@ -40,7 +47,10 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super().load_state_dict(*args, **kwargs)
-        # It has made new groups, and a scheduler of the wrapped optimizer must reach them.
+        self.share_with_wrapped()
+
+    def share_with_wrapped(self) -> None:
+        """After loading has replaced the groups, which a scheduler of that one must reach."""
         self._wrapped.__dict__.update(param_groups=self.param_groups, state=self.state)
 
     def finish(self) -> None:
@@ -55,10 +65,6 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     def _trained(self) -> list[tuple[str, torch.Tensor]]:
         parameters = enumerate(self._all_parameters())
         return [(self._name_of(p, position), p) for position, p in parameters if p.requires_grad]
-
-    def _check_replicas(self) -> None:
-        if self._check and self._check.count_step():
-            self._check.compare(self._trained(), to_host)
 
     def _step_locally(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
         # Or that scheduler warns that it was called before the optimizer.
@@ -75,13 +81,18 @@ def _subclass(wrapper: type[Wrapper], wrapped: type) -> type:
 
 
 class GradientAveraging(Wrapper):
-    """Reduces the gradients, and then steps."""
+    """Has each step's last backward pass reduce the gradients, or else does so before it steps."""
 
-    def distribute(self, reducer: Reducer, hooks: Hooks, process_set: ProcessSet) -> None:
-        self._reducer, self._hooks, self.process_set = reducer, hooks, process_set
-        self._is_skipping = self._is_synchronized = False
-        self._settled: list[tuple[torch.Tensor | None, int]] = []
-        hooks.refresh(self._all_parameters())
+    def distribute(self, reducer: Reducer, describe: Describer, check: ReplicaCheck | None) -> None:
+        self._reducer = reducer
+        self._averaging = Averaging(
+            reducer, describe, self._all_parameters, self._weights_and_rates, check
+        )
+        self._is_skipping = False
+
+    @property
+    def _name(self) -> str | None:
+        return self._reducer.name if self._reducer.is_numbered else None
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -97,12 +108,9 @@ class GradientAveraging(Wrapper):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this before it unscales, which leaves no trace on a gradient."""
+        """`GradScaler.step` asks this before it unscales."""
         if self._reducer.is_due and not self._is_skipping:
-            raise RuntimeError(
-                "the gradients are still being reduced: call optimizer.synchronize() before "
-                "unscaling them, and then scaler.step() inside optimizer.skip_synchronize()"
-            )
+            raise RuntimeError(_UNFINISHED)
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -111,30 +119,17 @@ class GradientAveraging(Wrapper):
         self._reducer.passes_per_step = passes
 
     def synchronize(self) -> None:
-        """Finish reducing the gradients. Call it before reading or changing them."""
-        self._reducer.finish(self._hooks.refresh(self._all_parameters()))
-        self._is_synchronized, self._settled = True, []
+        """Reduce the gradients, unless `backward` has just done so."""
+        if self._averaging.is_synchronized or not self._averaging.is_final:
+            self._averaging.reduce()
+        self._averaging.note_synchronize()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.settle()
         super().load_state_dict(*args, **kwargs)
 
     def settle(self) -> None:
-        self._reducer.forget_passes()
-        if self._reducer.is_due:
-            # Buckets that have left cannot be called back.
-            self.synchronize()
-            self._settled = self._gradients_now()
-
-    def _gradients_now(self) -> list[tuple[torch.Tensor | None, int]]:
-        return [(p.grad, 0 if p.grad is None else p.grad._version) for p in self._all_parameters()]
-
-    def _is_settled(self) -> bool:
-        """Tell whether the gradients are still those that `settle` has reduced."""
-        if not self._settled:
-            return False
-        pairs = itertools.zip_longest(self._settled, self._gradients_now(), fillvalue=(None, -1))
-        return all(then[0] is now[0] and then[1] == now[1] for then, now in pairs)
+        self._averaging.settle()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -146,39 +141,47 @@ class GradientAveraging(Wrapper):
             self._is_skipping = before
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        averaging = self._averaging
         if not self._is_skipping:
-            if (closure is None and not self._is_settled()) or self._reducer.is_due:
-                if self._is_synchronized and not self._reducer.is_due and not self._settled:
-                    warnings.warn(
-                        "optimizer.step() called without optimizer.skip_synchronize() after "
-                        "optimizer.synchronize(): the gradients are reduced a second time",
-                        stacklevel=2,
-                    )
-                self.synchronize()
+            if self._reducer.is_due or (closure is None and not averaging.is_final):
+                averaging.reduce()
+            elif closure is None and averaging.is_synchronized and self._reducer.is_idempotent:
+                warnings.warn(
+                    "optimizer.step() called without optimizer.skip_synchronize() after "
+                    "optimizer.synchronize(): the gradients are averaged a second time",
+                    stacklevel=2,
+                )
+                averaging.reduce()
             closure = closure and functools.partial(self._evaluate, closure)
         try:
-            loss = self._step_locally(closure, *args, **kwargs)
+            averaging.raise_divergence()
+            return self._step_locally(closure, *args, **kwargs)
         finally:
-            self._is_synchronized, self._settled = False, []
-        self._check_replicas()
-        return loss
+            averaging.note_step()
+            self._steps_since_join += 1
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._reducer.is_due:
-            # Of the type that Horovod raises.
-            raise AssertionError(
-                "optimizer.zero_grad() was called after backward(), while the gradients are being "
-                "reduced: call optimizer.step() or optimizer.synchronize() first"
-            )
-        self._is_synchronized, self._settled = False, []
+        if self._reducer.is_due and not self._averaging.is_inherited:
+            raise AssertionError(_UNFINISHED)  # of the type that Horovod raises
+        self._averaging.forget()
+        self._reducer.forget_passes()
         super().zero_grad(*args, **kwargs)
+
+    def _weights_and_rates(self) -> list[tuple[str, torch.Tensor]]:
+        """With the learning rates, whose effect on 16-bit weights can pass for rounding."""
+        rates = [
+            (f"lr of group {number}", torch.tensor(float(rate), dtype=torch.float64, device="cpu"))
+            for number, group in enumerate(self.param_groups)
+            if isinstance(rate := group.get("lr"), float | int | torch.Tensor)
+        ]
+        return self._trained() + rates
 
     def _evaluate(self, closure: Closure) -> Any:
         loss = closure()
-        # One that only returns the loss leaves the gradients that `step` has just reduced.
-        if not self._is_synchronized or self._reducer.is_due:
-            self.synchronize()
-        self._is_synchronized = False
+        if not self._averaging.is_final:
+            self._averaging.reduce()
+        self._averaging.forget()
+        self._averaging.raise_divergence()
         if isinstance(self, torch.optim.LBFGS) and self.process_set.included():
             # It steers by the loss, and ranks that saw different ones would part ways.
             name, op = f"{self._reducer.name}: loss", self._reducer.op
@@ -187,30 +190,68 @@ class GradientAveraging(Wrapper):
         return loss
 
 
-class Adasumming(Wrapper):
+class LocalGradients(Wrapper):
+    """Leaves each rank its own gradients. Nothing is sent before `step`."""
+
+    # Or `GradScaler` would skip `step` on a rank that overflowed, while the others wait for it.
+    _step_supports_amp_scaling = True
+
+    @classmethod
+    def around(cls, optimizer: torch.optim.Optimizer) -> Self:
+        self = super().around(optimizer)
+        leave_local(self._all_parameters())
+        return self
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Any number of passes works."""
+        self.backward_passes_per_step = passes
+
+    def synchronize(self) -> None:
+        """The gradients are not reduced, so there is nothing to wait for."""
+
+    def _unscale(self) -> bool:
+        """Do what `GradScaler` has left to us. After an overflow, drop the gradients."""
+        scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        if found is None:
+            return False
+        self.grad_scale = self.found_inf = None  # or a fused optimizer would do it again
+        has_overflowed = bool(found)
+        for parameter in self._all_parameters():
+            if has_overflowed:
+                parameter.grad = None
+            elif scale is not None and parameter.grad is not None:
+                parameter.grad.detach().div_(scale.to(parameter.device))
+        return has_overflowed
+
+    def _check_replicas(self) -> None:
+        if self._check and self._check.count_step():
+            self._check.compare(self._trained(), to_host)
+
+
+class Adasumming(LocalGradients):
     """Steps, and then combines the ranks' changes to the weights with Adasum."""
 
     op = ReduceOp.Adasum
 
     def distribute(self, compression: Any, process_set: ProcessSet) -> None:
-        self._compression, self.process_set = compression, process_set
-
-    def set_backward_passes_per_step(self, passes: int) -> None:
-        """Nothing is sent before `step`, so any number of passes works."""
-        self.backward_passes_per_step = passes
-
-    def synchronize(self) -> None:
-        """The gradients are never reduced, so there is nothing to wait for."""
+        self._compression = compression
+        number = next(process_set.channel().reducer_numbers) if process_set.included() else None
+        self._name = f"Adasum optimizer {number}"
 
     def skip_synchronize(self) -> None:
         raise AssertionError("with op=Adasum every step() communicates, so it cannot be skipped")
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        has_overflowed = self._unscale()
+
+        def take_step() -> Any:
+            return None if has_overflowed else self._step_locally(closure, *args, **kwargs)
+
         if self.process_set.included() is False:
-            return self._step_locally(closure, *args, **kwargs)
+            return take_step()
         trained = dict(self._trained())
         starts = [parameter.detach().clone() for parameter in trained.values()]
-        loss = self._step_locally(closure, *args, **kwargs)
+        loss = take_step()
         with torch.no_grad():
             for (name, parameter), start in zip(trained.items(), starts, strict=True):
                 change = operations.allreduce(
@@ -221,5 +262,6 @@ class Adasumming(Wrapper):
                     process_set=self.process_set,
                 )
                 torch.add(start, change, out=parameter)
+        self._steps_since_join += 1
         self._check_replicas()
         return loss

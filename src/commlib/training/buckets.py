@@ -32,17 +32,17 @@ class Gradient(Protocol):
     def attach(self, place: Tensor | None) -> None:
         """Take a flat part of a bucket as its place, or give that up."""
 
+    def is_kept(self) -> bool:
+        """Tell whether the program holds a tensor in its place, other than the present gradient."""
+
+    def divert(self, place: Tensor | None) -> None:
+        """Use this place instead, and give the program only copies of it. None ends that."""
+
     def stage(self) -> bool:
         """Fill its place with the gradient, and return True; or with zeros, if there is none."""
 
     def collect(self) -> None:
         """Do what `stage` does, right after a backward pass has added to it."""
-
-    def seal(self) -> None:
-        """Note its state, after its last backward pass."""
-
-    def unseal(self) -> bool:
-        """Tell whether the program has changed it since `seal`."""
 
     def publish(self, sparse_axes: int) -> None:
         """Make what is in its place the parameter's gradient."""
@@ -57,6 +57,7 @@ class Bucket:
         self.name = f"{name}: {first.name}" + f" and {len(members) - 1} more" * (len(members) > 1)
         self.members, self.dtype, self.space = members, first.dtype, first.space
         self.flat: Tensor = None
+        self._own_flat: Tensor = None
         step = _ALIGNMENT // numpy_dtype(self.dtype).itemsize
         rounded = (-(-math.prod(member.shape) // step) * step for member in members)
         *self._starts, self.count = itertools.accumulate(rounded, initial=0)
@@ -67,9 +68,22 @@ class Bucket:
         return [*named, ("padding", (self.count - sum(math.prod(s) for _, s in named),))]
 
     def settle(self, flat: Tensor) -> None:
-        self.flat = flat
+        self.flat = self._own_flat = flat
         for member, place in zip(self.members, self.places(), strict=True):
             member.attach(place)
+
+    def open(self) -> None:
+        """Prepare for a step's writes. If they would change a kept gradient, they go elsewhere."""
+        if any(member.is_kept() for member in self.members):
+            self.flat = self.space.zeros(self.count, self.dtype)
+            for member, place in zip(self.members, self.places(), strict=True):
+                member.divert(place)
+
+    def close(self) -> None:
+        if self.flat is not self._own_flat:
+            self.flat = self._own_flat
+            for member in self.members:
+                member.divert(None)
 
     def places(self) -> list[Tensor]:
         """Return each member's flat part."""
@@ -77,7 +91,7 @@ class Bucket:
         return [self.flat[start : start + math.prod(member.shape)] for member, start in pairs]
 
     def release(self) -> None:
-        self.flat = None
+        self.flat = self._own_flat = None
         for member in self.members:
             member.attach(None)
 

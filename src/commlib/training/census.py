@@ -12,13 +12,15 @@ import numpy as np
 from commlib.errors import MismatchError
 from commlib.training import collectives
 from commlib.training.buckets import LARGEST_BUCKET, Gradient
+from commlib.training.channel import POSTPONABLE
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
 
 class Findings(NamedTuple):
     is_everyone_here: bool
-    meddlers: int  # ranks that changed a gradient while it could be on its way
+    present: int  # ranks, which have not joined
+    stepped: int  # those of them that have taken a step since their last census
     # For buckets. Autotuning changes it on another thread, so the ranks may not have read the same.
     threshold: int
     # The gradients that some rank has, in their mean order of arrival, each with its number of
@@ -39,18 +41,22 @@ class Census:
         self._digest = hashlib.sha256(repr(self._specs).encode()).hexdigest()[:16]
 
     def take(
-        self, axes: Sequence[int | None], arrivals: Iterable[Gradient], has_meddled: bool
+        self,
+        axes: Sequence[int | None],
+        arrivals: Iterable[Gradient],
+        has_stepped: bool,
+        may_postpone: bool,
     ) -> Findings:
         """`axes` has each gradient's `sparse_axes` on this rank."""
         position = {gradient: at for at, gradient in enumerate(arrivals)}
         threshold = min(self._process_set.channel().options.fusion_threshold, LARGEST_BUCKET)
-        numbers = [1, has_meddled, threshold]
+        numbers = [1, has_stepped, threshold]
         for gradient, count in zip(self.gradients, axes, strict=True):
             if count is None:
                 numbers += 0, 0, 0, 0
             else:
                 numbers += 1, count == 0, count, position.get(gradient, 0)
-        here, meddlers, thresholds, *totals = self._sum(numbers)
+        here, stepped, thresholds, *totals = self._sum(numbers, POSTPONABLE if may_postpone else 0)
 
         found = []
         for index, gradient in enumerate(self.gradients):
@@ -60,15 +66,16 @@ class Census:
                 order = positions / users, -index
                 found.append((order, gradient, 0 if dense else sparse_axes // users))
         used = {gradient: count for _, gradient, count in sorted(found)}
-        return Findings(here == self._process_set.size(), meddlers, thresholds // here, used)
+        return Findings(here == self._process_set.size(), here, stepped, thresholds // here, used)
 
-    def _sum(self, numbers: list[int]) -> list[int]:
+    def _sum(self, numbers: list[int], priority: int) -> list[int]:
         try:
             (totals,) = collectives.allreduce(
                 [np.array(numbers, np.int64)],
                 name=self._name,
                 names=[self._digest],
                 op=ReduceOp.Sum,
+                priority=priority,
                 process_set=self._process_set,
             ).wait()
         except MismatchError:

@@ -26,11 +26,19 @@ from commlib.training.stalls import list_keys
 from commlib.training.stand_ins import FOLLOWED, stand_in
 from commlib.training.timeline import Timeline
 
+# The priority of an operation that may be withdrawn, to end a deadlock. It then raises `Postponed`.
+POSTPONABLE = -(1 << 62)
+
 _GIVE_UP = "give up"
+_WITHDRAW = "withdraw"
 _REFUSED = "a bad argument"
 _INTERRUPTED = "an interrupt broke the job: call shutdown()"
 # While all ranks wait and none has news, rounds pause for a tenth of that time, up to this.
 _LONGEST_PAUSE = 0.02
+
+
+class Postponed(Exception):
+    """Another rank waits for something else from this one. Submit the operation again later."""
 
 
 class _Tally(threading.local):
@@ -67,6 +75,8 @@ class Channel:
         self._compressors: dict[Any, Any] = {}  # with which it stands in
         self.failure: BaseException | None = None
         self._quiet_since = math.inf
+        self.training_threads: set[int] = set()  # that would submit a postponable operation
+        self._awaited: Operation[Any] | None = None  # by one of those
         self._tuner = Tuner(comm, options) if options.autotune else None
 
         self._lock = threading.Lock()
@@ -166,6 +176,8 @@ class Channel:
             self._take_turn()
 
     def run_until_done(self, operation: Operation[Any]) -> None:
+        if threading.get_ident() in self.training_threads:
+            self._awaited = operation
         try:
             while True:
                 with self._lock:
@@ -180,6 +192,8 @@ class Channel:
             self._break(CommError(_INTERRUPTED))
             raise
         finally:
+            if self._awaited is operation:
+                self._awaited = None
             if self.pending:
                 self.wake()
 
@@ -236,7 +250,8 @@ class Channel:
     def _round(self) -> None:
         with self._lock:
             fresh, self._fresh = self._fresh, []
-        mine = signatures.encode([operation.signature for operation in fresh] or self._patience())
+        news = [operation.signature for operation in fresh]
+        mine = signatures.encode(news or self._obstacles() or self._patience())
         everyones = self.comm.allgather(np.frombuffer(mine, np.uint8)).tobytes()
         self.rounds += 1
         if self._timeline.is_open:
@@ -247,18 +262,24 @@ class Channel:
             if fresh[0].signature.key != JOIN:
                 return self._run(fresh[0])
 
-        has_news = False
+        has_news, withdrawn = False, []
         for rank, announced in enumerate(signatures.decode(everyones)):
             for signature in announced:
                 if signature.kind == _GIVE_UP:
                     raise CommTimeoutError(signature.key, list(signature.arguments[0][1]))
-                self.ledger.record(rank, signature)
+                if signature.kind == _WITHDRAW:
+                    withdrawn.append(signature.key)
+                else:
+                    self.ledger.record(rank, signature)
                 has_news = True
         if not has_news:
             return self._pause()
         self._quiet_since = math.inf
         for entry in self.ledger.take_ready():
             self._settle(entry)
+        for key in withdrawn:
+            if self.rank in self.ledger.withdraw(key, POSTPONABLE):
+                self._finish(self.pending[key], Postponed())
 
     def _pause(self) -> None:
         now = time.monotonic()
@@ -266,6 +287,21 @@ class Channel:
         with self._lock:
             if not self._fresh:
                 self._sleep(min((now - self._quiet_since) / 10, _LONGEST_PAUSE))
+
+    def _obstacles(self) -> list[Signature]:
+        """Ask for the withdrawal of what other ranks wait for, while this one waits for them."""
+        if (awaited := self._awaited) is None or awaited.done:
+            return []
+        mine = awaited.signature
+        late = self.ledger.missing(mine.key)
+        return [
+            Signature(key, 0, _WITHDRAW, "cpu", (), ())
+            for key, entry in self.ledger.entries.items()
+            if any(entry[rank].priority == POSTPONABLE for rank in late if rank in entry)
+            and self.rank in self.ledger.missing(key)
+            # Of two that are both postponable, that of the earlier optimizer gives way.
+            and (mine.priority != POSTPONABLE or (len(key), key) < (len(mine.key), mine.key))
+        ]
 
     def _patience(self) -> list[Signature]:
         """The core's timeout misses ranks that all wait, but each for something else."""

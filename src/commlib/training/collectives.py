@@ -12,6 +12,7 @@ import numpy as np
 
 from commlib.communicator import Communicator
 from commlib.training.channel import Channel
+from commlib.training.forks import keep_from_children
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp, Reduction
@@ -233,7 +234,7 @@ def buffer(
 
     def body(comm: Communicator) -> Tensor:
         if space.device == "cpu":
-            return comm.empty(count, dtype)  # fresh pages, which are zeros
+            return keep_from_children(comm.empty(count, dtype))  # fresh pages, which are zeros
         return space.zeros(count, dtype)
 
     return channel.submit(_signature(channel, "buffer", name, 0, space, (), specs), body, space)

@@ -14,6 +14,16 @@ class Ledger:
     def record(self, rank: int, signature: Signature) -> None:
         self.entries.setdefault(signature.key, {})[rank] = signature
 
+    def withdraw(self, key: str, priority: float) -> list[int]:
+        """Remove the announcements of `key` that have this priority, and return their ranks."""
+        entry = self.entries.get(key, {})
+        ranks = [rank for rank, signature in entry.items() if signature.priority == priority]
+        for rank in ranks:
+            del entry[rank]
+        if not entry:
+            self.entries.pop(key, None)
+        return ranks
+
     def missing(self, key: str) -> list[int]:
         """Return the ranks that have neither announced `key` nor joined."""
         present = {*self.entries.get(key, ()), *self.entries.get(JOIN, ())}

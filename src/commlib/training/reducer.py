@@ -7,13 +7,14 @@ the bits.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from commlib.training import collectives, lossy
+from commlib.training import collectives, forks, lossy
 from commlib.training.buckets import Bucket, Gradient, plan
-from commlib.training.census import Census
-from commlib.training.channel import Channel
+from commlib.training.census import Census, Findings
+from commlib.training.channel import Channel, Postponed
 from commlib.training.compression import LossyCompressor
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -30,7 +31,8 @@ class _Step:
     awaited: dict[Bucket, set[Gradient]] = field(default_factory=dict)
     sent: dict[Bucket, Callable[[], object]] = field(default_factory=dict)  # with what waits for it
     final: list[Gradient] = field(default_factory=list)  # that have had their last pass
-    has_failed: bool = False
+    ended_passes: int = 0
+    opened: set[Bucket] = field(default_factory=set)
     absent: set[Gradient] = field(default_factory=set)  # from the buckets that were sent
 
 
@@ -60,22 +62,38 @@ class Reducer:
         self._label = compressor.label(object()) if compressor else ""
         self._number: int | None = None
         self._census: Census | None = None
+        self._has_new_census = False
         self._channel: Channel | None = None
         self._buckets: dict[Bucket, int] = {}  # with their numbers
         self._bucket_of: dict[Gradient, Bucket] = {}
         self._threshold: int | None = None  # by which they were planned
         self._step = _Step()
         if self._has_peers():
-            self._take_number()
+            self._enrol()
 
     @property
     def name(self) -> str:
         return f"optimizer {self._number}"
 
     @property
+    def is_numbered(self) -> bool:
+        """Tell whether its name holds in the present job."""
+        return self._has_peers() and self._number is not None
+
+    @property
     def is_due(self) -> bool:
         """Tell whether some gradient has had its last pass, so that only `finish` may touch it."""
-        return self._has_peers() and bool(self._step.final)
+        return self._has_peers() and bool(self._step.final or self._step.sent)
+
+    @property
+    def is_idempotent(self) -> bool:
+        """Tell whether a gradient that has been reduced may be added to and reduced again."""
+        return self.op == ReduceOp.Average and self._compressor is None
+
+    def can_precede(self, other: "Reducer") -> bool:
+        """Tell whether `other` gives the same result if this has reduced the gradients first."""
+        is_alike = self._process_set is other._process_set
+        return is_alike and self.is_idempotent and other.is_idempotent
 
     def notice(self, gradient: Gradient) -> None:
         """Learn the order of arrival, but leave this gradient alone until `finish`."""
@@ -89,7 +107,6 @@ class Reducer:
         step, bucket = self._step, self._bucket_of.get(gradient)
         passes = step.passes[gradient] = step.passes.get(gradient, 0) + 1
         if passes > self.passes_per_step or bucket in step.sent:
-            step.has_failed = True
             # Of the type that Horovod raises.
             raise AssertionError(
                 f"the gradient of {gradient.name} was computed more often than "
@@ -97,12 +114,12 @@ class Reducer:
                 "step() or synchronize() between the backward passes"
             )
         if bucket is not None:
+            if bucket not in step.opened:
+                self._open(bucket)
             # At once, while it is in the cache, and so that its memory serves the next gradient.
             gradient.collect()
         if passes < self.passes_per_step:
             return
-        # Also with no bucket, so that a script fails in its first step, and whatever has left.
-        gradient.seal()
         step.final.append(gradient)
         if bucket is None:
             return
@@ -112,45 +129,72 @@ class Reducer:
         if not awaited:
             self._send(bucket, staged=set(step.final)).in_background()
 
+    def end_pass(self) -> bool:
+        """A backward pass has ended. Tell whether it was the step's last."""
+        if not self._has_peers():
+            return False
+        self._step.ended_passes += 1
+        return self._step.ended_passes >= self.passes_per_step or self.is_due
+
     def forget_passes(self) -> None:
         """Count a step's passes from the start, unless it `is_due`."""
         if not self.is_due:
-            self._step = _Step()
+            self._begin_step()
 
-    def finish(self, gradients: list[Gradient]) -> None:
-        """Reduce what is left of `gradients`, and wait for it all.
+    def finish(
+        self, gradients: Sequence[Gradient], has_stepped: bool, may_postpone: bool = False
+    ) -> Findings | None:
+        """Reduce what is left of `gradients`, and wait for it all. Without peers, return None.
 
         A gradient that exists on some ranks counts as zeros on the others. One that exists on no
         rank stays absent, as it would in a single process.
+
+        With `may_postpone`, it raises `Postponed` if a rank that it waits for is waiting for
+        something else from this one. The reduction then `is_due`, and a later call ends it.
         """
         if self._process_set.included() is None:
             self._process_set.channel()  # which explains why it cannot be used
         if not self._has_peers():
-            return
-        self._take_number()
-        before = self._census
+            return None
+        self._enrol()
+        forks.free_copies()
         if self._census is None or gradients != self._census.gradients:
             self._census = Census(self.name, list(gradients), self._process_set)
+            self._has_new_census = True
         try:
-            self._finish(self._census)
-        finally:
-            self._step = _Step()
-        if self._census is not before:
-            current = set(gradients)
+            findings = self._finish(self._census, has_stepped, may_postpone)
+        except Postponed:
+            raise
+        except BaseException:
+            self._begin_step()
+            raise
+        self._begin_step()
+        if self._has_new_census:
+            current, self._has_new_census = set(gradients), False
             self._drop([bucket for bucket in self._buckets if current.isdisjoint(bucket.members)])
+        return findings
 
-    def _take_number(self) -> None:
-        self._number = self._number or next(self._process_set.channel().reducer_numbers)
+    def _enrol(self) -> None:
+        channel = self._process_set.channel()
+        self._number = self._number or next(channel.reducer_numbers)
+        channel.training_threads.add(threading.get_ident())
 
-    def _finish(self, census: Census) -> None:
+    def _begin_step(self) -> None:
+        for bucket in self._step.opened:
+            bucket.close()
+        self._step = _Step()
+
+    def _open(self, bucket: Bucket) -> None:
+        self._step.opened.add(bucket)
+        bucket.open()
+
+    def _finish(self, census: Census, has_stepped: bool, may_postpone: bool) -> Findings:
         step, gradients = self._step, census.gradients
         axes = [self._sparse_axes(gradient) for gradient in gradients]
-        changed = [gradient for gradient in step.final if gradient.unseal()]
-        # A pass too many has changed one too, and has had its own error.
-        has_meddled = bool(changed) and not step.has_failed
         # These can go in the census's round.
         self._send_those_of(g for g, mine in zip(gradients, axes, strict=True) if mine is not None)
-        is_everyone_here, meddlers, threshold, used = census.take(axes, step.passes, has_meddled)
+        findings = census.take(axes, step.passes, has_stepped, may_postpone)
+        is_everyone_here, _, _, threshold, used = findings
 
         homeless = [gradient for gradient in used if gradient not in self._bucket_of]
         # A rank that has joined can neither learn a new plan nor take part in an allgather.
@@ -176,14 +220,7 @@ class Reducer:
                 # The gradients keep their memory, and the next step makes buckets as the first did.
                 self._drop(list(self._buckets))
             self._threshold = threshold
-        if meddlers:
-            # Only now, with nothing left in flight, so that the job can go on.
-            what = f"the gradient of {changed[0].name}" if changed else "a gradient on another rank"
-            raise RuntimeError(
-                f"{what} was changed after backward(), while it was being reduced, so this step's "
-                "gradients are wrong: call optimizer.synchronize() before clipping or unscaling "
-                "them, and then step() inside optimizer.skip_synchronize()"
-            )
+        return findings
 
     def _sparse_axes(self, gradient: Gradient) -> int | None:
         axes = gradient.sparse_axes()
@@ -239,6 +276,8 @@ class Reducer:
                 self._send(bucket)
 
     def _send(self, bucket: Bucket, staged: Container[Gradient] = ()) -> Operation[list[Tensor]]:
+        if bucket not in self._step.opened:
+            self._open(bucket)
         for member in bucket.members:
             if member not in staged and not member.stage():
                 self._step.absent.add(member)

@@ -1,9 +1,12 @@
 """DistributedOptimizer, against one process that trains on the whole batch."""
 
+import contextlib
 import copy
 import gc
+import itertools
 import os
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from harness import wait_until
 torch = pytest.importorskip("torch")
 hvd = pytest.importorskip("commlib.torch")
 nn = torch.nn
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 
 
 def network(dtype=torch.float64):
@@ -64,6 +68,11 @@ class Twins:
 
     def check(self, **tolerances):
         torch.testing.assert_close(self.model.state_dict(), self.alone.state_dict(), **tolerances)
+
+    def check_gradients(self):
+        torch.testing.assert_close(
+            *([p.grad for p in each.parameters()] for each in (self.model, self.alone))
+        )
 
 
 def test_the_ranks_reach_the_weights_of_one_process(everywhere):
@@ -147,22 +156,28 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(everywhere, fused):
 
     @everywhere
     def _(rank):
-        twins = Twins(network(torch.float32), lambda p: torch.optim.SGD(p, 0.1, fused=fused))
-        twins.loss = overflowing
-        scalers = [torch.amp.GradScaler(torch.ones(1).device.type, 64.0) for _ in range(2)]
-        for _ in range(4):
-            for scaler, loss in zip(scalers, twins.losses(), strict=True):
-                scaler.scale(loss).backward()
-            with pytest.raises(RuntimeError, match="before unscaling"):
-                scalers[0].step(twins.optimizer)
-            twins.optimizer.synchronize()
-            with twins.optimizer.skip_synchronize():
-                for scaler, optimizer in zip(scalers, (twins.optimizer, twins.plain), strict=True):
-                    scaler.step(optimizer)
+        for recipe in ("step", "unscale and clip", "synchronize"):
+            twins = Twins(network(torch.float32), lambda p: torch.optim.SGD(p, 0.1, fused=fused))
+            twins.loss = overflowing
+            scalers = [torch.amp.GradScaler(torch.ones(1).device.type, 64.0) for _ in range(2)]
+            models, optimizers = (twins.model, twins.alone), (twins.optimizer, twins.plain)
+            for _ in range(4):
+                for scaler, loss, model, optimizer in zip(
+                    scalers, twins.losses(), models, optimizers, strict=True
+                ):
+                    scaler.scale(loss).backward()
+                    with contextlib.ExitStack() as stack:
+                        if recipe == "synchronize" and model is twins.model:
+                            optimizer.synchronize()
+                            stack.enter_context(optimizer.skip_synchronize())
+                        if recipe != "step":
+                            scaler.unscale_(optimizer)
+                            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                        scaler.step(optimizer)
                     scaler.update()
-                    optimizer.zero_grad()
-        assert scalers[0].get_scale() == 32
-        twins.check(rtol=0, atol=0.01)
+                    model.zero_grad(set_to_none=fused)
+            assert scalers[0].get_scale() == 32
+            twins.check(rtol=0, atol=0.01)
 
 
 @pytest.mark.parametrize("groups", [None, 3])
@@ -395,9 +410,8 @@ def test_ranks_with_different_models_hear_which_parameter(on_cpus):
         ]:
             model = nn.Sequential(nn.Conv2d(1, 2, 1), other if rank == 1 else odd)
             optimizer = hvd.DistributedOptimizer(sgd(model.parameters()), model.named_parameters())
-            model(torch.ones(1, 1, 2, 2)).sum().backward()
             with pytest.raises(RuntimeError, match=message):
-                optimizer.step()
+                model(torch.ones(1, 1, 2, 2)).sum().backward()
             del optimizer
         Twins(network()).train()
 
@@ -424,13 +438,17 @@ def test_misuse(on_cpus):
         twins = Twins(network())
         with pytest.raises(ValueError, match="already"):
             hvd.DistributedOptimizer(twins.optimizer)
-        for _ in range(2):
-            twins.backward()
-            with pytest.raises(AssertionError, match="zero_grad"):
+        for _ in range(2):  # before there are buckets, and after
+            hidden = twins.model[:2](torch.ones(4).double())
+            hidden.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                twins.model[2:](hidden).backward()
+            with pytest.raises(AssertionError, match="still being reduced"):
                 twins.optimizer.zero_grad()
             with pytest.raises(AssertionError, match=r"4\.bias .* backward_passes_per_step=1"):
                 twins.backward()
             twins.optimizer.synchronize()
+            twins.train(1)
 
 
 def test_a_closure_that_only_returns_the_loss_reduces_once(on_cpus):
@@ -445,28 +463,264 @@ def test_a_closure_that_only_returns_the_loss_reduces_once(on_cpus):
         assert weight.item() == -hvd.size()
 
 
-def test_changing_gradients_without_synchronize_is_an_error_on_every_rank(everywhere):
+def test_gradients_are_final_when_backward_returns(everywhere):
+    def clamp(model):
+        for parameter in model.parameters():
+            parameter.grad.data.clamp_(-0.05, 0.05)
+
+    def replace(model):
+        model[0].bias.grad = model[0].bias.grad.square()
+
+    def clip(model):
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
+
     @everywhere
     def _(rank):
-        def replace(model):
-            model[0].bias.grad = model[0].bias.grad / 2
+        for change, passes in [(clamp, 1), (replace, 1), (clip, 1), (clamp, 2)]:
+            twins = Twins(network(), backward_passes_per_step=passes)
+            for _ in range(3):
+                for _ in range(passes):
+                    twins.backward()
+                twins.check_gradients()
+                for model, optimizer in (twins.model, twins.optimizer), (twins.alone, twins.plain):
+                    change(model)
+                    optimizer.step()
+                    optimizer.zero_grad()
+            twins.check()
 
-        for change in (
-            lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
-            lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=True),
-            replace,
-        ):
-            twins = Twins(network(torch.float32))
-            for _ in range(2):  # before there are buckets, and after
-                twins.optimizer.zero_grad()
+
+def count_reductions(optimizer):
+    reducer, calls = optimizer._reducer, []
+    finish = reducer.finish
+    reducer.finish = lambda *arguments: calls.append(1) or finish(*arguments)
+    return calls
+
+
+def test_a_nested_backward_pass_does_not_end_the_step(on_cpus):
+    def checkpointed(model, x, rank, step):
+        def head(hidden):
+            return checkpoint(model[3:], model[2](hidden), use_reentrant=True)
+
+        hidden = checkpoint(model[:2], x.requires_grad_(), use_reentrant=True)
+        return (checkpoint(head, hidden, use_reentrant=True) - 1).square().mean()
+
+    @on_cpus
+    def _(rank):
+        for passes in (1, 2):
+            twins = Twins(network(), loss=checkpointed, backward_passes_per_step=passes)
+            twins.train(1, passes)
+            reductions = count_reductions(twins.optimizer)
+            for _ in range(passes):
                 twins.backward()
-                if rank == 1:
-                    change(twins.model)
-                what = r"gradient of \d\.\w+" if rank == 1 else "gradient on another rank"
-                with pytest.raises(RuntimeError, match=f"{what} was changed .* before clipping"):
-                    twins.optimizer.step()
-                twins.check()
-            twins.train()
+            twins.check_gradients()
+            twins.optimizer.step()
+            assert len(reductions) == 1
+
+
+def test_further_passes_in_a_step(everywhere):
+    @everywhere
+    def _(rank):
+        Twins(network()).train(passes=3)
+
+        # A sum must not be summed again.
+        first, second, third = (nn.Parameter(torch.zeros(2)) for _ in range(3))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([first, second, third], 1), op=hvd.Sum)
+        for step in (1, 2, 3):
+            optimizer.zero_grad()
+            (first.sum() * rank).backward()
+            (second.sum() * 2).backward()
+            third.grad = torch.full((2,), 3.0)
+            optimizer.step()
+            assert [-x[0].item() / step for x in (first, second, third)] == [3, 6, 9]
+        optimizer.zero_grad()
+        first.sum().backward()
+        with pytest.raises(AssertionError, match=r"parameter 0, .* backward_passes_per_step=1"):
+            first.sum().backward()
+
+
+def test_a_rank_with_no_backward_pass_may_call_other_collectives_before_step(everywhere):
+    def idle_on_one_rank(model, x, rank, step):
+        return torch.zeros(()) if rank == step % 4 else squared(model, x, rank, step)
+
+    @everywhere
+    def _(rank):
+        twins = Twins(network(), loss=idle_on_one_rank, groups=2)
+        for _ in range(5):
+            twins.backward()
+            assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 3
+            for optimizer in (twins.optimizer, twins.plain):
+                optimizer.step()
+                optimizer.zero_grad()
+        twins.check()
+
+
+def test_a_backward_pass_that_reaches_other_optimizers_on_each_rank(on_cpus):
+    @on_cpus
+    def _(rank):
+        weights = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+        optimizers = [hvd.DistributedOptimizer(torch.optim.SGD([x], 3)) for x in weights]
+        totals = torch.zeros(2)
+        for order in (1, -1):
+            for used in ["01", "10", "01"], ["01", "1", "10"], ["0", "1", "01"], ["0", "1", ""]:
+                if used[rank]:
+                    sum(weights[int(each)].sum() for each in used[rank]).backward()
+                if all("1" in each for each in used):
+                    assert (weights[1].grad == 1).all()
+                for optimizer in optimizers[::order]:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                totals += torch.tensor(["".join(used).count(each) for each in "01"])
+                torch.testing.assert_close(torch.stack(weights)[:, 0], -totals)
+
+
+def test_an_older_optimizer_of_the_same_parameters_changes_nothing(on_cpus):
+    @on_cpus
+    def _(rank):
+        old = Twins(network())
+        old.train(2)
+        new = Twins(old.model)
+        for optimizer in (new.optimizer, new.plain):
+            optimizer.zero_grad()
+        new.backward()
+        new.check_gradients()
+
+        weight, optimizers = nn.Parameter(torch.zeros(1)), []
+        for options in ({}, {"algorithm": "local_sgd"}):
+            optimizers.append(hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), **options))
+        (weight * rank).sum().backward()
+        assert weight.grad == rank
+
+
+def test_a_gradient_that_the_program_kept_keeps_its_values(everywhere):
+    ways = [lambda x: x, lambda x: x.detach(), lambda x: x.data, lambda x: x.view(-1)[1:]]
+
+    @everywhere
+    def _(rank):
+        on_host = [lambda x: x.numpy(), lambda x: x.share_memory_()] * torch.ones(1).is_cpu
+        for keep, options in itertools.product(
+            ways + on_host, ({}, {"compression": hvd.Compression.fp16})
+        ):
+            twins = Twins(network(), backward_passes_per_step=2, **options)
+            kept = []
+            for step in range(4):
+                twins.train(1, passes=2, rtol=0, atol=2e-3 if options else 1e-12)
+                if rank == 1 or step == 2:
+                    grad = twins.model[2].weight.grad
+                    kept.append((keep(grad), keep(grad.clone())))
+                    del grad
+            torch.testing.assert_close(*zip(*kept, strict=True), rtol=0, atol=0)
+
+        # As in one process, a gradient that is zeroed in place stays the same tensor.
+        twins = Twins(network())
+        twins.train(2)
+        address = twins.model[0].bias.grad.data_ptr()
+        live = twins.model[0].bias.grad.data
+        twins.train(2, set_to_none=False)
+        torch.testing.assert_close(live, twins.alone[0].bias.grad)
+        twins.train(1)
+        assert twins.model[0].bias.grad.untyped_storage().nbytes() == 8 * 8
+        del live
+        twins.train(1)
+        assert twins.model[0].bias.grad.data_ptr() == address
+
+
+def test_a_forked_child_has_gradients_of_its_own(on_cpus):
+    @on_cpus
+    def _(rank):
+        from commlib.torch.parallel import DistributedDataParallel
+
+        weight = nn.Parameter(torch.zeros(5000))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 0))
+        layer = DistributedDataParallel(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)))
+
+        def backward(factor):
+            weight.grad = None
+            (weight.sum() * factor).backward()
+            layer(torch.randn(2, 1)).sum().backward()
+
+        def in_child(factor, go):
+            os.read(go, 1)
+            assert (weight.grad == factor).all()
+            kept = weight.grad.numpy()
+            weight.sum().backward()
+            assert (weight.grad == factor + 1).all()
+            optimizer.zero_grad(set_to_none=False)
+            kept[:] = 7
+            backward(1000)
+            assert (weight.grad == 1000).all()
+            with pytest.raises(hvd.HorovodInternalError, match="fork"):
+                optimizer.step()
+
+        backward(1)
+        optimizer.step()
+        backward(2)
+        (go, start), children = os.pipe(), []
+        for factor in (2, 2, 4):
+            weight.grad.data.fill_(factor)
+            with warnings.catch_warnings(action="ignore"):  # of the parent's threads
+                pid = os.fork()
+            if not pid:
+                try:
+                    in_child(factor, go)
+                    os._exit(0)
+                finally:
+                    traceback.print_exc()
+                    os._exit(1)
+            children.append(pid)
+        optimizer.step()
+        backward(3)
+        before = layer.module[1].bias.grad.clone()
+        os.write(start, bytes(3))
+        assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
+        assert (weight.grad == 3).all()
+        assert layer.module[1].bias.grad == before
+        for end in (go, start):
+            os.close(end)
+
+
+def test_sparse_adam_with_sparse_as_dense(on_cpus):
+    def looked_up(model, x, rank, step):
+        return (model((x[0].abs() * 3).long().clamp(max=9)) * x[1] * (step != 2)).sum()
+
+    @on_cpus
+    def _(rank):
+        model = nn.Embedding(10, 4, sparse=True).double()
+        Twins(model, lambda p: torch.optim.SparseAdam(p), looked_up, sparse_as_dense=True).train()
+
+
+def test_join_brings_the_ranks_that_missed_steps_up_to_date(on_cpus):
+    @on_cpus
+    def _(rank):
+        weight, alone, adasummed = (nn.Parameter(torch.ones(3)) for _ in range(3))
+        optimizer, plain = hvd.DistributedOptimizer(sgd([weight])), sgd([alone])
+        adasum = hvd.DistributedOptimizer(sgd([adasummed]), op=hvd.Adasum)
+        for steps in ([0, 12, 3], [11, 2, 11]):
+            for step in range(max(steps)):
+                plain.zero_grad()
+                (alone.square().sum() * sum(step < count for count in steps) / 3).backward()
+                plain.step()
+            for _ in range(steps[rank]):
+                for each, x in (optimizer, weight), (adasum, adasummed):
+                    each.zero_grad()
+                    x.square().sum().backward()
+                    each.step()
+            hvd.join(hvd.local_rank())  # also where there is no GPU
+            torch.testing.assert_close(weight, alone)
+            torch.testing.assert_close(optimizer.state[weight], plain.state[alone])
+            assert len(hvd.allgather(adasummed.detach()).unique()) == 1
+
+
+def test_adasum_goes_on_when_one_rank_overflows(on_cpus):
+    @on_cpus
+    def _(rank):
+        weight, scaler = nn.Parameter(torch.zeros(3)), torch.amp.GradScaler("cpu", 64.0)
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1), op=hvd.Adasum)
+        for step in range(2):
+            optimizer.zero_grad()
+            scaler.scale(weight[rank] * (torch.inf if rank == step == 1 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        assert (weight.tolist(), scaler.get_scale()) == ([-2, -1, -2], 32 if rank == 1 else 64)
 
 
 def test_loading_a_state_ends_the_step_that_has_begun(on_cpus):

@@ -53,7 +53,9 @@ def test_different_learning_rates_and_a_corrupted_value(on_cpus):
     def _(rank):
         with pytest.raises(DivergenceError) as caught:
             Run(lr=0.011 if rank == 0 else 0.01).train(10)
-        assert caught.value.ranks == [0]
+        assert (caught.value.tensor, caught.value.ranks) == ("0.weight", [0])
+        with pytest.raises(DivergenceError, match="lr of group 0"):
+            Run(lr=1e-5 * (1 + rank), dtype=torch.bfloat16).train(10)
 
         run = Run()
         run.train(10)
@@ -85,3 +87,30 @@ def test_what_is_no_divergence(on_cpus):
             run.train(11)
             first = hvd.allgather(run.model[0].bias.detach()[None])
             assert torch.equal(first[0], first[1]) == (run is late)
+
+
+def test_a_step_that_one_rank_skips_and_one_that_all_skip(on_cpus):
+    @on_cpus
+    def _(rank):
+        run = Run()
+        for _ in range(11):
+            run.backward()
+            run.train(1)
+        run.backward()
+        if rank:
+            run.optimizer.step()
+        with pytest.raises(DivergenceError) as caught:
+            run.backward()
+        assert caught.value.ranks == [0]
+
+
+def test_the_module_wrapper(on_cpus):
+    @on_cpus
+    def _(rank):
+        model = hvd.parallel.DistributedDataParallel(nn.Linear(2, 2))
+        optimizer = torch.optim.SGD(model.parameters(), 0.2 if rank == 2 else 0.1)
+        for _ in range(9):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+        with pytest.raises(DivergenceError, match=r"'weight' and 1 other tensor: .* on rank 2"):
+            model(torch.ones(2)).sum().backward()

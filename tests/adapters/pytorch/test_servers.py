@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 
 import pytest
 from serving import count_pieces, in_turn, servers
@@ -108,6 +109,32 @@ def test_distributed_data_parallel_averages_within_backward(on_cpus):
                     optimizer.zero_grad()
             assert_close(torch, model, alone)
             assert model[0].seen == 2
+
+
+def test_distributed_data_parallel_follows_no_sync_in_either_mode(on_cpus):
+    @on_cpus
+    def _(rank):
+        import torch
+
+        from commlib.torch.parallel import DistributedDataParallel
+
+        layer, x = torch.nn.Linear(1, 1, bias=False), torch.tensor([1.0 + rank])
+        model = DistributedDataParallel(layer)
+        for first, second in itertools.product((True, False), repeat=2):
+            model.zero_grad()
+            with model.train(first).no_sync():
+                model(x).backward()
+            assert layer.weight.grad == 1 + rank
+            model.train(second)(x).backward()
+            assert layer.weight.grad == 4
+
+        # As in PyTorch's, a forward pass outside the block is enough.
+        model.train().zero_grad()
+        loss = model(x)
+        with model.no_sync():
+            loss = loss + model(x)
+        loss.backward()
+        assert layer.weight.grad == 4
 
 
 def test_the_asynchronous_mode_applies_each_stale_step(on_cpus):

@@ -1,0 +1,53 @@
+"""Running code when a backward pass ends, before `backward()` returns."""
+
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+# A number for the backward pass that is running on this thread. A nested one has its own.
+current_pass: Callable[[], int] = torch._C._current_graph_task_id
+
+
+class Listener(Protocol):
+    order: int  # the ranks must wait for each other in one order
+
+    def end_pass(self) -> None: ...
+
+    def try_to_reduce(self) -> bool:
+        """Return False if that has to be postponed, because another rank waits for this one."""
+
+
+class _Ending:
+    def __init__(self) -> None:
+        self.listeners: set[Listener] = set()
+
+    def __call__(self) -> None:
+        # Reentrant checkpointing runs a backward pass within a node of the program's own.
+        if (node := torch._C._current_autograd_node()) is not None:
+            node.register_hook(self._hand_to_outer_pass)
+            return
+        waiting = sorted(self.listeners, key=lambda listener: listener.order)
+        for listener in waiting:
+            listener.end_pass()
+        # What another rank was waiting for may be the reduction of a later listener.
+        while waiting and (left := [x for x in waiting if not x.try_to_reduce()]) != waiting:
+            waiting = left
+
+    def _hand_to_outer_pass(self, *_: object) -> None:
+        while self.listeners:
+            call_at_end(self.listeners.pop())
+
+
+# Only autograd holds them, so a pass that fails leaves nothing behind.
+_endings: weakref.WeakValueDictionary[int, _Ending] = weakref.WeakValueDictionary()
+
+
+def call_at_end(listener: Listener) -> None:
+    """From within a backward pass. Repeating it there changes nothing."""
+    number = current_pass()
+    if (ending := _endings.get(number)) is None:
+        ending = _endings[number] = _Ending()
+        torch.autograd.Variable._execution_engine.queue_callback(ending)
+    ending.listeners.add(listener)
