@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from commlib.torch.state import map_leaves, strides_like
+from commlib.torch.loading import read_optimizer, write_optimizer
+from commlib.torch.state import strides_like
 from commlib.training import elastic
 from commlib.training.elastic import *  # noqa: F403
 from commlib.training.elastic import frameworks
@@ -53,7 +54,7 @@ def _write_module(module: torch.nn.Module, content: Any) -> None:
 
 
 def _write_optimizer(optimizer: torch.optim.Optimizer, content: Any) -> None:
-    optimizer.load_state_dict(content)
+    write_optimizer(optimizer, content)
     _drop_gradients(p for group in optimizer.param_groups for p in group["params"])
 
 
@@ -99,7 +100,7 @@ frameworks.keepers += [
     Keeper(lambda x: isinstance(x, torch.nn.Module), _read_module, _write_module),
     Keeper(
         lambda x: isinstance(x, torch.optim.Optimizer),
-        lambda optimizer: map_leaves(_on_host, optimizer.state_dict()),
+        lambda optimizer: read_optimizer(optimizer, _on_host),
         _write_optimizer,
     ),
     Keeper(

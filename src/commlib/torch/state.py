@@ -1,6 +1,6 @@
 """Giving every rank the root's weights and optimizer state."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 
 from commlib.torch import submission
 from commlib.torch.arrays import dtype_name
+from commlib.torch.loading import map_leaves, read_optimizer, write_optimizer
 from commlib.torch.tensors import space_of
 from commlib.torch.wrappers import Wrapper
 from commlib.training import basics, collectives
@@ -43,6 +44,7 @@ def broadcast_optimizer_state(
 ) -> None:
     """Load the root's state and hyperparameters, whether or not this rank has stepped yet.
 
+    Its groups, dicts and tensors stay the same objects, and take the root's dtypes and bits.
     `model` only supplies the names for an error.
     """
     if isinstance(optimizer, Wrapper):
@@ -78,13 +80,13 @@ def broadcast_optimizer_state(
         return tensors[-1]
 
     is_root = basics.rank() == root_rank
-    outline = map_leaves(take, optimizer.state_dict()) if is_root else None
+    outline: Any = read_optimizer(optimizer, take) if is_root else None
     outline = basics.broadcast_object(outline, root_rank, "optimizer state", process_set)
-    state = None if is_root else map_leaves(make, outline)
+    state = None if is_root else map_leaves(make, outline.state_dict)
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     _broadcast(named, root_rank, "optimizer state", process_set)
     if not is_root:
-        optimizer.load_state_dict(state)
+        write_optimizer(optimizer, outline._replace(state_dict=state))
 
 
 @dataclass(frozen=True)
@@ -98,14 +100,6 @@ class _Blank:
 def strides_like(tensor: torch.Tensor) -> Any:
     """Fused optimizers want state to be laid out as its parameter is."""
     return torch.empty_like(tensor, device="meta").stride()
-
-
-def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: map_leaves(change, each) for key, each in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map_leaves(change, each) for each in value)
-    return change(value)
 
 
 def _broadcast(

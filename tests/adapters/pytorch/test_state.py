@@ -1,6 +1,7 @@
 """Broadcasting weights and optimizer state, and batch normalization over the ranks."""
 
 import copy
+import operator
 
 import pytest
 
@@ -60,6 +61,62 @@ def test_the_roots_state_reaches_ranks_that_have_none(everywhere, kind):
         model = nn.Linear(2, 1 + (rank == 1))
         with pytest.raises(RuntimeError, match=r"rank 1 .*'weight' float32\[2, 2\]"):
             hvd.broadcast_optimizer_state(make(model.parameters()), 0, model)
+
+
+def with_master_weights(seed, is_distributed):
+    """Return an optimizer of 16-bit weights whose state is of many kinds, and all its objects."""
+    torch.manual_seed(seed)
+    weights = [nn.Parameter(torch.ones(3, dtype=each)) for each in (torch.float16, torch.bfloat16)]
+    optimizer = torch.optim.SGD([{"params": [x]} for x in weights], torch.tensor(0.1))
+    if seed == 1:  # on the others the groups share one tensor
+        for group in optimizer.param_groups:
+            group["lr"] = torch.rand(())
+    for x in weights:
+        optimizer.state[x].update(
+            master=torch.rand(3) + 70_000,
+            count=torch.tensor(2**40 + seed),
+            scale=torch.rand(seed + 1, dtype=torch.float64 if seed == 1 else torch.float32),
+            history=[torch.rand(2).double() for _ in range(seed + 1)],
+            nested={"codes": torch.randint(255, (4,), dtype=torch.uint8)},
+        )
+        optimizer.state[x][f"only on {seed}"] = seed
+    return hvd.DistributedOptimizer(optimizer) if is_distributed else optimizer
+
+
+def objects_in(optimizer):
+    groups, states = optimizer.param_groups, list(optimizer.state.values())
+    found = [groups, *groups, groups[0]["lr"], optimizer.state, *states]
+    for state in states:
+        found += [state[key] for key in ("master", "count", "scale", "history", "nested")]
+        found += state["history"][0], state["nested"]["codes"]
+    return found
+
+
+@pytest.mark.parametrize("how", ["broadcast", "elastic sync"])
+def test_every_rank_gets_the_roots_bits_in_the_objects_that_it_had(everywhere, how):
+    @everywhere
+    def _(rank):
+        expected = with_master_weights(1, False).state_dict()
+        for is_distributed, is_empty in (True, False), (False, False), (True, True):
+            optimizer = with_master_weights((rank + 1) % 3, is_distributed)
+            before = objects_in(optimizer)
+            if is_empty and rank:
+                optimizer.state.clear()
+            if how == "broadcast":
+                hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+            else:
+                state = hvd.elastic.TorchState(optimizer=optimizer)
+                state.sync()
+                objects_in(optimizer)[-4][0].zero_()
+                state.restore()
+            actual = optimizer.state_dict()
+            torch.testing.assert_close(actual["state"], expected["state"], rtol=0, atol=0)
+            assert actual["param_groups"] == expected["param_groups"]
+            is_same = list(map(operator.is_, objects_in(optimizer), before))
+            assert all(is_same[: 5 if is_empty else None])
+            if is_distributed:
+                assert optimizer._wrapped.param_groups[0] is optimizer.param_groups[0]
+                assert optimizer._wrapped.state is optimizer.state
 
 
 @pytest.mark.parametrize(
