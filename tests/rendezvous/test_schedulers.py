@@ -1,10 +1,10 @@
-"""The variables of mpirun and srun, in cases that need neither."""
+"""The variables of mpirun, srun and other launchers, in cases that need none of them."""
 
 import os
 import socket
 
 import pytest
-from spawning import eventually, python
+from spawning import DEADLINE, eventually, python
 
 from commlib.errors import CommError
 from commlib.rendezvous import is_one_of_several, join
@@ -82,6 +82,101 @@ def test_a_process_that_cannot_find_its_peers_does_not_run_alone(
     monkeypatch.setattr(os, "environ", variables)
     with pytest.raises(error, match=message):
         join(Settings(secret="test"))
+
+
+PBS_SCRIPT = {"PBS_JOBID": "7.head", "PBS_TASKNUM": "1", "PBS_NODENUM": "0"}
+TORQUE_SCRIPT = PBS_SCRIPT | {"PBS_VNODENUM": "0", "PBS_NP": "4"}
+LSF_SCRIPT = {"LSB_JOBID": "7", "LSB_DJOB_NUMPROC": "4"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "launcher"),
+    [
+        (PBS_SCRIPT | {"PBS_TASKNUM": "00000002"}, "pbsdsh"),
+        (PBS_SCRIPT | {"PBS_TASKNUM": "0800000A", "PBS_NODENUM": "1"}, "pbsdsh"),
+        (TORQUE_SCRIPT | {"PBS_TASKNUM": "2"}, "pbsdsh"),
+        (TORQUE_SCRIPT | {"PBS_VNODENUM": "3"}, "pbsdsh"),
+        (LSF_SCRIPT | {"LSF_PM_TASKID": "1"}, "blaunch"),
+        ({"LSF_PM_TASKID": "2"}, "blaunch"),
+        (LSF_SCRIPT | {"JSM_NAMESPACE_SIZE": "2"}, "jsrun"),
+        ({"FLUX_JOB_SIZE": "2", "FLUX_TASK_RANK": "0"}, "Flux"),
+        (PBS_SCRIPT | {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "2"}, "PALS"),
+        (PBS_SCRIPT | {"PALS_RANKID": "1", "PALS_LOCAL_SIZE": "1"}, "PALS"),
+        ({"ALPS_APP_PE": "1"}, "aprun"),
+        ({"_CONDOR_NPROCS": "2", "_CONDOR_PROCNO": "0"}, "HTCondor"),
+        ({"MV2_COMM_WORLD_SIZE": "2"}, "mpirun_rsh"),
+        ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "0"}, "Horovod"),
+    ],
+)
+def test_a_task_of_another_launcher_runs_alone_only_if_told_to(monkeypatch, variables, launcher):
+    monkeypatch.setattr(os, "environ", variables)
+    assert is_one_of_several()
+    with pytest.raises(CommError, match=f"{launcher}.* one of several tasks.* WORLD_SIZE=1"):
+        join(Settings())
+    monkeypatch.setattr(os, "environ", variables | {"WORLD_SIZE": "1"})
+    assert not is_one_of_several()
+    assert join(Settings()).size == 1
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        PBS_SCRIPT,
+        TORQUE_SCRIPT,
+        LSF_SCRIPT,
+        {"FLUX_URI": "local:///run/flux/local"},
+        TORQUE_SCRIPT | {"PBS_NP": "1", "PBS_TASKNUM": "2"},
+        {"LSB_DJOB_NUMPROC": "1", "LSF_PM_TASKID": "1"},
+        LSF_SCRIPT | {"LSF_PM_TASKID": "3", "FLUX_JOB_SIZE": "1"},
+        TORQUE_SCRIPT | {"PBS_TASKNUM": "5", "OMPI_COMM_WORLD_SIZE": "1"},
+    ],
+)
+def test_a_batch_script_or_an_only_task_is_a_group_of_one(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", variables)
+    assert not is_one_of_several()
+    assert join(Settings()).size == 1
+
+
+def test_the_tasks_of_another_launcher_join_by_hand_or_under_ours(spawn):
+    code = "with join(Settings.load()) as group: print(group.size)"
+    task = LSF_SCRIPT | {"LSF_PM_TASKID": "2"}
+    for rank in [spawn.by_hand(code, rank, 2, **task) for rank in range(2)]:
+        assert rank.finish().out == "2\n"
+    assert spawn.launch(code, env=task).finish().lines == ["[0] 2", "[1] 2"]
+
+
+def test_a_pmi_server_without_names_is_not_waited_for(spawn):
+    """Flux's answers so, to rank 0 and to the others."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs, ours.makefile("rwb", 0) as server:
+        ours.settimeout(DEADLINE)
+        place = {"PMI_SIZE": 2, "PMI_RANK": 1, "PMI_FD": theirs.fileno()}
+        task = spawn.start(python("join(Settings.load())"), place, pass_fds=[theirs.fileno()])
+        for answer in (
+            b"response_to_init rc=0",
+            b"my_kvsname rc=0 kvsname=job",
+            b"lookup_result rc=-1 msg=command not implemented",
+            b"finalize_ack rc=0",
+        ):
+            server.readline()
+            server.write(b"cmd=%s\n" % answer)
+        assert "cannot tell the tasks where rank 0 is. Use commlib" in task.finish(1).last_words
+
+
+@pytest.mark.parametrize("hint", ["MASTER_ADDR", "SLURM_JOB_NODELIST_HET_GROUP_0", None])
+def test_task_0_is_found_wherever_a_variable_points_to_it(spawn, new_cluster, hint):
+    first, second = new_cluster(2).hosts
+    step = STEP | {"SLURM_STEP_NUM_NODES": 2, "COMMLIB_TIMEOUT": 20}
+    if hint:
+        step |= {"SLURM_STEP_NODELIST": f"{second.address},{first.address}", hint: first.address}
+    else:  # A batch script has set MASTER_ADDR for the whole job.
+        step |= {"SLURM_STEP_NODELIST": first.address, "MASTER_ADDR": second.address}
+    code = python("with join(Settings.load()) as group: print(group.rank)")
+    tasks = [
+        spawn.start(host.command(*code), step | {"SLURM_PROCID": rank})
+        for rank, host in enumerate((first, second))
+    ]
+    assert [task.finish().out for task in tasks] == ["0\n", "1\n"]
 
 
 def test_a_socket_of_the_program_is_not_taken_for_pmi(monkeypatch):

@@ -35,6 +35,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
+SchedulerParameters=bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 MpiDefault=none
@@ -122,6 +123,14 @@ def test_an_arbitrary_distribution_needs_a_channel_or_master_addr(slurm, spawn):
     for mpi, env in [("pmi2", {}), ("none", {"MASTER_ADDR": "node02"})]:
         process = slurm.run(spawn, "srun", f"--mpi={mpi}", *order, *python(code), **env)
         assert process.finish().lines == ["0 host1", "1 host2", "2 host0"]
+
+
+def test_a_heterogeneous_job_is_one_group(slurm, spawn):
+    code = python("with join(Settings.load()) as group: os.write(1, b'%d\\n' % group.size)")
+    parts = ["-n1", "-w", "node7", *code, ":", "-N2", "-n2", "-w", "node01,node02", *code]
+    process = slurm.run(spawn, "srun", "--mpi=none", *parts)
+    assert process.wait(120) == 0, process.err  # Only the backfill scheduler starts such a job.
+    assert process.lines == ["3"] * 3
 
 
 @pytest.mark.parametrize("mpi", ["none", "pmi2", "pmix"])

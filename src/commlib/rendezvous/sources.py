@@ -6,7 +6,7 @@ from commlib.rendezvous import farewell, master, roles, torchrun, variables
 from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.member import Host, Member, closed_on_error
-from commlib.rendezvous.schedulers import from_scheduler
+from commlib.rendezvous.schedulers import from_other_launcher, from_scheduler
 from commlib.rendezvous.secret import job_key
 from commlib.rendezvous.solo import Solo
 from commlib.rendezvous.store import from_store
@@ -75,4 +75,5 @@ SOURCES: tuple[Callable[[Settings], Rendezvous | None], ...] = (
     from_scheduler,
     from_torchrun,
     from_variables,
+    from_other_launcher,
 )

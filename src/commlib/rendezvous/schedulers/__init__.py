@@ -1,4 +1,4 @@
-"""Jobs that mpirun or srun started. docs/clusters.md describes what users see of it."""
+"""Jobs that mpirun, srun or the like started. docs/clusters.md describes what users see of it."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from commlib.errors import CommError
 from commlib.rendezvous import variables
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.mpi import from_mpi
-from commlib.rendezvous.schedulers import pmi, pmix, slurm
+from commlib.rendezvous.schedulers import others, pmi, pmix, slurm
 from commlib.rendezvous.schedulers.invitation import Board, Venue
 from commlib.rendezvous.solo import Solo
 from commlib.settings import Settings
@@ -17,11 +17,6 @@ from commlib.settings import Settings
 # ranks inherit those daemons' variables. Not SLURM_NTASKS, which a batch script also has.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", slurm.SIZE)
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
-_WAYS_OUT = (
-    "Use commlib run, pass an mpi4py communicator as in commlib.init(mpi=MPI.COMM_WORLD), or set "
-    "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each process. To run alone, set "
-    "WORLD_SIZE=1."
-)
 
 # A launcher's channel serves a process once, so later calls of `init` use what the first learnt.
 _venues: dict[int, Venue] = {}
@@ -42,7 +37,7 @@ def from_scheduler(settings: Settings) -> Rendezvous | None:
             board = _board()
         except pmix.Unavailable as error:
             if variables.text("OMPI_COMM_WORLD_SIZE") or not variables.text(slurm.SIZE):
-                raise CommError(f"{error}. {_WAYS_OUT}") from None
+                raise CommError(f"{error}. {others.WAYS_OUT}") from None
             board = None
         if board is None:
             return slurm.meet(settings)
@@ -50,8 +45,22 @@ def from_scheduler(settings: Settings) -> Rendezvous | None:
     return _venues[os.getpid()].meet(settings)
 
 
+def from_other_launcher(settings: Settings) -> Rendezvous | None:
+    """A task of a launcher that has no channel. Only MPI can lead it to its peers."""
+    if (sign := others.sign_of_several()) is None:
+        return None
+    if (world := _mpi_world()) is not None and world.size > 1:
+        return from_mpi(world, settings)
+    raise CommError(
+        f"{sign} started this process as one of several tasks, and commlib cannot find the "
+        f"others through it. {others.WAYS_OUT}"
+    )
+
+
 def started_several() -> bool:
-    return _started_this_process() and _announced_size() != 1
+    if _started_this_process():
+        return _announced_size() != 1
+    return variables.text("WORLD_SIZE") is None and others.sign_of_several() is not None
 
 
 def _started_this_process() -> bool:
@@ -75,7 +84,7 @@ def _board() -> Board | None:
         return None
     raise CommError(
         f"an MPI launcher started this process (PMI_SIZE={variables.text('PMI_SIZE')}), but set "
-        f"neither PMI_FD nor PMI_PORT, so commlib cannot find its peers. {_WAYS_OUT}"
+        f"neither PMI_FD nor PMI_PORT, so commlib cannot find its peers. {others.WAYS_OUT}"
     )
 
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from commlib.errors import CommError
 from commlib.rendezvous import variables
 from commlib.rendezvous.patience import Patience
+from commlib.rendezvous.schedulers.others import WAYS_OUT
 
 MAX_LINE = 4096
 
@@ -116,6 +117,8 @@ class Client:
                     raise _failure("it closed the connection")
                 self._received += data
         line, _, self._received = self._received.partition(b"\n")
+        if line.endswith(b"not implemented"):  # Flux's server has no name service.
+            raise _failure(f"it cannot tell the tasks where rank 0 is. {WAYS_OUT}")
         answer = _parse(line)
         if answer.get("cmd") != expected:
             raise _failure(f"it answered {answer.get('cmd')!r} in place of {expected!r}")

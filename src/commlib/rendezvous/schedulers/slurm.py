@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import os
 import re
 import socket
 
@@ -17,6 +18,7 @@ from commlib.settings import Settings
 
 SIZE = "SLURM_STEP_NUM_TASKS"
 _NODES = "SLURM_STEP_NODELIST"
+_NODES_OF_A_COMPONENT = re.compile(r"SLURM_JOB_NODELIST_(HET|PACK)_GROUP_\d+")
 
 # Below the ports that Linux gives to outgoing connections.
 _DEFAULT_PORTS = range(20000, 30000)
@@ -35,7 +37,7 @@ def meet(settings: Settings) -> Rendezvous:
     # All of a user's steps have one key file, and must not take each other for their own.
     key = LabelledKey(job_key(settings), f"slurm {step}")
     ports = step_ports(step, settings.ports or _DEFAULT_PORTS)
-    names = _names_of_first_node()
+    names = _candidates_for_task_0()
     with closed_on_error(Member(rank, size, key, settings)) as member:
         if rank == 0:
             member.host(Hub(_listen(ports), key, size))
@@ -79,23 +81,26 @@ def _listen(ports: list[int]) -> socket.socket:
     )
 
 
-def _names_of_first_node() -> list[str]:
-    """Return what the node that has task 0 may be called."""
+def _candidates_for_task_0() -> list[str]:
+    """Return the hosts that may have task 0. All are tried, since only it can prove the key."""
     if is_on_one_host():
         return [LOOPBACK]
     given = [master.name()] if master.name() else []
     if not (variables.text("SLURM_DISTRIBUTION") or "").startswith("arbitrary"):
-        # A node's name in Slurm need not be a host name.
-        return [first_host(variables.text(_NODES) or ""), *given]
+        # A batch script's MASTER_ADDR need not be in this step. And in a heterogeneous job, the
+        # step's list need not be in the order of its components.
+        lists = [_NODES, *filter(_NODES_OF_A_COMPONENT.fullmatch, sorted(os.environ))]
+        firsts = [first_host(variables.text(name) or "") for name in lists]
+        return list(dict.fromkeys(given + firsts))
     if not given:
         raise CommError(f"srun --distribution=arbitrary does not say where rank 0 is. {_ADVICE}")
     return given
 
 
 def _resolve(names: list[str]) -> list[str]:
-    for name in names:
-        if found := network.resolve(name, 0):
-            return [endpoint.host for endpoint in found]
+    # A node's name in Slurm need not be a host name.
+    if found := [endpoint.host for name in names for endpoint in network.resolve(name, 0)]:
+        return found
     raise CommError(
         f"rank 0 is on {' or '.join(map(repr, names))}, but {socket.gethostname()} knows no such "
         f"host. {_ADVICE}"
