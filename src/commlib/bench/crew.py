@@ -140,12 +140,12 @@ class Launched:
         self, selector: selectors.BaseSelector, deadline: float, late: str
     ) -> list[socket.socket]:
         # Looked at before the sockets, so that a rank's last words are not missed.
-        has_ended = self._process.poll() is not None
+        has_ended, is_late = self._process.poll() is not None, time.monotonic() > deadline
         if ready := selector.select(_PATIENCE_SECONDS):
             return [key.data for key, _ in ready]
         if has_ended:
             raise self._ended()
-        if time.monotonic() > deadline:
+        if is_late:
             raise CrewError(late)
         if self._polls:
             self._tell(b"\n")  # For a rank that stopped just after its request came.

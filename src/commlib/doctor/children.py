@@ -14,6 +14,7 @@ from typing import IO, Any, Generic, NamedTuple, TypeVar
 from commlib.launch import sessions
 from commlib.launch.signals import signal_name
 from commlib.launch.watchdog import Watchdog
+from commlib.rendezvous.patience import Patience
 
 _T = TypeVar("_T")
 
@@ -42,12 +43,11 @@ class Child(Generic[_T]):
         self._process = process
         self._replies = replies
         self._log = log
-        self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self._patience = Patience(timeout)
 
     def result(self) -> _T | Failure:
         """Wait for the probe's answer until its deadline."""
-        while (code := self._exit_code()) is None and time.monotonic() < self._deadline:
+        while (code := self._exit_code()) is None and not self._patience.expired:
             time.sleep(_NAP)
         self.kill()
         said = self._said()
@@ -57,7 +57,7 @@ class Child(Generic[_T]):
         if "error" in said:
             fate = f"failed: {said['error']}"
         elif code is None:
-            fate = f"did not finish in {self._timeout:g} s"
+            fate = f"did not finish in {self._patience.timeout:g} s"
         elif code < 0:
             fate = f"crashed with {signal_name(-code)}"
         else:

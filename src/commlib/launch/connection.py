@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from commlib.launch.events import HOST_TROUBLE
 from commlib.launch.link import Link
+from commlib.rendezvous.patience import Patience
 
 _SECONDS_TO_EXIT = 2.0
 _STDERR_KEPT = 1 << 13
@@ -57,9 +58,9 @@ class Connection:
 
     def _status(self) -> int:
         # Its stderr need never end: a shared connection's master keeps it.
-        deadline = time.monotonic() + _SECONDS_TO_EXIT
+        patience = Patience(_SECONDS_TO_EXIT)
         with suppress(ChildProcessError):
-            while time.monotonic() < deadline:
+            while not patience.expired:
                 if info := os.waitid(os.P_PID, self.session, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     return info.si_status
                 time.sleep(0.01)

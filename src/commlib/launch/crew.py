@@ -16,6 +16,7 @@ from commlib.launch.ranks import LocalRanks
 from commlib.launch.relay import Relay
 from commlib.launch.remote import RemoteHost
 from commlib.launch.watchdog import Watchdog
+from commlib.rendezvous.patience import Patience
 from commlib.status.record import FlightRecord
 
 _SECONDS_TO_FLUSH = 1.0
@@ -114,8 +115,8 @@ def agent_script(how: ssh.Ssh) -> bytes:
 
 
 def await_flush(has_unsent: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_FLUSH
-    while has_unsent() and time.monotonic() < deadline:
+    patience = Patience(_SECONDS_TO_FLUSH)
+    while has_unsent() and not patience.expired:
         time.sleep(0.005)
 
 

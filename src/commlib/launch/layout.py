@@ -3,12 +3,12 @@
 import ipaddress
 import socket
 import threading
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from commlib.launch.hosts import Host
+from commlib.rendezvous.patience import join_all
 
 _SECONDS_TO_RESOLVE = 2.0
 
@@ -55,9 +55,7 @@ def _names_of_this_host(names: list[str]) -> set[str]:
     threads = [threading.Thread(target=look_up, args=[name], daemon=True) for name in unknown]
     for thread in threads:
         thread.start()
-    deadline = time.monotonic() + _SECONDS_TO_RESOLVE
-    for thread in threads:
-        thread.join(max(0.0, deadline - time.monotonic()))
+    join_all(threads, _SECONDS_TO_RESOLVE)
     return found.copy()
 
 

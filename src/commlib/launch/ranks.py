@@ -15,6 +15,7 @@ from commlib.launch.placement import place
 from commlib.launch.records import Records
 from commlib.launch.topology import read_topology
 from commlib.launch.watchdog import Watchdog
+from commlib.rendezvous.patience import join_all
 from commlib.status.record import FlightRecord
 
 
@@ -86,9 +87,7 @@ class LocalRanks:
         sessions.kill(self._sessions)
         self._watchdog.dismiss()
         # A process that is stuck in the kernel outlasts SIGKILL, and must not hang us too.
-        deadline = time.monotonic() + 1
-        for waiter in self._waiters:
-            waiter.join(max(0.0, deadline - time.monotonic()))
+        join_all(self._waiters, 1)
         for process in self._processes:
             process.poll()
         self.records = self._records.collect()

@@ -49,7 +49,9 @@ def kill(sessions: Collection[int]) -> None:
     """Kill the processes of `sessions` and their descendants, and wait until they are gone."""
     doomed = set(sessions)
     deadline = time.monotonic() + _SECONDS_TO_DIE
-    while time.monotonic() < deadline:
+    is_late = False
+    while not is_late:
+        is_late = time.monotonic() > deadline
         living = _living()
         while True:
             victims = {process.pid for process in living if process.session in doomed}

@@ -5,19 +5,19 @@ import math
 import queue
 import signal
 import time
+from contextlib import suppress
 
 from commlib.launch import signals
 from commlib.launch.crew import Crew
 from commlib.launch.events import Event, Events, Exit, HostFailed, OutputClosed, Signalled
 from commlib.rendezvous.hub import Hub
+from commlib.rendezvous.patience import Patience
 
 SETTLE_SECONDS = 2.0
 """After a failure: a second for the others to raise PeerLostError, and one to act on it."""
 
 # Wrappers such as `timeout` send a signal both to their child and to its process group.
 ECHO_SECONDS = 0.25
-# A signal that lands on another thread does not wake this one, so no sleep is long.
-_LONGEST_NAP = 0.5
 _LEFTOVER_NAP = 0.02
 
 
@@ -59,10 +59,10 @@ class Supervisor:
     def await_hosts(self, timeout: float) -> bool:
         """Return whether all are ready. Until then no rank starts, so a bad host costs nothing."""
         late_at = time.monotonic() + timeout
+        patience = Patience.until(min(late_at, self._give_up_at))
         while self.cause is Cause.FINISHED and (unready := self._ranks.unready()):
-            left = min(late_at, self._give_up_at) - time.monotonic()
-            if left > 0:
-                self._take_event(min(left, _LONGEST_NAP))
+            if not patience.expired:
+                self._take_events(patience.nap())
             elif self._give_up_at < late_at:
                 self._stop(Cause.TIMEOUT, signal.SIGTERM)
             else:
@@ -73,20 +73,28 @@ class Supervisor:
 
     def supervise(self) -> None:
         """Return when every process has ended, or when those that are left should be killed."""
-        while (now := time.monotonic()) < self._kill_at:
-            nap = _LONGEST_NAP
-            stop_at = min(self._give_up_at, self._settled_at())
+        due_at, patience = math.inf, Patience(math.inf)
+        while True:
+            is_stopped = self.stopped_at < math.inf
+            moment = self._kill_at if is_stopped else min(self._give_up_at, self._settled_at())
+            if moment != due_at:
+                due_at, patience = moment, Patience.until(moment)
+            nap = patience.nap()
             # Parameter servers have further ranks, and run until they are stopped.
             if self.exits.keys() >= set(range(self._n)):
                 if not self._ranks.any_alive():
                     return
                 # A wrapper script dies at once, but the rank behind it is owed its grace.
-                self._stop(Cause.FINISHED, signal.SIGTERM)
+                if not is_stopped:
+                    self._stop(Cause.FINISHED, signal.SIGTERM)
+                    continue
                 nap = _LEFTOVER_NAP
-            elif now >= stop_at:
+            if not patience.expired:
+                self._take_events(nap)
+            elif is_stopped:
+                return
+            else:
                 self._stop(Cause.TIMEOUT, signal.SIGTERM)
-            wake_at = stop_at if self.stopped_at == math.inf else self._kill_at
-            self._take_event(max(0.0, min(nap, wake_at - now)))
 
     def collect(self) -> bool:
         """Once all is killed: take in late events. Return whether to go on waiting for output."""
@@ -103,12 +111,11 @@ class Supervisor:
                 self.signal = self.signal or event
         return self.signal is None and self.cause is not Cause.TIMEOUT
 
-    def _take_event(self, seconds: float) -> None:
-        try:
-            event = self._events.get(timeout=seconds)
-        except queue.Empty:
-            return
-        self._handle(event)
+    def _take_events(self, seconds: float) -> None:
+        with suppress(queue.Empty):
+            self._handle(self._events.get(timeout=seconds))
+        for _ in range(self._events.qsize()):
+            self._handle(self._events.get())
 
     def _handle(self, event: Event) -> None:
         if isinstance(event, Exit):

@@ -85,8 +85,13 @@ class Venue:
 
     def check(self, *, final: bool = False) -> None:
         """Raise the first failure as a RankError once it is known, or CommTimeoutError if workers
-        are missing at the start timeout. It never waits. With `final`, what is known must do.
+        are missing at the start timeout. With `final`, what is known must do.
+
+        It waits only at that timeout, for the desk's thread to hear those who have just come.
         """
+        if not self._patience.nap():
+            while not (self.workers or self._patience.expired):
+                self._patience.pause(0.01)
         with self._lock:
             if error := self._inquiry.verdict(final=final):
                 raise error

@@ -66,7 +66,8 @@ class FixedWorkers:
         try:
             waiting = {actor.attempt.remote(sent): rank for rank, actor in enumerate(actors)}
             while not inquiry.over:
-                for reply in ray.wait(list(waiting), timeout=_NAP)[0]:
+                ray.wait(list(waiting), timeout=_NAP)
+                for reply in ray.wait(list(waiting), num_returns=len(waiting), timeout=0)[0]:
                     rank = waiting.pop(reply)
                     outcomes[rank] = outcome = _outcome(reply)
                     inquiry.hear(rank, outcome if isinstance(outcome, Setback) else None)

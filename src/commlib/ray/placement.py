@@ -34,11 +34,11 @@ def await_room(group: Any, shape: Shape, needs: Needs, seconds: float) -> None:
     """An autoscaler may yet add nodes, so even a hopeless request gets all of its time."""
     ready, patience = group.ready(), Patience(seconds)
     while not ray.wait([ready], timeout=patience.nap())[0]:
-        # `ready` is a task, which may be slow to start in a group that does exist.
-        if patience.expired and not is_placed(group):
-            raise CommTimeoutError(shortage(shape, needs, seconds))
         if patience.expired:
-            return
+            # `ready` is a task, which may be slow to start in a group that does exist.
+            if is_placed(group):
+                return
+            raise CommTimeoutError(shortage(shape, needs, seconds))
 
 
 def is_placed(group: Any) -> bool:

@@ -2,12 +2,15 @@
 
 import math
 import sys
+import threading
 import time
+from collections.abc import Iterable
 
 from commlib.settings import Settings
 
 # A signal that lands on another thread does not wake this one, so no sleep is long.
 _LONGEST_NAP = 0.2
+_SHORTEST_EXTENSION, _LONGEST_EXTENSION = 0.01, 1.0
 
 
 class Patience:
@@ -15,6 +18,13 @@ class Patience:
         self.timeout = timeout
         self._warn_after = warn_after
         self._start = time.monotonic()
+        self._end = timeout
+        self._is_extended = False
+
+    @classmethod
+    def until(cls, moment: float) -> "Patience":
+        """Start a wait that ends at a reading of the monotonic clock, which may have passed."""
+        return cls(moment - time.monotonic())
 
     @classmethod
     def of(cls, settings: Settings) -> "Patience":
@@ -25,11 +35,23 @@ class Patience:
 
     @property
     def expired(self) -> bool:
-        return self._elapsed >= self.timeout
+        """Whether to give up. Ask it between two looks at the data.
+
+        It is False the first time after the deadline, so that the caller looks once more. A caller
+        that comes late was not running, and perhaps its other threads were not either. It gets
+        that time again, up to a second, in which they can take in what has arrived.
+        """
+        if (late := self._elapsed - self._end) < 0:
+            return False
+        if self._is_extended:
+            return True
+        self._is_extended = True
+        self._end += late + min(max(late, _SHORTEST_EXTENSION), _LONGEST_EXTENSION)
+        return False
 
     def nap(self) -> float:
         """Return how long to sleep before looking at the clock again."""
-        return max(0.0, min(_LONGEST_NAP, min(self._warn_after, self.timeout) - self._elapsed))
+        return max(0.0, min(_LONGEST_NAP, min(self._warn_after, self._end) - self._elapsed))
 
     def pause(self, at_least: float = 0.0) -> None:
         """Sleep between two polls, for a small part of the time that has passed."""
@@ -51,3 +73,11 @@ class Patience:
     @property
     def _elapsed(self) -> float:
         return time.monotonic() - self._start
+
+
+def join_all(threads: Iterable[threading.Thread], seconds: float) -> None:
+    """Wait for the threads to end, for so long in all."""
+    patience = Patience(seconds)
+    for thread in threads:
+        while thread.is_alive() and not patience.expired:
+            thread.join(patience.nap())

@@ -101,6 +101,8 @@ class Desk:
                     self.send(event[0], Stop(last=True))
         finally:
             self._server.close()
+            while self.next(0):  # Output that has come, and that a slow stream has kept waiting.
+                pass
             self._display.close()
 
     def _on_frame(self, channel: Channel, frame: Frame) -> None:

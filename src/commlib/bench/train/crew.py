@@ -64,12 +64,12 @@ class Crew:
     def _next_reply(self, deadline: float) -> dict[str, Any]:
         while b"\n" not in self._unread:
             # Looked at before the pipe, so that a rank's last words are not missed.
-            status = self._process.poll()
+            status, is_late = self._process.poll(), time.monotonic() > deadline
             if select.select([self._replies], [], [], _PATIENCE_SECONDS)[0]:
                 self._unread += os.read(self._replies, 1 << 16)
             elif status is not None:
                 raise CrewError(f"exit status {status}: {processes.last_line(self._folder)}")
-            elif time.monotonic() > deadline:
+            elif is_late:
                 raise CrewError(f"no result in {self.timeout:g} s")
         line, self._unread = self._unread.split(b"\n", 1)
         reply: dict[str, Any] = json.loads(line)

@@ -5,7 +5,6 @@ import select
 import shlex
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -14,6 +13,7 @@ from commlib.launch.elastic.events import Event, NotOffered, Offered
 from commlib.launch.hosts import Host, parse_listing
 from commlib.launch.ssh import last_words
 from commlib.launch.watchdog import Watchdog
+from commlib.rendezvous.patience import Patience
 
 _INTERVAL = 1.0
 _SECONDS_TO_ANSWER = 30.0
@@ -117,7 +117,7 @@ class Script:
         poller = select.poll()
         for pipe in texts:
             poller.register(pipe, select.POLLIN)
-        deadline = time.monotonic() + _SECONDS_TO_ANSWER
+        patience = Patience(_SECONDS_TO_ANSWER)
         while True:
             # Left unreaped, it keeps its pid, so no signal can hit a stranger.
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -130,5 +130,5 @@ class Script:
                 return output, complaints
             if len(output) + len(complaints) > _LONGEST_ANSWER:
                 raise DiscoveryError(f"{self._name} printed more than {_LONGEST_ANSWER >> 20} MiB")
-            if self._closed or time.monotonic() > deadline:
+            if self._closed or (not ended and patience.expired):
                 raise DiscoveryError(f"{self._name} did not end within {_SECONDS_TO_ANSWER:g} s")

@@ -20,6 +20,7 @@ from commlib.launch.sinks import say
 from commlib.launch.supervisor import ECHO_SECONDS, SETTLE_SECONDS, Cause
 from commlib.rendezvous.channel import Kind
 from commlib.rendezvous.elastic_hub import Answered, ElasticHub, Joined, News, Shrank, Waits
+from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.wording import counted
 from commlib.settings import Settings
 
@@ -60,19 +61,22 @@ class Driver:
     def run(self, timeout: float | None = None) -> Verdict:
         """Return when the job is over, and every worker has been released."""
         read_at = time.monotonic()
-        give_up_at = read_at + (math.inf if timeout is None else timeout)
+        patience = Patience(math.inf if timeout is None else timeout)
         while self._verdict is None or self._roster.entries:
             with suppress(queue.Empty):
                 self._handle(self._events.get(timeout=_NAP))
-                for _ in range(self._events.qsize()):
-                    self._handle(self._events.get())
             before, read_at = read_at, time.monotonic()
             self._now += min(read_at - before, _LONGEST_TICK)
-            if read_at >= give_up_at:
-                self._end(Verdict(Cause.TIMEOUT, f"the job did not finish within {timeout:g} s"))
+            if read_at - before > 3 * _NAP:
+                time.sleep(_NAP)  # The threads that bring the events may not have run either.
+            # After the clock, so that nobody is late whose answer is in the queue.
+            for _ in range(self._events.qsize()):
+                self._handle(self._events.get())
             self._end_the_overdue()
             if self._verdict is None:
                 self._decide()
+            if patience.expired:
+                self._end(Verdict(Cause.TIMEOUT, f"the job did not finish within {timeout:g} s"))
         if self._verdict.cause in (Cause.TOO_FEW, Cause.RESET_LIMIT):
             return self._verdict._replace(loss=self._latest_loss)
         return self._verdict

@@ -4,7 +4,6 @@ import queue
 import signal
 import socket
 import threading
-import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from commlib.launch.relay import Relay
 from commlib.launch.remote import RemoteHost
 from commlib.launch.watchdog import Watchdog
 from commlib.rendezvous import variables
+from commlib.rendezvous.patience import Patience
 
 _LEFTOVER_NAP = 0.02
 
@@ -144,11 +144,11 @@ class _Tender(threading.Thread):
         host.connect(job.ssh.argv(name), script, request, watchdog)
         self._ranks = host
         stack.callback(self._hang_up, host)
-        late_at = time.monotonic() + job.start_timeout
+        patience = Patience(job.start_timeout)
         while host.route is None and self._release is None:
-            if (left := late_at - time.monotonic()) <= 0:
+            if patience.expired:
                 return self._fail(host.why_late(job.start_timeout), HOST_TROUBLE)
-            self._take(left)
+            self._take(patience.nap())
         if host.route is not None and self._release is None and not self._stopped:
             host.start(self._order(environment.forwarded(job.forward), host.route.hub_address))
 
@@ -169,7 +169,7 @@ class _Tender(threading.Thread):
 
     def _take(self, seconds: float | None) -> None:
         try:
-            message = self.inbox.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
+            message = self.inbox.get(timeout=seconds)
         except queue.Empty:
             return
         if isinstance(message, Exit):
@@ -189,12 +189,12 @@ class _Tender(threading.Thread):
 
     def _wind_down(self, grace: float) -> None:
         # A wrapper script dies at once, but the rank behind it is owed its grace.
-        deadline = time.monotonic() + grace
+        patience = Patience(grace)
         if self._ranks is not None and grace and self._ranks.any_alive():
             if not self._stopped:
                 self._ranks.send(signal.SIGTERM)
             self._ranks.send(signal.SIGCONT)  # A stopped process acts on no other signal.
-            while self._ranks.any_alive() and time.monotonic() < deadline:
+            while self._ranks.any_alive() and not patience.expired:
                 self._take(_LEFTOVER_NAP)
 
     def _fail(self, message: str, status: int) -> None:
