@@ -80,3 +80,28 @@ def test_a_flaw_is_named(write, capsys, text, message):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "-n", "1", "--config-file", write(text), "true"])
     assert message in capsys.readouterr().err
+
+
+def nested(first, each):
+    """Return a kilobyte in which each line holds the one before nine times."""
+    lines = [f"a{i}: &a{i} " + each % ", ".join([f"*a{i - 1}"] * 9) for i in range(1, 20)]
+    return "\n".join([f"a0: &a0 {first}", *lines, ""])
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (nested("{x: 1}", "{<<: [%s]}") + "params: *a19", "line 5: .* limit of 10,000 names"),
+        (nested("{}", "{<<: [%s]}") + "<<: *a19", "limit of 10,000 names"),
+        (nested("[1]", "[%s]") + "elastic: {cooldown_range: *a19}", "limit of 10,000 names"),
+        (nested("[1]", "[%s]") + "*a19 : 1", "limit of 10,000 names"),
+        (nested("x" * 50_000, "[%s]"), "line 3: .* or 1 MiB"),
+        ("".join(f"k{i}: 1\n" for i in range(90_000)), "line 5001: .* limit of 10,000 names"),
+        (CLEAN + "#" * 2**20, "larger than the limit of 1 MiB"),
+    ],
+    ids=["merges", "empty merges", "a range", "a name", "long values", "entries", "bytes"],
+)
+def test_a_file_past_a_limit_is_refused(write, text, message):
+    with pytest.raises(ValueError, match=message):
+        read_config(write(text))

@@ -114,3 +114,10 @@ def test_the_others_do_not_wait_for_a_rank_whose_file_is_missing(new_job, file):
         assert time.monotonic() - began < 100
 
     new_job(2).run(start, connect=False)
+
+
+def test_a_huge_file_is_refused(tmp_path):
+    path = tmp_path / "tuning.json"
+    path.write_text('{"format": "commlib tuning", "version": 1, "thresholds": {}}' + " " * 2**20)
+    with pytest.raises(ValueError, match="larger than the limit of 1 MiB"):
+        commlib.init(tuning=path)

@@ -1,5 +1,6 @@
 """The launcher's last line names the failure that caused the others."""
 
+import re
 import signal
 import socket
 
@@ -162,3 +163,43 @@ def test_a_survivor_that_catches_the_loss_and_exits_is_not_blamed(spawn):
     sys.exit(7)
     """)
     assert "first failure: rank 1" in job.finish(7).last_words
+
+
+MISMATCH = """
+import commlib, numpy as np
+comm = commlib.init()
+def disagree(comm):
+    comm.allreduce(np.ones(1 + rank))
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "    pass\nraise KeyError('label')",
+        "    raise KeyError('label')",
+        "    pass\nif rank: raise KeyError('label')\ncomm.barrier()",
+    ],
+)
+def test_a_mismatch_that_was_handled_is_not_blamed(spawn, ending):
+    job = spawn.launch(f"{MISMATCH}try:\n    disagree(comm)\nexcept MismatchError:\n{ending}")
+    assert job.finish(1).last_words.endswith("KeyError: 'label'")
+    assert "refused" not in job.err
+    assert "collective #1" not in "".join(re.findall("^commlib: .*", job.err, re.MULTILINE))
+
+
+def test_only_the_error_that_ended_the_job_is_shown(spawn):
+    code = """
+group = comm.split(0)
+try:
+    group.close() if rank else group.barrier()
+except PeerLostError:
+    time.sleep(0.01)
+comm.barrier()
+time.sleep(0.01)
+comm.barrier()
+disagree(comm)
+"""
+    job = spawn.launch(MISMATCH + code).finish(1)
+    assert "commlib:   rank 1  was refused" in job.err
+    assert "the group of" not in job.err

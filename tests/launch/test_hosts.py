@@ -1,5 +1,7 @@
 """Lists of hosts, and the ranks that each host gets."""
 
+import resource
+
 import pytest
 from spawning import COMMLIB
 
@@ -117,3 +119,36 @@ def test_only_a_login_that_was_dropped_is_repeated(said, again):
 
 def test_ssh_reads_no_option_after_the_host():
     assert Ssh(command="ssh").argv("-x")[-3:-1] == ["--", "-x"]
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a\n" + "#" * 2**22, "larger than the limit of 4 MiB"),
+        ("a\n" * 200_001, "line 200001: the limit is 200,000 lines"),
+        ("a" + " " * 10**6 + "b", "line 1: a host's entry is limited to 1,000 characters"),
+    ],
+    ids=["bytes", "lines", "one line"],
+)
+def test_a_hostfile_past_a_limit_is_refused(read, data, message):
+    with pytest.raises(ValueError, match=message):
+        read(data)
+
+
+@pytest.mark.parametrize("flag", ["--hostfile", "--config-file"])
+def test_a_file_without_end_is_not_read_to_its_end(spawn, flag):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
+
+    job = spawn.start([*COMMLIB, "run", "-n1", flag, "/dev/zero", "true"], preexec_fn=limit)
+    assert "/dev/zero: it is larger than the limit of" in job.finish(2).last_words
+
+
+def test_a_port_is_not_taken_for_a_number_of_ranks(spawn):
+    def run(*flags):
+        return spawn.start([*COMMLIB, "run", "-H", "localhost:8080", *flags, "/no/such/program"])
+
+    for flags in [], ["-n2", "--min-np=1"]:
+        assert "-H gave localhost 8080 slots" in run(*flags).finish(2).last_words
+    assert "command not found" in run("-n2").finish(127).last_words

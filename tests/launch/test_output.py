@@ -116,9 +116,3 @@ def test_a_stalled_reader_does_not_block_signals(spawn):
     eventually(lambda: all(state_of(pid) == "S" for pid in pids))
     job.terminate()
     assert job.finish(128 + signal.SIGTERM).last_words == "commlib: stopped by SIGTERM"
-
-
-def test_a_full_disk_does_not_cost_the_job(spawn):
-    with open("/dev/full", "wb") as full:
-        job = spawn.launch("print('y' * 200_000); print('done', file=sys.stderr)", 1, stdout=full)
-    assert job.finish().err == "[0] done\n"

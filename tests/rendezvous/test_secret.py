@@ -50,3 +50,10 @@ def test_a_folder_that_cannot_be_made_points_to_the_variable(key_file):
     key_file.parent.touch()
     with pytest.raises(CommError, match="Set COMMLIB_SECRET"):
         job_key(Settings())
+
+
+def test_a_huge_key_file_is_refused(key_file):
+    job_key(Settings())
+    key_file.write_bytes(b"k" * (2**20 + 1))
+    with pytest.raises(CommError, match="larger than the limit of 1 MiB"):
+        job_key(Settings())

@@ -3,11 +3,13 @@
 import json
 import os
 import signal
+import subprocess
 
 import numpy as np
 import pytest
 from harness import wait_until
 from interrupts import interrupt_inside
+from spawning import DEADLINE, python
 
 import commlib
 from commlib.training import basics, collectives
@@ -151,6 +153,26 @@ def test_the_timeline(new_job, tmp_path):
     assert running["args"] == {"tensors": ["float64[2]"]}
     assert [e["ph"] for e in events if e["ph"] in "be"] == list("bebe")
     assert "CYCLE_START" not in {e["name"] for e in json.loads(second.read_text())}
+
+
+@pytest.mark.parametrize(("room", "then"), [(200, "basics.barrier()"), (0, "")])
+def test_a_timeline_without_room_fails_the_program(spawn, room, then):
+    code = f"""
+    import resource
+    from commlib.training import basics
+    basics.init()
+    basics.start_timeline("empty.json")
+    basics.stop_timeline()
+    # With no other room given, only the last byte does not fit.
+    room = {room} or os.path.getsize("empty.json") - 1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+    basics.start_timeline("trace.json")
+    {then}
+    """
+    job = spawn.start(python(code), stderr=subprocess.PIPE)
+    words = job.communicate(timeout=DEADLINE)[1].decode()
+    assert job.returncode == 1
+    assert words.endswith("cannot write the timeline: File too large: 'trace.json'\n")
 
 
 def test_commlibs_variables_come_before_horovods(monkeypatch):

@@ -34,4 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         code: int = arguments.handler(arguments)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except OSError as error:  # Such as no room for a report.
+        print(f"commlib: {error}", file=sys.stderr)
+        return 1
     return code

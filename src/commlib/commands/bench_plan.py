@@ -13,7 +13,7 @@ from commlib.bench.worker.protocol import DEVICES
 from commlib.commands import bench_shared
 from commlib.errors import CommError
 from commlib.launch import Ssh
-from commlib.launch.hosts import Host, parse_hosts, read_hostfile
+from commlib.launch.hosts import Host, check_fillable, parse_hosts, read_hostfile
 from commlib.rendezvous import is_one_of_several
 from commlib.settings import Settings
 
@@ -81,6 +81,8 @@ def plan_from(args: argparse.Namespace, **more: Any) -> Plan:
     if args.ucx_tls and transport != "ucx":
         raise ValueError("--ucx-tls needs --transport ucx")
     login = Ssh(command=args.ssh_command).argv("") if hosts else ["--"]
+    if args.ranks is None:
+        check_fillable(hosts, args.hostfile or "-H")
     slots = sum(host.slots for host in hosts)
     return Plan(
         ranks=(slots or Plan.ranks) if args.ranks is None else args.ranks,

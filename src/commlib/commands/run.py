@@ -11,7 +11,7 @@ from functools import partial
 from commlib.commands import doctor, run_elastic, run_flags
 from commlib.launch import Ssh
 from commlib.launch.command import run_job
-from commlib.launch.hosts import Host, parse_hosts, read_hostfile
+from commlib.launch.hosts import Host, check_fillable, parse_hosts, read_hostfile
 from commlib.launch.job import DEFAULT_START_TIMEOUT, Job, Options
 
 
@@ -71,6 +71,8 @@ def _apply_config(arguments: argparse.Namespace) -> None:
 def _job(program: str, arguments: argparse.Namespace, forward: Sequence[str]) -> Job:
     hosts = _hosts(arguments)
     slots = sum(host.slots for host in hosts or ())
+    if not (arguments.max_np or (arguments.n and not arguments.min_np)):
+        check_fillable(hosts or (), arguments.hostfile or "-H")
     n = arguments.n or min(slots, arguments.max_np or slots) or arguments.min_np
     if arguments.host_discovery_script is not None:
         n = n or 1

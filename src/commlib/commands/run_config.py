@@ -15,6 +15,8 @@ from commlib.launch.hosts import read_text
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 _RANGE = "elastic.cooldown_range"
+_MOST_MEBIBYTES = 1
+_MOST_NODES = 10_000
 
 
 def _switch(text: str) -> bool:
@@ -76,20 +78,46 @@ class Config(NamedTuple):
 
 
 class _Flaw(Exception):
-    def __init__(self, node: yaml.Node, problem: str) -> None:
+    def __init__(self, node: yaml.Node | yaml.Event, problem: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
+
+
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+    """Measures the file as if its aliases were written out: a few nested ones can mean gigabytes."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._nodes = self._characters = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: object) -> yaml.Node:
+        event, before = self.peek_event(), (self._nodes, self._characters)
+        node = super().compose_node(parent, index)
+        if not isinstance(event, yaml.AliasEvent):
+            self._nodes += 1
+            self._characters += len(getattr(event, "value", ""))
+            self._sizes[node] = self._nodes - before[0], self._characters - before[1]
+        elif node in self._sizes:
+            self._nodes += self._sizes[node][0]
+            self._characters += self._sizes[node][1]
+        else:
+            problem = "an alias is inside its own anchor"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        if self._nodes > _MOST_NODES or self._characters > _MOST_MEBIBYTES << 20:
+            limit = f"{_MOST_NODES:,} names and values, or {_MOST_MEBIBYTES} MiB"
+            raise _Flaw(event, f"with its aliases written out, it is past the limit of {limit}")
+        return node
 
 
 def read_config(path: str) -> Config:
     """A ValueError names the line and the cause."""
+    text = read_text(path, "config file", _MOST_MEBIBYTES)
     # Text that was copied from a web page has no-break spaces, which YAML takes for letters.
-    text = re.sub(
-        r"(?m)(?:^|(?<=:))[ \xa0]+", lambda run: " " * len(run[0]), read_text(path, "config file")
-    )
+    text = re.sub(r"(?m)(?:^|(?<=:))[ \xa0]+", lambda run: " " * len(run[0]), text)
     config = Config({}, [])
     try:
         # Nodes know their lines, and keep a value's text for the flag's own reader.
-        for name, key, value in _entries(yaml.compose(text, yaml.SafeLoader), ""):
+        for name, key, value in _entries(yaml.compose(text, _Loader), ""):
             _take(config, name, key, value)
     except _Flaw as flaw:
         raise ValueError(f"{path}, {flaw}") from None
@@ -111,11 +139,10 @@ def _entries(node: yaml.Node | None, section: str) -> Iterator[tuple[str, yaml.N
         return
     if not isinstance(node, yaml.MappingNode):
         raise _Flaw(node, f"{section[:-1] or 'the file'} must hold entries of the form NAME: VALUE")
-    seen = set()
+    seen, own = set(), {f"{section}{key.value}" for key, _ in node.value}
     for key, value in node.value:
         if key.tag == _MERGE:
             merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            own = {f"{section}{each.value}" for each, _ in node.value}
             for part in reversed(merged):
                 yield from (entry for entry in _entries(part, section) if entry[0] not in own)
             continue

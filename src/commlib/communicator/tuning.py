@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from commlib import _core
+from commlib.files import read_within
 
 _FORMAT, _VERSION = "commlib tuning", 1
-_LONGEST = 1 << 20
 
 
 def write(path: str, thresholds: Mapping[str, int], about: Mapping[str, Any]) -> None:
@@ -29,7 +29,7 @@ def write(path: str, thresholds: Mapping[str, int], about: Mapping[str, Any]) ->
 def read(path: str) -> dict[str, int]:
     try:
         with open(path, "rb") as file:
-            return _thresholds_in(json.loads(file.read(_LONGEST)))
+            return _thresholds_in(json.loads(read_within(file, mebibytes=1)))
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:

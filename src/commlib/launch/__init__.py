@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING, Any
 
 from commlib.launch.command import launch
+from commlib.launch.lost_output import LostOutputError
 from commlib.launch.ssh import Ssh
 
 if TYPE_CHECKING:
     from commlib.launch.function import RankError, run
 
-__all__ = ["RankError", "Ssh", "launch", "run"]
+__all__ = ["LostOutputError", "RankError", "Ssh", "launch", "run"]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ from commlib.launch.layout import Share, lay_out
 from commlib.launch.order import Order
 from commlib.launch.outcome import Outcome, conclude
 from commlib.launch.relay import Relay
-from commlib.launch.sinks import say
+from commlib.launch.sinks import STREAM_NAMES, say
 from commlib.launch.supervisor import Supervisor
 from commlib.rendezvous import interfaces, network, variables
 from commlib.rendezvous.hub import Hub
@@ -27,8 +27,6 @@ from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.wording import name_ranks
 from commlib.settings import Settings
-
-_STREAMS = "stdout", "stderr"
 
 
 def execute(job: Job, call: Call | None = None) -> Outcome:
@@ -66,7 +64,7 @@ def execute(job: Job, call: Call | None = None) -> Outcome:
                 relay.start()
                 supervisor.supervise()
     supervisor.collect()
-    return conclude(supervisor, crew, hub.farewells, relay.spotters)
+    return conclude(supervisor, crew, hub.farewells, relay)
 
 
 def open_copies(job: Job, rank: int) -> list[BinaryIO]:
@@ -77,7 +75,7 @@ def open_copies(job: Job, rank: int) -> list[BinaryIO]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            files = [stack.enter_context((folder / name).open("wb", 0)) for name in _STREAMS]
+            files = [stack.enter_context((folder / name).open("wb", 0)) for name in STREAM_NAMES]
             stack.pop_all()
     except OSError as error:
         raise CommError(f"cannot write output to {error.filename}: {error.strerror}") from None

@@ -18,6 +18,7 @@ from commlib.launch.execution import execute
 from commlib.launch.failures import Failure
 from commlib.launch.job import Job, Options
 from commlib.launch.limits import allow_files
+from commlib.launch.lost_output import unless_lost
 from commlib.launch.outcome import Outcome
 from commlib.launch.supervisor import Cause
 from commlib.launch.worker import Raised, Returned
@@ -74,10 +75,11 @@ def run(
         try:
             _raise_unless_finished(outcome, call.replies, job.timeout)
         except CommError as error:
-            for line in outcome.notes:
+            for line in filter(None, [*outcome.notes, outcome.lost_output]):
                 error.add_note(line)
             raise
-        return [_result(rank, reply) for rank, reply in call.replies.items()]
+        results = [_result(rank, reply) for rank, reply in call.replies.items()]
+        return unless_lost(results, outcome.lost_output)
 
 
 def check_callable(fn: object) -> None:
@@ -98,7 +100,8 @@ def elastic_results(verdict: Verdict, replies: Mapping[int, IO[bytes]]) -> list[
     """Return what the last members of an elastic job returned, or raise why it failed."""
     _raise_if_interrupted(verdict)
     if verdict.cause is Cause.FINISHED:
-        return [_result(rank, replies[worker]) for rank, worker in enumerate(verdict.finishers)]
+        results = [_result(rank, replies[worker]) for rank, worker in enumerate(verdict.finishers)]
+        return unless_lost(results, verdict.lost_output)
     loss, text = verdict.loss, "\n".join(reversed(verdict.summary()))
     failure = loss and _rank_error(loss.failure, replies.get(loss.worker))
     if verdict.cause is Cause.FAILURE and failure is not None:

@@ -7,9 +7,15 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
+from commlib.files import read_within
+
+MOST_MEBIBYTES = 4
+"""Of a hostfile, or of what a discovery script prints."""
+_MOST_LINES = 200_000
+_LONGEST_ENTRY = 1000
+_MOST_SLOTS = 1024
 _FORMS = "write HOST, HOST:SLOTS or HOST slots=SLOTS"
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _USER = re.compile(r"\w[\w.@-]*", re.ASCII)
@@ -51,7 +57,7 @@ def parse_hosts(hosts: Hosts) -> list[Host]:
 
 def read_hostfile(path: str | os.PathLike[str]) -> list[Host]:
     """Return the hosts of a file that has one on each line, as `parse_hosts` would."""
-    text = read_text(path, "hostfile")
+    text = read_text(path, "hostfile", MOST_MEBIBYTES)
     try:
         found = list(_parse_lines(text, 1))
     except ValueError as error:
@@ -72,10 +78,21 @@ def parse_listing(data: bytes, slots: int | None) -> list[Host]:
     return _merged(counted, max)
 
 
-def read_text(path: str | os.PathLike[str], what: str) -> str:
+def check_fillable(hosts: Iterable[Host], source: str) -> None:
+    """For a job in which every slot gets a process, where "node1:8080" would bring a host down."""
+    for host in hosts:
+        if host.slots > _MOST_SLOTS:
+            raise ValueError(
+                f"{source} gave {host.name} {host.slots} slots, and a host can have "
+                f"{_MOST_SLOTS}: the number behind a colon is not a port"
+            )
+
+
+def read_text(path: str | os.PathLike[str], what: str, mebibytes: int) -> str:
     """Read a file of the user's, in UTF-8 or in what its byte-order mark says."""
     try:
-        data = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            data = read_within(file, mebibytes)
     except OSError as error:
         raise ValueError(f"cannot read the {what} {path}: {error.strerror}") from None
     return _decoded(data)
@@ -86,7 +103,10 @@ def _decoded(data: bytes) -> str:
 
 
 def _parse_lines(text: str, default: int) -> Iterator[Host]:
-    for number, line in enumerate(re.split("\r\n|\r|\n", text), 1):
+    lines = re.split("\r\n|\r|\n", text, maxsplit=_MOST_LINES)
+    if any(lines[_MOST_LINES:]):
+        raise ValueError(f"line {_MOST_LINES + 1}: the limit is {_MOST_LINES:,} lines")
+    for number, line in enumerate(lines, 1):
         # Files that were joined with cat have a byte-order mark in the middle.
         if entry := line.lstrip("\ufeff").partition("#")[0].strip():
             try:
@@ -96,6 +116,8 @@ def _parse_lines(text: str, default: int) -> Iterator[Host]:
 
 
 def _parse_entry(entry: str, default: int = 1) -> Host:
+    if len(entry) > _LONGEST_ENTRY:
+        raise ValueError(f"a host's entry is limited to {_LONGEST_ENTRY:,} characters")
     word, *options = re.sub(r"\s*=\s*", "=", entry).split() or [""]
     name, slots = _split_host(word)
     given = {} if slots is None else {"slots": _slots(slots)}

@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 import threading
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from commlib.launch.hosts import Host
 from commlib.rendezvous.patience import join_all
 
 _SECONDS_TO_RESOLVE = 2.0
+_MOST_LOOKUPS = 256  # At once, each on a thread.
 
 
 class Share(NamedTuple):
@@ -44,19 +46,29 @@ def _names_of_this_host(names: list[str]) -> set[str]:
     own = socket.gethostname().lower()
     found = {name for name in names if name.lower() in ("localhost", own, own.partition(".")[0])}
 
-    def look_up(name: str) -> None:
-        with suppress(OSError, UnicodeError):
-            answers = socket.getaddrinfo(name, None, type=socket.SOCK_DGRAM)
-            if any(_is_own(family, address) for family, _, _, _, address in answers):
-                found.add(name)
+    unknown = deque(name for name in names if name not in found and "@" not in name)
 
-    # A name that is slow to resolve may be an alias of ssh's, and ssh reaches this host too.
-    unknown = [name for name in names if name not in found and "@" not in name]
-    threads = [threading.Thread(target=look_up, args=[name], daemon=True) for name in unknown]
+    def look_up() -> None:
+        with suppress(IndexError):  # No name is left.
+            while name := unknown.popleft():
+                if _is_this_host(name):
+                    found.add(name)
+
+    count = min(len(unknown), _MOST_LOOKUPS)
+    threads = [threading.Thread(target=look_up, daemon=True) for _ in range(count)]
     for thread in threads:
         thread.start()
+    # A name that is slow to resolve may be an alias of ssh's, and ssh reaches this host too.
     join_all(threads, _SECONDS_TO_RESOLVE)
+    unknown.clear()
     return found.copy()
+
+
+def _is_this_host(name: str) -> bool:
+    with suppress(OSError, UnicodeError):
+        answers = socket.getaddrinfo(name, None, type=socket.SOCK_DGRAM)
+        return any(_is_own(family, address) for family, _, _, _, address in answers)
+    return False
 
 
 def _is_own(family: socket.AddressFamily, address: tuple[object, ...]) -> bool:

@@ -9,6 +9,8 @@ from commlib.launch.crew import Crew
 from commlib.launch.events import HostFailed
 from commlib.launch.failures import Failure
 from commlib.launch.layout import Share
+from commlib.launch.lost_output import LOST_OUTPUT_STATUS
+from commlib.launch.relay import Relay
 from commlib.launch.signals import signal_name
 from commlib.launch.supervisor import Cause, Supervisor
 from commlib.launch.tracebacks import TracebackSpotter
@@ -32,6 +34,7 @@ class Outcome(NamedTuple):
     notes: list[str]
     """What else the user should know, before the verdict."""
     layout: Sequence[Share]
+    lost_output: str | None
 
     @property
     def status(self) -> int:
@@ -43,11 +46,13 @@ class Outcome(NamedTuple):
             return TIMEOUT_STATUS
         if self.cause is Cause.CLOSED_OUTPUT:
             return 128 + signal.SIGPIPE
-        return 0 if self.signal is None else 128 + self.signal
+        if self.signal is not None:
+            return 128 + self.signal
+        return LOST_OUTPUT_STATUS if self.lost_output else 0
 
     def summary(self) -> list[str]:
         """Return the launcher's last words. A job that succeeded has none."""
-        return [*self.notes, *self._verdict()]
+        return [*self.notes, *filter(None, [self.lost_output]), *self._verdict()]
 
     def _verdict(self) -> list[str]:
         if self.host_failures:
@@ -78,15 +83,12 @@ class Outcome(NamedTuple):
 
 
 def conclude(
-    supervisor: Supervisor,
-    crew: Crew,
-    farewells: Mapping[int, Farewell],
-    spotters: Mapping[int, TracebackSpotter],
+    supervisor: Supervisor, crew: Crew, farewells: Mapping[int, Farewell], relay: Relay
 ) -> Outcome:
     """Put together what is known of a job that has ended."""
     cause = supervisor.cause
     never_began = cause in (Cause.HOST_FAILED, Cause.HOST_LATE)
-    found = _failures(supervisor, crew, farewells, spotters) if cause is Cause.FAILURE else []
+    found = _failures(supervisor, crew, farewells, relay.spotters) if cause is Cause.FAILURE else []
     notes = [
         f"lost {share.host}: {host.lost}. Its agent kills whatever is left there."
         for share, host in crew.remote.items()
@@ -96,7 +98,8 @@ def conclude(
         notes.append("every other host was lost, so the fault may be in this host's own link")
     # Not after a signal, which finds the ranks of a healthy job at different calls too.
     if cause in (Cause.FAILURE, Cause.TIMEOUT):
-        notes += records.divergence(crew.records())
+        mismatch = bool(found) and _may_be_a_mismatch(found[0], supervisor, farewells)
+        notes += records.divergence(records.unhandled(crew.records(), mismatch=mismatch))
     return Outcome(
         cause,
         found,
@@ -105,7 +108,18 @@ def conclude(
         supervisor.host_failures if never_began else [],
         notes,
         crew.layout,
+        relay.lost.summary(),
     )
+
+
+def _may_be_a_mismatch(
+    first: Failure, supervisor: Supervisor, farewells: Mapping[int, Farewell]
+) -> bool:
+    if first.rank not in farewells:  # A program in C says none.
+        exit = supervisor.exits[first.rank]
+        return exit.code > 0 and not exit.lost
+    # One rank's bad argument is a mismatch on the others.
+    return any(farewell.mismatch for farewell in farewells.values())
 
 
 def _failures(

@@ -12,12 +12,13 @@ Then, with what every host found (JSON makes the keys text; `divergence` takes e
     for line in divergence(found): ...                        # before the first failure's line
 """
 
+import copy
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 
 from commlib import _core, status
-from commlib.status.record import FlightRecord, decode
+from commlib.status.record import FlightRecord, Track, decode
 
 VARIABLE = _core.RECORD_VARIABLE
 """Names a rank's record. It means nothing on another host, or to another rank."""
@@ -50,6 +51,37 @@ class Records:
     def close(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
+
+
+def unhandled(records: Mapping[int, FlightRecord], *, mismatch: bool) -> dict[int, FlightRecord]:
+    """Return the records without the errors that the program has dealt with.
+
+    A refused call breaks nothing, so it explains only a job that a `mismatch` has ended. A broken
+    communicator explains nothing once all of its ranks have gone on to others.
+    """
+    current = {
+        (track["job"], track["id"])
+        for record in records.values()
+        for track in record["communicators"]
+        if not _was_left(track, record)
+    }
+    kept = copy.deepcopy(dict(records))
+    for record in kept.values():
+        tracks = [each for each in record["communicators"] if (each["job"], each["id"]) in current]
+        record["communicators"] = tracks
+        for call in (call for track in tracks for call in track["calls"]):
+            if call["state"] == "refused" and not mismatch:
+                call["state"] = "done"
+    return kept
+
+
+def _was_left(track: Track, record: FlightRecord) -> bool:
+    """Tell whether a rank has no call under way here, and has finished a later one elsewhere."""
+    if any(call["state"] == "running" for call in track["calls"]):
+        return False
+    age = min((call["milliseconds"] for call in track["calls"]), default=0)
+    calls = (call for each in record["communicators"] for call in each["calls"])
+    return any(call["state"] == "done" and call["milliseconds"] < age for call in calls)
 
 
 def divergence(records: Mapping[int, FlightRecord] | Mapping[str, FlightRecord]) -> list[str]:

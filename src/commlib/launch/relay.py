@@ -19,7 +19,8 @@ from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from commlib.launch.lines import Screen, Stream
-from commlib.launch.sinks import Sink, sink_for
+from commlib.launch.lost_output import LostOutput
+from commlib.launch.sinks import STREAM_NAMES, sink_for, write_all
 from commlib.launch.tracebacks import TracebackSpotter
 
 _READ_SIZE = 1 << 16
@@ -32,7 +33,7 @@ class _Chore(NamedTuple):
 
 
 class Relay:
-    """`copies` holds for each rank the open files that also get its stdout and stderr."""
+    """`copies` holds each rank's open files for its stdout and stderr, which this closes."""
 
     def __init__(
         self,
@@ -42,11 +43,13 @@ class Relay:
         on_closed_output: Callable[[], None],
     ) -> None:
         self.spotters: dict[int, TracebackSpotter] = {}
+        self.lost = LostOutput()
+        self.unread: set[int] = set()
+        """Of stdout (0) and stderr (1), those whose reader has gone."""
         self._tag = tag
         self._copies: dict[int, Sequence[BinaryIO]] = {}
         self._on_closed_output = on_closed_output
         self._sinks = sink_for(sys.stdout), sink_for(sys.stderr)
-        self._dead: set[Sink] = set()
         self._screens: dict[object, Screen] = defaultdict(Screen)
         self._streams: dict[tuple[int, int], Stream] = {}
         self._pipes: dict[int, tuple[int, int]] = {}
@@ -98,6 +101,8 @@ class Relay:
         self._thread.join(0.5)
         while self._thread.is_alive() and keep_waiting():
             self._thread.join(0.1)
+        if self._thread.is_alive():
+            self.lost.add("the launcher did not wait for its reader")
 
     def _ask(self, do: Callable[[], None], on_shown: Callable[[], None] = lambda: None) -> None:
         self._chores.append(_Chore(do, on_shown))
@@ -107,16 +112,15 @@ class Relay:
         with suppress(OSError):  # Either the bell is ringing already, or the thread has ended.
             self._ringer.send(b"!", socket.MSG_NOSIGNAL)
 
-    def _write(self, sink: Sink, data: bytes) -> None:
-        if sink in self._dead:
+    def _write(self, which: int, data: bytes) -> None:
+        if which in self.unread:
             return
-        try:
-            sink.write(data)
-        except BrokenPipeError:
-            self._dead.add(sink)
-            self._on_closed_output()
-        except (OSError, ValueError):
-            pass  # A full disk or a lost terminal costs the log, but not the job.
+        with self.lost.writing_to(STREAM_NAMES[which]):
+            try:
+                self._sinks[which].write(data)
+            except BrokenPipeError:
+                self.unread.add(which)
+                self._on_closed_output()
 
     def _run(self) -> None:
         self._poller.register(self._bell, select.POLLIN)
@@ -133,6 +137,11 @@ class Relay:
         for stream in self._streams.values():
             stream.ended = True
         self._show()
+        for rank in list(self._copies):
+            self._close_copies(rank)
+        for name, sink in zip(STREAM_NAMES, self._sinks, strict=True):
+            with self.lost.writing_to(name):
+                sink.finish()
         self._bell.close()
 
     def _show(self) -> float:
@@ -148,7 +157,7 @@ class Relay:
     def _add(self, rank: int, copies: Sequence[BinaryIO]) -> None:
         self.spotters[rank], self._copies[rank] = TracebackSpotter(), copies
         for which, sink in enumerate(self._sinks):
-            stream = Stream(b"[%d] " % rank if self._tag else b"", partial(self._write, sink))
+            stream = Stream(b"[%d] " % rank if self._tag else b"", partial(self._write, which))
             self._streams[rank, which] = stream
             self._screens[sink.identity].streams.append(stream)
 
@@ -159,9 +168,13 @@ class Relay:
             screen.streams = [each for each in screen.streams if each.held or not each.ended]
         for which in range(len(self._sinks)):
             self._streams.pop((rank, which)).ended = True
-        for copy in self._copies.pop(rank):
-            copy.close()
+        self._close_copies(rank)
         del self.spotters[rank]
+
+    def _close_copies(self, rank: int) -> None:
+        for copy in self._copies.pop(rank):
+            with self.lost.writing_to(copy.name):
+                copy.close()
 
     def _watch(self, reader: int, rank: int, which: int) -> None:
         self._pipes[reader] = rank, which
@@ -193,6 +206,6 @@ class Relay:
         stream.ended = not data
         if which:
             self.spotters[rank].feed(data)
-        if self._copies[rank]:
-            with suppress(OSError, ValueError):  # A full disk costs the copy, but not the job.
-                self._copies[rank][which].write(data)
+        if copies := self._copies[rank]:
+            with self.lost.writing_to(copies[which].name):
+                write_all(copies[which].fileno(), data)

@@ -48,6 +48,7 @@ class RemoteHost:
         self._patience = patience
         self._pids: dict[int, int] = {}
         self._running: set[int] = set()
+        self._open_streams: set[tuple[int, int]] = set()
         self._busy = False
         self._started = False
         self._finishing = threading.Event()
@@ -165,6 +166,9 @@ class RemoteHost:
             self.lost = trouble
         if not self._started:
             self._report(HostFailed(f"cannot start ranks on {host}: {trouble}"))
+        # A rank that still ran is reported below. One that has exited may pass for a success.
+        if any(rank not in self._running for rank, _ in self._open_streams):
+            self._relay.lost.add(f"{host} was lost before all of its output had come")
         fell_silent = min(time.monotonic(), self._link.heard_at + self._link.beat)
         self._busy = False
         for rank in sorted(self._running):
@@ -204,6 +208,8 @@ class RemoteHost:
         if kind is Say.OUTPUT:
             taken = partial(self._link.send, Say.TAKEN, size=len(payload))
             self._relay.feed(fields["rank"], fields["which"], payload, taken)
+            if not payload:
+                self._open_streams.discard((fields["rank"], fields["which"]))
         elif kind is Say.TAKEN and self._feeder is not None:
             self._feeder.taken(fields["size"])
         elif kind is Say.READY:
@@ -216,6 +222,7 @@ class RemoteHost:
         elif kind is Say.STARTED:
             self._pids = dict(fields["pids"])
             self._running = set(self._pids)
+            self._open_streams = {(rank, which) for rank in self._pids for which in (0, 1)}
         elif kind is Say.REPLY and self._call is not None:
             self._call.replies[fields["rank"]].write(payload)
             self._call.replies[fields["rank"]].flush()

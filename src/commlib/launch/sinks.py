@@ -1,4 +1,4 @@
-"""Where the ranks' output goes: the launcher's own stdout and stderr."""
+"""Where the ranks' output goes: the launcher's own stdout and stderr, and files."""
 
 import codecs
 import os
@@ -6,6 +6,7 @@ import select
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, TextIO
 
 
@@ -14,6 +15,11 @@ class Sink(NamedTuple):
     """Raises BrokenPipeError if the reader has gone."""
     identity: object
     """Equal for sinks that lead to the same place, such as one terminal."""
+    finish: Callable[[], None] = lambda: None
+    """Raises if what was written has not arrived, which NFS reports only now."""
+
+
+STREAM_NAMES = "stdout", "stderr"
 
 
 def sink_for(stream: TextIO | None) -> Sink:
@@ -26,7 +32,8 @@ def sink_for(stream: TextIO | None) -> Sink:
         stream.flush()
     descriptor = stream.fileno()
     status = os.fstat(descriptor)
-    return Sink(lambda data: _write_all(descriptor, data), (status.st_dev, status.st_ino))
+    identity = status.st_dev, status.st_ino
+    return Sink(partial(write_all, descriptor), identity, lambda: os.close(os.dup(descriptor)))
 
 
 def say(lines: list[str]) -> None:
@@ -47,7 +54,8 @@ def _text_sink(stream: TextIO) -> Sink:
     return Sink(write, id(stream))
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
+    """One write may take only a part, as when the disk fills up."""
     rest = memoryview(data)
     while rest:
         try:

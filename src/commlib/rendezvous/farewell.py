@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
-from commlib.errors import CommError, PeerLostError
+from commlib.errors import CommError, MismatchError, PeerLostError
 from commlib.rendezvous.channel import Kind
 from commlib.rendezvous.dial import dial
 from commlib.rendezvous.network import Endpoint
@@ -33,6 +33,8 @@ class Farewell(NamedTuple):
     """Whether that came from a CommError, which another rank may have caused."""
     lost: list[int]
     """The ranks whose loss it came from."""
+    mismatch: bool = False
+    """Whether it is a MismatchError, or was raised `from` one."""
 
     @classmethod
     def of(cls, rank: int, error: BaseException | None) -> "Farewell":
@@ -42,7 +44,9 @@ class Farewell(NamedTuple):
         if error is None:
             lost = PeerLostError._latest_ranks
         collective = any(isinstance(link, CommError) for link in chain)
-        return cls(rank, now, None if error is None else _describe(error), collective, lost)
+        mismatch = any(isinstance(link, MismatchError) for link in _chain(error, implicit=False))
+        words = None if error is None else _describe(error)
+        return cls(rank, now, words, collective, lost, mismatch)
 
     def send(self, launcher: Endpoint | Sequence[Endpoint], key: bytes) -> None:
         """Deliver this if the launcher answers in time. It is never worth an error."""
@@ -73,11 +77,11 @@ def send_at_exit(rank: int, launcher: Endpoint, key: bytes) -> None:
     atexit.register(send)
 
 
-def _chain(error: BaseException | None) -> list[BaseException]:
+def _chain(error: BaseException | None, *, implicit: bool = True) -> list[BaseException]:
     chain: list[BaseException] = []
     while error is not None and not any(error is link for link in chain):
         chain.append(error)
-        error = error.__cause__ or error.__context__
+        error = error.__cause__ or (error.__context__ if implicit else None)
     return chain
 
 

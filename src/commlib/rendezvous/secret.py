@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 
 from commlib.errors import CommError
+from commlib.files import read_within
 from commlib.settings import Settings
 
 
@@ -52,7 +53,7 @@ def _create(path: str) -> None:
 def _read(path: str) -> bytes:
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
-        key = file.read().strip()
+        key = read_within(file, mebibytes=1).strip()
     if status.st_uid != os.geteuid():
         raise CommError(f"the key file {path} belongs to another user; set COMMLIB_SECRET instead")
     if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):

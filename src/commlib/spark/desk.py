@@ -59,6 +59,7 @@ class Desk:
         """Those that are there, as of the last `next`."""
         self._rank_of = rank_of
         self._display = Display(options.stdout, options.stderr)
+        self.lost_output = self._display.lost
         self._callers: dict[Channel, Task] = {}
         self._events: queue.SimpleQueue[tuple[Task, object]] = queue.SimpleQueue()
 

@@ -7,6 +7,7 @@ from typing import Any, TextIO, TypeVar
 from commlib.launch.elastic import Limits, run_on
 from commlib.launch.elastic.limits import default_timeout
 from commlib.launch.function import check_callable
+from commlib.launch.lost_output import unless_lost
 from commlib.launch.venue import shared_variables
 from commlib.spark.options import Options
 from commlib.spark.pool import TaskPool
@@ -54,4 +55,5 @@ def run_elastic(
         variables.setdefault("COMMLIB_INTERFACE", "lo")
     with closing(TaskPool(options, int(limits.maximum))) as pool:
         pool.await_tasks()
-        return run_on(pool, fn, limits, args, kwargs, variables)
+        results = run_on(pool, fn, limits, args, kwargs, variables)
+    return unless_lost(results, pool.lost_output.summary())

@@ -50,6 +50,7 @@ class TaskPool:
         self._options, self._most = options, most
         self._jobs = Jobs(options.context, "commlib: an elastic rank")
         self._desk = Desk(options)
+        self.lost_output = self._desk.lost_output
         self._posts: dict[str, _Post] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()

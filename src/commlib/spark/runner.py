@@ -12,6 +12,7 @@ import cloudpickle
 
 from commlib.errors import CommError
 from commlib.launch.function import check_callable, dump_call
+from commlib.launch.lost_output import unless_lost
 from commlib.launch.seat import Seat, Ticket
 from commlib.launch.sinks import say
 from commlib.launch.venue import Venue
@@ -97,7 +98,8 @@ def launch(
             seated = pickle.dumps(partial(_on_rank, venue.ticket))
             desk.send(each, Start(number, options.env, seated))
         replies = Watch(desk, venue, tasks, ranks, on_report).replies()
-    return [pickle.loads(replies[number]) for number in sorted(replies, key=ranks.__getitem__)]
+    results = [pickle.loads(replies[number]) for number in sorted(replies, key=ranks.__getitem__)]
+    return unless_lost(results, desk.lost_output.summary())
 
 
 def _on_rank(ticket: Ticket) -> bytes | None:

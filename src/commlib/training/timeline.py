@@ -4,35 +4,37 @@ import json
 import os
 import threading
 import time
-from typing import Any, TextIO
+from contextlib import suppress
+from typing import Any, BinaryIO
 
 from commlib.training.signatures import Signature
+
+_END = b"]\n"
 
 
 class Timeline:
     def __init__(self) -> None:
         self.is_open = False
         self._lock = threading.Lock()
-        self._file: TextIO | None = None
+        self._file: BinaryIO | None = None
         self._tracks: dict[str, int] = {}
         self._marks_cycles = False
         self._start = 0.0
 
     def open(self, path: str | os.PathLike[str], mark_cycles: bool) -> None:
         self.close()
-        # By lines, so that what a killed job leaves can be opened too.
-        file = open(path, "w", buffering=1, encoding="utf-8")  # noqa: SIM115
-        file.write("[" + json.dumps(_label("process_name", 0, "commlib")))
+        file = open(path, "wb")  # noqa: SIM115
         with self._lock:
             self._file, self._tracks, self._marks_cycles = file, {}, mark_cycles
             self._start, self.is_open = time.monotonic(), True
+            self._append(file, "[" + json.dumps(_label("process_name", 0, "commlib")))
 
     def close(self) -> None:
         with self._lock:
             file, self._file, self.is_open = self._file, None, False
         if file:
             with file:
-                file.write("]\n")
+                file.write(_END)
 
     def mark_cycle(self) -> None:
         if self._marks_cycles:
@@ -68,7 +70,24 @@ class Timeline:
             event = event | {"pid": 0, "tid": self._tracks[track], "ts": begin}
             if end:
                 event["dur"] = int((end - self._start) * 1e6) - begin
-            self._file.write("".join(f",\n{json.dumps(each)}" for each in [*events, event]))
+            self._append(self._file, "".join(f",\n{json.dumps(x)}" for x in [*events, event]))
+
+    def _append(self, file: BinaryIO, text: str) -> None:
+        try:
+            file.write(text.encode())
+            # `close` may run at exit, where an error no longer fails the process. So the room for
+            # the end is taken now.
+            if file.seekable():
+                file.write(b" " * len(_END))
+                file.flush()
+                file.seek(-len(_END), os.SEEK_CUR)
+            file.flush()  # What a killed job leaves can be opened too.
+        except OSError as error:
+            self._file, self.is_open = None, False
+            with suppress(OSError):
+                file.close()
+            message = f"cannot write the timeline: {error.strerror}"
+            raise OSError(error.errno, message, os.fspath(file.name)) from None
 
 
 def _label(what: str, track: int, name: str) -> dict[str, Any]:

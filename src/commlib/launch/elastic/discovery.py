@@ -10,17 +10,14 @@ from contextlib import contextmanager
 
 from commlib.launch import sessions
 from commlib.launch.elastic.events import Event, NotOffered, Offered
-from commlib.launch.hosts import Host, parse_listing
+from commlib.launch.hosts import MOST_MEBIBYTES, Host, check_fillable, parse_listing
 from commlib.launch.ssh import last_words
 from commlib.launch.watchdog import Watchdog
 from commlib.rendezvous.patience import Patience
 
 _INTERVAL = 1.0
 _SECONDS_TO_ANSWER = 30.0
-_LONGEST_ANSWER = 1 << 22
 _LONGEST_QUOTE = 500
-# Without a maximum every slot gets a process, so "node1:8080" would bring the host down.
-_MOST_SLOTS = 1024
 _NAP = 0.05
 
 
@@ -75,11 +72,10 @@ class Script:
         # This is also what a file looks like while it is being rewritten.
         if not hosts:
             raise DiscoveryError(f"{self._name} named no host")
-        if (fullest := max(hosts, key=lambda host: host.slots)).slots > _MOST_SLOTS:
-            raise DiscoveryError(
-                f"{self._name} gave {fullest.name} {fullest.slots} slots, and a host can have "
-                f"{_MOST_SLOTS}: the number behind a colon is not a port"
-            )
+        try:
+            check_fillable(hosts, self._name)
+        except ValueError as error:
+            raise DiscoveryError(str(error)) from None
         return hosts
 
     def close(self) -> None:
@@ -128,7 +124,7 @@ class Script:
             output, complaints = texts.values()
             if ended and not ready:
                 return output, complaints
-            if len(output) + len(complaints) > _LONGEST_ANSWER:
-                raise DiscoveryError(f"{self._name} printed more than {_LONGEST_ANSWER >> 20} MiB")
+            if len(output) + len(complaints) > MOST_MEBIBYTES << 20:
+                raise DiscoveryError(f"{self._name} printed more than {MOST_MEBIBYTES} MiB")
             if self._closed or (not ended and patience.expired):
                 raise DiscoveryError(f"{self._name} did not end within {_SECONDS_TO_ANSWER:g} s")

@@ -56,7 +56,9 @@ def execute(job: Job, call: Call | None = None) -> Verdict:
             driver = Driver(job.limits, processes, hub, events, env, settings, job.grace)
             verdict = driver.run(job.timeout)
         patient = verdict.cause not in (Cause.SIGNAL, Cause.TIMEOUT)
-    return verdict
+    if verdict.cause is Cause.FINISHED and relay.unread:
+        verdict = Verdict(Cause.CLOSED_OUTPUT)  # The reader left while the last output was shown.
+    return verdict._replace(lost_output=relay.lost.summary())
 
 
 def _discovery(job: Job, watchdog: Watchdog, stack: ExitStack) -> Callable[[], Mapping[str, int]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from commlib.launch.failures import Failure
+from commlib.launch.lost_output import LOST_OUTPUT_STATUS
 from commlib.launch.outcome import TIMEOUT_STATUS
 from commlib.launch.supervisor import Cause
 
@@ -25,6 +26,7 @@ class Verdict(NamedTuple):
     finishers: Sequence[int] = ()
     """The workers that finished, in rank order."""
     signal: int | None = None
+    lost_output: str | None = None
 
     @property
     def status(self) -> int:
@@ -33,7 +35,7 @@ class Verdict(NamedTuple):
         if self.signal is not None:
             return 128 + self.signal
         fixed = {
-            Cause.FINISHED: 0,
+            Cause.FINISHED: LOST_OUTPUT_STATUS if self.lost_output else 0,
             Cause.TIMEOUT: TIMEOUT_STATUS,
             Cause.CLOSED_OUTPUT: 128 + signal.SIGPIPE,
         }
@@ -41,6 +43,10 @@ class Verdict(NamedTuple):
 
     def summary(self) -> list[str]:
         """Return the launcher's last words, which end with the cause."""
+        lost = [self.lost_output] if self.lost_output else []
+        return self._account() + lost if self.cause is Cause.FINISHED else lost + self._account()
+
+    def _account(self) -> list[str]:
         reason = [self.reason] if self.reason else []
         if self.loss is None:
             return reason

@@ -22,7 +22,7 @@ _LAUNCHERS = {
 
 
 def sign_of_several() -> str | None:
-    """Return the launcher and its variable, if that shows this process to be one task of several."""
+    """Return the launcher and its variable, if that shows this process to be one of several."""
     for launcher, alone in _LAUNCHERS.items():
         if any(map(variables.text, alone)):
             return _sign(launcher, alone)

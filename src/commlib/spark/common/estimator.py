@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 from pyspark.ml import Estimator as SparkEstimator
 from pyspark.sql import DataFrame
 
-from commlib.launch import RankError
+from commlib.launch import LostOutputError, RankError
 from commlib.spark import runner
 from commlib.spark.common import columns, fitting, frameworks, params
 from commlib.spark.common.backend import SparkBackend
@@ -144,6 +144,12 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
             if isinstance(error.__cause__, InputError):
                 raise error.__cause__ from None
             raise
+        except LostOutputError as error:
+            error.results = [self._fitted(dataset, plan, error.results[0])]
+            raise
+        return self._fitted(dataset, plan, trained)
+
+    def _fitted(self, dataset: DataFrame, plan: Plan, trained: Trained) -> Model:
         label_types = [columns.type_of(dataset, name) for name in plan.label_cols]
         return self._model(
             trained,
