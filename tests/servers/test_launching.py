@@ -4,7 +4,7 @@ import re
 import signal
 
 import pytest
-from spawning import COMMLIB, eventually, python, state_of
+from spawning import COMMLIB, eventually, free_port, python, state_of
 
 import commlib
 from commlib.launch.layout import Share
@@ -55,6 +55,52 @@ def test_a_failing_worker_is_the_first_failure_and_not_a_server(spawn):
     code = START + "total()\nassert rank == 0, 'mine'\ntotal()"
     job = spawn.launch(code, 2, "--servers", "1").finish(1)
     assert re.search("first failure: rank 1 .* AssertionError: mine", job.last_words)
+
+
+# Each rank has sent some pieces of a sum when it ends, and waits for no result.
+UNWAITED = """
+import itertools
+link = basics.global_process_set.channel().servers
+def stream(lane, parcels, whole=link.stream):
+    whole(lane, itertools.islice(parcels, 3))
+    Path(f"halfway{rank}").touch()
+    while not link._failure:
+        time.sleep(0.01)
+link.stream = stream
+collectives.allreduce([np.ones(1_000_000)]).in_background()
+wait_for("halfway0"), wait_for("halfway1")
+"""
+
+
+@pytest.mark.parametrize(
+    "then", ["", "basics.shutdown(); basics.init(); assert total() == 3"], ids=["exit", "init"]
+)
+def test_a_sum_that_nobody_waits_for_fails_nothing(spawn, then):
+    assert spawn.launch(START + UNWAITED + then, 2, "--servers", "2").finish().err == ""
+
+
+def test_a_server_that_is_started_by_hand_ends_well_after_such_a_sum(spawn):
+    address = f"127.0.0.1:{free_port()}"
+    server = spawn.start([*COMMLIB, "server", address])
+    job = {"COMMLIB_SERVERS": 1, "COMMLIB_SERVER_ADDRESS": address}
+    for each in [*(spawn.by_hand(START + UNWAITED, rank, 2, **job) for rank in range(2)), server]:
+        assert each.finish().err == ""
+
+
+def test_a_worker_that_skips_its_exit_handlers_does_not_stop_the_others(spawn):
+    code = """
+total()
+if rank:
+    wait_for("summed")
+    os._exit(0)
+Path("summed").touch()
+launcher = os.getppid()
+children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+while any(Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"server\\0") for pid in children):
+    time.sleep(0.01)
+print("saved")
+"""
+    assert spawn.launch(START + code, 2, "--servers", "1").finish().out == "[0] saved\n"
 
 
 def test_a_killed_server_is_the_first_failure(spawn):

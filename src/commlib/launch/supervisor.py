@@ -121,7 +121,8 @@ class Supervisor:
         if isinstance(event, Exit):
             self.exits[event.rank] = event
             self._hub.report_exit(event.rank)
-            if event.code != 0 and self.stopped_at == math.inf:
+            has_failed = event.code != 0 and not self._lost_only_workers(event)
+            if has_failed and self.stopped_at == math.inf:
                 self._conclude(Cause.FAILURE)
                 # The others learn of a silent host no sooner than we do, and need their time too.
                 noticed_at = time.monotonic() if event.lost else event.time
@@ -134,6 +135,12 @@ class Supervisor:
             self._kill_at = self.stopped_at  # The job has hardly begun, and has nothing to save.
         elif isinstance(event, Signalled):
             self._on_signal(event)
+
+    def _lost_only_workers(self, exit: Exit) -> bool:
+        """Tell whether a server ended for the loss of workers. Their own statuses judge that."""
+        farewell = self._hub.farewells.get(exit.rank)
+        lost = farewell.lost if farewell else []
+        return exit.rank >= self._n and bool(lost) and max(lost) < self._n
 
     def _on_signal(self, event: Signalled) -> None:
         if event.number == signal.SIGTSTP:

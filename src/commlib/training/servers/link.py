@@ -115,8 +115,9 @@ class Link:
     def close(self) -> None:
         """Tell the servers that nothing more will come, unless something is on its way."""
         lanes = [Lane.TOGETHER, Lane.ALONE] if self.rank == 0 else [Lane.ALONE]
-        is_idle = not (self._failure or any(lock.locked() for lock in self._locks.values()))
-        self._failure = self._failure or CommError("the connection to the servers is closed")
+        closed = CommError("the connection to the servers is closed")
+        self._failure = self._failure or closed  # first, so that no exchange starts after the look
+        is_idle = self._failure is closed and not any(x.locked() for x in self._locks.values())
         try:
             with contextlib.suppress(CommError):
                 for lane in lanes if is_idle else ():

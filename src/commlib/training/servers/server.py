@@ -10,7 +10,7 @@ import numpy as np
 
 from commlib import Request
 from commlib.communicator import Communicator
-from commlib.errors import CommError
+from commlib.errors import CommError, PeerLostError
 from commlib.rendezvous import roles
 from commlib.settings import Settings
 from commlib.training.servers import pieces, wire
@@ -19,13 +19,21 @@ from commlib.training.servers.start import connect_all
 from commlib.training.servers.tasks import Task, Tasks
 from commlib.training.servers.wire import Lane, Verb
 
+_LEFT = " exited or closed the communicator"  # as the core says of ranks that have not died
+
 
 def serve() -> None:
     """Serve each `init` of one job's workers, and return when that job has ended."""
     settings, site = Settings.load(), roles.find()
     meeting = roles.as_server(site, settings, is_again=False)
     while True:
-        _serve_session(connect_all(meeting, settings), settings)
+        world = connect_all(meeting, settings)
+        try:
+            _serve_session(world, settings)
+        except PeerLostError as error:
+            # A worker may leave with a sum under way. Any other that needs the sum raises itself.
+            if _LEFT not in str(error):
+                raise
         try:
             meeting = roles.as_server(site, settings, is_again=True)
         except CommError:
