@@ -83,7 +83,7 @@ class _Flaw(Exception):
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
-    """Measures the file as if its aliases were written out: a few nested ones can mean gigabytes."""
+    """Measures the file as if its aliases were written out: nested ones can mean gigabytes."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)

@@ -12,7 +12,7 @@ pytest.importorskip("pyspark", "4.1")
 
 import pyarrow as pa
 
-from commlib.spark.common import arrays, spool
+from commlib.spark.common import arrays, fingerprint, spool
 from commlib.spark.common.errors import InputError
 from commlib.spark.common.plan import Plan
 from commlib.spark.common.share import Share
@@ -199,3 +199,32 @@ def test_a_transformation_makes_numbers_of_any_column(pool):
 
     assert results[0].features[0].tolist() == [[2, 0], [0, 0]]
     assert results[0].labels[0].tolist() == [1, 5]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [0, 1, None, -1, 2**53, 2**53 + 1],
+        [0.0, 1.5, None, 1e30],
+        [True, False, None],
+        ["", "a", None, "None"],
+        [b"", b"\xff", None],
+        [decimal.Decimal("1.5"), decimal.Decimal("2.5")],
+        [[], [0], [0, 0], [1, 2], [2, 1], [None], None],
+        [[[1], [2]], [[1, 2]], [[1, 2], []]],
+        pa.array([dense(1, 2), dense(2, 1), sparse(2, {0: 1}), sparse(2, {1: 1}), None], VECTOR),
+        pa.array([[("a", 1)], [("a", 2)], []], pa.map_(pa.string(), pa.int64())),
+    ],
+)
+def test_the_checksum_tells_rows_apart_but_not_their_order(values):
+    column = pa.array(values)
+    each = [fingerprint.checksum([column[i : i + 1]]) for i in range(len(column))]
+    assert len(set(each)) == len(column)
+    assert fingerprint.checksum([column[::-1]]) == sum(each) % 2**64
+
+
+def test_the_checksum_is_the_one_that_stored_checkpoints_hold():
+    columns = [pa.array([[0.1, 2.0], [3.0, -4.0]]), pa.array([7, None]), pa.array(["a", "é"])]
+    assert fingerprint.checksum(columns) == 0x46B28F3EA9AD8338
+    last_bits = pa.array([[np.nextafter(0.1, 1), 2.0], [3.0, -4.0]])
+    assert fingerprint.checksum([last_bits, *columns[1:]]) == fingerprint.checksum(columns)

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 import uuid
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -186,3 +187,11 @@ def test_stopping_the_caller_or_its_jobs_ends_the_ranks(spark, nothing_left, tmp
     finally:
         signal.signal(signal.SIGINT, before)
         spark.sparkContext.setLocalProperty("spark.jobGroup.id", None)
+
+
+@pytest.mark.spark
+def test_lost_output_raises_and_keeps_the_results(spark):
+    full = mock.Mock(encoding="utf-8", closed=False, **{"write.side_effect": OSError("no room")})
+    with pytest.raises(OSError, match="cannot write to stdout: no room") as caught:
+        run(lambda: print("lost") or 7, num_proc=1, stdout=full)
+    assert caught.value.results == [7]

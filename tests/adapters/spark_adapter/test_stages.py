@@ -1,6 +1,8 @@
 """The estimators and their models as stages of Spark ML, on real DataFrames."""
 
+import os
 import runpy
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +16,7 @@ pytest.importorskip("pyspark", "4.1")
 torch = pytest.importorskip("torch")
 
 # ruff: noqa: E402
+import pyarrow as pa
 from pyspark.ml import PipelineModel
 from pyspark.ml.linalg import Vectors
 
@@ -90,6 +93,50 @@ def test_a_fit_that_fails_is_resumed_from_its_store(frame, tmp_path):
     model = estimator.fit(frame)
     assert [each["epoch"] for each in model.getHistory()] == list(range(5))
     np.testing.assert_allclose(predictions(model, frame), X @ descended(5), atol=1e-5)
+
+
+@pytest.mark.spark
+def test_transform_leaves_sparks_workers_as_they_were(spark, frame):
+    def state(batches):
+        list(batches)
+        loaded = [name for name in ("torch", "keras") if name in sys.modules]
+        variables = [name for name in os.environ if name.startswith(("CUDA_", "KERAS_"))]
+        yield pa.record_batch({"left": [f"{loaded} {variables}"]})
+
+    def states():
+        found = spark.range(0, 6, 1, 6).mapInArrow(state, "left string").collect()
+        return {row.left for row in found}
+
+    before, network = states(), linear().getModel()
+    torch.nn.init.ones_(network.weight)
+    model = TorchModel(model=network, feature_columns=["x"], label_columns=["y"], output_sizes=[0])
+    np.testing.assert_allclose(predictions(model, frame.coalesce(1)), X.sum(1), atol=1e-5)
+    assert states() <= before | {"[] []"}
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize(
+    ("fate", "words"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(9), "ended with status 9")],
+)
+def test_a_model_that_fails_to_predict_says_why(frame, fate, words):
+    class Failing(torch.nn.Module):
+        def forward(self, x):
+            return fate()
+
+    model = TorchModel(model=Failing(), feature_columns=["x"], output_cols=["y2"], output_sizes=[0])
+    with pytest.raises(Exception, match=words):
+        model.transform(frame.coalesce(1)).collect()
+
+
+@pytest.mark.spark
+def test_a_run_resumes_on_other_partitions_but_not_on_other_rows(frame, tmp_path):
+    stored = {"store": tmp_path, "run_id": "line", "validation": 0.3, "random_seed": 1}
+    linear(epochs=1, **stored).fit(frame)
+    with pytest.raises(ValueError, match=r"other rows: it was trained on 40 rows .* have 40 rows"):
+        linear(epochs=2, **stored).fit(frame.withColumn("y", -frame.y))
+    model = linear(epochs=2, **stored).setNumProc(1).fit(frame.repartition(5))
+    assert len(model.getHistory()) == 2
 
 
 @pytest.mark.spark

@@ -12,7 +12,7 @@ torch = pytest.importorskip("torch")
 import pyarrow as pa
 
 import commlib.torch as hvd
-from commlib.spark.common import persistence
+from commlib.spark.common import checkpoints, persistence
 from commlib.spark.torch import TorchEstimator, TorchModel
 
 GENERATOR = np.random.default_rng(0)
@@ -87,6 +87,38 @@ def test_a_resumed_run_gives_the_bits_of_an_unbroken_one(fit_on_ranks, tmp_path)
         fit_on_ranks(classifier(epochs=2, store=tmp_path, run_id="a"), UNEVEN)
     with pytest.raises(ValueError, match="'a' is of another model"):
         fit_on_ranks(linear(epochs=5, store=tmp_path, run_id="a"), UNEVEN)
+
+
+def test_a_run_resumes_only_on_its_own_rows(fit_on_ranks, tmp_path):
+    def fit(epochs, table):
+        return fit_on_ranks(
+            linear(epochs=epochs, store=tmp_path, run_id="a"), [table[:9], table[9:]]
+        )
+
+    def changed(name, values):
+        return TABLE.set_column(TABLE.column_names.index(name), name, pa.array(values))
+
+    fit(1, TABLE)
+    for other in TABLE[1:], changed("y", Y[::-1]), changed("held_out", HELD_OUT[::-1]):
+        with pytest.raises(ValueError, match="of other rows: it was trained on 30 rows"):
+            fit(2, other)
+    # The order of the rows, and a column that the model does not see, make no difference.
+    assert len(fit(2, changed("w", -W).take(np.arange(30)[::-1])).getHistory()) == 2
+
+
+def test_a_checkpoint_without_its_rows_resumes_and_gains_them(fit_on_ranks, tmp_path):
+    stored = {"store": tmp_path, "run_id": "a", "random_seed": 3}
+    fit_on_ranks(linear(epochs=1, **stored), UNEVEN)
+    path = tmp_path / "runs/a/checkpoints/epoch-000001.zip"
+    manifest, parts = checkpoints.FORMAT.read(path.read_bytes(), "it")
+    del manifest["rows"]
+    path.write_bytes(checkpoints.FORMAT.write(manifest, parts))
+    with pytest.warns(UserWarning, match="no record of its rows"):
+        resumed = fit_on_ranks(linear(epochs=2, **stored), UNEVEN)
+    whole = fit_on_ranks(linear(epochs=2, random_seed=3), UNEVEN)
+    assert resumed.getHistory() == whole.getHistory()
+    with pytest.raises(ValueError, match="other rows"):
+        fit_on_ranks(linear(epochs=3, **stored), [TABLE[:3], TABLE[4:]])
 
 
 def test_several_inputs_and_outputs_with_a_step_of_the_users(fit_on_ranks):

@@ -25,6 +25,8 @@ class Checkpoint(NamedTuple):
     history: list[dict[str, Any]]
     parts: Parts
     """In the framework's own formats for tensors, which run no code when they are read."""
+    rows: str | None = None
+    """The fingerprint of the DataFrame. A manifest need not have one."""
 
     def to_bytes(self) -> bytes:
         fields = self._asdict()
@@ -34,7 +36,8 @@ class Checkpoint(NamedTuple):
     @classmethod
     def from_bytes(cls, data: bytes, origin: str) -> Self:
         manifest, parts = FORMAT.read(data, origin)
-        return cls._make(parts if name == "parts" else manifest[name] for name in cls._fields)
+        fields: dict[str, Any] = {**manifest, "parts": parts}
+        return cls(**{name: fields[name] for name in cls._fields if name in fields})
 
 
 class Checkpoints:

@@ -191,10 +191,16 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
                 f"the run {run_id!r} has had {resumed.epochs} epochs already, and epochs={epochs} "
                 "counts those too: ask for more, or choose a new run_id"
             )
+        if resumed.rows is None:
+            warnings.warn(
+                f"the checkpoint of the run {run_id!r} has no record of its rows, so they are "
+                "taken to be these",
+                stacklevel=2,
+            )
         if resumed.epochs == epochs:
             warnings.warn(
                 f"the run {run_id!r} has had its {epochs} epochs, so its model is returned with no "
-                "training: for other rows or params, choose a new run_id",
+                "training: for other params, choose a new run_id",
                 stacklevel=2,
             )
 

@@ -61,7 +61,8 @@ class Fit:
         self.history.append(record)
         if self.comm.rank == 0 and plan.saves_checkpoints:
             done, history = len(self.history), list(self.history)
-            self._save(Checkpoint(plan.framework, done, plan.seed, self.lr_scale, history, state()))
+            about = plan.framework, done, plan.seed, self.lr_scale, history
+            self._save(Checkpoint(*about, state(), self.share.fingerprint))
 
     def output_sizes(self, outputs: list[Array]) -> list[int]:
         if len(outputs) != len(self.plan.label_cols):
@@ -88,6 +89,12 @@ def fit_partition(
 ) -> Trained | None:
     with closing(Share(plan, partition)) as share, commlib.init() as comm:
         share.even_out(comm)
+        if plan.resumed and plan.resumed.rows not in (None, share.fingerprint):
+            raise InputError(
+                f"the run {plan.run_id!r} is of another model or of other rows: it was trained on "
+                f"{plan.resumed.rows}, and the columns {plan.columns} now have "
+                f"{share.fingerprint}. Choose a new run_id, or delete that run from the store."
+            )
         framework = frameworks.load(plan.framework)
         basics.init()
         try:

@@ -1,7 +1,7 @@
 """What `TorchModel` and `KerasModel` share: adding a model's predictions to a DataFrame."""
 
+import itertools
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,7 @@ from commlib.spark.common.arrays import Array
 from commlib.spark.common.errors import InputError
 from commlib.spark.common.params import Setting
 from commlib.spark.common.persistence import Persistent
+from commlib.spark.common.predictor import predicting
 from commlib.spark.common.share import shaped
 
 _MOST_ROWS = 1024
@@ -103,18 +104,16 @@ class _Scorer:
         return predict
 
     def _score(self, batches: Iterator[pa.Array]) -> Iterator[pa.Array]:
-        predict = None
-        for rows in filter(len, batches):
-            if predict is None:  # Not for an empty partition.
-                # Spark's tasks share a host, and each would claim all of a GPU's memory.
-                for name, value in (self.variables | {"CUDA_VISIBLE_DEVICES": ""}).items():
-                    os.environ.setdefault(name, value)
-                predict = frameworks.load(self.framework).predictor(self.objects)
-            step = self.batch_size or self._rows_that_fit(rows)
-            pieces = (rows.slice(start, step) for start in range(0, len(rows), step))
-            yield pa.concat_arrays(
-                [self._as_rows(predict(self._inputs(p)), len(p)) for p in pieces]
-            )
+        filled = filter(len, batches)
+        if (first := next(filled, None)) is None:
+            return  # An empty partition needs no model.
+        with predicting(self.framework, self.variables, self.objects) as predict:
+            for rows in itertools.chain([first], filled):
+                step = self.batch_size or self._rows_that_fit(rows)
+                pieces = (rows.slice(start, step) for start in range(0, len(rows), step))
+                yield pa.concat_arrays(
+                    [self._as_rows(predict(self._inputs(p)), len(p)) for p in pieces]
+                )
 
     def _rows_that_fit(self, rows: pa.Array) -> int:
         shapes = map(arrays.row_shape, rows.flatten(), self.names)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from commlib.communicator import Communicator
-from commlib.spark.common import arrays, spool
+from commlib.spark.common import arrays, fingerprint, spool
 from commlib.spark.common.arrays import Array, Shape
 from commlib.spark.common.errors import InputError
 from commlib.spark.common.plan import Plan
@@ -29,6 +29,9 @@ class Share:
         self._training, self._validation = spool.Spool(), spool.Spool()
         self._shapes: dict[str, Shape] = {}
         self._rank = 0
+        self._checksum = 0
+        self.fingerprint = ""
+        """Of all the ranks' rows, if the plan has checkpoints."""
         self.training_sizes: list[int] = []
         """The rows in each batch of an epoch, which are the same on every rank."""
         self.validation_sizes: list[int] = []
@@ -43,8 +46,10 @@ class Share:
     def even_out(self, comm: Communicator) -> None:
         """Collective: move rows until the ranks' counts differ by one at most."""
         plan, self._rank = self._plan, comm.rank
-        mine = self._training.rows, self._validation.rows, self._shapes
-        training, validation, shapes = zip(*comm.allgather_object(mine), strict=True)
+        mine = self._training.rows, self._validation.rows, self._shapes, self._checksum
+        training, validation, shapes, checksums = zip(*comm.allgather_object(mine), strict=True)
+        count = sum(training + validation)
+        self.fingerprint = f"{count} rows with the checksum {fingerprint.total(checksums):016x}"
         for name, shape in itertools.chain(*(each.items() for each in shapes)):
             self._note_shape(name, shape)
         if sum(training) < comm.size:
@@ -90,6 +95,10 @@ class Share:
             for name, column in zip(self._plan.columns, columns, strict=True):
                 self._note_shape(name, arrays.row_shape(column, name))
         is_validation = arrays.to_numpy(flags, str(self._plan.validation))
+        if self._plan.saves_checkpoints:
+            # Spark draws a fraction anew for each partition, so that split is not part of the rows.
+            is_marked = isinstance(self._plan.validation, str)
+            self._checksum += fingerprint.checksum(batch.columns if is_marked else columns)
         self._training.append(table.filter(~is_validation))
         self._validation.append(table.filter(is_validation))
 
