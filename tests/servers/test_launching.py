@@ -76,7 +76,9 @@ wait_for("halfway0"), wait_for("halfway1")
     "then", ["", "basics.shutdown(); basics.init(); assert total() == 3"], ids=["exit", "init"]
 )
 def test_a_sum_that_nobody_waits_for_fails_nothing(spawn, then):
-    assert spawn.launch(START + UNWAITED + then, 2, "--servers", "2").finish().err == ""
+    # A framework takes its time to exit, in which a failing server would be seen.
+    slow_exit = "import atexit; atexit.register(time.sleep, 1)"
+    assert spawn.launch(slow_exit + START + UNWAITED + then, 2, "--servers", "2").finish().err == ""
 
 
 def test_a_server_that_is_started_by_hand_ends_well_after_such_a_sum(spawn):
