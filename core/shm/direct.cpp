@@ -46,7 +46,10 @@ Task DirectReads::run(Call& call, bool& done) {
   const size_t length = thresholds::share(thresholds::kDirectRound, context_.size);
   for (size_t at = 0; at < plan.longest && works_; at += length) {
     bool ok = true;
-    co_await (call.is_reduction() ? reduce(call, {at, length}, ok) : move(call, {at, length}, ok));
+    // Named, because GCC 12 destroys the operand of `co_await (c ? f() : g())` twice.
+    Task round =
+        call.is_reduction() ? reduce(call, {at, length}, ok) : move(call, {at, length}, ok);
+    co_await round;
     if (at + length < plan.longest) offer_input();
     board_.next()[verdict] = std::byte{ok};
     co_await board_.step(call);

@@ -1,4 +1,7 @@
-"""Builds the core as a C user would, with CMake, and then the test programs against it."""
+"""Builds the core as a C user would, with CMake, and then the test programs against it.
+
+Everything runs twice: with the environment's compiler, and with the system's, which pip would use.
+"""
 
 import os
 import shutil
@@ -6,9 +9,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from user_shell import USER_ENV, system_compiler
 
 ROOT = Path(__file__).parents[2]
 BUILD_SECONDS = 900
+CMAKE = shutil.which("cmake")
 
 _SANITIZERS = {"address": "address,undefined", "thread": "thread"}
 _SANITIZER_OPTIONS = {
@@ -28,7 +33,8 @@ def pytest_collection_modifyitems(items):
 class Core:
     """The core, installed into `prefix`."""
 
-    def __init__(self, folder: Path, sanitizer: str | None) -> None:
+    def __init__(self, folder: Path, sanitizer: str | None, variables: dict[str, str]) -> None:
+        self._variables = _SANITIZER_OPTIONS | variables
         self.sanitizer = sanitizer
         self.prefix = folder / "prefix"
         self._folder = folder
@@ -37,7 +43,7 @@ class Core:
         if sanitizer:
             # At -O3 the instrumented core takes many minutes to compile.
             options += [f"-DCOMMLIB_SANITIZE={sanitizer}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
-        self.run("cmake", "--install", self._cmake(ROOT, *options), "--prefix", self.prefix)
+        self.run(CMAKE, "--install", self._cmake(ROOT, *options), "--prefix", self.prefix)
         (self.library,) = self.prefix.glob("lib*/libcommlib.so")
 
     def build(self, source: Path) -> Path:
@@ -55,7 +61,7 @@ class Core:
             capture_output=True,
             text=True,
             timeout=seconds,
-            env=_SANITIZER_OPTIONS | os.environ | (env or {}),
+            env=self._variables | (env or {}),
             **options,
         )
         if done.returncode != 0:
@@ -64,18 +70,27 @@ class Core:
 
     def _cmake(self, source: Path, *options: str) -> Path:
         build = self._folder / f"build-{source.name}-{len(source.parts)}"
-        generator = ["-G", "Ninja"] if shutil.which("ninja") else []
+        ninja = shutil.which("ninja")
+        generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja else []
         self.run(
-            "cmake", *generator, "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options
+            CMAKE, *generator, "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options
         )
         jobs = len(os.sched_getaffinity(0))
-        self.run("cmake", "--build", build, "--parallel", jobs, seconds=BUILD_SECONDS)
+        self.run(CMAKE, "--build", build, "--parallel", jobs, seconds=BUILD_SECONDS)
         return build
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", params=["environment", "system"])
 def core(request, tmp_path_factory):
-    return Core(tmp_path_factory.mktemp("core"), request.config.getoption("--sanitize"))
+    sanitizer, variables = request.config.getoption("--sanitize"), dict(os.environ)
+    if request.param == "system":
+        if sanitizer:
+            pytest.skip("the sanitizers run with the environment's compiler")
+        compiler = os.environ.get("TEST_CXX") or system_compiler()
+        if shutil.which(compiler) == shutil.which(os.environ.get("CXX", "c++")):
+            pytest.skip("the environment has no other compiler than the system's")
+        variables = USER_ENV | {"CXX": compiler}
+    return Core(tmp_path_factory.mktemp("core"), sanitizer, variables)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,5 @@
 // Usage: scenarios NAME TRANSPORT SIZE [KERNEL]
-// With no arguments it lists the kernels.
+// With no arguments it lists the kernels. THRESHOLDS and STREAMS go to commlib_config.
 #include "ranks.h"
 
 #include <algorithm>
@@ -29,6 +29,7 @@ int allgather(void* context, const void* mine, void* all, size_t bytes) {
 
 void run(const Scenario& scenario, Rank& self, const std::string& transport, const char* kernel) {
   const bool mixed = transport == "mixed";
+  const char* streams = std::getenv("STREAMS");
   const commlib_config config = {
       .struct_size = sizeof config,
       .rank = self.rank,
@@ -41,6 +42,8 @@ void run(const Scenario& scenario, Rank& self, const std::string& transport, con
       .address = "127.0.0.1",
       .host_id = mixed && self.rank % 3 == 1 ? "far" : "near",
       .timeout = scenario.timeout,
+      .streams = streams ? std::atoi(streams) : 0,
+      .thresholds = std::getenv("THRESHOLDS"),
   };
   OK(commlib_create(&config, &self.comm));
   CHECK(commlib_rank(self.comm) == self.rank && commlib_size(self.comm) == self.size);

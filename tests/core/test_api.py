@@ -16,6 +16,25 @@ def test_calls(core, programs, scenario, transport, size):
     assert core.run(programs / "scenarios", scenario, transport, size) == "passed\n"
 
 
+# Which of these a job takes by default depends on its processor, its cores and its sizes.
+DATA_PATHS = {
+    "direct reads": ("shm", {"THRESHOLDS": "shm_direct=4096,shm_ride=64"}),
+    "staging": ("shm", {"THRESHOLDS": f"shm_direct={2**40},shm_step=16384,shm_piece=16384"}),
+    "direct messages beside TCP": ("mixed", {"THRESHOLDS": "shm_direct=4096"}),
+    "ring and chain": ("tcp", {"THRESHOLDS": "ring_cell=64,chain_broadcast=64,ride_total=1024"}),
+    "halving and tree": ("tcp", {"THRESHOLDS": f"ring_cell={2**23},chain_broadcast={2**30}"}),
+    "stripes": ("mixed", {"STREAMS": "3"}),
+}
+
+
+@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("path", DATA_PATHS)
+def test_each_data_path(core, programs, path, size):
+    way, variables = DATA_PATHS[path]
+    for scenario in ("collectives", "layouts", "messages", "empty"):
+        assert core.run(programs / "scenarios", scenario, way, size, env=variables) == "passed\n"
+
+
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("scenario", scenarios_in("failures.cpp"))
 def test_failures(core, programs, scenario, transport, size):
