@@ -1,27 +1,20 @@
 """Each way to install gives a package that runs the example, away from the checkout."""
 
-import os
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
+from user_shell import USER_ENV, system_compiler
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parents[2]
 CHANNEL = ROOT / "build_artifacts"
-
-# What a user's shell would have: none of the development environment's compilers or libraries.
-BUILD_VARIABLES = re.compile(
-    r"CC|CXX|CPP|LD|AR|AS|NM|RANLIB|STRIP|.*FLAGS|CMAKE_.*|CONDA_PREFIX|CONDA_BUILD_.*|PYTHONPATH"
-)
-USER_ENV = {key: value for key, value in os.environ.items() if not BUILD_VARIABLES.fullmatch(key)}
-USER_ENV["PATH"] = os.pathsep.join(
-    p for p in os.get_exec_path() if Path(p) != Path(sys.prefix, "bin")
-)
 
 
 def run(*command, cwd=None):
@@ -37,18 +30,23 @@ def accuracy_of_example(prefix, folder):
     return float(accuracy)
 
 
-def checkout(folder):
+@pytest.fixture
+def checkout():
     return ROOT
 
 
-def wheel_from_sdist(folder):
+@pytest.fixture(scope="module")
+def wheel_from_sdist(tmp_path_factory):
+    system_compiler()
+    folder = tmp_path_factory.mktemp("dist")
     # With no option, `build` makes the sdist, and then the wheel from that.
     run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
     (wheel,) = folder.glob("*.whl")
     return wheel
 
 
-def git_url(folder):
+@pytest.fixture
+def git_url():
     if not (ROOT / ".git").exists():
         pytest.skip("this tree is not a git checkout")
     return f"git+{ROOT.as_uri()}"
@@ -58,18 +56,45 @@ def git_url(folder):
 @pytest.mark.parametrize(
     "source",
     [
-        wheel_from_sdist,
-        pytest.param(checkout, marks=pytest.mark.thorough),
-        pytest.param(git_url, marks=pytest.mark.thorough),
+        "wheel_from_sdist",
+        pytest.param("checkout", marks=pytest.mark.thorough),
+        pytest.param("git_url", marks=pytest.mark.thorough),
     ],
 )
-def test_pip(source, tmp_path):
-    if not shutil.which("c++", path=USER_ENV["PATH"]):
-        pytest.skip("pip builds with the system's C++ compiler, and there is none")
-    prefix = tmp_path / "venv"
+def test_pip(source, request, tmp_path):
+    system_compiler()
+    prefix, package = tmp_path / "venv", request.getfixturevalue(source)
     run(sys.executable, "-m", "venv", prefix)
-    run(prefix / "bin/python", "-m", "pip", "install", source(tmp_path), "scikit-learn")
+    run(prefix / "bin/python", "-m", "pip", "install", package, "scikit-learn")
     assert accuracy_of_example(prefix, tmp_path) > 95
+
+
+IMPORTS = """
+import importlib, os, sys
+sys.path += sys.argv[1:3]
+for name in sys.argv[3:]:
+    importlib.import_module(name)
+import commlib
+print(commlib._core.__file__, commlib.init().allreduce(7))
+print(*{line.split()[-1] for line in open("/proc/self/maps")})
+"""
+
+
+@pytest.mark.parametrize(
+    "order", ["commlib torch", "torch commlib", "commlib tensorflow", "commlib jax"]
+)
+def test_a_build_by_the_system_compiler_imports_in_any_order(wheel_from_sdist, order, tmp_path):
+    """A conda environment's frameworks need a newer C++ runtime than the system's."""
+    with zipfile.ZipFile(wheel_from_sdist) as wheel:
+        wheel.extractall(tmp_path)
+    # Without `site`, which would bring in the editable install.
+    folders = tmp_path, sysconfig.get_path("platlib")
+    result, mapped = run(sys.executable, "-S", "-c", IMPORTS, *folders, *order.split()).splitlines()
+    assert result.startswith(str(tmp_path))
+    assert result.endswith(" 7")
+    for runtime in ("libstdc++.so.6", "libgcc_s.so.1"):
+        if (own := Path(sys.base_prefix, "lib", runtime)).exists():
+            assert str(own.resolve()) in mapped.split()
 
 
 @pytest.mark.parametrize("python", ["python=3.11", "python=3.12", "python>=3.13"])

@@ -113,3 +113,10 @@ def test_a_real_toolkit_compiles_for_the_capabilities_given(machine):
 
     other = machine.toolkit(machine.folder / "other")
     assert "use a new build folder" in machine.configure(CUDAToolkit_ROOT=other).error
+
+
+def test_a_compiler_that_is_too_old_is_refused(machine):
+    # CMake takes the version from these macros.
+    old = "-U__GNUC__ -D__GNUC__=10 -U__clang_major__ -D__clang_major__=13"
+    outcome = machine.configure(env={"CXXFLAGS": old})
+    assert "commlib needs GCC 11 or Clang 14, or later" in outcome.error
