@@ -91,6 +91,10 @@ void Communicator::reject(const char* reason, bool wait) {
   if (PyErr_Occurred()) throw nb::python_error();
 }
 
+commlib_status Communicator::abort(const char* reason) {
+  return without_gil([&] { return commlib_break(comm_, reason); });
+}
+
 nb::object Communicator::wait(Pending& pending, double limit) {
   void* const stream = pending.stream();
   const auto wait = [&] { return commlib_wait_on(pending.request, limit, stream); };
@@ -191,6 +195,27 @@ int to_op(nb::handle value) {
         "op must be 'sum', 'mean', 'min', 'max' or 'prod', not %R", value.ptr());
 }
 
+// Returns null for None.
+const int64_t* to_splits(Communicator& comm, nb::handle given, const char* name, const char* each,
+                         std::vector<int64_t>& rows) {
+  if (given.is_none()) return nullptr;
+  const int size = commlib_size(comm.get());
+  const Py_ssize_t length = PyObject_Size(given.ptr());
+  if (length != size) {
+    raise(length < 0 ? PyExc_TypeError : PyExc_ValueError,
+          "%s must have a number of rows for each of the %d ranks", name, size);
+  }
+  for (int r = 0; r < size; ++r) {
+    rows.push_back(to_integer(nb::object(given[nb::int_(r)]), each, INT64_MAX));
+  }
+  return rows.data();
+}
+
+void read_out_splits(Communicator& comm, Pending& pending, nb::handle given) {
+  pending.options.out_splits =
+      to_splits(comm, given, "out_splits", "each of out_splits", pending.out_splits);
+}
+
 // Each of these reads a call's arguments into `p`, and returns what makes the call.
 using H = nb::handle;
 
@@ -229,14 +254,16 @@ auto broadcast(Communicator& c, Pending& p, H x, H root_rank) {
   return [&, root] { return commlib_broadcast(c.get(), p.in.get(), p.output(), root, &p.options); };
 }
 
-auto allgather(Communicator& c, Pending& p, H x, H out) {
+auto allgather(Communicator& c, Pending& p, H x, H out, H out_splits) {
   p.borrow(x, out);
+  read_out_splits(c, p, out_splits);
   return [&] { return commlib_allgather(c.get(), p.in.get(), p.output(), &p.options); };
 }
 
-auto gather(Communicator& c, Pending& p, H x, H root_rank, H out) {
+auto gather(Communicator& c, Pending& p, H x, H root_rank, H out, H out_splits) {
   const int root = to_int(root_rank, "root");
   p.borrow(x, root == c.rank() ? out : nb::none());
+  if (root == c.rank()) read_out_splits(c, p, out_splits);
   return [&, root] { return commlib_gather(c.get(), p.in.get(), p.output(), root, &p.options); };
 }
 
@@ -250,22 +277,12 @@ auto scatter(Communicator& c, Pending& p, H x, H root_rank, H out) {
   return [&, root] { return commlib_scatter(c.get(), p.in.get(), p.output(), root, &p.options); };
 }
 
-auto alltoall(Communicator& c, Pending& p, H x, H splits, H out) {
+auto alltoall(Communicator& c, Pending& p, H x, H splits, H out, H out_splits) {
   p.borrow(x, out);
-  if (!splits.is_none()) {
-    const int size = commlib_size(c.get());
-    const Py_ssize_t length = PyObject_Size(splits.ptr());
-    if (length != size) {
-      raise(length < 0 ? PyExc_TypeError : PyExc_ValueError,
-            "splits must have a number of rows for each of the %d ranks", size);
-    }
-    for (int r = 0; r < size; ++r) {
-      p.splits.push_back(to_integer(nb::object(splits[nb::int_(r)]), "each of splits", INT64_MAX));
-    }
-  }
-  return [&] {
-    return commlib_alltoall(c.get(), p.in.get(), p.output(),
-                            p.splits.empty() ? nullptr : p.splits.data(), nullptr, &p.options);
+  const int64_t* rows = to_splits(c, splits, "splits", "each of splits", p.splits);
+  read_out_splits(c, p, out_splits);
+  return [&, rows] {
+    return commlib_alltoall(c.get(), p.in.get(), p.output(), rows, nullptr, &p.options);
   };
 }
 
@@ -326,6 +343,16 @@ bool is_foreign(const nb::python_error& error) {
   return error.matches(foreign.get());
 }
 
+// The error's text in UTF-8, or null if even that fails.
+nb::object reason_for(const nb::python_error& error, bool ordinary) {
+  try {
+    return (ordinary ? nb::str(error.value()) : nb::repr(error.value()))
+        .attr("encode")("utf-8", "replace");
+  } catch (const nb::python_error&) {
+    return {};
+  }
+}
+
 enum class Form { kBlocking, kRequest, kAgreement };
 
 // One form of the method that `Read` describes.
@@ -344,11 +371,11 @@ struct Entry {
       comm.sweep_devices();
       return launch;
     } catch (const nb::python_error& error) {
-      if (is_foreign(error)) throw;
+      if (!Collective || is_foreign(error)) throw;
       const bool ordinary = error.matches(PyExc_Exception);  // Ctrl-C waits for nobody
-      const auto reason = (ordinary ? nb::str(error.value()) : nb::repr(error.value()))
-                              .attr("encode")("utf-8", "replace");
-      if (Collective) comm.reject(nb::borrow<nb::bytes>(reason).c_str(), Blocking && ordinary);
+      const nb::object reason = reason_for(error, ordinary);
+      comm.reject(reason.is_valid() ? PyBytes_AsString(reason.ptr()) : nullptr,
+                  Blocking && ordinary);
       throw;
     }
   }
@@ -379,8 +406,11 @@ struct Entry {
         return method->forward(self, "_borrow", arguments, positional, keywords);
       error.restore();
     } catch (const std::bad_alloc&) {
+      // This and the next may have come before the call took its turn.
+      nb::inst_ptr<Communicator>(self)->abort("out of memory");
       PyErr_NoMemory();
     } catch (const std::exception& error) {
+      nb::inst_ptr<Communicator>(self)->abort(error.what());
       PyErr_SetString(PyExc_RuntimeError, error.what());
     }
     return nullptr;
@@ -424,6 +454,7 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
   const Parameter tag = {"tag", nb::int_(0)};
   const Parameter root = {"root", nb::int_(0), true};
   const Parameter out = {"out", nb::none(), true};
+  const Parameter out_splits = {"out_splits", nb::none(), true};
   define<allreduce>(type, "allreduce", {x, op, out},
                     "Reduce x over all ranks, and give each the same result.");
   define<reduce>(type, "reduce", {x, op, root, out},
@@ -432,13 +463,13 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
                          "Reduce x, and give each rank its rows, as numpy.array_split cuts them.");
   define<broadcast>(type, "broadcast", {x, root},
                     "Copy the root's x into x, or into a new tensor if x is immutable.");
-  define<allgather>(type, "allgather", {x, out},
+  define<allgather>(type, "allgather", {x, out, out_splits},
                     "Join every rank's x along axis 0, whose length may differ.");
-  define<gather>(type, "gather", {x, root, out},
+  define<gather>(type, "gather", {x, root, out, out_splits},
                  "Join every rank's x along axis 0. Returns None off the root.");
   define<scatter>(type, "scatter", {x, root, out},
                   "Give each rank its rows of the root's x. Off the root, x may be None.");
-  define<alltoall>(type, "alltoall", {x, {"splits", nb::none(), true}, out},
+  define<alltoall>(type, "alltoall", {x, {"splits", nb::none(), true}, out, out_splits},
                    "Send splits[r] rows of x to each rank r, and join what arrives.");
   define<barrier>(type, "barrier", {}, "Wait for all ranks.");
   define<send, false>(type, "send", {x, {"dst"}, tag}, "Send x to the rank dst.");

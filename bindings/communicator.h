@@ -32,10 +32,10 @@ struct Pending {
   nb::object variable;    // to assign the result to
   bool reported = false;  // its outcome has reached the caller
   Result result;
-  std::vector<int64_t> splits, rows;
+  std::vector<int64_t> splits, out_splits, rows;
   commlib_options options = {
       sizeof options, nullptr, Result::allocate, &result, nullptr, nullptr, COMMLIB_NO_STREAM, 0, 0,
-      nullptr,        0};
+      nullptr,        0,       nullptr};
   commlib_request* request = nullptr;
 };
 
@@ -51,6 +51,8 @@ class Communicator {
   void close();
   // Takes a collective's turn, to tell the other ranks of `reason`.
   void reject(const char* reason, bool wait);
+  // Breaks the communicator on every rank.
+  commlib_status abort(const char* reason);
   // Keeps the tensors of a request that nobody holds any more.
   void adopt(std::unique_ptr<Pending> orphan);
   // So that the framework has a finished call's memory back before it is asked for more.

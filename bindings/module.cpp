@@ -180,10 +180,8 @@ NB_MODULE(_core, module) {
       .def("close", &Communicator::close,
            "Leave the group. Requests that are not done fail. Closing again does nothing.")
       .def("_reject", &Communicator::reject, "reason"_a, "wait"_a = true)
-      .def("_break",
-           [](Communicator& self, const char* reason) {
-             check(self.without_gil([&] { return commlib_break(self.get(), reason); }));
-           })
+      .def("_break", [](Communicator& self, const char* reason) { check(self.abort(reason)); })
+      .def("_require_last", [](Communicator& self) { check(commlib_require_last(self.get())); })
       .def("_absent", absent)
       .def("_split", split, "color"_a.none(), "key"_a)
       .def("_shrink", shrink)

@@ -15,6 +15,22 @@ struct Arguments {
   int64_t* received = nullptr;
 };
 
+// As `guarded`, for a call that has a place in the order of the calls. Whoever throws an Error has
+// seen to it that a collective takes its turn. Anything else, such as a lack of memory or of
+// threads, may have come before that, and the rank's next call would then pair with the others'
+// last.
+template <class Body>
+commlib_status in_turn(commlib_comm* comm, Body body) {
+  return guarded([&] {
+    try {
+      body();
+    } catch (const std::exception&) {
+      usable(comm).engine().abort(current_error());
+      throw;
+    }
+  });
+}
+
 // The tensor that names the call's device, if any does.
 const commlib_tensor* on_device(const Arguments& arguments) {
   const bool takes_out = arguments.kind == Kind::kRecv || arguments.kind == Kind::kScatter;
@@ -41,6 +57,10 @@ void fill(Operation& operation, const Arguments& arguments, Communicator& commun
   operation.tag = arguments.tag;
   operation.received = arguments.received;
   if (arguments.splits) operation.splits.assign(arguments.splits, arguments.splits + group.size);
+  if (const int64_t* rows = operation.options.out_splits;
+      rows && operation.has_result(group.rank)) {
+    operation.out_splits.assign(rows, rows + group.size);
+  }
   try {
     operation.bind(arguments.in, arguments.out, group.rank, group.size);
     if (const auto* tensor = on_device(arguments)) {
@@ -65,6 +85,9 @@ commlib_options read_options(commlib_comm* comm, const commlib_options* given, K
     if (options.agree_only && kind >= Kind::kBarrier) {
       throw Error{COMMLIB_BAD_VALUE, "agree_only is for the collectives that move a tensor"};
     }
+    if (options.out_splits && !has_uneven_rows(kind)) {
+      throw Error{COMMLIB_BAD_VALUE, "out_splits is for allgather, gather and alltoall"};
+    }
     return options;
   } catch (const Error& error) {
     if (kind < Kind::kSend) commlib_reject(comm, error.message.c_str(), 0);
@@ -82,7 +105,7 @@ void await(const commlib_request& request, Seconds limit, void* stream) {
 
 commlib_status submit(commlib_comm* comm, const Arguments& arguments,
                       const commlib_options* given) {
-  return guarded([&] {
+  return in_turn(comm, [&] {
     Communicator& communicator = usable(comm);
     const commlib_options options = read_options(comm, given, arguments.kind);
     // A call on a device outlives even a blocking caller's wait.
@@ -185,7 +208,7 @@ commlib_status commlib_recv(commlib_comm* comm, const commlib_tensor* out, int32
 }
 
 commlib_status commlib_reject(commlib_comm* comm, const char* reason, int wait) {
-  return guarded([&] {
+  return in_turn(comm, [&] {
     Communicator& communicator = usable(comm);
     const Error error = {COMMLIB_BAD_VALUE, reason ? reason : "no reason given"};
     const auto operation = std::make_shared<Operation>(Kind::kRejected);
@@ -211,10 +234,14 @@ commlib_status commlib_split(commlib_comm* comm, int64_t color, int64_t key, com
                              const commlib_options* options) {
   if (!group) return commlib_reject(comm, "split needs a place for the group", 1);
   *group = nullptr;
-  return guarded([&] {
+  return in_turn(comm, [&] {
     read_options(comm, options, Kind::kSplit);
     if (auto made = usable(comm).split(color, key)) *group = new commlib_comm{std::move(made)};
   });
+}
+
+commlib_status commlib_require_last(commlib_comm* comm) {
+  return guarded([&] { usable(comm).engine().require_last(); });
 }
 
 commlib_status commlib_break(commlib_comm* comm, const char* reason) {
@@ -222,14 +249,14 @@ commlib_status commlib_break(commlib_comm* comm, const char* reason) {
 }
 
 commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams) {
-  return guarded([&] { usable(comm).set_streams(streams); });
+  return in_turn(comm, [&] { usable(comm).set_streams(streams); });
 }
 
 commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like, void** data,
                              const commlib_options* options) {
   if (!like || !data) return commlib_reject(comm, "empty needs `like` and `data`", 1);
   *data = nullptr;
-  return guarded([&] {
+  return in_turn(comm, [&] {
     Communicator& communicator = usable(comm);
     read_options(comm, options, Kind::kEmpty);
     commlib_tensor described = *like;

@@ -3,6 +3,8 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <string>
+#include <system_error>
 #include <thread>
 #include <utility>
 
@@ -20,10 +22,14 @@ std::thread start_thread(const char* name, Body body) {
     }
     ~Masked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
   } const masked;
-  return std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    body();
-  });
+  try {
+    return std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      body();
+    });
+  } catch (const std::system_error& error) {
+    throw std::system_error(error.code(), std::string("cannot start the thread ") + name);
+  }
 }
 
 }  // namespace commlib

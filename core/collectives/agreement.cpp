@@ -3,18 +3,20 @@
 //
 //                        in                   out                   payload starts with
 //   reductions           place in `empty`     place in `empty`
+//     between hosts      1 if it may overflow
 //   allgather, gather    rows                 hash of out's shape
 //   alltoall             rows; ~rows with     hash of out's shape   the splits, if any
 //                        splits
 //   scatter                                   hash of out's shape   the root's Preface
 //
-// `out` is zero where the allocator provides it.
+// `out` is zero where the allocator provides it. With `out_splits`, it is a hash of those.
 #include "collectives/agreement.h"
 
 #include <cstring>
 
 #include "base/hash.h"
 #include "base/text.h"
+#include "collectives/overflow.h"
 
 namespace commlib {
 namespace {
@@ -25,13 +27,16 @@ struct Preface {
   int16_t ndim;  // the extents follow
 };
 
-bool has_uneven_rows(Kind kind) {
-  return kind == Kind::kAllgather || kind == Kind::kGather || kind == Kind::kAlltoall;
-}
-
 size_t preface_size(const Shape& shape) { return sizeof(Preface) + shape.ndim * sizeof(int64_t); }
 
 int64_t shape_mark(const Shape& shape) { return static_cast<int64_t>(shape.hash() | 1); }
+
+// Even, so that it cannot be taken for a shape's mark, and never zero.
+int64_t splits_mark(int ranks, auto rows_from) {
+  uint64_t hash = 1;
+  for (int r = 0; r < ranks; ++r) hash = mix(hash, rows_from(r));
+  return static_cast<int64_t>(hash << 2 | 2);
+}
 
 template <class T>
 T load(const std::byte* from) {
@@ -73,7 +78,9 @@ Signature Agreement::propose(Call& call, Plan::Shared shared) {
   } else if (call.in) {
     lead = preface_size(shape);
   }
-  if (call.out && (has_uneven_rows(call.kind) || call.kind == Kind::kScatter)) {
+  if (!call.out_splits.empty()) {
+    signature.out = splits_mark(context_.size, [&](int r) { return call.out_splits[r]; });
+  } else if (call.out && (has_uneven_rows(call.kind) || call.kind == Kind::kScatter)) {
     signature.out = shape_mark(call.out.shape());
   }
   signature.hash |= 1;
@@ -90,6 +97,7 @@ Signature Agreement::propose(Call& call, Plan::Shared shared) {
     std::memcpy(payload, call.splits.data(), lead);
   }
   call.in.read(0, riding, payload + lead);
+  if (gives && !riding && may_overflow_between_hosts(call, context_)) signature.in = 1;
   return signature;
 }
 
@@ -112,17 +120,35 @@ bool Agreement::holds(Call& call) {
   }
   bool all_fit = true;
   for (int r = 0; r < context_.size; ++r) {
-    if (!records[r].signature.out) continue;
-    const Shape needed = result_shape(call, r);
-    if (records[r].signature.out == shape_mark(needed)) continue;
+    const int64_t mark = records[r].signature.out;
+    if (!mark) continue;
+    if (mark % 2 == 0) {
+      const auto rows_from = [&](int from) { return rows_between(from, r, call.kind); };
+      if (mark == splits_mark(context_.size, rows_from)) continue;
+      if (r == context_.rank) objection_ = first_wrong_split(call);
+    } else {
+      const Shape needed = result_shape(call, r);
+      if (mark == shape_mark(needed)) continue;
+      if (r == context_.rank) call.error = wrong_out(call.out.shape(), needed);
+    }
     all_fit = false;
-    if (r == context_.rank) call.error = wrong_out(call.out.shape(), needed);
   }
   return all_fit;
 }
 
+std::string Agreement::first_wrong_split(const Call& call) const {
+  for (int from = 0; from < context_.size; ++from) {
+    const int64_t sent = rows_between(from, context_.rank, call.kind);
+    if (sent == call.out_splits[from]) continue;
+    return cat(", which expects ", call.out_splits[from], " from rank ", from, " but is sent ",
+               sent);
+  }
+  return {};
+}
+
 Task Agreement::explain(Call& call) {
-  const std::string mine = call.describe().substr(0, Exchange::extra_room(0));
+  const std::string objection = std::exchange(objection_, {});
+  const std::string mine = (call.describe() + objection).substr(0, Exchange::extra_room(0));
   std::memcpy(exchange_.prepare(mine.size()), mine.data(), mine.size());
   co_await exchange_.run(call, {});
   if (call.error) co_return;
@@ -142,7 +168,7 @@ Task Agreement::explain(Call& call) {
     const std::string who = format_ranks(ranks);
     message += cat("  ", who, std::string(width + 2 - who.size(), ' '), text, "\n");
   }
-  if (rows.size() == 1) {
+  if (rows.size() == 1 && objection.empty()) {
     message += "Only some hand it to a borrowed back end: are the tensors on one kind of device?\n";
   }
   call.error = {COMMLIB_MISMATCH,
@@ -245,10 +271,13 @@ void Agreement::make_plan(Call& call) {
       lay_out(plan.receive, [&](int r) { return exchange_.records[r].signature.in * row_bytes; });
   }
   plan.shared.clear();
+  plan.may_overflow = false;
   plan.anticipated = call.kind < Kind::kBarrier && call.kind != Kind::kScatter;
   for (const Record& record : exchange_.records) {
     const int64_t in = record.signature.in;
-    if (call.is_reduction()) {
+    if (call.is_reduction() && !context_.group.all_near() && size > 1) {
+      plan.may_overflow |= in != 0;
+    } else if (call.is_reduction()) {
       plan.shared.push_back({in, record.signature.out});
       plan.anticipated &= !in;
     } else if (has_uneven_rows(call.kind)) {

@@ -26,6 +26,7 @@ class Agreement {
 
  private:
   int64_t rows_between(int from, int to, Kind kind = Kind::kAlltoall) const;
+  std::string first_wrong_split(const Call& call) const;
   Shape result_shape(const Call& call, int rank) const;
   std::span<const std::byte> rider(const Call& call, int rank) const;
   bool contributes(const Call& call, int rank) const;
@@ -35,7 +36,8 @@ class Agreement {
 
   Context& context_;
   Exchange& exchange_;
-  Shape shape_;  // of x: this rank's, or in a scatter the root's
+  Shape shape_;            // of x: this rank's, or in a scatter the root's
+  std::string objection_;  // from holds() to explain(): how this rank's out_splits are wrong
 };
 
 }  // namespace commlib

@@ -36,9 +36,10 @@ Task Algorithms::on_grid(Call& call) {
     const size_t own = context_.plan.receive[rank_].offset;
     copy_part(call.in, {0, call.in.bytes()}, call.out, own, context_.scratch);
   }
-  // Each hop between hosts rounds a 16-bit sum. Within a host it is rounded once.
-  const bool in_one_step =
-      call.is_reduction() && is_half(call.in.shape().dtype) && context_.group.on_one_host();
+  // Each hop between hosts rounds a 16-bit sum. In one step, every rank sends each part straight to
+  // its owner, which sums in float32 and rounds once.
+  const bool in_one_step = call.is_reduction() && is_half(call.in.shape().dtype) &&
+                           (context_.group.on_one_host() || context_.plan.may_overflow);
   const Topology& topology = in_one_step ? one_host_ : context_.topology;
   const Grid grid(context_, topology, call);
   // Up to three hosts a ring takes no more rounds.

@@ -28,13 +28,14 @@ void check_reduction(int op, int dtype) {
   }
 }
 
-void check_splits(const std::vector<int64_t>& splits, int64_t rows) {
+void check_splits(const std::vector<int64_t>& splits, const char* name, int64_t rows,
+                  const char* tensor) {
   __int128_t total = 0;
   for (const int64_t split : splits) {
-    if (split < 0) bad_value("splits must not be negative, but has ", split);
+    if (split < 0) bad_value(name, " must not be negative, but has ", split);
     total += split;
   }
-  if (total != rows) bad_value("splits must add up to the ", rows, " rows of x");
+  if (total != rows) bad_value(name, " must add up to the ", rows, " rows of ", tensor);
 }
 
 bool is_elementwise(Kind kind) {
@@ -83,7 +84,7 @@ void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int r
       (kind == Kind::kScatter || kind == Kind::kReduceScatter || kind == Kind::kAlltoall)) {
     bad_value("x has no dimensions, so ", name(), " cannot split it");
   }
-  if (!splits.empty()) check_splits(splits, shape.rows());
+  if (!splits.empty()) check_splits(splits, "splits", shape.rows(), "x");
   if (kind == Kind::kEmpty && shape.device) {
     throw Error{COMMLIB_BAD_TYPE, "empty gives only the host's memory"};
   }
@@ -111,6 +112,9 @@ void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int r
     check_out(out.shape(), shape);
   } else if (const auto known = known_result(rank, size)) {
     check_out(out.shape(), *known);
+  } else if (!out_splits.empty()) {
+    check_splits(out_splits, "out_splits", out.shape().rows(), "out");
+    check_out(out.shape(), shape.with_rows(out.shape().rows()));
   }
 }
 

@@ -32,6 +32,10 @@ enum class Kind : uint8_t {
   kRecv,
 };
 
+constexpr bool has_uneven_rows(Kind kind) {
+  return kind == Kind::kAllgather || kind == Kind::kGather || kind == Kind::kAlltoall;
+}
+
 // One collective, send or receive: its arguments, and how far it has come.
 struct Call {
   explicit Call(Kind kind) : kind(kind) {}
@@ -69,7 +73,7 @@ struct Call {
   int root = 0;  // or the peer of a send or receive
   int tag = 0;
   View in, out;
-  std::vector<int64_t> splits;
+  std::vector<int64_t> splits, out_splits;
   int64_t* received = nullptr;
   commlib_options options = {};
 

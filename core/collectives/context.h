@@ -53,8 +53,8 @@ class Backend {
   // To decline leaves the call to the next back end. All ranks must decide alike.
   virtual bool accepts(const Call&) const { return true; }
   virtual Task run(Call& call) = 0;
-  // After a failure: returns once no peer will touch this rank's tensors again.
-  virtual void abandon() {}
+  // After a failure: returns once no peer can change the tensors of the call under way.
+  virtual void abandon(const Call&) {}
 };
 
 }  // namespace commlib

@@ -62,7 +62,8 @@ void Desk::admit() {
 // Returns whether the visitor stays.
 bool Desk::serve(Visitor& visitor, short events) {
   Question& question = visitor.question;
-  if (events & ~POLLOUT) {
+  const bool is_late = !visitor.inquiry && now() >= visitor.deadline;
+  if (events & ~POLLOUT || is_late) {
     if (visitor.inquiry) return false;  // it has left, or says more than it should
     const ssize_t got =
         receive_some(visitor.socket, reinterpret_cast<char*>(&question) + visitor.received,
@@ -70,7 +71,7 @@ bool Desk::serve(Visitor& visitor, short events) {
     if (got == kStreamEnded) return false;
     if ((visitor.received += got) == sizeof question && !answer(visitor)) return false;
   }
-  if (visitor.outgoing.empty()) return visitor.inquiry || now() < visitor.deadline;
+  if (visitor.outgoing.empty()) return visitor.inquiry || !is_late;
   const iovec all = {visitor.outgoing.data(), visitor.outgoing.size()};
   const ssize_t sent = send_some(visitor.socket, {&all, 1});
   if (sent > 0) visitor.outgoing.erase(0, sent);

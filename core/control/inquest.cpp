@@ -4,8 +4,7 @@
 
 namespace commlib {
 
-void Inquest::judge(const Silences& silences) {
-  const Seconds moment = pulse_.time();
+void Inquest::judge(const Silences& silences, Seconds moment) {
   const std::map<int, uint64_t> earlier = std::exchange(suspects_, {});
   for (const auto& [member, since] : silences) {
     // It may have been well until its next beat was due.

@@ -17,8 +17,8 @@ class Inquest {
   Inquest(int me, int members, Pulse& pulse, Gossip& gossip)
       : me_(me), members_(members), pulse_(pulse), gossip_(gossip) {}
 
-  // Once in each beat.
-  void judge(const Silences& silences);
+  // Once in each beat. The connections have been read since `moment`.
+  void judge(const Silences& silences, Seconds moment);
   void answer_roll_call(uint64_t number);
   bool suspects(int member) const { return suspects_.contains(member); }
 

@@ -80,8 +80,11 @@ void pass_around(const commlib_config& config, const Network& network, commlib_w
   table.send(worker, next, 0, nullptr, 0, true, &sent);
   const Seconds deadline = now() + std::min(kTimeForTrial, config.timeout / 2);
   const auto peer = [&] { return sent ? previous : next; };
-  while (!(sent && received) && !table.failure(worker, peer()) && now() < deadline) {
-    if (!table.progress(worker)) poll(nullptr, 0, 1);
+  while (!(sent && received) && !table.failure(worker, peer())) {
+    const bool is_late = now() >= deadline;
+    if (table.progress(worker)) continue;
+    if (is_late) break;
+    poll(nullptr, 0, 1);
   }
   if (sent && received) return;
   const char* failure = table.failure(worker, peer());

@@ -57,10 +57,8 @@ void Node::run() {
     }
   };
   for (Seconds next_beat = 0; !stopping_;) {
-    if (pulse_.time() >= next_beat) {
-      beat();
-      next_beat = pulse_.time() + pulse_.beat;
-    }
+    // Silence is judged as of this moment, and only after the poll that follows it.
+    const Seconds looked = pulse_.time();
     guarded([&] { mend_links(); });
     switchboard_.give_up([&](int member) {
       return !can_connect() || gossip_.has_departed(member) || gossip_.is_severed_from(member);
@@ -84,17 +82,21 @@ void Node::run() {
     gossip_.handle(fds.data() + 1, first_visit - 1);
     desk_.handle(fds.data() + first_visit, first_call - first_visit);
     guarded([&] { switchboard_.handle(fds.data() + first_call, fds.size() - first_call); });
+    if (looked >= next_beat) {
+      beat(looked);
+      next_beat = looked + pulse_.beat;
+    }
   }
 }
 
-void Node::beat() {
+void Node::beat(Seconds looked) {
   if (pulse_.timeout == kForever || is_out()) return;
   gossip_.beat();
   Silences silences;
   gossip_.add_silences(silences);
   switchboard_.add_silences(silences);
   wiretap_.add_silences(silences);
-  inquest_.judge(silences);
+  inquest_.judge(silences, looked);
   gossip_.flush();
 }
 

@@ -65,7 +65,7 @@ class Node {
   void on_news(const Fact& fact);
   void notify();
   void mend_links();
-  void beat();
+  void beat(Seconds looked);
   void on_loss(const Fact& fact);
   // The others have given this member up.
   bool is_out() const { return gossip_.find(Fact::kLost, roster_.me); }

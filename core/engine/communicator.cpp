@@ -94,16 +94,17 @@ bool Communicator::release(uint64_t finished, bool broken, Fact::Closing closing
 
 // A send is done once its data is in a socket, which may be long before a busy peer reads it.
 bool Communicator::deliver_sent() {
-  const Seconds start = now();
+  Seconds waited = 0, checked = now();
   bool warned = false;
   for (int pause_ms = 1; !transport_->wind_down(); pause_ms = std::min(2 * pause_ms, 50)) {
-    const Seconds waited = now() - start;
     if (waited > settings_.patience.timeout) break;
     if (settings_.interrupt.is_due()) return false;
     if (waited > settings_.patience.warning && !std::exchange(warned, true)) {
       settings_.log.warning("closing, but other ranks have yet to receive what was sent to them");
     }
     poll(nullptr, 0, pause_ms);
+    const Seconds moment = now();
+    waited += std::min(moment - std::exchange(checked, moment), Patience::kSuspension);
   }
   return true;
 }
@@ -127,7 +128,9 @@ Task Communicator::start(Operation& operation) {
 }
 
 Task Communicator::connect(Operation& operation) {
-  co_await map_together(*node_, group_, operation, segment_.size(), segment_.memory);
+  Fd memory;
+  co_await share_memory(*node_, group_, operation, segment_.size(), memory);
+  segment_.memory = map_shared(memory, segment_.size());
   doorbell_->move_to(segment_.seat(group_.seat_of(group_.rank)).bell);
   co_await barrier(operation);
 }
@@ -193,12 +196,12 @@ std::vector<int> Communicator::absent() const {
   return segment_.memory ? exchange_->absent() : std::vector<int>();
 }
 
-void Communicator::abandon(bool inside_collective) {
+void Communicator::abandon(const Call* collective) {
   loans_.recall();
   transport_->abandon();
   devices_.abandon();
-  if (!inside_collective || !segment_.memory) return;
-  for (const auto& backend : backends_) backend->abandon();
+  if (!collective || !segment_.memory) return;
+  for (const auto& backend : backends_) backend->abandon(*collective);
 }
 
 std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
@@ -286,15 +289,17 @@ void Communicator::set_streams(int count) {
 void* Communicator::empty(Operation& operation) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const size_t part = (operation.in.bytes() / page + 1) * page;
-  Mapping mapping;
-  uint64_t serial = 0;
+  std::unique_ptr<void, void (*)(void*)> array(nullptr, arrays::remove);
   operation.sequel = [&](Operation& self) -> Task {
-    serial = ++arrays_;
-    co_await map_together(*node_, group_, self, group_.seats() * part, mapping);
+    const size_t size = group_.seats() * part;
+    Fd memory;
+    co_await share_memory(*node_, group_, self, size, memory);
+    const Part own = {group_.seat_of(group_.rank) * part, part};
+    array.reset(arrays::add(memory, size, own, group_.id, ++arrays_));
     co_await barrier(self);
   };
   run(operation);
-  return arrays::add(std::move(mapping), group_.seat_of(group_.rank) * part, group_.id, serial);
+  return array.release();
 }
 
 }  // namespace commlib

@@ -47,7 +47,7 @@ class Communicator final : Work {
   Task start(Operation& operation) override;
   Transport& transport() override { return *transport_; }
   std::vector<int> absent() const override;
-  void abandon(bool inside_collective) override;
+  void abandon(const Call* collective) override;
 
   // These two return false if an interrupt cut them short.
   bool release(uint64_t finished, bool broken, Fact::Closing closing);

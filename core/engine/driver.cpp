@@ -37,7 +37,12 @@ void Driver::add(Operation& operation) {
 void Driver::start(Operation& operation) {
   operation.mark = watch_.record().begin(operation);
   if (watch_.is_troubled()) {
-    if (Error error = watch_.verdict(operation, 0, true, Reach::kUnknown)) throw error;
+    if (Error error = watch_.verdict_at_start(operation)) throw error;
+  }
+  if (operation.requires_last && last_failed_) {
+    throw Error{COMMLIB_FAILED,
+                "one of the collectives that make up a call failed, so the rest cannot go on\n"
+                "The communicator is broken: shrink or close it."};
   }
   operation.task = work_.start(operation);
   // At once, because the transport may still point into the frames of a task that threw.
@@ -60,6 +65,7 @@ bool Driver::any_current(bool Call::* flag) const {
 
 void Driver::retire_first(Queue<Operation>& to) {
   last_finished_ = collectives_.front()->number;
+  last_failed_ = static_cast<bool>(collectives_.front()->error);
   to.push(*collectives_.pop());
   if (!collectives_.empty()) start(*collectives_.front());
 }
@@ -108,7 +114,7 @@ void Driver::drive(Seconds limit, const std::atomic<bool>& called) {
       const Seconds moment = now();
       bool polls = false, is_urgent = false;
       for_current([&](Operation& operation) {
-        check(operation, moment, moved ? 0 : looked_);
+        check(operation, moment, moved);
         polls |= operation.polls_device;
         is_urgent |= !operation.launched;
       });
@@ -148,19 +154,20 @@ void Driver::sleep(Seconds limit, const std::atomic<bool>& called) {
   doorbell_.disarm();
 }
 
-// Throws if the operation can wait no longer.
-void Driver::check(Operation& operation, Seconds moment, Seconds quiet_since) {
+// Throws if the operation can wait no longer. It is judged as of `looked_`, since it has been
+// polled after that. The thread may have been descheduled between that poll and `moment`.
+void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
   const Seconds unwatched = moment - std::exchange(operation.checked, moment);
   operation.since += std::max(0.0, unwatched - Patience::kSuspension);
   if (std::exchange(operation.moved, false)) operation.since = moment;
+  const Seconds waited = looked_ - operation.since;
   watch_.record().await(operation.mark, operation.awaited);
   const Reach reach =
       operation.awaited < 0 ? Reach::kUnknown : work_.transport().reach(operation.awaited);
   if (watch_.is_troubled() || reach == Reach::kSevered || operation.kind == Kind::kConnect) {
-    if (Error error = watch_.verdict(operation, operation.since, false, reach)) throw error;
-    if (Error error = watch_.stranded(operation, quiet_since)) throw error;
+    if (Error error = watch_.verdict(operation, looked_, waited, reach)) throw error;
+    if (Error error = watch_.stranded(operation, any_moved ? 0 : looked_)) throw error;
   }
-  const Seconds waited = moment - operation.since;
   if (waited < patience_.warning / 2) return;
   // Asked early, so that the answers are in when the warning is due.
   if (operation.is_collective() && !operation.polls_device &&
@@ -216,7 +223,7 @@ void Driver::fail(Error error, bool announce) {
           0, "calls that were queued on the GPU are aborted, and their results undefined: ");
       log_.warning(aborted_.message);
     }
-    work_.abandon(!collectives_.empty());
+    work_.abandon(collectives_.front());
   }
   for (Queue<Operation>* queue : {&flying_, &collectives_, &messages_}) {
     while (Operation* operation = queue->pop()) {

@@ -18,8 +18,8 @@ class Work {
   virtual Transport& transport() = 0;
   // The ranks that have not reached the collective under way, where that can be seen directly.
   virtual std::vector<int> absent() const = 0;
-  // After this, nothing touches any operation's tensors.
-  virtual void abandon(bool inside_collective) = 0;
+  // After this, nothing touches any operation's tensors. `collective` is under way, or null.
+  virtual void abandon(const Call* collective) = 0;
 
  protected:
   ~Work() = default;
@@ -57,7 +57,7 @@ class Driver {
   void retire_first(Queue<Operation>& to);
   bool advance();
   bool spin();
-  void check(Operation& operation, Seconds moment, Seconds quiet_since);
+  void check(Operation& operation, Seconds moment, bool any_moved);
   bool any_current(bool Call::* flag) const;
   void time_out(Operation& operation);
   template <class Visit>
@@ -73,6 +73,7 @@ class Driver {
   Queue<Operation> flying_;     // launched collectives, which finish in order
   bool has_issued_ = false;     // since drive() last returned
   uint64_t last_finished_ = 0;  // collective
+  bool last_failed_ = false;
   Error failure_, aborted_;
   bool broken_ = false;  // by a failure other than closing
   int spins_ = 0;

@@ -27,7 +27,10 @@ bool is_brief_message(const Operation& operation) {
 
 void Engine::submit(Operation& operation) {
   if (closed_) throw Error{COMMLIB_FAILED, "the communicator is closed"};
-  if (operation.is_collective()) watch_.enter(operation.number = ++submitted_);
+  if (operation.is_collective()) {
+    operation.requires_last = required_ == submitted_;
+    watch_.enter(operation.number = ++submitted_);
+  }
   inbox_.push(operation);
   ++unfinished_;
   lengthy_ += !is_brief_message(operation);
@@ -111,12 +114,14 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
       throw error;
     }
     if (limit == kForever) continue;
-    left = start + limit - now();
+    // The call is pending only if a turn that began after the deadline has not finished it.
+    const bool was_last_turn = left <= 0;
+    left = std::max(0.0, start + limit - now());
     if (!roll_called && left <= limit / 2) {
       roll_called = true;
       if (!closed_) watch_.call_roll(operation.number);
     }
-    if (left <= 0 && !goal && !closed_) throw pending(operation, limit);
+    if (was_last_turn && !goal && !closed_) throw pending(operation, limit);
   }
 }
 
@@ -125,6 +130,11 @@ std::vector<int> Engine::call_roll() {
   if (closed_) return {};
   watch_.call_roll(submitted_);
   return watch_.absent(submitted_);
+}
+
+void Engine::require_last() {
+  const Lock lock(mutex_);
+  required_ = submitted_;
 }
 
 void Engine::abort(const Error& error) {

@@ -31,6 +31,8 @@ class Engine {
   // The ranks that have not said that they are in the last collective submitted here. It asks them
   // too, so that a later call knows better.
   std::vector<int> call_roll();
+  // See commlib_require_last.
+  void require_last();
   // Breaks the communicator from outside any operation.
   void abort(const Error& error);
   // Lets the device finish what it has, and fails all else that is pending. The first call runs
@@ -65,6 +67,7 @@ class Engine {
   Error stop_;                        // asks the driver to fail everything
   std::atomic<bool> called_ = false;  // the driver should come back for the two above
   uint64_t submitted_ = 0;            // collectives
+  uint64_t required_ = 0;             // the last of them that the next one requires
   int unfinished_ = 0;
   int callers_ = 0;  // inside wait()
   bool driving_ = false;

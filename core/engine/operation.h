@@ -16,6 +16,7 @@ struct Operation : Call {
 
   // Runs once the ranks agree, for a collective that does more than move tensors.
   std::function<Task(Operation&)> sequel;
+  bool requires_last = false;  // it may start only if the collective before it succeeded
   // Keeps a non-blocking operation alive until it is done, whatever becomes of its request.
   std::shared_ptr<Operation> self;
   // Issued: it is done, or all of it is queued on a device.

@@ -45,7 +45,7 @@ std::vector<int> Succession::settle(const std::atomic<bool>& abandoned) {
     if (settings_.interrupt.is_due()) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
     if (abandoned)
       throw Error{COMMLIB_FAILED, "the communicator was closed before shrink finished"};
-    if (waited > patience.timeout) {
+    if (waited > patience.timeout && !news_.load()) {
       throw Error{
           COMMLIB_TIMEOUT,
           cat("timed out after ", patience.timeout, " s waiting for ", format_ranks(step.ranks),

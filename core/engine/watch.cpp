@@ -12,6 +12,8 @@ namespace {
 constexpr Seconds kGrace = 0.2;
 // The same where the end is only inferred, and better news of it may still be on its way.
 constexpr Seconds kLongGrace = 0.6;
+// The most of a gap between two polls that counts towards these. A sleeping wait polls every 50 ms.
+constexpr Seconds kLongestGap = 0.07;
 
 constexpr const char* kBroken = "\nThe communicator is broken: shrink or close it.";
 
@@ -102,15 +104,22 @@ void Watch::refresh() {
               severed_;
 }
 
-Error Watch::verdict(const Call& call, Seconds since, bool starting, Reach reach) {
+Error Watch::verdict(const Call& call, Seconds looked, Seconds quiet, Reach reach) {
+  polled_ += std::min(looked - std::exchange(looked_, looked), kLongestGap);
+  return judge(call, false, quiet, reach);
+}
+
+Error Watch::judge(const Call& call, bool starting, Seconds quiet, Reach reach) {
   refresh();
   if (failure_) return failure_;
   // Whatever else this rank sees follows from that.
   if (lost_.contains(group_.rank)) return put_out(call);
-  const Seconds moment = now();
   const bool collective = call.is_collective();
-  const auto is_stalled = [&](Seconds learnt, Seconds grace) {
-    return !starting && moment > std::max(since, learnt) + grace;
+  const auto noticed = [&](const Gossip::Entry& entry) {
+    return noticed_.try_emplace(entry.serial, polled_).first->second;
+  };
+  const auto is_stalled = [&](Seconds known_since, Seconds grace) {
+    return quiet > grace && polled_ > known_since + grace;
   };
   const auto ranks_where = [](const ByRank& entries, auto condition) {
     std::vector<int> ranks;
@@ -120,9 +129,14 @@ Error Watch::verdict(const Call& call, Seconds since, bool starting, Reach reach
     return ranks;
   };
 
-  // No collective that this rank has yet to start can have finished anywhere.
+  // What a rank sent before it ended may be waiting here, however late its receive starts.
+  const auto sender = call.kind == Kind::kRecv ? lost_.find(call.root) : lost_.end();
+  const bool sender_ended = sender != lost_.end() && sender->second.fact.status == Fact::kEnded;
   const auto is_due = [&](const Gossip::Entry& entry) {
-    return (collective && starting) || moment > entry.learnt + kGrace;
+    if (sender_ended) return is_stalled(noticed(entry), kGrace);
+    // No collective that this rank has yet to start can have finished anywhere.
+    if (starting) return collective || now() > entry.learnt + kGrace;
+    return polled_ > noticed(entry) + kGrace;
   };
   std::vector<int> ranks = ranks_where(lost_, [&](int, auto& entry) { return is_due(entry); });
   if (!ranks.empty()) return lost(call, ranks_where(lost_, [](int, auto&) { return true; }));
@@ -135,7 +149,7 @@ Error Watch::verdict(const Call& call, Seconds since, bool starting, Reach reach
     const auto& [rank, entry] = *first;
     // Ctrl-C reaches the ranks one by one, and each should raise its own interrupt.
     const bool interrupted = entry.fact.status == COMMLIB_INTERRUPTED;
-    if (interrupted && !starting && moment < entry.learnt + kLongGrace) return {};
+    if (interrupted && !starting && polled_ < noticed(entry) + kLongGrace) return {};
     const bool doomed = collective && call.number >= entry.fact.value;
     return doomed || is_due(entry) ? relayed(call, rank, entry.fact) : Error{};
   }
@@ -145,21 +159,21 @@ Error Watch::verdict(const Call& call, Seconds since, bool starting, Reach reach
     if (collective) return entry.fact.value < call.number;
     // A rank that closes before its device has done its part announces a break.
     return rank == call.root && !call.launched && reach != Reach::kOpen &&
-           is_stalled(entry.learnt, kGrace);
+           is_stalled(noticed(entry), kGrace);
   });
   if (ranks.empty()) {
     ranks = ranks_where(gone_, [&](int rank, auto& entry) {
-      return (collective || rank == call.root) && is_stalled(entry.learnt, kLongGrace);
+      return (collective || rank == call.root) && is_stalled(noticed(entry), kLongGrace);
     });
   }
   if (ranks.empty() && (reach == Reach::kSevered || lost_after_closing_.contains(call.awaited))) {
     // From now, however long the wait has been: the news of why may be just behind.
-    const Seconds noticed = unreachable_since_.try_emplace(call.awaited, moment).first->second;
-    if (is_stalled(noticed, kLongGrace)) ranks = {call.awaited};
+    const Seconds since = unreachable_since_.try_emplace(call.awaited, polled_).first->second;
+    if (is_stalled(since, kLongGrace)) ranks = {call.awaited};
   }
   if (!ranks.empty()) return lost(call, ranks);
 
-  if (call.kind == Kind::kConnect && parent_broke_ && is_stalled(since, kLongGrace)) {
+  if (call.kind == Kind::kConnect && parent_broke_ && quiet > kLongGrace) {
     return {parent_broke_ == COMMLIB_PEER_LOST ? COMMLIB_PEER_LOST : COMMLIB_FAILED,
             "the communicator broke while it was being split"};
   }

@@ -35,9 +35,11 @@ class Watch final : Node::Listener {
   bool has_news() const { return news_.load(); }
   // False as long as every rank is known to be well.
   bool is_troubled() const { return troubled_ || has_news(); }
-  // The error that ends `call`, which last moved at `since`, if there is one by now.
-  // `reach` is that of the rank that it waits for.
-  Error verdict(const Call& call, Seconds since, bool starting, Reach reach);
+  // The error that keeps `call` from starting, if there is one.
+  Error verdict_at_start(const Call& call) { return judge(call, true, 0, Reach::kUnknown); }
+  // The error that ends `call`, if there is one by now. The driver has polled it after `looked`,
+  // and it had then not moved for `quiet`. `reach` is that of the rank that it waits for.
+  Error verdict(const Call& call, Seconds looked, Seconds quiet, Reach reach);
   // After a verdict of none. A rank that shared this one's memory has nothing on its way once it is
   // dead, so a call that has polled for it in vain after `quiet_since` need wait no longer.
   Error stranded(const Call& call, Seconds quiet_since) const;
@@ -56,6 +58,7 @@ class Watch final : Node::Listener {
   std::optional<uint64_t> on_roll_call(uint64_t group, uint64_t number) override;
   void publish(Fact::Kind kind, int rank, uint64_t value, uint64_t status = 0);
   void refresh();
+  Error judge(const Call& call, bool starting, Seconds quiet, Reach reach);
   Error lost(const Call& call, std::vector<int> ranks) const;
   std::string fate_of(const std::vector<int>& ranks) const;
   std::string hosts_of(const std::vector<int>& ranks) const;
@@ -73,7 +76,11 @@ class Watch final : Node::Listener {
   std::atomic<bool> news_ = true;
 
   bool troubled_ = false;
-  std::map<int, Seconds> unreachable_since_;  // by rank
+  // The time that the driver has spent polling. Grace periods run on this clock, so that they
+  // cannot pass while the thread is descheduled with the data already there.
+  Seconds polled_ = 0, looked_ = 0;
+  std::map<uint64_t, Seconds> noticed_;       // on that clock, by an entry's serial
+  std::map<int, Seconds> unreachable_since_;  // on that clock, by rank
   Error failure_;
   commlib_status parent_broke_ = COMMLIB_OK;
   using ByRank = std::map<int, Gossip::Entry>;

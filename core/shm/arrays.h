@@ -13,9 +13,12 @@ namespace commlib::arrays {
 inline constexpr int kOffsetBits = 42;
 constexpr int64_t mapping_of(int64_t place) { return place >> kOffsetBits; }
 
-// Keeps `mapping` until remove(), and returns the address at `offset`.
-void* add(Mapping mapping, size_t offset, uint64_t group, uint64_t serial);
+// Maps the `size` bytes of `memory` until remove(), and returns the address of this rank's part.
+void* add(const Fd& memory, size_t size, Part own, uint64_t group, uint64_t serial);
 void remove(void* data);
+// Moves these bytes of an array to pages that no other process maps. They keep their address and
+// their values, and other threads may go on using the array meanwhile.
+void make_private(std::byte* data, size_t size);
 // Zero unless `view` is dense, and lies in an array of `group`.
 int64_t place_of(const View& view, uint64_t group);
 

@@ -1,7 +1,5 @@
 #include "shm/backend.h"
 
-#include <thread>
-
 #include "collectives/messages.h"
 #include "shm/arrays.h"
 
@@ -99,7 +97,7 @@ bool ShmBackend::is_shared(const Call& call) const {
 Task ShmBackend::reduce_shared(Call& call) {
   const Plan& plan = context_.plan;
   std::atomic<bool>& broken = segment_.seat(0).broken;
-  std::atomic<bool>& writing = segment_.seat(rank_).writing;
+  std::atomic<size_t>& writing_to = segment_.seat(rank_).writing_to;
   for (size_t at = 0; at < plan.send[rank_].size; at += thresholds::kShmLongStep) {
     const Part piece = plan.send[rank_].piece(at, thresholds::kShmLongStep);
     for (int r = 0; r < size_; ++r) {
@@ -108,19 +106,22 @@ Task ShmBackend::reduce_shared(Call& call) {
       targets_[r] = call.out.dense() + (theirs.out - mine.out) + piece.offset;
     }
     // With abandon(): either this rank sees the break, or the breaker sees it writing.
-    writing.store(true);
+    writing_to.store(piece.offset + piece.size);
     if (!broken.load()) context_.reduce(call, targets_, context_.sources, piece.size);
-    writing.store(false, std::memory_order_release);
+    writing_to.store(0, std::memory_order_release);
     co_await call.fiber.until([&] { return !broken.load(); });
   }
   co_await board_.step(call);
 }
 
-void ShmBackend::abandon() {
+// No rank begins another piece. One that is inside a piece may be frozen there, and finish it at
+// any time, so that piece of this rank's `out` moves to pages that no other process maps.
+void ShmBackend::abandon(const Call& call) {
   segment_.seat(0).broken.store(true);
-  const Seconds deadline = now() + 0.25;  // a rank that died writing never lowers its flag
   for (int r = 0; r < size_; ++r) {
-    while (segment_.seat(r).writing.load() && now() < deadline) std::this_thread::yield();
+    const size_t end = segment_.seat(r).writing_to.load();
+    const size_t size = std::min(end, thresholds::kShmLongStep);
+    if (end) arrays::make_private(call.out.dense() + end - size, size);
   }
 }
 

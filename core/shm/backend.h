@@ -13,7 +13,7 @@ class ShmBackend final : public Backend {
 
   void anticipate(const Call& call) override;
   Task run(Call& call) override;
-  void abandon() override;
+  void abandon(const Call& call) override;
 
  private:
   void stage(const View& in, Part piece, std::byte* cell) const;

@@ -7,15 +7,24 @@
 #include <unistd.h>
 
 namespace commlib {
+namespace {
+
+Mapping map_part(const Fd& memory, Part part, int flags) {
+  void* data = mmap(nullptr, part.size, PROT_READ | PROT_WRITE, flags, memory.get(),
+                    static_cast<off_t>(part.offset));
+  if (data == MAP_FAILED) throw_errno("map shared memory");
+  return Mapping(static_cast<std::byte*>(data), {part.size});
+}
+
+}  // namespace
 
 void Unmap::operator()(std::byte* data) const { munmap(data, size); }
 
-Task map_together(Node& node, const Group& group, Call& call, size_t size, Mapping& mapping) {
+Task share_memory(Node& node, const Group& group, Call& call, size_t size, Fd& memory) {
   const uint64_t channel = group.memory_channel(call.number);
   int first = 0;
   while (first != group.rank && !group.is_near(first)) ++first;
 
-  Fd memory;
   if (first == group.rank) {
     // By its number, because the oldest C library that we support has no wrapper.
     memory = Fd::open([] { return int(syscall(SYS_memfd_create, "commlib", MFD_CLOEXEC)); });
@@ -33,10 +42,16 @@ Task map_together(Node& node, const Group& group, Call& call, size_t size, Mappi
     const int member = group.members[first];
     co_await call.fiber.until([&] { return !!(memory = node.take(member, channel)); });
   }
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory.get(), 0);
-  if (data == MAP_FAILED) throw_errno("map shared memory");
-  madvise(data, size, MADV_HUGEPAGE);  // granted only where the host's settings allow
-  mapping = Mapping(static_cast<std::byte*>(data), {size});
+}
+
+Mapping map_shared(const Fd& memory, size_t size) {
+  Mapping mapping = map_part(memory, {0, size}, MAP_SHARED);
+  madvise(mapping.get(), size, MADV_HUGEPAGE);  // granted only where the host's settings allow
+  return mapping;
+}
+
+Mapping map_copy_on_write(const Fd& memory, Part part) {
+  return map_part(memory, part, MAP_PRIVATE | MAP_NORESERVE);
 }
 
 }  // namespace commlib

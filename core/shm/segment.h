@@ -26,8 +26,9 @@ struct alignas(128) Slot {
 // One rank's part of a segment. Only the bell and `broken` have another writer.
 struct Seat {
   alignas(128) Bell bell;
-  alignas(128) std::atomic<bool> writing;  // into the other ranks' arrays
-  alignas(128) std::atomic<bool> broken;   // the first seat's stands for all
+  // Where the piece ends that this rank is writing into every rank's `out`, or zero.
+  alignas(128) std::atomic<size_t> writing_to;
+  alignas(128) std::atomic<bool> broken;  // the first seat's stands for all
   Slot slots[2];
 };
 

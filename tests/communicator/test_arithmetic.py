@@ -166,3 +166,34 @@ def test_all_ranks_and_runs_get_the_same_bits(new_job, transport, size):
         return digest
 
     assert len({*digests(0), *digests(1)}) == 1
+
+
+@pytest.mark.parametrize("hosts", [(0, 1), (0, 1, 2, 3, 4), (0, 1, 0, 1, 1)], ids=str)
+def test_a_float16_mean_between_hosts_does_not_overflow(pool, hosts):
+    @pool.on_ranks("shm", len(hosts), connect=False)
+    def _(rank):
+        with commlib.init(transport="auto", host_id=str(hosts[rank])) as comm:
+            # These ride in the agreement, take halving, and take the ring.
+            for count in (4, 20_001, 700_001):
+                inputs = noise(comm.size, count, np.dtype("float16"))
+                for x in inputs:
+                    x[-3:] = 40000, -65504, 2.0**-24
+                expected = reduced(inputs, "mean")
+                assert list(expected[-3:]) == [40000, -65504, 2.0**-24]
+                x = inputs[rank]
+                assert_same(comm.allreduce(np.repeat(x, 2)[::2], "mean"), expected)
+                assert_same(
+                    comm.reduce_scatter(x, "mean"), np.array_split(expected, comm.size)[rank]
+                )
+                if (mean := comm.reduce(x, "mean", root=1)) is not None:
+                    assert_same(mean, expected)
+                assert_same(comm.allreduce(x, "mean", out=x), expected)
+            # Around the largest value for which the ranks still add from host to host.
+            limit = np.array(65504 / comm.size, "float16").view("int16")
+            for value in np.arange(limit - 16, limit + 4, dtype="int16").view("float16"):
+                mean = comm.allreduce(np.full(20_001, value), "mean")
+                np.testing.assert_allclose(mean, value, rtol=2e-3)
+            # One rank's large values are enough.
+            x = np.full(20_001, 65504 if rank == 1 else 1000, "float16")
+            exact = (65504 + 1000 * (comm.size - 1)) / comm.size
+            assert_same(comm.allreduce(x, "mean"), np.full(20_001, exact, "float16"))

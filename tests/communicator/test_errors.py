@@ -252,3 +252,24 @@ def test_an_object_that_cannot_be_pickled(on_ranks, name):
         with pytest.raises(MismatchError if comm.rank else ZeroDivisionError):
             getattr(comm, name)(None if comm.rank else Unpicklable())
         assert_works(comm)
+
+
+@pytest.mark.borrowable
+@pytest.mark.parametrize("count", [1, 50_000])
+@pytest.mark.parametrize("name", ["allgather", "gather", "alltoall"])
+def test_out_splits_are_compared_with_what_is_sent(on_ranks, name, count):
+    @on_ranks(3)
+    def _(comm):
+        method, sent = getattr(comm, name), [count, 2 * count, 3 * count]
+        x = np.full(sent[comm.rank] * (3 if name == "alltoall" else 1), comm.rank)
+        out = np.full(6 * count, -1)
+        swapped = sent[::-1] if comm.rank == 0 else sent
+        cause = f"rank 0 .* expects {3 * count} from rank 0 but is sent {count}"
+        with pytest.raises(MismatchError, match=cause):
+            method(x, out=out, out_splits=swapped)
+        assert (out == -1).all()
+        with pytest.raises(ValueError if comm.rank == 0 else MismatchError, match="add up"):
+            method(x, out=out, out_splits=[1, 1, 1] if comm.rank == 0 else None)
+        for result in (method(x, out=out, out_splits=sent), method(x, out_splits=sent)):
+            if name != "gather" or comm.rank == 0:
+                assert_same(result, np.repeat(np.arange(3), sent))

@@ -13,6 +13,11 @@ target_link_libraries(ranks PUBLIC commlib::commlib Threads::Threads)
 add_executable(scenarios calls.cpp failures.cpp)
 target_link_libraries(scenarios PRIVATE ranks)
 
+# These replace operator new and clock_gettime, which the sanitizers need for themselves.
+add_executable(injected_faults allocations.cpp pauses.cpp)
+set_target_properties(injected_faults PROPERTIES ENABLE_EXPORTS ON)
+target_link_libraries(injected_faults PRIVATE ranks)
+
 add_subdirectory(../cuda/double double)
 add_executable(device_scenarios devices.cpp)
 target_link_libraries(device_scenarios PRIVATE ranks double)

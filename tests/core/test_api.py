@@ -1,4 +1,4 @@
-"""The scenarios of calls.cpp and failures.cpp."""
+"""The scenarios of calls.cpp, failures.cpp, allocations.cpp and pauses.cpp."""
 
 import re
 from pathlib import Path
@@ -39,6 +39,25 @@ def test_each_data_path(core, programs, path, size):
 @pytest.mark.parametrize("scenario", scenarios_in("failures.cpp"))
 def test_failures(core, programs, scenario, transport, size):
     assert core.run(programs / "scenarios", scenario, transport, size) == "passed\n"
+
+
+@pytest.mark.parametrize(
+    ("scenario", "way"),
+    [
+        *(
+            (name, way)
+            for name in ("failed_allocations", "sender_closes")
+            for way in ("shm", "tcp")
+        ),
+        # These take for granted that a thread runs within a few tenths of a second.
+        pytest.param("own_limit", "shm", marks=pytest.mark.silence),
+        pytest.param("timeout", "shm", marks=pytest.mark.silence),
+    ],
+)
+def test_injected_faults(core, programs, scenario, way):
+    if core.sanitizer:
+        pytest.skip("the sanitizers need operator new and clock_gettime for themselves")
+    assert core.run(programs / "injected_faults", scenario, way, 2) == "passed\n"
 
 
 def test_each_kernel(core, programs):

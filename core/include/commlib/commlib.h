@@ -204,6 +204,9 @@ struct commlib_options {
    * later message of this rank. The data then leaves at once, with no round trip first, and holds
    * up what follows it until it is taken. */
   int64_t is_expected;
+  /* If set, in an allgather, gather or alltoall: for each rank, the number of rows that must come
+   * from it. Any other number is a COMMLIB_MISMATCH on every rank. */
+  const int64_t* out_splits;
 };
 
 /* `out` may be `in`, or overlap it in any way. Off the root, reduce and gather ignore `out`, and
@@ -240,6 +243,11 @@ COMMLIB_API commlib_status commlib_barrier(commlib_comm* comm, const commlib_opt
  * in step: the others get COMMLIB_MISMATCH with `reason`, and this one COMMLIB_BAD_VALUE. With
  * `wait` zero it returns at once. */
 COMMLIB_API commlib_status commlib_reject(commlib_comm* comm, const char* reason, int wait);
+
+/* Joins this rank's next collective to its last: if the last ends in a mismatch or has a bad
+ * argument, the next breaks the communicator. Use it between non-blocking collectives that make up
+ * one call, of which a rank that disagrees may make fewer. */
+COMMLIB_API commlib_status commlib_require_last(commlib_comm* comm);
 
 /* Breaks the communicator on every rank, as a failure inside a call does. Calls on this rank fail
  * with `reason`. Any thread may call it. */

@@ -79,7 +79,9 @@ Event record(cudaStream_t stream) {
 void drain(cudaStream_t stream, double timeout) {
   const Event event = record(stream);
   for (const Backoff backoff; !is_done(cudaEventQuery(event.get())); backoff.pause()) {
-    if (backoff.waited() > timeout) throw Failure{COMMLIB_TIMEOUT, "timed out waiting for the GPU"};
+    if (backoff.waited() > timeout && !is_done(cudaEventQuery(event.get()))) {
+      throw Failure{COMMLIB_TIMEOUT, "timed out waiting for the GPU"};
+    }
   }
 }
 
