@@ -48,6 +48,14 @@ def test_reductions_that_libraries_get_wrong_stay_with_commlib(pool, lender):
         assert (comm.allreduce(np.full(999, 100, np.int8)) == 44).all()
 
 
+def test_a_float16_mean_does_not_overflow(pool):
+    @pool.on_ranks("gloo", 3)
+    def _(comm):
+        x = np.full(999, 40000, np.float16)
+        assert_same(comm.allreduce(x, "mean"), x)
+        assert_same(comm.reduce_scatter(x, "mean"), x[:333])
+
+
 @pytest.mark.parametrize("lender", LENDERS)
 def test_groups_and_requests_side_by_side(pool, lender):
     @pool.on_ranks(lender, 3)

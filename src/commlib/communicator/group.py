@@ -6,8 +6,8 @@ import operator
 import pickle
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
@@ -17,6 +17,8 @@ from commlib import _core
 from commlib.communicator.borrowed.borrower import COLLECTIVES, Borrower
 from commlib.communicator.borrowed.lender import Terms
 from commlib.communicator.tensors import dtype_code
+from commlib.communicator.turns import breaking_on_failure, taking_turn_on_failure
+from commlib.errors import CommError
 
 # No user's tensor has this shape, so an object never pairs with one unnoticed.
 _OBJECT_AXES = (1,) * 9
@@ -59,7 +61,7 @@ class Communicator(_core.Communicator):
 
         A color of None joins no group, and returns None.
         """
-        with self._checking_arguments():
+        with taking_turn_on_failure(self):
             color = None if color is None else _integer(color, "color")
             key = _integer(key, "key")
         handle = self._split(color, key)
@@ -78,7 +80,7 @@ class Communicator(_core.Communicator):
 
     def set_streams(self, streams: int) -> None:
         """Change the `streams` setting for this communicator's later collectives, on all ranks."""
-        with self._checking_arguments():
+        with taking_turn_on_failure(self):
             count = _integer(streams, "streams")
             if not 1 <= count <= 16:
                 raise ValueError(f"streams must be from 1 to 16, not {count}")
@@ -86,7 +88,7 @@ class Communicator(_core.Communicator):
 
     def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> NDArray[Any]:
         """Return a new array on each rank, which `allreduce` reduces with no staging copy."""
-        with self._checking_arguments():
+        with taking_turn_on_failure(self):
             extents = shape if isinstance(shape, Iterable) else [shape]
             shape = [_integer(extent, "each extent of shape") for extent in extents]
             code = dtype_code(dtype)
@@ -94,20 +96,23 @@ class Communicator(_core.Communicator):
 
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
         """Return the root's picklable `obj` on every rank."""
-        with self._checking_arguments():
+        with taking_turn_on_failure(self):
             is_root = _integer(root, "root") == self.rank
             pickled = _pickle(obj) if is_root else b""
-        length = self.broadcast(np.full(_OBJECT_AXES, len(pickled)), root=root).item()
-        data = np.frombuffer(pickled, np.uint8) if is_root else np.empty(length, np.uint8)
-        self.broadcast(data, root=root)
+        # The first call raises ValueError for a root that is out of range.
+        with breaking_on_failure(self, CommError, ValueError):
+            length = self.broadcast(np.full(_OBJECT_AXES, len(pickled)), root=root).item()
+            data = np.frombuffer(pickled, np.uint8) if is_root else np.empty(length, np.uint8)
+            self.broadcast(data, root=root)
         return obj if is_root else pickle.loads(data.data)
 
     def allgather_object(self, obj: Any) -> list[Any]:
         """Return every rank's picklable `obj`, in rank order."""
-        with self._checking_arguments():
+        with taking_turn_on_failure(self):
             pickled = _pickle(obj)
-        lengths = self.allgather(np.full(_OBJECT_AXES, len(pickled))).ravel()
-        data = self.allgather(np.frombuffer(pickled, np.uint8))
+        with breaking_on_failure(self, CommError):
+            lengths = self.allgather(np.full(_OBJECT_AXES, len(pickled))).ravel()
+            data = self.allgather(np.frombuffer(pickled, np.uint8))
         return [pickle.loads(part.data) for part in np.split(data, lengths.cumsum()[:-1])]
 
     def _like(self, handle: _core.Handle) -> Self:
@@ -117,15 +122,6 @@ class Communicator(_core.Communicator):
     def _borrow(self, method: str, args: Any, kwargs: Any) -> Any:
         """The compiled methods come here with a tensor on a device that has no plugin."""
         return self._borrower.call(self, method, args, kwargs)
-
-    @contextmanager
-    def _checking_arguments(self) -> Iterator[None]:
-        """Let a failure take the collective's turn, so that the other ranks hear of it."""
-        try:
-            yield
-        except Exception as error:
-            self._reject(ascii(str(error))[1:-1])
-            raise
 
 
 class BorrowingCommunicator(Communicator):

@@ -101,10 +101,10 @@ class Channel:
     ) -> Operation[T]:
         if self.refusal:
             raise CommError(self.refusal)
-        submissions.count += 1
+        operation = Operation(self, signature, body, space, tensors)
+        submissions.count += 1  # only now, since a failure before this is refused by the caller
         if (earlier := self.pending.get(signature.key)) and earlier.signature.kind == _REFUSED:
             self.run_until_done(earlier)  # its caller has no handle to wait for
-        operation = Operation(self, signature, body, space, tensors)
         with self._lock:
             if self.failure:
                 raise self.failure.with_traceback(None)
@@ -117,9 +117,9 @@ class Channel:
                 self._changed.notify_all()
         return operation
 
-    def refuse(self, key: str, error: Exception) -> None:
+    def refuse(self, key: str, error: BaseException) -> None:
         """Have the other ranks' operation `key` fail, and not pair with this rank's next one."""
-        signature = Signature(key, 0, _REFUSED, "cpu", (("error", str(error)),), ())
+        signature = Signature(key, 0, _REFUSED, "cpu", (("error", str(error) or repr(error)),), ())
         # If the channel is broken or the name is taken, the caller's own error says enough.
         with contextlib.suppress(CommError, ValueError):
             self.submit(signature, lambda _: None).in_background()
@@ -156,14 +156,20 @@ class Channel:
     # Who runs the rounds.
 
     def wake(self) -> None:
-        with self._lock:
-            self._wake()
-
-    def _wake(self) -> None:
-        if self._thread is None and not self.failure:
-            self._thread = threading.Thread(target=self._serve, name="commlib-rounds", daemon=True)
-            self._thread.start()
-        self._work.notify()
+        try:
+            with self._lock:
+                if self._thread is None and not self.failure:
+                    thread = threading.Thread(
+                        target=self._serve, name="commlib-rounds", daemon=True
+                    )
+                    thread.start()
+                    self._thread = thread
+                self._work.notify()
+        except (RuntimeError, MemoryError) as error:
+            # An operation is queued, and its caller gets no handle with which to wait for it.
+            failure = CommError(f"cannot start the thread commlib-rounds: {error}")
+            self.close(failure)
+            raise failure from error
 
     def _serve(self) -> None:
         while True:
@@ -262,17 +268,20 @@ class Channel:
             if fresh[0].signature.key != JOIN:
                 return self._run(fresh[0])
 
-        has_news, withdrawn = False, []
+        has_news, withdrawn, timeout = False, [], None
         for rank, announced in enumerate(signatures.decode(everyones)):
             for signature in announced:
                 if signature.kind == _GIVE_UP:
-                    raise CommTimeoutError(signature.key, list(signature.arguments[0][1]))
+                    timeout = timeout or signature
+                    continue
                 if signature.kind == _WITHDRAW:
                     withdrawn.append(signature.key)
                 else:
                     self.ledger.record(rank, signature)
                 has_news = True
         if not has_news:
+            if timeout:  # which news in the same round would have overtaken
+                raise CommTimeoutError(timeout.key, list(timeout.arguments[0][1]))
             return self._pause()
         self._quiet_since = math.inf
         for entry in self.ledger.take_ready():

@@ -33,7 +33,7 @@ def choose_op(op: int | None, average: bool | None) -> ReduceOp:
     return op if type(op) is ReduceOp else ReduceOp(op)
 
 
-def refuse(kind: str, name: str | None, process_set: ProcessSet, error: Exception) -> None:
+def refuse(kind: str, name: str | None, process_set: ProcessSet, error: BaseException) -> None:
     """Take the turn of an operation with a bad argument, so that the ranks stay in step."""
     if process_set.included():
         channel = process_set.channel()
@@ -42,10 +42,10 @@ def refuse(kind: str, name: str | None, process_set: ProcessSet, error: Exceptio
 
 @contextmanager
 def checking(kind: str, name: str | None, process_set: ProcessSet) -> Iterator[None]:
-    """`refuse` the operation if the block finds a bad argument."""
+    """`refuse` the operation if the block fails, as a rule on a bad argument."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except BaseException as error:
         refuse(kind, name, process_set, error)
         raise
 

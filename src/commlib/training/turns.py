@@ -25,7 +25,7 @@ def takes_turn(
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        def refuse(args: tuple[Any, ...], kwargs: Arguments, error: Exception) -> None:
+        def refuse(args: tuple[Any, ...], kwargs: Arguments, error: BaseException) -> None:
             # Not `bind`, since the error may be that the arguments do not fit.
             given = dict(zip(inspect.signature(function).parameters, args, strict=False), **kwargs)
             process_set = given.get("process_set", global_process_set)
@@ -38,7 +38,7 @@ def takes_turn(
             before = submissions.count
             try:
                 return function(*args, **kwargs)
-            except Exception as error:
+            except BaseException as error:
                 if submissions.count == before:
                     refuse(args, kwargs, error)
                 raise

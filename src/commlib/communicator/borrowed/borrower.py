@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from commlib import _core
@@ -12,6 +13,7 @@ from commlib.communicator.borrowed.loans import Loans
 from commlib.communicator.borrowed.places import Device, Host
 from commlib.communicator.borrowed.requests import Line, Queued, Staged
 from commlib.communicator.borrowed.steps import Steps
+from commlib.communicator.turns import taking_turn_on_failure
 
 COLLECTIVES = [
     name.removeprefix("_agree_") for name in dir(_core.Communicator) if name.startswith("_agree_")
@@ -33,19 +35,18 @@ class Borrower:
         """Do what `getattr(comm, method)(*args, **kwargs)` stands for."""
         name, blocking = method.removeprefix("i"), not method.startswith("i")
         own = getattr(_core.Communicator, method)
-        try:
+        with _preparing(comm, method):
             given = _bind(name, args, kwargs)
             if comm.rank != given.get("root", comm.rank) and name in ("reduce", "gather"):
                 given["out"] = None
             place = self._place_of(given)
             checked = given | {k: place.stand_in(given[k]) for k in _tensors(given) if place}
-        except (TypeError, ValueError) as error:
-            if name not in _MESSAGES:
-                comm._reject(ascii(str(error))[1:-1], blocking)
-            raise
+            is_borrowed = (
+                place is not None and name not in _MESSAGES and self._is_lent(place, given)
+            )
         if place is None:
             return own(comm, **given)
-        if name in _MESSAGES or not self._is_lent(place, given):
+        if not is_borrowed:
             return own(comm, **given) if place is _HOST else _through_host(comm, method, given)
 
         def submit() -> Queued:
@@ -53,7 +54,7 @@ class Borrower:
             work = functools.partial(self._finish, comm, name, given, place, agreement)
             return Queued(name, agreement, work)
 
-        request = self._line.join(submit, blocking)
+        request = self._line.join(comm, submit, blocking)
         return request.wait() if blocking else request
 
     def close(self) -> None:
@@ -102,7 +103,8 @@ class Borrower:
                     given.get("op", "sum"),
                     operator.index(given.get("root", 0)),
                     None if splits is None else [operator.index(each) for each in splits],
-                ).run(name, None if x is None else place.view(x), result)
+                    sums_in_float32=given.get("op") == "mean" and _dtype_name(x) == "float16",
+                ).run(name, None if x is None else place.view(x), result, blank is not None)
 
         self._loans.carry_out(comm, place.kind, steps)
         if blank is None:
@@ -112,6 +114,12 @@ class Borrower:
             x.assign(value)
             return x
         return value
+
+
+def _preparing(comm: _core.Communicator, method: str) -> AbstractContextManager[None]:
+    if method.removeprefix("i") in _MESSAGES:
+        return nullcontext()
+    return taking_turn_on_failure(comm, wait=not method.startswith("i"))
 
 
 @functools.cache
@@ -141,7 +149,8 @@ def _through_host(comm: _core.Communicator, method: str, given: Arguments) -> An
     """Make the core's own call on copies of a device's tensors."""
     out = given.get("out")
     device = given[_tensors(given)[0]].device
-    copies = {key: given[key].detach().cpu() for key in _tensors(given)}
+    with _preparing(comm, method):
+        copies = {key: given[key].detach().cpu() for key in _tensors(given)}
 
     def finish(result: Any) -> Any:
         if result is None or out is None:

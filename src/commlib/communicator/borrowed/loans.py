@@ -81,8 +81,10 @@ class Loans:
 
     def _await(self, comm: _core.Communicator, poll: Poll, name: str) -> None:
         start = probed = time.monotonic()
-        while not poll():
-            now = time.monotonic()
+        while True:
+            now = time.monotonic()  # before the poll, which is then the last look at the data
+            if poll():
+                return
             if now - start < _SPIN:
                 os.sched_yield()
                 continue

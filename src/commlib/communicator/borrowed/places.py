@@ -36,12 +36,12 @@ class Host:
     def is_dense(self, view: Any) -> bool:
         return bool(view.flags.c_contiguous and view.flags.aligned and view.dtype.isnative)
 
-    def address(self, view: Any) -> int:
-        return int(view.__array_interface__["data"][0])
-
     def empty(self, count: int, like: Any) -> Flat:
         dtype = like.dtype
         return np.empty(count, dtype if dtype.isnative else dtype.newbyteorder())
+
+    def empty_float32(self, count: int) -> Flat:
+        return np.empty(count, np.float32)
 
     def as_bytes(self, flat: Flat) -> Flat:
         return flat.view(np.uint8)
@@ -85,11 +85,11 @@ class Device(Host):
     def is_dense(self, view: Any) -> bool:
         return bool(view.is_contiguous() and not view.is_conj() and not view.is_neg())
 
-    def address(self, view: Any) -> int:
-        return int(view.data_ptr())
-
     def empty(self, count: int, like: Any) -> Flat:
         return like.new_empty(count)
+
+    def empty_float32(self, count: int) -> Flat:
+        return self._torch.empty(count, dtype=self._torch.float32, device=self._where)
 
     def as_bytes(self, flat: Flat) -> Flat:
         return flat.view(self._torch.uint8) if len(flat) else flat.new_empty(0).byte()

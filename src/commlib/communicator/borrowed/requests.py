@@ -6,6 +6,8 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
+from commlib import _core
+from commlib.communicator.turns import breaking_on_failure
 from commlib.errors import StillPendingError
 
 
@@ -53,7 +55,9 @@ class Line:
         self._lock = threading.Lock()
         self._calls: deque[Queued] = deque()
 
-    def join(self, submit: Callable[[], Queued], blocking: bool) -> Queued:
+    def join(
+        self, comm: _core.Communicator, submit: Callable[[], Queued], blocking: bool
+    ) -> Queued:
         """Have `submit` take a place among the core's collectives, and take the same one here."""
         with self._lock:
             call = submit()
@@ -62,7 +66,12 @@ class Line:
         if is_first and blocking:
             is_first = self._run_first()
         if is_first:
-            threading.Thread(target=self._drain, name="commlib-borrow", daemon=True).start()
+            try:
+                with breaking_on_failure(comm):
+                    threading.Thread(target=self._drain, name="commlib-borrow", daemon=True).start()
+            except (RuntimeError, MemoryError):
+                self._drain()  # with no thread, later calls would wait behind these for ever
+                raise
         return call
 
     def _run_first(self) -> bool:

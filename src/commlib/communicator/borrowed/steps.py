@@ -21,26 +21,34 @@ class Steps:
     op: str = "sum"
     root: int = 0
     splits: Sequence[int] | None = None
+    sums_in_float32: bool = False
+    """For a float16 mean, whose sum could overflow in its own dtype."""
 
-    def run(self, name: str, x: Any, out: Any) -> Iterator[Poll]:
-        """`x` and `out` are views of any layout, or None where this rank has none."""
+    def run(self, name: str, x: Any, out: Any, is_new: bool) -> Iterator[Poll]:
+        """`x` and `out` are views of any layout, or None where this rank has none.
+
+        A library cannot be called back, and may write on after an error. So it is given `out`
+        only if that `is_new`: the caller does not get such a result unless the call succeeds.
+        """
         like = out if x is None else x
         source = self._flat(x) if x is not None else self.place.empty(0, like)
-        is_direct = out is not None and self._can_fill(out, source, name)
-        if is_direct:
+        if is_new:
             target = out.reshape(-1)
         else:
             target = self.place.empty(0 if out is None else math.prod(out.shape), like)
         yield from getattr(self, name)(source, target, like.shape)
-        if out is not None and not is_direct:
+        if out is not None and not is_new:
             out[...] = target.reshape(out.shape)
 
     def allreduce(self, source: Flat, target: Flat, _: Sequence[int]) -> Iterator[Poll]:
-        self._copy(source, target)
-        if len(target):
-            yield self.lender.allreduce(target, "sum" if self.op == "mean" else self.op)
+        total = self.place.empty_float32(len(source)) if self.sums_in_float32 else target
+        total[...] = source
+        if len(total):
+            yield self.lender.allreduce(total, "sum" if self.op == "mean" else self.op)
         if self.op == "mean":
-            target /= len(self.rows)
+            total /= len(self.rows)
+        if total is not target:
+            target[...] = total
 
     def reduce(self, source: Flat, target: Flat, shape: Sequence[int]) -> Iterator[Poll]:
         total = target if self.rank == self.root else self.place.empty(len(source), source)
@@ -54,7 +62,7 @@ class Steps:
 
     def broadcast(self, source: Flat, target: Flat, _: Sequence[int]) -> Iterator[Poll]:
         if self.rank == self.root and len(target):
-            self._copy(source, target)
+            target[...] = source
         data = source if self.rank == self.root else target
         if len(data):
             yield self.lender.broadcast(self.place.as_bytes(data), self.root)
@@ -117,14 +125,3 @@ class Steps:
         flat = self.place.empty(math.prod(view.shape), view)
         flat.reshape(view.shape)[...] = view
         return flat
-
-    def _can_fill(self, out: Any, source: Flat, name: str) -> bool:
-        if not self.place.is_dense(out):
-            return False
-        gap = self.place.address(out) - self.place.address(source)
-        is_in_place = gap == 0 and name in ("allreduce", "reduce", "broadcast")
-        return bool(is_in_place or gap >= source.nbytes or -gap >= out.nbytes)
-
-    def _copy(self, source: Flat, target: Flat) -> None:
-        if self.place.address(source) != self.place.address(target):
-            target[...] = source
