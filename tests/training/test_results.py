@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import BFLOAT16, FLOATS, assert_same, host_of, reduced, sample, samples
+from harness import BFLOAT16, FLOATS, INTEGERS, assert_same, host_of, reduced, sample, samples
 
 from commlib.training import basics, collectives
 from commlib.training.basics import Adasum, Average, Max, Min, Product, Sum
@@ -43,6 +43,29 @@ def test_scaling_and_averaging(on_engine, count):
         assert_same(result(collectives.allreduce, x), np.array([1, -7, 7], "int32"))
         truncated = result(collectives.allreduce, x, op=Sum, prescale=0.5, postscale=0.5)
         assert_same(truncated, np.array([0, -4, 4], "int32"))
+
+
+def test_the_mean_of_integers_is_exact_and_rounded_towards_zero(on_engine):
+    @on_engine(3)
+    def _(rank):
+        for dtype in INTEGERS:
+            inputs = samples(3, (30, 2), dtype)
+            for x in inputs:
+                x[0] = np.iinfo(dtype).min, np.iinfo(dtype).max
+            totals = sum(x.astype(object) for x in inputs)
+            expected = (np.sign(totals) * (abs(totals) // 3)).astype(dtype)
+            x = inputs[rank]
+            assert_same(collectives.allreduce([x]).wait()[0], expected)
+            assert_same(collectives.allreduce([x[0, 1, ...]]).wait()[0], expected[0, 1, ...])
+            assert_same(collectives.reducescatter([x]).wait()[0], np.split(expected, 3)[rank])
+            fused = [x.copy(), x.copy(order="F")]
+            collectives.allreduce(fused, outs=fused).wait()
+            assert_same(np.stack(fused), np.stack([expected] * 2))
+        # 601 / 3 is not rounded before it is scaled.
+        x = np.array([200 + (rank == 0)], "uint8")
+        assert collectives.allreduce([x], postscale=0.999).wait()[0] == 200
+        with pytest.raises(ValueError, match="no dimensions"):
+            collectives.reducescatter([np.array(1)]).wait()
 
 
 def test_what_a_dtype_cannot_do(on_engine):

@@ -34,7 +34,7 @@ class GpuSpace(Space):
     def from_host(self, array: NDArray[Any], out: Tensor | None = None) -> Tensor:
         return tf.identity(array)
 
-    def scaled(self, x: Tensor, factor: float, divisor: int = 1, out: Tensor = None) -> Tensor:
+    def scaled(self, x: Tensor, factor: float, out: Tensor = None) -> Tensor:
         if factor == 1:
             return x
         # In its own type, a 16-bit float would round the factor first.

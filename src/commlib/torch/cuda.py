@@ -39,14 +39,12 @@ class CudaSpace(Space):
     def zeros(self, count: int, dtype: str) -> Tensor:
         return torch.zeros(count, dtype=getattr(torch, dtype), device=self._where)
 
-    def scaled(self, x: Tensor, factor: float, divisor: int = 1, out: Tensor = None) -> Tensor:
+    def scaled(self, x: Tensor, factor: float, out: Tensor = None) -> Tensor:
         out = x.new_empty(x.shape) if out is None else out
         if x.is_floating_point() or x.is_complex():
             with torch.inference_mode(out.is_inference()):
                 return torch.mul(x, factor, out=out)
-        # By a tensor, because CUDA divides by a scalar through its reciprocal: 49 / 49 < 1.
-        quotient = x.double() * factor / x.new_full((), divisor, dtype=torch.float64)
-        return self._assign(out, quotient.trunc_())
+        return self._assign(out, (x.double() * factor).trunc_())
 
     def pack(self, parts: Sequence[Tensor], factor: float) -> Tensor:
         flat = parts[0].new_empty(sum(part.numel() for part in parts))

@@ -5,12 +5,16 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from commlib.communicator import Communicator
+from commlib.training import integer_mean
 from commlib.training.adasum import adasum
 from commlib.training.servers import sums
 from commlib.training.servers.link import Link
 from commlib.training.signatures import Spec
-from commlib.training.spaces import Space, Tensor, numpy_dtype
+from commlib.training.spaces import HOST, Space, Tensor, numpy_dtype
 
 # On the CPU a larger tensor costs more to copy in and out than a call of its own does.
 _FUSED_ON_ONE_HOST, _FUSED_BETWEEN_HOSTS = 4 << 10, 256 << 10
@@ -28,7 +32,6 @@ class ReduceOp(IntEnum):
 
 
 _CORE_OPS = ("mean", "sum", None, "min", "max", "prod")
-_INTEGERS = ("int", "uin")
 
 
 class Reduction(NamedTuple):
@@ -46,39 +49,58 @@ class Reduction(NamedTuple):
             if dtype == "bool" and (self.op == ReduceOp.Average or self[1:3] != (1, 1)):
                 raise TypeError(f"{name or 'the tensor'} is bool, and cannot be averaged or scaled")
 
-    def _in_core(self, dtype: str, size: int) -> tuple[Any, int]:
-        """Return the core's reduction, and what is left to divide by."""
-        if self.op == ReduceOp.Average and dtype[:3] in _INTEGERS:
-            return "sum", size
-        return _CORE_OPS[self.op], 1
-
     def allreduce(self, comm: Communicator, x: Tensor, dtype: str, out: Tensor | None) -> Tensor:
         space = self.space
         if self.prescale != 1:
-            x = space.scaled(x, self.prescale, 1, x if out is x else None)
+            x = space.scaled(x, self.prescale, out=x if out is x else None)
             out = x if out is None and space.is_mutable else out
-        op, divisor = self._in_core(dtype, comm.size)
-        if op:
-            x = self._combined(comm, x, op, out)
+        if self._is_integer_mean(dtype):
+            return self._integer_allreduce(comm, x, dtype, out)
+        if op := _CORE_OPS[self.op]:
+            x = self._combined(comm, space, x, op, out)
         else:
             x = space.from_host(adasum(comm, space.to_host(x)), out)
-        return self._postscaled(x, divisor)
+        return self._postscaled(x)
 
-    def _combined(self, comm: Communicator, x: Tensor, op: Any, out: Tensor | None) -> Tensor:
+    def _combined(
+        self, comm: Communicator, space: Space, x: Tensor, op: Any, out: Tensor | None
+    ) -> Tensor:
         if self.servers and op in ("sum", "mean"):
-            return sums.allreduce(self.servers, self.space, x, op, out)
+            return sums.allreduce(self.servers, space, x, op, out)
         return comm.allreduce(x, op, out=out)
 
     def reduce_scatter(self, comm: Communicator, x: Tensor, dtype: str) -> Tensor:
         if self.prescale != 1:
             x = self.space.scaled(x, self.prescale)
-        op, divisor = self._in_core(dtype, comm.size)
-        return self._postscaled(comm.reduce_scatter(x, op), divisor)
+        if not self._is_integer_mean(dtype):
+            op: Any = _CORE_OPS[self.op]
+            return self._postscaled(comm.reduce_scatter(x, op))
+        # A tensor with no dimensions goes as it is, for the communicator to refuse.
+        totals = comm.reduce_scatter(self._limbs(x, dtype) if len(x.shape) else x)
+        return self.space.from_host(self._integer_mean(totals, dtype, comm.size))
 
-    def _postscaled(self, x: Tensor, divisor: int) -> Tensor:
-        if self.postscale == divisor == 1:
-            return x
-        return self.space.scaled(x, self.postscale, divisor, x)
+    def _postscaled(self, x: Tensor) -> Tensor:
+        return x if self.postscale == 1 else self.space.scaled(x, self.postscale, out=x)
+
+    def _is_integer_mean(self, dtype: str) -> bool:
+        return self.op == ReduceOp.Average and integer_mean.is_integer(dtype)
+
+    def _integer_allreduce(
+        self, comm: Communicator, x: Tensor, dtype: str, out: Tensor | None
+    ) -> Tensor:
+        totals = self._combined(comm, HOST, self._limbs(x, dtype), "sum", None)
+        return self.space.from_host(self._integer_mean(totals, dtype, comm.size), out)
+
+    def _limbs(self, x: Tensor, dtype: str) -> NDArray[np.int64]:
+        values = self.space.to_host(x).astype(np.int64)
+        return np.stack(integer_mean.limbs(values, dtype), axis=-1)
+
+    def _integer_mean(self, totals: NDArray[np.int64], dtype: str, ranks: int) -> NDArray[Any]:
+        """Return it postscaled, and rounded once."""
+        if self.postscale == 1:
+            return np.asarray(integer_mean.mean(totals, dtype, ranks)).astype(dtype)
+        total = totals @ np.array([2.0**32, 1.0][-totals.shape[-1] :])
+        return np.asarray(np.trunc(total * self.postscale / ranks)).astype(dtype)
 
     def allreduce_group(
         self,
@@ -95,11 +117,12 @@ class Reduction(NamedTuple):
                 results[first] = self.allreduce(comm, tensors[first], dtype, outs[first])
                 continue
             flat = self.space.pack([tensors[i] for i in batch], self.prescale)
-            op, divisor = self._in_core(dtype, comm.size)
-            flat = self._combined(comm, flat, op, flat if self.space.is_mutable else None)
-            factor = self.postscale
-            if divisor != 1:
-                flat, factor = self._postscaled(flat, divisor), 1
+            place = flat if self.space.is_mutable else None
+            if self._is_integer_mean(dtype):
+                flat, factor = self._integer_allreduce(comm, flat, dtype, place), 1.0
+            else:
+                flat = self._combined(comm, self.space, flat, _CORE_OPS[self.op], place)
+                factor = self.postscale
             shapes, places = [specs[i][2] for i in batch], [outs[i] for i in batch]
             for i, part in zip(batch, self.space.unpack(flat, shapes, factor, places), strict=True):
                 results[i] = part

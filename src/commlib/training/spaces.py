@@ -42,14 +42,14 @@ class Space:
     def zeros(self, count: int, dtype: str) -> Tensor:
         return self.from_host(np.zeros(count, numpy_dtype(dtype)))
 
-    def scaled(self, x: Tensor, factor: float, divisor: int = 1, out: Tensor = None) -> Tensor:
-        """Return x * factor / divisor, in `out` if there is one and tensors are mutable.
+    def scaled(self, x: Tensor, factor: float, out: Tensor = None) -> Tensor:
+        """Return x * factor, in `out` if there is one and tensors are mutable.
 
-        Integers are scaled in double precision, and truncated. Only they have a divisor.
+        Integers are scaled in double precision, and truncated.
         """
         out = np.empty(x.shape, x.dtype) if out is None else out
         if x.dtype.kind in "iu":
-            out[...] = np.trunc(x * float(factor) / divisor)
+            out[...] = np.trunc(x * float(factor))
         else:
             # In its own type, a 16-bit float would round the factor first.
             wide = np.float32 if x.itemsize == 2 else None
