@@ -1,5 +1,6 @@
 """The process group: PyTorch's names for each call, over one communicator."""
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,9 +13,10 @@ from torch import Tensor
 
 from commlib.communicator import Communicator
 from commlib.communicator.start import connect
+from commlib.communicator.turns import taking_turn_on_failure
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
-from commlib.torch_distributed import steps
+from commlib.torch_distributed import backlog, steps
 from commlib.torch_distributed.progress import Progress
 from commlib.torch_distributed.reductions import Reduction
 from commlib.torch_distributed.steps import Step
@@ -52,6 +54,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name = self._description = ""
         self._batch: list[Progress] | None = None
         self._recent_counts: deque[Work] = deque(maxlen=256)
+        self._backlog = backlog.Backlog()
         self._waiters = Waiters()
         self._close = weakref.finalize(self, _close, comm, self._waiters)
 
@@ -152,7 +155,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._run(lambda: [Step("barrier", {})], opts, [])
+        earlier = self._backlog.calls()
+        finish = (lambda _: backlog.complete(earlier)) if earlier else None
+        return self._run(lambda: [Step("barrier", {}, finish)], opts, [])
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Every rank, not only rank 0, learns of all that are late."""
@@ -215,9 +220,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self
 
     def shutdown(self) -> None:
-        self._close()
+        try:
+            if sys.exception() is None:  # or the others may never make those calls
+                self._backlog.drain()
+        finally:
+            self._close()
 
-    abort = shutdown
+    def abort(self) -> None:
+        self._close()
 
     # ---- Running a call ----
 
@@ -229,11 +239,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(lambda: [step for each in groups for step in plan(*each)], opts, outs)
 
     def _run(self, plan: Callable[[], list[Step]], opts: Any, results: Tensors) -> Work:
-        with self._comm._checking_arguments():
+        with taking_turn_on_failure(self._comm):
             planned = plan()
         # A blocking call runs on this thread, with no hand-off to the core's.
         blocking = not getattr(opts, "asyncOp", True) and self._batch is None
-        return Work([self._start(planned, results, blocking=blocking)], self._waiters)
+        call = self._start(planned, results, blocking=blocking)
+        self._backlog.advance()
+        self._backlog.add(call)
+        return Work([call], self._waiters)
 
     def _start(self, planned: list[Step], results: Tensors, *, blocking: bool = False) -> Progress:
         call = Progress(self._comm, planned, list(results), blocking=blocking)

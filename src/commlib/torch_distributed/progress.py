@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,9 @@ class Progress:
         self, comm: Communicator, steps: Sequence[Step], results: list[Tensor], *, blocking: bool
     ) -> None:
         self.results = results
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
+        self.is_reported = self.has_timed_out = False
+        self.on_report: Callable[[Progress], None] | None = None
         self._lock = threading.Lock()
         self._pending: deque[tuple[Step, Request[Any]]] = deque()
         self._cuda = _CudaOrder.of(steps)
@@ -32,11 +34,13 @@ class Progress:
         self._closed_by_an_error = comm if len(steps) > 1 else None
         try:
             for step in steps:
+                if self._pending:
+                    comm._require_last()  # which may fail long before anybody waits for it
                 if blocking:
                     self._finish(step, getattr(comm, step.call)(**step.arguments))
                 else:
                     self._pending.append((step, getattr(comm, f"i{step.call}")(**step.arguments)))
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
             raise
         if self._cuda and not self._pending:
@@ -63,11 +67,22 @@ class Progress:
 
     def wait(self, seconds: float = math.inf) -> None:
         """On a GPU, it is the current stream that waits for the data."""
-        self._advance(seconds)
+        try:
+            self._advance(seconds)
+        except StillPendingError:
+            self.has_timed_out = True
+            raise
+        self.report()
         if self.error is not None:
             raise self.error
         if self._cuda:
             self._cuda.follow_end()
+
+    def report(self) -> None:
+        """Note that the program has been given the outcome."""
+        self.is_reported = True
+        if self.on_report is not None:
+            self.on_report(self)
 
     def _advance(self, seconds: float) -> None:
         if self.is_settled:  # though a waiter may yet hold the lock
@@ -92,7 +107,7 @@ class Progress:
         finally:
             self._lock.release()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         if self._closed_by_an_error is not None:
             self._closed_by_an_error.close()
             error.add_note("This was one of several collectives in a call, so the group is closed.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from commlib.torch_distributed import means
 from commlib.torch_distributed.reductions import Reduction
 from commlib.torch_distributed.tensors import cargo, has_elements, memory, one_for_each_rank
 
@@ -118,9 +119,11 @@ def scatter(out: Tensor, parts: Sequence[Tensor], root: int, rank: int, size: in
 def all_to_all_single(
     out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int], size: int
 ) -> list[Step]:
-    _counts(out, out_rows, "output", size)
-    splits = _counts(x, rows, "input", size)
-    return [_into(cargo(out), (out.numel(),), "alltoall", x=cargo(x).reshape(-1), splits=splits)]
+    sizes = {
+        "out_splits": _counts(out, out_rows, "output", size),
+        "splits": _counts(x, rows, "input", size),
+    }
+    return [_into(cargo(out), (out.numel(),), "alltoall", x=cargo(x).reshape(-1), **sizes)]
 
 
 def all_to_all(outs: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> list[Step]:
@@ -159,7 +162,8 @@ def _spread(outs: Sequence[Tensor], call: str, **arguments: Any) -> Step:
         for target, part in zip(targets, result.split(counts), strict=True):
             target.copy_(part.view(target.shape))
 
-    return Step(call, arguments | {"out": targets[0].new_empty(sum(counts))}, finish)
+    flat = targets[0].new_empty(sum(counts))
+    return Step(call, arguments | {"out": flat, "out_splits": counts}, finish)
 
 
 def _fold(call: str, rows: Tensor, out: Tensor | None, reduction: Reduction, **more: int) -> Step:
@@ -174,17 +178,21 @@ def _fold(call: str, rows: Tensor, out: Tensor | None, reduction: Reduction, **m
 
 def _with_integer_mean(step: Step, size: int) -> Step:
     """Truncate the mean of integers, which the communicator refuses. Lightning relies on one."""
-    x, out = step.arguments["x"], step.arguments.get("out")
-    is_integer = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
-    if step.arguments["op"] != "mean" or not is_integer:
+    x = step.arguments["x"]
+    out: Any = step.arguments.get("out")
+    if step.arguments["op"] != "mean" or not means.is_integer(x.dtype):
         return step
+    limbs = means.to_limbs(x)
+    # All dtypes travel as int64, so axes of length one tell them apart for the agreement check.
+    marks = (1,) * (2 * x.itemsize.bit_length() - x.is_signed())
 
-    def finish(total: Tensor) -> None:
-        total.div_(size, rounding_mode="trunc")
+    def finish(sums: Tensor) -> None:
+        out.copy_(means.from_limbs(sums.view(*out.shape, limbs.shape[-1]), x.dtype, size))
         if step.finish is not None:
-            step.finish(total)
+            step.finish(out)
 
-    return Step(step.call, step.arguments | {"op": "sum"}, None if out is None else finish)
+    terms = {"x": limbs.view(*limbs.shape, *marks), "op": "sum", "out": None}
+    return Step(step.call, step.arguments | terms, None if out is None else finish)
 
 
 def _counts(tensor: Tensor, rows: Sequence[int], name: str, size: int) -> list[int]:
@@ -208,8 +216,11 @@ def _sparse_all_reduce(tensor: Tensor, reduction: Reduction, size: int) -> list[
     indices: list[Tensor] = []
 
     def finish(values: Tensor) -> None:
-        total = torch.sparse_coo_tensor(indices[0].T, values, own.shape, check_invariants=True)
-        tensor.copy_(total.coalesce() / size if reduction.op == "mean" else total.coalesce())
+        if reduction.op == "mean":
+            tensor.copy_(means.sparse_mean(indices[0].T, values, own.shape, size))
+        else:
+            total = torch.sparse_coo_tensor(indices[0].T, values, own.shape, check_invariants=True)
+            tensor.copy_(total.coalesce())
 
     return [
         Step("allgather", {"x": own.indices().T}, indices.append),

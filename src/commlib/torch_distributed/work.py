@@ -46,8 +46,12 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_success(self) -> bool:
         return self.exception() is None
 
-    def exception(self) -> Exception | None:
-        return next((call.error for call in self._calls if call.done() and call.error), None)
+    def exception(self) -> BaseException | None:
+        for call in self._calls:
+            if call.done() and call.error:
+                call.report()
+                return call.error
+        return None
 
     def result(self) -> list[Tensor]:
         return [tensor for call in self._calls for tensor in call.results]

@@ -1,0 +1,73 @@
+"""A group's asynchronous collectives for which nobody has waited yet."""
+
+import contextlib
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from commlib.errors import CommError, MismatchError
+from commlib.torch_distributed.progress import Progress
+
+
+class Backlog:
+    """Many calls copy their result into place only when they are waited for.
+
+    As on Gloo, a program may leave that to a later barrier, and may even drop the call's `Work`.
+    """
+
+    def __init__(self) -> None:
+        self._calls: OrderedDict[Progress, None] = OrderedDict()
+        self._lock = threading.Lock()  # futures are completed on other threads
+        self._failed: Progress | None = None  # the first that `advance` found
+
+    def add(self, call: Progress) -> None:
+        if not call.is_settled:
+            with self._lock:
+                self._calls[call] = None
+            call.on_report = self._forget
+
+    def advance(self) -> None:
+        """Complete the calls that the core has finished, and let go of their tensors."""
+        while self._calls and (call := self._oldest()) and call.done():
+            with self._lock:
+                self._calls.pop(call, None)
+                if call.error is not None and not call.is_reported:
+                    self._failed = self._failed or call
+                    _warn(call.error)
+
+    def calls(self) -> list[Progress]:
+        with self._lock:
+            return [*filter(None, [self._failed]), *self._calls]
+
+    def drain(self) -> None:
+        """Wait for the calls, except those whose wait has already run out."""
+        while (call := self._oldest()) and not call.has_timed_out:
+            try:
+                call.wait()
+            except CommError as error:
+                _warn(error)
+
+    def _forget(self, call: Progress) -> None:
+        with self._lock:
+            self._calls.pop(call, None)
+            if self._failed is call:
+                self._failed = None
+
+    def _oldest(self) -> Progress | None:
+        with self._lock:
+            return next(iter(self._calls), None)
+
+
+def complete(calls: Sequence[Progress]) -> None:
+    """Wait for all of them, and raise an error that the program has not been given."""
+    with contextlib.ExitStack() as stack:  # which goes on if one of them raises
+        for call in reversed(calls):
+            if not call.is_reported:
+                stack.callback(call.wait)
+
+
+def _warn(error: BaseException) -> None:
+    # Any other failure breaks the group, and so is not missed.
+    if isinstance(error, MismatchError):
+        print(f"commlib warning: a call that nobody waited for failed: {error}", file=sys.stderr)
