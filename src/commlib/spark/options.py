@@ -9,6 +9,7 @@ from typing import Any, Self, TextIO
 from pyspark import SparkContext
 
 from commlib.launch.job import Job
+from commlib.settings import Settings
 
 _START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"
 
@@ -51,6 +52,11 @@ class Options:
         Job(n=count, command=(), env=variables, start_timeout=timeout)  # which checks them
         streams = stdout or sys.stdout, stderr or sys.stderr
         return cls(context, int(count), timeout, variables, *streams, verbose)
+
+    @property
+    def exit_timeout(self) -> float:
+        """How long a rank's threads and exit handlers may go on, as when they save a model."""
+        return Settings.load(timeout=self.env.get("COMMLIB_TIMEOUT") or None).timeout
 
     @property
     def is_local(self) -> bool:

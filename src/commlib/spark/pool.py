@@ -23,7 +23,7 @@ from commlib.spark.slot import Slot
 
 _NAP = 0.05
 _SECONDS_BETWEEN_REQUESTS = 1.0
-_SECONDS_TO_EXIT = 10.0
+_SECONDS_TO_CLOSE = 10.0
 
 
 @dataclass
@@ -48,6 +48,7 @@ class TaskPool:
 
     def __init__(self, options: Options, most: int) -> None:
         self._options, self._most = options, most
+        self._exit_timeout = options.exit_timeout
         self._jobs = Jobs(options.context, "commlib: an elastic rank")
         self._desk = Desk(options)
         self.lost_output = self._desk.lost_output
@@ -98,7 +99,7 @@ class TaskPool:
         self._closed.set()
         try:
             for thread in self._threads:
-                thread.join(_SECONDS_TO_EXIT)
+                thread.join(_SECONDS_TO_CLOSE)
             # First, or they would get the slots that the others are about to leave.
             self._jobs.cancel_except({task.number for task in self._desk.tasks})
         finally:
@@ -155,8 +156,7 @@ class TaskPool:
         elif isinstance(message, Gone):
             self._remove(found)
         elif isinstance(message, Reply) and message.worker == found.worker:
-            # Exit handlers may have files to finish.
-            found.reply, found.time_to_exit = message.data, Patience(_SECONDS_TO_EXIT)
+            found.reply, found.time_to_exit = message.data, Patience(self._exit_timeout)
         elif isinstance(message, Ended) and message.worker == found.worker:
             found.finish(unanswered(message.pid, message.code))
 

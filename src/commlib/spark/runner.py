@@ -74,6 +74,7 @@ def launch(
     call = io.BytesIO()
     dump_call(fn, args, kwargs, call)
     n, ranks = options.num_proc, dict[int, int]()
+    exit_timeout = options.exit_timeout
     # Spark refuses barrier stages under dynamic allocation. The ranks wait for each other anyway.
     barrier = not options.allocates_dynamically
     with ExitStack() as stack:
@@ -97,7 +98,7 @@ def launch(
         for number, each in tasks.items():
             seated = pickle.dumps(partial(_on_rank, venue.ticket))
             desk.send(each, Start(number, options.env, seated))
-        replies = Watch(desk, venue, tasks, ranks, on_report).replies()
+        replies = Watch(desk, venue, tasks, ranks, on_report).replies(exit_timeout)
     results = [pickle.loads(replies[number]) for number in sorted(replies, key=ranks.__getitem__)]
     return unless_lost(results, desk.lost_output.summary())
 

@@ -10,7 +10,6 @@ from commlib.spark.desk import Desk, Gone, Task, failure
 from commlib.spark.messages import Ended, Noted, Reply, Report
 
 _SECONDS_TO_EXPLAIN = 2.0
-_SECONDS_TO_EXIT = 10.0
 
 
 class Watch:
@@ -29,7 +28,7 @@ class Watch:
         self._replies: dict[int, bytes] = {}
         self._ends: dict[int, Ended | Gone] = {}
 
-    def replies(self) -> dict[int, bytes]:
+    def replies(self, exit_timeout: float) -> dict[int, bytes]:
         """Return each task's reply, or raise the first failure."""
         while len(self._replies) < len(self._tasks):
             self._step()
@@ -42,8 +41,7 @@ class Watch:
                 raise self._explained(error) from error.__cause__
             if is_over:
                 raise self._failure(unanswered[0])
-        # Exit handlers may have files to finish.
-        patience = Patience(_SECONDS_TO_EXIT)
+        patience = Patience(exit_timeout)
         while len(self._ends) < len(self._tasks) and not patience.expired:
             self._step()
         return self._replies

@@ -18,7 +18,7 @@ from commlib.launch import RankError
 
 pytest.importorskip("pyspark", "4.1")
 
-from commlib.spark import run
+from commlib.spark import run, run_elastic
 
 
 def test_results_come_in_rank_order_and_output_is_tagged(spark, nothing_left):
@@ -38,6 +38,17 @@ def test_results_come_in_rank_order_and_output_is_tagged(spark, nothing_left):
     # Spark's own workers, which it uses again, have none of the job's variables.
     tasks = spark.sparkContext.parallelize(range(3), 3)
     assert tasks.map(lambda _: os.environ.get("RANK")).collect() == [None] * 3
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize("start", [run, run_elastic])
+def test_a_slow_save_on_another_thread_is_waited_for(spark, tmp_path, start):
+    def fn():
+        with commlib.init() as comm:
+            threading.Timer(13, (tmp_path / f"saved {comm.rank}").touch).start()
+
+    start(fn, num_proc=2)
+    assert sorted(path.name for path in tmp_path.glob("saved *")) == ["saved 0", "saved 1"]
 
 
 def test_the_first_cause_comes_back_and_nothing_runs_twice(spark, nothing_left, tmp_path):
