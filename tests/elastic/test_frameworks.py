@@ -175,6 +175,30 @@ def test_a_tensorflow_graph_that_is_traced_once(story_of, die_if):
     np.testing.assert_allclose(results, [[simulated()] * 2] * 3, rtol=1e-5)
 
 
+@needs("tensorflow")
+@pytest.mark.elastic
+def test_a_tensorflow_function_that_reads_the_size_and_the_rank(story_of, die_if):
+    def body():
+        import tensorflow as tf
+
+        import commlib.tensorflow as hvd
+
+        hvd.init()
+        weights, velocity = tf.Variable(tf.zeros(4)), tf.Variable(tf.zeros(4))
+
+        @tf.function(autograph=False)
+        def take_step(goal):
+            own = hvd.allgather(goal[None])[hvd.rank()]
+            gradient = hvd.allreduce(weights - own, op=hvd.Sum) / hvd.size()
+            weights.assign_sub(RATE * velocity.assign(MOMENTUM * velocity + gradient))
+
+        state = hvd.elastic.TensorFlowState([weights, velocity], step=0)
+        follow_the_story(hvd, state, lambda goal: take_step(tf.constant(goal)), die_if)
+        return weights.numpy()
+
+    np.testing.assert_allclose(story_of(body), [simulated()] * 3, rtol=1e-5)
+
+
 @needs("jax", "optax")
 @pytest.mark.elastic
 def test_a_jitted_step_that_donates_its_state(story_of, die_if):

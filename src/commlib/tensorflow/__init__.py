@@ -5,7 +5,7 @@ from commlib.training.requirements import require
 require("tensorflow", "2.18", conda="commlib-tensorflow", pip="tensorflow")
 
 # ruff: noqa: E402
-from commlib.tensorflow import elastic
+from commlib.tensorflow import elastic, retracing  # noqa: F401
 from commlib.tensorflow.batch_norm import SyncBatchNormalization
 from commlib.tensorflow.collectives import (
     allgather,

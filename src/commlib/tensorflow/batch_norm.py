@@ -58,10 +58,11 @@ def _moments(axis: int, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Te
     def total(x: Tensor) -> Tensor:
         return tf.reduce_sum(x if mask is None else tf.where(mask, x, 0), axes, keepdims=True)
 
-    sums, count = grouped_allreduce([total(inputs), count], op=Sum, name="batch mean")
+    # With no name, since all layers would share it, and their gradients could be confused.
+    sums, count = grouped_allreduce([total(inputs), count], op=Sum)
     mean = tf.math.divide_no_nan(sums, count)
     # A second pass, because the mean of squares loses the variance when the mean is large.
-    squares = allreduce(total(tf.square(inputs - mean)), op=Sum, name="batch variance")
+    squares = allreduce(total(tf.square(inputs - mean)), op=Sum)
     return tf.reshape(mean, [-1]), tf.reshape(tf.math.divide_no_nan(squares, count), [-1])
 
 

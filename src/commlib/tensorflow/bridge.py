@@ -1,5 +1,6 @@
 """Calls the engine on TensorFlow's tensors: at once in eager mode, or as an op of a graph."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from commlib.communicator.tensors import Label, restore
-from commlib.tensorflow import gpu, ordering
+from commlib.tensorflow import errors, gpu, ordering, sessions
 from commlib.training.spaces import HOST, Space, Tensor
 
-Body = Callable[[list[Tensor], Space], list[Tensor]]
+Body = Callable[[list[Tensor], Space, str | None], list[Tensor]]
 
 # XLA may meet a function that was traced without it. Its own error then shows this name.
 _OP_NAME = "commlib_needs_jit_compile_False"
@@ -26,29 +27,53 @@ def call(
     tensors: Sequence[Tensor],
     results: Sequence[tf.TensorSpec],
     *,
+    name: str | None = None,
+    number: Tensor | None = None,
     device: str = "",
+    may_block: bool = False,
 ) -> list[Tensor]:
-    """Run `body` on the values of `tensors`. It returns tensors that match `results`."""
+    """Run `body` on the values of `tensors`. It returns tensors that match `results`.
+
+    Its last argument is the name for its operation: `name`, with the value of `number` if any.
+    `may_block` is for the one op that has claimed a session's thread.
+    """
     space = gpu.space_for(tensors, device)
+    inputs = tensors if number is None else [*tensors, number]
 
-    def on_host(*values: Tensor) -> list[Tensor]:
-        return body([_array(value) for value in values], HOST)
-
-    def on_gpu(*values: Tensor) -> list[Tensor]:
-        assert space is not None
+    def run(*values: Tensor, name: str | None = name) -> list[Tensor]:
+        if number is not None:
+            name, values = f"{name} #{int(values[-1])}", values[:-1]
+        if space is None:
+            return body([_array(value) for value in values], HOST, name)
         with space.working(None, values):
-            return [tf.convert_to_tensor(x) for x in body([tf.identity(x) for x in values], space)]
+            done = body([tf.identity(x) for x in values], space, name)
+            return [tf.convert_to_tensor(x) for x in done]
 
     if tf.executing_eagerly():
-        return on_gpu(*tensors) if space else [_tensor(array) for array in on_host(*tensors)]
+        done = _run_now(run, *inputs)
+        return done if space else [_tensor(array) for array in done]
     refuse_xla()
-    wrap, function = (tf.py_function, on_gpu) if space else (tf.numpy_function, on_host)
-    function = tf.autograph.experimental.do_not_convert(function)
+
+    def run_at(site: Tensor, *values: Tensor) -> list[Tensor]:
+        return run(*values, name=f"{name}, call {int(site) + 1}" if int(site) else name)
+
+    def add_op(function: Callable[..., Any], values: Sequence[Tensor], types: Any) -> Any:
+        wrap = tf.py_function if space else tf.numpy_function
+        return wrap(errors.recording(function), values, types, name=_OP_NAME)
+
     dtypes = [result.dtype for result in results]
-    outputs = ordering.in_turn(lambda: wrap(function, tensors, dtypes, name=_OP_NAME))
+    if not sessions.is_building():
+        outputs = ordering.in_turn(lambda: add_op(run, inputs, dtypes))
+    elif may_block:
+        outputs = add_op(run, inputs, dtypes)
+    else:
+        outputs = sessions.on_own_thread(add_op, run_at, inputs, dtypes)
     for output, result in zip(outputs, results, strict=True):
         output.set_shape(result.shape)
     return outputs
+
+
+_run_now = errors.translating(operator.call)
 
 
 def refuse_xla() -> None:

@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from commlib.tensorflow import bridge, gpu, primitives
+from commlib.tensorflow import bridge, gpu, primitives, slices
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.primitives import Call, Tensors
-from commlib.tensorflow.queries import size_in
+from commlib.tensorflow.turns import takes_turn
 from commlib.training import collectives
 from commlib.training.basics import Average, Sum
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Space, Tensor
-from commlib.training.turns import takes_turn
+from commlib.training.spaces import Tensor
 
 
 @takes_turn("allreduce")
@@ -153,7 +152,7 @@ def join(device: int = -1) -> Tensor:
     space = gpu.own_space()
     spaces = {space.device: space} if space else {}
 
-    def body(_: Tensors, __: Space) -> Tensors:
+    def body(*_: object) -> Tensors:
         return [np.array(collectives.join(spaces).wait(), np.int32)]
 
     return bridge.call(body, [], [tf.TensorSpec([], tf.int32)], device="CPU")[0]
@@ -182,32 +181,10 @@ def reduce_group(
         results = primitives.allreduce(_dense(group), dense_call, compression)
     else:
         results = _compressed(primitives.allreduce, group, dense_call, compression)
-    results += _gather_slices(*part(sparse), device_sparse)
+    group, sparse_call = part(sparse)
+    results += slices.allreduce(group, replace(sparse_call, device=device_sparse))
     by_index = dict(zip(dense + sparse, results, strict=True))
     return [by_index[i] for i in range(len(tensors))]
-
-
-def _gather_slices(slices: Tensors, call: Call, device: str) -> Tensors:
-    # Rows with the same index add up, so joining the ranks' rows sums them.
-    if not slices:
-        return []
-    parts = [x.values for x in slices] + [x.indices for x in slices]
-    gathered = primitives.allgather(parts, replace(call, device=device, labels=[*call.labels] * 2))
-    factor: Tensor = call.prescale * call.postscale
-    if call.op == Average:
-        factor /= size_in(call.process_set, tf.float64)
-    return [
-        tf.IndexedSlices(_scaled(values, factor), indices, x.dense_shape)
-        for x, values, indices in zip(slices, gathered, gathered[len(slices) :], strict=False)
-    ]
-
-
-def _scaled(values: Tensor, factor: Tensor) -> Tensor:
-    if not tf.is_tensor(factor) and factor == 1:
-        return values
-    if values.dtype.is_integer:
-        return tf.cast(tf.cast(values, tf.float64) * factor, values.dtype)
-    return values * tf.cast(tf.convert_to_tensor(factor, tf.float64), values.dtype)
 
 
 def _compressed(

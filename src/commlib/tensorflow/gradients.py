@@ -6,16 +6,19 @@ from typing import Any
 
 import tensorflow as tf
 
+from commlib.tensorflow import replicas
 from commlib.tensorflow.collectives import reduce_group
 from commlib.tensorflow.compression import Compressor
 from commlib.tensorflow.primitives import Call
 from commlib.tensorflow.queries import size_in
-from commlib.training import lossy
+from commlib.tensorflow.slices import divided
+from commlib.training import collectives, lossy
 from commlib.training.basics import Average
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import label_of
-from commlib.training.process_sets import ProcessSet
+from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
 
 
@@ -39,6 +42,7 @@ class GradientReducer:
         op = choose_op(op, None)
         lossy.check(compression, op)
         self._call = Call(name, process_set, device_dense, op, 1 / predivide, predivide)
+        self.process_set = process_set
         self._device_sparse, self._compression = device_sparse, compression
         self._sparse_as_dense, self._scale_local = sparse_as_dense, scale_local
         self._local: dict[int, Any] = {}  # holds each, so that its id stays its own
@@ -49,10 +53,24 @@ class GradientReducer:
     def is_local(self, source: Any) -> bool:
         return _identity(source) in self._local
 
-    def __call__(self, grads: Sequence[Tensor | None], sources: Sequence[Any]) -> list[Tensor]:
+    def check_of(self, sources: Sequence[Any]) -> ReplicaCheck | None:
+        """Return the replica check for a tape, which lasts for only one step itself."""
+        variables = (_variable(source) for source in sources if not self.is_local(source))
+        first = next((each for each in variables if each is not None and each.trainable), None)
+        return None if first is None else replicas.check_of(first, self.process_set)
+
+    def __call__(
+        self,
+        grads: Sequence[Tensor | None],
+        sources: Sequence[Any],
+        check: ReplicaCheck | None = None,
+        weights: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """`check` compares the ranks' trained sources, or the `weights` that stand for them."""
         results = list(grads)
-        process_set = self._call.process_set
-        if process_set.included() is False:
+        process_set = self.process_set
+        # The global set is not asked, or each change of the ranks would need a new trace.
+        if process_set is not global_process_set and process_set.included() is False:
             return results
         shared = []
         for index, (grad, source) in enumerate(zip(grads, sources, strict=True)):
@@ -61,7 +79,7 @@ class GradientReducer:
             if not self.is_local(source):
                 shared.append(index)
             elif self._scale_local:
-                results[index] = _divided(grad, size_in(process_set, grad.dtype))
+                results[index] = divided(grad, size_in(process_set, tf.int64))
         tensors = [results[index] for index in shared]
         if self._sparse_as_dense:
             tensors = [tf.convert_to_tensor(grad) for grad in tensors]
@@ -69,13 +87,22 @@ class GradientReducer:
         # Or ranks that lack different gradients could add those of different variables.
         places = [index for index, source in enumerate(sources) if not self.is_local(source)]
         numbers = {index: f"gradient {number}" for number, index in enumerate(places)}
-        call = replace(self._call, labels=labels, names=[numbers[index] for index in shared])
+        step = replicas.Step.of(check, process_set)
+        names = [numbers[index] for index in shared]
+        call = replace(self._call, labels=labels, names=names, step=step)
+        if places and not shared:
+            # A rank that has no gradient still takes its turn, and fails if another has one.
+            call.run(collectives.allreduce, [], [], **call.reduction)
         if isinstance(self._compression, LossyCompressor):
             # By variable, since a tape and its reducer last for only one step.
             label = self._compression.label
             keys = [f"{label(_variable(sources[i]))}/{numbers[i]}" for i in shared]
             call = replace(call, keys=keys)
         reduced = reduce_group(tensors, call, self._compression, self._device_sparse)
+        if step:
+            trained = (i for i in shared if getattr(sources[i], "trainable", False))
+            named = ((label_of(sources[i]), (weights or sources)[i]) for i in trained)
+            reduced = step.finish(named, reduced)
         for index, grad in zip(shared, reduced, strict=True):
             results[index] = grad
         return results
@@ -90,9 +117,3 @@ def _variable(source: Any) -> Any:
 def _identity(source: Any) -> int:
     variable = _variable(source)
     return id(source if variable is None else variable)
-
-
-def _divided(grad: Tensor, divisor: Tensor) -> Tensor:
-    if isinstance(grad, tf.IndexedSlices):
-        return tf.IndexedSlices(grad.values / divisor, grad.indices, grad.dense_shape)
-    return grad / divisor

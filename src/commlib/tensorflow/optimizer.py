@@ -8,8 +8,10 @@ import tensorflow as tf
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.gradients import GradientReducer
 from commlib.tensorflow.push_pulls import add_step
+from commlib.training import own_state
 from commlib.training.basics import Adasum, Average
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.replicas import ReplicaCheck
 from commlib.training.servers import weights
 from commlib.training.spaces import Tensor
 
@@ -69,6 +71,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     ) -> None:
         super().__init__(use_locking, name)
         self._inner, self._reducer, self._passes = inner, reducer, passes
+        self._check = ReplicaCheck("weights", reducer.process_set)
         self._track_trackable(inner, "optimizer")
 
     def register_local_var(self, var: Any) -> None:
@@ -96,7 +99,7 @@ class _Reduces(_Wrapper):
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         grads, variables = zip(*super().compute_gradients(*args, **kwargs), strict=True)
-        return list(zip(self._reducer(grads, variables), variables, strict=True))
+        return list(zip(self._reducer(grads, variables, self._check), variables, strict=True))
 
 
 class _PushesSteps(_Wrapper):
@@ -130,6 +133,7 @@ class _Periodic(_Wrapper):
         with tf.init_scope():
             totals = [self._zeros_slot(variable, "total", self._name) for variable in variables]
             count = self._create_non_slot_variable(tf.constant(0, tf.int64), "passes", variables[0])
+        self._declare(count, totals)
 
         def settle() -> Tensor:
             with tf.control_dependencies(self._settle(totals, variables)):
@@ -143,6 +147,9 @@ class _Periodic(_Wrapper):
         with tf.control_dependencies([tf.cond(is_due, settle, lambda: tf.constant(False))]):
             return tf.no_op(name) if global_step is None else global_step.assign_add(1, name=name)
 
+    def _declare(self, count: Any, totals: Any) -> None:
+        """Say what a broadcast must leave alone."""
+
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
         raise NotImplementedError
 
@@ -154,13 +161,23 @@ class _Accumulates(_Periodic):
     def __init__(self, *args: Any, is_averaged: bool) -> None:
         super().__init__(*args)
         self._divisor = self._passes if is_averaged else 1
+        self._totals: dict[int, Any] = {}
+
+    def _declare(self, count: Any, totals: Any) -> None:
+        self._totals.update((id(total), total) for total in totals)
+        own_state.declare(count, self._totals.values)
 
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
-        pairs = zip(totals, grads, strict=True)
-        return [total.assign_add(tf.convert_to_tensor(grad)) for total, grad in pairs]
+        pairs = zip(totals, map(tf.convert_to_tensor, grads), strict=True)
+        # In float16 the sum of the passes may not fit where their mean does.
+        return [
+            total.assign_add(grad / self._divisor if grad.dtype == tf.float16 else grad)
+            for total, grad in pairs
+        ]
 
     def _settle(self, totals: Any, variables: Any) -> list[Any]:
-        grads = self._reducer([total / self._divisor for total in totals], variables)
+        means = [x.read_value() if x.dtype == tf.float16 else x / self._divisor for x in totals]
+        grads = self._reducer(means, variables, self._check)
         return _ops(self._inner.apply_gradients(zip(grads, variables, strict=True)))
 
 
@@ -176,9 +193,11 @@ class _CombinesSteps(_Periodic):
             return [total.assign_add(now.read_value() - start) for total, now, start in triples]
 
     def _settle(self, totals: Any, variables: Any) -> list[Any]:
-        steps = self._reducer([total.read_value() for total in totals], variables)
-        triples = zip(variables, totals, steps, strict=True)
-        return [variable.assign(variable - own + step) for variable, own, step in triples]
+        own = [total.read_value() for total in totals]
+        starts = [variable - step for variable, step in zip(variables, own, strict=True)]
+        steps = self._reducer(own, variables, self._check, starts)
+        triples = zip(variables, starts, steps, strict=True)
+        return [variable.assign(start + step) for variable, start, step in triples]
 
 
 def _ops(op: Any) -> list[Any]:

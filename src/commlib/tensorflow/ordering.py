@@ -1,47 +1,35 @@
-"""Makes a graph run its collectives one at a time, in the order in which they were traced.
+"""Makes a `tf.function` run its collectives one at a time, in the order in which they were traced.
 
 A collective blocks the thread that runs it. Left to the executor, two ranks could each fill their
 thread pool with a different one, and wait for ever.
 """
 
 import functools
-from collections import Counter
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import gradients_util
 
 _LAST = "_commlib_last_collective"
-_COUNTS = "_commlib_names"
-
-
-def traced_name(name: str | None) -> str | None:
-    """Number a collective of a session's graph now, since they run in no order."""
-    if tf.compat.v1.executing_eagerly_outside_functions():
-        return name
-    graph = tf.compat.v1.get_default_graph()
-    while graph.building_function:
-        graph = graph.outer_graph
-    if not hasattr(graph, _COUNTS):
-        setattr(graph, _COUNTS, Counter())
-    counts = getattr(graph, _COUNTS)
-    counts[name] += 1
-    return name if name and counts[name] == 1 else f"{name or 'in the graph'} {counts[name]}"
 
 
 def in_turn(make_op: Callable[[], list[Any]]) -> list[Any]:
     """Add a collective to the current graph, and return its outputs."""
     graph = tf.compat.v1.get_default_graph()
-    if not (graph.building_function and tf.compat.v1.executing_eagerly_outside_functions()):
-        return make_op()  # a session runs only what it is asked for, and a chain would add to that
+    baton = _baton().handle
+    if graph.is_control_flow_graph:
+        # The gradient of a branch cannot capture an eager tensor itself.
+        baton = outside_control_flow().capture(baton)
     # tf.function orders the users of a variable, even across nested functions, branches and loops.
     # It does not do so in the gradient of a function, so each graph also has a chain of its own.
     with tf.control_dependencies(getattr(graph, _LAST, [])):
-        turn = _baton().read_value()
+        turn = tf.raw_ops.ReadVariableOp(resource=baton, dtype=tf.bool)
     with tf.control_dependencies([turn]):
         outputs = make_op()
     with tf.control_dependencies(outputs):
-        done = [_baton().assign(False, read_value=False)]
+        done = [tf.raw_ops.AssignVariableOp(resource=baton, value=False)]
     setattr(graph, _LAST, done)
     # Such a gradient would also lose a collective on the ranks that do not need its result.
     with tf.control_dependencies(done):
@@ -49,7 +37,38 @@ def in_turn(make_op: Callable[[], list[Any]]) -> list[Any]:
     return outputs
 
 
+def outside_control_flow() -> Any:
+    """Return the graph of the function or session that holds the current branch or loop."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function and graph.is_control_flow_graph:
+        graph = graph.outer_graph
+    return graph
+
+
 @functools.cache
 def _baton() -> Any:
+    _order_gradients()
     with tf.init_scope(), tf.device("CPU"):
         return tf.Variable(False, trainable=False, name="commlib_order")
+
+
+def _order_gradients() -> None:
+    """Add the functions, branches and loops that hold collectives to a gradient's chain.
+
+    TensorFlow has no public hook for that: it calls their cached gradients without asking us.
+    """
+    differentiate = gradients_util._GradientsHelper
+
+    @functools.wraps(differentiate)
+    def in_order(*args: Any, **kwargs: Any) -> Any:
+        gradients = differentiate(*args, **kwargs)
+        graph = tf.compat.v1.get_default_graph()
+        if graph.building_function and not graph._add_control_dependencies:
+            handles = [inner for outer, inner in graph.captures if outer is _baton().handle]
+            users = sorted({op for x in handles for op in x.consumers()}, key=lambda op: op._id)
+            for earlier, later in itertools.pairwise(users):
+                later._add_control_input(earlier)
+            graph.control_outputs.extend(users[-1:])
+        return gradients
+
+    gradients_util._GradientsHelper = in_order

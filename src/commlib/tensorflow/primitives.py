@@ -5,15 +5,16 @@ The gradients are scaled as Horovod's are, so that a script trains the same mode
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
 from commlib.tensorflow import bridge
-from commlib.tensorflow.ordering import traced_name
 from commlib.tensorflow.queries import rank_in, rank_op, size_in
+from commlib.tensorflow.replicas import Step
+from commlib.tensorflow.sessions import traced_name
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import labelled
@@ -23,11 +24,20 @@ from commlib.training.spaces import Space, Tensor
 
 Tensors = list[Tensor]
 
+_NUMBER, _FLAG = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.bool)
 _FOLDS = {
     ReduceOp.Min: tf.reduce_min,
     ReduceOp.Max: tf.reduce_max,
     ReduceOp.Product: tf.reduce_prod,
 }
+
+
+@dataclass
+class _Forward:
+    """How the ranks knew a call that has run: by its name, or else by its number."""
+
+    name: str | None = None
+    number: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -41,12 +51,18 @@ class Call:
     prescale: float = 1.0
     postscale: float = 1.0
     labels: Sequence[str] = ()  # of the tensors, for a mismatch
-    names: Sequence[str] = ()  # of the tensors in an allreduce, on which the ranks must agree
+    names: Sequence[str] = ()  # of the tensors, on which the ranks must agree
     keys: Sequence[str] = ()  # under which a lossy compressor keeps their residuals
     priority: int = 0
+    step: Step | None = None  # of training, which a graph's first op of this call counts
+    number: Tensor | None = None  # that is added to the name when the call runs
+    _forward: _Forward = field(default_factory=_Forward, init=False)
 
     def backward(self, **changes: Any) -> Self:
-        return replace(self, name=self.name and f"gradient of {self.name}", names=(), **changes)
+        """Name it after this call, since the order of a backward pass may differ by rank."""
+        name = f"gradient of {self._forward.name or 'unnamed operation'}"
+        number = self._forward.number if self.number is None else self.number
+        return replace(self, name=name, number=number, names=(), step=None, **changes)
 
     def run(
         self,
@@ -55,15 +71,39 @@ class Call:
         results: Sequence[tf.TensorSpec],
         **arguments: Any,
     ) -> Tensors:
-        name = traced_name(self.name)
+        name = self._forward.name = traced_name(self.name, self.process_set)
+        step = self.step if self.step and self.step.needs_counting() else None
+        is_eager = tf.executing_eagerly()
+        returns_number = not (name or is_eager)
 
-        def body(values: Tensors, space: Space) -> Tensors:
+        def body(values: Tensors, space: Space, name: str | None) -> Tensors:
             common = {"name": name, "process_set": self.process_set, "space": space}
             with labelled(self.labels):
-                done: Tensors = submit(values, **common, **arguments).wait()
-            return done
+                operation = submit(values, **common, **arguments)
+                done = list(operation.wait())
+            if not name:
+                number = np.int64(operation.signature.key.rpartition("#")[2])
+                if is_eager:
+                    self._forward.number = number
+                else:
+                    done.append(number)
+            return [*done, np.bool_(step.check.count_step())] if step else done
 
-        return bridge.call(body, tensors, results, device=self.device)
+        extras = [_NUMBER] * returns_number + [_FLAG] * bool(step)
+        outputs = bridge.call(
+            body,
+            tensors,
+            [*results, *extras],
+            name=name,
+            number=self.number,
+            device=self.device,
+            may_block=bool(step),
+        )
+        if step:
+            step.is_due = outputs.pop()
+        if returns_number:
+            self._forward.number = outputs.pop()
+        return outputs
 
     @property
     def reduction(self) -> dict[str, Any]:
@@ -106,7 +146,7 @@ def reducescatter(tensors: Tensors, call: Call) -> Tensors:
 
 def allgather(tensors: Tensors, call: Call) -> Tensors:
     def forward(xs: Tensors) -> Tensors:
-        return call.run(collectives.allgather, xs, _with_any_rows(xs))
+        return call.run(collectives.allgather, xs, _with_any_rows(xs), names=call.names)
 
     def backward(xs: Tensors, grads: Tensors) -> Tensors:
         plain = call.backward(op=ReduceOp.Average, prescale=1.0, postscale=1.0)
@@ -138,25 +178,21 @@ def broadcast(tensors: Tensors, root: int, call: Call) -> Tensors:
 
 def alltoall(tensor: Tensor, splits: Tensor | None, call: Call) -> Tensors:
     """Return the rows that arrived, and how many came from each rank."""
-    name = traced_name(call.name)
 
-    def body(values: Tensors, space: Space) -> Tensors:
+    def submit(values: Tensors, **common: Any) -> Any:
         counts = None if splits is None else np.asarray(values[1]).tolist()
-        arrived, rows = collectives.alltoall(
-            values[0], counts, name=name, process_set=call.process_set, space=space
-        ).wait()
-        return [arrived, rows.astype(np.int32)]
+        return collectives.alltoall(values[0], counts, **common)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def exchange(x: Tensor, *counts: Tensor) -> tuple[Tensors, Any]:
-        results = [*_with_any_rows([x]), tf.TensorSpec([None], tf.int32)]
-        arrived, rows = bridge.call(body, [x, *counts], results, device=call.device)
+        results = [*_with_any_rows([x]), tf.TensorSpec([None], tf.int64)]
+        arrived, rows = call.run(submit, [x, *counts], results)
 
         def backward(grad: Tensor, _: Tensor) -> Tensors:
             returned, _ = alltoall(tf.convert_to_tensor(grad), rows, call.backward())
             return [returned, *[None] * len(counts)]
 
-        return [arrived, rows], backward
+        return [arrived, tf.cast(rows, tf.int32)], backward
 
     return list(exchange(tensor) if splits is None else exchange(tensor, splits))
 

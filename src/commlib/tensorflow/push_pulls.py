@@ -11,14 +11,14 @@ from commlib.tensorflow import bridge
 from commlib.tensorflow.collectives import reduce_group
 from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
+from commlib.tensorflow.turns import takes_turn
 from commlib.training import byteps, lossy
 from commlib.training.channel import Channel
 from commlib.training.collectives import choose_op
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.servers import weights
 from commlib.training.servers.weights import SharedWeights
-from commlib.training.spaces import Space, Tensor
-from commlib.training.turns import takes_turn
+from commlib.training.spaces import Tensor
 
 _totals: weakref.WeakKeyDictionary[Channel, dict[str, SharedWeights]] = weakref.WeakKeyDictionary()
 
@@ -57,7 +57,7 @@ def push_pull(
 def add_step(shared: SharedWeights, before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensors:
     """`shared.step` for tensors, in eager mode and in graphs."""
 
-    def body(values: Tensors, _: Space) -> Tensors:
+    def body(values: Tensors, *_: object) -> Tensors:
         return shared.step(values[: len(before)], values[len(before) :])
 
     results = [tf.TensorSpec(x.shape, x.dtype) for x in before]
@@ -68,7 +68,7 @@ def _add_to_total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
     if not name or process_set is not global_process_set:
         raise ValueError("enable_async needs a name or a scope, and the global process set")
 
-    def body(values: Tensors, _: Space) -> Tensors:
+    def body(values: Tensors, *_: object) -> Tensors:
         totals = _totals.setdefault(process_set.channel(), {})
         shared = totals.setdefault(name, SharedWeights(f"the total of {name!r}"))
         return shared.step([np.zeros_like(values[0])], values)

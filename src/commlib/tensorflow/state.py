@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from commlib.tensorflow import primitives
-from commlib.training import basics
+from commlib.tensorflow import primitives, sessions
+from commlib.tensorflow.errors import translating
+from commlib.tensorflow.turns import takes_turn
+from commlib.training import basics, own_state
 from commlib.training.mismatch import label_of
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.turns import takes_turn
+from commlib.training.spaces import Tensor
 
 
 @takes_turn("broadcast")
@@ -20,13 +22,19 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Overwrite TensorFlow's or Keras's variables with those of `root_rank`, and return them."""
+    """Overwrite TensorFlow's or Keras's variables with those of `root_rank`, and return them.
+
+    For a session, return their new values: running any of those overwrites all the variables.
+    """
     variables = list(variables)
-    _assign(variables, root_rank, name, process_set)
-    return variables
+    assigned = _assign(variables, root_rank, name, process_set)
+    if not sessions.is_building():
+        return variables
+    with tf.control_dependencies(assigned):
+        return [tf.identity(value) for value in assigned]
 
 
-@takes_turn("broadcast", lambda _: "variables")
+@takes_turn("broadcast", "variables")
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -35,12 +43,12 @@ def broadcast_variables(
 ) -> Any:
     """Overwrite variables with those of `root_rank`. For a session, return the op that does."""
     assigned = _assign(list(variables), root_rank, "variables", process_set)
-    return None if tf.compat.v1.executing_eagerly_outside_functions() else tf.group(assigned)
+    return tf.group(assigned) if sessions.is_building() else None
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
     """Return the op that broadcasts the global variables of a session's graph."""
-    if tf.compat.v1.executing_eagerly_outside_functions():
+    if not sessions.is_building():
         raise RuntimeError(
             "only the graph of a tf.compat.v1.Session has global variables: "
             "call broadcast_variables(model.variables, root_rank)"
@@ -64,6 +72,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: 
         session.run(self.bcast_op)
 
 
+@translating
 def broadcast_object(
     obj: Any,
     root_rank: int = 0,
@@ -82,10 +91,11 @@ def broadcast_object_fn(
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
     return functools.partial(
-        basics.broadcast_object, root_rank=root_rank, name=name, process_set=process_set
+        broadcast_object, root_rank=root_rank, name=name, process_set=process_set
     )
 
 
+@translating
 def allgather_object(
     obj: Any,
     session: object = None,
@@ -97,7 +107,8 @@ def allgather_object(
 
 def _assign(
     variables: list[Any], root: int, name: str | None, process_set: ProcessSet
-) -> list[Any]:
+) -> list[Tensor]:
+    """Return the variables' new values, which a session has only once it has assigned them."""
     for variable in variables:
         if not hasattr(variable, "assign"):
             raise TypeError(
@@ -108,5 +119,18 @@ def _assign(
     # Through the host, since this is rare and a GPU may have no room for a second model.
     call = primitives.Call(name, process_set, "CPU", labels=labels)
     values = [tf.stop_gradient(tf.convert_to_tensor(variable)) for variable in variables]
-    pairs = zip(variables, primitives.broadcast(values, root, call), strict=True)
-    return [variable.assign(value) for variable, value in pairs]
+    news = primitives.broadcast(values, root, call)
+    for own, counter in own_state.counters_of(variables).items():
+        news[own] = tf.where(tf.equal(values[counter], news[counter]), values[own], news[own])
+    return [_assigned(variable, new) for variable, new in zip(variables, news, strict=True)]
+
+
+def _assigned(variable: Any, value: Tensor) -> Tensor:
+    # The result of a Keras variable's own `assign` does not depend on the assignment.
+    if isinstance(getattr(variable, "value", None), tf.Variable):
+        variable = variable.value
+    assignment = variable.assign(value)
+    if not sessions.is_building():
+        return value
+    with tf.control_dependencies([assignment]):
+        return tf.identity(value)

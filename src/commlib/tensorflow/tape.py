@@ -73,7 +73,8 @@ class DistributedGradientTape:
     ) -> Any:
         """Return the reduced gradients, in the structure of `sources`."""
         grads = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
-        reduced = self._reducer(tf.nest.flatten(grads), tf.nest.flatten(sources))
+        flat = tf.nest.flatten(sources)
+        reduced = self._reducer(tf.nest.flatten(grads), flat, self._reducer.check_of(flat))
         return tf.nest.pack_sequence_as(grads, reduced)
 
     def get_local_and_global_gradients(

@@ -1,8 +1,9 @@
 import functools
+import pickle
 
 import numpy as np
 import pytest
-from harness import DTYPES, assert_same, reduced, samples
+from harness import DTYPES, INTEGERS, assert_same, reduced, samples
 
 import commlib
 
@@ -102,6 +103,30 @@ def test_indexed_slices_stay_sparse(on_tf, mode):
         assert dense == 1
 
 
+def test_an_average_of_indexed_slices_is_that_of_the_dense_tensors(on_tf, mode):
+    @on_tf
+    def _(tf, hvd, rank):
+        indices = [[0, 1, 1], [1, 0, 2], [0, 3, 1]]
+        cases = [samples(SIZE, (3, 8), dtype) for dtype in INTEGERS]
+        for case in cases:
+            case[2][2] = 0  # or the mean of row 1, which comes four times, might not fit
+        cases.append([np.float16(65504) * np.equal(each, 0)[:, None] for each in indices])
+
+        def average():
+            group = [
+                tf.IndexedSlices(tf.constant(c[rank]), tf.constant(indices[rank])) for c in cases
+            ]
+            return hvd.grouped_allreduce(group)
+
+        for result, case in zip(mode(tf, average)(), cases, strict=True):
+            total = np.zeros((4, case[0].shape[1]), object)
+            np.add.at(total, np.concatenate(indices), np.concatenate(case).astype(object))
+            expected = np.sign(total) * (abs(total) // SIZE)
+            dense = np.zeros(total.shape, result.dtype.as_numpy_dtype)
+            np.add.at(dense, result.indices.numpy(), result.values.numpy())
+            assert_same(dense, expected.astype(case[0].dtype))
+
+
 def test_variables_and_objects(on_tf, mode):
     @on_tf
     def _(tf, hvd, rank):
@@ -113,6 +138,19 @@ def test_variables_and_objects(on_tf, mode):
         assert hvd.broadcast_object({"from": rank}, 1, None, "named") == {"from": 1}
         assert hvd.broadcast_object_fn(root_rank=2)(rank) == 2
         assert hvd.allgather_object(str(rank)) == ["0", "1", "2"]
+
+
+def test_a_broadcast_gives_variables_of_every_dtype_the_roots_bits(on_tf, mode):
+    @on_tf
+    def _(tf, hvd, rank):
+        def bits(rank, dtype):
+            rng = np.random.default_rng(rank)
+            return rng.integers(0, 2 if dtype.kind == "b" else 256, 256, np.uint8).view(dtype)
+
+        variables = [tf.Variable(bits(rank, dtype)) for dtype in DTYPES]
+        mode(tf, lambda: hvd.broadcast_variables(variables, 1))()
+        for variable, dtype in zip(variables, DTYPES, strict=True):
+            assert variable.numpy().tobytes() == bits(1, dtype).tobytes(), dtype
 
 
 def test_process_sets_and_the_numbers_in_a_graph(on_tf, mode):
@@ -152,9 +190,15 @@ def test_a_rank_that_has_joined_adds_zeros(on_tf, mode):
 def test_a_mismatch_names_the_tensor_on_every_rank(on_tf, mode):
     @on_tf
     def _(tf, hvd, rank):
-        kind = commlib.MismatchError if mode(tf, len) is len else tf.errors.UnknownError
-        with pytest.raises(kind, match=r"(?s)disagree on allreduce 'loss'.*rank 2 .*float32\[2\]"):
+        kind = tf.errors.FailedPreconditionError
+        message = r"(?s)disagree on allreduce 'loss'.*rank 2 .*float32\[2\]"
+        with pytest.raises(kind, match=message) as caught:
             mode(tf, lambda: hvd.allreduce(tf.ones(1 + rank // 2), name="loss"))()
+        assert isinstance(caught.value, commlib.MismatchError)
+        assert isinstance(caught.value, tf.errors.UnknownError) == (mode(tf, len) is not len)
+        copy = pickle.loads(pickle.dumps(caught.value))
+        assert isinstance(copy, commlib.MismatchError)
+        assert "disagree on allreduce 'loss'" in str(copy)
 
         variables = [tf.Variable(1.0), tf.Variable(tf.ones(1 + rank // 2), name=f"odd_{rank}")]
 
@@ -199,19 +243,49 @@ def test_bad_arguments(on_tf):
         assert hvd.grouped_allreduce([]) == []
 
 
+def test_a_bad_argument_is_also_tensorflows_invalid_argument(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        x = tf.ones(3)
+        for call in [
+            lambda: hvd.broadcast(x, 3),
+            lambda: hvd.alltoall(x, [-1, 2, 2]),
+            lambda: hvd.alltoall(x, [1, 1]),
+            lambda: hvd.reducescatter(x[0]),
+            lambda: hvd.allgather(["text"]),
+            lambda: hvd.allreduce(x, op=99),
+            lambda: hvd.broadcast_object(0, 3),
+        ]:
+            with pytest.raises(tf.errors.InvalidArgumentError) as caught:
+                call()
+            assert isinstance(caught.value, TypeError | ValueError)
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                tf.function(call, autograph=False)()
+        # AutoGraph makes a new error of the type that it has caught.
+        with pytest.raises(ValueError, match="not 99") as caught:
+            tf.function(hvd.allreduce)(x, op=99)
+        assert isinstance(caught.value, tf.errors.InvalidArgumentError)
+
+        def fail():
+            raise RuntimeError("of the program's own")
+
+        with pytest.raises(tf.errors.UnknownError) as caught:
+            tf.function(lambda: tf.numpy_function(fail, [], tf.bool), autograph=False)()
+        assert type(caught.value) is tf.errors.UnknownError
+
+
 @pytest.mark.parametrize("name", [None, "x"])
 def test_an_argument_that_one_rank_rejects_takes_its_turn(on_tf, mode, name):
     @on_tf
     def _(tf, hvd, rank):
         x = tf.ones(3)
-        theirs = commlib.MismatchError if mode(tf, len) is len else tf.errors.UnknownError
         for call, good, bad in [
             (lambda op: hvd.allreduce(x, op=op, name=name), hvd.Sum, 99),
             (lambda y: hvd.allgather(y, name), x, object()),
             (lambda splits: hvd.alltoall(x, splits, name), [1, 1, 1], [1, [1]]),
             (lambda y: hvd.broadcast_variables([y], 0), tf.Variable(x), x),
         ]:
-            with pytest.raises((TypeError, ValueError) if rank == 1 else theirs):
+            with pytest.raises((TypeError, ValueError) if rank == 1 else commlib.MismatchError):
                 mode(tf, functools.partial(call, bad if rank == 1 else good))()
             call(good)
         # AutoGraph rewrites the functions that it meets.

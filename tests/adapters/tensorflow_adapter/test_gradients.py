@@ -1,7 +1,11 @@
 """The gradients of collectives. Rank r weighs its result by r + 1, which is 2 on average."""
 
+import dataclasses
+
 import numpy as np
 import pytest
+
+import commlib
 
 
 @pytest.fixture(params=["eager", "tape in a graph", "graph on a tape"])
@@ -60,3 +64,21 @@ def test_a_group_with_integers_and_results_that_some_ranks_leave_unused(on_tf, g
             return first if rank else second
 
         assert gradient(tf, rank, group, [1, 1]) == [5, 1]
+
+
+@pytest.mark.thorough
+def test_backward_passes_in_different_orders_never_add_different_gradients(on_tf, mode):
+    @on_tf
+    def _(tf, hvd, rank):
+        def differentiate(xs):
+            with tf.GradientTape(persistent=True) as tape:
+                tape.watch(xs)
+                ys = [hvd.allreduce(x) for x in xs]
+            return [tape.gradient(ys[n], xs[n]) for n in ([1, 0] if rank else [0, 1])]
+
+        channel = hvd.global_process_set.channel()
+        channel.options = dataclasses.replace(channel.options, timeout=1.0)
+        with pytest.raises(commlib.CommTimeoutError, match="gradient of unnamed operation"):
+            mode(tf, differentiate)([tf.ones(1), tf.ones(1)])
+        hvd.shutdown()
+        hvd.init()

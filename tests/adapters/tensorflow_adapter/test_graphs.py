@@ -2,6 +2,8 @@ import time
 
 import pytest
 
+import commlib
+
 
 def test_ranks_whose_inputs_are_ready_in_different_orders_do_not_deadlock(on_tf):
     @on_tf
@@ -103,42 +105,68 @@ def test_xla_is_refused_with_advice_but_may_compile_the_rest(on_tf):
         assert step(tf.constant(float(rank))) == 2
 
 
-def test_a_session_runs_only_what_it_is_asked_for(on_tf):
+def test_the_gradient_of_nested_functions_keeps_its_collectives_in_order(on_tf):
     @on_tf
     def _(tf, hvd, rank):
-        v1 = tf.compat.v1
-        with tf.Graph().as_default(), v1.Session() as session:
-            weight = tf.Variable(float(rank))
-            start = hvd.broadcast_global_variables(1)
-            optimizer = hvd.DistributedOptimizer(
-                v1.train.GradientDescentOptimizer(1.0), backward_passes_per_step=2
-            )
-            step = optimizer.minimize(weight * rank)
-            session.run(v1.global_variables_initializer())
-            session.run(start)
-            seen = []
-            for _ in range(4):
-                session.run(step)
-                seen.append(session.run(weight))
-        assert seen == [1, -1, -1, -3]
+        @tf.function(autograph=False)
+        def total(x):
+            return hvd.allreduce(x, op=hvd.Sum)
 
+        def in_a_branch(x):
+            return tf.cond(x > 0, lambda: hvd.allreduce(x, op=hvd.Sum), lambda: x)
 
-def test_a_sessions_collectives_are_named_when_they_are_traced(on_tf):
-    @on_tf
-    def _(tf, hvd, rank):
-        from commlib.tensorflow.ordering import traced_name
+        def late(y):
+            for _ in range(10):
+                y = tf.math.maximum(y, tf.sin(y) - 99)
+            return y
 
-        with tf.Graph().as_default():
-            names = [traced_name(name) for name in (None, "a", None, "a")]
-        assert names == ["in the graph 1", "a", "in the graph 2", "a 2"]
-        assert traced_name(None) is None
+        @tf.function(autograph=False)
+        def forward(xs):
+            # They have one shape and no name, so any two could be added by mistake.
+            ys = [way(x) for way, x in zip([total, total, in_a_branch], xs, strict=True)]
+            # One graph for all ranks, in which each takes longer over a different gradient.
+            return [
+                tf.cond(hvd.rank_op() == n, lambda y=y: late(y), lambda y=y: y) * 10.0**n
+                for n, y in enumerate(ys)
+            ]
 
-
-def test_gradients_of_different_variables_are_never_added(on_tf):
-    @on_tf
-    def _(tf, hvd, rank):
-        weights = [tf.Variable(1.0), tf.Variable(1.0)]
+        xs = [tf.constant(1.0) for _ in range(3)]
         with tf.GradientTape() as tape:
-            loss = 3 * weights[rank % 2]
-        with pytest.raises(RuntimeError, match=r"rank 1 .*'gradient 1'"):
-            hvd.DistributedGradientTape(tape).gradient(loss, weights)
+            tape.watch(xs)
+            ys = forward(xs)
+        assert [float(g) for g in tape.gradient(ys, xs)] == [3, 30, 300]
+
+
+def test_a_function_is_traced_again_if_the_ranks_that_it_read_have_changed(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        inner = tf.function(lambda: hvd.size(), autograph=False)
+        assert inner() == 3
+        outer = tf.function(lambda: (inner(), hvd.global_process_set.rank()), autograph=False)
+        assert [int(n) for n in outer()] == [3, rank]
+        hvd.shutdown()
+        hvd.init([1, 2] if rank else [0])
+        assert [int(n) for n in outer()] == [[1, 0], [2, 0], [2, 1]][rank]
+        hvd.shutdown()
+        hvd.init()
+        assert [int(n) for n in outer()] == [3, rank]
+
+
+def test_gradients_of_different_variables_are_never_added(on_tf, mode):
+    @on_tf
+    def _(tf, hvd, rank):
+        weights = [tf.Variable([1.0]), tf.Variable([1.0])]
+
+        def step(loss):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                value = loss()
+            return tape.gradient(value, weights)
+
+        for message, loss in [
+            ("'gradient 1'", lambda: 3 * weights[rank % 2]),
+            ("'gradient 1'", lambda: tf.gather(weights[rank % 2], [0])),
+            ("missing", lambda: tf.ones(1) if rank == 1 else weights[0] * weights[1]),
+        ]:
+            with pytest.raises(commlib.MismatchError, match=f"rank 1 .*{message}"):
+                mode(tf, step)(loss)
+        assert mode(tf, step)(lambda: tf.ones(1)) == [None, None]

@@ -88,6 +88,51 @@ def test_an_optimizer_does_too(on_tf, mode, kind, passes, is_averaged):
         assert_close(descend(tf, hvd, mode, step), expected)
 
 
+@pytest.mark.parametrize("kind", ["keras", "v1"])
+def test_a_broadcast_after_the_first_pass_leaves_the_accumulated_gradients(on_tf, mode, kind):
+    @on_tf
+    def _(tf, hvd, rank):
+        weight = tf.Variable(tf.zeros(3))
+        v1 = tf.compat.v1.train
+        inner = tf.keras.optimizers.SGD(1.0) if kind == "keras" else v1.GradientDescentOptimizer(1)
+        optimizer = hvd.DistributedOptimizer(inner, backward_passes_per_step=2)
+        made = []
+        with tf.variable_creator_scope(lambda make, **how: made.append(make(**how)) or made[-1]):
+            optimizer.apply_gradients([(-3 * tf.one_hot(rank, 3), weight)])
+        state = optimizer.variables if kind == "keras" else made
+        assert len(state) >= 2
+        mode(tf, lambda: hvd.broadcast_variables([weight, *state], 0))()
+        optimizer.apply_gradients([(-3 * tf.one_hot(rank, 3), weight)])
+        assert weight.numpy().tolist() == [2, 2, 2]
+
+
+def test_a_float16_mean_of_passes_does_not_overflow(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        weight = tf.Variable(0, dtype=tf.float16)
+        optimizer = hvd.DistributedOptimizer(
+            tf.compat.v1.train.GradientDescentOptimizer(1.0),
+            backward_passes_per_step=2,
+            average_aggregated_gradients=True,
+        )
+        for _ in range(2):
+            optimizer.apply_gradients([(tf.constant(40000, tf.float16), weight)])
+        assert weight.numpy() == -40000
+
+
+def test_a_local_gradient_keeps_its_dtype(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        counts = tf.Variable([0, 0])
+        inner = tf.compat.v1.train.GradientDescentOptimizer(1)
+        rows = tf.IndexedSlices(tf.constant([-4, -4]), tf.constant([1, 1]), tf.constant([2]))
+        inner.compute_gradients = lambda: [(rows, counts)]
+        optimizer = hvd.DistributedOptimizer(inner)
+        optimizer.register_local_var(counts)
+        ((grad, _),) = optimizer.compute_gradients()
+        assert (grad.dtype, tf.convert_to_tensor(grad).numpy().tolist()) == (tf.int32, [0, -2])
+
+
 def test_adasum_combines_the_steps_of_a_v1_optimizer(on_tf, mode):
     @on_tf
     def _(tf, hvd, rank):

@@ -1,0 +1,35 @@
+"""Tracing `tf.function`s again when the ranks have changed, if a trace has read their numbers."""
+
+import gc
+
+import tensorflow as tf
+
+from commlib.training import process_sets
+
+_has_trace_read = False
+
+
+def drop_traces() -> None:
+    """Drop those of all functions, since one's graph may hold another's. They are not listed."""
+    for each in gc.get_objects():
+        # Not isinstance, which would wake lazy modules and proxies.
+        if tf.types.experimental.PolymorphicFunction in type(each).__mro__:
+            cache = vars(each).get("_function_cache")
+            if cache is not None:
+                cache.clear()
+
+
+def _note_query() -> None:
+    global _has_trace_read
+    _has_trace_read = _has_trace_read or tf.inside_function()
+
+
+def _note_change() -> None:
+    global _has_trace_read
+    if _has_trace_read:
+        _has_trace_read = tf.inside_function()  # whose trace is not in a cache yet
+        drop_traces()
+
+
+process_sets.on_query.append(_note_query)
+process_sets.on_change.append(_note_change)
