@@ -1,6 +1,6 @@
-"""Two decisions that `Model.compile` takes without asking the optimizer.
+"""What a model does without asking the optimizer.
 
-Keras has no public way to reach either, so two of its methods are wrapped.
+Keras has no public way to reach it, so some of its methods are wrapped.
 """
 
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from commlib.keras import replicas
 from commlib.keras.step import distributed_apply
 
 
@@ -16,6 +17,22 @@ def install() -> None:
     _agree_on_overflow()
     if keras.backend.backend() == "tensorflow":
         _turn_off_automatic_xla()
+    elif keras.backend.backend() == "jax":
+        for name in ("fit", "train_on_batch"):
+            _raise_divergence_from(name)
+
+
+def drop_compiled_steps() -> None:
+    """A step that was compiled before its optimizer was distributed would not communicate."""
+    backend = keras.backend.backend()
+    if backend == "tensorflow":
+        from commlib.tensorflow.retracing import drop_traces
+
+        drop_traces()
+    elif backend == "jax":
+        import jax
+
+        jax.clear_caches()
 
 
 def _agree_on_overflow() -> None:
@@ -44,3 +61,22 @@ def _turn_off_automatic_xla() -> None:
         return bool(resolve(model))
 
     keras.Model._resolve_auto_jit_compile = resolve_auto_jit_compile
+
+
+def _raise_divergence_from(name: str) -> None:
+    """An error in a compiled step reaches the caller as JAX's own, which only quotes it."""
+    from commlib.jax.primitive import finish_queued
+
+    train = getattr(keras.Model, name)
+
+    @functools.wraps(train)
+    def train_or_raise(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return train(*args, **kwargs)
+        except Exception as error:
+            if (divergence := replicas.quoted_in(error)) is None:
+                raise
+            finish_queued()
+            raise divergence from None
+
+    setattr(keras.Model, name, train_or_raise)

@@ -6,8 +6,10 @@ from typing import Any
 
 import keras
 
+from commlib.keras import saved_arguments
 from commlib.keras.compression import Compression
 from commlib.keras.optimizer import DistributedOptimizer
+from commlib.keras.step import innermost
 
 
 def load_model(
@@ -30,5 +32,6 @@ def load_model(
             if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
                 synchronize(layer)
     if getattr(model, "optimizer", None) is not None:
-        DistributedOptimizer(model.optimizer, compression=compression)
+        op = saved_arguments.read(innermost(model.optimizer)).op
+        DistributedOptimizer(model.optimizer, compression=compression, op=op)
     return model

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from commlib.keras import hooks
+from commlib.keras import hooks, saved_arguments
 from commlib.keras.compression import Compression
 from commlib.keras.reducers import Options
 from commlib.keras.step import DistributedApply, innermost
@@ -49,10 +49,15 @@ def DistributedOptimizer(
         scale_local_gradients, device_dense, device_sparse, sparse_as_dense,
     )  # fmt: skip
     inner = innermost(optimizer)
-    sums_passes = backward_passes_per_step != 1 and not average_aggregated_gradients
-    apply = DistributedApply(inner, options, sums_passes)
+    # Without a number of passes, an optimizer that has one goes on as it did.
+    has_passes = backward_passes_per_step != 1 or saved_arguments.read(inner).sums_passes
+    sums_passes = has_passes and not average_aggregated_gradients
     _accumulate(inner, backward_passes_per_step)
+    apply = DistributedApply(inner, options, sums_passes)
+    saved_arguments.write(inner, options.op, sums_passes)
     hooks.install()
+    if inner.built:
+        hooks.drop_compiled_steps()
     inner.apply = apply
     optimizer.register_local_var = apply.reducer.keep_local
     return optimizer

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 
 from commlib.keras.compression import Compression
+from commlib.keras.turns import takes_turn
 from commlib.keras.values import as_array
 from commlib.training import byteps, collectives, lossy
 from commlib.training.servers.weights import SharedWeights
 from commlib.training.spaces import Tensor
-from commlib.training.turns import takes_turn
 
 
 @takes_turn("allreduce")

@@ -1,18 +1,24 @@
 """Reducing a step's gradients through the adapter of Keras's back end, and importing no other."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import keras
 
 from commlib.keras.compression import Compression
+from commlib.keras.values import as_array
 from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
+from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
+
+_Reduce = Callable[[], list[Tensor]]
+_Named = Iterable[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,14 @@ class Reducer(Protocol):
 
     def is_local(self, source: Any) -> bool: ...
 
-    def __call__(self, grads: Sequence[Tensor | None], sources: Sequence[Any]) -> list[Tensor]: ...
+    def __call__(
+        self,
+        grads: Sequence[Tensor | None],
+        sources: Sequence[Any],
+        check: ReplicaCheck | None = None,
+        weights: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """`check` compares the ranks' trained sources, or the `weights` that stand for them."""
 
 
 def make_reducer(options: Options) -> Reducer:
@@ -64,12 +77,23 @@ class _DenseReducer:
     def is_local(self, source: Any) -> bool:
         return id(source) in self._local
 
-    def __call__(self, grads: Sequence[Tensor | None], sources: Sequence[Any]) -> list[Tensor]:
+    def __call__(
+        self,
+        grads: Sequence[Tensor | None],
+        sources: Sequence[Any],
+        check: ReplicaCheck | None = None,
+        weights: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
         process_set = self._options.process_set
         if process_set.included() is False:
             return list(grads)
         shared = [i for i, source in enumerate(sources) if id(source) not in self._local]
-        reduced = self._reduce([grads[i] for i in shared], [sources[i] for i in shared])
+        reduce = functools.partial(
+            self._reduce, [grads[i] for i in shared], [sources[i] for i in shared]
+        )
+        trained = (i for i in shared if sources[i].trainable)
+        named = ((label_of(sources[i]), (weights or sources)[i]) for i in trained)
+        reduced = self._checked(reduce, check, named) if check else reduce()
         by_index = dict(zip(shared, reduced, strict=True))
         divisor = process_set.channel().size if self._options.scale_local else 1
         return [
@@ -95,6 +119,10 @@ class _DenseReducer:
         )
         return list(map(options.compression.decompress, results, contexts))
 
+    def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
+        """Call `reduce`, count the step, and compare the weights if that is due."""
+        raise NotImplementedError
+
     def _allreduce(self, tensors: list[Tensor], variables: list[Any], **arguments: Any) -> Any:
         raise NotImplementedError
 
@@ -110,6 +138,13 @@ class _JaxReducer(_DenseReducer):
         from commlib.jax import allreduce
 
         self._tree_allreduce = allreduce
+
+    def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
+        from commlib.jax.replicas import count_step
+
+        reduced, compare = count_step(check, reduce)
+        compare((name, keras.ops.convert_to_tensor(weight)) for name, weight in weights)
+        return reduced
 
     def _allreduce(self, tensors: list[Tensor], variables: list[Any], **arguments: Any) -> Any:
         keys = list(enumerate(map(_common_path, variables)))
@@ -137,6 +172,11 @@ def _common_path(variable: Any) -> str:
     return re.sub(r"_\d+/", "/", "/".join(getattr(variable, "path", "").split("/")[-2:]))
 
 
+def _count_step(check: ReplicaCheck, weights: _Named) -> None:
+    if check.count_step():
+        check.compare(weights, as_array)
+
+
 class _TorchReducer(_DenseReducer):
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -147,6 +187,12 @@ class _TorchReducer(_DenseReducer):
 
         self._grouped_allreduce = torch.compiler.disable(grouped_allreduce)
         self._compressed_allreduce = torch.compiler.disable(lossy_allreduce)
+        self._count_step = torch.compiler.disable(_count_step)
+
+    def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
+        reduced = reduce()
+        self._count_step(check, weights)
+        return reduced
 
     def _reduce(self, grads: list[Tensor | None], variables: list[Any]) -> list[Tensor]:
         """A branch may leave a weight without a gradient on only some ranks. Those send zeros."""

@@ -1,6 +1,8 @@
 """What takes the place of a distributed optimizer's `apply`."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -9,7 +11,9 @@ from keras import ops
 from commlib.keras.compression import Compression
 from commlib.keras.push_pulls import pushing_step
 from commlib.keras.reducers import Options, make_reducer
-from commlib.training.basics import Min
+from commlib.keras.replicas import OptimizerCheck
+from commlib.training import own_state
+from commlib.training.basics import Adasum, Min
 from commlib.training.servers import weights
 from commlib.training.spaces import Tensor
 
@@ -24,6 +28,8 @@ class DistributedApply:
         self._optimizer, self._sums_passes = optimizer, sums_passes
         self._options, self._shared = options, weights.SharedWeights("weights")
         self.reducer = make_reducer(options)
+        self.check = OptimizerCheck("weights", options.process_set)
+        own_state.declare(optimizer._iterations, self._own_state)
         self._least = make_reducer(Options(f"{options.name} are finite", Min, options.process_set))
 
     def __call__(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
@@ -31,15 +37,18 @@ class DistributedApply:
         given = None if trainable_variables is None else list(trainable_variables)
         variables = optimizer._trainable_variables if given is None else given
         # Otherwise Keras has an error of its own, or nothing to do.
-        if grads and len(grads) == len(variables):
-            grads = self._reduce(grads, list(variables))
-            if self._is_asynchronous():
-                options = self._options
-                weights.check(options.compression is not Compression.none, options.op)
-                shared = [each for each in variables if not self.reducer.is_local(each)]
-                with pushing_step(self._shared, shared):
-                    return type(optimizer).apply(optimizer, grads, given)
-        return type(optimizer).apply(optimizer, grads, given)
+        if not grads or len(grads) != len(variables):
+            return type(optimizer).apply(optimizer, grads, given)
+        grads, options = self._reduce(grads, list(variables)), self._options
+        around: AbstractContextManager[None] = nullcontext()
+        if self._is_asynchronous():
+            weights.check(options.compression is not Compression.none, options.op)
+            shared = [each for each in variables if not self.reducer.is_local(each)]
+            around = pushing_step(self._shared, shared)
+        elif options.op == Adasum and options.process_set.included() is not False:
+            around = self._combining_steps(grads, variables)
+        with around:
+            return type(optimizer).apply(optimizer, grads, given)
 
     def on_all_ranks(self, flag: Tensor) -> Tensor:
         if self._is_asynchronous():
@@ -50,11 +59,57 @@ class DistributedApply:
         return weights.is_asynchronous(self._options.process_set)
 
     def _combine(self, grads: list[Tensor], variables: list[Any]) -> list[Tensor]:
-        return grads if self._is_asynchronous() else self.reducer(grads, variables)
+        if self._is_asynchronous() or self._options.op == Adasum:
+            return grads  # it is the step that gets combined
+        return self.reducer(grads, variables, self.check)
+
+    def _own_state(self) -> list[Any]:
+        """Return the optimizer's variables that hold what this rank's own gradients came to."""
+        optimizer = self._optimizer
+        if self._options.op != Adasum:
+            return list(getattr(optimizer, "_accumulated_gradients", ()))
+        averages = getattr(optimizer, "_model_variables_moving_average", ())
+        shared = {id(each) for each in (optimizer._iterations, optimizer._learning_rate, *averages)}
+        return [each for each in optimizer.variables if id(each) not in shared]
+
+    @contextmanager
+    def _combining_steps(self, grads: list[Tensor], variables: list[Any]) -> Iterator[None]:
+        """Adasum works on the steps that the ranks' own optimizers take in the block."""
+        optimizer = self._optimizer
+        # Only on PyTorch may another rank have a gradient that this one lacks.
+        is_torch = keras.backend.backend() == "torch"
+        pairs = zip(grads, variables, strict=True)
+        trained = [v for grad, v in pairs if _is_trained(v) and (is_torch or grad is not None)]
+        starts = [ops.copy(variable) for variable in trained]
+        is_due = self._is_due() if optimizer.gradient_accumulation_steps else None
+
+        @functools.cache
+        def combine() -> None:
+            own = [ops.subtract(now, start) for now, start in zip(trained, starts, strict=True)]
+            reduce = functools.partial(self.reducer, own, trained, self.check, starts)
+            steps = reduce() if is_due is None else ops.cond(is_due, reduce, lambda: own)
+            for variable, start, step in zip(trained, starts, steps, strict=True):
+                value = ops.add(start, step)
+                variable.assign(variable.constraint(value) if variable.constraint else value)
+
+        def update_averages(*args: Any) -> None:
+            combine()  # first, or each rank would average weights of its own
+            type(optimizer)._update_model_variables_moving_average(optimizer, *args)
+
+        vars(optimizer)["_update_model_variables_moving_average"] = update_averages
+        try:
+            yield
+        finally:
+            del vars(optimizer)["_update_model_variables_moving_average"]
+        combine()
+
+    def _is_due(self) -> Tensor:
+        """Tell whether the next pass is the last before an update."""
+        passes = self._optimizer.gradient_accumulation_steps
+        return ops.equal(ops.mod(ops.add(self._optimizer._iterations, 1), passes), 0)
 
     def _reduce(self, grads: list[Tensor], variables: list[Any]) -> list[Tensor]:
-        # A float8 layer passes its own rank's scales off as gradients.
-        real = [i for i, v in enumerate(variables) if not getattr(v, "overwrite_with_gradient", 0)]
+        real = [i for i, variable in enumerate(variables) if _is_trained(variable)]
         reduce = self._combine
         if self._optimizer.gradient_accumulation_steps:
             reduce = self._reduce_if_due
@@ -70,27 +125,33 @@ class DistributedApply:
         """Let Keras accumulate, and in the last pass hand it the reduced total as the gradient."""
         optimizer = self._optimizer
         optimizer._check_variables_are_known(variables)
-        passes = optimizer.gradient_accumulation_steps
-        is_due = ops.equal(ops.mod(ops.add(optimizer._iterations, 1), passes), 0)
+        passes, is_due = optimizer.gradient_accumulation_steps, self._is_due()
         stores = [
             optimizer._accumulated_gradients[optimizer._get_variable_index(v)] for v in variables
         ]
         grads = [_dense(grad, store) for grad, store in zip(grads, stores, strict=True)]
-        # Keras will divide by the number of passes. It has unscaled what it stored.
-        factor = passes if self._sums_passes else 1
-        scale = optimizer.loss_scale_factor or 1
+        scale = optimizer.loss_scale_factor or 1  # Keras has unscaled what it stored
 
         def reduce_totals() -> list[Tensor]:
             totals = [
-                None if grad is None else (grad + store * scale) * factor
+                None if grad is None else grad + store * scale
                 for grad, store in zip(grads, stores, strict=True)
             ]
-            return self._combine(totals, variables)
+            # The ranks send no more than the update needs, which may just fit in float16.
+            if not self._sums_passes:
+                totals = [None if total is None else total / passes for total in totals]
+            # Keras will divide by the number of passes.
+            return [None if x is None else x * passes for x in self._combine(totals, variables)]
 
         results = ops.cond(is_due, reduce_totals, lambda: grads)
         for store in stores:
             store.assign(ops.where(is_due, ops.zeros_like(store.value), store.value))
         return list(results)
+
+
+def _is_trained(variable: Any) -> bool:
+    """A float8 layer passes its own rank's scales off as gradients."""
+    return not getattr(variable, "overwrite_with_gradient", False)
 
 
 def _dense(grad: Tensor | None, store: Any) -> Tensor | None:

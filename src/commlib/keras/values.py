@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.keras.compression import Compression
-from commlib.training import basics, collectives
+from commlib.keras.turns import takes_turn
+from commlib.training import basics, collectives, own_state
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.spaces import Tensor
-from commlib.training.turns import takes_turn
 
 
 @takes_turn("allreduce")
@@ -56,19 +56,23 @@ def reducescatter(value: Any, name: str | None = None, op: int = basics.Average)
     return _result(collectives.reducescatter([as_array(value)], name=name, op=op))
 
 
-@takes_turn("broadcast", lambda _: "variables")
+@takes_turn("broadcast", "variables")
 def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
     """Overwrite Keras variables with those of `root_rank`."""
     variables = list(variables)
-    arrays = [as_array(variable) for variable in variables]
-    operation = collectives.broadcast(arrays, root_rank, name="variables", process_set=process_set)
+    olds = [as_array(variable) for variable in variables]
+    operation = collectives.broadcast(olds, root_rank, name="variables", process_set=process_set)
     with labelled([label_of(variable) for variable in variables]):
-        arrays = operation.wait()
-    if basics.rank() != root_rank:
-        for variable, array in zip(variables, arrays, strict=True):
-            variable.assign(array)
+        news = operation.wait()
+    if basics.rank() == root_rank:
+        return
+    counters = own_state.counters_of(variables)
+    kept = {own for own, counter in counters.items() if olds[counter] == news[counter]}
+    for position, variable in enumerate(variables):
+        if position not in kept:
+            variable.assign(news[position])
 
 
 def broadcast_global_variables(root_rank: int) -> None:
@@ -79,7 +83,10 @@ def broadcast_global_variables(root_rank: int) -> None:
 
 
 def as_array(value: Any) -> NDArray[Any]:
-    return np.asarray(keras.ops.convert_to_numpy(keras.ops.convert_to_tensor(value)))
+    tensor = keras.ops.convert_to_tensor(value)
+    if keras.backend.backend() == "tensorflow" and hasattr(tensor, "numpy"):
+        return np.asarray(tensor.numpy())  # Keras's way fails for a bfloat16 scalar
+    return np.asarray(keras.ops.convert_to_numpy(tensor))
 
 
 def _result(operation: Operation[list[Tensor]]) -> Tensor:

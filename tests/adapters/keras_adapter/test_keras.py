@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import commlib
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "keras_digits.py"
 BATCH = 8
 X, Y = np.random.default_rng(0).normal(size=(2, 4 * BATCH, 3)).astype("float32")
@@ -114,6 +116,155 @@ def test_accumulated_passes_are_one_large_batch_and_one_allreduce(on_keras, is_a
         assert len(calls) == 2
         assert_same_weights(model, alone)
         assert_ranks_agree(hvd, model)
+
+
+def linear(keras, optimizer):
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input([2]), layer])
+    model.compile(optimizer, "mae")
+    return model
+
+
+def change(model, rank, passes, *callbacks):
+    """In each pass the gradient is -1 for weight number `rank`, and 0 for the other."""
+    before = model.get_weights()[0].copy()
+    x, y = np.eye(2)[[rank] * passes], np.full((passes, 1), 99.0)
+    model.fit(x, y, 1, verbose=0, callbacks=list(callbacks))
+    return (model.get_weights()[0] - before).ravel().tolist()
+
+
+def test_the_broadcast_keeps_each_ranks_accumulated_gradients(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        start = hvd.callbacks.BroadcastGlobalVariablesCallback
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), backward_passes_per_step=2)
+        model = linear(keras, optimizer)
+        # The second call begins in the middle of an update.
+        assert change(model, rank, 3, start(0)) == [1, 1]
+        assert change(model, rank, 2, start(0)) == [1, 1]
+        # Passes from another history are dropped, as when only the root has loaded a checkpoint.
+        optimizer.variables[0].assign(7 if rank == 0 else 5)
+        assert change(model, rank, 1, start(0)) == [1.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, 1), ({"op": 1}, 2), ({"average_aggregated_gradients": True, "op": 2}, 1)],
+    ids=["Average", "Sum", "Adasum"],
+)
+def test_a_reloaded_model_takes_the_same_steps(on_keras, tmp_path, options, expected):
+    @on_keras
+    def _(keras, hvd, rank):
+        path, sgd = tmp_path / f"{rank}.keras", keras.optimizers.SGD(1.0)
+        model = linear(keras, hvd.DistributedOptimizer(sgd, backward_passes_per_step=2, **options))
+        model.optimizer.build(model.trainable_variables)
+        model.save(path)
+        with zipfile.ZipFile(path) as saved:
+            assert b"commlib" not in saved.read("config.json")
+        assert type(keras.saving.load_model(path).optimizer) is type(sgd)
+        assert change(hvd.load_model(path), rank, 2) == [expected] * 2
+
+
+def test_passes_whose_update_fits_float16_do_not_overflow(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        for is_averaged, grad in [(False, 20000.0), (True, 40000.0)]:
+            weight = keras.Variable(0.0)
+            optimizer = hvd.DistributedOptimizer(
+                keras.optimizers.SGD(1.0),
+                compression=hvd.Compression.fp16,
+                backward_passes_per_step=2,
+                average_aggregated_gradients=is_averaged,
+            )
+            for _ in range(2):
+                optimizer.apply([keras.ops.array(grad)], [weight])
+            assert array(keras, weight) == -40000
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_adasum_combines_the_steps_of_the_ranks_own_optimizers(on_keras, passes):
+    @on_keras
+    def _(keras, hvd, rank):
+        def adam(**more):
+            return keras.optimizers.Adam(0.01, weight_decay=0.5, **more)
+
+        def adasum(a, b):
+            shared = (a * b).sum()
+            return (1 - shared / 2 / (a * a).sum()) * a + (1 - shared / 2 / (b * b).sum()) * b
+
+        # A plain optimizer takes this rank's step, and NumPy combines the two.
+        alone = network(keras, 0, adam())
+        for rows in np.split(np.arange(len(X))[rank::2], 2):
+            starts = alone.get_weights()
+            alone.train_on_batch(X[rows], Y[rows])
+            own = [now - start for now, start in zip(alone.get_weights(), starts, strict=True)]
+            steps = map(adasum, *hvd.allgather_object(own))
+            alone.set_weights([start + step for start, step in zip(starts, steps, strict=True)])
+        optimizer = hvd.DistributedOptimizer(
+            adam(use_ema=True, ema_momentum=0.0),  # whose averages replace the weights at the end
+            op=hvd.Adasum,
+            backward_passes_per_step=passes,
+            average_aggregated_gradients=True,
+        )
+        model, start = network(keras, 0, optimizer), hvd.callbacks.BroadcastGlobalVariablesCallback
+        fit(model, start(0), rank=rank, batch=len(X) // 2 // passes)
+        assert_same_weights(model, alone)
+        assert_ranks_agree(hvd, model)
+
+
+def test_an_optimizer_that_has_already_trained_can_be_distributed(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        model = linear(keras, keras.optimizers.SGD(1.0))
+        assert change(model, 0, 1) == [1, 0]
+        hvd.DistributedOptimizer(model.optimizer)
+        assert change(model, rank, 1) == [0.5, 0.5]
+
+
+def test_replicas_that_differ_raise_at_the_tenth_step(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        model = linear(keras, hvd.DistributedOptimizer(keras.optimizers.SGD(1.0 + rank)))
+        assert change(model, rank, 9) == [4.5 * (1 + rank)] * 2
+        with pytest.raises(commlib.DivergenceError, match="kernel") as caught:
+            change(model, rank, 1)
+        assert caught.value.ranks == [1]
+        assert array(keras, hvd.allreduce(1, op=hvd.Sum)) == 2
+
+
+def test_what_may_differ_is_not_compared(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        keras.utils.set_random_seed(rank)
+        own, layers = keras.layers.Dense(3), keras.layers
+        own.build((None, 3))
+        # The last layers get their weights in the first batch, which is twelve steps.
+        model = keras.Sequential([own, layers.BatchNormalization(), layers.Dense(3)])
+        optimizer = hvd.PartialDistributedOptimizer(keras.optimizers.SGD(), local_layers=own)
+        model.compile(
+            optimizer, "mse", steps_per_execution=12 if keras.backend.backend() != "torch" else 1
+        )
+        start = hvd.callbacks.BroadcastGlobalVariablesCallback(0, local_variables=own.weights)
+        x, y = np.random.default_rng(rank).normal(size=(2, 48, 3)).astype("float32")
+        model.fit(x, y, 2, verbose=0, callbacks=[start])
+        first, second = hvd.allgather_object([each.tobytes() for each in model.get_weights()])
+        is_same = [a == b for a, b in zip(first, second, strict=True)]
+        assert is_same == [False, False, True, True, False, False, True, True]
+
+
+def test_a_broadcast_gives_variables_of_every_dtype_the_roots_bits(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        def values(rank, dtype):
+            numbers = np.random.default_rng(rank).normal(size=50)
+            return (numbers if "float" in dtype else numbers * 2**28).astype(dtype)
+
+        dtypes = ["float16", "bfloat16", "float32", "int32", "uint8", "bool"]
+        dtypes += ["float64", "int64"] * (keras.backend.backend() != "jax")
+        variables = [keras.Variable(values(rank, d), dtype=d, trainable=False) for d in dtypes]
+        hvd.broadcast_variables(variables, 1)
+        for variable, dtype in zip(variables, dtypes, strict=True):
+            assert array(keras, variable.value).tobytes() == values(1, dtype).tobytes(), dtype
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(on_keras):
@@ -225,18 +376,17 @@ def test_16_bit_floats_keep_their_range_and_their_digits(on_keras):
             (hvd.Compression.bf16, "float16", 1 + 2.0**-10),
         ]:
             x = keras.ops.cast(keras.ops.array(value), dtype)
-            assert float(array(keras, hvd.allreduce(x, compression=compression))) == value
+            mean = hvd.allreduce(x, compression=compression)
+            assert array(keras, keras.ops.cast(mean, "float32")) == value
             weight = keras.Variable(0.0, dtype=dtype)
             optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), compression=compression)
             optimizer.apply([x], [weight])
-            assert float(array(keras, weight)) == -value
+            assert array(keras, keras.ops.cast(weight, "float32")) == -value
 
 
 def test_a_mismatch_names_the_weight(on_keras):
     @on_keras
     def _(keras, hvd, rank):
-        import commlib
-
         optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD())
         model = network(keras, 0, optimizer, width=4 + rank)
         with pytest.raises(commlib.MismatchError, match=f"'{model.weights[0].path}'"):
@@ -329,6 +479,8 @@ def test_what_is_special_to_a_back_end(on_keras, backend):
         assert (ours.jit_compile, plain.jit_compile) == (False, True)
         fit(ours, rank=rank)
         assert_ranks_agree(hvd, ours)
+        with pytest.raises(tf.errors.FailedPreconditionError, match="disagree"):
+            hvd.allreduce([1.0] * (1 + rank))
         with pytest.raises(ValueError, match="pass jit_compile=False"):
             fit(network(keras, 0, sgd(), jit_compile=True), rank=rank)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from commlib.keras.step import distributed_apply
 from commlib.keras.values import broadcast_variables
 from commlib.training import basics
 
@@ -13,7 +14,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     """Gives every rank the root's weights and optimizer state, before and after the first batch.
 
     The second time covers what that batch creates, and what a later callback has restored on the
-    root. `local_variables` are left alone.
+    root. `local_variables` are left alone, and so are the gradients that a rank has accumulated.
     """
 
     def __init__(
@@ -31,6 +32,8 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         if self.broadcast_done:
             return
         model = self.model
+        if apply := distributed_apply(model.optimizer):
+            apply.check.is_paused = True
         is_built = getattr(model.optimizer, "built", False)
         states = basics.allgather_object((len(model.weights), is_built), "state of the model")
         if len({count for count, _ in states}) > 1:
@@ -41,9 +44,12 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self._broadcast()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if not self.broadcast_done:
-            self._broadcast()
+        if self.broadcast_done:
+            return
+        self._broadcast()
         self.broadcast_done = True
+        if apply := distributed_apply(self.model.optimizer):
+            apply.check.resume()
 
     def _broadcast(self) -> None:
         model = self.model

@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from commlib.keras.values import as_array
 from commlib.training.elastic import ObjectState, frameworks
 from commlib.training.elastic.frameworks import Keeper
 from commlib.training.elastic.variables import paired
@@ -37,7 +38,7 @@ def _variables(value: Any) -> list[Any]:
 
 
 def _read(value: Any) -> list[Any]:
-    return [keras.ops.convert_to_numpy(variable.value) for variable in _variables(value)]
+    return [as_array(variable.value) for variable in _variables(value)]
 
 
 def _write(value: Any, arrays: list[Any]) -> None:
