@@ -23,7 +23,7 @@ class GpuSpace(Space):
         self._name = name
 
     def describe(self, x: Tensor) -> tuple[str, Shape]:
-        return x.dtype.name, tuple(x.shape)
+        return x.dtype.name, tuple(x.shape.as_list())
 
     def copy(self, x: Tensor) -> Tensor:
         return x

@@ -112,7 +112,7 @@ class _PushesSteps(_Wrapper):
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         pairs = list(grads_and_vars)
         variables = [variable for _, variable in pairs if not self._reducer.is_local(variable)]
-        before = [variable.read_value() for variable in variables]
+        before = [_snapshot(variable) for variable in variables]
         with tf.control_dependencies(before):
             stepped = self._inner.apply_gradients(pairs, *args, **kwargs)
         with tf.control_dependencies(_ops(stepped)):
@@ -176,7 +176,8 @@ class _Accumulates(_Periodic):
         ]
 
     def _settle(self, totals: Any, variables: Any) -> list[Any]:
-        means = [x.read_value() if x.dtype == tf.float16 else x / self._divisor for x in totals]
+        sums = [total.read_value() for total in totals]
+        means = [x if x.dtype == tf.float16 else x / self._divisor for x in sums]
         grads = self._reducer(means, variables, self._check)
         return _ops(self._inner.apply_gradients(zip(grads, variables, strict=True)))
 
@@ -185,7 +186,7 @@ class _CombinesSteps(_Periodic):
     """Adasum works on the steps that the ranks' own optimizers took, and not on gradients."""
 
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
-        starts = [variable.read_value() for variable in variables]
+        starts = [_snapshot(variable) for variable in variables]
         with tf.control_dependencies(starts):
             stepped = self._inner.apply_gradients(zip(grads, variables, strict=True))
         with tf.control_dependencies(_ops(stepped)):
@@ -194,10 +195,17 @@ class _CombinesSteps(_Periodic):
 
     def _settle(self, totals: Any, variables: Any) -> list[Any]:
         own = [total.read_value() for total in totals]
-        starts = [variable - step for variable, step in zip(variables, own, strict=True)]
+        starts = [now.read_value() - step for now, step in zip(variables, own, strict=True)]
         steps = self._reducer(own, variables, self._check, starts)
         triples = zip(variables, starts, steps, strict=True)
         return [variable.assign(start + step) for variable, start, step in triples]
+
+
+def _snapshot(variable: Any) -> Tensor:
+    value = variable.read_value()
+    # Reading one of TensorFlow 1's reference variables gives its memory, which a step overwrites.
+    is_reference = variable.dtype != variable.dtype.base_dtype
+    return tf.raw_ops.DeepCopy(x=value) if is_reference else value
 
 
 def _ops(op: Any) -> list[Any]:

@@ -122,7 +122,9 @@ def _assign(
     news = primitives.broadcast(values, root, call)
     for own, counter in own_state.counters_of(variables).items():
         news[own] = tf.where(tf.equal(values[counter], news[counter]), values[own], news[own])
-    return [_assigned(variable, new) for variable, new in zip(variables, news, strict=True)]
+    # A session could otherwise overwrite a counter before it has compared it.
+    with tf.control_dependencies(news):
+        return [_assigned(variable, new) for variable, new in zip(variables, news, strict=True)]
 
 
 def _assigned(variable: Any, value: Tensor) -> Tensor:

@@ -10,11 +10,16 @@ import commlib
 
 
 @contextlib.contextmanager
-def new_session(tf, threads=1):
+def new_session(tf, threads=1, control_flow=2):
     v1 = tf.compat.v1
     config = v1.ConfigProto(inter_op_parallelism_threads=threads, use_per_session_threads=True)
-    with tf.Graph().as_default(), v1.Session(config=config) as session:
-        yield session
+    if control_flow == 1:
+        v1.disable_control_flow_v2()
+    try:
+        with tf.Graph().as_default(), v1.Session(config=config) as session:
+            yield session
+    finally:
+        v1.enable_control_flow_v2()
 
 
 def delayed(tf, x, seconds):
@@ -92,17 +97,13 @@ def test_the_ranks_may_differentiate_in_different_orders(on_tf):
 def test_the_iterations_of_a_loop_are_told_apart(on_tf, version):
     @on_tf
     def _(tf, hvd, rank):
+        @tf.autograph.experimental.do_not_convert
         def total(x):
             seconds = 0.1 * tf.cast(tf.equal(x, rank), tf.float64)
             return hvd.allreduce(delayed(tf, x, seconds), op=hvd.Sum)
 
-        if version == 1:
-            tf.compat.v1.disable_control_flow_v2()
-        try:
-            with new_session(tf, threads=3) as session:
-                assert session.run(tf.map_fn(total, tf.range(3))).tolist() == [0, 3, 6]
-        finally:
-            tf.compat.v1.enable_control_flow_v2()
+        with new_session(tf, threads=3, control_flow=version) as session:
+            assert session.run(tf.map_fn(total, tf.range(3))).tolist() == [0, 3, 6]
 
 
 def test_a_rank_may_leave_out_the_ops_of_a_set_that_it_is_not_in(on_tf):
@@ -142,3 +143,18 @@ def test_errors_have_horovods_types_and_the_session_goes_on(on_tf):
             with pytest.raises(ValueError if rank == 1 else commlib.MismatchError, match="99"):
                 session.run(hvd.allreduce(1, op=99 if rank == 1 else hvd.Sum))
             assert session.run(hvd.allreduce(1, op=hvd.Sum)) == 3
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_adasum_combines_the_steps(on_tf, version):
+    @on_tf
+    def _(tf, hvd, rank):
+        v1 = tf.compat.v1
+        with new_session(tf, control_flow=version) as session:
+            weight = v1.Variable(tf.zeros(3), use_resource=version == 2)
+            inner = v1.train.GradientDescentOptimizer(1.0)
+            step = hvd.DistributedOptimizer(inner, op=hvd.Adasum).minimize(-tf.gather(weight, rank))
+            session.run(v1.global_variables_initializer())
+            for _ in range(2):
+                session.run(step)
+            assert session.run(weight).tolist() == [2, 2, 2]  # orthogonal steps add
