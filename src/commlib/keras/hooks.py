@@ -17,7 +17,7 @@ def install() -> None:
     _agree_on_overflow()
     if keras.backend.backend() == "tensorflow":
         _turn_off_automatic_xla()
-    elif keras.backend.backend() == "jax":
+    else:
         for name in ("fit", "train_on_batch"):
             _raise_divergence_from(name)
 
@@ -64,9 +64,7 @@ def _turn_off_automatic_xla() -> None:
 
 
 def _raise_divergence_from(name: str) -> None:
-    """An error in a compiled step reaches the caller as JAX's own, which only quotes it."""
-    from commlib.jax.primitive import finish_queued
-
+    """JAX turns a step's error into its own, and Keras into a copy that has only the message."""
     train = getattr(keras.Model, name)
 
     @functools.wraps(train)
@@ -76,7 +74,10 @@ def _raise_divergence_from(name: str) -> None:
         except Exception as error:
             if (divergence := replicas.quoted_in(error)) is None:
                 raise
-            finish_queued()
+            if keras.backend.backend() == "jax":
+                from commlib.jax.primitive import finish_queued
+
+                finish_queued()  # or the error would fail every later step
             raise divergence from None
 
     setattr(keras.Model, name, train_or_raise)

@@ -30,8 +30,9 @@ class OptimizerCheck(ReplicaCheck):
 
 
 def quoted_in(error: Exception) -> DivergenceError | None:
-    """Return the error of a check, if compiled code has turned it into `error`."""
+    """Return the error of a check, if `error` only quotes it."""
     latest = OptimizerCheck.latest_error
-    if latest is None or isinstance(error, DivergenceError) or str(latest) not in str(error):
+    is_whole = isinstance(error, DivergenceError) and bool(error.tensor)
+    if latest is None or is_whole or str(latest) not in str(error):
         return None
     return copy.copy(latest)

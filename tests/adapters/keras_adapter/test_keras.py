@@ -149,8 +149,12 @@ def test_the_broadcast_keeps_each_ranks_accumulated_gradients(on_keras):
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, 1), ({"op": 1}, 2), ({"average_aggregated_gradients": True, "op": 2}, 1)],
-    ids=["Average", "Sum", "Adasum"],
+    [
+        pytest.param({"op": 1}, 2, id="Sum"),
+        pytest.param({}, 1, id="Average", marks=pytest.mark.thorough),
+        pytest.param({"op": 2}, 2, id="Adasum", marks=pytest.mark.thorough),
+        pytest.param({"average_aggregated_gradients": True}, 0.5, marks=pytest.mark.thorough),
+    ],
 )
 def test_a_reloaded_model_takes_the_same_steps(on_keras, tmp_path, options, expected):
     @on_keras
@@ -181,7 +185,7 @@ def test_passes_whose_update_fits_float16_do_not_overflow(on_keras):
             assert array(keras, weight) == -40000
 
 
-@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.parametrize("passes", [1, pytest.param(2, marks=pytest.mark.thorough)])
 def test_adasum_combines_the_steps_of_the_ranks_own_optimizers(on_keras, passes):
     @on_keras
     def _(keras, hvd, rank):
@@ -224,14 +228,16 @@ def test_an_optimizer_that_has_already_trained_can_be_distributed(on_keras):
 def test_replicas_that_differ_raise_at_the_tenth_step(on_keras):
     @on_keras
     def _(keras, hvd, rank):
-        model = linear(keras, hvd.DistributedOptimizer(keras.optimizers.SGD(1.0 + rank)))
-        assert change(model, rank, 9) == [4.5 * (1 + rank)] * 2
+        sgd = keras.optimizers.SGD(1.0 + rank)
+        model = linear(keras, hvd.DistributedOptimizer(sgd, backward_passes_per_step=2))
+        assert change(model, rank, 19) == [9 * (1 + rank)] * 2
         with pytest.raises(commlib.DivergenceError, match="kernel") as caught:
             change(model, rank, 1)
-        assert caught.value.ranks == [1]
+        assert (caught.value.tensor, caught.value.ranks) == (model.weights[0].path, [1])
         assert array(keras, hvd.allreduce(1, op=hvd.Sum)) == 2
 
 
+@pytest.mark.thorough
 def test_what_may_differ_is_not_compared(on_keras):
     @on_keras
     def _(keras, hvd, rank):
