@@ -61,9 +61,12 @@ def test_weights_that_were_never_broadcast_or_are_in_another_order(on_engine):
             named = [(name, weights(50, dtype, rank)) for name in "abc"]
             with pytest.raises(DivergenceError, match="'a' and 2 other tensors"):
                 ReplicaCheck().compare(named)
-        with pytest.raises(DivergenceError) as caught:
-            ReplicaCheck().compare([("x", weights(64)[:: -1 if rank == 1 else 1])])
-        assert caught.value.ranks == [1]
+        x = weights((4, 1023), np.float64)
+        pair = np.where(np.arange(x.size) < 2, -1, 1).reshape(x.shape)
+        for other in (x[::-1], x[:, ::-1], -x, x * pair):
+            with pytest.raises(DivergenceError) as caught:
+                ReplicaCheck().compare([("x", other if rank == 1 else x)])
+            assert caught.value.ranks == [1]
         with pytest.raises(DivergenceError, match="it is 0 on rank 0; 1 on rank 1; 2 on rank 2"):
             ReplicaCheck().compare([("scalar", np.float32(rank))])
 

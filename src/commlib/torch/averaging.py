@@ -149,10 +149,9 @@ class Averaging(Hooks):
         self._protected = {g: x for g, x in self._protected.items() if g.parameter.grad is x}
         # Where optimizers share parameters there is no telling which will step. If a second
         # reduction does no harm, the one that was used last takes charge.
+        rivals = [x for x in _all if x is not self and self.overlaps(x)] if len(_all) > 1 else ()
         self._is_in_charge = not self._is_displaced and all(
-            self._last_used > other._last_used and self.reducer.can_precede(other.reducer)
-            for other in _all
-            if other is not self and self.overlaps(other)
+            self._last_used > x._last_used and self.reducer.can_precede(x.reducer) for x in rivals
         )
         call_at_end(self)
 

@@ -50,7 +50,7 @@ class ParameterGradient:
         return (p.dtype, p.device, p.shape, p.stride()) == self._form
 
     def is_expected(self) -> bool:
-        return self.parameter.requires_grad and self.is_current()
+        return bool(self.parameter.requires_grad)
 
     def sparse_axes(self) -> int | None:
         grad = self.parameter.grad

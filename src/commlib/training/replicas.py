@@ -34,6 +34,7 @@ _ROUNDING, _ROUNDING_IN_16_BITS = 2.0**-14, 2.0**-5
 # An optimizer can amplify rounding in a few elements, as when it takes the sign of a tiny value.
 _OUTLIER, _OUTLIER_IN_16_BITS = 2.0**-6, 2.0**-2
 _PIECE = 1 << 17  # elements, which bounds the memory of a comparison
+_WORDS_IN_A_ROW = 1023  # odd, so that a change to all their highest bits does not cancel out
 _MOST_VALUES_SHOWN = 4
 
 
@@ -216,7 +217,15 @@ def _flat(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _checksum(array: NDArray[Any]) -> int:
-    return zlib.crc32(_flat(array).view(np.uint8).data)
+    """Only the sums of the rows and columns of a table of its words go through the slower CRC."""
+    data = _flat(array).view(np.uint8)
+    end = data.size - data.size % (8 * _WORDS_IN_A_ROW)
+    checksum = zlib.crc32(data[end:].data)
+    if end:
+        table = data[:end].view(np.uint64).reshape(-1, _WORDS_IN_A_ROW)
+        for axis in (0, 1):
+            checksum = zlib.crc32(table.sum(axis).data, checksum)
+    return checksum
 
 
 def _pieces(flat: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
