@@ -21,6 +21,8 @@ from commlib.training.replicas import ReplicaCheck
 from commlib.training.requirements import require
 from commlib.training.servers import weights
 
+_SMALL_UPDATE = 1024  # elements
+
 
 def allreduce_gradients(
     op: ReduceOp = ReduceOp.Average,
@@ -40,9 +42,7 @@ def allreduce_gradients(
 
     def transform(gradients: PyTree, params: PyTree) -> PyTree:
         gradients, compare = reduce(gradients)
-        if params is not None:
-            compare(_named("params", params))
-        return gradients
+        return gradients if params is None else compare(_named("params", params))
 
     return _optax().stateless(transform)
 
@@ -118,9 +118,11 @@ def DistributedOptimizer(
             updates, state = inner.update(gradients, state, params, **extra)
             return _towards_newest(shared, params, updates), state
         gradients, compare = reduce(gradients)
+        if params is not None:
+            return inner.update(compare(_named("params", params)), state, params, **extra)
         updates, state = inner.update(gradients, state, params, **extra)
-        # Without the weights, the updates still show a learning rate or a state that differs.
-        compare(_named("updates", updates) if params is None else _named("params", params))
+        # These still show a learning rate that differs. Large ones would cost XLA a copy.
+        compare(pair for pair in _named("updates", updates) if np.size(pair[1]) <= _SMALL_UPDATE)
         return updates, state
 
     return optax.GradientTransformationExtraArgs(inner.init, update)

@@ -72,7 +72,7 @@ def _run_now(*arrays: Array, call: Call) -> list[Array]:
 
 def _abstract(*avals: Any, call: Call) -> tuple[list[Any], set[Any]]:
     shapes = call.traced().shapes([aval.shape for aval in avals])
-    pairs = zip(shapes, avals, strict=False)  # a call may have no results
+    pairs = zip(shapes, avals, strict=False)  # a call may have fewer results
     return [jax.core.ShapedArray(shape, aval.dtype) for shape, aval in pairs], {_EFFECT}
 
 

@@ -18,13 +18,15 @@ from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Shape
 
 T = TypeVar("T")
-Comparer = Callable[[Iterable[tuple[str, Any]]], None]
+Comparer = Callable[[Iterable[tuple[str, Any]]], Any]
 
 
 def count_step(check: ReplicaCheck, reduce: Callable[[], T]) -> tuple[T, Comparer]:
     """Call `reduce`, whose first collective counts a step.
 
     Return its result, and a function that takes named weights and compares them if that is due.
+    That function returns the result again, tied to the comparison. Update the weights from this
+    one, or XLA copies them in every step so that the comparison can still read them.
     """
     counted: list[tuple[calls.Site, Array]] = []
 
@@ -35,24 +37,30 @@ def count_step(check: ReplicaCheck, reduce: Callable[[], T]) -> tuple[T, Compare
         counted.append((call.site, is_due))
         return results
 
-    def compare(weights: Iterable[tuple[str, Any]]) -> None:
-        if not counted:
-            return
-        site, is_due = counted[0]
-        if isinstance(is_due, jax.core.Tracer):
-            named = list(weights)  # here, and not in the branch, where a tracer could leak
-            jax.lax.cond(is_due, lambda: _compare(site, check, named), lambda: None)
-        elif is_due:
-            _compare(site, check, weights)
-
     with trees.binding_by(bind_counting):
-        return reduce(), compare
+        result = reduce()
+
+    def compare(weights: Iterable[tuple[str, Any]]) -> Any:
+        if not counted:
+            return result
+        site, is_due = counted[0]
+        if not isinstance(is_due, jax.core.Tracer):
+            if is_due:
+                _compare(site, check, weights)
+            return result
+        named = list(weights)  # here, and not in the branch, where a tracer could leak
+        is_done = jax.lax.cond(is_due, lambda: _compare(site, check, named), lambda: np.True_)
+        return jax.tree.map(lambda x: jnp.where(is_done, x, 0) if _is_float(x) else x, result)
+
+    return result, compare
 
 
-def _compare(site: calls.Site, check: ReplicaCheck, weights: Iterable[tuple[str, Any]]) -> None:
+def _compare(site: calls.Site, check: ReplicaCheck, weights: Iterable[tuple[str, Any]]) -> Array:
+    """Return True, which XLA cannot know in advance."""
     named = [(name, x) for name, x in weights if _is_float(x)]
     site = replace(site, leaves=tuple(name for name, _ in named))
-    bind(_Comparing(site, check), [jax.lax.stop_gradient(jnp.asarray(x)) for _, x in named])
+    arrays = [jax.lax.stop_gradient(jnp.asarray(x)) for _, x in named]
+    return bind(_Comparing(site, check), [np.True_, *arrays])[0]
 
 
 def _is_float(leaf: Any) -> bool:
@@ -82,14 +90,16 @@ class _Counting(calls.Call):
 
 @dataclass(frozen=True)
 class _Comparing(calls.Call):
+    """Its first input is there for the place of its only result. The others are the weights."""
+
     check: ReplicaCheck
 
     def run(self, arrays: calls.Arrays) -> calls.Arrays:
-        self.check.compare(zip(self.site.leaves, arrays, strict=True))
-        return []
+        self.check.compare(zip(self.site.leaves, arrays[1:], strict=True))
+        return [np.array(True)]
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        return []
+        return shapes[:1]
 
     def transposed(self, shapes: Sequence[Shape]) -> calls.Call:
         raise NotImplementedError("comparing weights is not linear")
