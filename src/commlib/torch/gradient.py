@@ -1,5 +1,6 @@
 """One parameter's gradient, which lives in its bucket once it has one."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,14 @@ from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 from commlib.training.spaces import Tensor
 
-# How many tensors view a storage. PyTorch has no public way to ask.
-_count_uses = torch._C._storage_Use_Count
+
+def _read_reference_count(address: int) -> int:
+    """In the releases that need this, it follows the pointer to the virtual functions."""
+    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
+
+
+# How many tensors view a storage. PyTorch has no public way to ask, and 2.5 one only with CUDA.
+_count_uses = getattr(torch._C, "_storage_Use_Count", _read_reference_count)
 
 
 class ParameterGradient:
