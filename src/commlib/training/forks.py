@@ -7,6 +7,7 @@ ordinary memory does. The parent makes it before the fork, while it has the valu
 import ctypes
 import mmap
 import os
+import threading
 import weakref
 from typing import Any
 
@@ -16,8 +17,7 @@ from numpy.typing import NDArray
 _MREMAP_MAYMOVE, _MREMAP_FIXED = 1, 2
 _FAILED = ctypes.c_void_p(-1).value
 
-# With the GIL held, so that no other thread frees an array in the middle of this.
-_libc = ctypes.PyDLL(None)
+_libc = ctypes.CDLL(None)
 _Pointer, _Size, _Int = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 _libc.mmap.argtypes = _Pointer, _Size, _Int, _Int, _Int, ctypes.c_long
 _libc.mremap.argtypes = _Pointer, _Size, _Size, _Int, _Pointer
@@ -30,6 +30,7 @@ _arrays: weakref.WeakValueDictionary[int, NDArray[Any]] = weakref.WeakValueDicti
 # By the address of the array: the copy's address, and the size in whole pages. A data loader
 # forks several workers in a row, which then share one copy until they write to it.
 _copies: dict[int, tuple[int, int]] = {}
+_lock = threading.Lock()  # for both, and held across a fork, which any thread may make
 
 
 def keep_from_children(array: NDArray[Any]) -> NDArray[Any]:
@@ -38,11 +39,18 @@ def keep_from_children(array: NDArray[Any]) -> NDArray[Any]:
     while isinstance(owner.base, np.ndarray):
         owner = owner.base  # which lives as long as any view does
     if array.nbytes and array.ctypes.data % mmap.PAGESIZE == 0:
-        _arrays[array.ctypes.data] = owner
+        with _lock:
+            _arrays[array.ctypes.data] = owner
     return array
 
 
 def free_copies() -> None:
+    if _copies:
+        with _lock:
+            _free_copies()
+
+
+def _free_copies() -> None:
     while _copies:
         _libc.munmap(*_copies.popitem()[1])
 
@@ -52,10 +60,11 @@ def _whole_pages(array: NDArray[Any]) -> int:
 
 
 def _copy_before_fork() -> None:
+    _lock.acquire()
     arrays = dict(_arrays)
     sizes = {address: _whole_pages(array) for address, array in arrays.items()}
     if any(sizes.get(address) != size for address, (_, size) in _copies.items()):
-        free_copies()
+        _free_copies()
     for address, size in sizes.items():
         if address not in _copies:
             access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -67,6 +76,7 @@ def _copy_before_fork() -> None:
 
 
 def _switch_in_child() -> None:
+    _lock.release()
     for address, array in dict(_arrays).items():
         copy, size = _copies.pop(address, (None, _whole_pages(array)))
         flags = _MREMAP_MAYMOVE | _MREMAP_FIXED
@@ -74,7 +84,9 @@ def _switch_in_child() -> None:
             # Memory has run out. A write now ends the child, and does not reach the parent.
             _libc.mprotect(address, size, mmap.PROT_READ)
     _arrays.clear()
-    free_copies()
+    _free_copies()
 
 
-os.register_at_fork(before=_copy_before_fork, after_in_child=_switch_in_child)
+os.register_at_fork(
+    before=_copy_before_fork, after_in_parent=_lock.release, after_in_child=_switch_in_child
+)
