@@ -32,7 +32,8 @@ FIRST_STEP, INTERVAL = 10, 200
 # each step of an interval. That would allow anything in a 16-bit type, which gets a fixed bound.
 _ROUNDING, _ROUNDING_IN_16_BITS = 2.0**-14, 2.0**-5
 # An optimizer can amplify rounding in a few elements, as when it takes the sign of a tiny value.
-_OUTLIER, _OUTLIER_IN_16_BITS = 2.0**-6, 2.0**-2
+# In 16 bits, one rank may round all of an element's updates away while another takes them.
+_OUTLIER, _OUTLIER_IN_16_BITS = 2.0**-6, 0.75
 _PIECE = 1 << 17  # elements, which bounds the memory of a comparison
 _WORDS_IN_A_ROW = 1023  # odd, so that a change to all their highest bits does not cancel out
 _MOST_VALUES_SHOWN = 4

@@ -1,5 +1,10 @@
 """Every optimizer that should keep the ranks' weights equal notices when they differ."""
 
+import importlib
+import os
+import statistics
+import time
+
 import pytest
 
 from commlib import DivergenceError
@@ -114,3 +119,64 @@ def test_the_module_wrapper(on_cpus):
             optimizer.step()
         with pytest.raises(DivergenceError, match=r"'weight' and 1 other tensor: .* on rank 2"):
             model(torch.ones(2)).sum().backward()
+
+
+@pytest.mark.thorough
+def test_kernels_that_round_differently_raise_nothing(new_job):
+    def gaps(rank):
+        if rank:
+            os.environ["ATEN_CPU_CAPABILITY"] = "default"  # no fused multiply-add
+        torch, hvd = map(importlib.import_module, ("torch", "commlib.torch"))
+        torch.set_num_threads(1)
+        hvd.init()
+        found = []
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            for kind, options in ("SGD", {"momentum": 0.9}), ("Adam", {"eps": 1e-3}):
+                layers = torch.nn.Linear(20, 70), torch.nn.BatchNorm1d(70), torch.nn.ReLU()
+                model = torch.nn.Sequential(*layers, torch.nn.Linear(70, 1)).to(dtype)
+                hvd.broadcast_parameters(model.state_dict(), 0)
+                make = getattr(torch.optim, kind)
+                plain = make(model.parameters(), 0.003, weight_decay=0.01, **options)
+                optimizer = hvd.DistributedOptimizer(plain)
+                for _ in range(2010):
+                    x = torch.randn(16, 20)
+                    optimizer.zero_grad()
+                    (model(x.to(dtype)) - x[:, :1].sin()).square().mean().backward()
+                    optimizer.step()
+                first, second = hvd.allgather(model[0].weight.detach()[None])
+                found.append(not torch.equal(first, second))
+        return found
+
+    if not any(new_job(2).run(gaps, connect=False)[0]):
+        pytest.skip("PyTorch has only one way to round on this processor")
+
+
+@pytest.mark.thorough
+def test_it_costs_under_a_hundredth_of_a_step(on_cpus):
+    @on_cpus
+    def times(rank):
+        from commlib.bench.train.worker import workload
+        from commlib.torch.tensors import to_host
+        from commlib.training.replicas import ReplicaCheck
+
+        def seconds(call):
+            start = time.process_time()
+            call()
+            return time.process_time() - start
+
+        def median(call):
+            return statistics.median(seconds(call) for _ in range(9))
+
+        model, check = workload.encoder(12), ReplicaCheck()
+        data = workload.batches([rank], (1, workload.TOKENS, workload.WIDTH), "cpu")
+        trainer = workload.Trainer(model, data, lambda x, y: (x, hvd.DistributedOptimizer(y)))
+        found = [median(lambda: trainer.train(1))]
+        for _ in range(2):
+            found.append(median(lambda: check.compare(model.named_parameters(), to_host)))
+            for parameter in model.parameters():
+                parameter.data.copy_(torch.nextafter(parameter.data, parameter.data + rank))
+        return found
+
+    step, equal, unequal = (1000 * each for each in times[0])
+    print(f"CPU ms: a step {step:.0f}, a comparison {equal:.0f}, or {unequal:.0f} if bits differ")
+    assert max(equal, unequal) / 200 < step / 100
