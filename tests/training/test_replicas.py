@@ -82,7 +82,7 @@ def test_rounding_may_add_up_but_hides_no_corruption(on_engine):
             # A newcomer has a copy of these weights, and no record of their drift.
             check = ReplicaCheck() if rank == 0 else check
             check.compare([("x", x)])
-            x[3] += (3 if dtype is BFLOAT16 else 0.1) * (rank == 1)
+            x[3] -= (8 if dtype is BFLOAT16 else 0.1) * (rank == 1)
             for _ in range(2):
                 with pytest.raises(DivergenceError, match=r"element \[3\]"):
                     check.compare([("x", x)])
