@@ -142,9 +142,8 @@ class _JaxReducer(_DenseReducer):
     def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
         from commlib.jax.replicas import count_step
 
-        reduced, compare = count_step(check, reduce)
-        compare((name, keras.ops.convert_to_tensor(weight)) for name, weight in weights)
-        return reduced
+        _, compare = count_step(check, reduce)
+        return list(compare((name, keras.ops.convert_to_tensor(x)) for name, x in weights))
 
     def _allreduce(self, tensors: list[Tensor], variables: list[Any], **arguments: Any) -> Any:
         keys = list(enumerate(map(_common_path, variables)))
