@@ -18,9 +18,13 @@ add_executable(injected_faults allocations.cpp pauses.cpp)
 set_target_properties(injected_faults PROPERTIES ENABLE_EXPORTS ON)
 target_link_libraries(injected_faults PRIVATE ranks)
 
-add_subdirectory(../cuda/double double)
-add_executable(device_scenarios devices.cpp)
-target_link_libraries(device_scenarios PRIVATE ranks double)
+include(CheckTypeSize)
+check_type_size(_Float16 float16_size LANGUAGE CXX)
+if(float16_size)
+  add_subdirectory(../cuda/double double)
+  add_executable(device_scenarios devices.cpp)
+  target_link_libraries(device_scenarios PRIVATE ranks double)
+endif()
 
 # The library does not export its HMAC.
 add_executable(hmac hmac.cpp "${CORE}/control/hmac.cpp")

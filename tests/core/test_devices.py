@@ -7,6 +7,8 @@ import pytest
 
 @pytest.fixture(scope="module")
 def plugin(core, programs):
+    if not (programs / "double").exists():
+        pytest.skip("the double of CUDA needs _Float16, which came with GCC 12 and Clang 15")
     path = core.library.with_name("libcommlib-cuda.so")
     shutil.copy(programs / "double" / path.name, path)
     yield
