@@ -89,6 +89,21 @@ def test_a_resumed_run_gives_the_bits_of_an_unbroken_one(fit_on_ranks, tmp_path)
         fit_on_ranks(linear(epochs=5, store=tmp_path, run_id="a"), UNEVEN)
 
 
+def test_a_checkpoint_keeps_the_dtype_of_the_optimizers_state():
+    from commlib.spark.torch import training
+
+    def start():
+        model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float16)
+        return model, torch.optim.SGD(model.parameters(), 0.1)
+
+    (model, optimizer), (resumed, its_optimizer) = start(), start()
+    optimizer.state[model.weight]["master"] = torch.tensor([1.0001])
+    training._move(model, optimizer, torch.device("cpu"))
+    training._restore(None, training._state(model, optimizer), resumed, its_optimizer)
+    master = its_optimizer.state[resumed.weight]["master"]
+    torch.testing.assert_close(master, torch.tensor([1.0001]), rtol=0, atol=0)
+
+
 def test_a_run_resumes_only_on_its_own_rows(fit_on_ranks, tmp_path):
     def fit(epochs, table):
         return fit_on_ranks(

@@ -14,6 +14,7 @@ from commlib.spark.common.plan import Trained
 from commlib.spark.common.share import Batch
 from commlib.spark.torch import packing, tensors
 from commlib.spark.torch.objective import Objective
+from commlib.torch.loading import OptimizerContent, read_optimizer, write_optimizer
 
 _STATE = "state.pt"
 
@@ -96,12 +97,18 @@ def _device(fit: Fit) -> torch.device:
 
 def _move(model: torch.nn.Module, optimizer: torch.optim.Optimizer, device: torch.device) -> None:
     model.to(device)
-    optimizer.load_state_dict(optimizer.state_dict())  # which puts the state beside the parameters
+    # Loading puts the state beside the parameters.
+    write_optimizer(optimizer, read_optimizer(optimizer, lambda leaf: leaf))
 
 
 def _state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Parts:
     file = io.BytesIO()
-    states = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    content = read_optimizer(optimizer, lambda leaf: leaf)
+    states = {
+        "model": model.state_dict(),
+        "optimizer": content.state_dict,
+        "verbatim": content.verbatim,
+    }
     torch.save(states | {"optimizer_class": type(optimizer).__name__}, file)
     return {_STATE: file.getvalue()}
 
@@ -112,7 +119,7 @@ def _restore(fit: Fit, parts: Parts, model: torch.nn.Module, optimizer: Any) -> 
         if state["optimizer_class"] != type(optimizer).__name__:
             raise ValueError(f"Its optimizer is {state['optimizer_class']}.")
         model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
+        write_optimizer(optimizer, OptimizerContent(state["optimizer"], state.get("verbatim", {})))
     except (RuntimeError, ValueError) as error:
         raise fit.foreign_checkpoint(error) from None
 
