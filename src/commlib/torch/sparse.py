@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 
 from commlib.torch import submission
-from commlib.training import collectives
+from commlib.torch.arrays import dtype_name
+from commlib.training import collectives, integer_mean
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
 from commlib.training.turns import takes_turn
@@ -31,6 +32,8 @@ def sparse_allreduce_async(
 
     def wait() -> torch.Tensor:
         indices, values, _ = handle.tensors()
+        if op == ReduceOp.Average and integer_mean.is_integer(dtype_name(values.dtype)):
+            return _integer_mean(indices.T, values, shape, size)
         if op == ReduceOp.Average:
             values = values / size
         return torch.sparse_coo_tensor(
@@ -38,3 +41,17 @@ def sparse_allreduce_async(
         )
 
     return wait
+
+
+def _integer_mean(
+    indices: torch.Tensor, values: torch.Tensor, shape: torch.Size, size: int
+) -> torch.Tensor:
+    """The entries at one index are added first, since each cannot be rounded by itself."""
+    dtype = dtype_name(values.dtype)
+    limbs = torch.stack(integer_mean.limbs(values.long(), dtype), -1)
+    terms = torch.sparse_coo_tensor(
+        indices, limbs, (*shape, limbs.shape[-1]), check_invariants=False
+    )
+    sums = terms.coalesce()
+    means = integer_mean.mean(sums.values(), dtype, size).to(values.dtype)
+    return torch.sparse_coo_tensor(sums.indices(), means, shape, check_invariants=False)

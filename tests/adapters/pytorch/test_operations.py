@@ -153,6 +153,9 @@ def test_sparse_allreduce(everywhere):
         for axes in (1, 2):
             wait = hvd.sparse_allreduce_async((3 * xs[rank]).to_sparse(axes), "s", hvd.Average)
             same(wait().to_dense(), sum(xs))
+        large = torch.tensor([0, 2**62 + 1, -rank - (rank == 2) * 2], device=xs[0].device)
+        mean = hvd.sparse_allreduce_async(large.to_sparse(), "s", hvd.Average)()
+        assert mean.to_dense().tolist() == [0, 2**62 + 1, -1]
         with pytest.raises(RuntimeError, match="disagree on allgather 's'"):
             hvd.sparse_allreduce_async(torch.ones(2 + rank).to_sparse(), "s", hvd.Sum)()
 
