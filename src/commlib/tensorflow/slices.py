@@ -42,14 +42,17 @@ def divided(x: Tensor, divisor: Tensor, prescale: float = 1, postscale: float = 
             return rows
         return tf.math.unsorted_segment_sum(rows, positions, tf.size(indices))
 
-    if x.dtype.is_integer:
+    if x.dtype.is_integer and postscale != 1:
+        sums = total(tf.cast(_scaled(values, prescale), tf.float64))
+        values = sums * postscale / tf.cast(divisor, tf.float64)
+    elif x.dtype.is_integer:
         wide = tf.uint64 if x.dtype.is_unsigned else tf.int64
         values, divisor = _scaled(tf.cast(values, wide), prescale), tf.cast(divisor, wide)
         # The quotients and the remainders are added apart, since the sum may not fit in 64 bits.
         remainder = total(values % divisor)
         floor = total(values // divisor) + remainder // divisor
         is_too_low = (tf.cast(floor, tf.float32) < 0) & tf.cast(remainder % divisor, tf.bool)
-        values = _scaled(floor + tf.cast(is_too_low, wide), postscale)
+        values = floor + tf.cast(is_too_low, wide)
     else:
         wide = tf.float32 if x.dtype.size == 2 else x.dtype
         factor = prescale * postscale / tf.cast(divisor, tf.float64)

@@ -125,6 +125,8 @@ def test_an_average_of_indexed_slices_is_that_of_the_dense_tensors(on_tf, mode):
             dense = np.zeros(total.shape, result.dtype.as_numpy_dtype)
             np.add.at(dense, result.indices.numpy(), result.values.numpy())
             assert_same(dense, expected.astype(case[0].dtype))
+        rows = tf.IndexedSlices(tf.constant([-rank - rank // 2]), tf.constant([0]))
+        assert mode(tf, hvd.allreduce)(rows, postscale_factor=6).values.numpy().tolist() == [-8]
 
 
 def test_variables_and_objects(on_tf, mode):

@@ -40,22 +40,24 @@ def test_ranks_whose_inputs_are_ready_in_different_orders_do_not_deadlock(on_tf)
             assert [x.numpy().tolist() for x in step()] == [[3] * (n + 1) for n in range(6)]
 
 
+def late_on(tf, hvd, rank, y):
+    """Return `y`. All ranks have one graph, in which this rank takes longer over the gradient."""
+
+    def late(y=y):
+        for _ in range(10):
+            y = tf.math.maximum(y, tf.sin(y) - 99)
+        return y
+
+    return tf.cond(hvd.rank_op() == rank, late, lambda: y)
+
+
 def test_the_gradient_of_a_function_keeps_its_collectives_in_order(on_tf):
     @on_tf
     def _(tf, hvd, rank):
-        def late(y):
-            for _ in range(10):
-                y = tf.math.maximum(y, tf.sin(y) - 99)
-            return y
-
         @tf.function(autograph=False)
         def forward(xs):
-            # One graph for all ranks, in which each takes longer over a different gradient.
             ys = [hvd.allreduce(x, op=hvd.Sum, name=str(n)) for n, x in enumerate(xs)]
-            return [
-                tf.cond(hvd.rank_op() == n, lambda y=y: late(y), lambda y=y: y)
-                for n, y in enumerate(ys)
-            ]
+            return [late_on(tf, hvd, n, y) for n, y in enumerate(ys)]
 
         xs = [tf.ones(n + 1) for n in range(3)]
         with tf.GradientTape() as tape:
@@ -115,20 +117,11 @@ def test_the_gradient_of_nested_functions_keeps_its_collectives_in_order(on_tf):
         def in_a_branch(x):
             return tf.cond(x > 0, lambda: hvd.allreduce(x, op=hvd.Sum), lambda: x)
 
-        def late(y):
-            for _ in range(10):
-                y = tf.math.maximum(y, tf.sin(y) - 99)
-            return y
-
         @tf.function(autograph=False)
         def forward(xs):
             # They have one shape and no name, so any two could be added by mistake.
             ys = [way(x) for way, x in zip([total, total, in_a_branch], xs, strict=True)]
-            # One graph for all ranks, in which each takes longer over a different gradient.
-            return [
-                tf.cond(hvd.rank_op() == n, lambda y=y: late(y), lambda y=y: y) * 10.0**n
-                for n, y in enumerate(ys)
-            ]
+            return [late_on(tf, hvd, n, y) * 10.0**n for n, y in enumerate(ys)]
 
         xs = [tf.constant(1.0) for _ in range(3)]
         with tf.GradientTape() as tape:
