@@ -45,7 +45,8 @@ def call(
             name, values = f"{name} #{int(values[-1])}", values[:-1]
         if space is None:
             return body([_array(value) for value in values], HOST, name)
-        with space.working(None, values):
+        # A session's op runs on a new thread, where eager mode may be off.
+        with tf.__internal__.eager_context.eager_mode(), space.working(None, values):
             done = body([tf.identity(x) for x in values], space, name)
             return [tf.convert_to_tensor(x) for x in done]
 

@@ -74,7 +74,8 @@ def recording(function: Callable[..., T]) -> Callable[..., T]:
             return function(*values)
         except CommError as error:
             first_line = str(error).partition("\n")[0]
-            _records.appendleft(_Record(type(error), first_line, dict(vars(error))))
+            kind = error.kind if isinstance(error, _Translated) else type(error)
+            _records.appendleft(_Record(kind, first_line, dict(vars(error))))
             raise
 
     return call

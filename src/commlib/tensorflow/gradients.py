@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from commlib.tensorflow import replicas
+from commlib.tensorflow import primitives, replicas
 from commlib.tensorflow.collectives import reduce_group
 from commlib.tensorflow.compression import Compressor
 from commlib.tensorflow.primitives import Call
 from commlib.tensorflow.queries import size_in
 from commlib.tensorflow.slices import divided
-from commlib.training import collectives, lossy
+from commlib.training import lossy
 from commlib.training.basics import Average
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
@@ -54,10 +54,10 @@ class GradientReducer:
         return _identity(source) in self._local
 
     def check_of(self, sources: Sequence[Any]) -> ReplicaCheck | None:
-        """Return the replica check for a tape, which lasts for only one step itself."""
+        """Return the replica check for a caller that does not last from step to step itself."""
         variables = (_variable(source) for source in sources if not self.is_local(source))
-        first = next((each for each in variables if each is not None and each.trainable), None)
-        return None if first is None else replicas.check_of(first, self.process_set)
+        trained = (each for each in variables if each is not None and each.trainable)
+        return replicas.check_of(trained, self.process_set)
 
     def __call__(
         self,
@@ -87,12 +87,18 @@ class GradientReducer:
         # Or ranks that lack different gradients could add those of different variables.
         places = [index for index, source in enumerate(sources) if not self.is_local(source)]
         numbers = {index: f"gradient {number}" for number, index in enumerate(places)}
-        step = replicas.Step.of(check, process_set)
+        compared = (
+            (label_of(sources[i]), weights[i] if weights else _unwrapped(sources[i]))
+            for i in shared
+            if getattr(sources[i], "trainable", False)
+        )
+        is_eager = tf.executing_eagerly()
+        step = replicas.Step(check, compared, process_set) if check and not is_eager else None
         names = [numbers[index] for index in shared]
         call = replace(self._call, labels=labels, names=names, step=step)
         if places and not shared:
             # A rank that has no gradient still takes its turn, and fails if another has one.
-            call.run(collectives.allreduce, [], [], **call.reduction)
+            primitives.allreduce([tf.zeros(0)], replace(call, names=["no gradient"]))
         if isinstance(self._compression, LossyCompressor):
             # By variable, since a tape and its reducer last for only one step.
             label = self._compression.label
@@ -100,9 +106,9 @@ class GradientReducer:
             call = replace(call, keys=keys)
         reduced = reduce_group(tensors, call, self._compression, self._device_sparse)
         if step:
-            trained = (i for i in shared if getattr(sources[i], "trainable", False))
-            named = ((label_of(sources[i]), (weights or sources)[i]) for i in trained)
-            reduced = step.finish(named, reduced)
+            reduced = step.finish(reduced)
+        elif check:
+            replicas.step_now(check, compared)
         for index, grad in zip(shared, reduced, strict=True):
             results[index] = grad
         return results
@@ -114,6 +120,10 @@ def _variable(source: Any) -> Any:
     return next((each for each in candidates if isinstance(each, tf.Variable)), None)
 
 
-def _identity(source: Any) -> int:
+def _unwrapped(source: Any) -> Any:
     variable = _variable(source)
-    return id(source if variable is None else variable)
+    return source if variable is None else variable
+
+
+def _identity(source: Any) -> int:
+    return id(_unwrapped(source))

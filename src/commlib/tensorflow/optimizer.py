@@ -71,7 +71,8 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     ) -> None:
         super().__init__(use_locking, name)
         self._inner, self._reducer, self._passes = inner, reducer, passes
-        self._check = ReplicaCheck("weights", reducer.process_set)
+        # One that is made in a trace is made again in the next, which may come on only some ranks.
+        self._check = None if tf.inside_function() else ReplicaCheck("weights", reducer.process_set)
         self._track_trackable(inner, "optimizer")
 
     def register_local_var(self, var: Any) -> None:
@@ -93,13 +94,17 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     def variables(self) -> Any:
         return self._inner.variables()
 
+    def _reduce(self, grads: Any, variables: Any, weights: Any = None) -> list[Tensor]:
+        check = self._check or self._reducer.check_of(variables)
+        return self._reducer(grads, variables, check, weights)
+
 
 class _Reduces(_Wrapper):
     """Reduces early, so that a caller who clips in between clips the ranks' average."""
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         grads, variables = zip(*super().compute_gradients(*args, **kwargs), strict=True)
-        return list(zip(self._reducer(grads, variables, self._check), variables, strict=True))
+        return list(zip(self._reduce(grads, variables), variables, strict=True))
 
 
 class _PushesSteps(_Wrapper):
@@ -178,7 +183,7 @@ class _Accumulates(_Periodic):
     def _settle(self, totals: Any, variables: Any) -> list[Any]:
         sums = [total.read_value() for total in totals]
         means = [x if x.dtype == tf.float16 else x / self._divisor for x in sums]
-        grads = self._reducer(means, variables, self._check)
+        grads = self._reduce(means, variables)
         return _ops(self._inner.apply_gradients(zip(grads, variables, strict=True)))
 
 
@@ -196,7 +201,7 @@ class _CombinesSteps(_Periodic):
     def _settle(self, totals: Any, variables: Any) -> list[Any]:
         own = [total.read_value() for total in totals]
         starts = [now.read_value() - step for now, step in zip(variables, own, strict=True)]
-        steps = self._reducer(own, variables, self._check, starts)
+        steps = self._reduce(own, variables, starts)
         triples = zip(variables, starts, steps, strict=True)
         return [variable.assign(start + step) for variable, start, step in triples]
 

@@ -72,7 +72,7 @@ class Call:
         **arguments: Any,
     ) -> Tensors:
         name = self._forward.name = traced_name(self.name, self.process_set)
-        step = self.step if self.step and self.step.needs_counting() else None
+        step = self.step if self.step and self.step.needs_op() else None
         is_eager = tf.executing_eagerly()
         returns_number = not (name or is_eager)
 
@@ -87,7 +87,7 @@ class Call:
                     self._forward.number = number
                 else:
                     done.append(number)
-            return [*done, np.bool_(step.check.count_step())] if step else done
+            return [*done, step.run()] if step else done
 
         extras = [_NUMBER] * returns_number + [_FLAG] * bool(step)
         outputs = bridge.call(
@@ -100,7 +100,7 @@ class Call:
             may_block=bool(step),
         )
         if step:
-            step.is_due = outputs.pop()
+            step.take(outputs.pop())
         if returns_number:
             self._forward.number = outputs.pop()
         return outputs

@@ -1,12 +1,14 @@
 """The replica check, in eager mode and in graphs."""
 
+import functools
 import zlib
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python.framework.auto_control_deps import register_acd_resource_resolver
 
 from commlib.tensorflow import bridge, sessions
 from commlib.tensorflow.errors import translating
@@ -14,57 +16,89 @@ from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
 
-_CHECKS = "_commlib_replica_checks"
+Weights = Iterable[tuple[str, Any]]
+
+_CHECKS, _READS = "_commlib_replica_checks", "_commlib_reads"
 
 
 class Step:
-    """One reduction of gradients. In a graph its op counts it, since a further op would be slow."""
+    """One reduction of gradients in a graph. Its op counts it, since a further op would be slow.
 
-    def __init__(self, check: ReplicaCheck, counts_in_op: bool) -> None:
-        self.check, self._counts_in_op = check, counts_in_op
-        self.is_due: Tensor | None = None
+    That op also compares the weights if it can reach them. Otherwise a branch does.
+    """
 
-    @classmethod
-    def of(cls, check: ReplicaCheck | None, process_set: ProcessSet) -> Self | None:
-        if check is None:
-            return None
-        if not sessions.is_building():
-            return cls(check, counts_in_op=not tf.executing_eagerly())
-        # A session's ops run in any order, so they can share neither a count nor a name.
-        check = type(check)(str(sessions.traced_name("weights", process_set)), process_set)
-        # Another check's error can cancel an op that does not block, on only some of the ranks.
-        return cls(check, process_set is global_process_set and sessions.claim_thread())
+    def __init__(self, check: ReplicaCheck, weights: Weights, process_set: ProcessSet) -> None:
+        self._check, self._weights = check, list(weights)
+        self._is_due: Tensor | None = None
+        self._counts_in_op = True
+        if sessions.is_building():
+            # A session's ops run in any order, so they can share neither a count nor a name.
+            name = sessions.traced_name("weights", process_set)
+            self._check = type(check)(str(name), process_set)
+            # Another check's error can cancel an op that does not block, on only some ranks.
+            self._counts_in_op = process_set is global_process_set and sessions.claim_thread()
+        is_ordered = tf.compat.v1.get_default_graph()._add_control_dependencies
+        self._compares_in_op = is_ordered and all(_is_eager(each) for _, each in self._weights)
 
-    def needs_counting(self) -> bool:
-        """Tell whether the next op must count the step. In a session, that one may block."""
-        return self._counts_in_op and self.is_due is None
+    def needs_op(self) -> bool:
+        """Tell whether the next op must call `run`. In a session, that one may block."""
+        return self._counts_in_op and self._is_due is None
 
-    def finish(self, weights: Iterable[tuple[str, Any]], grads: list[Tensor]) -> list[Tensor]:
-        """Compare the named weights if that is due. Return the gradients, for use afterwards."""
-        if tf.executing_eagerly():
-            if self.check.count_step():
-                translating(self.check.compare)(weights, lambda x: np.asarray(x.numpy()))
+    def run(self) -> Tensor:
+        """Return the value of the op's output for `take`."""
+        if self._compares_in_op:
+            step_now(self._check, self._weights)
+            return np.False_
+        return np.bool_(self._check.count_step())
+
+    def take(self, output: Tensor) -> None:
+        self._is_due = output
+        if self._compares_in_op:
+            graph = output.graph
+            reads = getattr(graph, _READS, {})
+            reads[output.op.name] = [graph.capture(each.handle) for _, each in self._weights]
+            setattr(graph, _READS, reads)
+
+    def finish(self, grads: list[Tensor]) -> list[Tensor]:
+        """Add the branch if one is needed. Return the gradients, for use after it."""
+        if self._compares_in_op or not self._weights:
             return grads
-        weights = list(weights)
-        if not weights:
-            return grads
-        if self.is_due is None:
-            self.is_due = tf.reshape(tf.numpy_function(self.check.count_step, [], tf.bool), [])
-        names = [name for name, _ in weights]
+        if self._is_due is None:
+            self._is_due = tf.reshape(tf.numpy_function(self.run, [], tf.bool), [])
+        names, weights = zip(*self._weights, strict=True)
 
         def body(values: list[Tensor], *_: object) -> list[Tensor]:
-            self.check.compare(zip(names, values, strict=True))
+            self._check.compare(zip(names, values, strict=True))
             return [np.True_]
 
         def compare() -> Tensor:
-            values = [tf.stop_gradient(tf.convert_to_tensor(weight)) for _, weight in weights]
+            values = [tf.stop_gradient(tf.convert_to_tensor(weight)) for weight in weights]
             return bridge.call(body, values, [tf.TensorSpec([], tf.bool)], device="CPU")[0]
 
-        compared = tf.cond(self.is_due, compare, lambda: tf.constant(False))
-        if not sessions.is_building():
-            return grads  # a tf.function orders the uses of each variable
+        compared = tf.cond(self._is_due, compare, lambda: tf.constant(False))
         with tf.control_dependencies([compared]):
             return [tf.identity(grad) for grad in grads]
+
+
+@translating
+def step_now(check: ReplicaCheck, weights: Weights) -> None:
+    """Count a step, and compare the weights if that is due. They are eager, or variables."""
+    if check.count_step():
+        check.compare(weights, lambda weight: np.asarray(weight.numpy()))
+
+
+def _is_eager(weight: Any) -> bool:
+    """Not a tensor, nor a session's variable, nor one that is an argument of the function."""
+    is_variable = isinstance(weight, tf.Variable) and not sessions.is_building()
+    return is_variable and not tf.is_symbolic_tensor(weight.handle)
+
+
+@register_acd_resource_resolver  # type: ignore[untyped-decorator]
+def _commlib_reads(op: Any, reads: Any, writes: Any) -> bool:
+    """Have a `tf.function` order a step's op as one that reads the weights, which costs nothing."""
+    handles = getattr(op.graph, _READS, {}).pop(op.name, ())
+    reads.update(handles)
+    return bool(handles)
 
 
 class TapeCheck(ReplicaCheck):
@@ -82,7 +116,7 @@ class TapeCheck(ReplicaCheck):
 
     def compare(
         self,
-        weights: Iterable[tuple[str, Tensor]],
+        weights: Weights,
         to_host: Callable[[Tensor], NDArray[Any]] = np.asarray,
     ) -> None:
         weights = list(weights)
@@ -100,9 +134,19 @@ class TapeCheck(ReplicaCheck):
             self._channel = None  # which restarts the count
 
 
-def check_of(variable: Any, process_set: ProcessSet) -> TapeCheck:
-    """Return the check of the tapes whose first trained source is `variable`."""
-    checks: dict[ProcessSet, TapeCheck] = vars(variable).setdefault(_CHECKS, {})
+def check_of(variables: Iterator[Any], process_set: ProcessSet) -> ReplicaCheck | None:
+    """Return the check for tapes of these variables, which outlasts each tape and each trace."""
+    if (first := next(variables, None)) is None:
+        return None
+    if not _is_eager(first):
+        return _check_by_shapes(tuple(str(each.shape) for each in (first, *variables)), process_set)
+    checks: dict[ProcessSet, TapeCheck] = vars(first).setdefault(_CHECKS, {})
     if process_set not in checks:
         checks[process_set] = TapeCheck("weights", process_set)
     return checks[process_set]
+
+
+@functools.cache
+def _check_by_shapes(shapes: tuple[str, ...], process_set: ProcessSet) -> TapeCheck:
+    """Variables that are a function's arguments are new objects in each trace."""
+    return TapeCheck("weights", process_set)

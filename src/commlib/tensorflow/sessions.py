@@ -133,8 +133,7 @@ class _Runs:
             if earlier:
                 earlier.join()
             try:
-                with tf.__internal__.eager_context.eager_mode():
-                    result.set_result(self._function(site, *values))
+                result.set_result(self._function(site, *values))
             except BaseException as error:
                 result.set_exception(error)
 

@@ -158,7 +158,7 @@ def test_gradients_of_different_variables_are_never_added(on_tf, mode):
         for message, loss in [
             ("'gradient 1'", lambda: 3 * weights[rank % 2]),
             ("'gradient 1'", lambda: tf.gather(weights[rank % 2], [0])),
-            ("missing", lambda: tf.ones(1) if rank == 1 else weights[0] * weights[1]),
+            ("'no gradient'", lambda: tf.ones(1) if rank == 1 else weights[0] * weights[1]),
         ]:
             with pytest.raises(commlib.MismatchError, match=f"rank 1 .*{message}"):
                 mode(tf, step)(loss)

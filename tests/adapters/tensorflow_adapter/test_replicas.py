@@ -116,3 +116,41 @@ def test_a_first_step_of_many_tapes_may_be_followed_by_the_broadcast(on_tf, mode
         hvd.broadcast_variables([weight], 0)
         repeat(update, 10)
         assert weight.numpy().tolist() == [-11, -11]
+
+
+def test_a_graph_compares_the_weights_between_two_updates(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        weight = tf.Variable([1.0, 1.0])
+
+        def late(x, is_late):
+            for _ in range(30 * is_late):
+                x = tf.math.maximum(x, tf.sin(x) - 99)
+            return x
+
+        @tf.function(autograph=False)
+        def step(one):
+            # Neither update depends on the reduction, nor does that depend on them.
+            weight.assign_add(late(one, rank == 0))
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = tf.reduce_sum(weight * late(one, rank == 1))
+            grad = tape.gradient(loss, weight)
+            weight.assign_add(one)
+            return grad
+
+        repeat(lambda: step(tf.ones(2)), 10)
+        assert weight.numpy().tolist() == [21, 21]
+
+
+def test_the_ranks_may_trace_again_at_different_steps(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        @tf.function(autograph=False)
+        def step(weight, trace):
+            stepper(tf, hvd, "v1", [weight])()
+
+        weight = tf.Variable([1.0, rank // 2, 0, 0, 0])
+        for number in range(9):
+            step(weight, number > rank)
+        with pytest.raises(commlib.DivergenceError, match="on rank 2"):
+            step(weight, True)
