@@ -47,6 +47,17 @@ def test_earlier_calls_are_completed(on_three, ending):
             dist.destroy_process_group(group)
 
 
+def test_an_earlier_call_does_not_overwrite_a_later_ones_result(on_three):
+    @on_three
+    def _(rank):
+        parts = list(torch.zeros(3, 1))
+        time.sleep(0.05 * rank)
+        dist.all_gather(parts, torch.ones(1), async_op=True)
+        dist.all_gather(parts, torch.full((1,), 2.0))
+        dist.barrier()
+        assert torch.cat(parts).tolist() == [2, 2, 2]
+
+
 def test_a_barrier_raises_an_error_that_nobody_has_waited_for(on_three):
     @on_three
     def _(rank):

@@ -27,9 +27,13 @@ class Backlog:
                 self._calls[call] = None
             call.on_report = self._forget
 
-    def advance(self) -> None:
-        """Complete the calls that the core has finished, and let go of their tensors."""
-        while self._calls and (call := self._oldest()) and call.done():
+    def advance(self, *, wait: bool) -> None:
+        """Complete all the calls, or those that the core has finished, and let go of them."""
+        while self._calls and (call := self._oldest()):
+            if wait:
+                call.settle()
+            elif not call.done():
+                return
             with self._lock:
                 self._calls.pop(call, None)
                 if call.error is not None and not call.is_reported:

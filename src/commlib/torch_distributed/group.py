@@ -239,12 +239,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._run(lambda: [step for each in groups for step in plan(*each)], opts, outs)
 
     def _run(self, plan: Callable[[], list[Step]], opts: Any, results: Tensors) -> Work:
-        with taking_turn_on_failure(self._comm):
-            planned = plan()
         # A blocking call runs on this thread, with no hand-off to the core's.
         blocking = not getattr(opts, "asyncOp", True) and self._batch is None
+        with taking_turn_on_failure(self._comm):
+            # First, since this call may read or overwrite their results.
+            self._backlog.advance(wait=blocking)
+            planned = plan()
         call = self._start(planned, results, blocking=blocking)
-        self._backlog.advance()
         self._backlog.add(call)
         return Work([call], self._waiters)
 

@@ -78,6 +78,10 @@ class Progress:
         if self._cuda:
             self._cuda.follow_end()
 
+    def settle(self) -> None:
+        """Put the results in place, and keep any error for `wait`."""
+        self._advance(math.inf)
+
     def report(self) -> None:
         """Note that the program has been given the outcome."""
         self.is_reported = True
