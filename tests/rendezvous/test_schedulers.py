@@ -104,6 +104,7 @@ LSF_SCRIPT = {"LSB_JOBID": "7", "LSB_DJOB_NUMPROC": "4"}
         (PBS_SCRIPT | {"PALS_RANKID": "1", "PALS_LOCAL_SIZE": "1"}, "PALS"),
         ({"ALPS_APP_PE": "1"}, "aprun"),
         ({"_CONDOR_NPROCS": "2", "_CONDOR_PROCNO": "0"}, "HTCondor"),
+        ({"AWS_BATCH_JOB_NUM_NODES": "2"}, "AWS Batch"),
         ({"MV2_COMM_WORLD_SIZE": "2"}, "mpirun_rsh"),
         ({"HOROVOD_SIZE": "2", "HOROVOD_RANK": "0"}, "Horovod"),
     ],

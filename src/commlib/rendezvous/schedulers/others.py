@@ -18,6 +18,7 @@ _LAUNCHERS = {
     "Cray's PALS": {"PALS_RANKID": 0, "PALS_LOCAL_SIZE": 1},
     "Cray's aprun": {"ALPS_APP_PE": 0},
     "HTCondor": {"_CONDOR_NPROCS": 1},
+    "AWS Batch": {"AWS_BATCH_JOB_NUM_NODES": 1},
 }
 
 
