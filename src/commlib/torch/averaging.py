@@ -1,24 +1,34 @@
-"""When a model's gradients are reduced: at the end of `backward()`, or else on request."""
+"""When a model's gradients are reduced: at the end of `backward()`, or else when the step closes.
+
+A step closes in `step` or `synchronize`. As a rule the last backward pass has done all, and closing
+sends nothing. But if some gradient had not had its last pass, a rank may yet run another. The step
+is then *open*, and a rank that closes it takes part in further reductions until all ranks close.
+"""
 
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import torch
 
-from commlib.errors import CommError, DivergenceError
+from commlib.errors import CommError
 from commlib.torch.backward import call_at_end, current_pass
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.hooks import Describer, Hooks
-from commlib.torch.tensors import to_host
-from commlib.training.census import Findings
+from commlib.torch.snapshot import Snapshot
+from commlib.training.census import Findings, Status
 from commlib.training.channel import Postponed
 from commlib.training.reducer import Reducer
 from commlib.training.replicas import ReplicaCheck
 
-T = TypeVar("T")
+_CHANGED = (
+    "gradients were clipped or changed before they were final: backward() cannot finish them if a "
+    "step has fewer passes than backward_passes_per_step, or if the ranks' passes differ. Call "
+    "optimizer.synchronize() on all ranks before you change them. The weights are as they were."
+)
+_SKIPPED = "some ranks have dropped their gradients, while others were to step with them"
 
 _clock = itertools.count()
 _all: weakref.WeakSet["Averaging"] = weakref.WeakSet()
@@ -32,99 +42,170 @@ class Averaging(Hooks):
         reducer: Reducer,
         describe: Describer,
         parameters: Callable[[], Iterable[torch.Tensor]],
-        replica: Callable[[], Iterable[tuple[str, torch.Tensor]]],
+        compare: Callable[[], None],
         check: ReplicaCheck | None,
     ) -> None:
-        """`replica` returns the named tensors that `check` compares."""
+        """`check` counts the steps, and `compare` is called when it says so."""
         super().__init__(describe)
         self.reducer, self._check = reducer, check
-        self._parameters, self._replica = _weakly(parameters), _weakly(replica)
-        self.order = self._last_used = next(_clock)
+        self._parameters, self._compare = (
+            weakref.WeakMethod(parameters),
+            weakref.WeakMethod(compare),
+        )
+        self._serial = self._last_used = next(_clock)
         self.before_reducing: Callable[[], None] = lambda: None
         self.is_paused = False  # so that a backward pass leaves the gradients on their rank
         self.is_inherited = False  # by a forked child
         self.is_synchronized = False  # by the program's own call, with no pass or step since
+        self._is_displaced = False
+        self._is_comparison_due = False
+
+        # Of the latest backward pass.
         self._pass = -1
-        self._is_in_charge = self._is_displaced = self._is_last_pass = False
-        self._has_stepped = True  # since the last reduction
-        self._reduced: Collection[object] | None = None  # by that, unless a pass has come since
-        # Gradients that a backward pass has reduced, and that another reduction would spoil.
+        self._arrived: list[ParameterGradient] = []
+        self._rivals: weakref.WeakSet[Averaging] = weakref.WeakSet()  # which share parameters
+        self._is_in_charge = self._is_last_pass = False
+
+        # Of the step.
+        self._snapshot = Snapshot()  # after the latest pass or reduction
+        self._is_reduced = self._is_unfinished = False  # which of the two that was, if either
+        self._is_open = False
+        self._is_uneven = False  # some ranks closed it while others were in a backward pass
+        # Gradients that have been reduced, and that another reduction would spoil.
         self._protected: dict[ParameterGradient, torch.Tensor] = {}
-        self._divergence: DivergenceError | None = None
+
+        # Since the last census.
+        self._has_stepped, self._has_moved_on = True, False
         _all.add(self)
         self.refresh()
 
     def refresh(self) -> list[ParameterGradient]:
-        return self.follow(self._parameters())
+        return self.follow(parameters() if (parameters := self._parameters()) else ())
 
     @property
     def is_final(self) -> bool:
-        """Tell whether the gradients have been reduced, and not dropped or added to since."""
-        if self._reduced is None:
+        """Tell whether the gradients have been reduced, and not dropped or assigned since."""
+        snapshot = self._snapshot
+        if not self._is_reduced or snapshot.is_dropped():
             return False
-        gradients = self._gradients.values()
-        if self._reduced and all(each.parameter.grad is None for each in gradients):
-            return False
-        return len(self._reduced) == len(gradients) or all(
-            each.parameter.grad is None for each in gradients if each not in self._reduced
+        # A gradient may have been replaced by its clipped copy, which must not be summed again.
+        may_repeat = self.reducer.is_idempotent or self.is_synchronized
+        return all(
+            (grad := parameter.grad) is None
+            or (snapshot.holds(parameter, grad) if may_repeat else parameter in snapshot)
+            for parameter in (each.parameter for each in self._gradients.values())
         )
 
-    def reduce(self, may_postpone: bool = False) -> None:
-        if self.is_inherited:
-            raise CommError("this process is a fork of a rank, and cannot reduce its gradients")
-        self.before_reducing()
-        gradients = self.refresh()
-        aside = {g: grad for g in self._protected if (grad := g.parameter.grad) is not None}
-        for gradient in aside:
-            gradient.parameter.grad = None
-        try:
-            findings = self.reducer.finish(gradients, self._has_stepped, may_postpone)
-        finally:
-            for gradient, grad in aside.items():
-                if gradient.parameter.grad is None:
-                    gradient.parameter.grad = grad
-        self._has_stepped, self._protected = False, {}
-        if findings is not None:
-            self._reduced = findings.used.keys() | aside.keys() if aside else findings.used
-            self._compare(findings)
+    @property
+    def is_pending(self) -> bool:
+        """Tell whether a backward pass has left gradients that are not known to be final."""
+        return self._is_unfinished or self._is_open or self.reducer.is_due
+
+    def close(self, *, again: bool = False) -> None:
+        """Make the gradients final. With `again`, reduce them even if they are."""
+        has_news, was_wrong = again or not self.is_final, False
+        while has_news or self._is_open:
+            # A rank may assign gradients in the place of final ones.
+            matters = self._is_unfinished or self._is_uneven or not has_news
+            has_changed = matters and self._snapshot.is_changed()
+            was_uneven = self._is_uneven
+            ranks = self._reduce(has_news, is_closing=True, has_changed=has_changed)
+            was_wrong |= bool(ranks.has_changed and (ranks.has_news or was_uneven))
+            has_news = False
+        if was_wrong:
+            raise RuntimeError(_CHANGED)
 
     def settle(self) -> None:
         """End the step that has begun, so that either `step` or a new backward pass may follow."""
         self.reducer.forget_passes()
         if self.reducer.is_due:
-            self.reduce()  # buckets that have left cannot be called back
-        self._protected, self._divergence = {}, None
+            self.close()  # buckets that have left cannot be called back
+        self._protected, self._is_comparison_due = {}, False
 
     def note_synchronize(self) -> None:
         self.is_synchronized, self._protected = True, {}
 
     def forget(self) -> None:
         """The gradients have been used or dropped."""
-        self.is_synchronized, self._reduced, self._protected = False, None, {}
+        self._has_moved_on |= self._is_open
+        self._snapshot, self._protected = Snapshot(), {}
+        self.is_synchronized = self._is_reduced = self._is_unfinished = False
+        self._is_open = self._is_uneven = False
 
     def note_step(self) -> None:
         self.forget()
         self._has_stepped, self._is_displaced, self._last_used = True, False, next(_clock)
 
-    def raise_divergence(self) -> None:
-        error, self._divergence = self._divergence, None
-        if error:
-            raise error
+    def compare_if_due(self) -> None:
+        """Call it before stepping. In a backward pass the weights may be perturbed, as by SAM."""
+        is_due, self._is_comparison_due = self._is_comparison_due, False
+        if is_due and (compare := self._compare()):
+            compare()
 
-    def _compare(self, findings: Findings) -> None:
-        if not (self._check and findings.stepped):
-            return
-        # If only some ranks have stepped, they may be pairing the gradients of different steps.
-        is_uneven = findings.stepped < findings.present
-        if self._check.count_step() or is_uneven:
-            try:
-                self._check.compare(self._replica(), to_host)
-            except DivergenceError as error:
-                if is_uneven:  # and then not all may come to `step`
-                    raise
-                self._divergence = error
+    def _reduce(
+        self,
+        has_news: bool = True,
+        *,
+        is_closing: bool = False,
+        has_changed: bool = False,
+        may_postpone: bool = False,
+    ) -> Status:
+        """Take one census, reduce if any rank has news, and return what the ranks said."""
+        if self.is_inherited:
+            raise CommError("this process is a fork of a rank, and cannot reduce its gradients")
+        self.before_reducing()
+        gradients = self.refresh()
+        status = Status(
+            has_news=has_news,
+            has_stepped=self._has_stepped,
+            is_closing=is_closing,
+            has_changed=has_changed,
+            has_moved_on=self._has_moved_on,
+        )
+        aside = {g: grad for g in self._protected if (grad := g.parameter.grad) is not None}
+        for gradient in aside:
+            gradient.parameter.grad = None
+        try:
+            findings = self.reducer.finish(gradients, status, may_postpone)
+        finally:
+            for gradient, grad in aside.items():
+                if gradient.parameter.grad is None:
+                    gradient.parameter.grad = grad
+        self._has_stepped = self._has_moved_on = self._is_open = self._is_unfinished = False
+        if findings is None:
+            return Status()
+        self._take_in(findings, gradients)
+        return findings.ranks
+
+    def _take_in(self, findings: Findings, gradients: list[ParameterGradient]) -> None:
+        ranks = findings.ranks
+        have_all_closed = ranks.is_closing == ranks.present
+        self._is_uneven = not have_all_closed and (self._is_uneven or ranks.is_closing > 0)
+        self._is_open = not have_all_closed and (self._is_uneven or ranks.could_add > 0)
+        self._snapshot, self._is_reduced = Snapshot(gradients), True
+        for rival in self._rivals:
+            rival._snapshot.retake(self._gradients)
+        if not self.reducer.is_idempotent:
+            pairs = ((each, each.parameter.grad) for each in gradients)
+            self._protected = {gradient: grad for gradient, grad in pairs if grad is not None}
+
+        if ranks.has_moved_on and 0 < ranks.has_news < ranks.present:
+            self.forget()
+            raise RuntimeError(_SKIPPED)
+        if self._check and ranks.has_stepped:
+            self._is_comparison_due = self._check.count_step()
+            # If only some ranks have stepped, they may be pairing the gradients of different
+            # steps, and not all may come to `step`.
+            if ranks.has_stepped < ranks.present:
+                self._is_comparison_due = True
+                self.compare_if_due()
 
     # The rest runs within a backward pass.
+
+    @property
+    def order(self) -> tuple[bool, int]:
+        """One that is not in charge must wait for the buckets of the one that is."""
+        return not self._is_in_charge, self._serial
 
     def arrive(self, gradient: ParameterGradient) -> None:
         if self.is_paused:
@@ -143,32 +224,52 @@ class Averaging(Hooks):
             self.reducer.arrive(gradient)
         else:
             self.reducer.notice(gradient)
+            self._arrived.append(gradient)
 
     def _begin_pass(self) -> None:
-        self.is_synchronized, self._reduced = False, None
-        self._protected = {g: x for g, x in self._protected.items() if g.parameter.grad is x}
+        protected = {g: x for g, x in self._protected.items() if g.parameter.grad is x}
+        if self._snapshot.lacks_some():  # as after the module's own `zero_grad`
+            self.forget()
+            self.reducer.forget_passes()
+        self.is_synchronized = self._is_reduced = False
+        self._protected = protected
         # Where optimizers share parameters there is no telling which will step. If a second
-        # reduction does no harm, the one that was used last takes charge.
-        rivals = [x for x in _all if x is not self and self.overlaps(x)] if len(_all) > 1 else ()
-        self._is_in_charge = not self._is_displaced and all(
-            self._last_used > x._last_used and self.reducer.can_precede(x.reducer) for x in rivals
-        )
+        # reduction does no harm, the one that was used last takes charge of those.
+        if len(_all) > 1 or self._rivals:
+            self._rivals = weakref.WeakSet(x for x in _all if x is not self and self.overlaps(x))
+        self._is_in_charge = self._may_reduce() and not self._newer_rivals()
         call_at_end(self)
 
+    def _may_reduce(self) -> bool:
+        is_harmless = all(self.reducer.can_precede(rival.reducer) for rival in self._rivals)
+        return is_harmless and not self._is_displaced
+
+    def _newer_rivals(self) -> list["Averaging"]:
+        return [rival for rival in self._rivals if rival._last_used > self._last_used]
+
     def end_pass(self) -> None:
-        self._is_last_pass = self.reducer.end_pass() and self._is_in_charge
+        arrived, self._arrived = self._arrived, []
+        self._is_last_pass = self.reducer.end_pass() and (
+            self._is_in_charge or (self._may_reduce() and self._has_own(arrived))
+        )
+
+    def _has_own(self, gradients: list[ParameterGradient]) -> bool:
+        """Tell whether any of these is of a parameter that no newer rival has."""
+        keys = {id(gradient.parameter) for gradient in gradients}
+        return bool(keys.difference(*(rival._gradients for rival in self._newer_rivals())))
 
     def try_to_reduce(self) -> bool:
-        if not self._is_last_pass:
+        if not self.reducer.has_peers():
             return True
-        try:
-            self.reduce(may_postpone=True)
-        except Postponed:
-            return False
-        if not self.reducer.is_idempotent:
-            pairs = ((each, each.parameter.grad) for each in self._gradients.values())
-            self._protected = {gradient: grad for gradient, grad in pairs if grad is not None}
-        return True
+        if self._is_last_pass and not any(rival.reducer.is_due for rival in self._rivals):
+            with suppress(Postponed):
+                self._reduce(may_postpone=True)
+                return True
+        # What a rival has reduced is final, and the program may change it.
+        final = [rival._snapshot for rival in self._rivals if rival._is_reduced]
+        local = [g for g in self._gradients.values() if not any(g.parameter in x for x in final)]
+        self._snapshot, self._is_unfinished = Snapshot(local), True
+        return not self._is_last_pass
 
 
 def leave_local(parameters: Iterable[torch.Tensor]) -> None:
@@ -176,11 +277,6 @@ def leave_local(parameters: Iterable[torch.Tensor]) -> None:
     keys = set(map(id, parameters))
     for averaging in _all:
         averaging._is_displaced |= not keys.isdisjoint(averaging._gradients)
-
-
-def _weakly(method: Callable[[], Iterable[T]]) -> Callable[[], Iterable[T]]:
-    reference = weakref.WeakMethod(method)
-    return lambda: alive() if (alive := reference()) else ()
 
 
 def _leave_to_the_parent() -> None:

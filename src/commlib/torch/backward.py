@@ -2,16 +2,23 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 # A number for the backward pass that is running on this thread. A nested one has its own.
 current_pass: Callable[[], int] = torch._C._current_graph_task_id
+# Keeps `torch.compile` out of a function. Unlike `torch.compiler.disable`, it imports Dynamo only
+# when the function is first called.
+not_traced: Callable[[F], F] = torch._disable_dynamo
 
 
 class Listener(Protocol):
-    order: int  # the ranks must wait for each other in one order
+    @property
+    def order(self) -> tuple[bool, int]:
+        """The ranks must wait for each other in one order."""
 
     def end_pass(self) -> None: ...
 
@@ -23,6 +30,7 @@ class _Ending:
     def __init__(self) -> None:
         self.listeners: set[Listener] = set()
 
+    @not_traced
     def __call__(self) -> None:
         # Reentrant checkpointing runs a backward pass within a node of the program's own.
         if (node := torch._C._current_autograd_node()) is not None:

@@ -64,7 +64,7 @@ def _write_parameter(parameter: torch.Tensor, content: torch.Tensor) -> None:
 
 
 def _drop_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """They are of a step that was undone, and lie in buckets that a lost rank could still write."""
+    """They are of a step that was undone, and a failed reduction has left them undefined."""
     for parameter in parameters:
         parameter.grad = None
 

@@ -27,7 +27,8 @@ class Hooks:
         raise NotImplementedError
 
     def overlaps(self, other: "Hooks") -> bool:
-        return not self._hooks.keys().isdisjoint(other._hooks.keys())
+        shared = self._gradients.keys() & other._gradients.keys()
+        return any(self._gradients[key].is_expected() for key in shared)
 
     def follow(self, parameters: Iterable[torch.Tensor]) -> list[ParameterGradient]:
         """Catch up with parameters that were added, thawed or moved, and return the gradients."""
@@ -38,7 +39,7 @@ class Hooks:
             if gradient is None or not gradient.is_current():
                 gradient = self._describe(parameter, position)
             current[key] = gradient
-            if key not in self._hooks and parameter.requires_grad:
+            if key not in self._hooks and _can_be_trained(parameter):
                 self._hook(parameter)
         _remove(self._hooks, self._hooks.keys() - current.keys())
         self._gradients = current
@@ -47,11 +48,20 @@ class Hooks:
     def _hook(self, parameter: torch.Tensor) -> None:
         owner, key = weakref.ref(self), id(parameter)
 
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def hook(_: torch.Tensor) -> None:
             if (hooks := owner()) is not None:
                 hooks.arrive(hooks._gradients[key])
 
-        self._hooks[key] = parameter.register_post_accumulate_grad_hook(hook)
+        # A frozen parameter too, since the program may thaw it just before a backward pass.
+        was_trained = parameter.requires_grad
+        self._hooks[key] = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
+        parameter.requires_grad_(was_trained)
+
+
+def _can_be_trained(parameter: torch.Tensor) -> bool:
+    is_inexact = parameter.is_floating_point() or parameter.is_complex()
+    return bool(parameter.requires_grad or (is_inexact and not parameter.is_inference()))
 
 
 def _remove(hooks: dict[int, Any], keys: Iterable[int]) -> None:

@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from commlib.torch.averaging import Averaging
+from commlib.torch.backward import not_traced
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.state import broadcast_parameters
+from commlib.torch.tensors import to_host
 from commlib.training.process_sets import global_process_set
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
@@ -37,13 +40,17 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_syncing = self.require_backward_grad_sync
-        if torch.is_grad_enabled() and not self._averaging.is_inherited:
-            self._averaging.prepare(is_syncing, self.training)
-            buffers = [(name, x.data) for name, x in self.module.named_buffers()]
-            # Not in evaluation, which one rank may do alone.
-            if self.training and self.broadcast_buffers and is_syncing and buffers:
-                broadcast_parameters(buffers, 0)
-        return self.module(*args, **kwargs)
+        if not torch.is_grad_enabled() or self._averaging.is_inherited:
+            return self.module(*args, **kwargs)
+        self._averaging.prepare(is_syncing)
+        buffers = [(name, x.data) for name, x in self.module.named_buffers()]
+        # Not in evaluation, which one rank may do alone.
+        if self.training and self.broadcast_buffers and is_syncing and buffers:
+            broadcast_parameters(buffers, 0)
+        result = self.module(*args, **kwargs)
+        if is_syncing:
+            self._averaging.resume_at(result)
+        return result
 
     def synchronize(self) -> None:
         """`backward` has done it, even if some parameters got no gradient."""
@@ -63,7 +70,6 @@ class _ModuleAveraging(Averaging):
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._names = names = {parameter: name for name, parameter in module.named_parameters()}
-        self._is_owed = False  # to a forward pass in training, outside `no_sync`
 
         def describe(parameter: torch.Tensor, position: int) -> ParameterGradient:
             return ParameterGradient(
@@ -75,25 +81,38 @@ class _ModuleAveraging(Averaging):
                 process_set=global_process_set,
             )
 
-        check = ReplicaCheck("a module")
-        super().__init__(Reducer(), describe, self._all_parameters, self._trained, check)
+        self._replicas = ReplicaCheck("a module")
+        super().__init__(
+            Reducer(), describe, self._all_parameters, self._compare_weights, self._replicas
+        )
 
-    def prepare(self, is_syncing: bool, is_training: bool) -> None:
-        self._is_owed |= is_syncing and is_training
-        self.is_paused = not (is_syncing or self._is_owed)
+    @not_traced
+    def prepare(self, is_syncing: bool) -> None:
+        self.is_paused = not is_syncing
         self.note_step()
         self.reducer.forget_passes()
         self.refresh()
 
+    @not_traced
+    def resume_at(self, result: Any) -> None:
+        """Average a backward pass through `result`, even if `no_sync` has been used since."""
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(self._resume)
+
     def try_to_reduce(self) -> bool:
         # It is never postponed, since there is no `step` that would finish it.
-        self._is_owed = False
-        self.reduce()
-        self.raise_divergence()
+        self._reduce()
+        self.compare_if_due()
         return True
+
+    @not_traced
+    def _resume(self, _: object) -> None:
+        self.is_paused = self.is_inherited
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return list(self._names)
 
-    def _trained(self) -> list[tuple[str, torch.Tensor]]:
-        return [(name, p) for p, name in self._names.items() if p.requires_grad]
+    def _compare_weights(self) -> None:
+        trained = [(name, p) for p, name in self._names.items() if p.requires_grad]
+        self._replicas.compare(trained, to_host)

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, cast
 
+import numpy as np
 import torch
 
+from commlib.errors import DivergenceError
 from commlib.torch import operations
 from commlib.torch.averaging import Averaging, leave_local
+from commlib.torch.backward import not_traced
 from commlib.torch.hooks import Describer
 from commlib.torch.tensors import to_host
 from commlib.training.process_sets import ProcessSet
@@ -85,9 +88,7 @@ class GradientAveraging(Wrapper):
 
     def distribute(self, reducer: Reducer, describe: Describer, check: ReplicaCheck | None) -> None:
         self._reducer = reducer
-        self._averaging = Averaging(
-            reducer, describe, self._all_parameters, self._weights_and_rates, check
-        )
+        self._averaging = Averaging(reducer, describe, self._all_parameters, self._compare, check)
         self._is_skipping = False
 
     @property
@@ -108,9 +109,9 @@ class GradientAveraging(Wrapper):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this before it unscales."""
-        if self._reducer.is_due and not self._is_skipping:
-            raise RuntimeError(_UNFINISHED)
+        """`GradScaler.step` asks this before it looks for an overflow, on which all must agree."""
+        if self._averaging.is_pending and not self._is_skipping:
+            self._averaging.close()
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -118,11 +119,15 @@ class GradientAveraging(Wrapper):
             raise ValueError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
         self._reducer.passes_per_step = passes
 
+    @not_traced
     def synchronize(self) -> None:
         """Reduce the gradients, unless `backward` has just done so."""
-        if self._averaging.is_synchronized or not self._averaging.is_final:
-            self._averaging.reduce()
+        self._averaging.close(again=self._averaging.is_synchronized)
         self._averaging.note_synchronize()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._averaging.refresh()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.settle()
@@ -141,25 +146,40 @@ class GradientAveraging(Wrapper):
             self._is_skipping = before
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        closure = self._before_step(closure)
+        try:
+            return self._step_locally(closure, *args, **kwargs)
+        finally:
+            self._after_step()
+
+    @not_traced
+    def _before_step(self, closure: Closure | None) -> Closure | None:
         averaging = self._averaging
         if not self._is_skipping:
-            if self._reducer.is_due or (closure is None and not averaging.is_final):
-                averaging.reduce()
-            elif closure is None and averaging.is_synchronized and self._reducer.is_idempotent:
+            is_repeat = closure is None and averaging.is_synchronized and averaging.is_final
+            if is_repeat and self._reducer.is_idempotent:
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() after "
                     "optimizer.synchronize(): the gradients are averaged a second time",
-                    stacklevel=2,
+                    stacklevel=5,  # past `step`, and the two frames of `not_traced`
                 )
-                averaging.reduce()
+                averaging.close(again=True)
+            elif closure is None or self._reducer.is_due:
+                averaging.close()
             closure = closure and functools.partial(self._evaluate, closure)
         try:
-            averaging.raise_divergence()
-            return self._step_locally(closure, *args, **kwargs)
-        finally:
-            averaging.note_step()
-            self._steps_since_join += 1
+            averaging.compare_if_due()
+        except DivergenceError:
+            self._after_step()
+            raise
+        return closure
 
+    @not_traced
+    def _after_step(self) -> None:
+        self._averaging.note_step()
+        self._steps_since_join += 1
+
+    @not_traced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._reducer.is_due and not self._averaging.is_inherited:
             raise AssertionError(_UNFINISHED)  # of the type that Horovod raises
@@ -167,21 +187,25 @@ class GradientAveraging(Wrapper):
         self._reducer.forget_passes()
         super().zero_grad(*args, **kwargs)
 
-    def _weights_and_rates(self) -> list[tuple[str, torch.Tensor]]:
-        """With the learning rates, whose effect on 16-bit weights can pass for rounding."""
+    def _compare(self) -> None:
+        """The rates by themselves, since their effect on the weights can pass for rounding."""
+        assert self._check is not None
+        self._check.compare(self._trained(), to_host)
         rates = [
-            (f"lr of group {number}", torch.tensor(float(rate), dtype=torch.float64, device="cpu"))
+            (f"lr of group {number}", np.array(float(rate)))
             for number, group in enumerate(self.param_groups)
             if isinstance(rate := group.get("lr"), float | int | torch.Tensor)
         ]
-        return self._trained() + rates
+        ReplicaCheck("learning rates", self.process_set).compare(rates)
 
     def _evaluate(self, closure: Closure) -> Any:
-        loss = closure()
-        if not self._averaging.is_final:
-            self._averaging.reduce()
+        return self._after_closure(closure())
+
+    @not_traced
+    def _after_closure(self, loss: Any) -> Any:
+        self._averaging.close()
         self._averaging.forget()
-        self._averaging.raise_divergence()
+        self._averaging.compare_if_due()
         if isinstance(self, torch.optim.LBFGS) and self.process_set.included():
             # It steers by the loss, and ranks that saw different ones would part ways.
             name, op = f"{self._reducer.name}: loss", self._reducer.op

@@ -17,10 +17,21 @@ from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
 
+class Status(NamedTuple):
+    """What a rank says about itself, as 0 or 1. In `Findings`, the number of ranks that say so."""
+
+    present: int = 1  # it has not joined
+    has_news: int = 1  # or else it only takes part in the reduction of those that have
+    has_stepped: int = 0  # since its last census
+    is_closing: int = 0  # it will have no more backward passes in this step
+    could_add: int = 0  # some gradient has not had its last pass
+    has_changed: int = 0  # the program has changed gradients that were not final
+    has_moved_on: int = 0  # it dropped its gradients without closing their step
+
+
 class Findings(NamedTuple):
     is_everyone_here: bool
-    present: int  # ranks, which have not joined
-    stepped: int  # those of them that have taken a step since their last census
+    ranks: Status
     # For buckets. Autotuning changes it on another thread, so the ranks may not have read the same.
     threshold: int
     # The gradients that some rank has, in their mean order of arrival, each with its number of
@@ -44,19 +55,20 @@ class Census:
         self,
         axes: Sequence[int | None],
         arrivals: Iterable[Gradient],
-        has_stepped: bool,
+        status: Status,
         may_postpone: bool,
     ) -> Findings:
         """`axes` has each gradient's `sparse_axes` on this rank."""
         position = {gradient: at for at, gradient in enumerate(arrivals)}
         threshold = min(self._process_set.channel().options.fusion_threshold, LARGEST_BUCKET)
-        numbers = [1, has_stepped, threshold]
+        numbers = [*status, threshold]
         for gradient, count in zip(self.gradients, axes, strict=True):
             if count is None:
                 numbers += 0, 0, 0, 0
             else:
                 numbers += 1, count == 0, count, position.get(gradient, 0)
-        here, stepped, thresholds, *totals = self._sum(numbers, POSTPONABLE if may_postpone else 0)
+        sums = self._sum(numbers, POSTPONABLE if may_postpone else 0)
+        ranks, (thresholds, *totals) = Status(*sums[: len(status)]), sums[len(status) :]
 
         found = []
         for index, gradient in enumerate(self.gradients):
@@ -66,7 +78,8 @@ class Census:
                 order = positions / users, -index
                 found.append((order, gradient, 0 if dense else sparse_axes // users))
         used = {gradient: count for _, gradient, count in sorted(found)}
-        return Findings(here == self._process_set.size(), here, stepped, thresholds // here, used)
+        is_everyone_here = ranks.present == self._process_set.size()
+        return Findings(is_everyone_here, ranks, thresholds // ranks.present, used)
 
     def _sum(self, numbers: list[int], priority: int) -> list[int]:
         try:

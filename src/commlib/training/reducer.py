@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from commlib.training import collectives, forks, lossy
 from commlib.training.buckets import Bucket, Gradient, plan
-from commlib.training.census import Census, Findings
+from commlib.training.census import Census, Findings, Status
 from commlib.training.channel import Channel, Postponed
 from commlib.training.compression import LossyCompressor
 from commlib.training.operation import Operation
@@ -68,7 +68,7 @@ class Reducer:
         self._bucket_of: dict[Gradient, Bucket] = {}
         self._threshold: int | None = None  # by which they were planned
         self._step = _Step()
-        if self._has_peers():
+        if self.has_peers():
             self._enrol()
 
     @property
@@ -78,12 +78,12 @@ class Reducer:
     @property
     def is_numbered(self) -> bool:
         """Tell whether its name holds in the present job."""
-        return self._has_peers() and self._number is not None
+        return self.has_peers() and self._number is not None
 
     @property
     def is_due(self) -> bool:
         """Tell whether some gradient has had its last pass, so that only `finish` may touch it."""
-        return self._has_peers() and bool(self._step.final or self._step.sent)
+        return self.has_peers() and bool(self._step.final or self._step.sent)
 
     @property
     def is_idempotent(self) -> bool:
@@ -97,12 +97,12 @@ class Reducer:
 
     def notice(self, gradient: Gradient) -> None:
         """Learn the order of arrival, but leave this gradient alone until `finish`."""
-        if self._has_peers():
+        if self.has_peers():
             self._step.passes.setdefault(gradient, 0)
 
     def arrive(self, gradient: Gradient) -> None:
         """A backward pass has added to this gradient."""
-        if not self._has_peers():
+        if not self.has_peers():
             return
         step, bucket = self._step, self._bucket_of.get(gradient)
         passes = step.passes[gradient] = step.passes.get(gradient, 0) + 1
@@ -131,10 +131,15 @@ class Reducer:
 
     def end_pass(self) -> bool:
         """A backward pass has ended. Tell whether it was the step's last."""
-        if not self._has_peers():
+        if not self.has_peers():
             return False
-        self._step.ended_passes += 1
-        return self._step.ended_passes >= self.passes_per_step or self.is_due
+        step = self._step
+        step.ended_passes += 1
+        if self.is_idempotent:  # so that it does no harm to be early
+            return step.ended_passes >= self.passes_per_step or self.is_due
+        # One pass may be made of several calls, each for a part of the model.
+        is_whole = step.ended_passes <= self.passes_per_step or len(step.final) == len(step.passes)
+        return self.is_due and is_whole
 
     def forget_passes(self) -> None:
         """Count a step's passes from the start, unless it `is_due`."""
@@ -142,19 +147,21 @@ class Reducer:
             self._begin_step()
 
     def finish(
-        self, gradients: Sequence[Gradient], has_stepped: bool, may_postpone: bool = False
+        self, gradients: Sequence[Gradient], status: Status, may_postpone: bool = False
     ) -> Findings | None:
         """Reduce what is left of `gradients`, and wait for it all. Without peers, return None.
 
         A gradient that exists on some ranks counts as zeros on the others. One that exists on no
         rank stays absent, as it would in a single process.
 
+        If no rank's `status` has news, nothing is reduced.
+
         With `may_postpone`, it raises `Postponed` if a rank that it waits for is waiting for
         something else from this one. The reduction then `is_due`, and a later call ends it.
         """
         if self._process_set.included() is None:
             self._process_set.channel()  # which explains why it cannot be used
-        if not self._has_peers():
+        if not self.has_peers():
             return None
         self._enrol()
         forks.free_copies()
@@ -162,7 +169,7 @@ class Reducer:
             self._census = Census(self.name, list(gradients), self._process_set)
             self._has_new_census = True
         try:
-            findings = self._finish(self._census, has_stepped, may_postpone)
+            findings = self._finish(self._census, status, may_postpone)
         except Postponed:
             raise
         except BaseException:
@@ -188,13 +195,20 @@ class Reducer:
         self._step.opened.add(bucket)
         bucket.open()
 
-    def _finish(self, census: Census, has_stepped: bool, may_postpone: bool) -> Findings:
+    def _finish(self, census: Census, status: Status, may_postpone: bool) -> Findings:
         step, gradients = self._step, census.gradients
         axes = [self._sparse_axes(gradient) for gradient in gradients]
-        # These can go in the census's round.
-        self._send_those_of(g for g, mine in zip(gradients, axes, strict=True) if mine is not None)
-        findings = census.take(axes, step.passes, has_stepped, may_postpone)
-        is_everyone_here, _, _, threshold, used = findings
+        if status.has_news:  # These can go in the census's round.
+            pairs = zip(gradients, axes, strict=True)
+            self._send_those_of(gradient for gradient, mine in pairs if mine is not None)
+        if len(step.final) < len(gradients):
+            final = set(step.final)
+            could_add = any(each not in final and each.is_expected() for each in gradients)
+            status = status._replace(could_add=could_add)
+        findings = census.take(axes, step.passes, status, may_postpone)
+        is_everyone_here, ranks, threshold, used = findings
+        if not ranks.has_news:
+            return findings
 
         homeless = [gradient for gradient in used if gradient not in self._bucket_of]
         # A rank that has joined can neither learn a new plan nor take part in an allgather.
@@ -229,7 +243,8 @@ class Reducer:
         # What has left is what counts, whatever has happened to the parameter since.
         return None if gradient in self._step.absent else axes or 0
 
-    def _has_peers(self) -> bool:
+    def has_peers(self) -> bool:
+        """Tell whether there is anything to reduce in the present job."""
         channel = self._process_set._channel
         if channel is not self._channel:
             # All this belonged to a job that has been shut down.
