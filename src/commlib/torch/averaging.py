@@ -71,6 +71,7 @@ class Averaging(Hooks):
         self._is_reduced = self._is_unfinished = False  # which of the two that was, if either
         self._is_open = False
         self._is_uneven = False  # some ranks closed it while others were in a backward pass
+        self._is_spoilt = False  # some rank changed gradients that were not final
         # Gradients that have been reduced, and that another reduction would spoil.
         self._protected: dict[ParameterGradient, torch.Tensor] = {}
 
@@ -103,16 +104,18 @@ class Averaging(Hooks):
 
     def close(self, *, again: bool = False) -> None:
         """Make the gradients final. With `again`, reduce them even if they are."""
-        has_news, was_wrong = again or not self.is_final, False
-        while has_news or self._is_open:
+        if again or not self.is_final:
+            self._is_reduced = False
+        elif not self._is_open:
+            return
+        while True:
             # A rank may assign gradients in the place of final ones.
-            matters = self._is_unfinished or self._is_uneven or not has_news
-            has_changed = matters and self._snapshot.is_changed()
-            was_uneven = self._is_uneven
-            ranks = self._reduce(has_news, is_closing=True, has_changed=has_changed)
-            was_wrong |= bool(ranks.has_changed and (ranks.has_news or was_uneven))
-            has_news = False
-        if was_wrong:
+            matters = self._is_unfinished or self._is_uneven or self._is_reduced
+            self._reduce(is_closing=True, has_changed=matters and self._snapshot.is_changed())
+            if not self._is_open:
+                break
+        if self._is_spoilt:
+            self._is_spoilt = False
             raise RuntimeError(_CHANGED)
 
     def settle(self) -> None:
@@ -130,7 +133,7 @@ class Averaging(Hooks):
         self._has_moved_on |= self._is_open
         self._snapshot, self._protected = Snapshot(), {}
         self.is_synchronized = self._is_reduced = self._is_unfinished = False
-        self._is_open = self._is_uneven = False
+        self._is_open = self._is_uneven = self._is_spoilt = False
 
     def note_step(self) -> None:
         self.forget()
@@ -143,20 +146,15 @@ class Averaging(Hooks):
             compare()
 
     def _reduce(
-        self,
-        has_news: bool = True,
-        *,
-        is_closing: bool = False,
-        has_changed: bool = False,
-        may_postpone: bool = False,
-    ) -> Status:
-        """Take one census, reduce if any rank has news, and return what the ranks said."""
+        self, *, is_closing: bool = False, has_changed: bool = False, may_postpone: bool = False
+    ) -> None:
+        """Take one census, and reduce if any rank has gradients that are not reduced."""
         if self.is_inherited:
             raise CommError("this process is a fork of a rank, and cannot reduce its gradients")
         self.before_reducing()
         gradients = self.refresh()
         status = Status(
-            has_news=has_news,
+            has_news=not self._is_reduced,
             has_stepped=self._has_stepped,
             is_closing=is_closing,
             has_changed=has_changed,
@@ -171,21 +169,21 @@ class Averaging(Hooks):
             for gradient, grad in aside.items():
                 if gradient.parameter.grad is None:
                     gradient.parameter.grad = grad
-        self._has_stepped = self._has_moved_on = self._is_open = self._is_unfinished = False
-        if findings is None:
-            return Status()
-        self._take_in(findings, gradients)
-        return findings.ranks
+        self._has_stepped = self._has_moved_on = self._is_open = False
+        if findings is not None:
+            self._take_in(findings, gradients)
 
     def _take_in(self, findings: Findings, gradients: list[ParameterGradient]) -> None:
         ranks = findings.ranks
+        self._is_spoilt |= bool(ranks.has_changed and (ranks.has_news or self._is_uneven))
         have_all_closed = ranks.is_closing == ranks.present
         self._is_uneven = not have_all_closed and (self._is_uneven or ranks.is_closing > 0)
         self._is_open = not have_all_closed and (self._is_uneven or ranks.could_add > 0)
-        self._snapshot, self._is_reduced = Snapshot(gradients), True
+        self._is_reduced |= findings.is_complete
+        self._snapshot, self._is_unfinished = Snapshot(gradients), not self._is_reduced
         for rival in self._rivals:
             rival._snapshot.retake(self._gradients)
-        if not self.reducer.is_idempotent:
+        if findings.is_complete and not self.reducer.is_idempotent:
             pairs = ((each, each.parameter.grad) for each in gradients)
             self._protected = {gradient: grad for gradient, grad in pairs if grad is not None}
 
@@ -220,8 +218,8 @@ class Averaging(Hooks):
                 f"after backward_passes_per_step={self.reducer.passes_per_step} passes: raise "
                 "that, or call the optimizer's step() or zero_grad() between the passes"
             )
-        if self._is_in_charge and not self._protected and gradient.is_current():
-            self.reducer.arrive(gradient)
+        if self._is_in_charge and gradient.is_current():
+            self.reducer.arrive(gradient, may_send=not self._protected)
         else:
             self.reducer.notice(gradient)
             self._arrived.append(gradient)

@@ -4,7 +4,7 @@ It is one allreduce, so a rank that has joined takes part, and counts as absent.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,7 @@ class Findings(NamedTuple):
     # The gradients that some rank has, in their mean order of arrival, each with its number of
     # sparse axes, which is 0 if any rank's is dense.
     used: dict[Gradient, int]
+    is_complete: bool  # no rank has one of those among its `incomplete` gradients
 
 
 class Census:
@@ -55,6 +56,7 @@ class Census:
         self,
         axes: Sequence[int | None],
         arrivals: Iterable[Gradient],
+        incomplete: Container[Gradient],
         status: Status,
         may_postpone: bool,
     ) -> Findings:
@@ -64,22 +66,23 @@ class Census:
         numbers = [*status, threshold]
         for gradient, count in zip(self.gradients, axes, strict=True):
             if count is None:
-                numbers += 0, 0, 0, 0
+                numbers += 0, 0, 0, 0, gradient in incomplete
             else:
-                numbers += 1, count == 0, count, position.get(gradient, 0)
+                numbers += 1, count == 0, count, position.get(gradient, 0), gradient in incomplete
         sums = self._sum(numbers, POSTPONABLE if may_postpone else 0)
         ranks, (thresholds, *totals) = Status(*sums[: len(status)]), sums[len(status) :]
 
-        found = []
+        found, is_complete = [], True
         for index, gradient in enumerate(self.gradients):
-            users, dense, sparse_axes, positions = totals[4 * index : 4 * index + 4]
+            users, dense, sparse_axes, positions, lacking = totals[5 * index : 5 * index + 5]
             if users:
+                is_complete &= not lacking
                 # A backward pass tends to meet the parameters in reverse, which breaks the ties.
                 order = positions / users, -index
                 found.append((order, gradient, 0 if dense else sparse_axes // users))
         used = {gradient: count for _, gradient, count in sorted(found)}
         is_everyone_here = ranks.present == self._process_set.size()
-        return Findings(is_everyone_here, ranks, thresholds // ranks.present, used)
+        return Findings(is_everyone_here, ranks, thresholds // ranks.present, used, is_complete)
 
     def _sum(self, numbers: list[int], priority: int) -> list[int]:
         try:

@@ -100,11 +100,11 @@ class Reducer:
         if self.has_peers():
             self._step.passes.setdefault(gradient, 0)
 
-    def arrive(self, gradient: Gradient) -> None:
+    def arrive(self, gradient: Gradient, *, may_send: bool = True) -> None:
         """A backward pass has added to this gradient."""
         if not self.has_peers():
             return
-        step, bucket = self._step, self._bucket_of.get(gradient)
+        step, bucket = self._step, self._bucket_of.get(gradient) if may_send else None
         passes = step.passes[gradient] = step.passes.get(gradient, 0) + 1
         if passes > self.passes_per_step or bucket in step.sent:
             # Of the type that Horovod raises.
@@ -133,13 +133,8 @@ class Reducer:
         """A backward pass has ended. Tell whether it was the step's last."""
         if not self.has_peers():
             return False
-        step = self._step
-        step.ended_passes += 1
-        if self.is_idempotent:  # so that it does no harm to be early
-            return step.ended_passes >= self.passes_per_step or self.is_due
-        # One pass may be made of several calls, each for a part of the model.
-        is_whole = step.ended_passes <= self.passes_per_step or len(step.final) == len(step.passes)
-        return self.is_due and is_whole
+        self._step.ended_passes += 1
+        return self._step.ended_passes >= self.passes_per_step or self.is_due
 
     def forget_passes(self) -> None:
         """Count a step's passes from the start, unless it `is_due`."""
@@ -154,7 +149,9 @@ class Reducer:
         A gradient that exists on some ranks counts as zeros on the others. One that exists on no
         rank stays absent, as it would in a single process.
 
-        If no rank's `status` has news, nothing is reduced.
+        If no rank's `status` has news, nothing is reduced. Nor is anything if the findings are not
+        `is_complete`: a rank could still add to a gradient that cannot be reduced twice. The step
+        then goes on.
 
         With `may_postpone`, it raises `Postponed` if a rank that it waits for is waiting for
         something else from this one. The reduction then `is_due`, and a later call ends it.
@@ -175,6 +172,8 @@ class Reducer:
         except BaseException:
             self._begin_step()
             raise
+        if not findings.is_complete:
+            return findings
         self._begin_step()
         if self._has_new_census:
             current, self._has_new_census = set(gradients), False
@@ -198,16 +197,18 @@ class Reducer:
     def _finish(self, census: Census, status: Status, may_postpone: bool) -> Findings:
         step, gradients = self._step, census.gradients
         axes = [self._sparse_axes(gradient) for gradient in gradients]
-        if status.has_news:  # These can go in the census's round.
+        incomplete: set[Gradient] = set()
+        if not status.is_closing and len(step.final) < len(gradients):
+            incomplete = {each for each in gradients if each.is_expected()}.difference(step.final)
+        if status.has_news and not incomplete:  # These can go in the census's round.
             pairs = zip(gradients, axes, strict=True)
             self._send_those_of(gradient for gradient, mine in pairs if mine is not None)
-        if len(step.final) < len(gradients):
-            final = set(step.final)
-            could_add = any(each not in final and each.is_expected() for each in gradients)
-            status = status._replace(could_add=could_add)
-        findings = census.take(axes, step.passes, status, may_postpone)
-        is_everyone_here, ranks, threshold, used = findings
-        if not ranks.has_news:
+        status = status._replace(could_add=bool(incomplete))
+        findings = census.take(
+            axes, step.passes, () if self.is_idempotent else incomplete, status, may_postpone
+        )
+        is_everyone_here, ranks, threshold, used, is_complete = findings
+        if not (ranks.has_news and is_complete):
             return findings
 
         homeless = [gradient for gradient in used if gradient not in self._bucket_of]

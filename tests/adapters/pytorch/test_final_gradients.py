@@ -1,6 +1,7 @@
 """Training loops of many shapes give one process's weights, or an error on every rank."""
 
 import contextlib
+import random
 
 import pytest
 
@@ -210,6 +211,37 @@ def test_a_loop_gives_one_processs_weights(on_cpus, loop):
     @on_cpus
     def _(rank):
         torch.testing.assert_close(loop(Run(rank)).state_dict(), loop(Run()).state_dict())
+
+
+def random_passes(run, seed):
+    """Each rank reaches other heads, in any number of calls, but none too often."""
+    import commlib.torch as hvd
+
+    choices, heads = random.Random(seed), layers(3)
+    op, passes = choices.choice(["Average", "Sum"]), choices.randint(1, 3)
+    has_metric, synchronizes, drops = (choices.random() < 0.5 for _ in range(3))
+    optimizer = run.optimizer(heads, op, backward_passes_per_step=passes)
+    for step in range(4):
+        optimizer.zero_grad(set_to_none=drops)
+        for rank in RANKS:
+            for number in range(choices.choice([passes, passes, choices.randint(0, passes)])):
+                reached = [head for head in heads if choices.random() < 0.8]
+                calls = [[head] for head in reached] if choices.random() < 0.4 else [reached]
+                for call in filter(None, calls) if rank in run.ranks else ():
+                    total = sum(loss(head, 3 * step + number, rank) for head in call)
+                    (total * run.share).backward()
+        if has_metric and run.is_job:
+            hvd.allreduce(torch.ones(1))
+        run.synchronize_and_step(optimizer, heads) if synchronizes else optimizer.step()
+    return heads
+
+
+def test_random_passes_give_one_processs_weights(on_cpus):
+    @on_cpus
+    def _(rank):
+        for seed in range(24):
+            ours, alone = (random_passes(run, seed).state_dict() for run in (Run(rank), Run()))
+            torch.testing.assert_close(ours, alone, msg=f"seed {seed}")
 
 
 @pytest.mark.parametrize("cause", ["a short step", "no pass on a rank", "a second call on some"])
