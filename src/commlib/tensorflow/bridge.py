@@ -9,10 +9,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from commlib.communicator.tensors import Label, restore
-from commlib.tensorflow import errors, gpu, ordering, sessions
+from commlib.tensorflow import errors, gpu, ordering, sessions, waiting
+from commlib.tensorflow.waiting import Work
 from commlib.training.spaces import HOST, Space, Tensor
 
-Body = Callable[[list[Tensor], Space, str | None], list[Tensor]]
+Body = Callable[[list[Tensor], Space, str | None], Work]
 
 # XLA may meet a function that was traced without it. Its own error then shows this name.
 _OP_NAME = "commlib_needs_jit_compile_False"
@@ -30,33 +31,40 @@ def call(
     name: str | None = None,
     number: Tensor | None = None,
     device: str = "",
-    may_block: bool = False,
+    is_step: bool = False,
 ) -> list[Tensor]:
-    """Run `body` on the values of `tensors`. It returns tensors that match `results`.
+    """Run `body` on the values of `tensors`. Its work gives tensors that match `results`.
 
     Its last argument is the name for its operation: `name`, with the value of `number` if any.
-    `may_block` is for the one op that has claimed a session's thread.
+    `is_step` is for the reduction of gradients, which may claim a session's thread.
     """
     space = gpu.space_for(tensors, device)
     inputs = tensors if number is None else [*tensors, number]
 
-    def run(*values: Tensor, name: str | None = name) -> list[Tensor]:
+    def start(*values: Tensor, name: str | None = name) -> Work:
         if number is not None:
             name, values = f"{name} #{int(values[-1])}", values[:-1]
         if space is None:
             return body([_array(value) for value in values], HOST, name)
-        # A session's op runs on a new thread, where eager mode may be off.
-        with tf.__internal__.eager_context.eager_mode(), space.working(None, values):
-            done = body([tf.identity(x) for x in values], space, name)
-            return [tf.convert_to_tensor(x) for x in done]
+
+        def finish() -> list[Tensor]:
+            # In a session this may run on a new thread, where eager mode may be off.
+            with tf.__internal__.eager_context.eager_mode(), space.working(None, values):
+                done = body([tf.identity(x) for x in values], space, name).finish()
+                return [tf.convert_to_tensor(x) for x in done]
+
+        return Work(finish)
+
+    def run(*values: Tensor) -> list[Tensor]:
+        return start(*values).finish()
 
     if tf.executing_eagerly():
         done = _run_now(run, *inputs)
         return done if space else [_tensor(array) for array in done]
     refuse_xla()
 
-    def run_at(site: Tensor, *values: Tensor) -> list[Tensor]:
-        return run(*values, name=f"{name}, call {int(site) + 1}" if int(site) else name)
+    def start_at(site: Tensor, *values: Tensor) -> Work:
+        return start(*values, name=f"{name}, call {int(site) + 1}" if int(site) else name)
 
     def add_op(function: Callable[..., Any], values: Sequence[Tensor], types: Any) -> Any:
         wrap = tf.py_function if space else tf.numpy_function
@@ -65,10 +73,10 @@ def call(
     dtypes = [result.dtype for result in results]
     if not sessions.is_building():
         outputs = ordering.in_turn(lambda: add_op(run, inputs, dtypes))
-    elif may_block:
+    elif is_step and sessions.claim_thread():
         outputs = add_op(run, inputs, dtypes)
     else:
-        outputs = sessions.on_own_thread(add_op, run_at, inputs, dtypes)
+        outputs = waiting.add_ops(add_op, start_at, [sessions.call_site(), *inputs], dtypes)
     for output, result in zip(outputs, results, strict=True):
         output.set_shape(result.shape)
     return outputs

@@ -14,6 +14,7 @@ from commlib.tensorflow import bridge, gpu, primitives, slices
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.turns import takes_turn
+from commlib.tensorflow.waiting import Work
 from commlib.training import collectives
 from commlib.training.basics import Average, Sum
 from commlib.training.collectives import choose_op
@@ -152,8 +153,8 @@ def join(device: int = -1) -> Tensor:
     space = gpu.own_space()
     spaces = {space.device: space} if space else {}
 
-    def body(*_: object) -> Tensors:
-        return [np.array(collectives.join(spaces).wait(), np.int32)]
+    def body(*_: object) -> Work:
+        return Work(lambda: [np.array(collectives.join(spaces).wait(), np.int32)])
 
     return bridge.call(body, [], [tf.TensorSpec([], tf.int32)], device="CPU")[0]
 

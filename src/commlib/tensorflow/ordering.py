@@ -21,7 +21,7 @@ def in_turn(make_op: Callable[[], list[Any]]) -> list[Any]:
     baton = _baton().handle
     if graph.is_control_flow_graph:
         # The gradient of a branch cannot capture an eager tensor itself.
-        baton = outside_control_flow().capture(baton)
+        baton = _outside_control_flow().capture(baton)
     # tf.function orders the users of a variable, even across nested functions, branches and loops.
     # It does not do so in the gradient of a function, so each graph also has a chain of its own.
     with tf.control_dependencies(getattr(graph, _LAST, [])):
@@ -37,8 +37,8 @@ def in_turn(make_op: Callable[[], list[Any]]) -> list[Any]:
     return outputs
 
 
-def outside_control_flow() -> Any:
-    """Return the graph of the function or session that holds the current branch or loop."""
+def _outside_control_flow() -> Any:
+    """Return the graph of the function that holds the current branch or loop."""
     graph = tf.compat.v1.get_default_graph()
     while graph.building_function and graph.is_control_flow_graph:
         graph = graph.outer_graph

@@ -15,10 +15,11 @@ from commlib.tensorflow import bridge
 from commlib.tensorflow.queries import rank_in, rank_op, size_in
 from commlib.tensorflow.replicas import Step
 from commlib.tensorflow.sessions import traced_name
+from commlib.tensorflow.waiting import Work
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import labelled
-from commlib.training.process_sets import ProcessSet
+from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
 from commlib.training.spaces import Space, Tensor
 
@@ -76,18 +77,22 @@ class Call:
         is_eager = tf.executing_eagerly()
         returns_number = not (name or is_eager)
 
-        def body(values: Tensors, space: Space, name: str | None) -> Tensors:
+        def body(values: Tensors, space: Space, name: str | None) -> Work:
             common = {"name": name, "process_set": self.process_set, "space": space}
-            with labelled(self.labels):
-                operation = submit(values, **common, **arguments)
-                done = list(operation.wait())
-            if not name:
-                number = np.int64(operation.signature.key.rpartition("#")[2])
-                if is_eager:
-                    self._forward.number = number
-                else:
-                    done.append(number)
-            return [*done, step.run()] if step else done
+            operation = submit(values, **common, **arguments)
+
+            def finish() -> Tensors:
+                with labelled(self.labels):
+                    done = list(operation.wait())
+                if not name:
+                    number = np.int64(operation.signature.key.rpartition("#")[2])
+                    if is_eager:
+                        self._forward.number = number
+                    else:
+                        done.append(number)
+                return [*done, step.run()] if step else done
+
+            return Work(finish, operation)
 
         extras = [_NUMBER] * returns_number + [_FLAG] * bool(step)
         outputs = bridge.call(
@@ -97,7 +102,7 @@ class Call:
             name=name,
             number=self.number,
             device=self.device,
-            may_block=bool(step),
+            is_step=bool(step) and self.process_set is global_process_set,
         )
         if step:
             step.take(outputs.pop())

@@ -12,7 +12,8 @@ from tensorflow.python.framework.auto_control_deps import register_acd_resource_
 
 from commlib.tensorflow import bridge, sessions
 from commlib.tensorflow.errors import translating
-from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.tensorflow.waiting import Work
+from commlib.training.process_sets import ProcessSet
 from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
 
@@ -30,19 +31,16 @@ class Step:
     def __init__(self, check: ReplicaCheck, weights: Weights, process_set: ProcessSet) -> None:
         self._check, self._weights = check, list(weights)
         self._is_due: Tensor | None = None
-        self._counts_in_op = True
         if sessions.is_building():
             # A session's ops run in any order, so they can share neither a count nor a name.
             name = sessions.traced_name("weights", process_set)
             self._check = type(check)(str(name), process_set)
-            # Another check's error can cancel an op that does not block, on only some ranks.
-            self._counts_in_op = process_set is global_process_set and sessions.claim_thread()
         is_ordered = tf.compat.v1.get_default_graph()._add_control_dependencies
         self._compares_in_op = is_ordered and all(_is_eager(each) for _, each in self._weights)
 
     def needs_op(self) -> bool:
-        """Tell whether the next op must call `run`. In a session, that one may block."""
-        return self._counts_in_op and self._is_due is None
+        """Tell whether the next op must call `run`."""
+        return self._is_due is None
 
     def run(self) -> Tensor:
         """Return the value of the op's output for `take`."""
@@ -67,9 +65,12 @@ class Step:
             self._is_due = tf.reshape(tf.numpy_function(self.run, [], tf.bool), [])
         names, weights = zip(*self._weights, strict=True)
 
-        def body(values: list[Tensor], *_: object) -> list[Tensor]:
+        def compare_now(values: list[Tensor]) -> list[Tensor]:
             self._check.compare(zip(names, values, strict=True))
             return [np.True_]
+
+        def body(values: list[Tensor], *_: object) -> Work:
+            return Work(lambda: compare_now(values))
 
         def compare() -> Tensor:
             values = [tf.stop_gradient(tf.convert_to_tensor(weight)) for weight in weights]

@@ -41,6 +41,8 @@ def test_the_gpu_path_on_the_cpu(on_tf):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(gpu, "own_space", lambda: gpu.GpuSpace("CPU:0"))
             check_collectives(tf, hvd, rank, 3, "CPU")
+            with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+                assert session.run(hvd.allreduce(float(rank))) == 1
 
 
 @pytest.mark.gpu

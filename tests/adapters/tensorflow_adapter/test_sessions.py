@@ -1,6 +1,7 @@
 """The graph of a `tf.compat.v1.Session`."""
 
 import contextlib
+import os
 import time
 
 import numpy as np
@@ -143,6 +144,62 @@ def test_errors_have_horovods_types_and_the_session_goes_on(on_tf):
             with pytest.raises(ValueError if rank == 1 else commlib.MismatchError, match="99"):
                 session.run(hvd.allreduce(1, op=99 if rank == 1 else hvd.Sum))
             assert session.run(hvd.allreduce(1, op=hvd.Sum)) == 3
+
+
+def test_the_end_of_the_data_leaves_the_collectives_working(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        with new_session(tf, threads=2) as session:
+            iterator = tf.compat.v1.data.make_initializable_iterator(tf.data.Dataset.range(2))
+            # Rank 0 reaches the end while it waits for the others.
+            with tf.control_dependencies([delayed(tf, tf.constant(0), 0.02)]):
+                inputs = [iterator.get_next()]
+            inputs.append(delayed(tf, tf.constant(1), 0.03 * rank))
+            fetches = [hvd.allreduce(x, op=hvd.Sum) for x in inputs]
+            for _ in range(3):
+                session.run(iterator.initializer)
+                assert [session.run(fetches) for _ in range(2)] == [[0, 3], [3, 3]]
+                with pytest.raises(tf.errors.OutOfRangeError):
+                    session.run(fetches)
+
+
+def test_after_an_error_all_ranks_have_made_the_same_collectives(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        with new_session(tf, threads=2) as session:
+            rows, step = (tf.compat.v1.placeholder(tf.int32, shape) for shape in ([None], []))
+            fetches = [hvd.allreduce(rows), step]
+            for late in range(3):
+                fetches[1] = hvd.allreduce(delayed(tf, fetches[1], 0.01 * (rank == late)))
+            for number in range(3):
+                with pytest.raises(commlib.MismatchError):
+                    session.run(fetches, {rows: [0] * (1 + rank), step: -1})
+                assert session.run(fetches, {rows: [0], step: number})[1] == number
+
+
+def test_a_loop_may_reduce_gradients(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        @tf.autograph.experimental.do_not_convert
+        def mean(x):
+            x = delayed(tf, x, 0.05 * tf.cast(tf.equal(x, rank), tf.float64))
+            return optimizer.compute_gradients(weight * x, [weight])[0][0]
+
+        with new_session(tf, threads=3) as session:
+            weight = tf.Variable(1.0)
+            optimizer = hvd.DistributedOptimizer(tf.compat.v1.train.GradientDescentOptimizer(1.0))
+            means = tf.map_fn(mean, tf.range(3.0))
+            session.run(weight.initializer)
+            assert session.run(means).tolist() == [0, 1, 2]
+
+
+def test_collectives_share_their_threads(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        with new_session(tf) as session:
+            before = len(os.listdir("/proc/self/task"))
+            assert session.run([hvd.allreduce(n) for n in range(20)]) == list(range(20))
+            assert len(os.listdir("/proc/self/task")) < before + 10
 
 
 @pytest.mark.parametrize("version", [1, 2])
