@@ -14,8 +14,8 @@ from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
-from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
+from commlib.training.variable_checks import VariableCheck
 
 _Reduce = Callable[[], list[Tensor]]
 _Named = Iterable[tuple[str, Any]]
@@ -44,7 +44,7 @@ class Reducer(Protocol):
         self,
         grads: Sequence[Tensor | None],
         sources: Sequence[Any],
-        check: ReplicaCheck | None = None,
+        check: VariableCheck | None = None,
         weights: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """`check` compares the ranks' trained sources, or the `weights` that stand for them."""
@@ -81,7 +81,7 @@ class _DenseReducer:
         self,
         grads: Sequence[Tensor | None],
         sources: Sequence[Any],
-        check: ReplicaCheck | None = None,
+        check: VariableCheck | None = None,
         weights: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         process_set = self._options.process_set
@@ -91,7 +91,9 @@ class _DenseReducer:
         reduce = functools.partial(
             self._reduce, [grads[i] for i in shared], [sources[i] for i in shared]
         )
-        trained = (i for i in shared if sources[i].trainable)
+        trained = [i for i in shared if check and sources[i].trainable]
+        if check and trained:
+            check.note_variable(sources[trained[0]])
         named = ((label_of(sources[i]), (weights or sources)[i]) for i in trained)
         reduced = self._checked(reduce, check, named) if check else reduce()
         by_index = dict(zip(shared, reduced, strict=True))
@@ -119,7 +121,7 @@ class _DenseReducer:
         )
         return list(map(options.compression.decompress, results, contexts))
 
-    def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
+    def _checked(self, reduce: _Reduce, check: VariableCheck, weights: _Named) -> list[Tensor]:
         """Call `reduce`, count the step, and compare the weights if that is due."""
         raise NotImplementedError
 
@@ -139,7 +141,7 @@ class _JaxReducer(_DenseReducer):
 
         self._tree_allreduce = allreduce
 
-    def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
+    def _checked(self, reduce: _Reduce, check: VariableCheck, weights: _Named) -> list[Tensor]:
         from commlib.jax.replicas import count_step
 
         _, compare = count_step(check, reduce)
@@ -171,7 +173,7 @@ def _common_path(variable: Any) -> str:
     return re.sub(r"_\d+/", "/", "/".join(getattr(variable, "path", "").split("/")[-2:]))
 
 
-def _count_step(check: ReplicaCheck, weights: _Named) -> None:
+def _count_step(check: VariableCheck, weights: _Named) -> None:
     if check.count_step():
         check.compare(weights, as_array)
 
@@ -188,7 +190,7 @@ class _TorchReducer(_DenseReducer):
         self._compressed_allreduce = torch.compiler.disable(lossy_allreduce)
         self._count_step = torch.compiler.disable(_count_step)
 
-    def _checked(self, reduce: _Reduce, check: ReplicaCheck, weights: _Named) -> list[Tensor]:
+    def _checked(self, reduce: _Reduce, check: VariableCheck, weights: _Named) -> list[Tensor]:
         reduced = reduce()
         self._count_step(check, weights)
         return reduced

@@ -4,22 +4,11 @@ import copy
 from typing import Any
 
 from commlib.errors import DivergenceError
-from commlib.training.replicas import ReplicaCheck
+from commlib.training.variable_checks import VariableCheck
 
 
-class OptimizerCheck(ReplicaCheck):
-    """It can pause until a broadcast that follows the first batch, which may be many steps."""
-
-    is_paused = False
+class OptimizerCheck(VariableCheck):
     latest_error: DivergenceError | None = None  # of any check
-
-    def count_step(self) -> bool:
-        return not self.is_paused and super().count_step()
-
-    def resume(self) -> None:
-        """Count that batch as the first step on all ranks, whatever each did before."""
-        self.is_paused, self._channel = False, None
-        self.count_step()
 
     def compare(self, *args: Any, **kwargs: Any) -> None:
         try:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from commlib.keras.compression import Compression
 from commlib.keras.turns import takes_turn
-from commlib.training import basics, collectives, own_state
+from commlib.training import basics, collectives, own_state, variable_checks
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -66,6 +66,7 @@ def broadcast_variables(
     operation = collectives.broadcast(olds, root_rank, name="variables", process_set=process_set)
     with labelled([label_of(variable) for variable in variables]):
         news = operation.wait()
+    variable_checks.after_broadcast(variables, process_set)
     if basics.rank() == root_rank:
         return
     counters = own_state.counters_of(variables)

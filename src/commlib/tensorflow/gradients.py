@@ -18,8 +18,8 @@ from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import label_of
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
+from commlib.training.variable_checks import VariableCheck
 
 
 class GradientReducer:
@@ -53,7 +53,7 @@ class GradientReducer:
     def is_local(self, source: Any) -> bool:
         return _identity(source) in self._local
 
-    def check_of(self, sources: Sequence[Any]) -> ReplicaCheck | None:
+    def check_of(self, sources: Sequence[Any]) -> VariableCheck | None:
         """Return the replica check for a caller that does not last from step to step itself."""
         variables = (_variable(source) for source in sources if not self.is_local(source))
         trained = (each for each in variables if each is not None and each.trainable)
@@ -63,7 +63,7 @@ class GradientReducer:
         self,
         grads: Sequence[Tensor | None],
         sources: Sequence[Any],
-        check: ReplicaCheck | None = None,
+        check: VariableCheck | None = None,
         weights: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
         """`check` compares the ranks' trained sources, or the `weights` that stand for them."""
@@ -87,10 +87,12 @@ class GradientReducer:
         # Or ranks that lack different gradients could add those of different variables.
         places = [index for index, source in enumerate(sources) if not self.is_local(source)]
         numbers = {index: f"gradient {number}" for number, index in enumerate(places)}
+        trained = [i for i in shared if getattr(sources[i], "trainable", False)]
+        if check and trained:
+            check.note_variable(sources[trained[0]])
         compared = (
             (label_of(sources[i]), weights[i] if weights else _unwrapped(sources[i]))
-            for i in shared
-            if getattr(sources[i], "trainable", False)
+            for i in trained
         )
         is_eager = tf.executing_eagerly()
         step = replicas.Step(check, compared, process_set) if check and not is_eager else None

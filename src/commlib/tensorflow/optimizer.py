@@ -11,9 +11,9 @@ from commlib.tensorflow.push_pulls import add_step
 from commlib.training import own_state
 from commlib.training.basics import Adasum, Average
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.replicas import ReplicaCheck
 from commlib.training.servers import weights
 from commlib.training.spaces import Tensor
+from commlib.training.variable_checks import VariableCheck
 
 
 def DistributedOptimizer(
@@ -72,7 +72,8 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         super().__init__(use_locking, name)
         self._inner, self._reducer, self._passes = inner, reducer, passes
         # One that is made in a trace is made again in the next, which may come on only some ranks.
-        self._check = None if tf.inside_function() else ReplicaCheck("weights", reducer.process_set)
+        is_traced = tf.inside_function()
+        self._check = None if is_traced else VariableCheck("weights", reducer.process_set)
         self._track_trackable(inner, "optimizer")
 
     def register_local_var(self, var: Any) -> None:

@@ -14,8 +14,8 @@ from commlib.tensorflow import bridge, sessions
 from commlib.tensorflow.errors import translating
 from commlib.tensorflow.waiting import Work
 from commlib.training.process_sets import ProcessSet
-from commlib.training.replicas import ReplicaCheck
 from commlib.training.spaces import Tensor
+from commlib.training.variable_checks import VariableCheck
 
 Weights = Iterable[tuple[str, Any]]
 
@@ -28,7 +28,7 @@ class Step:
     That op also compares the weights if it can reach them. Otherwise a branch does.
     """
 
-    def __init__(self, check: ReplicaCheck, weights: Weights, process_set: ProcessSet) -> None:
+    def __init__(self, check: VariableCheck, weights: Weights, process_set: ProcessSet) -> None:
         self._check, self._weights = check, list(weights)
         self._is_due: Tensor | None = None
         if sessions.is_building():
@@ -82,7 +82,7 @@ class Step:
 
 
 @translating
-def step_now(check: ReplicaCheck, weights: Weights) -> None:
+def step_now(check: VariableCheck, weights: Weights) -> None:
     """Count a step, and compare the weights if that is due. They are eager, or variables."""
     if check.count_step():
         check.compare(weights, lambda weight: np.asarray(weight.numpy()))
@@ -102,7 +102,7 @@ def _commlib_reads(op: Any, reads: Any, writes: Any) -> bool:
     return bool(handles)
 
 
-class TapeCheck(ReplicaCheck):
+class TapeCheck(VariableCheck):
     """A step may be made of many tapes, and the broadcast may follow it.
 
     So the comparison is put off for as long as the weights are those that the first tape saw.
@@ -132,10 +132,10 @@ class TapeCheck(ReplicaCheck):
         if self._max(np.array(self._has_stepped)):
             super().compare(weights, to_host)
         else:
-            self._channel = None  # which restarts the count
+            self.restart()
 
 
-def check_of(variables: Iterator[Any], process_set: ProcessSet) -> ReplicaCheck | None:
+def check_of(variables: Iterator[Any], process_set: ProcessSet) -> VariableCheck | None:
     """Return the check for tapes of these variables, which outlasts each tape and each trace."""
     if (first := next(variables, None)) is None:
         return None

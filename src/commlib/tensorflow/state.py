@@ -9,7 +9,7 @@ import tensorflow as tf
 from commlib.tensorflow import primitives, sessions
 from commlib.tensorflow.errors import translating
 from commlib.tensorflow.turns import takes_turn
-from commlib.training import basics, own_state
+from commlib.training import basics, own_state, variable_checks
 from commlib.training.mismatch import label_of
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.spaces import Tensor
@@ -120,6 +120,8 @@ def _assign(
     call = primitives.Call(name, process_set, "CPU", labels=labels)
     values = [tf.stop_gradient(tf.convert_to_tensor(variable)) for variable in variables]
     news = primitives.broadcast(values, root, call)
+    if tf.executing_eagerly() and variables:
+        variable_checks.after_broadcast(variables, process_set)
     for own, counter in own_state.counters_of(variables).items():
         news[own] = tf.where(tf.equal(values[counter], news[counter]), values[own], news[own])
     # A session could otherwise overwrite a counter before it has compared it.

@@ -237,6 +237,38 @@ def test_replicas_that_differ_raise_at_the_tenth_step(on_keras):
         assert array(keras, hvd.allreduce(1, op=hvd.Sum)) == 2
 
 
+def test_the_root_alone_may_get_a_new_optimizer_before_a_broadcast(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        def new_optimizer():
+            return hvd.DistributedOptimizer(keras.optimizers.SGD(1.0))
+
+        weight, optimizer = keras.Variable(0.0), new_optimizer()
+        for step in range(12):
+            optimizer.apply([keras.ops.array(2.0 * rank)], [weight])
+            if step == 2:
+                optimizer = optimizer if rank else new_optimizer()
+                hvd.broadcast_variables([weight], 0)
+        assert array(keras, weight) == -12
+
+
+def test_the_first_batch_of_a_models_own_optimizers_is_not_compared(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        model, start = linear(keras, "sgd"), hvd.callbacks.BroadcastGlobalVariablesCallback(0)
+        own = hvd.DistributedOptimizer(keras.optimizers.SGD())
+        start.set_model(model)
+        start.on_train_begin()
+        weight = keras.Variable(float(rank))
+        for _ in range(10):
+            own.apply([keras.ops.array(1.0)], [weight])
+        start.on_train_batch_end(0)
+        for _ in range(9):
+            own.apply([keras.ops.array(1.0)], [weight])
+        with pytest.raises(commlib.DivergenceError):
+            own.apply([keras.ops.array(1.0)], [weight])
+
+
 @pytest.mark.thorough
 def test_what_may_differ_is_not_compared(on_keras):
     @on_keras

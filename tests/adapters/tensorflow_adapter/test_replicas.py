@@ -118,6 +118,24 @@ def test_a_first_step_of_many_tapes_may_be_followed_by_the_broadcast(on_tf, mode
         assert weight.numpy().tolist() == [-11, -11]
 
 
+@pytest.mark.parametrize("kind", ["tape", "v1"])
+def test_the_root_alone_may_make_its_model_anew_and_broadcast_it(on_tf, mode, kind):
+    @on_tf
+    def _(tf, hvd, rank):
+        def new_model():
+            weight = tf.Variable([1.0, 2.0])
+            return weight, mode(tf, stepper(tf, hvd, kind, [weight], 1.0 + rank))
+
+        weight, step = new_model()
+        repeat(step, 3)
+        if rank == 0:
+            weight, step = new_model()
+        hvd.broadcast_variables([weight], 0)
+        repeat(step, 9)
+        with pytest.raises(commlib.DivergenceError):
+            step()
+
+
 def test_a_graph_compares_the_weights_between_two_updates(on_tf):
     @on_tf
     def _(tf, hvd, rank):

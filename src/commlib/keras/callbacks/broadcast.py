@@ -5,9 +5,9 @@ from typing import Any
 
 import keras
 
-from commlib.keras.step import distributed_apply
 from commlib.keras.values import broadcast_variables
 from commlib.training import basics
+from commlib.training.variable_checks import VariableCheck
 
 
 class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -31,9 +31,16 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     def on_train_begin(self, logs: Any = None) -> None:
         if self.broadcast_done:
             return
+        self._broadcast_what_exists()
+        VariableCheck.is_put_off = True
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self.broadcast_done:
+            self._broadcast()
+            self.broadcast_done = True
+
+    def _broadcast_what_exists(self) -> None:
         model = self.model
-        if apply := distributed_apply(model.optimizer):
-            apply.check.is_paused = True
         is_built = getattr(model.optimizer, "built", False)
         states = basics.allgather_object((len(model.weights), is_built), "state of the model")
         if len({count for count, _ in states}) > 1:
@@ -42,14 +49,6 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         if not is_built and any(built for _, built in states):
             model.optimizer.build(model.trainable_variables)
         self._broadcast()
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.broadcast_done:
-            return
-        self._broadcast()
-        self.broadcast_done = True
-        if apply := distributed_apply(self.model.optimizer):
-            apply.check.resume()
 
     def _broadcast(self) -> None:
         model = self.model
