@@ -108,12 +108,14 @@ class TapeCheck(VariableCheck):
     So the comparison is put off for as long as the weights are those that the first tape saw.
     """
 
-    _first_checksum: int | None = None
-    _has_stepped = _is_due = False
+    def __init__(self, name: str, process_set: ProcessSet) -> None:
+        super().__init__(name, process_set)
+        self._first_checksums: dict[object, int] = {}
+        self._has_stepped = self._is_due = False
 
     def count_step(self) -> bool:
         self._is_due = super().count_step()
-        return self._is_due or self._first_checksum is None
+        return self._is_due or not self._first_checksums
 
     def compare(
         self,
@@ -121,12 +123,13 @@ class TapeCheck(VariableCheck):
         to_host: Callable[[Tensor], NDArray[Any]] = np.asarray,
     ) -> None:
         weights = list(weights)
-        if not self._has_stepped:
-            checksum = 0
-            for _, weight in weights:
-                checksum = zlib.crc32(to_host(weight).tobytes(), checksum)
-            self._has_stepped = self._first_checksum not in (None, checksum)
-            self._first_checksum = checksum
+        for position, (name, weight) in enumerate(weights):
+            if self._has_stepped:
+                break
+            # Tapes may share only some of their variables. A branch passes values.
+            key = id(weight) if isinstance(weight, tf.Variable) else (position, name)
+            checksum = zlib.crc32(to_host(weight).tobytes())
+            self._has_stepped = self._first_checksums.setdefault(key, checksum) != checksum
         if not self._is_due:
             return
         if self._max(np.array(self._has_stepped)):

@@ -118,6 +118,14 @@ def test_a_first_step_of_many_tapes_may_be_followed_by_the_broadcast(on_tf, mode
         assert weight.numpy().tolist() == [-11, -11]
 
 
+def test_those_tapes_may_share_only_some_variables(on_tf, mode):
+    @on_tf
+    def _(tf, hvd, rank):
+        trunk, *heads = (tf.Variable([rank, number], dtype=tf.float32) for number in range(3))
+        tasks = [mode(tf, stepper(tf, hvd, "tape", [trunk, head], 0.0)) for head in heads]
+        repeat(lambda: [task() for task in tasks], 6)
+
+
 @pytest.mark.parametrize("kind", ["tape", "v1"])
 def test_the_root_alone_may_make_its_model_anew_and_broadcast_it(on_tf, mode, kind):
     @on_tf
