@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from commlib.communicator.tensors import Label, restore
 from commlib.tensorflow import errors, gpu, ordering, sessions, waiting
+from commlib.tensorflow.errors import P, T
 from commlib.tensorflow.waiting import Work
 from commlib.training.spaces import HOST, Space, Tensor
 
@@ -23,6 +24,16 @@ _ALIGNMENT = 64
 _SHARED_BYTES = 128 << 10
 
 
+def unconverted(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep AutoGraph out of a function that calls none of the program's own.
+
+    Converting takes seconds, slows down an op's Python, and warns of syntax that it does not know.
+    """
+    wrapper: Callable[P, T] = tf.autograph.experimental.do_not_convert(function)
+    return wrapper
+
+
+@unconverted
 def call(
     body: Body,
     tensors: Sequence[Tensor],

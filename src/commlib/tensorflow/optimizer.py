@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from commlib.tensorflow.bridge import unconverted
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.gradients import GradientReducer
 from commlib.tensorflow.push_pulls import add_step
@@ -153,6 +154,7 @@ class _Periodic(_Wrapper):
         with tf.control_dependencies([tf.cond(is_due, settle, lambda: tf.constant(False))]):
             return tf.no_op(name) if global_step is None else global_step.assign_add(1, name=name)
 
+    @unconverted
     def _declare(self, count: Any, totals: Any) -> None:
         """Say what a broadcast must leave alone."""
 

@@ -65,6 +65,7 @@ class Call:
         number = self._forward.number if self.number is None else self.number
         return replace(self, name=name, number=number, names=(), step=None, **changes)
 
+    @bridge.unconverted
     def run(
         self,
         submit: Callable[..., Any],
@@ -202,6 +203,7 @@ def alltoall(tensor: Tensor, splits: Tensor | None, call: Call) -> Tensors:
     return list(exchange(tensor) if splits is None else exchange(tensor, splits))
 
 
+@bridge.unconverted
 def _differentiable(
     forward: Callable[[Tensors], Tensors],
     backward: Callable[[Tensors, Tensors], Tensors],

@@ -57,6 +57,7 @@ class Step:
             reads[output.op.name] = [graph.capture(each.handle) for _, each in self._weights]
             setattr(graph, _READS, reads)
 
+    @bridge.unconverted
     def finish(self, grads: list[Tensor]) -> list[Tensor]:
         """Add the branch if one is needed. Return the gradients, for use after it."""
         if self._compares_in_op or not self._weights:
@@ -138,6 +139,7 @@ class TapeCheck(VariableCheck):
             self.restart()
 
 
+@bridge.unconverted
 def check_of(variables: Iterator[Any], process_set: ProcessSet) -> VariableCheck | None:
     """Return the check for tapes of these variables, which outlasts each tape and each trace."""
     if (first := next(variables, None)) is None:

@@ -61,6 +61,15 @@ def test_weights_that_differ_raise_at_the_tenth_step(on_tf, mode, kind, options,
         assert hvd.allreduce(1, op=hvd.Sum) == 3
 
 
+@pytest.mark.parametrize(("kind", "options"), [("tape", {}), ("v1", {"op": 2})])
+def test_autograph_has_nothing_to_warn_of(on_tf, kind, options):
+    @on_tf
+    def _(tf, hvd, rank):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("AUTOGRAPH_STRICT_CONVERSION", "1")  # which raises in place of warning
+            tf.function(stepper(tf, hvd, kind, [tf.Variable([1.0, 2.0])], **options))()
+
+
 def test_a_corrupted_value_is_noticed_within_200_steps(on_tf):
     @on_tf
     def _(tf, hvd, rank):
