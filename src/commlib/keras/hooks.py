@@ -4,12 +4,17 @@ Keras has no public way to reach it, so some of its methods are wrapped.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from commlib.keras import replicas
 from commlib.keras.step import distributed_apply
+
+_JAX_STATE = [
+    f"{kind}_variables" for kind in ("trainable", "non_trainable", "optimizer", "metrics")
+]
 
 
 @functools.cache
@@ -18,8 +23,7 @@ def install() -> None:
     if keras.backend.backend() == "tensorflow":
         _turn_off_automatic_xla()
     else:
-        for name in ("fit", "train_on_batch"):
-            _raise_divergence_from(name)
+        _raise_divergence_after_steps()
 
 
 def drop_compiled_steps() -> None:
@@ -54,30 +58,43 @@ def _turn_off_automatic_xla() -> None:
 
     @functools.wraps(resolve)
     def resolve_auto_jit_compile(model: Any) -> bool:
-        # A step of the user's own may use optimizers that `compile` has not been told of.
-        has_own_step = type(model).train_step is not keras.Model.train_step
-        if has_own_step or distributed_apply(getattr(model, "optimizer", None)):
-            return False
-        return bool(resolve(model))
+        return not _may_communicate(model) and bool(resolve(model))
 
     keras.Model._resolve_auto_jit_compile = resolve_auto_jit_compile
 
 
-def _raise_divergence_from(name: str) -> None:
-    """JAX turns a step's error into its own, and Keras into a copy that has only the message."""
-    train = getattr(keras.Model, name)
+def _may_communicate(model: Any) -> bool:
+    # A step of the user's own may use optimizers that `compile` has not been told of.
+    has_own_step = type(model).train_step is not keras.Model.train_step
+    return has_own_step or distributed_apply(getattr(model, "optimizer", None)) is not None
 
-    @functools.wraps(train)
-    def train_or_raise(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return train(*args, **kwargs)
-        except Exception as error:
-            if (divergence := replicas.quoted_in(error)) is None:
-                raise
-            if keras.backend.backend() == "jax":
-                from commlib.jax.primitive import finish_queued
 
-                finish_queued()  # or the error would fail every later step
-            raise divergence from None
+def _raise_divergence_after_steps() -> None:
+    """Inside a step it would lose its attributes, and on JAX its type and the donated weights."""
+    make = keras.Model.make_train_function
 
-    setattr(keras.Model, name, train_or_raise)
+    @functools.wraps(make)
+    def make_train_function(model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = make(model, *args, **kwargs)
+        is_wrapped = getattr(model.train_function, "func", None) is _train
+        if _may_communicate(model) and not is_wrapped:
+            model.train_function = functools.partial(_train, model, model.train_function)
+        return result
+
+    keras.Model.make_train_function = make_train_function
+
+
+def _train(model: Any, function: Callable[..., Any], *args: Any) -> Any:
+    is_jax = keras.backend.backend() == "jax"
+    with replicas.holding_errors() as errors:
+        result = function(*args)
+        if is_jax:
+            from commlib.jax.primitive import finish_queued
+
+            finish_queued()  # so that all ranks raise after the same step
+    if not errors:
+        return result
+    if is_jax:
+        model._jax_state = dict(zip(_JAX_STATE, result[1], strict=True))
+        model.jax_state_sync()
+    raise errors[0]

@@ -1,27 +1,30 @@
 """The replica check of a Keras optimizer."""
 
-import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from commlib.errors import DivergenceError
 from commlib.training.variable_checks import VariableCheck
 
+_holders: list[list[DivergenceError]] = []
+
 
 class OptimizerCheck(VariableCheck):
-    latest_error: DivergenceError | None = None  # of any check
-
     def compare(self, *args: Any, **kwargs: Any) -> None:
         try:
             super().compare(*args, **kwargs)
         except DivergenceError as error:
-            OptimizerCheck.latest_error = copy.copy(error)  # whose traceback holds no weights
-            raise
+            if not _holders:
+                raise
+            _holders[-1].append(error.with_traceback(None))
 
 
-def quoted_in(error: Exception) -> DivergenceError | None:
-    """Return the error of a check, if `error` only quotes it."""
-    latest = OptimizerCheck.latest_error
-    is_whole = isinstance(error, DivergenceError) and bool(error.tensor)
-    if latest is None or is_whole or str(latest) not in str(error):
-        return None
-    return copy.copy(latest)
+@contextmanager
+def holding_errors() -> Iterator[list[DivergenceError]]:
+    """Have the checks put their errors in a list, on whichever thread they run."""
+    _holders.append([])
+    try:
+        yield _holders[-1]
+    finally:
+        _holders.pop()

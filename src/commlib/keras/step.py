@@ -144,6 +144,7 @@ class DistributedApply:
             return [None if x is None else x * passes for x in self._combine(totals, variables)]
 
         results = ops.cond(is_due, reduce_totals, lambda: grads)
+        _order_after(optimizer._iterations, results)
         for store in stores:
             store.assign(ops.where(is_due, ops.zeros_like(store.value), store.value))
         return list(results)
@@ -152,6 +153,15 @@ class DistributedApply:
 def _is_trained(variable: Any) -> bool:
     """A float8 layer passes its own rank's scales off as gradients."""
     return not getattr(variable, "overwrite_with_gradient", False)
+
+
+def _order_after(counter: Any, grads: Sequence[Tensor | None]) -> None:
+    """After an error a graph would still count the pass, and so add its total to the next one."""
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        with tf.control_dependencies([grad for grad in grads if grad is not None]):
+            counter.assign_add(0)
 
 
 def _dense(grad: Tensor | None, store: Any) -> Tensor | None:

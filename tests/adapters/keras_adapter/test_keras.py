@@ -234,7 +234,9 @@ def test_replicas_that_differ_raise_at_the_tenth_step(on_keras):
         with pytest.raises(commlib.DivergenceError, match="kernel") as caught:
             change(model, rank, 1)
         assert (caught.value.tensor, caught.value.ranks) == (model.weights[0].path, [1])
-        assert array(keras, hvd.allreduce(1, op=hvd.Sum)) == 2
+        hvd.broadcast_variables([*model.weights, *model.optimizer.variables], 0)
+        assert change(model, rank, 2) == [1, 1]
+        assert_ranks_agree(hvd, model)
 
 
 def test_the_root_alone_may_get_a_new_optimizer_before_a_broadcast(on_keras):
