@@ -100,7 +100,7 @@ def DistributedOptimizer(
     name: str | None = "gradients",
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return `optimizer` with `allreduce_gradients` in front.
+    """Return `optimizer` with `allreduce_gradients` in front, or for Adasum behind.
 
     Unlike a chain it has the state of `optimizer` itself, so the two can share checkpoints.
     """
@@ -117,6 +117,10 @@ def DistributedOptimizer(
             weights.check(dtype is not None or compression is not Compression.none, op)
             updates, state = inner.update(gradients, state, params, **extra)
             return _towards_newest(shared, params, updates), state
+        if op == ReduceOp.Adasum:
+            updates, state = inner.update(gradients, state, params, **extra)
+            updates, compare = reduce(updates)
+            return updates if params is None else compare(_named("params", params)), state
         gradients, compare = reduce(gradients)
         if params is not None:
             return inner.update(compare(_named("params", params)), state, params, **extra)

@@ -73,6 +73,19 @@ def test_the_transformation_in_a_chain(on_jax):
     assert_like_one_process(weights, optax.sgd(0.03))
 
 
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_adasum_combines_the_steps_of_the_ranks_own_optimizers(on_jax, is_jitted):
+    @on_jax
+    def _(rank):
+        optimizer = hvd.DistributedOptimizer(optax.adam(1.0), op=hvd.Adasum)
+        update = jax.jit(optimizer.update) if is_jitted else optimizer.update
+        # Adam's first step is the gradient's sign. Those of ranks 0 and 1 are orthogonal.
+        params, gradient = jnp.zeros(2), jnp.array([[3.0, 1.0], [2.0, -1.0], [0.0, 0.0]][rank])
+        for given in (params, None):
+            updates, _ = update(gradient, optimizer.init(params), given)
+            np.testing.assert_allclose(updates, [-2, 0], atol=1e-4)
+
+
 def test_the_optimizer_keeps_its_state_and_extra_arguments(on_jax):
     @on_jax
     def _(rank):
