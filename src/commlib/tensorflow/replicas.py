@@ -62,8 +62,6 @@ class Step:
         """Add the branch if one is needed. Return the gradients, for use after it."""
         if self._compares_in_op or not self._weights:
             return grads
-        if self._is_due is None:
-            self._is_due = tf.reshape(tf.numpy_function(self.run, [], tf.bool), [])
         names, weights = zip(*self._weights, strict=True)
 
         def compare_now(values: list[Tensor]) -> list[Tensor]:
