@@ -123,11 +123,14 @@ def check_training(rank, device):
     named = [("w", weights[0]), ("b", weights[1])]
     hvd.broadcast_parameters(named, 0)
     optimizer = hvd.DistributedOptimizer(optimizer, named)
-    for batch in torch.randn(4, 12, 5, generator=torch.Generator().manual_seed(1)):
+    kept = []
+    # Enough steps for the replicas to be compared.
+    for batch in torch.randn(12, 12, 5, generator=torch.Generator().manual_seed(1)):
         step(expected, alone, batch)
         step(weights, optimizer, batch[rank::3].contiguous().to(device))
+        kept.append((weights[0].grad, expected[0].grad))
         hvd.broadcast_optimizer_state(optimizer, 0)
-    for ours, theirs in zip(weights, expected, strict=True):
+    for ours, theirs in [*zip(weights, expected, strict=True), *kept]:
         torch.testing.assert_close(ours.detach().cpu(), theirs.detach())
 
 

@@ -21,6 +21,9 @@ def _read_reference_count(address: int) -> int:
 
 # How many tensors view a storage. PyTorch has no public way to ask, and 2.5 one only with CUDA.
 _count_uses = getattr(torch._C, "_storage_Use_Count", _read_reference_count)
+# Where a storage is plain memory, so that a slice of it is a storage too. On other devices the
+# program gets copies of what is in the buckets.
+_DEVICES_WITH_ADDRESSES = "cpu", "cuda"
 
 
 class ParameterGradient:
@@ -41,10 +44,12 @@ class ParameterGradient:
         self.group = group
         self.place: Any = None
         self._own_place: Any = None  # in the bucket, while `place` may be diverted
-        self._storage: Any = None  # of that
+        self._storage: Any = None  # of that, if the program may view it
+        self._is_viewed = False  # `place`, by the parameter's gradient
         self._address = self._own_uses = 0
         self.parameter = parameter
         self._form = parameter.dtype, parameter.device, parameter.shape, parameter.stride()
+        self._device_type = parameter.device.type
         self._sparse_as_dense, self._op, self._process_set = sparse_as_dense, op, process_set
         # Autograd and the fused optimizers want a gradient to be laid out as its parameter is.
         model = torch.empty_like(parameter, device="meta")
@@ -66,16 +71,19 @@ class ParameterGradient:
         return grad.sparse_dim() if grad.is_sparse and not self._sparse_as_dense else 0
 
     def attach(self, place: Tensor | None) -> None:
-        if place is None:
-            self.place = self._own_place = self._storage = None
-            self._address = 0
-            return
-        self.place = self._own_place = self._shaped(place)
-        self._storage, self._address = self.place.untyped_storage(), self.place.data_ptr()
-        self._own_uses = _count_uses(self._storage._cdata)
+        self._own_place = self._storage = None
+        self._address = 0
+        if place is not None and self._device_type in _DEVICES_WITH_ADDRESSES:
+            own = self._own_place = self._with_own_storage(place)
+            self._storage, self._address = own.untyped_storage(), own.data_ptr()
+            self._own_uses = _count_uses(self._storage._cdata)
+        elif place is not None:
+            self._own_place = self._shaped(place)
+        self.divert(None)
 
     def is_kept(self) -> bool:
-        storage = self._storage
+        if (storage := self._storage) is None:
+            return False
         if storage.data_ptr() != self._address:
             return True  # `share_memory_` has moved it out of the bucket
         uses: int = _count_uses(storage._cdata) - self._own_uses
@@ -85,19 +93,19 @@ class ParameterGradient:
 
     def divert(self, place: Tensor | None) -> None:
         self.place = self._own_place if place is None else self._shaped(place)
+        self._is_viewed = place is None and self._storage is not None
 
     def stage(self) -> bool:
         grad = self.parameter.grad
         if grad is None or not self.is_current():
             self.place.zero_()
             return False
-        is_diverted = self.place is not self._own_place
-        if is_diverted or not self._is_in_bucket(grad):
+        if not (self._is_viewed and self._is_in_bucket(grad)):
             if grad.is_sparse:
                 self.place.zero_().add_(grad.detach())
             else:
                 self.place.copy_(grad.detach())
-            if not (is_diverted or grad.requires_grad or self.sparse_axes()):
+            if self._is_viewed and not (grad.requires_grad or self.sparse_axes()):
                 self._hand_out()
         return True
 
@@ -107,7 +115,7 @@ class ParameterGradient:
         grad = parameter.grad
         if grad is None or grad.is_sparse or grad.requires_grad:
             self.stage()
-        elif self.place is not self._own_place:
+        elif not self._is_viewed:
             self.place.copy_(grad)
         elif grad.data_ptr() != self._address:
             self.place.copy_(grad)
@@ -120,9 +128,9 @@ class ParameterGradient:
         elif grad is not None and grad.requires_grad and not grad.is_sparse:
             grad.data.copy_(self.place)  # it keeps the graph that create_graph gave it
         elif grad is not None and self._is_in_bucket(grad):
-            if self.place is not self._own_place:
+            if not self._is_viewed:
                 grad.data.copy_(self.place)
-        elif self.place is self._own_place:
+        elif self._is_viewed:
             self._hand_out()
         else:
             # Not a view, with which a small gradient that is kept would keep a whole bucket.
@@ -142,6 +150,9 @@ class ParameterGradient:
         return finish
 
     def _shaped(self, place: Tensor) -> torch.Tensor:
+        return restore(place).as_strided(self.shape, self._strides)
+
+    def _with_own_storage(self, place: Tensor) -> torch.Tensor:
         """Give it a storage of its own over the same memory, whose users can be counted."""
         flat = restore(place)
         start = flat.storage_offset() * flat.element_size()
