@@ -8,7 +8,7 @@ is then *open*, and a rank that closes it takes part in further reductions until
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 
 import torch
@@ -62,7 +62,8 @@ class Averaging(Hooks):
 
         # Of the latest backward pass.
         self._pass = -1
-        self._arrived: list[ParameterGradient] = []
+        self._checked: set[ParameterGradient] = set()  # that arrived, and went to the reducer
+        self._arrived: list[ParameterGradient] = []  # the others
         self._rivals: weakref.WeakSet[Averaging] = weakref.WeakSet()  # which share parameters
         self._is_in_charge = self._is_last_pass = False
 
@@ -80,8 +81,8 @@ class Averaging(Hooks):
         _all.add(self)
         self.refresh()
 
-    def refresh(self) -> list[ParameterGradient]:
-        return self.follow(parameters() if (parameters := self._parameters()) else ())
+    def refresh(self, checked: Container[ParameterGradient] = ()) -> list[ParameterGradient]:
+        return self.follow(parameters() if (parameters := self._parameters()) else (), checked)
 
     @property
     def is_final(self) -> bool:
@@ -152,7 +153,7 @@ class Averaging(Hooks):
         if self.is_inherited:
             raise CommError("this process is a fork of a rank, and cannot reduce its gradients")
         self.before_reducing()
-        gradients = self.refresh()
+        gradients = self.refresh(() if is_closing else self._checked)
         status = Status(
             has_news=not self._is_reduced,
             has_stepped=self._has_stepped,
@@ -219,6 +220,7 @@ class Averaging(Hooks):
                 "that, or call the optimizer's step() or zero_grad() between the passes"
             )
         if self._is_in_charge and gradient.is_current():
+            self._checked.add(gradient)
             self.reducer.arrive(gradient, may_send=not self._protected)
         else:
             self.reducer.notice(gradient)
@@ -230,7 +232,7 @@ class Averaging(Hooks):
             self.forget()
             self.reducer.forget_passes()
         self.is_synchronized = self._is_reduced = False
-        self._protected = protected
+        self._protected, self._checked = protected, set()
         # Where optimizers share parameters there is no telling which will step. If a second
         # reduction does no harm, the one that was used last takes charge of those.
         if len(_all) > 1 or self._rivals:

@@ -1,7 +1,7 @@
 """Following a changing list of parameters, and hearing when their gradients arrive."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -30,13 +30,18 @@ class Hooks:
         shared = self._gradients.keys() & other._gradients.keys()
         return any(self._gradients[key].is_expected() for key in shared)
 
-    def follow(self, parameters: Iterable[torch.Tensor]) -> list[ParameterGradient]:
-        """Catch up with parameters that were added, thawed or moved, and return the gradients."""
+    def follow(
+        self, parameters: Iterable[torch.Tensor], checked: Container[ParameterGradient] = ()
+    ) -> list[ParameterGradient]:
+        """Catch up with parameters that were added or moved, and return the gradients.
+
+        Those in `checked` have just been found to be current.
+        """
         current = {}
         for position, parameter in enumerate(parameters):
             key = id(parameter)
             gradient = self._gradients.get(key)
-            if gradient is None or not gradient.is_current():
+            if gradient is None or not (gradient in checked or gradient.is_current()):
                 gradient = self._describe(parameter, position)
             current[key] = gradient
             if key not in self._hooks and _can_be_trained(parameter):

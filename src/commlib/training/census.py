@@ -51,6 +51,8 @@ class Census:
             for each in gradients
         ]
         self._digest = hashlib.sha256(repr(self._specs).encode()).hexdigest()[:16]
+        self._totals: list[int] = []
+        self._usage: tuple[dict[Gradient, int], bool] = {}, True  # that they stand for
 
     def take(
         self,
@@ -72,6 +74,12 @@ class Census:
         sums = self._sum(numbers, POSTPONABLE if may_postpone else 0)
         ranks, (thresholds, *totals) = Status(*sums[: len(status)]), sums[len(status) :]
 
+        if totals != self._totals:  # which are the same in most steps
+            self._totals, self._usage = totals, self._read(totals)
+        is_everyone_here = ranks.present == self._process_set.size()
+        return Findings(is_everyone_here, ranks, thresholds // ranks.present, *self._usage)
+
+    def _read(self, totals: list[int]) -> tuple[dict[Gradient, int], bool]:
         found, is_complete = [], True
         for index, gradient in enumerate(self.gradients):
             users, dense, sparse_axes, positions, lacking = totals[5 * index : 5 * index + 5]
@@ -80,9 +88,7 @@ class Census:
                 # A backward pass tends to meet the parameters in reverse, which breaks the ties.
                 order = positions / users, -index
                 found.append((order, gradient, 0 if dense else sparse_axes // users))
-        used = {gradient: count for _, gradient, count in sorted(found)}
-        is_everyone_here = ranks.present == self._process_set.size()
-        return Findings(is_everyone_here, ranks, thresholds // ranks.present, used, is_complete)
+        return {gradient: count for _, gradient, count in sorted(found)}, is_complete
 
     def _sum(self, numbers: list[int], priority: int) -> list[int]:
         try:
