@@ -30,6 +30,9 @@ ENDINGS = {
     "asynchronous barrier": lambda group: dist.barrier(group, async_op=True).wait(),
     "future": lambda group: dist.barrier(group, async_op=True).get_future().wait(),
     "a later collective": lambda group: dist.all_reduce(torch.ones(1), group=group),
+    "a wait for a later one": lambda group: dist.all_reduce(
+        torch.ones(1), group=group, async_op=True
+    ).wait(),
     "destroy": dist.destroy_process_group,
 }
 

@@ -1,6 +1,7 @@
 """A group's asynchronous collectives for which nobody has waited yet."""
 
 import contextlib
+import itertools
 import sys
 import threading
 from collections import OrderedDict
@@ -25,7 +26,7 @@ class Backlog:
         if not call.is_settled:
             with self._lock:
                 self._calls[call] = None
-            call.on_report = self._forget
+            call.on_report, call.earlier = self._forget, self._before
 
     def advance(self, *, wait: bool) -> None:
         """Complete all the calls, or those that the core has finished, and let go of them."""
@@ -51,6 +52,12 @@ class Backlog:
                 call.wait()
             except CommError as error:
                 _warn(error)
+
+    def _before(self, call: Progress) -> list[Progress]:
+        with self._lock:
+            if call not in self._calls:
+                return []
+            return list(itertools.takewhile(lambda other: other is not call, self._calls))
 
     def _forget(self, call: Progress) -> None:
         with self._lock:

@@ -26,6 +26,8 @@ class Progress:
         self.error: BaseException | None = None
         self.is_reported = self.has_timed_out = False
         self.on_report: Callable[[Progress], None] | None = None
+        # The calls whose results must be in place first, since this one may overwrite them.
+        self.earlier: Callable[[Progress], list[Progress]] = lambda _: []
         self._lock = threading.Lock()
         self._pending: deque[tuple[Step, Request[Any]]] = deque()
         self._cuda = _CudaOrder.of(steps)
@@ -92,8 +94,14 @@ class Progress:
         if self.is_settled:  # though a waiter may yet hold the lock
             return
         deadline = time.monotonic() + seconds
+        for call in (*self.earlier(self), self):
+            if not call.is_settled:
+                call._finish_steps(deadline)
+
+    def _finish_steps(self, deadline: float) -> None:
+        seconds = max(0, deadline - time.monotonic())
         if not self._lock.acquire(timeout=-1 if seconds == math.inf else seconds):
-            raise StillPendingError(f"the call is not done after {seconds:g} s, and goes on")
+            raise StillPendingError(f"the call is not done after {seconds:.3g} s, and goes on")
         try:
             while self._pending:
                 step, request = self._pending[0]
