@@ -17,6 +17,7 @@ from commlib.errors import CommError
 from commlib.torch.backward import call_at_end, current_pass
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.hooks import Describer, Hooks
+from commlib.torch.rescaling import Rescaling, cancel_rescaling
 from commlib.torch.snapshot import Snapshot
 from commlib.training.census import Findings, Status
 from commlib.training.channel import Postponed
@@ -25,8 +26,9 @@ from commlib.training.replicas import ReplicaCheck
 
 _CHANGED = (
     "gradients were clipped or changed before they were final: backward() cannot finish them if a "
-    "step has fewer passes than backward_passes_per_step, or if the ranks' passes differ. Call "
-    "optimizer.synchronize() on all ranks before you change them. The weights are as they were."
+    "step's passes are not a multiple of backward_passes_per_step, or if the ranks' passes differ. "
+    "Call optimizer.synchronize() on all ranks before you change or unscale them. The weights are "
+    "as they were."
 )
 _SKIPPED = "some ranks have dropped their gradients, while others were to step with them"
 
@@ -74,7 +76,8 @@ class Averaging(Hooks):
         self._is_uneven = False  # some ranks closed it while others were in a backward pass
         self._is_spoilt = False  # some rank changed gradients that were not final
         # Gradients that have been reduced, and that another reduction would spoil.
-        self._protected: dict[ParameterGradient, torch.Tensor] = {}
+        self._protected: set[ParameterGradient] = set()
+        self._rescalings: list[Rescaling] = []
 
         # Since the last census.
         self._has_stepped, self._has_moved_on = True, False
@@ -98,11 +101,6 @@ class Averaging(Hooks):
             for parameter in (each.parameter for each in self._gradients.values())
         )
 
-    @property
-    def is_pending(self) -> bool:
-        """Tell whether a backward pass has left gradients that are not known to be final."""
-        return self._is_unfinished or self._is_open or self.reducer.is_due
-
     def close(self, *, again: bool = False) -> None:
         """Make the gradients final. With `again`, reduce them even if they are."""
         if again or not self.is_final:
@@ -124,15 +122,23 @@ class Averaging(Hooks):
         self.reducer.forget_passes()
         if self.reducer.is_due:
             self.close()  # buckets that have left cannot be called back
-        self._protected, self._is_comparison_due = {}, False
+        self._protected, self._is_comparison_due = set(), False
 
     def note_synchronize(self) -> None:
-        self.is_synchronized, self._protected = True, {}
+        self.is_synchronized, self._protected = True, set()
 
     def forget(self) -> None:
         """The gradients have been used or dropped."""
+        self._forget_step()
+        self._forget_values()
+
+    def _forget_values(self) -> None:
+        self._protected, self._rescalings = set(), []
+        cancel_rescaling(self._gradients)
+
+    def _forget_step(self) -> None:
         self._has_moved_on |= self._is_open
-        self._snapshot, self._protected = Snapshot(), {}
+        self._snapshot = Snapshot()
         self.is_synchronized = self._is_reduced = self._is_unfinished = False
         self._is_open = self._is_uneven = self._is_spoilt = False
 
@@ -182,11 +188,15 @@ class Averaging(Hooks):
         self._is_open = not have_all_closed and (self._is_uneven or ranks.could_add > 0)
         self._is_reduced |= findings.is_complete
         self._snapshot, self._is_unfinished = Snapshot(gradients), not self._is_reduced
+        if self._is_unfinished or self._is_uneven:
+            self._measure(gradients)
         for rival in self._rivals:
             rival._snapshot.retake(self._gradients)
         if findings.is_complete and not self.reducer.is_idempotent:
-            pairs = ((each, each.parameter.grad) for each in gradients)
-            self._protected = {gradient: grad for gradient, grad in pairs if grad is not None}
+            self._protected = {each for each in gradients if each.parameter.grad is not None}
+        elif self.reducer.is_idempotent and ranks.has_news and findings.share < 1:
+            used = (each.parameter for each in gradients if each in findings.used)
+            self._rescalings = [Rescaling(parameter, 1 / findings.share) for parameter in used]
 
         if ranks.has_moved_on and 0 < ranks.has_news < ranks.present:
             self.forget()
@@ -199,19 +209,27 @@ class Averaging(Hooks):
                 self._is_comparison_due = True
                 self.compare_if_due()
 
+    def _measure(self, gradients: list[ParameterGradient]) -> None:
+        """Prepare to notice any write to gradients that are not final, unless it could be ours."""
+        if not any(rival.reducer.is_due for rival in self._rivals):
+            self._snapshot.measure(each for each in gradients if not self.reducer.has_sent(each))
+
     # The rest runs within a backward pass.
 
     @property
-    def order(self) -> tuple[bool, int]:
-        """One that is not in charge must wait for the buckets of the one that is."""
-        return not self._is_in_charge, self._serial
+    def order(self) -> tuple[bool, bool, int]:
+        """One that is not in charge must wait for the buckets of the one that is.
+
+        One that does not reduce must see what the others have made final.
+        """
+        return not self._is_last_pass, not self._is_in_charge, self._serial
 
     def arrive(self, gradient: ParameterGradient) -> None:
         if self.is_paused:
             return
         if (number := current_pass()) != self._pass:
             self._pass = number
-            self._begin_pass()
+            self._begin_pass(gradient)
         if gradient in self._protected:
             # Of the type that Horovod raises.
             raise AssertionError(
@@ -226,13 +244,14 @@ class Averaging(Hooks):
             self.reducer.notice(gradient)
             self._arrived.append(gradient)
 
-    def _begin_pass(self) -> None:
-        protected = {g: x for g, x in self._protected.items() if g.parameter.grad is x}
-        if self._snapshot.lacks_some():  # as after the module's own `zero_grad`
-            self.forget()
+    def _begin_pass(self, first: ParameterGradient) -> None:
+        if cleared := self._snapshot.cleared(first.parameter):  # as by the module's `zero_grad`
+            self._forget_step()
             self.reducer.forget_passes()
+            self._protected = {x for x in self._protected if id(x.parameter) not in cleared}
         self.is_synchronized = self._is_reduced = False
-        self._protected, self._checked = protected, set()
+        # If this pass fails, what it has written must not be taken for the program's changes.
+        self._snapshot, self._checked = Snapshot(), set()
         # Where optimizers share parameters there is no telling which will step. If a second
         # reduction does no harm, the one that was used last takes charge of those.
         if len(_all) > 1 or self._rivals:
@@ -269,6 +288,7 @@ class Averaging(Hooks):
         final = [rival._snapshot for rival in self._rivals if rival._is_reduced]
         local = [g for g in self._gradients.values() if not any(g.parameter in x for x in final)]
         self._snapshot, self._is_unfinished = Snapshot(local), True
+        self._measure(local)
         return not self._is_last_pass
 
 

@@ -17,8 +17,8 @@ not_traced: Callable[[F], F] = torch._disable_dynamo
 
 class Listener(Protocol):
     @property
-    def order(self) -> tuple[bool, int]:
-        """The ranks must wait for each other in one order."""
+    def order(self) -> tuple[bool, bool, int]:
+        """The ranks must wait for each other in one order. It is asked after `end_pass`."""
 
     def end_pass(self) -> None: ...
 
@@ -36,9 +36,9 @@ class _Ending:
         if (node := torch._C._current_autograd_node()) is not None:
             node.register_hook(self._hand_to_outer_pass)
             return
-        waiting = sorted(self.listeners, key=lambda listener: listener.order)
-        for listener in waiting:
+        for listener in self.listeners:
             listener.end_pass()
+        waiting = sorted(self.listeners, key=lambda listener: listener.order)
         # What another rank was waiting for may be the reduction of a later listener.
         while waiting and (left := [x for x in waiting if not x.try_to_reduce()]) != waiting:
             waiting = left

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from commlib.torch.arrays import dtype_name
+from commlib.torch.rescaling import rescale
 from commlib.torch.sparse import sparse_allreduce_async
 from commlib.torch.tensors import restore, space_of
 from commlib.training.process_sets import ProcessSet
@@ -107,6 +108,7 @@ class ParameterGradient:
                 self.place.copy_(grad.detach())
             if self._is_viewed and not (grad.requires_grad or self.sparse_axes()):
                 self._hand_out()
+        rescale(self.parameter, self.place)
         return True
 
     def collect(self) -> None:

@@ -53,7 +53,8 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
         return result
 
     def synchronize(self) -> None:
-        """`backward` has done it, even if some parameters got no gradient."""
+        """Finish the reduction of a backward pass that failed. Any other has finished its own."""
+        self._averaging.settle()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -109,6 +110,9 @@ class _ModuleAveraging(Averaging):
     @not_traced
     def _resume(self, _: object) -> None:
         self.is_paused = self.is_inherited
+
+    def _forget_values(self) -> None:
+        """The next backward pass may add to the gradients."""
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return list(self._names)

@@ -110,7 +110,7 @@ class GradientAveraging(Wrapper):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """`GradScaler.step` asks this before it looks for an overflow, on which all must agree."""
-        if self._averaging.is_pending and not self._is_skipping:
+        if not self._is_skipping:
             self._averaging.close()
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 

@@ -30,7 +30,7 @@ class Status(NamedTuple):
 
 
 class Findings(NamedTuple):
-    is_everyone_here: bool
+    share: float  # of the ranks that have not joined
     ranks: Status
     # For buckets. Autotuning changes it on another thread, so the ranks may not have read the same.
     threshold: int
@@ -76,8 +76,8 @@ class Census:
 
         if totals != self._totals:  # which are the same in most steps
             self._totals, self._usage = totals, self._read(totals)
-        is_everyone_here = ranks.present == self._process_set.size()
-        return Findings(is_everyone_here, ranks, thresholds // ranks.present, *self._usage)
+        share = ranks.present / self._process_set.channel().size
+        return Findings(share, ranks, thresholds // ranks.present, *self._usage)
 
     def _read(self, totals: list[int]) -> tuple[dict[Gradient, int], bool]:
         found, is_complete = [], True

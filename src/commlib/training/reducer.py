@@ -87,13 +87,20 @@ class Reducer:
 
     @property
     def is_idempotent(self) -> bool:
-        """Tell whether a gradient that has been reduced may be added to and reduced again."""
+        """Tell whether a gradient that has been reduced may be added to and reduced again.
+
+        While some ranks have joined, the adapter must first divide it by the `share` of `Findings`.
+        """
         return self.op == ReduceOp.Average and self._compressor is None
 
     def can_precede(self, other: "Reducer") -> bool:
         """Tell whether `other` gives the same result if this has reduced the gradients first."""
         is_alike = self._process_set is other._process_set
         return is_alike and self.is_idempotent and other.is_idempotent
+
+    def has_sent(self, gradient: Gradient) -> bool:
+        """Tell whether the reduction of its bucket has begun, and may be writing to it."""
+        return self._bucket_of.get(gradient) in self._step.sent
 
     def notice(self, gradient: Gradient) -> None:
         """Learn the order of arrival, but leave this gradient alone until `finish`."""
@@ -207,7 +214,8 @@ class Reducer:
         findings = census.take(
             axes, step.passes, () if self.is_idempotent else incomplete, status, may_postpone
         )
-        is_everyone_here, ranks, threshold, used, is_complete = findings
+        share, ranks, threshold, used, is_complete = findings
+        is_everyone_here = share == 1
         if not (ranks.has_news and is_complete):
             return findings
 

@@ -68,6 +68,19 @@ def optimizers_that_share_a_trunk(run):
     return model
 
 
+def three_optimizers_of_two_parts(run):
+    model = layers(2)
+    tasks = [(model[0], model), (model[1], model[1]), (model, model)]
+    optimizers = [run.optimizer(trained) for trained, _ in tasks]
+    for step in range(9):
+        trained, used = tasks[step % 3]
+        optimizers[step % 3].zero_grad()
+        run.backward(used, step)
+        clip(trained)
+        optimizers[step % 3].step()
+    return model
+
+
 def a_thawed_and_an_added_layer(run):
     model = layers(3)
     model[1:].requires_grad_(False)
@@ -83,17 +96,66 @@ def a_thawed_and_an_added_layer(run):
     return model
 
 
-def a_pass_that_the_module_drops(run):
+def a_pass_that_the_module_drops(run, op="Average", set_to_none=True, dropped=1):
     model = layers(1)
-    optimizer = run.optimizer(model, backward_passes_per_step=2)
+    optimizer = run.optimizer(model, op, backward_passes_per_step=2)
     for step in range(4):
-        run.backward(model, 99)
-        model.zero_grad()
+        for _ in range(dropped):
+            run.backward(model, 99)
+        model.zero_grad(set_to_none)
         run.backward(model, step)
         run.backward(model, step + 10)
         clip(model)
         optimizer.step()
         model.zero_grad()
+    return model
+
+
+def a_pass_that_the_module_zeroes(run):
+    return a_pass_that_the_module_drops(run, set_to_none=False)
+
+
+def summed_gradients_that_the_module_zeroes(run):
+    return a_pass_that_the_module_drops(run, "Sum", set_to_none=False, dropped=2)
+
+
+def fail_half_way(model, forward):
+    def fail(_):
+        raise MemoryError
+
+    hook = model[0].weight.register_hook(fail)
+    with pytest.raises(MemoryError):
+        loss(forward, 99, 0).backward()
+    hook.remove()
+
+
+def a_last_pass_that_fails(run):
+    model = layers(2)
+    optimizer = run.optimizer(model, backward_passes_per_step=2)
+    for step in range(3):
+        run.backward(model, 99)
+        fail_half_way(model, model)
+        if run.is_job:
+            optimizer.synchronize()
+        optimizer.zero_grad()
+        run.backward(model, step)
+        run.backward(model, step + 10)
+        optimizer.step()
+    return model
+
+
+def a_modules_pass_that_fails(run):
+    from commlib.torch.parallel import DistributedDataParallel
+
+    model, run.share = layers(2), 1 / len(run.ranks)
+    wrapped = DistributedDataParallel(model) if run.is_job else model
+    for step in range(3):
+        fail_half_way(model, wrapped)
+        if run.is_job:
+            wrapped.synchronize()
+        model.zero_grad()
+        run.backward(wrapped, step)
+        torch.optim.SGD(model.parameters(), 0.05).step()
     return model
 
 
@@ -149,6 +211,18 @@ def an_overflow_in_a_short_step(run):
     return model
 
 
+def a_scaler_on_a_rank_with_no_pass(run):
+    model, scaler = layers(1).float(), torch.amp.GradScaler("cpu")
+    optimizer = run.optimizer(model)
+    for step in range(4):
+        optimizer.zero_grad(set_to_none=step % 2)
+        for rank in (rank for rank in run.ranks if step != rank + 1):
+            scaler.scale(loss(lambda x: model(x.float()), step, rank) * run.share).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return model
+
+
 def weights_perturbed_during_the_pass(run):
     model = layers(1)
     optimizer = run.optimizer(model)
@@ -195,13 +269,19 @@ def compiled_functions(run):
     "loop",
     [
         optimizers_that_share_a_trunk,
+        three_optimizers_of_two_parts,
         a_thawed_and_an_added_layer,
         a_pass_that_the_module_drops,
+        a_pass_that_the_module_zeroes,
+        summed_gradients_that_the_module_zeroes,
+        a_last_pass_that_fails,
+        a_modules_pass_that_fails,
         gradients_assigned_over_final_ones,
         a_second_call_on_some_ranks,
         a_second_call_on_some_ranks_summed,
         summed_passes_of_two_calls_each,
         an_overflow_in_a_short_step,
+        a_scaler_on_a_rank_with_no_pass,
         weights_perturbed_during_the_pass,
         an_extra_forward_pass_on_one_rank,
         pytest.param(compiled_functions, marks=pytest.mark.thorough),
@@ -244,8 +324,21 @@ def test_random_passes_give_one_processs_weights(on_cpus):
             torch.testing.assert_close(ours, alone, msg=f"seed {seed}")
 
 
+def unscale(model):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(1))
+    scaler.unscale_(torch.optim.SGD(model.parameters()))
+
+
+def clamp_data(model):
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            parameter.grad.data.clamp_(-0.01, 0.01)
+
+
+@pytest.mark.parametrize("change", [clip, unscale, clamp_data])
 @pytest.mark.parametrize("cause", ["a short step", "no pass on a rank", "a second call on some"])
-def test_clipping_gradients_that_are_not_final_raises_on_every_rank(on_cpus, cause):
+def test_changing_gradients_that_are_not_final_raises_on_every_rank(on_cpus, cause, change):
     @on_cpus
     def _(rank):
         run, model = Run(rank), layers(2)
@@ -255,10 +348,88 @@ def test_clipping_gradients_that_are_not_final_raises_on_every_rank(on_cpus, cau
             run.backward(model[1], 0, skipped=1)
         else:
             run.backward(model, 0, skipped=1 if cause == "no pass on a rank" else None)
-        clip(model)
+        change(model)
         with pytest.raises(RuntimeError, match="before they were final"):
             optimizer.step()
         torch.testing.assert_close(model.state_dict(), layers(2).state_dict(), rtol=0, atol=0)
+
+
+def test_adding_to_a_summed_gradient_that_was_replaced_raises(on_cpus):
+    @on_cpus
+    def _(rank):
+        run, model = Run(rank), layers(1)
+        optimizer = run.optimizer(model, "Sum")
+        run.backward(model, 0)
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad.clamp(-1, 1)
+        with pytest.raises(AssertionError, match="which has been reduced"):
+            run.backward(model, 1)
+        optimizer.settle()
+
+
+def separate_calls(run, model, optimizer, step):
+    run.backward(model[0], step)
+    run.backward(model[1], step)
+
+
+def a_clipped_pass_and_another(run, model, optimizer, step):
+    run.backward(model, step)
+    clip(model)
+    torch.autograd.grad(loss(model, 99, 0), list(model.parameters()))
+    clip(model)
+    run.backward(model, step + 10)
+
+
+def a_zeroed_pass_and_another(run, model, optimizer, step):
+    run.backward(model, 99)
+    model.zero_grad(set_to_none=False)
+    run.backward(model, step)
+
+
+def a_replaced_gradient(run, model, optimizer, step):
+    run.backward(model, step)
+    model[0].weight.grad = model[0].weight.grad.clamp(-0.1, 0.1)
+
+
+def gradients_assigned_after_a_pass(run, model, optimizer, step):
+    run.backward(model, 99)
+    optimizer.zero_grad()
+    total = sum(loss(model, step, rank) for rank in run.ranks) * run.share
+    (model[0].weight.grad,) = torch.autograd.grad(total, model[0].weight)
+
+
+@pytest.mark.parametrize("has_rival", [False, True])
+@pytest.mark.parametrize(
+    "passes",
+    [
+        separate_calls,
+        a_clipped_pass_and_another,
+        a_zeroed_pass_and_another,
+        a_replaced_gradient,
+        gradients_assigned_after_a_pass,
+    ],
+)
+def test_gradients_keep_their_values_beside_ranks_that_have_joined(on_cpus, passes, has_rival):
+    def train(run):
+        model = layers(2)
+        # The older one averages the first layer's gradients too.
+        optimizers = [run.optimizer(part) for part in [model, model[0]][: 1 + has_rival]]
+        everyone = run.ranks
+        for step in range(max(everyone) + 1):
+            run.ranks = [rank for rank in everyone if rank >= step]
+            optimizers[0].zero_grad()
+            passes(run, model, optimizers[0], step)
+            optimizers[-1].step()
+        return model
+
+    @on_cpus
+    def _(rank):
+        import commlib.torch as hvd
+
+        ours = train(Run(rank))
+        assert hvd.join() == 2
+        if rank == 2:
+            torch.testing.assert_close(ours.state_dict(), train(Run()).state_dict())
 
 
 def test_skipping_an_open_step_on_one_rank_raises_on_every_rank(on_cpus):
