@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <climits>
 #include <string>
 #include <tuple>
@@ -106,6 +107,11 @@ nb::object Communicator::wait(Pending& pending, double limit) {
   return pending.finish();
 }
 
+void Communicator::await_device() {
+  check(without_gil([&] { return commlib_await_device(comm_); }));
+  sweep_devices();
+}
+
 void Communicator::adopt(std::unique_ptr<Pending> orphan) {
   if (orphan->reported && !orphan->is_on_device() && commlib_done(orphan->request)) return;
   orphan->result.is_wanted = false;
@@ -145,16 +151,28 @@ class Request {
 
   bool done() const { return commlib_done(pending_->request); }
 
-  nb::object wait(nb::handle timeout) {
+  nb::object wait(nb::handle timeout) { return comm_.wait(*pending_, to_limit(timeout)); }
+
+  void await_device(nb::handle timeout) {
+    double limit = to_limit(timeout);
+    const auto start = std::chrono::steady_clock::now();
+    comm_.wait(*pending_, limit);  // which takes the result on the caller's stream
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+    if (limit > 0) limit = std::max(0.0, limit - waited.count());
+    comm_.check(comm_.without_gil(
+        [&] { return commlib_wait_on(pending_->request, limit, COMMLIB_NO_STREAM); }));
+  }
+
+ private:
+  static double to_limit(nb::handle timeout) {
     const double limit = timeout.is_none() ? -1 : PyFloat_AsDouble(timeout.ptr());
     if (!timeout.is_none() && !(limit >= 0)) {
       raise(PyErr_Occurred() ? PyExc_TypeError : PyExc_ValueError,
             "timeout must be None or a number of seconds that is not negative");
     }
-    return comm_.wait(*pending_, limit);
+    return limit;
   }
 
- private:
   Communicator& comm_;
   nb::object owner_;
   std::unique_ptr<Pending> pending_;
@@ -317,6 +335,7 @@ constexpr size_t count_arguments(Launch (*)(Communicator&, Pending&, Arguments..
 // A blocking call returns before the device has finished, so its tensors are kept until then.
 nb::object call_on_device(Communicator& comm, Pending& pending, auto launch) {
   pending.options.request = &pending.request;
+  pending.options.waits_next = true;
   check(launch());
   const auto keep_tensors = [&] {
     auto orphan = std::make_unique<Pending>();
@@ -443,6 +462,7 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
       .def("wait", &Request::wait, "timeout"_a = nb::none(),
            "Return the call's result. After `timeout` seconds raise StillPendingError, which "
            "breaks nothing.")
+      .def("_await_device", &Request::await_device, "timeout"_a = nb::none())
       .def("done", &Request::done,
            "Whether the call is over, so that `wait` would return or raise at once.")
       .def_static(

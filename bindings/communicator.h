@@ -35,7 +35,7 @@ struct Pending {
   std::vector<int64_t> splits, out_splits, rows;
   commlib_options options = {
       sizeof options, nullptr, Result::allocate, &result, nullptr, nullptr, COMMLIB_NO_STREAM, 0, 0,
-      nullptr,        0,       nullptr};
+      nullptr,        0,       nullptr,          0};
   commlib_request* request = nullptr;
 };
 
@@ -66,6 +66,8 @@ class Communicator {
   }
   // Returns the call's value, as Request.wait does.
   nb::object wait(Pending& pending, double limit);
+  // See commlib_await_device.
+  void await_device();
 
   template <class Body>
   commlib_status without_gil(Body body) {

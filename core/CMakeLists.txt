@@ -6,14 +6,15 @@ add_library(commlib SHARED
   base/text.cpp base/view.cpp
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
   collectives/agreement.cpp collectives/algorithms.cpp collectives/call.cpp
-  collectives/device_backend.cpp collectives/doubling_exchange.cpp collectives/halving.cpp
+  collectives/device_backend.cpp collectives/device_messages.cpp
+  collectives/doubling_exchange.cpp collectives/halving.cpp
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp
   control/gossip.cpp control/handshake.cpp control/hmac.cpp control/network.cpp
   control/network_choice.cpp control/node.cpp control/roster.cpp control/socket.cpp
   control/desk.cpp control/frames.cpp control/inquest.cpp control/switchboard.cpp
   control/ballot.cpp control/wiretap.cpp
-  device/plugin.cpp device/team.cpp device/work.cpp
+  device/launch_order.cpp device/plugin.cpp device/team.cpp device/work.cpp
   engine/communicator.cpp engine/driver.cpp engine/engine.cpp engine/routes.cpp engine/watch.cpp
   engine/record.cpp engine/record_json.cpp engine/succession.cpp
   kernels/dispatch.cpp kernels/portable.cpp

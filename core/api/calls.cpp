@@ -46,6 +46,7 @@ void attach_device(Operation& operation, int device, Communicator& communicator)
   // First, because the caller's stream may still be using what its allocator hands out.
   void* data = result ? allocate_result(operation.options, *result, device) : nullptr;
   communicator.devices().attach(operation, device, operation.options.stream);
+  communicator.devices().note_submission(operation);
   if (result) operation.out.assign_remote(data, *result, *operation.device);
 }
 
@@ -126,6 +127,7 @@ commlib_status submit(commlib_comm* comm, const Arguments& arguments,
     auto request = std::make_unique<commlib_request>(
         commlib_request{comm->communicator, std::move(operation)});
     request->operation->options = options;
+    request->operation->options.waits_next |= !options.request;
     fill(*request->operation, arguments, communicator);
     const Error error = request->operation->error;
     communicator.engine().post(request->operation);
@@ -242,6 +244,18 @@ commlib_status commlib_split(commlib_comm* comm, int64_t color, int64_t key, com
 
 commlib_status commlib_require_last(commlib_comm* comm) {
   return guarded([&] { usable(comm).engine().require_last(); });
+}
+
+commlib_status commlib_start_batch(commlib_comm* comm) {
+  return guarded([&] { usable(comm).devices().set_batching(true); });
+}
+
+commlib_status commlib_end_batch(commlib_comm* comm) {
+  return guarded([&] { usable(comm).devices().set_batching(false); });
+}
+
+commlib_status commlib_await_device(commlib_comm* comm) {
+  return guarded([&] { usable(comm).engine().await_device(); });
 }
 
 commlib_status commlib_break(commlib_comm* comm, const char* reason) {

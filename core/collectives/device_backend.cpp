@@ -4,7 +4,9 @@
 #include <cstring>
 #include <thread>
 
+#include "base/hash.h"
 #include "base/text.h"
+#include "collectives/thresholds.h"
 
 namespace commlib {
 namespace {
@@ -12,12 +14,16 @@ namespace {
 // A team's failure is most often a rank's death. The news of that names the rank, and gets this
 // long to arrive.
 constexpr Seconds kNewsDelay = 0.8;
-// A team is flushed only once all its ranks close. What this one sent is long gone by then.
-constexpr Seconds kFlushLimit = 1;
+// What a device has sent is gone this long after its kernel has ended.
+constexpr Seconds kFlushTime = 1;
 // An error is not held back for longer while the device comes to rest.
-constexpr Seconds kAbortLimit = 0.2;
+constexpr Seconds kAbortLimit = 0.5;
 // Closing is more patient, since the process may end next.
-constexpr Seconds kLeaveLimit = 3;
+constexpr Seconds kLeaveLimit = 5;
+// Each query of the device slows down the framework's own launches.
+constexpr Seconds kQueryEvery = 50e-6;
+// A proposal that takes this long to be decided is most likely waiting for a later call.
+constexpr Seconds kOrderLimit = 1;
 
 // Of any communicator.
 std::atomic<int> last_device = -1;
@@ -72,10 +78,15 @@ commlib_job_kind job_kind(Kind kind) {
   // clang-format on
 }
 
-commlib_job job_for(const Call& call, const std::vector<commlib_part>& send,
-                    const std::vector<commlib_part>& receive) {
-  return {job_kind(call.kind), call.op,           call.root,   call.output_spoils_input(),
-          call.in.layout(),    call.out.layout(), send.data(), receive.data()};
+// Whether one tensor is this rank's own part of the other, which a device takes as it is.
+bool is_in_place(const commlib_job& job, Kind kind, int rank) {
+  if (job.in.axis_count || job.out.axis_count) return false;
+  const auto *in = static_cast<std::byte*>(job.in.data),
+             *out = static_cast<std::byte*>(job.out.data);
+  if (kind == Kind::kAllgather || kind == Kind::kGather)
+    return in == out + job.receive[rank].offset;
+  return (kind == Kind::kReduceScatter || kind == Kind::kScatter) &&
+         out == in + job.send[rank].offset;
 }
 
 }  // namespace
@@ -91,6 +102,18 @@ void DeviceBackend::attach(Call& call, int device, void* stream) {
   last_device = device;
   call.in.reach_through(*call.device);
   call.out.reach_through(*call.device);
+}
+
+void DeviceBackend::note_submission(Call& call) {
+  if (call.is_collective()) return call.device->turn.submit();
+  if (call.in.bytes() + call.out.bytes() <= thresholds::kBufferedSend) return;
+  const std::lock_guard lock(batching_);
+  call.device->batch = batch_;
+}
+
+void DeviceBackend::set_batching(bool on) {
+  const std::lock_guard lock(batching_);
+  batch_ = on ? std::make_shared<char>() : nullptr;
 }
 
 int DeviceBackend::usual_device(const Roster& roster) const {
@@ -132,11 +155,36 @@ Task DeviceBackend::meet(Call& call, Exchange& exchange) {
   std::memcpy(exchange.prepare(sizeof id), &id, sizeof id);
   co_await exchange.run(call, {});
   std::memcpy(&id, exchange.records[0].payload.data(), sizeof id);
-  team_.emplace(*call.device, id, group_.rank, group_.size, group_.on_one_host());
+  team_.emplace(*call.device, id, group_.rank, group_.size);
   log_.info("CUDA tensors go through NCCL, on cuda:", call.device->device);
 }
 
-Task DeviceBackend::run(Call& call, const Plan& plan) {
+Task DeviceBackend::take_turn(Call& call, Exchange& exchange) {
+  LaunchTurn& turn = call.device->turn;
+  co_await await_turn(call, [&] { return turn.stage_of_earlier() >= LaunchTurn::kProposed; });
+  const Seconds end = now() + kOrderLimit;
+  co_await await_turn(
+      call, [&] { return turn.stage_of_earlier() >= LaunchTurn::kDecided || now() > end; });
+
+  uint64_t time = turn.propose(mix(group_.id, call.number));
+  std::memcpy(exchange.prepare(sizeof time), &time, sizeof time);
+  co_await exchange.run(call, {});
+  for (const Record& record : exchange.records) {
+    uint64_t theirs;
+    std::memcpy(&theirs, record.payload.data(), sizeof theirs);
+    time = std::max(time, theirs);
+  }
+  turn.decide(time);
+  co_await await_turn(call, [&] { return turn.follows(nullptr); });
+  if (turn.stage_of_earlier() != LaunchTurn::kOver && !std::exchange(has_warned_of_order_, true)) {
+    log_.warning(call.title(), " goes ahead of an earlier call on the GPU, which other ranks seem ",
+                 "to make in another order. That is slow, and can time out: make the calls of all ",
+                 "groups in the same order on all ranks");
+  }
+}
+
+Task DeviceBackend::run(Call& call, const Plan& plan, Exchange& exchange) {
+  co_await take_turn(call, exchange);
   const bool is_root = group_.rank == call.root;
   auto send = to_parts(plan.send), receive = to_parts(plan.receive);
   if (call.kind == Kind::kGather) {
@@ -146,62 +194,64 @@ Task DeviceBackend::run(Call& call, const Plan& plan) {
     receive = only(call.root, group_.size, call.out.bytes());
     if (!is_root) send.assign(group_.size, {});
   }
-  commlib_job job = job_for(call, send, receive);
+  commlib_job job = {call.device->get(), job_kind(call.kind), call.op,     call.root,     false,
+                     call.in.layout(),   call.out.layout(),   send.data(), receive.data()};
+  job.overlaps = call.output_spoils_input() && !is_in_place(job, call.kind, group_.rank);
   if (call.kind == Kind::kBroadcast && !is_root) {
     job.in = {};
   } else if (call.kind == Kind::kBroadcast && call.in.is_same(call.out)) {
     job.out = {};
   }
-  co_await fly(call, *team_, job, launched_);
+  start(*team_, {&job, 1});
+  co_await finish(call, *team_);
 }
 
-DeviceBackend::Booking DeviceBackend::book(int source) {
-  Lane& lane = lanes_[{source, group_.rank}];
-  if (!lane.booked) lane.id = Team::make_id();
-  return {lane.booked++, lane.id};
+Team& DeviceBackend::pair_with(int peer, const commlib_team_id& id, const DeviceWork& work) {
+  return pairs_.try_emplace(peer, work, id, group_.rank > peer, 2).first->second;
 }
 
-Task DeviceBackend::carry(Call& call, Booking booking) {
-  const bool sending = call.kind == Kind::kSend;
-  Lane& lane =
-      lanes_[sending ? std::pair(group_.rank, call.root) : std::pair(call.root, group_.rank)];
-  co_await call.fiber.until([&] { return lane.launched == booking.turn; });
-  // In the lane's team the sender is rank 0.
-  if (!lane.team) lane.team.emplace(*call.device, booking.team, !sending, 2, false);
-  const auto send = only(1, 2, call.in.bytes()), receive = only(0, 2, call.out.bytes());
-  const commlib_job job = job_for(call, send, receive);
-  co_await fly(call, *lane.team, job, lane.launched);
+void DeviceBackend::start(Team& team, std::span<const commlib_job> jobs) {
+  under_way_ += jobs.size();  // and for good if they fail
+  team.start(jobs);
 }
 
-Task DeviceBackend::fly(Call& call, Team& team, const commlib_job& job, uint64_t& launched) {
-  ++under_way_;  // and for good if this fails
-  team.start(*call.device, job);
+Task DeviceBackend::finish(Call& call, Team& team) {
   co_await poll_device(call, [&] { return team.is_launched(*call.device); });
-  ++launched;
+  call.device->end_turn();
   call.launched = true;
-  co_await poll_device(call, [&] { return team.is_finished(*call.device); });
+  has_launched_collective_ |= call.is_collective();
+  Seconds asked = now();
+  co_await poll_device(call, [&] {
+    const Seconds moment = now();
+    if (moment < asked + kQueryEvery) return false;
+    asked = moment;
+    return team.is_finished(*call.device);
+  });
+  last_finished_ = asked;
   --under_way_;
 }
 
-// All at once: the ranks have their teams in different orders, and one may wait for another.
-void DeviceBackend::poll_teams(bool (Team::*poll)(), Seconds limit) {
+// All at once, since the abort of one may wait for the kernels of another.
+void DeviceBackend::leave_teams(Seconds limit) {
   for (const Seconds end = now() + limit; now() < end;) {
-    bool all = !team_ || (*team_.*poll)();
-    for (auto& [ends, lane] : lanes_) all &= !lane.team || (*lane.team.*poll)();
+    bool all = !team_ || team_->has_left();
+    for (auto& [peer, team] : pairs_) all &= team.has_left();
     if (all) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
 void DeviceBackend::abandon() {
-  if (under_way_) poll_teams(&Team::has_left, kAbortLimit);
+  if (under_way_) leave_teams(kAbortLimit);
 }
 
-void DeviceBackend::close(bool broken) {
-  if (!broken) poll_teams(&Team::is_flushed, kFlushLimit);
-  poll_teams(&Team::has_left, kLeaveLimit);
+void DeviceBackend::close(const std::function<bool()>& is_needed) {
+  while (now() < last_finished_ + kFlushTime && is_needed()) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  leave_teams(kLeaveLimit);
   team_.reset();
-  lanes_.clear();
+  pairs_.clear();
 }
 
 }  // namespace commlib

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
+#include <mutex>
 #include <optional>
 
 #include "base/log.h"
@@ -18,17 +20,15 @@ namespace commlib {
 // device has finished, so that a loss can still abort it.
 class DeviceBackend {
  public:
-  // A message's turn among those from one rank to another. The devices match by order alone.
-  struct Booking {
-    uint64_t turn;
-    commlib_team_id team;
-  };
-
   DeviceBackend(const Group& group, Seconds timeout, Log log)
       : group_(group), timeout_(timeout), log_(log) {}
 
   // Any thread: gives the call its `device`. Throws what is wrong with that one.
   void attach(Call& call, int device, void* stream);
+  // On the caller's thread, after that: notes its place among the caller's calls.
+  void note_submission(Call& call);
+  // Any thread. See commlib_start_batch.
+  void set_batching(bool on);
   // For a rank that has no tensor to name one.
   int usual_device(const Roster& roster) const;
   // Waits until the host may copy the call's tensors.
@@ -38,37 +38,46 @@ class DeviceBackend {
   // device. The exchange's records are lost.
   Task meet(Call& call, Exchange& exchange);
   bool has_team() const { return team_.has_value(); }
-  Task run(Call& call, const Plan& plan);
+  // The exchange's records are lost here too.
+  Task run(Call& call, const Plan& plan, Exchange& exchange);
 
-  // The receiver books, and tells the sender. Both then carry.
-  Booking book(int source);
-  Task carry(Call& call, Booking booking);
+  // For messages. Once this holds on one rank, all have the team.
+  bool has_launched_collective() const { return has_launched_collective_; }
+  Team& team() { return team_.value(); }
+  // Until then two ranks make a team of their own, in which the lower has rank 0.
+  Team& pair_with(int peer, const commlib_team_id& id, const DeviceWork& work);
+  // Waits until `condition` holds, which depends on the device's other calls.
+  template <class Condition>
+  static Task await_turn(Call& call, Condition condition) {
+    call.awaited = -1;
+    call.polls_device = call.awaits_turn = true;
+    co_await call.fiber.until(condition);
+    call.polls_device = call.awaits_turn = false;
+  }
+  // Follow it with `finish` for each job's call.
+  void start(Team& team, std::span<const commlib_job> jobs);
+  Task finish(Call& call, Team& team);
 
   // Aborts the teams if any call is under way.
   void abandon();
-  void close(bool broken);
+  // `is_needed` tells whether a peer may have yet to receive what this rank's device has sent.
+  void close(const std::function<bool()>& is_needed);
 
  private:
-  // One direction between two ranks. Each has its own team, as PyTorch's do, because a team runs
-  // its jobs in order, and messages to different peers must not wait for each other.
-  struct Lane {
-    std::optional<Team> team;
-    commlib_team_id id = {};
-    uint64_t booked = 0, launched = 0;
-  };
-
-  Task fly(Call& call, Team& team, const commlib_job& job, uint64_t& launched);
-  void poll_teams(bool (Team::*poll)(), Seconds limit);
+  Task take_turn(Call& call, Exchange& exchange);
+  void leave_teams(Seconds limit);
 
   const Group& group_;
   const Seconds timeout_;
   const Log log_;
   std::atomic<int> device_ = -1;
-  bool met_ = false;
+  std::mutex batching_;
+  std::shared_ptr<void> batch_;
+  bool met_ = false, has_launched_collective_ = false, has_warned_of_order_ = false;
   std::optional<Team> team_;
-  uint64_t launched_ = 0;
-  std::map<std::pair<int, int>, Lane> lanes_;  // by source and destination
-  int under_way_ = 0;
+  std::map<int, Team> pairs_;  // by peer
+  size_t under_way_ = 0;
+  Seconds last_finished_ = -kForever;
 };
 
 }  // namespace commlib

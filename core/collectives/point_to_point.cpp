@@ -31,9 +31,9 @@ struct Whereabouts {
 };
 
 struct Answer {
-  uint32_t wants_content, booked;
+  uint32_t wants_content, is_direct;
   uint64_t is_reading = false;  // and will answer again
-  DeviceBackend::Booking booking = {};
+  DeviceMessages::Proposal proposal = {};
 };
 
 // Zeros on the host.
@@ -103,8 +103,11 @@ Task PointToPoint::send(Call& call) {
     post_receive(transport_, message, peer, kAnswerTag | serial, &answer, sizeof answer);
     co_await completion(call, message);
   }
-  if (answer.booked && call.device) {
-    co_await devices_.carry(call, answer.booking);
+  if (answer.is_direct && call.device) {
+    const DeviceMessages::Proposal mine = devices_.propose(call, serial);
+    post_send(transport_, message, peer, kContentTag | serial, &mine, sizeof mine, true);
+    co_await completion(call, message);
+    co_await devices_.carry(call, mine, answer.proposal);
   } else if (answer.wants_content) {
     co_await DeviceBackend::ready(call);
     co_await transfer(transport_, call, kContentTag | serial,
@@ -125,7 +128,8 @@ Task PointToPoint::receive(Call& call) {
   Whereabouts whereabouts = {};
   if (!envelope.holds_content()) std::memcpy(&whereabouts, envelope.content, sizeof whereabouts);
   const bool direct = fits && joins_two_devices(call, whereabouts.device);
-  Answer answer = {fits, direct, false, direct ? devices_.book(peer) : DeviceBackend::Booking{}};
+  Answer answer = {fits, direct, false};
+  if (direct) answer.proposal = devices_.propose(call, header.serial);
   call.promised = direct;
   // Before the answer, which promises that the content will be taken at once.
   if (fits && !direct) co_await DeviceBackend::ready(call);
@@ -157,7 +161,10 @@ Task PointToPoint::receive(Call& call) {
   } else if (envelope.holds_content()) {
     call.out.write(0, header.bytes, envelope.content);
   } else if (direct) {
-    co_await devices_.carry(call, answer.booking);
+    DeviceMessages::Proposal theirs;
+    post_receive(transport_, message, peer, kContentTag | header.serial, &theirs, sizeof theirs);
+    co_await completion(call, message);
+    co_await devices_.carry(call, answer.proposal, theirs);
   } else if (!borrowed) {
     co_await transfer(transport_, call, kContentTag | header.serial, {},
                       {&call.out, {0, header.bytes}, peer}, call.scratch);

@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "base/loan.h"
-#include "collectives/device_backend.h"
+#include "collectives/device_messages.h"
 #include "transport/transport.h"
 
 namespace commlib {
@@ -13,7 +13,7 @@ namespace commlib {
 class PointToPoint {
  public:
   PointToPoint(const Group& group, Transport& transport, DeviceBackend& devices, Loans& loans)
-      : group_(group), transport_(transport), devices_(devices), loans_(loans) {}
+      : group_(group), transport_(transport), devices_(group, devices), loans_(loans) {}
 
   Task send(Call& call);
   Task receive(Call& call);
@@ -23,7 +23,7 @@ class PointToPoint {
 
   const Group& group_;
   Transport& transport_;
-  DeviceBackend& devices_;
+  DeviceMessages devices_;
   Loans& loans_;
   uint64_t sends_ = 0;
   // Sends whose envelope has to wait: peer, tag and serial number.

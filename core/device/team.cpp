@@ -8,9 +8,8 @@ commlib_team_id Team::make_id() {
   return id;
 }
 
-Team::Team(const DeviceWork& work, const commlib_team_id& id, int rank, int size,
-           bool on_one_host) {
-  succeeded(device_plugin().join(work.get(), &id, rank, size, on_one_host, &team_));
+Team::Team(const DeviceWork& work, const commlib_team_id& id, int rank, int size) {
+  succeeded(device_plugin().join(work.get(), &id, rank, size, &team_));
 }
 
 }  // namespace commlib

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "device/work.h"
 
 namespace commlib {
@@ -10,13 +12,13 @@ class Team {
   static commlib_team_id make_id();
 
   // Returns at once. The first job waits for the other ranks.
-  Team(const DeviceWork& work, const commlib_team_id& id, int rank, int size, bool on_one_host);
+  Team(const DeviceWork& work, const commlib_team_id& id, int rank, int size);
   Team(const Team&) = delete;
   ~Team() { device_plugin().release(team_); }
 
   // See commlib_device_table.
-  void start(const DeviceWork& work, const commlib_job& job) {
-    succeeded(device_plugin().start(team_, work.get(), &job));
+  void start(std::span<const commlib_job> jobs) {
+    succeeded(device_plugin().start(team_, jobs.data(), jobs.size()));
   }
   bool is_launched(const DeviceWork& work) {
     return succeeded(device_plugin().poll_launched(team_, work.get()));
@@ -24,8 +26,7 @@ class Team {
   bool is_finished(const DeviceWork& work) {
     return succeeded(device_plugin().poll_finished(team_, work.get()));
   }
-  // These two also hold once they never will.
-  bool is_flushed() { return device_plugin().poll_flushed(team_) != COMMLIB_PENDING; }
+  // This also holds once it never will.
   bool has_left() { return device_plugin().poll_left(team_) != COMMLIB_PENDING; }
 
  private:

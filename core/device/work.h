@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <optional>
 
 #include "base/clock.h"
+#include "device/launch_order.h"
 #include "device/plugin.h"
 
 namespace commlib {
@@ -30,7 +32,15 @@ class DeviceWork final : public Remote {
   // reserved result into the caller's memory.
   void hand_over(void* stream, const commlib_options& options);
 
+  // It will not be launched, or not again, so nothing need wait for it.
+  void end_turn() {
+    turn.end();
+    batch.reset();
+  }
+
   const int device;
+  LaunchTurn turn{device};
+  std::shared_ptr<void> batch;  // shared by the messages of one, until each has its place
 
  private:
   commlib_work* work_ = nullptr;

@@ -75,7 +75,7 @@ bool Communicator::release(uint64_t finished, bool broken, Fact::Closing closing
   loans_.recall();
   watch_->announce_close(finished, closing);
   const bool interrupted = !broken && !deliver_sent();
-  devices_.close(broken);
+  devices_.close([&] { return !broken && !watch_->have_all_left(); });
   messages_.reset();
   transport_.reset();
   watch_.reset();
@@ -183,8 +183,9 @@ Task Communicator::conclude_on_device(Operation& call) {
   if (agreement_->settle(call)) co_return;
   co_await devices_.meet(call, *exchange_);
   if (devices_.has_team()) {
-    co_await devices_.run(call, context_->plan);
+    co_await devices_.run(call, context_->plan, *exchange_);
   } else {
+    call.device->end_turn();
     // From the start, as if they were strided tensors of the host.
     co_await devices_.ready(call);
     call.staged = true;

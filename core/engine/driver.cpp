@@ -63,6 +63,14 @@ bool Driver::any_current(bool Call::* flag) const {
   return any;
 }
 
+bool Driver::has_only_launched() const {
+  if (!collectives_.empty()) return false;
+  for (const Operation* each = messages_.front(); each; each = each->next) {
+    if (!each->launched) return false;
+  }
+  return !is_idle();
+}
+
 void Driver::retire_first(Queue<Operation>& to) {
   last_finished_ = collectives_.front()->number;
   last_failed_ = static_cast<bool>(collectives_.front()->error);
@@ -74,6 +82,9 @@ bool Driver::advance() {
   bool moved = work_.transport().progress();
   const auto is_over = [&](Operation& operation) {
     if (!operation.task.await_ready() && operation.fiber.poll()) moved = operation.moved = true;
+    if (operation.launched && watch_.is_troubled()) {
+      if (Error error = watch_.verdict_on_device(operation)) throw error;
+    }
     if (!operation.task.await_ready()) {
       if (operation.launched && !operation.issued.exchange(true)) has_issued_ = moved = true;
       return false;
@@ -96,7 +107,7 @@ bool Driver::advance() {
 // Returns false once it is time to look at the clock.
 bool Driver::spin() {
   if (spins_++ == 0) idle_since_ = kForever;
-  if (spins_ > kSpins || patience_.crowded || !flying_.empty()) return false;
+  if (spins_ > kSpins || patience_.crowded || has_only_launched()) return false;
   relax();
   return true;
 }
@@ -185,7 +196,9 @@ void Driver::time_out(Operation& operation) {
   if (!operation.polls_device) {
     ranks = operation.is_collective() ? absent() : std::vector{operation.root};
   }
-  const std::string whom = operation.polls_device ? "the GPU" : format_ranks(ranks);
+  const std::string whom = operation.awaits_turn    ? "an earlier call on the GPU"
+                           : operation.polls_device ? "the GPU"
+                                                    : format_ranks(ranks);
   if (!std::exchange(operation.warned, true)) {
     return log_.warning("still waiting for ", whom, " in ", operation.title(), " after ",
                         patience_.warning, " s");
@@ -220,7 +233,7 @@ void Driver::fail(Error error, bool announce) {
     if (has_launched()) {
       aborted_ = failure_;
       aborted_.message.insert(
-          0, "calls that were queued on the GPU are aborted, and their results undefined: ");
+          0, "calls that were queued on the GPU are aborted, and their results are invalid: ");
       log_.warning(aborted_.message);
     }
     work_.abandon(collectives_.front());

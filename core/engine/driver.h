@@ -47,6 +47,8 @@ class Driver {
   bool is_idle() const { return collectives_.empty() && messages_.empty() && flying_.empty(); }
   // Whether a device has work whose caller may think it safely done.
   bool has_launched() const { return any_current(&Call::launched); }
+  // Whether such work is all that there is.
+  bool has_only_launched() const;
   // Why such work was aborted, if it was.
   const Error& aborted() const { return aborted_; }
   Queue<Operation>& finished() { return finished_; }

@@ -14,6 +14,9 @@ constexpr size_t kBrief = 64 << 10;
 // How long the background thread leaves brief messages to their caller, who is likely to post more
 // and then wait. To share a core with it costs several times as much as such a message.
 constexpr std::chrono::microseconds kDoze{100};
+// How often it looks at calls that only wait for their device. In between, the next caller can
+// drive at once, and need wake nobody.
+constexpr std::chrono::microseconds kDeviceDoze{1000};
 
 bool is_brief(const Operation& operation) {
   return operation.in.bytes() + operation.out.bytes() <= kBrief;
@@ -33,6 +36,7 @@ void Engine::submit(Operation& operation) {
   }
   inbox_.push(operation);
   ++unfinished_;
+  only_launched_ = false;
   lengthy_ += !is_brief_message(operation);
   call_driver();
 }
@@ -65,14 +69,16 @@ void Engine::post(std::shared_ptr<Operation> operation) {
   }
   submit(*operation);
   operation->self = operation;
+  if (operation->device) on_device_.insert(operation.get());
   if (driving_) return;
+  if (operation->options.waits_next) return wake_background(true);
   const bool starts_here = is_brief_message(*operation) && inbox_.front() == operation.get();
   if (starts_here) drive(lock, nullptr, kOnlyStart);
   if (unfinished_) wake_background();
 }
 
-void Engine::wake_background() {
-  const bool may_doze = !lengthy_;
+void Engine::wake_background(bool may_doze) {
+  may_doze |= !lengthy_ || only_launched_;
   if (may_doze && dozing_) return;
   dozing_ = may_doze;
   work_.notify_one();
@@ -123,6 +129,16 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
     }
     if (was_last_turn && !goal && !closed_) throw pending(operation, limit);
   }
+}
+
+void Engine::await_device() {
+  Lock lock(mutex_);
+  std::vector<std::shared_ptr<Operation>> queued;
+  for (const Operation* operation : on_device_) {
+    if (operation->issued) queued.push_back(operation->self);
+  }
+  for (const auto& operation : queued) wait(lock, *operation, operation->done, kForever);
+  if (aborted_) throw aborted_;
 }
 
 std::vector<int> Engine::call_roll() {
@@ -182,6 +198,11 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   while (Operation* operation = driver_.finished().pop()) {
     operation->task = {};
     lengthy_ -= !is_brief_message(*operation);
+    if (operation->device) {
+      operation->device->end_turn();
+      on_device_.erase(operation);
+      if (!aborted_) aborted_ = driver_.aborted();
+    }
     record::Writer::end(operation->mark, operation->error.status);
     const std::shared_ptr<Operation> kept = std::move(operation->self);
     // In this order, so that whoever sees `issued` also sees a failure.
@@ -189,6 +210,7 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
     if (kept) operation->issued.store(true, std::memory_order_release);
     --unfinished_;
   }
+  only_launched_ = !on_device_.empty() && inbox_.empty() && driver_.has_only_launched();
   driving_ = false;
   if (callers_ > (goal ? 1 : 0) || closed_) turn_.notify_all();
 }
@@ -197,10 +219,12 @@ void Engine::serve() {
   Lock lock(mutex_);
   while (!closed_) {
     if (dozing_) {
-      work_.wait_for(lock, kDoze, [&] { return !dozing_ || closed_; });
+      work_.wait_for(lock, on_device_.empty() ? kDoze : kDeviceDoze,
+                     [&] { return !dozing_ || closed_; });
       dozing_ = false;
     } else if (unfinished_ && !callers_ && !driving_) {
-      drive(lock, nullptr, kSlice);
+      drive(lock, nullptr, only_launched_ ? 0 : kSlice);
+      dozing_ |= only_launched_;
     } else {
       work_.wait(lock);
     }

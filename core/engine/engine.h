@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "engine/driver.h"
@@ -28,6 +29,8 @@ class Engine {
   // Likewise, but throws COMMLIB_PENDING after `limit`. `goal` is the operation's `done` or
   // `issued`.
   void wait(Operation& operation, const Goal& goal, Seconds limit);
+  // See commlib_await_device.
+  void await_device();
   // The ranks that have not said that they are in the last collective submitted here. It asks them
   // too, so that a later call knows better.
   std::vector<int> call_roll();
@@ -51,7 +54,7 @@ class Engine {
   void take_turn(Lock& lock, const Goal* goal, Seconds limit);
   void drive(Lock& lock, const Goal* goal, Seconds limit);
   void call_driver();
-  void wake_background();
+  void wake_background(bool may_doze = false);
   void serve();
   Error pending(const Operation& operation, Seconds limit) const;
 
@@ -73,6 +76,9 @@ class Engine {
   bool driving_ = false;
   int lengthy_ = 0;      // of the unfinished, those that are more than a brief message
   bool dozing_ = false;  // the background thread, which will then look for work by itself
+  std::set<Operation*> on_device_;  // of the unfinished
+  bool only_launched_ = false;      // all the unfinished just wait for their device
+  Error aborted_;                   // see Driver
   bool closed_ = false;
   bool hurried_ = false;  // by an interrupt: not even the device is waited for
   bool close_was_interrupted_ = false;

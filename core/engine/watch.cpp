@@ -109,6 +109,27 @@ Error Watch::verdict(const Call& call, Seconds looked, Seconds quiet, Reach reac
   return judge(call, false, quiet, reach);
 }
 
+Error Watch::verdict_on_device(const Call& call) {
+  refresh();
+  if (lost_.contains(group_.rank)) return put_out(call);
+  const auto first = first_break();
+  return first == broke_.end() ? Error{} : relayed(call, first->first, first->second.fact);
+}
+
+// Of several breaks, the first is the cause. Ranks that close after it are not to blame.
+Watch::ByRank::const_iterator Watch::first_break() const {
+  return std::ranges::min_element(broke_, {}, [](auto& entry) { return entry.second.learnt; });
+}
+
+bool Watch::have_all_left() {
+  refresh();
+  for (int r = 0; r < group_.size; ++r) {
+    const bool has_left = closed_.contains(r) || lost_.contains(r) || gone_.contains(r);
+    if (!has_left && r != group_.rank) return false;
+  }
+  return true;
+}
+
 Error Watch::judge(const Call& call, bool starting, Seconds quiet, Reach reach) {
   refresh();
   if (failure_) return failure_;
@@ -143,9 +164,7 @@ Error Watch::judge(const Call& call, bool starting, Seconds quiet, Reach reach) 
 
   if (severed_ && lost_.empty()) return severed(call);
 
-  // Of several breaks, the first is the cause. Ranks that close after it are not to blame.
-  const auto first = std::ranges::min_element(broke_, {}, [](auto& e) { return e.second.learnt; });
-  if (first != broke_.end()) {
+  if (const auto first = first_break(); first != broke_.end()) {
     const auto& [rank, entry] = *first;
     // Ctrl-C reaches the ranks one by one, and each should raise its own interrupt.
     const bool interrupted = entry.fact.status == COMMLIB_INTERRUPTED;

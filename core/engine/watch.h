@@ -40,6 +40,11 @@ class Watch final : Node::Listener {
   // The error that ends `call`, if there is one by now. The driver has polled it after `looked`,
   // and it had then not moved for `quiet`. `reach` is that of the rank that it waits for.
   Error verdict(const Call& call, Seconds looked, Seconds quiet, Reach reach);
+  // For a call that a device has, even one that it has just finished. A rank that aborts its
+  // kernels lets those of the others end without their data.
+  Error verdict_on_device(const Call& call);
+  // Whether all other ranks have closed, or are lost.
+  bool have_all_left();
   // After a verdict of none. A rank that shared this one's memory has nothing on its way once it is
   // dead, so a call that has polled for it in vain after `quiet_since` need wait no longer.
   Error stranded(const Call& call, Seconds quiet_since) const;
@@ -54,11 +59,14 @@ class Watch final : Node::Listener {
   }
 
  private:
+  using ByRank = std::map<int, Gossip::Entry>;
+
   void on_news() override;
   std::optional<uint64_t> on_roll_call(uint64_t group, uint64_t number) override;
   void publish(Fact::Kind kind, int rank, uint64_t value, uint64_t status = 0);
   void refresh();
   Error judge(const Call& call, bool starting, Seconds quiet, Reach reach);
+  ByRank::const_iterator first_break() const;
   Error lost(const Call& call, std::vector<int> ranks) const;
   std::string fate_of(const std::vector<int>& ranks) const;
   std::string hosts_of(const std::vector<int>& ranks) const;
@@ -83,7 +91,6 @@ class Watch final : Node::Listener {
   std::map<int, Seconds> unreachable_since_;  // on that clock, by rank
   Error failure_;
   commlib_status parent_broke_ = COMMLIB_OK;
-  using ByRank = std::map<int, Gossip::Entry>;
   ByRank lost_, gone_, closed_, broke_, blamed_;
   ByRank lost_after_closing_;                   // by silence, so perhaps with data undelivered
   std::optional<std::pair<int, int>> severed_;  // two ranks; this one first, if it is either

@@ -42,6 +42,12 @@ def knob(name, value=None):
     return _runtime().double_get(name.encode())
 
 
+def counted(*names):
+    """Return a function that gives how much these counts of the double have grown since."""
+    before = [knob(name) for name in names]
+    return lambda: [knob(name) - was for name, was in zip(names, before, strict=True)]
+
+
 def device_count():
     cuda("GetDeviceCount", byref(count := c_int()))
     return count.value
@@ -133,6 +139,7 @@ class BareArray:
     def __init__(self, memory, model):
         # `model` is a host array with the same layout, whose values mean nothing.
         self.memory, self._model, self.device = memory, model, memory.device
+        self.dtype = model.dtype
         base = model
         while base.base is not None:
             base = base.base
@@ -205,3 +212,12 @@ def array(values, kind=Array):
     _copy(made.memory.address, _pinned().ctypes.data, values.nbytes)
     synchronize()
     return made
+
+
+def full(value, count=300_000):
+    """By default more than a socket of the double holds, so that a send waits for its receive."""
+    return array(np.full(count, value, "float32"))
+
+
+def assert_full(x, value):
+    np.testing.assert_array_equal(x.numpy(), value)

@@ -34,23 +34,15 @@ def test_every_dtype_and_reduction(on_gpus):
             x = gpu.array(inputs[comm.rank])
             for op in ops_for(dtype):
                 expected = reduced(inputs, op)
-                same = assert_same
-                if op == "mean" and dtype.itemsize == 2 and comm.local_size < comm.size:
-                    same = assert_close  # NCCL's own average
-                same(comm.allreduce(x, op).numpy(), expected)
+                assert_same(comm.allreduce(x, op).numpy(), expected)
                 mine = np.array_split(expected, comm.size)[comm.rank]
-                same(comm.reduce_scatter(x, op).numpy(), mine)
+                assert_same(comm.reduce_scatter(x, op).numpy(), mine)
                 root = comm.size - 1
                 result = comm.reduce(x, op, root=root)
                 assert (result is None) == (comm.rank != root)
                 if result is not None:
-                    same(result.numpy(), expected)
+                    assert_same(result.numpy(), expected)
             assert_same(x.numpy(), inputs[comm.rank])
-
-
-def assert_close(actual, expected):
-    assert actual.dtype == expected.dtype
-    np.testing.assert_allclose(actual.astype(float), expected.astype(float), atol=0.04)
 
 
 @blocking_or_not
@@ -159,15 +151,14 @@ def test_a_nan_wins_min_and_max(on_gpus):
                 assert_same(result.numpy(), reduced(inputs, op))
 
 
-@pytest.mark.parametrize("shared", [False, True], ids=["nccl", "staged"])
-def test_bfloat16_is_rounded_once_on_one_host(machine, shared):
-    @machine.on_ranks(3, shared, "shm")
-    def totals(comm):
-        # 256 + 1 is 256 in bfloat16, so a sum that rounds at every hop stays there.
-        return comm.allreduce(gpu.array(np.full(99, 1 if comm.rank else 256, BFLOAT16))).numpy()
-
-    for total in totals:
-        assert_same(total, np.full(99, 258, BFLOAT16))
+def test_a_mean_of_16_bit_floats_has_no_bias_and_does_not_overflow(on_gpus):
+    @on_gpus
+    def _(comm):
+        # Every sum of these is exact, but their product with a rounded third is not a third.
+        for values in (np.arange(64).astype(BFLOAT16), np.arange(0, 64000, 128).astype("float16")):
+            assert_same(comm.allreduce(gpu.array(values), "mean").numpy(), values)
+            part = comm.reduce_scatter(gpu.array(values), "mean")
+            assert_same(part.numpy(), np.array_split(values, comm.size)[comm.rank])
 
 
 def test_scatter_with_only_an_out_off_the_root(on_gpus):

@@ -8,7 +8,7 @@ import weakref
 import gpu_arrays as gpu
 import numpy as np
 import pytest
-from harness import assert_same, assert_works, wait_until
+from harness import COMPLEX, FLOATS, assert_same, assert_works
 
 import commlib
 
@@ -149,7 +149,7 @@ def test_a_lost_rank_frees_the_others_streams(machine, size, start):
     job.start(survive, survivors)
     os.kill(job.pid(size - 1), signal.SIGKILL)
     assert job.results(survivors, seconds=20) == [[size - 1]] * len(survivors)
-    assert f"aborted, and their results undefined: rank {size - 1} died" in job.stderr(0)
+    assert f"aborted, and their results are invalid: rank {size - 1} died" in job.stderr(0)
 
 
 @pytest.mark.parametrize("when", ["idle", "stuck"])
@@ -177,7 +177,7 @@ def test_close_raises_an_abort_that_no_call_has(machine):
 
     def finish(comm):
         gpu.synchronize()
-        with pytest.raises(commlib.PeerLostError, match="results undefined: rank 1 died"):
+        with pytest.raises(commlib.PeerLostError, match="results are invalid: rank 1 died"):
             comm.close()
         comm.close()
 
@@ -261,23 +261,132 @@ def test_ctrl_c_ends_a_close_that_waits_for_the_device(machine):
     job.results([0], seconds=20)
 
 
-def test_a_rank_that_dies_before_nccl_has_connected(double_machine):
+@pytest.mark.parametrize("stage", ["start-up", "algorithm", "peer"])
+def test_a_rank_that_dies_while_nccl_connects(double_machine, stage):
     job = double_machine.new_job(2)
 
-    def first_call(comm):
-        x = ones()
+    def connect(comm):
+        if stage != "start-up":
+            comm.allreduce(gpu.array(1.0)).numpy()
+        x = gpu.full(1)
         if comm.rank == 1:
-            gpu.knob("nccl_error", 1)  # keeps it from ever launching
-            comm.iallreduce(x)
-            wait_until(lambda: gpu.knob("communicators"))
-            os._exit(1)
-        with pytest.raises(commlib.PeerLostError, match="rank 1"):  # noqa: PT012
-            comm.allreduce(x).numpy()
-            comm.barrier()
-        wait_until(lambda: gpu.knob("communicators") == 0)
+            gpu.knob("nccl_stalls", 1)
+            request = comm.isend(x, 0) if stage == "peer" else comm.iallreduce(x)
+            time.sleep(0.5)
+            os._exit(request.done())
+        with pytest.raises(commlib.PeerLostError, match="rank 1"):
+            comm.recv(x, 1) if stage == "peer" else comm.allreduce(x)
+        comm.close()
+        assert gpu.knob("communicators") == gpu.knob("threads_in_nccl") == 0
 
-    job.start(first_call)
+    job.start(connect)
     job.results([0], seconds=20)
+
+
+def test_a_rank_that_dies_while_the_queue_of_launches_is_full(double_machine):
+    job = double_machine.new_job(2)
+
+    def fill(comm):
+        x = comm.allreduce(ones())
+        if comm.rank == 1:
+            gpu.delay(100)
+            signal.alarm(2)
+        with pytest.raises(commlib.PeerLostError, match="rank 1"):  # noqa: PT012
+            for _ in range(1000):
+                allreduce(comm, x)
+        assert np.isnan(x.numpy()).all()
+
+    job.start(fill)
+    job.results([0], seconds=20)
+
+
+def test_aborted_results_are_nan_before_the_stream_reads_them(machine):
+    job = machine.new_job(3)
+
+    def queue(comm):
+        inputs = [gpu.array(np.ones(6000, dtype)) for dtype in (*FLOATS, *COMPLEX)]
+        whole, strided, received, target = (gpu.array(np.ones(6000)) for _ in range(4))
+
+        def calls():
+            results = [comm.allreduce(x, "mean") for x in inputs]
+            results += [call(inputs[2]) for call in (comm.allgather, comm.alltoall)]
+            results += [comm.reduce_scatter(inputs[2], "max"), comm.broadcast(target, root=2)]
+            results.append(comm.allreduce(whole, out=whole))
+            view = strided.view(lambda a: a[::2])
+            results.append(comm.allreduce(view, out=view))
+            send_from_the_last(comm, received)
+            return results + [received] * (comm.rank == 0)
+
+        good = calls()[0]
+        comm._await_device()
+        comm.barrier()
+        gpu.delay(100 * (comm.rank == 2))
+        results = calls()
+        # As an optimizer's kernels would, these read the results as soon as the stream may.
+        copies = [gpu.empty(x.memory.size // x.dtype.itemsize, x.dtype) for x in results]
+        for copy, x in zip(copies, results, strict=True):
+            copy.assign(x)
+        comm.barrier()
+        if comm.rank == 2:
+            os._exit(1)
+        gaps = np.isnan(copies.pop(11).numpy())
+        assert gaps.tolist() == [True, False] * 3000
+        assert [np.isnan(copy.numpy()).all() for copy in copies] == [True] * len(copies)
+        assert (good.numpy() == 1).all()
+
+    job.start(queue)
+    job.results([0, 1], seconds=50)
+
+
+def test_a_rank_that_aborts_does_not_pass_its_peers_a_wrong_result(machine):
+    """Its kernels stop waiting, and those of the others then end as if they had the data."""
+    job = machine.new_job(3)
+
+    def abort(comm):
+        x = comm.allreduce(ones())
+        gpu.synchronize()
+        gpu.delay(3 * (comm.rank == 2))
+        request = comm.iallreduce(x, out=x)
+        request.wait(60)
+        comm.barrier()
+        if comm.rank == 0:
+            comm._break("a fault in the program")
+        assert np.isnan(x.numpy()).all()
+        with pytest.raises(commlib.CommError):
+            request.wait(60)
+
+    job.run(abort)
+
+
+def test_waiting_for_the_device_tells_good_results_from_aborted_ones(machine):
+    job = machine.new_job(2)
+
+    def wait(comm):
+        comm._await_device()
+        x = gpu.array(np.ones(COUNT, "int64"))
+        comm.allreduce(x, out=x)
+        gpu.delay(0.5)
+        good = comm.iallreduce(x, out=x)
+        good.wait(60)
+        comm._await_device()
+        assert good.done()
+
+        gpu.delay(100 * comm.rank)
+        bad = comm.iallreduce(x, out=x)
+        bad.wait(60)
+        with pytest.raises(commlib.StillPendingError):
+            bad._await_device(0.05)
+        comm.barrier()
+        if comm.rank == 1:
+            os._exit(1)
+        for check in (comm._await_device, bad._await_device, comm._await_device):
+            with pytest.raises(commlib.PeerLostError, match="rank 1 died"):
+                check()
+            comm.close()
+        good._await_device()
+
+    job.start(wait)
+    job.results([0], seconds=50)
 
 
 def test_a_rank_may_close_long_before_the_other(machine):

@@ -1,8 +1,12 @@
 """send and recv of CUDA arrays."""
 
+import random
+import time
+
 import gpu_arrays as gpu
 import numpy as np
 import pytest
+from gpu_arrays import assert_full, counted, full
 from harness import assert_same, sample
 
 import commlib
@@ -76,3 +80,96 @@ def test_a_message_of_the_wrong_size_is_dropped(on_two):
             with pytest.raises(commlib.MismatchError, match=r"9000 .*float32\[8000\] on cuda"):
                 comm.recv(gpu.empty(8000, "float32"), 0)
             assert_same(comm.recv(gpu.empty(9000, "float32"), 0).numpy(), values)
+
+
+def swap_with_neighbours(comm, step, batched=False):
+    """Each rank posts its sends first, so no one order of launches follows from the program."""
+    peers = [(comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size]
+    x, outs = full(comm.rank + step), [full(-1), full(-1)]
+    comm.barrier()
+    if batched:
+        comm._start_batch()
+    requests = [comm.isend(x, peer, tag) for tag, peer in enumerate(peers)]
+    if batched:
+        time.sleep(0.002)
+    requests += [comm.irecv(outs[tag], peer, tag) for tag, peer in enumerate(peers[::-1])]
+    if batched:
+        comm._end_batch()
+    for request in requests:
+        request.wait(60)
+    for out, peer in zip(outs, peers[::-1], strict=True):
+        assert_full(out, peer + step)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_opposite_isends(machine, size):
+    @machine.new_job(size).run
+    def _(comm):
+        for step in range(6):
+            # From here on they use the whole group's NCCL communicator, and not that of a pair.
+            if step == 3:
+                assert_full(comm.allreduce(full(1)), size)
+            swap_with_neighbours(comm, step, batched=step % 2)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_batch_is_one_group_once_its_ranks_are_connected(double_machine, size):
+    @double_machine.new_job(size).run
+    def _(comm):
+        comm.allreduce(full(1))
+        swap_with_neighbours(comm, 0)
+        groups = []
+        for step in range(9):
+            grown = counted("nccl_launches")
+            swap_with_neighbours(comm, step, batched=True)
+            groups += grown()
+        # It is split if a neighbour is descheduled for longer than a launch waits.
+        assert groups.count(1) > 4, groups
+        assert gpu.knob("communicators") == 1
+
+
+def test_part_of_a_batch_goes_ahead_if_the_rest_depends_on_it(machine):
+    @machine.on_ranks(2, False, "shm")
+    def _(comm):
+        for step in range(3):
+            x, out = full(step), full(-1)
+            if comm.rank:
+                assert_full(comm.recv(out, 0), step)
+                comm.send(full(step + 1), 0)
+                continue
+            comm._start_batch()
+            requests = comm.isend(x, 1), comm.irecv(out, 1)
+            comm._end_batch()
+            requests[0].wait(60)
+            assert_full(requests[1].wait(60), step + 1)
+
+
+def test_messages_among_the_collectives_of_two_groups(machine):
+    @machine.new_job(3).run
+    def _(comm):
+        groups, common, own = [comm, comm.split(0)], random.Random(0), random.Random(comm.rank)
+        for _ in range(5):
+            calls = [(group.iallreduce, [full(comm.rank)], 3) for group in groups]
+            for tag in range(4):
+                (source, target), group = common.sample(range(3), 2), common.choice(groups)
+                place = own.randrange(len(calls) + 1)
+                if comm.rank == source:
+                    calls.insert(place, (group.isend, [full(tag), target, tag], None))
+                elif comm.rank == target:
+                    calls.insert(place, (group.irecv, [full(-1), source, tag], tag))
+            requests = [(start(*arguments), value) for start, arguments, value in calls]
+            for request, value in requests:
+                if (result := request.wait(60)) is not None:
+                    assert_full(result, value)
+
+
+def test_a_message_passes_a_collective_that_its_receiver_makes_later(machine):
+    @machine.on_ranks(2, False, "shm")
+    def _(comm):
+        x = full(1)
+        if comm.rank:
+            assert_full(comm.recv(full(-1), 0), 7)
+        request = comm.iallreduce(x)
+        if not comm.rank:
+            comm.send(full(7), 1)
+        assert_full(request.wait(60), 2)

@@ -207,6 +207,8 @@ struct commlib_options {
   /* If set, in an allgather, gather or alltoall: for each rank, the number of rows that must come
    * from it. Any other number is a COMMLIB_MISMATCH on every rank. */
   const int64_t* out_splits;
+  /* Not zero, with `request`: the caller waits for it next, so no other thread takes it over. */
+  int64_t waits_next;
 };
 
 /* `out` may be `in`, or overlap it in any way. Off the root, reduce and gather ignore `out`, and
@@ -263,6 +265,15 @@ COMMLIB_API commlib_status commlib_send(commlib_comm* comm, const commlib_tensor
                                         int32_t tag, const commlib_options* options);
 COMMLIB_API commlib_status commlib_recv(commlib_comm* comm, const commlib_tensor* out, int32_t src,
                                         int32_t tag, const commlib_options* options);
+
+/* The sends and receives of CUDA tensors between these two are launched together, so that they
+ * advance together. One waits up to 20 ms for the rest to be matched, and then goes ahead. */
+COMMLIB_API commlib_status commlib_start_batch(commlib_comm* comm);
+COMMLIB_API commlib_status commlib_end_batch(commlib_comm* comm);
+
+/* Waits until the device has finished the calls that are queued on it. Fails if any call was ever
+ * aborted there, also after commlib_close. It is not collective, and any thread may call it. */
+COMMLIB_API commlib_status commlib_await_device(commlib_comm* comm);
 
 /* The request's outcome, or COMMLIB_PENDING after `timeout` seconds. Negative: no limit but the
  * communicator's own. It may be called again, and gives the same outcome. */

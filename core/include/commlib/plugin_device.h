@@ -17,7 +17,7 @@ typedef struct commlib_team_id {
   uint8_t bytes[128];
 } commlib_team_id;
 
-/* Equal in all processes that use one device, and never all zeros. */
+/* Equal in processes that cannot be in one team because they use one device. Never all zeros. */
 typedef struct commlib_device_identity {
   uint8_t bytes[16];
 } commlib_device_identity;
@@ -48,11 +48,14 @@ typedef enum commlib_job_kind {
   COMMLIB_JOB_REDUCE_SCATTER,
   COMMLIB_JOB_BROADCAST,
   COMMLIB_JOB_ALLGATHER,
-  COMMLIB_JOB_EXCHANGE /* any other movement: `send` and `receive` say it all */
+  COMMLIB_JOB_EXCHANGE, /* any other collective: `send` and `receive` say it all */
+  COMMLIB_JOB_SEND,     /* `root` is the peer of these two, and the parts are NULL */
+  COMMLIB_JOB_RECEIVE
 } commlib_job_kind;
 
 /* A call that the ranks agree on. A tensor that this rank does not have has no bytes. */
 typedef struct commlib_job {
+  commlib_work* work;
   int32_t kind;
   int32_t op;
   int32_t root;
@@ -90,15 +93,18 @@ typedef struct commlib_device_table {
 
   commlib_status (*make_team_id)(commlib_team_id* id);
   commlib_status (*join)(commlib_work* work, const commlib_team_id* id, int32_t rank, int32_t size,
-                         int on_one_host, commlib_team** team);
-  /* The team's last job must be launched. */
-  commlib_status (*start)(commlib_team* team, commlib_work* work, const commlib_job* job);
+                         commlib_team** team);
+  /* One collective, or messages that advance together. The last start on the device must be
+   * launched, and all ranks must start what they share in one order. The first message to or from
+   * each peer must start alone. */
+  commlib_status (*start)(commlib_team* team, const commlib_job* jobs, size_t count);
   /* Polls whether all of the job is queued on the device. */
   commlib_status (*poll_launched)(commlib_team* team, commlib_work* work);
+  /* It must not be asked again once it has held. */
   commlib_status (*poll_finished)(commlib_team* team, commlib_work* work);
-  /* With no job left: polls whether all that was sent has been delivered. */
-  commlib_status (*poll_flushed)(commlib_team* team);
-  /* Aborts whatever is left, and polls whether the device has come to rest. */
+  /* Aborts whatever is left, and polls whether the device has come to rest. An unfinished job has
+   * every bit of its `out` set before a stream can read it, unless it is of bools. Tell the other
+   * ranks first, since their jobs may end early too. */
   commlib_status (*poll_left)(commlib_team* team);
   void (*release)(commlib_team* team);
 

@@ -95,13 +95,13 @@ COMMLIB_KERNEL_CODE Complex<Real> combine(int op, Complex<Real> a, Complex<Real>
 
 // Only floats have a mean.
 template <class T>
-COMMLIB_KERNEL_CODE T divided(T value, int divisor) {
+COMMLIB_KERNEL_CODE T divided(T value, double divisor) {
   if constexpr (std::is_floating_point_v<T>) value /= T(divisor);
   return value;
 }
 
 template <class Real>
-COMMLIB_KERNEL_CODE Complex<Real> divided(Complex<Real> value, int divisor) {
+COMMLIB_KERNEL_CODE Complex<Real> divided(Complex<Real> value, double divisor) {
   return {divided(value.real, divisor), divided(value.imaginary, divisor)};
 }
 

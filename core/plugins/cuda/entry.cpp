@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "installation.h"
-#include "script.h"
+#include "team.h"
 #include "transfers.h"
 
 namespace commlib::cuda {
@@ -34,10 +34,17 @@ commlib_status guarded(Body body) {
 }
 
 template <class Body>
+commlib_status on(Gpu& gpu, Body body) {
+  const OnDevice current(gpu);
+  return guarded(body);
+}
+
+template <class Body>
 commlib_status on(int device, Body body) {
   return guarded([&] {
-    const OnDevice current(device);
-    return body();
+    Gpu& gpu = Gpu::get(device);
+    const OnDevice current(gpu);
+    return body(gpu);
   });
 }
 
@@ -53,33 +60,27 @@ constexpr commlib_device_table kDeviceTable = {
 
     .begin =
         [](int32_t device, void* stream, double timeout, Work** work) {
-          return on(device, [&] {
-            const auto made = std::make_shared<Work>(Gpu::get(device), as_stream(stream), timeout);
+          return on(device, [&](Gpu& gpu) {
+            const auto made = std::make_shared<Work>(gpu, as_stream(stream), timeout);
             *work = (made->self = made).get();
           });
         },
     .identity = [](Work* work) { return work->gpu.identity; },
     .poll_ready =
-        [](Work* work) {
-          return on(work->gpu.device, [&] { return is_done(cudaEventQuery(work->ready.get())); });
-        },
+        [](Work* work) { return on(work->gpu, [&] { return has_happened(work->ready); }); },
     .copy =
         [](Work* work, const commlib_layout* tensor, commlib_part part, void* host, int to_device) {
-          return on(work->gpu.device,
+          return on(work->gpu,
                     [&] { work->gpu.copy(*tensor, part, bytes(host), to_device, work->timeout); });
         },
-    .reserve =
-        [](Work* work, size_t size, void** data) {
-          return on(work->gpu.device, [&] { *data = work->reserve(size); });
-        },
+    .reserve = [](Work* work, size_t size,
+                  void** data) { return on(work->gpu, [&] { *data = work->reserve(size); }); },
     .hand_over =
         [](Work* work, void* stream, void* result, int block) {
-          return on(work->gpu.device,
-                    [&] { work->hand_over(as_stream(stream), bytes(result), block); });
+          return on(work->gpu, [&] { work->hand_over(as_stream(stream), bytes(result), block); });
         },
-    .poll_idle = [](Work* work) { return on(work->gpu.device, [&] { return work->is_idle(); }); },
-    .end =
-        [](Work* work) { on(work->gpu.device, [&] { const auto last = std::move(work->self); }); },
+    .poll_idle = [](Work* work) { return on(work->gpu, [&] { return work->is_idle(); }); },
+    .end = [](Work* work) { guarded([&] { const auto last = std::move(work->self); }); },
 
     .make_team_id =
         [](commlib_team_id* id) {
@@ -90,30 +91,26 @@ constexpr commlib_device_table kDeviceTable = {
           });
         },
     .join =
-        [](Work* work, const commlib_team_id* id, int32_t rank, int32_t size, int on_one_host,
-           Team** team) {
-          const int device = work->gpu.device;
-          return on(device, [&] { *team = Team::join(device, *id, rank, size, on_one_host); });
+        [](Work* work, const commlib_team_id* id, int32_t rank, int32_t size, Team** team) {
+          return on(work->gpu, [&] { *team = Team::join(work->gpu, *id, rank, size); });
         },
-    .start =
-        [](Team* team, Work* work, const commlib_job* job) {
-          return on(team->device, [&] { start_job(*team, *work, *job); });
-        },
+    .start = [](Team* team, const commlib_job* jobs,
+                size_t count) { return on(team->gpu, [&] { team->start({jobs, count}); }); },
     .poll_launched = [](Team* team,
                         Work* work) { return guarded([&] { return team->poll_launched(*work); }); },
     .poll_finished =
         [](Team* team, Work* work) {
-          return on(team->device, [&] { return team->poll_finished(*work); });
+          return on(team->gpu, [&] { return team->poll_finished(*work); });
         },
-    .poll_flushed = [](Team* team) { return guarded([&] { return team->poll_flushed(); }); },
-    .poll_left = [](Team* team) { return on(team->device, [&] { return team->poll_left(); }); },
-    .release = [](Team* team) { team->release(); },
+    .poll_left = [](Team* team) { return on(team->gpu, [&] { return team->poll_left(); }); },
+    .release = [](Team* team) { guarded([&] { team->release(); }); },
 
     .fuse =
         [](int32_t device, void* stream, const commlib_layout* parts, size_t count, void* fused,
            double scale, int unpack) {
-          return on(device,
-                    [&] { fuse({parts, count}, bytes(fused), scale, unpack, as_stream(stream)); });
+          return on(device, [&](Gpu&) {
+            fuse({parts, count}, bytes(fused), scale, unpack, as_stream(stream));
+          });
         },
 };
 

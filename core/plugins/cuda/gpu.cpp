@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <thread>
@@ -14,6 +15,7 @@ namespace {
 
 // No smaller than the pieces in which the core moves a tensor.
 constexpr size_t kPinnedBytes = 1 << 20;
+constexpr size_t kFlags = 1 << 12;
 // The pool keeps this much between calls, and gives the rest back for the framework to use.
 constexpr uint64_t kPoolKeeps = 64 << 20;
 
@@ -41,17 +43,38 @@ const Contexts& contexts() {
   return functions;
 }
 
+template <class T>
+std::span<T> allocate_pinned(size_t count) {
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, count * sizeof(T), cudaHostAllocMapped), "pin host memory");
+  return {static_cast<T*>(data), count};
+}
+
+// NCCL refuses two ranks on one device only if it takes them for one host, which NCCL_HOSTID
+// decides.
+commlib_device_identity identify(int device) {
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device), "describe the device");
+  commlib_device_identity identity;
+  static_assert(sizeof properties.uuid == sizeof identity);
+  std::memcpy(&identity, &properties.uuid, sizeof identity);
+  if (const char* host = std::getenv("NCCL_HOSTID")) {
+    const uint64_t hash = std::hash<std::string_view>()(host);
+    for (int i = 0; i < 8; ++i) identity.bytes[8 + i] ^= static_cast<uint8_t>(hash >> 8 * i);
+  }
+  return identity;
+}
+
 }  // namespace
 
-OnDevice::OnDevice(int device) {
+OnDevice::OnDevice(const Gpu& gpu) {
   contexts().get(&previous_);
-  check(cudaSetDevice(device), "use the tensor's device");
-  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
+  has_switched_ = previous_ != gpu.context;
+  if (has_switched_) contexts().set(gpu.context);
 }
 
 OnDevice::~OnDevice() {
-  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
-  contexts().set(previous_);
+  if (has_switched_) contexts().set(previous_);
 }
 
 void Backoff::pause() const {
@@ -59,27 +82,44 @@ void Backoff::pause() const {
   std::this_thread::sleep_for(std::chrono::duration<double>(std::min(waited() / 8, 0.01)));
 }
 
-Stream make_stream() {
+Stream make_stream(const Gpu& gpu) {
   // Other ranks wait for this stream's kernels, so they go before the framework's.
   int lowest = 0, highest = 0;
   check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "make a stream");
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "make a stream");
-  return {stream, cudaStreamDestroy};
+  return {stream, [&gpu](cudaStream_t done) {
+            const OnDevice current(gpu);
+            cudaStreamDestroy(done);
+          }};
 }
 
-Event record(cudaStream_t stream) {
-  cudaEvent_t made = nullptr;
-  check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "make an event");
-  Event event(made, cudaEventDestroy);
-  check(cudaEventRecord(made, stream), "use the stream, which must be on the tensor's device");
+bool has_happened(const Event& event) {
+  const RelaxedCapture relaxed;
+  return is_done(cudaEventQuery(event.get()));
+}
+
+void EventReturn::operator()(cudaEvent_t event) const {
+  const std::lock_guard lock(gpu->mutex_);
+  gpu->spare_events_.push_back(event);
+}
+
+Event Gpu::record(cudaStream_t stream) {
+  cudaEvent_t spare = nullptr;
+  if (const std::lock_guard lock(mutex_); !spare_events_.empty()) {
+    spare = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  if (!spare) check(cudaEventCreateWithFlags(&spare, cudaEventDisableTiming), "make an event");
+  Event event(spare, {this});
+  check(cudaEventRecord(spare, stream), "use the stream, which must be on the tensor's device");
   return event;
 }
 
-void drain(cudaStream_t stream, double timeout) {
+void Gpu::drain(cudaStream_t stream, double timeout) {
   const Event event = record(stream);
-  for (const Backoff backoff; !is_done(cudaEventQuery(event.get())); backoff.pause()) {
-    if (backoff.waited() > timeout && !is_done(cudaEventQuery(event.get()))) {
+  for (const Backoff backoff; !has_happened(event); backoff.pause()) {
+    if (backoff.waited() > timeout && !has_happened(event)) {
       throw Failure{COMMLIB_TIMEOUT, "timed out waiting for the GPU"};
     }
   }
@@ -94,14 +134,16 @@ Gpu& Gpu::get(int device) {
   return *gpu;
 }
 
-Gpu::Gpu(int device) : device(device) {
-  const OnDevice current(device);
-  cudaDeviceProp properties;
-  check(cudaGetDeviceProperties(&properties, device), "describe the device");
-  static_assert(sizeof properties.uuid == sizeof identity);
-  std::memcpy(&identity, &properties.uuid, sizeof identity);
+Gpu::Gpu(int device) {
+  contexts().get(&context);
+  const auto put_back = [previous = context](Gpu*) { contexts().set(previous); };
+  const std::unique_ptr<Gpu, decltype(put_back)> current(this, put_back);
+  check(cudaSetDevice(device), "use the tensor's device");
+  contexts().get(&context);
+  const RelaxedCapture relaxed;
+  identity = identify(device);
   load_kernels();
-  own_stream = make_stream();
+  own_stream = make_stream(*this);
 
   // Not the default pool, whose settings are the framework's.
   cudaMemPoolProps pool = {};
@@ -115,11 +157,21 @@ Gpu::Gpu(int device) : device(device) {
   int allowed = 0;
   check(cudaMemPoolSetAttribute(pool_, cudaMemPoolReuseAllowInternalDependencies, &allowed),
         "set up a pool");
-  check(cudaHostAlloc(reinterpret_cast<void**>(&pinned_), kPinnedBytes, cudaHostAllocMapped),
-        "pin host memory");
+  pinned_ = allocate_pinned<std::byte>(kPinnedBytes).data();
+  spare_flags_ = allocate_pinned<int>(kFlags);
+}
+
+int* Gpu::make_flag() {
+  const RelaxedCapture relaxed;
+  const std::lock_guard lock(mutex_);
+  if (spare_flags_.empty()) spare_flags_ = allocate_pinned<int>(kFlags);
+  int* flag = &(spare_flags_.front() = 0);
+  spare_flags_ = spare_flags_.subspan(1);
+  return flag;
 }
 
 std::byte* Gpu::allocate(size_t bytes, cudaStream_t stream) const {
+  const RelaxedCapture relaxed;
   void* data = nullptr;
   if (bytes) check(cudaMallocFromPoolAsync(&data, bytes, pool_, stream), "allocate working memory");
   return static_cast<std::byte*>(data);

@@ -145,12 +145,33 @@ struct Folding {
   }
 };
 
+struct Filling {
+  // Few, because each reads the flag from the host's memory, and it is almost never set.
+  static constexpr size_t kMostBlocks = 4;
+
+  const int* flag;
+  std::byte* data;
+  size_t bytes;
+
+  template <class Unit>
+  COMMLIB_KERNEL_CODE void operator()(Unit unit, size_t offset) const {
+    for (uint8_t& value : unit.values) value = 0xff;
+    at<Unit>(data + offset) = unit;
+  }
+
+  COMMLIB_KERNEL_CODE void operator()() const {
+    if (!__ldcv(flag)) return;
+    for_units<uint8_t>(bytes, uintptr_t(data), grid_thread(), grid_threads(), *this);
+  }
+};
+
 }  // namespace
 
 void load_kernels() {
+  cudaFuncAttributes ignored;
+  check(cudaFuncGetAttributes(&ignored, run<Filling>), "load a kernel");
   for (int dtype = 0; dtype <= COMMLIB_COMPLEX128; ++dtype) {
-    with_type(dtype, []<class T>(T) {
-      cudaFuncAttributes ignored;
+    with_type(dtype, [&]<class T>(T) {
       check(cudaFuncGetAttributes(&ignored, run<ScaledCopies<T>>), "load a kernel");
       check(cudaFuncGetAttributes(&ignored, run<StridedCopy<T>>), "load a kernel");
       check(cudaFuncGetAttributes(&ignored, run<Folding<T>>), "load a kernel");
@@ -193,6 +214,11 @@ void fold(int dtype, const Fold& what, cudaStream_t stream) {
   with_type(dtype, [&]<class T>(T) {
     launch(Folding<T>{what}, blocks_for((what.bytes + kVectorBytes - 1) / kVectorBytes), stream);
   });
+}
+
+void fill_if(const int* flag, std::byte* data, size_t bytes, cudaStream_t stream) {
+  const size_t blocks = blocks_for((bytes + kVectorBytes - 1) / kVectorBytes);
+  launch(Filling{flag, data, bytes}, std::min(blocks, Filling::kMostBlocks), stream);
 }
 
 }  // namespace commlib::cuda

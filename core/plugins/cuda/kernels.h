@@ -34,9 +34,13 @@ struct Fold {
   size_t bytes;
   std::byte* target;
   int op;
-  int divisor;
+  double divisor;
 };
 void fold(int dtype, const Fold& what, cudaStream_t stream);
+
+// If `flag` is set when the stream gets here, sets every bit of the memory. That is a NaN in every
+// floating-point type.
+void fill_if(const int* flag, std::byte* data, size_t bytes, cudaStream_t stream);
 
 // The kernels move this many bytes at once where addresses and strides are multiples of it.
 inline constexpr size_t kVectorBytes = 16;

@@ -14,43 +14,31 @@ namespace {
 
 using Parts = std::vector<commlib_part>;
 
-// A reduction as NCCL runs it.
+// A dtype as NCCL reduces it.
 struct Native {
   ncclDataType_t type;
   size_t item;
-  ncclRedOp_t op;
 };
 
-// Nothing where NCCL lacks the type, or would give another result than the CPU does.
-std::optional<Native> native_reduction(int dtype, int op, const Team& team) {
-  constexpr ncclRedOp_t kOps[] = {ncclSum, ncclAvg, ncclMin, ncclMax, ncclProd};
+// Nothing where NCCL lacks the reduction, or gets it wrong.
+std::optional<Native> native_reduction(int dtype, int op) {
   const bool orders = op == COMMLIB_MIN || op == COMMLIB_MAX;
-  const auto integer = [&](ncclDataType_t type, size_t item) {
-    return Native{type, item, kOps[op]};
-  };
-  const auto real = [&](ncclDataType_t type, size_t item) -> std::optional<Native> {
-    if (orders) return {};  // NCCL would drop a NaN
-    // NCCL rounds 16-bit floats at every hop. On one host we promise to round once.
-    if (item == 2 && team.on_one_host && (team.size > 2 || op == COMMLIB_MEAN)) return {};
-    // ncclAvg multiplies each input by 1/n. That is exact only for a power of two, but it keeps a
-    // float16 sum from overflowing.
-    const bool divides_later = item > 2 && !std::has_single_bit(unsigned(team.size));
-    return Native{type, item, op == COMMLIB_MEAN && divides_later ? ncclSum : kOps[op]};
-  };
+  if (orders && dtype >= COMMLIB_FLOAT16) return {};  // NCCL would drop a NaN
+  if (op == COMMLIB_PROD && dtype >= COMMLIB_COMPLEX64) return {};
   // clang-format off
   switch (dtype) {
-    case COMMLIB_INT8:       return integer(ncclInt8, 1);
-    case COMMLIB_UINT8:      return integer(ncclUint8, 1);
-    case COMMLIB_INT32:      return integer(ncclInt32, 4);
-    case COMMLIB_UINT32:     return integer(ncclUint32, 4);
-    case COMMLIB_INT64:      return integer(ncclInt64, 8);
-    case COMMLIB_UINT64:     return integer(ncclUint64, 8);
-    case COMMLIB_FLOAT16:    return real(ncclFloat16, 2);
-    case COMMLIB_BFLOAT16:   return real(ncclBfloat16, 2);
-    case COMMLIB_FLOAT32:    return real(ncclFloat32, 4);
-    case COMMLIB_FLOAT64:    return real(ncclFloat64, 8);
-    case COMMLIB_COMPLEX64:  return op == COMMLIB_PROD ? std::nullopt : real(ncclFloat32, 4);
-    case COMMLIB_COMPLEX128: return op == COMMLIB_PROD ? std::nullopt : real(ncclFloat64, 8);
+    case COMMLIB_INT8:       return Native{ncclInt8, 1};
+    case COMMLIB_UINT8:      return Native{ncclUint8, 1};
+    case COMMLIB_INT32:      return Native{ncclInt32, 4};
+    case COMMLIB_UINT32:     return Native{ncclUint32, 4};
+    case COMMLIB_INT64:      return Native{ncclInt64, 8};
+    case COMMLIB_UINT64:     return Native{ncclUint64, 8};
+    case COMMLIB_FLOAT16:    return Native{ncclFloat16, 2};
+    case COMMLIB_BFLOAT16:   return Native{ncclBfloat16, 2};
+    case COMMLIB_FLOAT32:
+    case COMMLIB_COMPLEX64:  return Native{ncclFloat32, 4};
+    case COMMLIB_FLOAT64:
+    case COMMLIB_COMPLEX128: return Native{ncclFloat64, 8};
     default:                 return {};
   }
   // clang-format on
@@ -60,123 +48,139 @@ bool are_even(const Parts& parts) {
   return std::ranges::all_of(parts, [&](auto part) { return part.size == parts[0].size; });
 }
 
-// The steps outlive this, so they capture only values, and the team that runs them.
+bool is_message(const commlib_job& job) { return job.kind >= COMMLIB_JOB_SEND; }
+
+// Constructing it queues what must come before NCCL's calls.
 class Script {
  public:
-  Script(Team& team, Work& work, const commlib_job& job)
+  Script(Team& team, Work& work)
       : team_(team),
         work_(work),
-        job_(job),
+        job_(work.job),
         stream_(team.stream.get()),
-        send_(job.send, job.send + team.size),
-        receive_(job.receive, job.receive + team.size) {}
-
-  void write() {
-    work_.stream = team_.stream;
+        send_(work.send),
+        receive_(work.receive),
+        in_(static_cast<std::byte*>(job_.in.data)),
+        out_(static_cast<std::byte*>(job_.out.data)) {
     check(cudaStreamWaitEvent(stream_, work_.ready.get(), 0), "order the stream");
-    in_ = static_cast<std::byte*>(job_.in.data);
-    out_ = static_cast<std::byte*>(job_.out.data);
     if (job_.in.axis_count || job_.overlaps) {
       copy_part(job_.in, {0, job_.in.bytes}, in_ = work_.borrow(job_.in.bytes), false, stream_);
     }
     if (job_.out.axis_count) out_ = work_.borrow(job_.out.bytes);
+  }
 
+  void run_collective() {
     if (job_.kind == COMMLIB_JOB_BROADCAST) {
       broadcast();
     } else if (job_.kind == COMMLIB_JOB_ALLGATHER) {
       allgather();
     } else if (job_.kind == COMMLIB_JOB_EXCHANGE) {
       exchange(in_, send_, out_, receive_);
-    } else if (const auto native = native_reduction(job_.in.dtype, job_.op, team_)) {
+    } else if (const auto native = native_reduction(job_.in.dtype, job_.op)) {
       reduce_natively(*native);
     } else {
       reduce_at_owners();
     }
+  }
 
-    if (job_.out.axis_count) {
-      then([tensor = job_.out, from = out_, stream = stream_] {
-        copy_part(tensor, {0, tensor.bytes}, from, true, stream);
-      });
+  // Inside a group.
+  void add_message(ncclComm_t comm) const {
+    if (job_.kind == COMMLIB_JOB_SEND) {
+      check(ncclSend(in_, job_.in.bytes, ncclUint8, job_.root, comm, stream_), "send");
+    } else {
+      check(ncclRecv(out_, job_.out.bytes, ncclUint8, job_.root, comm, stream_), "receive");
     }
   }
 
- private:
-  void then(std::function<void()> step) { work_.steps.push_back(std::move(step)); }
-
-  // `calls` gets the communicator and the stream.
-  void then_group(auto calls) {
-    then([calls, &team = team_, stream = stream_] {
-      check(ncclGroupStart(), "start a group");
-      try {
-        calls(team.comm, stream);
-      } catch (...) {
-        ncclGroupEnd();  // or this thread's later calls would join it
-        throw;
-      }
-      check(ncclGroupEnd(), "launch a call");
-    });
+  void finish() const {
+    // An abort ends NCCL's kernel, and the caller's stream goes on at once. So what marks the
+    // result must be queued already. A bool may only be 0 or 1.
+    if (job_.out.dtype != COMMLIB_BOOL) fill_if(team_.aborted, out_, job_.out.bytes, stream_);
+    if (job_.out.axis_count) copy_part(job_.out, {0, job_.out.bytes}, out_, true, stream_);
   }
 
+ private:
   void broadcast() {
     // A root that broadcasts in place has no `out`.
     std::byte* out = job_.out.bytes ? out_ : in_;
-    then_group([in = in_, out, bytes = receive_[job_.root].size, root = job_.root](auto... on) {
-      check(ncclBroadcast(in, out, bytes, ncclUint8, root, on...), "broadcast");
+    team_.group([&](ncclComm_t comm) {
+      check(ncclBroadcast(in_, out, receive_[job_.root].size, ncclUint8, job_.root, comm, stream_),
+            "broadcast");
     });
   }
 
   void allgather() {
-    then_group([in = in_, out = out_, parts = receive_](auto... on) {
-      if (are_even(parts)) {
-        return check(ncclAllGather(in, out, parts[0].size, ncclUint8, on...), "gather");
+    team_.group([&](ncclComm_t comm) {
+      if (are_even(receive_)) {
+        return check(ncclAllGather(in_, out_, receive_[0].size, ncclUint8, comm, stream_),
+                     "gather");
       }
-      for (int root = 0; root < std::ssize(parts); ++root) {
-        const auto [offset, size] = parts[root];
-        if (size) check(ncclBroadcast(in, out + offset, size, ncclUint8, root, on...), "gather");
+      for (int root = 0; root < team_.size; ++root) {
+        if (const auto [offset, size] = receive_[root]; size) {
+          check(ncclBroadcast(in_, out_ + offset, size, ncclUint8, root, comm, stream_), "gather");
+        }
       }
     });
   }
 
   void exchange(const std::byte* from, const Parts& sent, std::byte* to, const Parts& received) {
-    then_group([=, rank = team_.rank](ncclComm_t comm, cudaStream_t stream) {
-      if (received[rank].size) {
-        copy_bytes(to + received[rank].offset, from + sent[rank].offset, sent[rank].size, stream);
-      }
-      for (int peer = 0; peer < std::ssize(sent); ++peer) {
+    const int rank = team_.rank;
+    if (received[rank].size) {
+      copy_bytes(to + received[rank].offset, from + sent[rank].offset, sent[rank].size, stream_);
+    }
+    team_.group([&](ncclComm_t comm) {
+      for (int peer = 0; peer < team_.size; ++peer) {
         if (peer == rank) continue;
         if (const auto [offset, size] = sent[peer]; size) {
-          check(ncclSend(from + offset, size, ncclUint8, peer, comm, stream), "send");
+          check(ncclSend(from + offset, size, ncclUint8, peer, comm, stream_), "send");
         }
         if (const auto [offset, size] = received[peer]; size) {
-          check(ncclRecv(to + offset, size, ncclUint8, peer, comm, stream), "receive");
+          check(ncclRecv(to + offset, size, ncclUint8, peer, comm, stream_), "receive");
         }
       }
     });
   }
 
-  void then_fold(Fold what) {
-    then([what, dtype = job_.in.dtype, stream = stream_] { fold(dtype, what, stream); });
+  // A sum of float16 divided by 2^`halvings`, which is exact above the smallest values.
+  ncclRedOp_t float16_mean(int halvings, ncclComm_t comm) {
+    if (!team_.float16_mean) {
+      auto bits =
+          static_cast<uint16_t>(halvings < 15 ? (15 - halvings) << 10 : 1 << (24 - halvings));
+      ncclRedOp_t op;
+      check(ncclRedOpCreatePreMulSum(&op, &bits, ncclFloat16, ncclScalarHostImmediate, comm),
+            "make a reduction");
+      team_.float16_mean = op;
+    }
+    return *team_.float16_mean;
   }
 
+  // A mean is a sum that is divided afterwards: ncclAvg rounds 1/n to the tensor's type, and
+  // NVLink's switches do not take it. Only float16 is scaled first too, or its sum could overflow.
   void reduce_natively(Native native) {
-    then_group([native, job = job_, in = in_, out = out_, parts = send_](auto... on) {
-      const auto [type, item, op] = native;
-      const size_t count = job.in.bytes / item;
-      if (job.kind == COMMLIB_JOB_ALLREDUCE) {
-        check(ncclAllReduce(in, out, count, type, op, on...), "reduce");
-      } else if (job.kind == COMMLIB_JOB_REDUCE) {
-        check(ncclReduce(in, out, count, type, op, job.root, on...), "reduce");
-      } else if (are_even(parts)) {
-        check(ncclReduceScatter(in, out, parts[0].size / item, type, op, on...), "reduce");
+    constexpr ncclRedOp_t kOps[] = {ncclSum, ncclSum, ncclMin, ncclMax, ncclProd};
+    const bool is_mean = job_.op == COMMLIB_MEAN;
+    const int halvings =
+        is_mean && native.type == ncclFloat16 ? std::bit_width(unsigned(team_.size - 1)) : 0;
+    team_.group([&](ncclComm_t comm) {
+      const ncclRedOp_t op = halvings ? float16_mean(halvings, comm) : kOps[job_.op];
+      const auto [type, item] = native;
+      const size_t count = job_.in.bytes / item;
+      if (job_.kind == COMMLIB_JOB_ALLREDUCE) {
+        check(ncclAllReduce(in_, out_, count, type, op, comm, stream_), "reduce");
+      } else if (job_.kind == COMMLIB_JOB_REDUCE) {
+        check(ncclReduce(in_, out_, count, type, op, job_.root, comm, stream_), "reduce");
+      } else if (are_even(send_)) {
+        check(ncclReduceScatter(in_, out_, count / team_.size, type, op, comm, stream_), "reduce");
       } else {
-        for (int root = 0; root < std::ssize(parts) && parts[root].size; ++root) {
-          const auto [offset, size] = parts[root];
-          check(ncclReduce(in + offset, out, size / item, type, op, root, on...), "reduce");
+        for (int root = 0; root < team_.size && send_[root].size; ++root) {
+          const auto [offset, size] = send_[root];
+          check(ncclReduce(in_ + offset, out_, size / item, type, op, root, comm, stream_),
+                "reduce");
         }
       }
     });
-    if (job_.op == COMMLIB_MEAN && native.op == ncclSum) {
-      then_fold({out_, 1, 0, job_.out.bytes, out_, COMMLIB_SUM, team_.size});
+    if (const double divisor = double(team_.size) / (1 << halvings); is_mean && divisor != 1) {
+      fold(job_.in.dtype, {out_, 1, 0, job_.out.bytes, out_, COMMLIB_SUM, divisor}, stream_);
     }
   }
 
@@ -192,8 +196,7 @@ class Script {
 
     const bool scattered = job_.kind == COMMLIB_JOB_REDUCE_SCATTER;
     std::byte* result = !job_.out.bytes ? arrived : scattered ? out_ : out_ + mine.offset;
-    then_fold({arrived, team_.size, stride, mine.size, result, job_.op,
-               job_.op == COMMLIB_MEAN ? team_.size : 1});
+    fold(job_.in.dtype, {arrived, team_.size, stride, mine.size, result, job_.op, 1}, stream_);
     if (scattered) return;
 
     Parts copies(team_.size);
@@ -203,24 +206,44 @@ class Script {
     exchange(result, copies, out_, job_.out.bytes ? send_ : Parts(team_.size));
   }
 
-  const Team& team_;
+  Team& team_;
   Work& work_;
   const commlib_job& job_;
   const cudaStream_t stream_;
-  const Parts send_, receive_;
-  std::byte *in_ = nullptr, *out_ = nullptr;  // in C order
+  const Parts &send_, &receive_;
+  std::byte *in_, *out_;  // in C order
 };
 
 }  // namespace
 
-void start_job(Team& team, Work& work, const commlib_job& job) {
-  try {
-    Script(team, work, job).write();
-  } catch (...) {
-    work.seal_after_failure();
-    throw;
+uint64_t launch_key(const commlib_job& job, int ranks) {
+  uint64_t key = 0;
+  const auto add = [&](uint64_t value) {
+    key = std::rotl((key ^ value) * 0x9e3779b97f4a7c15, 29) + 1;
+  };
+  for (const int value : {job.kind, job.root}) add(value);
+  if (is_message(job)) return key;
+  for (const int value : {job.op, job.in.dtype}) add(value);
+  // Sizes choose the algorithm of a collective, but not that of sends and receives.
+  const commlib_part* parts = job.kind <= COMMLIB_JOB_REDUCE_SCATTER ? job.send : job.receive;
+  for (int r = 0; r < ranks; ++r) {
+    add(job.kind == COMMLIB_JOB_EXCHANGE ? 2 * !job.send[r].size + !job.receive[r].size
+                                         : parts[r].size);
   }
-  team.launch(work);
+  return key;
+}
+
+void launch_jobs(Team& team, std::span<const std::shared_ptr<Work>> works) {
+  std::vector<Script> scripts;
+  for (const auto& work : works) scripts.emplace_back(team, *work);
+  if (is_message(works.front()->job)) {
+    team.group([&](ncclComm_t comm) {
+      for (const Script& script : scripts) script.add_message(comm);
+    });
+  } else {
+    scripts.front().run_collective();
+  }
+  for (const Script& script : scripts) script.finish();
 }
 
 }  // namespace commlib::cuda

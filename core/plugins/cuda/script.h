@@ -4,7 +4,11 @@
 
 namespace commlib::cuda {
 
-// Gives `work` the steps that run `job` on the team's stream, and has the team launch them.
-void start_job(Team& team, Work& work, const commlib_job& job);
+// NCCL connects to other ranks when a call first needs an algorithm or a peer. A job whose key the
+// team has launched before needs nothing new.
+uint64_t launch_key(const commlib_job& job, int ranks);
+
+// Queues the works' jobs on the team's stream: one collective, or any number of messages.
+void launch_jobs(Team& team, std::span<const std::shared_ptr<Work>> works);
 
 }  // namespace commlib::cuda

@@ -7,28 +7,59 @@
 #include <thread>
 #include <utility>
 
+#include "script.h"
+
 using namespace commlib::cuda;
 
-commlib_team::commlib_team(int device, int rank, int size, bool on_one_host)
-    : device(device), rank(rank), size(size), on_one_host(on_one_host), stream(make_stream()) {}
+namespace {
 
-commlib_team* commlib_team::join(int device, const commlib_team_id& id, int rank, int size,
-                                 bool on_one_host) {
-  const std::shared_ptr<Team> team(new Team(device, rank, size, on_one_host));
-  std::thread([team, id] { team->run(id); }).detach();
+// Far fewer than fill the queues of CUDA or NCCL.
+constexpr size_t kMostQueued = 64;
+constexpr size_t kMostKeys = 1 << 16;
+// An aborted kernel lets those of its peers end without their data. The other ranks have been told
+// of the failure, and get this long to set their own flags first.
+constexpr std::chrono::milliseconds kAbortDelay{250};
+// An abort frees the communicator, so it is safe beside a launch only once that does nothing but
+// wait. A launch that takes this long is taken to.
+constexpr std::chrono::seconds kStuckAfter{2};
+
+}  // namespace
+
+commlib_team::commlib_team(Gpu& gpu, const commlib_team_id& id, int rank, int size)
+    : gpu(gpu),
+      rank(rank),
+      size(size),
+      stream(make_stream(gpu)),
+      aborted(gpu.make_flag()),
+      id_(id) {}
+
+commlib_team* commlib_team::join(Gpu& gpu, const commlib_team_id& id, int rank, int size) {
+  const std::shared_ptr<Team> team(new Team(gpu, id, rank, size));
+  team->start_thread(&Team::serve);
   team->self_ = team;
   return team.get();
 }
 
-void commlib_team::release() {
-  aim(kLeave);
-  const auto last = std::move(self_);
+void commlib_team::start_thread(void (commlib_team::*body)()) {
+  // It may end before this counts it, but nothing reads the count until then.
+  std::thread([team = shared_from_this(), body] {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    pthread_setname_np(pthread_self(), "commlib-nccl");
+    {
+      const OnDevice current(team->gpu);
+      const RelaxedCapture relaxed;
+      (*team.*body)();
+    }
+    --team->threads_;
+  }).detach();
+  ++threads_;
 }
 
-void commlib_team::aim(Goal goal) {
-  const std::lock_guard lock(mutex_);
-  if (goal > goal_) goal_ = goal;
-  changed_.notify_one();
+void commlib_team::release() {
+  const auto last = std::move(self_);
+  leave();
 }
 
 void commlib_team::throw_failure() {
@@ -36,10 +67,69 @@ void commlib_team::throw_failure() {
   if (failure_) throw *failure_;
 }
 
-void commlib_team::launch(Work& work) {
+void commlib_team::note_failure() {
+  __atomic_store_n(aborted, 1, __ATOMIC_SEQ_CST);
   const std::lock_guard lock(mutex_);
-  work_ = work.self;
-  changed_.notify_one();
+  if (!failure_) failure_ = current_failure();
+}
+
+void commlib_team::start(std::span<const commlib_job> jobs) {
+  throw_failure();
+  if (launched_.size() >= kMostKeys) launched_.clear();
+  bool may_wait = unfinished_ >= kMostQueued;
+  Works works;
+  for (const commlib_job& job : jobs) {
+    may_wait |= launched_.insert(launch_key(job, size)).second;
+    works.push_back(job.work->self);
+    job.work->take(job, size);
+  }
+  for (const auto& work : works) work->stream = stream;
+  unfinished_ += jobs.size();
+  if (!may_wait) return launch(works);
+  const std::lock_guard lock(mutex_);
+  for_thread_ = std::move(works);
+  changed_.notify_all();
+}
+
+void commlib_team::launch(const Works& works) {
+  try {
+    const std::lock_guard use(using_comm_);
+    const RelaxedCapture relaxed;
+    if (!made_) connect();
+    launch_jobs(*this, works);
+    for (const auto& work : works) work->seal();
+  } catch (...) {
+    note_failure();
+    for (const auto& work : works) work->seal_after_failure();
+  }
+}
+
+void commlib_team::connect() {
+  // In a group, so that there is a communicator to abort before the wait for the others begins.
+  group([&](ncclComm_t) {
+    ncclUniqueId unique;
+    static_assert(sizeof unique == sizeof id_);
+    std::memcpy(&unique, &id_, sizeof id_);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 1;
+    check(ncclCommInitRankConfig(&made_, size, unique, rank, &config), "make a communicator");
+    comm_ = made_;
+  });
+}
+
+void commlib_team::start_group() const {
+  if (leaving_) throw Failure{COMMLIB_FAILED, "the call was aborted"};
+  check(ncclGroupStart(), "start a group");
+}
+
+void commlib_team::end_group() const {
+  ncclResult_t state = ncclGroupEnd();
+  // NCCL_COMM_BLOCKING=0 overrides our choice.
+  for (const Backoff backoff; state == ncclInProgress; backoff.pause()) {
+    if (leaving_) throw Failure{COMMLIB_FAILED, "the call was aborted"};
+    check(ncclCommGetAsyncError(comm_, &state), "report its state");
+  }
+  check(state, "reach the other ranks");
 }
 
 bool commlib_team::poll_launched(const Work& work) {
@@ -52,94 +142,68 @@ bool commlib_team::poll_finished(const Work& work) {
   const bool finished = work.is_idle();
   // Afterwards, because a kernel that met an error ends too.
   throw_failure();
-  const std::unique_lock lock(using_comm_, std::try_to_lock);
-  return lock && is_idle() && finished;
-}
-
-bool commlib_team::poll_flushed() {
-  aim(kFlush);
-  throw_failure();
-  return flushed_ || goal_ == kLeave;
+  const std::unique_lock use(using_comm_, std::try_to_lock);
+  if (!use) return false;
+  try {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(comm_, &state), "report its state");
+    check(state, "reach the other ranks");
+  } catch (const Failure&) {
+    note_failure();
+    throw;
+  }
+  unfinished_ -= finished;
+  return finished;
 }
 
 bool commlib_team::poll_left() {
-  aim(kLeave);
-  return left_ && is_done(cudaStreamQuery(stream.get()));
+  leave();
+  const RelaxedCapture relaxed;
+  return !threads_ && is_done(cudaStreamQuery(stream.get()));
 }
 
-// The rest runs on the team's thread.
-
-void commlib_team::run(const commlib_team_id& id) {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pthread_setname_np(pthread_self(), "commlib-nccl");
-  std::optional<OnDevice> current;
-  try {
-    current.emplace(device);
-    serve(id);
-  } catch (...) {
-    const std::lock_guard lock(mutex_);
-    failure_ = current_failure();
-  }
-  {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return goal_ == kLeave; });
-  }
-  if (comm) flushed_ ? ncclCommDestroy(comm) : ncclCommAbort(comm);
-  if (work_) std::exchange(work_, {})->seal_after_failure();
-  current.reset();
-  left_ = true;
+void commlib_team::leave() {
+  __atomic_store_n(aborted, 1, __ATOMIC_SEQ_CST);
+  const std::lock_guard lock(mutex_);
+  if (leaving_.exchange(true)) return;
+  changed_.notify_all();
+  if (is_launching_) start_thread(&Team::unblock);
 }
 
-void commlib_team::serve(const commlib_team_id& id) {
-  std::unique_lock use(using_comm_);
-  ncclUniqueId unique;
-  static_assert(sizeof unique == sizeof id);
-  std::memcpy(&unique, &id, sizeof id);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  check(ncclCommInitRankConfig(&comm, size, unique, rank, &config), "make a communicator");
-
-  while (become_idle()) {
-    use.unlock();
-    const std::shared_ptr<Work> work = next_work();
-    use.lock();
-    if (goal_ == kLeave) return;
-    if (!work) {
-      check(ncclCommFinalize(comm), "close a communicator");
-      flushed_ = become_idle();
-      return;
-    }
-    // Until NCCL is done with a step, its kernel may not be on the stream.
-    for (const auto& step : std::exchange(work->steps, {})) {
-      step();
-      if (!become_idle()) return;
-    }
-    const std::lock_guard lock(mutex_);
-    work->seal();
-    work_.reset();
-  }
+// Also for a team that is well: ncclCommDestroy can wait for its peers, and nothing ends that wait.
+bool commlib_team::abort() {
+  const ncclComm_t comm = comm_.exchange(nullptr);
+  if (comm) ncclCommAbort(comm);
+  return comm;
 }
 
-// Null if there will be no more.
-std::shared_ptr<Work> commlib_team::next_work() {
+// The rest runs on the team's threads.
+
+void commlib_team::serve() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return work_ || goal_ != kServe; });
-  return work_;
-}
-
-bool commlib_team::is_idle() const {
-  ncclResult_t state = ncclSuccess;
-  check(ncclCommGetAsyncError(comm, &state), "report its state");
-  check(state, "reach the other ranks");
-  return state == ncclSuccess;
-}
-
-// False if the team is left first.
-bool commlib_team::become_idle() const {
-  for (Backoff backoff; goal_ != kLeave; backoff.pause()) {
-    if (is_idle()) return true;
+  while (!leaving_ || !for_thread_.empty()) {
+    if (for_thread_.empty()) {
+      changed_.wait(lock);
+      continue;
+    }
+    is_launching_ = true;
+    Works works = std::exchange(for_thread_, {});
+    lock.unlock();
+    launch(std::exchange(works, {}));
+    lock.lock();
+    is_launching_ = false;
   }
-  return false;
+  changed_.notify_all();
+  lock.unlock();
+  if (unfinished_ && comm_) std::this_thread::sleep_for(kAbortDelay);
+  abort();
+}
+
+void commlib_team::unblock() {
+  std::unique_lock lock(mutex_);
+  while (!changed_.wait_for(lock, kStuckAfter, [&] { return !is_launching_; })) {
+    lock.unlock();
+    if (abort()) return;
+    lock.lock();
+  }
 }

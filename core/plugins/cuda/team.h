@@ -5,53 +5,79 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
+#include <unordered_set>
 
 #include "work.h"
 
 // An NCCL communicator, with a stream and a thread of its own.
 //
-// The communicator is non-blocking, so that no call can hang on a lost rank. NCCL may then still be
-// busy with a call when it returns, and many releases keep that call's state in the calling thread,
-// which must not make another meanwhile. And an abort may wait for the kernels of other
-// communicators, so all must be aborted at once. Hence the thread. No public member waits for it.
-struct commlib_team {
+// The communicator is blocking, because a non-blocking one starts a thread for every launch, and
+// can hang in NCCL 2.26. A launch then waits for other ranks if it has to connect to them, and for
+// the device if much is queued. Those launches go to the thread, and the caller makes the rest. The
+// thread also aborts, which may wait for the kernels of other communicators. No member but `group`
+// waits for any of that.
+struct commlib_team : std::enable_shared_from_this<commlib_team> {
   // It lives until its thread has ended, and `release` has been called.
-  static commlib_team* join(int device, const commlib_team_id& id, int rank, int size,
-                            bool on_one_host);
+  static commlib_team* join(commlib::cuda::Gpu& gpu, const commlib_team_id& id, int rank, int size);
   void release();
 
-  void launch(commlib_work& work);
+  void start(std::span<const commlib_job> jobs);
   bool poll_launched(const commlib_work& work);
   bool poll_finished(const commlib_work& work);
-  bool poll_flushed();
   bool poll_left();
 
-  const int device, rank, size;
-  const bool on_one_host;
+  // For a launch: makes the NCCL calls of `calls`, which gets the communicator, as one group.
+  void group(auto calls) {
+    start_group();
+    try {
+      calls(comm_.load());
+    } catch (...) {
+      ncclGroupEnd();  // or this thread's later calls would join it
+      throw;
+    }
+    end_group();
+  }
+
+  commlib::cuda::Gpu& gpu;
+  const int rank, size;
   const commlib::cuda::Stream stream;
-  ncclComm_t comm = nullptr;  // for the thread, and so for a job's steps
+  int* const aborted;                       // a flag that kernels read
+  std::optional<ncclRedOp_t> float16_mean;  // once a launch has made it
 
  private:
-  enum Goal { kServe, kFlush, kLeave };
+  using Works = std::vector<std::shared_ptr<commlib_work>>;
 
-  commlib_team(int device, int rank, int size, bool on_one_host);
-  void aim(Goal goal);
+  commlib_team(commlib::cuda::Gpu& gpu, const commlib_team_id& id, int rank, int size);
+  void start_thread(void (commlib_team::*body)());
   void throw_failure();
+  void note_failure();
+  void launch(const Works& works);
+  void connect();
+  void start_group() const;
+  void end_group() const;
+  void leave();
+  bool abort();
 
-  void run(const commlib_team_id& id);
-  void serve(const commlib_team_id& id);
-  std::shared_ptr<commlib_work> next_work();
-  bool is_idle() const;
-  bool become_idle() const;
+  void serve();
+  void unblock();
 
+  const commlib_team_id id_;
   std::shared_ptr<commlib_team> self_;
+  std::unordered_set<uint64_t> launched_;  // see `launch_key`
+  std::atomic<size_t> unfinished_ = 0;     // jobs
+  std::atomic<int> threads_ = 0;
+  std::atomic<bool> leaving_ = false;
+
+  std::mutex using_comm_;
+  ncclComm_t made_ = nullptr;
+  std::atomic<ncclComm_t> comm_ = nullptr;  // until it is aborted
+
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::shared_ptr<commlib_work> work_;  // that is being launched
+  Works for_thread_;
+  bool is_launching_ = false;  // the thread
   std::optional<commlib::cuda::Failure> failure_;
-  std::atomic<Goal> goal_ = kServe;
-  std::atomic<bool> flushed_ = false, left_ = false;
-  std::mutex using_comm_;
 };
 
 namespace commlib::cuda {

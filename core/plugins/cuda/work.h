@@ -1,18 +1,19 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <vector>
 
 #include "gpu.h"
 
 // One call. Two events tie it to the caller's stream: `ready` keeps the job from reading what the
 // caller has yet to compute, and `finished_` keeps the caller from reading too early.
-// Its device must be current for every member.
+// Its device must be current for every member but the destructor.
 struct commlib_work {
   commlib_work(commlib::cuda::Gpu& gpu, cudaStream_t callers, double timeout);
   ~commlib_work();
 
+  // Copies the job and all that it points to, since a launch may outlast a call that has failed.
+  void take(const commlib_job& given, int ranks);
   // Memory that lasts until the job's last step.
   std::byte* borrow(size_t bytes);
   std::byte* reserve(size_t bytes);
@@ -28,14 +29,15 @@ struct commlib_work {
   const double timeout;
   std::shared_ptr<commlib_work> self;  // the core's share; the team's thread takes another
   commlib::cuda::Stream stream;        // the team's, once there is a job
-  commlib::cuda::Event ready = {nullptr, nullptr};
-  // What is left to queue. Each step makes at most one group of NCCL calls, and ends with it.
-  std::vector<std::function<void()>> steps;
+  commlib::cuda::Event ready;
+  commlib_job job = {};
+  std::vector<commlib_part> send, receive;
 
  private:
   void give_back();
 
-  commlib::cuda::Event finished_ = {nullptr, nullptr}, delivered_ = {nullptr, nullptr};
+  std::vector<commlib_axis> in_axes_, out_axes_;
+  commlib::cuda::Event finished_, delivered_;
   std::atomic<bool> sealed_ = false;
   std::vector<std::byte*> borrowed_;
   std::byte* result_ = nullptr;

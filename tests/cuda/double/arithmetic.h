@@ -16,16 +16,17 @@ inline size_t size_of(ncclDataType_t type) {
   return kSizes[type];
 }
 
-// Every step rounds to the type, a NaN loses a comparison, and an average scales its inputs.
+// Every step rounds to the type, a NaN loses a comparison, and a scaled sum, such as an average,
+// rounds its scale to the type too.
 template <class T>
 void reduce_as(const std::vector<const char*>& inputs, char* out, size_t count, ncclRedOp_t op,
-               auto widen, auto narrow) {
+               double scale, auto widen, auto narrow) {
   using Wide = decltype(widen(T{}));
-  require(op != ncclAvg || std::is_floating_point_v<Wide>, "the plugin averages only floats");
+  require(op < ncclAvg || std::is_floating_point_v<Wide>, "the plugin averages only floats");
   const auto load = [&](const char* input, size_t i) {
     T value;
     std::memcpy(&value, input + i * sizeof value, sizeof value);
-    return widen(op == ncclAvg ? narrow(widen(value) * (Wide(1) / Wide(inputs.size()))) : value);
+    return widen(op >= ncclAvg ? narrow(widen(value) * widen(narrow(scale))) : value);
   };
   for (size_t i = 0; i < count; ++i) {
     Wide total = load(inputs[0], i);
@@ -44,10 +45,10 @@ void reduce_as(const std::vector<const char*>& inputs, char* out, size_t count, 
 }
 
 inline void reduce(const std::vector<const char*>& inputs, char* out, size_t count,
-                   ncclDataType_t type, ncclRedOp_t op) {
+                   ncclDataType_t type, ncclRedOp_t op, double scale) {
   const auto plain = [&]<class T>(T) {
     const auto same = [](auto value) { return static_cast<T>(value); };
-    reduce_as<T>(inputs, out, count, op, same, same);
+    reduce_as<T>(inputs, out, count, op, scale, same, same);
   };
   // clang-format off
   switch (type) {
@@ -59,8 +60,9 @@ inline void reduce(const std::vector<const char*>& inputs, char* out, size_t cou
     case ncclUint64:   return plain(uint64_t{});
     case ncclFloat32:  return plain(float{});
     case ncclFloat64:  return plain(double{});
-    case ncclFloat16:  return reduce_as<__half>(inputs, out, count, op, __half2float, __float2half_rn);
-    case ncclBfloat16: return reduce_as<__nv_bfloat16>(inputs, out, count, op, __bfloat162float,
+    case ncclFloat16:  return reduce_as<__half>(inputs, out, count, op, scale, __half2float,
+                                                __float2half_rn);
+    case ncclBfloat16: return reduce_as<__nv_bfloat16>(inputs, out, count, op, scale, __bfloat162float,
                                                        __float2bfloat16_rn);
   }
   // clang-format on

@@ -21,10 +21,16 @@ inline void require(bool kept, const char* rule) {
 struct Knobs {
   std::atomic<long> devices = 8, driver = 12090, startup_error = 0, nccl = 22703;
   std::atomic<long> kernel_error = 0, nccl_error = 0, memory_limit = 1L << 40;
+  std::atomic<long> nccl_stalls = 0;  // whenever it connects
   // Which streams ignore cudaStreamWaitEvent: 1 for the plugin's, 2 for the callers'.
   std::atomic<long> deaf_streams = 0;
-  std::atomic<long> pool_bytes = 0, nccl_calls = 0, communicators = 0, aborts = 0, events = 0;
-  std::atomic<long> contexts = 0;  // a bit for each device that has been made current
+
+  std::atomic<long> pool_bytes = 0, communicators = 0, events = 0, threads_in_nccl = 0;
+  std::atomic<long> contexts = 0;    // a bit for each device that has been made current
+  std::atomic<long> last_count = 0;  // of the first call in NCCL's latest launch
+  // These only grow. NVLink's switches take no scaled sum.
+  std::atomic<long> cuda_calls = 0, nccl_calls = 0, scaled_sums = 0, aborts = 0;
+  std::atomic<long> nccl_launches = 0, launches_off_main = 0, nccl_threads = 0;
 };
 inline Knobs knobs;
 

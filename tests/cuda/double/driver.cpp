@@ -17,18 +17,35 @@ std::atomic<long>& knob(const char* name) {
       {"kernel_error", &knobs.kernel_error},
       {"nccl_error", &knobs.nccl_error},
       {"memory_limit", &knobs.memory_limit},
+      {"nccl_stalls", &knobs.nccl_stalls},
       {"deaf_streams", &knobs.deaf_streams},
       {"pool_bytes", &knobs.pool_bytes},
-      {"nccl_calls", &knobs.nccl_calls},
       {"communicators", &knobs.communicators},
-      {"aborts", &knobs.aborts},
       {"events", &knobs.events},
-      {"contexts", &knobs.contexts}};
+      {"threads_in_nccl", &knobs.threads_in_nccl},
+      {"contexts", &knobs.contexts},
+      {"last_count", &knobs.last_count},
+      {"cuda_calls", &knobs.cuda_calls},
+      {"nccl_calls", &knobs.nccl_calls},
+      {"scaled_sums", &knobs.scaled_sums},
+      {"aborts", &knobs.aborts},
+      {"nccl_launches", &knobs.nccl_launches},
+      {"launches_off_main", &knobs.launches_off_main},
+      {"nccl_threads", &knobs.nccl_threads}};
   return *all.at(name);
 }
 
-int get_context(void** current) { return *current = reinterpret_cast<void*>(context), 0; }
-int set_context(void* current) { return context = reinterpret_cast<intptr_t>(current), 0; }
+int get_context(void** current) {
+  ++knobs.cuda_calls;
+  *current = reinterpret_cast<void*>(context);
+  return 0;
+}
+
+int set_context(void* current) {
+  ++knobs.cuda_calls;
+  context = reinterpret_cast<intptr_t>(current);
+  return 0;
+}
 
 }  // namespace
 
@@ -49,7 +66,10 @@ const char* cudaGetErrorString(cudaError_t error) {
   return error == cudaErrorInvalidResourceHandle ? "invalid resource handle" : "some error";
 }
 
-cudaError_t cudaGetLastError() { return cudaSuccess; }
+cudaError_t cudaGetLastError() {
+  ++knobs.cuda_calls;
+  return cudaSuccess;
+}
 
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = static_cast<int>(knobs.driver);
@@ -77,6 +97,7 @@ cudaError_t cudaGetDevice(int* device) {
 }
 
 cudaError_t cudaSetDevice(int device) {
+  ++knobs.cuda_calls;
   if (device < 0 || device >= knobs.devices) return cudaErrorInvalidDevice;
   context = device + 1;
   knobs.contexts |= 1L << device;

@@ -62,6 +62,7 @@ cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* prope
 cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
 
 cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t pool, cudaStream_t) {
+  ++knobs.cuda_calls;
   if (knobs.pool_bytes + long(bytes) > knobs.memory_limit) return cudaErrorMemoryAllocation;
   *data = allocate({bytes, pool->device, true});
   return cudaSuccess;
@@ -73,6 +74,7 @@ cudaError_t cudaMallocAsync(void** data, size_t bytes, cudaStream_t stream) {
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  ++knobs.cuda_calls;
   enqueue(stream, [data] { release(data); });
   return cudaSuccess;
 }
@@ -84,6 +86,7 @@ cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
+  ++knobs.cuda_calls;
   const int device = device_of(stream);
   const auto is_reachable = [=](const void* data) {
     return is_on_device(data, bytes, device) || is_on_device(data, bytes, -1);

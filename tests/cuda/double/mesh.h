@@ -21,11 +21,22 @@ class Mesh {
   Mesh(std::string name, int rank, int size) : name_(name), rank_(rank), sockets_(size, -1) {}
   ~Mesh() {
     for (const int socket : sockets_) close(socket);
+    close(listener_);
+  }
+
+  // Ends every swap of the peers, now and from now on.
+  void release_peers() {
+    for (int peer = 0; peer < int(sockets_.size()); ++peer) {
+      const sockaddr_un theirs = address_of(peer);
+      const int socket = open();
+      connect(socket, reinterpret_cast<const sockaddr*>(&theirs), sizeof theirs);
+      close(socket);
+    }
   }
 
   // These two return false once `aborted` is set. Like NCCL on NVLink, they never notice a death.
   bool connect_all() {
-    const int listener = open();
+    const int listener = listener_ = open();
     const sockaddr_un mine = address_of(rank_);
     require(!bind(listener, reinterpret_cast<const sockaddr*>(&mine), sizeof mine),
             "a unique id serves one communicator, in which each rank is taken once");
@@ -43,7 +54,6 @@ class Mesh {
       sockets_.at(peer) = socket;
       --missing;
     }
-    close(listener);
     return !aborted;
   }
 
@@ -51,7 +61,7 @@ class Mesh {
     traffic[rank_].incoming = traffic[rank_].outgoing;
     std::vector<size_t> sent(traffic.size()), got(traffic.size());
     while (!aborted) {
-      std::vector<pollfd> waits;
+      std::vector<pollfd> waits = {{listener_, POLLIN, 0}};
       for (int r = 0; r < int(traffic.size()); ++r) {
         auto& [outgoing, incoming] = traffic[r];
         if (r == rank_) continue;
@@ -66,8 +76,8 @@ class Mesh {
         move(send, outgoing, sent[r], POLLOUT);
         move(recv, incoming, got[r], POLLIN);
       }
-      if (waits.empty()) return true;
-      poll(waits.data(), waits.size(), 5);
+      if (waits.size() == 1) return true;
+      if (poll(waits.data(), waits.size(), 5) > 0 && waits[0].revents) break;
     }
     return false;
   }
@@ -86,4 +96,5 @@ class Mesh {
   const std::string name_;
   const int rank_;
   std::vector<int> sockets_;
+  int listener_ = -1;  // once all are connected, only `release_peers` comes here
 };

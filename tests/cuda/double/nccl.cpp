@@ -1,142 +1,136 @@
-// Non-blocking communicators. A group reaches its stream only when its communicator has been
-// polled, and a call really waits there for the other ranks.
+// Communicators, blocking or not, with the habits of NCCL that can hang a program:
+//
+// - Start-up, the first use of each algorithm or peer, and destruction wait for the other ranks.
+// - A launch waits while too many kernels are queued.
+// - A device runs NCCL's kernels one at a time, in the order of their launch, which is all that
+//   NCCL promises for several communicators.
+// - A rank that aborts lets its peers' kernels end, without their data.
 #include <algorithm>
 #include <future>
+#include <map>
 #include <memory>
 #include <random>
+#include <set>
 #include <thread>
 #include <utility>
 
-#include "arithmetic.h"
-#include "mesh.h"
+#include "nccl_kernel.h"
 
 namespace {
 
-enum Collective { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kMessage };
-
-// What the ranks must agree on. It precedes the data.
-struct Signature {
-  int64_t kind, count, type, op, root;
-  bool operator==(const Signature&) const = default;
-};
-
-struct NcclCall {
-  Signature signature;
-  const char* in;
-  char* out;
-  int peer = -1;  // of a message
-
-  size_t bytes() const { return signature.count * size_of(ncclDataType_t(signature.type)); }
-  bool flows(int from, int to) const {
-    return signature.kind == kReduce      ? to == signature.root
-           : signature.kind == kBroadcast ? from == signature.root
-                                          : true;
-  }
-};
+constexpr int kMostQueued = 200;
+// Calls on either side of it take different algorithms.
+constexpr size_t kLargeCall = 64 << 10;
 
 struct Group {
   int depth = 0;
   ncclComm* comm = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<NcclCall> calls;
+  std::function<void()> task;  // in place of calls
 };
 thread_local Group group;
-// Many releases keep the state of a call that is in progress in the thread that made it.
-thread_local ncclComm* unfinished = nullptr;
 
 }  // namespace
 
 struct ncclComm {
   int rank, size, device;
-  std::shared_ptr<Mesh> mesh;
-  std::shared_future<void> background;  // start-up or finalisation
-  std::function<void()> launch;
-  int polls_left = 0;
-  bool in_progress = true, finalized = false, freed = false;
-  std::shared_future<void> last_call;
-  std::atomic<int> users = 0;
+  bool blocking;
+  std::shared_ptr<Mesh> data, setup;
+  std::set<std::pair<int64_t, int>> connected;  // a kind of call, and a size or a peer
+  std::vector<double> scales;                   // of the reductions that the plugin has made
+  std::atomic<int> users = 0, queued = 0;
+  std::atomic<bool> in_progress = false, waiting = false, freed = false;
+  bool finalized = false;
 };
 
 namespace {
 
-// Every entry point holds one.
+// Every entry point but the abort holds one.
 struct Use {
   explicit Use(ncclComm* comm, bool any_time = false) : comm(comm) {
     require(comm && !comm->freed, "a communicator must not be used after it is freed");
     require(!comm->users++, "only one thread at a time may use a communicator");
     require(any_time || !comm->in_progress,
             "a communicator must report ncclSuccess before it is used again");
-    require(comm->in_progress ? unfinished == comm : !unfinished,
-            "the thread of a call in progress must see it through, before it makes another");
+    ++knobs.threads_in_nccl;
   }
-  ~Use() {
-    unfinished = comm->in_progress && !comm->freed ? comm : nullptr;
-    --comm->users;
-  }
+  ~Use() { --comm->users, --knobs.threads_in_nccl; }
   ncclComm* comm;
 };
 
-std::shared_future<void> in_background(std::function<void()> work) {
-  std::packaged_task<void()> task(std::move(work));
-  std::shared_future<void> done = task.get_future();
-  std::thread(std::move(task)).detach();
-  return done;
+// Runs what may wait for other ranks.
+ncclResult_t carry_out(ncclComm* comm, std::function<void()> task) {
+  if (comm->blocking) {
+    comm->waiting = true;
+    task();
+    comm->waiting = false;
+    return comm->data->aborted || knobs.nccl_error ? ncclRemoteError : ncclSuccess;
+  }
+  require(knobs.nccl / 100 != 226, "non-blocking communicators can hang in NCCL 2.26");
+  comm->in_progress = true;
+  ++knobs.nccl_threads;
+  std::thread([comm, task] { task(), comm->in_progress = false; }).detach();
+  return ncclInProgress;
 }
 
-bool is_over(const std::shared_future<void>& work) {
-  return !work.valid() || work.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+// Returns when each rank with a count has come here for as many connections.
+void meet(ncclComm* comm, const std::vector<int>& counts) {
+  while (knobs.nccl_stalls && !comm->setup->aborted) usleep(1000);
+  // Twice, as the first round holds a rank up until all its peers have come.
+  for (int round = 0; round < 2; ++round) {
+    std::vector<Mesh::Traffic> greetings;
+    for (const int count : counts) greetings.push_back({std::string(count, '!'), {}});
+    for (Mesh::Traffic& each : greetings) each.incoming = each.outgoing;
+    comm->setup->swap(greetings);
+  }
 }
 
-void run_group(Mesh& mesh, int rank, int size, const std::vector<NcclCall>& calls) {
-  const auto sends = [&](const NcclCall& call, int to) {
-    return call.signature.kind == kMessage ? call.in && to == call.peer : call.flows(rank, to);
-  };
-  const auto receives = [&](const NcclCall& call, int from) {
-    return call.signature.kind == kMessage ? call.out && from == call.peer : call.flows(from, rank);
-  };
-  // The signatures go first, so that ranks that differ are caught before their sizes matter.
-  std::vector<Mesh::Traffic> claims(size), data(size);
-  std::vector<std::string> expected(size);
+void connect(ncclComm* comm, const std::vector<NcclCall>& calls) {
+  std::vector<int> counts(comm->size);
   for (const NcclCall& call : calls) {
-    const std::string signature(reinterpret_cast<const char*>(&call.signature), sizeof(Signature));
-    const bool is_collective = call.signature.kind != kMessage;
-    for (int r = 0; r < size; ++r) {
-      const size_t offset = call.signature.kind == kReduceScatter ? r * call.bytes() : 0;
-      if (is_collective || sends(call, r)) claims[r].outgoing += signature;
-      if (is_collective || receives(call, r)) claims[r].incoming = expected[r] += signature;
-      if (sends(call, r)) data[r].outgoing.append(call.in + offset, call.bytes());
-      if (receives(call, r)) data[r].incoming.append(call.bytes(), '\0');
+    if (call.is_message()) {
+      counts[call.peer] += comm->connected.emplace(kMessage + !call.in, call.peer).second;
+    } else if (comm->connected.emplace(call.signature.kind, call.bytes() >= kLargeCall).second) {
+      for (int& count : counts) ++count;
     }
   }
-  if (!mesh.swap(claims)) return;
-  for (int r = 0; r < size; ++r) {
-    require(claims[r].incoming == expected[r], "the ranks must make the same calls, in one order");
-  }
-  if (!mesh.swap(data)) return;
+  if (std::ranges::max(counts)) meet(comm, counts);
+}
 
-  std::vector<size_t> read(size);
-  for (const NcclCall& call : calls) {
-    std::vector<const char*> inputs;
-    for (int r = 0; r < size; ++r) {
-      if (receives(call, r))
-        inputs.push_back(&data[r].incoming[(read[r] += call.bytes()) - call.bytes()]);
-    }
-    const Signature& what = call.signature;
-    if (what.kind <= kReduceScatter && !inputs.empty()) {
-      reduce(inputs, call.out, what.count, ncclDataType_t(what.type), ncclRedOp_t(what.op));
-    } else {
-      for (size_t i = 0; i < inputs.size(); ++i) {
-        std::memcpy(call.out + i * call.bytes(), inputs[i], call.bytes());
-      }
-    }
-  }
+void launch(ncclComm* comm, cudaStream_t stream, const std::vector<NcclCall>& calls) {
+  connect(comm, calls);
+  while (comm->queued >= kMostQueued && !comm->data->aborted) usleep(1000);
+  if (comm->data->aborted) return;
+  static std::mutex mutex;
+  static auto& last_kernels = *new std::map<int, std::shared_future<void>>;
+  const std::lock_guard lock(mutex);
+  const auto done = std::make_shared<std::promise<void>>();
+  const auto before = std::exchange(last_kernels[comm->device], done->get_future().share());
+  ++comm->queued, ++knobs.nccl_launches;
+  knobs.last_count = calls.front().signature.count;
+  knobs.launches_off_main += gettid() != getpid();
+  enqueue(stream, [=] {
+    if (before.valid()) before.wait();
+    if (!comm->data->aborted) run_kernel(*comm->data, comm->rank, comm->size, calls);
+    --comm->queued;
+    done->set_value();
+  });
+}
+
+ncclResult_t in_group(ncclComm* comm, auto add) {
+  ncclGroupStart();
+  require(!group.comm || group.comm == comm, "the double takes one communicator for each group");
+  group.comm = comm;
+  add();
+  return ncclGroupEnd();
 }
 
 // `in_runs` and `out_runs` say how many times `count` this rank reads and writes.
 ncclResult_t add(Signature signature, const void* in, int in_runs, void* out, int out_runs,
                  ncclComm* comm, cudaStream_t stream, int peer = -1) {
-  const NcclCall call = {signature, in_runs ? static_cast<const char*>(in) : nullptr,
-                         out_runs ? static_cast<char*>(out) : nullptr, peer};
+  NcclCall call = {signature, in_runs ? static_cast<const char*>(in) : nullptr,
+                   out_runs ? static_cast<char*>(out) : nullptr, peer};
   const size_t in_bytes = in_runs * call.bytes(), out_bytes = out_runs * call.bytes();
   const size_t item = size_of(ncclDataType_t(signature.type));
   {
@@ -155,20 +149,30 @@ ncclResult_t add(Signature signature, const void* in, int in_runs, void* out, in
       require(call.in + (in_runs > 1 ? mine : 0) == call.out + (out_runs > 1 ? mine : 0),
               "the buffers may overlap only as the in-place form prescribes");
     }
+    if (signature.op >= ncclAvg) {
+      call.scale =
+          signature.op == ncclAvg ? 1.0 / comm->size : comm->scales.at(signature.op - ncclNumOps);
+      ++knobs.scaled_sums;
+    }
   }
   ++knobs.nccl_calls;
-  ncclGroupStart();
-  require(group.calls.empty() || (group.comm == comm && group.stream == stream),
-          "the double takes one communicator and one stream for each group");
-  group.comm = comm, group.stream = stream;
-  group.calls.push_back(call);
-  return ncclGroupEnd();
+  return in_group(comm, [&] {
+    require(group.calls.empty() || group.stream == stream,
+            "the double takes one stream for each group");
+    group.stream = stream;
+    group.calls.push_back(call);
+  });
 }
 
 void free_communicator(ncclComm* comm) {
-  comm->freed = true;  // the object is kept, to catch a later use
-  comm->mesh.reset();
+  // The object is kept, to catch a later use.
+  require(!comm->freed.exchange(true), "a communicator is freed once");
   --knobs.communicators;
+}
+
+void wait_for_all(ncclComm* comm) {
+  while (comm->queued && !comm->data->aborted) usleep(1000);
+  meet(comm, std::vector(comm->size, 1));
 }
 
 }  // namespace
@@ -190,57 +194,66 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  require(!config->blocking, "only a non-blocking communicator can be aborted at any time");
-  const int device = current_device();
-  const auto mesh = std::make_shared<Mesh>(id.internal, rank, size);
-  *comm = new ncclComm{
-      rank, size, device, mesh, in_background([=] {
-        std::vector<Mesh::Traffic> devices(size, {{char(device)}, " "});
-        if (!mesh->connect_all() || !mesh->swap(devices)) return;
-        require(std::ranges::count(devices, devices[rank].incoming, &Mesh::Traffic::incoming) == 1,
-                "two ranks must not share a device");
-      })};
-  require(!std::exchange(unfinished, *comm), "a thread must see one call through at a time");
-  kept(*comm);
+  const char *blocking = std::getenv("NCCL_COMM_BLOCKING"), *host = std::getenv("NCCL_HOSTID");
+  const std::string name = id.internal;
+  ncclComm* const comm = *made = kept(new ncclComm{
+      rank, size, current_device(), (blocking ? std::atoi(blocking) : config->blocking) != 0,
+      std::make_shared<Mesh>(name, rank, size), std::make_shared<Mesh>(name + "+", rank, size)});
   ++knobs.communicators;
-  return ncclInProgress;
+  std::string place = std::to_string(comm->device) + " of " + (host ? host : "");
+  place.resize(64);
+  return in_group(comm, [&] {
+    group.task = [=] {
+      while (knobs.nccl_stalls && !comm->setup->aborted) usleep(1000);
+      std::vector<Mesh::Traffic> places(size, {place, place});
+      if (!comm->setup->connect_all() || !comm->data->connect_all()) return;
+      if (!comm->setup->swap(places)) return;
+      require(std::ranges::count(places, place, &Mesh::Traffic::incoming) == 1,
+              "two ranks must not share a device");
+    };
+  });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Use use(comm, true);
-  if (comm->launch && !comm->polls_left--) std::exchange(comm->launch, {})();
-  comm->in_progress = comm->launch || !is_over(comm->background);
   *state = knobs.nccl_error ? ncclRemoteError : comm->in_progress ? ncclInProgress : ncclSuccess;
   return ncclSuccess;
 }
 
-// It ends when all ranks have come this far.
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   const Use use(comm);
   require(!std::exchange(comm->finalized, true), "a communicator is finalised once");
-  comm->in_progress = true;
-  comm->background = in_background([mesh = comm->mesh, size = comm->size, last = comm->last_call] {
-    if (last.valid()) last.wait();
-    std::vector<Mesh::Traffic> goodbyes(size, {"!", " "});
-    mesh->swap(goodbyes);
+  return carry_out(comm, [comm] {
+    while (comm->queued && !comm->data->aborted) usleep(1000);
   });
-  return ncclInProgress;
 }
 
+// Even a communicator that is finalised, or non-blocking, waits here for its peers to end theirs.
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   const Use use(comm);
-  require(comm->finalized, "destroying a communicator that is not finalised would block");
   free_communicator(comm);
+  wait_for_all(comm);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Use use(comm, true);
-  comm->mesh->aborted = true;
-  ++knobs.aborts;
+  require(!comm->users || comm->waiting,
+          "an abort frees the communicator, so no other thread may be at work in it");
   free_communicator(comm);
+  if (comm->queued) comm->data->release_peers();
+  comm->data->aborted = comm->setup->aborted = true;
+  ++knobs.aborts;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
+                                      ncclScalarResidence_t, ncclComm_t comm) {
+  const Use use(comm);
+  require(type == ncclFloat16, "the double scales only float16");
+  *op = ncclRedOp_t(ncclNumOps + comm->scales.size());
+  comm->scales.push_back(__half2float(*static_cast<__half*>(scalar)));
   return ncclSuccess;
 }
 
@@ -251,21 +264,11 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   require(group.depth-- > 0, "ncclGroupEnd needs an ncclGroupStart");
-  if (group.depth || group.calls.empty()) return ncclSuccess;
+  if (group.depth || !group.comm) return ncclSuccess;
   const Group ended = std::exchange(group, {});
-  ncclComm* comm = ended.comm;
-  const Use use(comm);
-  const auto done = std::make_shared<std::promise<void>>();
-  comm->last_call = done->get_future();
-  comm->in_progress = true;
-  comm->polls_left = 2;
-  comm->launch = [=, mesh = comm->mesh] {
-    enqueue(ended.stream, [=] {
-      if (!mesh->aborted) run_group(*mesh, comm->rank, comm->size, ended.calls);
-      done->set_value();
-    });
-  };
-  return ncclInProgress;
+  const Use use(ended.comm);
+  if (ended.task) return carry_out(ended.comm, ended.task);
+  return carry_out(ended.comm, [ended] { launch(ended.comm, ended.stream, ended.calls); });
 }
 
 ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType_t type,

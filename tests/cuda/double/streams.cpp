@@ -86,6 +86,7 @@ cudaError_t load_kernel(void* kernel) {
 }
 
 cudaError_t queue_kernel(void* kernel, cudaStream_t stream, std::function<void()> run) {
+  ++knobs.cuda_calls;
   const std::lock_guard lock(kernels_mutex);
   require(loaded_kernels.contains(kernel),
           "loading a kernel at its launch may wait for the device");
@@ -117,21 +118,25 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  ++knobs.cuda_calls;
   *status = resolve(stream).capturing ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   return cudaSuccess;
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  ++knobs.cuda_calls;
   std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  ++knobs.cuda_calls;
   const std::lock_guard lock(stream->mutex);
   return stream->queue.empty() ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  ++knobs.cuda_calls;
   if (knobs.deaf_streams == (resolve(stream).of_plugin ? 1 : 2)) return cudaSuccess;
   // As in CUDA, an event that has yet to be recorded holds up nothing.
   if (event->reached.valid()) enqueue(stream, [reached = event->reached] { reached.wait(); });
@@ -139,24 +144,28 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  ++knobs.cuda_calls;
   *event = new CUevent_st;
   ++knobs.events;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  ++knobs.cuda_calls;
   delete event;
   --knobs.events;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  ++knobs.cuda_calls;
   if (event->device != device_of(stream)) return cudaErrorInvalidResourceHandle;
   event->reached = mark(stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
+  ++knobs.cuda_calls;
   require(!captures || capture_mode == cudaStreamCaptureModeRelaxed,
           "a query on any thread spoils a capture");
   const bool pending = event->reached.valid() && event->reached.wait_for(std::chrono::seconds(0)) !=

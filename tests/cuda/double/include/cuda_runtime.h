@@ -92,6 +92,8 @@ struct dim3 {
 };
 inline thread_local dim3 gridDim, blockIdx, threadIdx;
 
+inline int __ldcv(const int* address) { return __atomic_load_n(address, __ATOMIC_SEQ_CST); }
+
 cudaError_t load_kernel(void* kernel);
 cudaError_t queue_kernel(void* kernel, cudaStream_t stream, std::function<void()> run);
 

@@ -1,0 +1,72 @@
+#include "collectives/device_messages.h"
+
+#include <algorithm>
+
+#include "base/hash.h"
+
+namespace commlib {
+namespace {
+
+// How long a message waits for those that belong with it. The peer may post them only after it has
+// received this one, and it is safe to go ahead.
+constexpr Seconds kGroupDelay = 0.02;
+
+}  // namespace
+
+DeviceMessages::Proposal DeviceMessages::propose(Call& call, uint64_t serial) {
+  const int peer = call.root, sender = call.kind == Kind::kSend ? group_.rank : peer;
+  Proposal mine = {0, devices_.has_launched_collective(), {}};
+  if (!mine.has_team && group_.rank < peer) {
+    if (!pair_ids_.contains(peer)) pair_ids_[peer] = Team::make_id();
+    mine.pair = pair_ids_[peer];
+  }
+  mine.time = call.device->turn.propose(mix(mix(~group_.id, sender), serial));
+  ++undecided_;
+  return mine;
+}
+
+Task DeviceMessages::carry(Call& call, Proposal mine, Proposal theirs) {
+  DeviceWork& work = *call.device;
+  work.turn.decide(std::max(mine.time, theirs.time));
+  --undecided_;
+  const std::weak_ptr<void> rest_of_batch = std::exchange(work.batch, {});
+
+  const int peer = call.root;
+  const bool is_lower = group_.rank < peer;
+  Message message =
+      mine.has_team || theirs.has_team
+          ? Message{call, devices_.team(), peer}
+          : Message{call, devices_.pair_with(peer, is_lower ? mine.pair : theirs.pair, work),
+                    is_lower};
+  decided_.push_back(&message);
+  const Seconds end = now() + kGroupDelay;
+  co_await DeviceBackend::await_turn(call, [&] {
+    if (message.is_started) return true;
+    return ((!undecided_ && rest_of_batch.expired()) || now() > end) && work.turn.follows(nullptr);
+  });
+  if (!message.is_started) start_with_followers(message);
+  co_await devices_.finish(call, message.team);
+}
+
+void DeviceMessages::start_with_followers(Message& first) {
+  std::vector<commlib_job> jobs;
+  // To connect holds up a whole group, whose other peers may need this message first.
+  const bool connects = used_routes_.insert(first.route()).second;
+  for (auto next = std::ranges::find(decided_, &first); next != decided_.end();) {
+    Message& message = **next;
+    const Call& call = message.call;
+    decided_.erase(next);
+    message.is_started = true;
+    jobs.push_back({call.device->get(),
+                    call.kind == Kind::kSend ? COMMLIB_JOB_SEND : COMMLIB_JOB_RECEIVE, COMMLIB_SUM,
+                    message.peer, false, call.in.layout(), call.out.layout(), nullptr, nullptr});
+    if (connects) break;
+    next = std::ranges::find_if(decided_, [&](const Message* other) {
+      return other->call.device->turn.follows(&call.device->turn) && &other->team == &first.team &&
+             used_routes_.contains(other->route());
+    });
+  }
+  devices_.start(first.team, jobs);
+}
+
+}  // namespace commlib

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <list>
+#include <set>
+#include <tuple>
+
+#include "collectives/device_backend.h"
+
+namespace commlib {
+
+// Carries messages from device to device, once the host has matched a send with its receive.
+// Messages that are next to each other in the order of launches go as one group.
+class DeviceMessages {
+ public:
+  // What each end tells the other.
+  struct Proposal {
+    uint64_t time;
+    uint64_t has_team;
+    commlib_team_id pair;  // from the lower rank, unless it has the team
+  };
+
+  DeviceMessages(const Group& group, DeviceBackend& devices) : group_(group), devices_(devices) {}
+
+  // `serial` is the sender's number for the message.
+  Proposal propose(Call& call, uint64_t serial);
+  Task carry(Call& call, Proposal mine, Proposal theirs);
+
+ private:
+  struct Message {
+    Call& call;
+    Team& team;
+    int peer;  // in the team
+    bool is_started = false;
+
+    auto route() const { return std::tuple(&team, peer, call.kind); }
+  };
+
+  void start_with_followers(Message& first);
+
+  const Group& group_;
+  DeviceBackend& devices_;
+  std::map<int, commlib_team_id> pair_ids_;  // by peer
+  int undecided_ = 0;
+  std::list<Message*> decided_;  // and not started
+  std::set<std::tuple<Team*, int, Kind>> used_routes_;
+};
+
+}  // namespace commlib
