@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <list>
+#include <span>
 
 #include "ranks.h"
 
@@ -102,6 +104,55 @@ void make_calls(Rank& self, int id) {
 const Scenario own_devices("own_devices", [](Rank& self) { make_calls(self, self.rank); });
 
 const Scenario one_device("one_device", [](Rank& self) { make_calls(self, 0); });
+
+const Scenario two_groups("two_groups", [](Rank& self) {
+  Device device(self.rank);
+  commlib_comm* other = nullptr;
+  OK(commlib_split(self.comm, 0, self.rank, &other, nullptr));
+  for (int round = 0; round < 4; ++round) {
+    Tensor &x = device.upload(input(self.rank, kCount)), &y = device.upload(input(self.rank, 9));
+    Tensor& received = device.upload(Values(kCount));
+    commlib_request* requests[3] = {};
+    commlib_options later = device.options;
+    OK(commlib_start_batch(self.comm));
+    later.request = &requests[0];
+    OK(commlib_send(self.comm, x, self.next(), 0, &later));
+    later.request = &requests[1];
+    OK(commlib_recv(self.comm, received, self.previous(), 0, &later));
+    OK(commlib_end_batch(self.comm));
+    later.request = &requests[2];
+    device.delay();
+    OK(commlib_allreduce(round % 2 ? self.comm : other, y, y, COMMLIB_SUM, &later));
+    for (commlib_request* request : requests) OK(commlib_wait(request, -1));
+    for (commlib_comm* comm : {self.comm, other}) OK(commlib_await_device(comm));
+    for (commlib_request* request : requests) {
+      CHECK(commlib_done(request));
+      commlib_request_free(request);
+    }
+    CHECK(device.peek() == input(self.previous(), kCount));
+    CHECK(std::ranges::equal(std::span(static_cast<int32_t*>(y->data), 9), total(self.size, 9)));
+  }
+  commlib_destroy(other);
+});
+
+const Scenario aborted("aborted", [](Rank& self) {
+  Device device(self.rank);
+  Tensor& x = device.upload(input(self.rank, kCount));
+  OK(commlib_allreduce(self.comm, x, x, COMMLIB_SUM, &device.options));
+  std::atomic<bool> may_go_on = false;
+  const auto hold = [](void* flag) {
+    for (int i = 0; i < 60'000 && !*static_cast<std::atomic<bool>*>(flag); ++i) usleep(1000);
+  };
+  cudaLaunchHostFunc(device.stream, hold, &may_go_on);
+  OK(commlib_allreduce(self.comm, x, x, COMMLIB_SUM, &device.options));
+  commlib_barrier(self.comm, nullptr);  // which the break may overtake
+  if (self.rank == 0) OK(commlib_break(self.comm, "a test"));
+  EXPECT(COMMLIB_FAILED, commlib_await_device(self.comm));
+  CHECK(last_error_says("results are invalid"));
+  may_go_on = true;
+  CHECK(device.download() == Values(kCount, -1));
+  EXPECT(COMMLIB_FAILED, commlib_close(self.comm));
+});
 
 const Scenario bad_tensors("bad_tensors", [](Rank& self) {
   Device device(self.rank);

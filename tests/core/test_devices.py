@@ -18,6 +18,8 @@ def plugin(core, programs):
 @pytest.mark.usefixtures("plugin")
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 @pytest.mark.parametrize("size", [1, 3])
-@pytest.mark.parametrize("scenario", ["own_devices", "one_device", "bad_tensors"])
+@pytest.mark.parametrize(
+    "scenario", ["own_devices", "one_device", "two_groups", "aborted", "bad_tensors"]
+)
 def test_devices(core, programs, scenario, transport, size):
     assert core.run(programs / "device_scenarios", scenario, transport, size) == "passed\n"
