@@ -88,7 +88,7 @@ outputs:
         - python
         - python-abi3  # [py>=312]
         # The bounds here and below are those of pyproject.toml.
-        - nanobind >=2.10,<3
+        - nanobind >=2.10,<4
         - pip
         - scikit-build-core >=0.11
       run:
