@@ -21,7 +21,6 @@ from commlib.bench.worker.protocol import (
     START_TIMEOUT,
     VARIABLE,
     Invitation,
-    Job,
     MissingError,
     encode,
 )
@@ -69,7 +68,7 @@ class Launched:
             stack.enter_context(listener)
             # A TCP store would listen on every address, which only other hosts need.
             store = "env://" if plan.hosts else (folder / "store").as_uri()
-            job = Job(contender.library, plan.dtype, plan.device, setting.variant, store)
+            job = plan.job(contender.library, variant=setting.variant, store=store)
             env = {**setting.env, VARIABLE: json.dumps(asdict(invitation))}
             if plan.transport == "ucx" and not plan.hosts:
                 env |= ucx.logging_into(folder)

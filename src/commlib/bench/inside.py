@@ -69,7 +69,7 @@ def line_up(plan: Plan, peers: Mapping[str, str]) -> Iterator[Lineup]:
             continue
         if not contender.library.startswith("torch:"):
             # MPI needs the launcher's channel before commlib takes it.
-            servers[contender.name] = Server(Job(contender.library, plan.dtype, plan.device))
+            servers[contender.name] = Server(plan.job(contender.library))
             servers[contender.name].answer("hello", {})
 
     with commlib.init() as comm, tempfile.TemporaryDirectory(prefix="commlib-bench-") as folder:
@@ -85,7 +85,7 @@ def line_up(plan: Plan, peers: Mapping[str, str]) -> Iterator[Lineup]:
         store = comm.broadcast_object(_store(comm, folder) if comm.rank == 0 else None)
 
         def start(plan: Plan, contender: Contender, setting: Setting) -> _Resident:
-            job = Job(contender.library, plan.dtype, plan.device, store=store, place=place)
+            job = plan.job(contender.library, store=store, place=place)
             return _Resident(comm, servers.setdefault(contender.name, Server(job)), contender.name)
 
         lineup = Lineup(plan, contenders, missing, start)

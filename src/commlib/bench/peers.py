@@ -48,7 +48,10 @@ class Peer:
     ) -> Contender:
         if self.name != "MPI" and not version.startswith(self.name):
             raise UnavailableError(f"{python} has {version}")
-        return Contender(self.name, self.library, python, version, settings(), True, self.polls)
+        # Our own back end is compared with the peers, as commlib is, and with only its defaults.
+        is_peer = self.library != "torch:commlib"
+        chosen = settings() if is_peer else settings()[:1]
+        return Contender(self.name, self.library, python, version, chosen, is_peer, self.polls)
 
 
 def python_in(location: str) -> str:

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from commlib.bench.worker.protocol import Job
 from commlib.launch.hosts import Host
 
 #: The bytes in one element of each type that can be timed.
@@ -29,6 +31,10 @@ class Plan:
     #: Where the ranks run, if not on this host, and the words of the ssh command that leads there.
     hosts: tuple[Host, ...] = ()
     ssh: tuple[str, ...] = ()
+    #: Whether the clock stops when a call returns, and not when the device has finished it.
+    host_time: bool = False
+    #: Whether NCCL may run between ranks that share a GPU.
+    share_gpus: bool = False
 
     def __post_init__(self) -> None:
         require_positive(self, "ranks", "rounds", "seconds", "timeout")
@@ -37,6 +43,9 @@ class Plan:
                 raise ValueError(f"{name} must be at least {least}, not {count}")
         if self.hosts and (slots := sum(host.slots for host in self.hosts)) < self.ranks:
             raise ValueError(f"the hosts have {slots} slots, too few for {self.ranks} ranks")
+        require_cuda_to_share(self.share_gpus, self.device)
+        if self.share_gpus and self.hosts:
+            raise ValueError("--share-gpus keeps NCCL on loopback, so it does not go with hosts")
         if self.seconds >= self.timeout:
             raise ValueError(
                 f"seconds ({self.seconds:g}) must be less than timeout ({self.timeout:g})"
@@ -44,6 +53,15 @@ class Plan:
         for size in self.sizes:
             if size % DTYPES[self.dtype]:
                 raise ValueError(f"{size} bytes is not a whole number of {self.dtype} elements")
+
+    def job(self, library: str, **more: Any) -> Job:
+        more |= {"host_time": self.host_time, "share_gpus": self.share_gpus}
+        return Job(library, self.dtype, self.device, **more)
+
+
+def require_cuda_to_share(share_gpus: bool, device: str) -> None:
+    if share_gpus and device != "cuda":
+        raise ValueError("--share-gpus needs --device cuda")
 
 
 def require_positive(plan: object, *names: str) -> None:

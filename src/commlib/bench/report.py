@@ -12,6 +12,8 @@ from rich.text import Text
 from commlib.bench.results import Figures, Results
 from commlib.bench.sizes import format_size
 
+SHARING = "Ranks may share a GPU, so NCCL used sockets on loopback."
+
 
 def print_tables(suite: list[Results], details: bool = False) -> None:
     """Print each benchmark. The peers' spread and bandwidth come only with `details`."""
@@ -21,6 +23,10 @@ def print_tables(suite: list[Results], details: bool = False) -> None:
         f"rounds: {plan.rounds}\nTimes are microseconds and bandwidths GB/s. The mean, median and "
         "p99 are of single calls;\nall other figures are of calls back to back."
     )
+    if plan.host_time:
+        print("These are host times: they end when a call returns, whatever the device has to do.")
+    if plan.share_gpus:
+        print(SHARING)
     if any(contender.is_peer for contender in first.contenders):
         print("The speed-up is the best peer's time over commlib's.")
         print("; ".join(dict.fromkeys(c.version for c in first.contenders)))
@@ -91,7 +97,8 @@ def _details(results: Results, of_peers: bool) -> Table:
 
 
 def _side_by_side(results: Results) -> Table:
-    contenders, as_rate = results.contenders, results.benchmark.is_windowed
+    contenders = results.contenders
+    as_rate = results.benchmark.is_windowed and not results.plan.host_time
     has_peers = any(contender.is_peer for contender in contenders)
     compared = [c for c in contenders if has_peers and not c.is_peer]
     names = [f"{c.name}\nGB/s" if as_rate else c.name for c in contenders]

@@ -106,6 +106,7 @@ class Results:
         if (best := self.best(contender, size)) is None:
             return Figures(size, actual, wrong)
         singles, bandwidth = sorted(best.singles), actual / best.seconds
+        has_rate = actual and not self.plan.host_time
         return Figures(
             size,
             actual,
@@ -116,8 +117,8 @@ class Results:
             median=statistics.median(singles),
             p99=singles[math.ceil(len(singles) * 99 / 100) - 1],
             calls=len(singles),
-            algorithm_bandwidth=bandwidth if actual else None,
-            bus_bandwidth=bandwidth * benchmark.bus_factor(ranks) if actual else None,
+            algorithm_bandwidth=bandwidth if has_rate else None,
+            bus_bandwidth=bandwidth * benchmark.bus_factor(ranks) if has_rate else None,
             speedup=self.speedup(contender, size),
         )
 

@@ -45,6 +45,12 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     )
     add("--dtype", choices=DTYPES, default=Plan.dtype, help="(default: %(default)s)")
     bench_plan.add_device_option(parser)
+    bench_shared.add_sharing_option(parser)
+    add(
+        "--host-time",
+        action="store_true",
+        help="stop the clock when a call returns, and not when the device has finished it",
+    )
     add(
         "--peer",
         action="append",
@@ -77,7 +83,8 @@ def _bench(args: argparse.Namespace) -> int:
     from commlib.bench.peers import PEERS
 
     benchmarks = _chosen([args.benchmark, *args.others])
-    own = {name: getattr(args, name) for name in ("dtype", "device", "warmup", "iterations")}
+    names = ("dtype", "device", "warmup", "iterations", "host_time")
+    own = {name: getattr(args, name) for name in names} | {"share_gpus": bool(args.share_gpus)}
     plan = bench_plan.plan_from(args, sizes=parse_sizes(args.sizes), **own)
     peers = bench_shared.parse_peers(args.peer, [*PEERS, "torch:BACKEND"])
     outputs = bench_plan.distinct(args.json, args.csv, args.plot)

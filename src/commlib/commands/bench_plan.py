@@ -77,6 +77,8 @@ def plan_from(args: argparse.Namespace, **more: Any) -> Plan:
     hosts, launched = _hosts(args), is_one_of_several()
     if launched and (hosts or args.ranks is not None):
         raise ValueError("a launcher has started the ranks already: leave out -n and the hosts")
+    if launched and more.get("share_gpus"):
+        raise ValueError("--share-gpus does not go with a launcher: give the ranks with -n")
     transport = Settings.load(transport=args.transport).transport
     if args.ucx_tls and transport != "ucx":
         raise ValueError("--ucx-tls needs --transport ucx")

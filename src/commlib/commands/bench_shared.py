@@ -29,6 +29,15 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_sharing_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--share-gpus",
+        action="store_true",
+        default=None,
+        help="run NCCL between more ranks than this host has GPUs, over loopback",
+    )
+
+
 def present(path: str | None, document: str, print_table: Callable[[], None]) -> None:
     if path == "-":
         sys.stdout.write(document)

@@ -39,6 +39,7 @@ def add_parser(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]"
         choices=BATCHES,
         help="cuda takes a GPU for each rank, and NCCL in place of Gloo (default: cpu)",
     )
+    bench_shared.add_sharing_option(parser)
     add(
         "--peer",
         action="append",
@@ -130,5 +131,5 @@ def _given(args: argparse.Namespace, plan: type, other: type, problem: str) -> d
     ours, theirs = ({field.name for field in dataclasses.fields(each)} for each in (plan, other))
     given = {name: value for name, value in vars(args).items() if value is not None}
     if stray := sorted((theirs - ours) & given.keys()):
-        raise ValueError(f"--{stray[0]} {problem}")
+        raise ValueError(f"--{stray[0].replace('_', '-')} {problem}")
     return {name: given[name] for name in ours & given.keys()}

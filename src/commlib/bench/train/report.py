@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from commlib.bench.report import describe_host, new_table, show
+from commlib.bench.report import SHARING, describe_host, new_table, show
 from commlib.bench.train.contenders import NAMES, PEERS
 from commlib.bench.train.goals import Goal, goals
 from commlib.bench.train.results import Results, Series, Spread
@@ -19,6 +19,8 @@ def print_table(results: Results) -> None:
         f"{results.gradient_bytes / 1e6:.0f} MB, ranks: {plan.ranks}, device: {plan.device}\n"
         f"median (quartiles) of rounds: {plan.rounds}"
     )
+    if plan.share_gpus:
+        print(SHARING)
     table = new_table("", "step, ms", "added, ms", "small allreduce, us", "extra memory, MB")
     table.columns[0].justify = "left"
     table.add_column("setting")

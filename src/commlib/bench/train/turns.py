@@ -108,6 +108,7 @@ class _Turns:
             plan.layers,
             plan.batch,
             setting.cores,
+            share_gpus=plan.share_gpus,
         )
         command = [*setting.launcher, contender.python, *WORKER]
         crew = Crew(job, command, setting.env, plan.timeout, polls=job.library == "horovod")

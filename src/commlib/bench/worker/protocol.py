@@ -32,6 +32,9 @@ class Job:
     store: str = "env://"
     #: The rank, size and local rank for `torch.distributed`, or None to take them from variables.
     place: list[int] | None = None
+    #: As in `Plan`.
+    host_time: bool = False
+    share_gpus: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from .devices import Arrays, Tensors, count_devices
 from .libraries import adapter
 from .link import Link
 from .protocol import Job, MissingError
+from .sharing import share_gpu
 from .trial import Trial
 
 # Enough in a turn for their median to pass over one that another process interrupted.
@@ -36,6 +37,8 @@ class Rank:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+        if job.share_gpus:
+            share_gpu()
         examine(job)
         start = time.perf_counter()
         self._library = library = adapter(job.library)(job)

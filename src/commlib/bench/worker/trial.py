@@ -45,6 +45,7 @@ class Trial:
             self._y = device.place(library.empty(len(self._origins) * block, values.dtype))
         self._result: list[Any] = [None]
         self._singles: list[float] = []
+        waits = device.is_asynchronous and not job.host_time
         names = {
             **library.names,
             "x": argument(self._x.tensor),
@@ -56,11 +57,15 @@ class Trial:
             "partner": seat.partner,
             "is_root": seat.is_root,
             "counts": [block] * seat.ranks,
-            "clock": self._synchronized if device.is_asynchronous else time.perf_counter,
+            "clock": self._synchronized if waits else time.perf_counter,
+            "synchronize": device.synchronize,
             "record": self._singles.append,
         }
         steps = [_source(library, step, job.variant) for step in benchmark.script(seat)]
         barrier, body = library.calls["barrier"], "\n".join(steps) or "pass"
+        if device.is_asynchronous and job.host_time:
+            # Behind a long queue of earlier passes, a call would wait for the device after all.
+            barrier = f"synchronize()\n{barrier}"
         # The setup runs before the clock starts: no rank times another's preparations.
         self._batch = Timer(body, barrier, names["clock"], names)
         alone = f"{barrier}\nstart = clock()\n{body}\nrecord(clock() - start)"

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...worker.sharing import share_gpu
 from .protocol import Job
 
 
@@ -22,6 +23,8 @@ class Library:
     def __init__(self, job: Job, folder: Path) -> None:
         self.job = job
         self.version = f"PyTorch {torch.__version__}"
+        if job.share_gpus:
+            share_gpu()
         self.rank, self.size = self._place()
         self.device = _take_device(job, self.rank)
 
@@ -36,13 +39,13 @@ class Library:
 def _take_device(job: Job, rank: int) -> Any:
     if job.device == "cpu":
         return torch.device("cpu")
-    if (found := torch.cuda.device_count()) < job.ranks:
+    if (found := torch.cuda.device_count()) < (1 if job.share_gpus else job.ranks):
         raise RuntimeError(
             f"--device cuda needs a GPU for each rank: PyTorch {torch.__version__} finds {found}, "
-            f"and -n is {job.ranks}"
+            f"and -n is {job.ranks}" + ". With --share-gpus, one is enough" * (found > 0)
         )
-    torch.cuda.set_device(rank)
-    return torch.device("cuda", rank)
+    torch.cuda.set_device(rank % found)
+    return torch.device("cuda", rank % found)
 
 
 class Ddp(Library):

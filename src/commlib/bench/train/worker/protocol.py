@@ -21,6 +21,7 @@ class Job:
     batch: int
     #: The cores that a rank may use, or None to keep its launcher's binding.
     cores: list[int] | None = None
+    share_gpus: bool = False
 
     def save(self, folder: Path) -> None:
         (folder / "job.json").write_text(encode(asdict(self)).decode())

@@ -47,6 +47,8 @@ class TorchDistributed(Library):
 
         importlib.import_module(DEVICES[job.device])  # It may register the back end.
         backend, dist = _backend(job), torch.distributed
+        if backend == "commlib":
+            importlib.import_module("commlib.torch_distributed")
         if not (dist.is_available() and dist.is_backend_available(backend)):
             raise ImportError(f"PyTorch {torch.__version__} was built without {title(backend)}")
         return f"{title(backend)} of PyTorch {torch.__version__}"
