@@ -1,4 +1,4 @@
-# Each target makes the environment that it needs: see docs/development.md.
+# Each target but test-gpu makes the environment that it needs: see docs/development.md.
 
 IN := scripts/environment run
 # Sets shell variables to the MPI environments, and fails if one cannot be made.
@@ -50,8 +50,8 @@ test-mxnet: ## Test commlib.mxnet against MXNet, on Python 3.11
 	@$(IN) mxnet python -m pytest tests/adapters/mxnet_adapter \
 		tests/adapters/horovod_alias/test_modules.py tests/manual/test_examples.py::test_mxnet $(ARGS)
 
-test-gpu: ## Run the tests that need an NVIDIA GPU, and fail without one
-	@COMMLIB_CUDA=ON TEST_NEEDS_GPU=1 $(IN) gpu python -m pytest -m gpu $(ARGS)
+test-gpu: ## Build with what is installed, and test on NVIDIA GPUs; ARGS may name stages
+	@scripts/test-gpu $(ARGS)
 
 test-rdma: ## Run the collectives over real verbs, on Soft-RoCE in a QEMU guest
 	@$(IN) test python -m pytest -m rdma tests/ucx $(ARGS)

@@ -1,0 +1,1 @@
+"""What `scripts/test-gpu` runs: a build from the checkout alone, and the GPU tests in stages."""
