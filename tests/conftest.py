@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import signal
 
 import pytest
@@ -16,6 +17,8 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart():
+    # Ranks may share a GPU, most of which these frameworks would take as soon as they start.
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
     # A background job or nohup ignores these, and the processes under test would inherit that.
     # A handler that does nothing has the same effect here, and is not inherited.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):

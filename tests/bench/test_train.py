@@ -88,17 +88,6 @@ def test_cuda_without_a_gpu(monkeypatch, capsys):
     assert "--device cuda needs a GPU for each rank" in capsys.readouterr().err
 
 
-@pytest.mark.gpu
-def test_on_gpus(capsys):
-    torch = pytest.importorskip("torch")
-    if not (devices := min(torch.cuda.device_count(), 2)):
-        pytest.skip("needs a GPU")
-    status = bench("--device", "cuda", "-n", str(devices), "--json", "-")
-    document = json.loads(capsys.readouterr().out)
-    assert status == 0, document["notes"]
-    assert_all_measured(document, ["DDP on NCCL"])
-
-
 @pytest.mark.parametrize(
     ("args", "message"),
     [

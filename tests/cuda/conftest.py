@@ -7,19 +7,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gpus
 import harness
 import pytest
-
-from commlib import _core
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE))
 
+# Each worker of xdist keeps jobs of its own, and each rank holds about 1 GB of a GPU.
+MOST_KEPT = 2 if "PYTEST_XDIST_WORKER" in os.environ else None
+
 
 def pytest_collection_modifyitems(items):
-    # Whichever test comes first pays for the build.
+    # Whichever test comes first pays for the double's build.
     for item in items:
-        if item.path.parent == HERE:
+        if item.path.parent == HERE and not item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.timeout(900))
 
 
@@ -41,21 +43,20 @@ def double(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_devices():
     """How many GPUs the installed plugin can use."""
-    _, problem = _core.check_plugin("cuda")
-    if problem and os.environ.get("TEST_NEEDS_GPU"):
-        pytest.fail(problem, pytrace=False)
-    if problem:
-        pytest.skip(problem)
+    gpus.require_gpu()
     import gpu_arrays
 
     return gpu_arrays.device_count()
 
 
 class Machine:
-    """Starts jobs whose ranks have a device each, or all share one."""
+    """Starts jobs whose ranks use NCCL, or with `shared` take one device and go through the host.
+
+    With fewer devices than ranks, or with `one_device`, NCCL runs between ranks that share one.
+    """
 
     def __init__(self, variables, devices, folders):
-        self._variables, self._devices, self._folders = variables, devices, folders
+        self.variables, self.devices, self._folders = variables, devices, folders
         self._jobs, self._kept = [], {}
 
     def __enter__(self):
@@ -64,30 +65,38 @@ class Machine:
     def __exit__(self, *_):
         self.stop()
 
-    def new_job(self, size, shared=False, transport="shm"):
-        if size > self._devices and not shared:
-            pytest.skip(f"it needs {size} GPUs, and this machine has {self._devices}")
+    def new_job(self, size, shared=False, transport="shm", one_device=False):
+        """Return a job, whose `devices` has the index of each rank's device."""
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in self._variables.items():
+            for name, value in self.variables.items():
                 patch.setenv(name, value)
             # A fork would have the installed libcommlib already.
             patch.setattr(harness, "_PROCESSES", multiprocessing.get_context("spawn"))
             job = harness.Job(size, self._folders.mktemp("ranks"), transport)
         self._jobs.append(job)
+        devices = 1 if one_device else self.devices
 
         def choose_device(rank):
             import gpu_arrays
 
-            gpu_arrays.use_device(0 if shared else rank)
+            index = 0 if shared else gpus.take_gpu(rank, size, devices)
+            gpu_arrays.use_device(index)
+            return index
 
-        job.run(choose_device, connect=False)
+        job.devices = job.run(choose_device, connect=False)
         return job
+
+    def kept_job(self, *how):
+        """Return a job that later tests use again. The arguments are those of `new_job`."""
+        job = self._kept.pop(how, None)
+        if MOST_KEPT and len(self._kept) >= MOST_KEPT:
+            self._kept.pop(next(iter(self._kept))).stop()
+        self._kept[how] = self.new_job(*how) if job is None or job.stopped else job
+        return self._kept[how]
 
     def on_ranks(self, *how):
         """Like the fixture of that name, with the arguments of `new_job`."""
-        if how not in self._kept or self._kept[how].stopped:
-            self._kept[how] = self.new_job(*how)
-        return self._kept[how].run
+        return self.kept_job(*how).run
 
     def stop(self, kept_too=True):
         for job in self._jobs:
@@ -124,17 +133,36 @@ def double_machine(double, tmp_path_factory):
         yield machine
 
 
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param("cpu", marks=pytest.mark.thorough),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
+)
+def torch_ranks(request, tmp_path_factory):
+    """Ranks that train with PyTorch on real GPUs, and with the same code on CPUs."""
+    if request.param == "cuda":
+        gpus.require_torch_gpu()
+    from torch_jobs import TorchRanks
+
+    ranks = TorchRanks(request.param, tmp_path_factory)
+    yield ranks
+    ranks.stop()
+
+
 WAYS = {
     "nccl-1": (1, False, "shm"),
     "nccl-2": (2, False, "shm"),
     "nccl-3": (3, False, "shm"),
     "nccl-3-two-hosts": (3, False, "mixed"),
+    "nccl-4": (4, False, "shm"),
     "staged-2": (2, True, "shm"),
     "staged-3-two-hosts": (3, True, "mixed"),
 }
 
 
-@pytest.fixture(params=WAYS)
+@pytest.fixture(params=[pytest.param(way, marks=pytest.mark.xdist_group(way)) for way in WAYS])
 def on_gpus(request, machine):
     """`@on_gpus` runs a function of `comm`, in each way that CUDA tensors can travel."""
     return machine.on_ranks(*WAYS[request.param])

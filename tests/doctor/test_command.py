@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+from gpus import require_gpu
 from spawning import COMMLIB
 
 import commlib
@@ -34,8 +35,7 @@ def test_this_installation(examine_for_real):
 
 @pytest.mark.gpu
 def test_real_gpus(examine_for_real):
-    if problem := _core.check_plugin("cuda")[1]:
-        pytest.skip(problem)
+    require_gpu()
     report = examine_for_real()
     assert report.status == 0, report.text
     assert all(each["data"]["code"] for each in report.all("cuda.device"))

@@ -44,8 +44,7 @@ class Ranks:
 
     def __call__(self, fn):
         """Call `fn(rank)` on every rank, and return the results."""
-        # PyTorch imports much on first use, which takes long on a busy machine.
-        return self.start(fn).results(seconds=150)
+        return self.start(fn).results()
 
     def stop(self):
         if self.job is not None:

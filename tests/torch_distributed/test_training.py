@@ -2,6 +2,7 @@
 
 import copy
 
+import gpus
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -14,17 +15,15 @@ STEPS = 4
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def place(request):
-    """Runs `fn(rank, device)`: on three ranks with CPUs, or on two with a GPU each."""
+    """Runs `fn(rank, device)`: on three ranks with CPUs, or on two with GPUs."""
     kind = request.param
-    if kind == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip(f"it needs two GPUs, and PyTorch sees {torch.cuda.device_count()}")
+    if kind == "cuda":
+        gpus.require_torch_gpu()
     ranks = request.getfixturevalue("on_three" if kind == "cpu" else "on_two")
 
     def run(fn):
         def on_device(rank):
-            if kind == "cuda":
-                torch.cuda.set_device(rank)
-            return fn(rank, torch.device(kind, rank if kind == "cuda" else None))
+            return fn(rank, gpus.take_torch_gpu(rank, 2) if kind == "cuda" else torch.device(kind))
 
         return ranks(on_device)
 
@@ -152,12 +151,11 @@ def test_tensor_parallelism(place):
 
 @pytest.mark.gpu
 def test_each_stream_that_waits_sees_the_result(on_two):
-    if torch.cuda.device_count() < 2:
-        pytest.skip(f"it needs two GPUs, and PyTorch sees {torch.cuda.device_count()}")
+    gpus.require_torch_gpu()
 
     @on_two
     def _(rank):
-        torch.cuda.set_device(rank)
+        gpus.take_torch_gpu(rank, 2)
         x, outs = torch.zeros(1 << 20).cuda(), list(torch.zeros(2, 1 << 20).cuda())
         torch.cuda._sleep(10**9)
         work = dist.all_gather(outs, x.add_(rank + 1), async_op=True)

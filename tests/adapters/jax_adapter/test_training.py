@@ -8,8 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpus import require_gpu
+from harness import DEADLINE
 
 import commlib
+from commlib.bench.worker.sharing import share_gpu
 
 jax = pytest.importorskip("jax")
 optax = pytest.importorskip("optax")
@@ -129,19 +132,19 @@ def test_training_on_gpus():
             gpus = jax.devices("gpu")
         except RuntimeError:
             return None
+        if len(gpus) < hvd.size():
+            share_gpu()
         gpu = gpus[hvd.local_rank() % len(gpus)]
         optimizer = hvd.DistributedOptimizer(clipped_adam())
         weights = train(optimizer, hvd.rank(), 2, lambda p: hvd.broadcast(jax.device_put(p, gpu)))
         assert weights["out"].devices() == {gpu}
         return jax.device_get(weights)
 
-    if not Path("/dev/nvidiactl").exists():
-        pytest.skip("there is no NVIDIA GPU")
+    require_gpu()
     import cloudpickle
 
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    # The ranks may share one GPU.
-    weights = commlib.run(on_a_gpu, 2, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}, timeout=150)
+    weights = commlib.run(on_a_gpu, 2, timeout=DEADLINE)
     if weights[0] is None:
         pytest.skip("this JAX has no CUDA support")
     assert_like_one_process(weights, clipped_adam())

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpus import require_gpu
 
 import commlib
+from commlib.bench.worker.sharing import share_gpu
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "keras_digits.py"
 BATCH = 8
@@ -69,18 +71,11 @@ def test_ranks_reach_the_weights_of_one_process_on_the_whole_batch(on_keras):
 
 @pytest.mark.gpu
 def test_they_do_on_gpus(backend, new_job):
-    from commlib.training import basics
-
-    if not basics.cuda_built():
-        pytest.skip("it needs a CUDA plugin that loads")
+    require_gpu()
 
     def has_run(rank):
-        os.environ.update(
-            KERAS_BACKEND=backend,
-            NVIDIA_TF32_OVERRIDE="0",
-            TF_FORCE_GPU_ALLOW_GROWTH="true",
-            XLA_PYTHON_CLIENT_PREALLOCATE="false",
-        )
+        os.environ.update(KERAS_BACKEND=backend, NVIDIA_TF32_OVERRIDE="0")
+        share_gpu()  # Keras takes the first one.
         import keras
 
         import commlib.keras as hvd

@@ -2,15 +2,13 @@
 
 import contextlib
 import functools
-import os
 import sys
 import types
 from unittest import mock
 
 import cloudpickle
+import gpus
 import pytest
-
-from commlib import _core
 
 _WAYS = ["cpu", "two hosts", "imitated gpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
@@ -47,11 +45,8 @@ def _run(pool, way, fn):
 
 
 def _device(way, rank):
-    import torch
-
     if way == "gpu":
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-        return torch.device("cuda", torch.cuda.current_device())
+        return gpus.take_torch_gpu(rank, 3)
     return _imitated_gpu() if way == "imitated gpu" else contextlib.nullcontext()
 
 
@@ -91,16 +86,6 @@ def _imitated_gpu():
         yield
 
 
-def _require_gpu():
-    import torch
-
-    problem = _core.check_plugin("cuda")[1]
-    if problem and os.environ.get("TEST_NEEDS_GPU"):
-        pytest.fail(problem, pytrace=False)
-    if problem or not torch.cuda.is_available():
-        pytest.skip(problem or "no CUDA build of torch is installed")
-
-
 @pytest.fixture
 def on_cpus(torch_pool):
     """`@on_cpus` runs a function of the rank on three ranks, between `init` and `shutdown`."""
@@ -110,7 +95,7 @@ def on_cpus(torch_pool):
 @pytest.fixture
 def on_cuda(torch_pool):
     """The same, with a GPU as the default device. Ranks share one where there are too few."""
-    _require_gpu()
+    gpus.require_torch_gpu()
     return functools.partial(_run, torch_pool, "gpu")
 
 
@@ -118,5 +103,5 @@ def on_cuda(torch_pool):
 def everywhere(request, torch_pool):
     """The same, in each way that tensors can travel."""
     if request.param == "gpu":
-        _require_gpu()
+        gpus.require_torch_gpu()
     return functools.partial(_run, torch_pool, request.param)

@@ -246,19 +246,18 @@ def test_errors(on_cpus):
 
 @pytest.mark.gpu
 def test_calls_follow_the_current_stream_and_do_not_wait_for_it(on_cuda):
-    if torch.cuda.device_count() < 3:
-        pytest.skip("ranks that share a GPU go through the host, which waits for it")
-
     @on_cuda
     def _(rank):
-        x = hvd.allreduce(torch.zeros(1 << 20))
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(2_000_000_000)
-            total = hvd.allreduce(x + 1, op=hvd.Sum)
-            total = hvd.synchronize(hvd.allreduce_async_(total, op=hvd.Sum))
-            assert not torch.cuda.current_stream().query()
-            assert (total == 9).all()
+        x, stream = torch.zeros(1 << 20), torch.cuda.Stream()
+        # The first pass connects NCCL and loads the kernels, which may wait for the GPU.
+        for cycles in (0, 4_000_000_000):
+            torch.cuda.synchronize()
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(cycles)
+                total = hvd.allreduce(x + 1, op=hvd.Sum)
+                total = hvd.synchronize(hvd.allreduce_async_(total, op=hvd.Sum))
+                assert not (cycles and stream.query())
+                assert (total == 9).all()
 
 
 @pytest.mark.parametrize("name", [None, "x"])

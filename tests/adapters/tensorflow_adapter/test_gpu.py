@@ -2,6 +2,7 @@ import importlib.util
 
 import numpy as np
 import pytest
+from gpus import require_gpu, take_gpu
 
 
 def check_collectives(tf, hvd, rank, size, device):
@@ -47,10 +48,9 @@ def test_the_gpu_path_on_the_cpu(on_tf):
 
 @pytest.mark.gpu
 def test_the_gpu_path(new_job):
-    from commlib.training import basics
-
-    if not (importlib.util.find_spec("tensorflow") and basics.cuda_built()):
-        pytest.skip("it needs TensorFlow, and a CUDA plugin that loads")
+    require_gpu()
+    if not importlib.util.find_spec("tensorflow"):
+        pytest.skip("tensorflow is not installed")
 
     def has_run(rank):
         import tensorflow as tf
@@ -59,8 +59,7 @@ def test_the_gpu_path(new_job):
 
         if not (gpus := tf.config.list_physical_devices("GPU")):
             return False
-        tf.config.set_visible_devices(gpus[rank % len(gpus)], "GPU")
-        tf.config.experimental.set_memory_growth(gpus[rank % len(gpus)], True)
+        tf.config.set_visible_devices(gpus[take_gpu(rank, 2, len(gpus))], "GPU")
         hvd.init()
         check_collectives(tf, hvd, rank, 2, "GPU")
         return True
