@@ -165,4 +165,8 @@ WAYS = {
 @pytest.fixture(params=[pytest.param(way, marks=pytest.mark.xdist_group(way)) for way in WAYS])
 def on_gpus(request, machine):
     """`@on_gpus` runs a function of `comm`, in each way that CUDA tensors can travel."""
-    return machine.on_ranks(*WAYS[request.param])
+    how = WAYS[request.param]
+    # The double has devices enough. This way takes one of them, as on a host with one GPU.
+    if request.param == "nccl-4" and "TEST_CUDA_DOUBLE" in machine.variables:
+        how += (True,)
+    return machine.on_ranks(*how)

@@ -4,6 +4,7 @@ Its argument is the number of devices. Arrays fill their allocations, and have o
 offsets, so that a kernel that goes too far, or assumes an alignment, touches what it must not.
 """
 
+import contextlib
 import sys
 
 import gpu_arrays as gpu
@@ -40,13 +41,30 @@ def pack_and_unpack(dtype):
         assert_same(part.numpy(), each if scale == 1 else each + each)
 
 
+def abort(comm):
+    """The kernel that overwrites a result does so only after an abort."""
+    x = gpu.array(np.ones(4100, "float16")).view(lambda a: a[1:])
+    gpu.delay(comm.rank)
+    comm.iallreduce(x, out=x).wait(60)
+    with contextlib.suppress(commlib.CommError):  # Rank 0 may leave it first.
+        comm.barrier()
+    if comm.rank == 0:
+        comm._break("the test aborts")
+    # Under the sanitizer a launch may wait for the device, and the sum is then complete.
+    result = x.numpy()
+    assert np.isnan(result).all() or (result == comm.size).all()
+
+
 def main(devices):
-    with commlib.init() as comm:
-        gpu.use_device(take_gpu(comm.rank, comm.size, devices))
-        for dtype in DTYPES:
-            reduce(comm, dtype)
-            copy_strided(comm, dtype)
-            pack_and_unpack(dtype)
+    comm = commlib.init()
+    gpu.use_device(take_gpu(comm.rank, comm.size, devices))
+    for dtype in DTYPES:
+        reduce(comm, dtype)
+        copy_strided(comm, dtype)
+        pack_and_unpack(dtype)
+    abort(comm)
+    with contextlib.suppress(commlib.CommError):
+        comm.close()
     print(f"checked {len(DTYPES)} dtypes")
 
 
