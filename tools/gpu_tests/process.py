@@ -47,26 +47,23 @@ def run(
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
     """End the command and all that it started, so that nothing keeps the GPU busy."""
-    with contextlib.ExitStack() as stack:
+    # A launcher's ranks are outside the group, and cannot be found once their parent has ended.
+    started = _descendants(process.pid) if process.poll() is None else []
+    try:
         if process.poll() is None:
-            # A launcher's ranks are outside the group. A pidfd cannot come to mean another process.
-            for pid in _descendants(process.pid):
-                with contextlib.suppress(OSError):
-                    stack.callback(_kill, os.pidfd_open(pid))
             os.killpg(process.pid, signal.SIGINT)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(GRACE_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+            _wait(process)
+    finally:
+        for target in [-process.pid, *started]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(target, signal.SIGKILL)
+    _wait(process)
+
+
+def _wait(process: subprocess.Popen[bytes]) -> None:
     # A process that is stuck in the driver may never end.
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(GRACE_SECONDS)
-
-
-def _kill(pidfd: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
-    os.close(pidfd)
 
 
 def _descendants(root: int) -> list[int]:
