@@ -108,12 +108,12 @@ void DeviceBackend::note_submission(Call& call) {
   if (call.is_collective()) return call.device->turn.submit();
   if (call.in.bytes() + call.out.bytes() <= thresholds::kBufferedSend) return;
   const std::lock_guard lock(batching_);
-  call.device->batch = batch_;
+  if (batch_) call.device->batch = batch_->add(call.root, call.kind == Kind::kSend);
 }
 
 void DeviceBackend::set_batching(bool on) {
   const std::lock_guard lock(batching_);
-  batch_ = on ? std::make_shared<char>() : nullptr;
+  batch_ = on ? std::optional(Batch()) : std::nullopt;
 }
 
 int DeviceBackend::usual_device(const Roster& roster) const {

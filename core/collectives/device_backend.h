@@ -72,7 +72,7 @@ class DeviceBackend {
   const Log log_;
   std::atomic<int> device_ = -1;
   std::mutex batching_;
-  std::shared_ptr<void> batch_;
+  std::optional<Batch> batch_;
   bool met_ = false, has_launched_collective_ = false, has_warned_of_order_ = false;
   std::optional<Team> team_;
   std::map<int, Team> pairs_;  // by peer

@@ -10,26 +10,30 @@ namespace {
 // How long a message waits for those that belong with it. The peer may post them only after it has
 // received this one, and it is safe to go ahead.
 constexpr Seconds kGroupDelay = 0.02;
+// NCCL runs this many messages of a round at once. With no more peers than that, it runs all.
+constexpr int kMostAtOnce = 8;
 
 }  // namespace
 
-DeviceMessages::Proposal DeviceMessages::propose(Call& call, uint64_t serial) {
+Task DeviceMessages::propose(Call& call, uint64_t serial, Proposal& mine) {
+  const Seconds end = now() + kGroupDelay;
+  co_await DeviceBackend::await_turn(
+      call, [&] { return call.device->batch.round_before.expired() || now() > end; });
   const int peer = call.root, sender = call.kind == Kind::kSend ? group_.rank : peer;
-  Proposal mine = {0, devices_.has_launched_collective(), {}};
+  mine = {0, devices_.has_launched_collective(), {}};
   if (!mine.has_team && group_.rank < peer) {
     if (!pair_ids_.contains(peer)) pair_ids_[peer] = Team::make_id();
     mine.pair = pair_ids_[peer];
   }
   mine.time = call.device->turn.propose(mix(mix(~group_.id, sender), serial));
   ++undecided_;
-  return mine;
 }
 
 Task DeviceMessages::carry(Call& call, Proposal mine, Proposal theirs) {
   DeviceWork& work = *call.device;
   work.turn.decide(std::max(mine.time, theirs.time));
   --undecided_;
-  const std::weak_ptr<void> rest_of_batch = std::exchange(work.batch, {});
+  const std::weak_ptr<void> rest_of_batch = std::exchange(work.batch, {}).whole;
 
   const int peer = call.root;
   const bool is_lower = group_.rank < peer;
@@ -48,13 +52,22 @@ Task DeviceMessages::carry(Call& call, Proposal mine, Proposal theirs) {
   co_await devices_.finish(call, message.team);
 }
 
+// The peers may group the same messages differently. That is safe as long as no message of a group
+// has to wait for one that comes after it in the order of launches.
 void DeviceMessages::start_with_followers(Message& first) {
-  std::vector<commlib_job> jobs;
-  // To connect holds up a whole group, whose other peers may need this message first.
+  // To connect holds up a whole group.
   const bool connects = used_routes_.insert(first.route()).second;
+  std::vector<commlib_job> jobs;
+  std::map<Route, int> next_round;
+  int round = 0, in_round = 0;
   for (auto next = std::ranges::find(decided_, &first); next != decided_.end();) {
     Message& message = **next;
     const Call& call = message.call;
+    const int its_round = next_round[message.route()]++;
+    in_round = its_round == round ? in_round + 1 : 1;
+    if (its_round < round || (in_round > kMostAtOnce && group_.size - 1 > kMostAtOnce)) break;
+    round = its_round;
+
     decided_.erase(next);
     message.is_started = true;
     jobs.push_back({call.device->get(),

@@ -21,18 +21,20 @@ class DeviceMessages {
 
   DeviceMessages(const Group& group, DeviceBackend& devices) : group_(group), devices_(devices) {}
 
-  // `serial` is the sender's number for the message.
-  Proposal propose(Call& call, uint64_t serial);
+  // Fills in `mine`. `serial` is the sender's number for the message.
+  Task propose(Call& call, uint64_t serial, Proposal& mine);
   Task carry(Call& call, Proposal mine, Proposal theirs);
 
  private:
+  using Route = std::tuple<Team*, int, Kind>;
+
   struct Message {
     Call& call;
     Team& team;
     int peer;  // in the team
     bool is_started = false;
 
-    auto route() const { return std::tuple(&team, peer, call.kind); }
+    Route route() const { return {&team, peer, call.kind}; }
   };
 
   void start_with_followers(Message& first);
@@ -42,7 +44,7 @@ class DeviceMessages {
   std::map<int, commlib_team_id> pair_ids_;  // by peer
   int undecided_ = 0;
   std::list<Message*> decided_;  // and not started
-  std::set<std::tuple<Team*, int, Kind>> used_routes_;
+  std::set<Route> used_routes_;
 };
 
 }  // namespace commlib

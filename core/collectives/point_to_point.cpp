@@ -104,7 +104,8 @@ Task PointToPoint::send(Call& call) {
     co_await completion(call, message);
   }
   if (answer.is_direct && call.device) {
-    const DeviceMessages::Proposal mine = devices_.propose(call, serial);
+    DeviceMessages::Proposal mine;
+    co_await devices_.propose(call, serial, mine);
     post_send(transport_, message, peer, kContentTag | serial, &mine, sizeof mine, true);
     co_await completion(call, message);
     co_await devices_.carry(call, mine, answer.proposal);
@@ -129,7 +130,7 @@ Task PointToPoint::receive(Call& call) {
   if (!envelope.holds_content()) std::memcpy(&whereabouts, envelope.content, sizeof whereabouts);
   const bool direct = fits && joins_two_devices(call, whereabouts.device);
   Answer answer = {fits, direct, false};
-  if (direct) answer.proposal = devices_.propose(call, header.serial);
+  if (direct) co_await devices_.propose(call, header.serial, answer.proposal);
   call.promised = direct;
   // Before the answer, which promises that the content will be taken at once.
   if (fits && !direct) co_await DeviceBackend::ready(call);

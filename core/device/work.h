@@ -1,10 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <optional>
 
 #include "base/clock.h"
+#include "device/batch.h"
 #include "device/launch_order.h"
 #include "device/plugin.h"
 
@@ -35,12 +35,12 @@ class DeviceWork final : public Remote {
   // It will not be launched, or not again, so nothing need wait for it.
   void end_turn() {
     turn.end();
-    batch.reset();
+    batch = {};
   }
 
   const int device;
   LaunchTurn turn{device};
-  std::shared_ptr<void> batch;  // shared by the messages of one, until each has its place
+  Batch::Share batch;
 
  private:
   commlib_work* work_ = nullptr;

@@ -84,8 +84,8 @@ def test_a_message_of_the_wrong_size_is_dropped(on_two):
 
 def swap_with_neighbours(comm, step, batched=False):
     """Each rank posts its sends first, so no one order of launches follows from the program."""
-    peers = [(comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size]
-    x, outs = full(comm.rank + step), [full(-1), full(-1)]
+    peers = [(comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size] * 2
+    x, outs = full(comm.rank + step), [full(-1) for _ in peers]
     comm.barrier()
     if batched:
         comm._start_batch()
@@ -142,6 +142,24 @@ def test_part_of_a_batch_goes_ahead_if_the_rest_depends_on_it(machine):
             comm._end_batch()
             requests[0].wait(60)
             assert_full(requests[1].wait(60), step + 1)
+
+
+def test_a_batch_whose_peer_takes_its_messages_one_by_one(machine):
+    @machine.on_ranks(2, False, "shm")
+    def _(comm):
+        for step in range(8):
+            x, outs = full(step), [full(-1), full(-1)]
+            comm.barrier()
+            if comm.rank:
+                results = [comm.recv(out, 0) for out in outs]
+                comm.send(x, 0)
+            else:
+                comm._start_batch()
+                requests = comm.isend(x, 1), comm.isend(x, 1), comm.irecv(outs[0], 1)
+                comm._end_batch()
+                results = [request.wait(60) for request in requests][2:]
+            for result in results:
+                assert_full(result, step)
 
 
 def test_messages_among_the_collectives_of_two_groups(machine):

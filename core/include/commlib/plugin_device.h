@@ -96,7 +96,7 @@ typedef struct commlib_device_table {
                          commlib_team** team);
   /* One collective, or messages that advance together. The last start on the device must be
    * launched, and all ranks must start what they share in one order. The first message to or from
-   * each peer must start alone. */
+   * each peer must start alone. Those with one peer and direction run one after another. */
   commlib_status (*start)(commlib_team* team, const commlib_job* jobs, size_t count);
   /* Polls whether all of the job is queued on the device. */
   commlib_status (*poll_launched)(commlib_team* team, commlib_work* work);

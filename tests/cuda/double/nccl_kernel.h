@@ -1,6 +1,8 @@
 // What one group of NCCL calls does once its stream reaches it.
 #pragma once
 
+#include <map>
+
 #include "arithmetic.h"
 #include "mesh.h"
 
@@ -30,14 +32,13 @@ struct NcclCall {
   bool receives(int rank, int from) const { return (out && from == peer) || flows(from, rank); }
 };
 
-// After an abort it ends early, on this rank or on a peer, and the outputs keep what they held.
-inline void run_kernel(Mesh& mesh, int rank, int size, const std::vector<NcclCall>& calls) {
+inline void run_together(Mesh& mesh, int rank, int size, const std::vector<NcclCall>& calls) {
   const auto signature_of = [](const NcclCall& call) {
     return std::string(reinterpret_cast<const char*>(&call.signature), sizeof(Signature));
   };
   const char* const same_calls = "the ranks must make the same calls, in one order";
-  // Ranks that differ in a collective are caught before their sizes matter. The messages of a group
-  // do not wait for each other, since the peer may have grouped them differently.
+  // Ranks that differ in a collective are caught before their sizes matter. Messages do not wait
+  // for each other here, since the peer may have grouped them differently.
   if (!calls.front().is_message()) {
     std::string all;
     for (const NcclCall& call : calls) all += signature_of(call);
@@ -78,4 +79,15 @@ inline void run_kernel(Mesh& mesh, int rank, int size, const std::vector<NcclCal
       }
     }
   }
+}
+
+// The second messages to and from each peer start only when all the first have ended, and so on.
+// After an abort it ends early, on this rank or on a peer, and the outputs keep what they held.
+inline void run_kernel(Mesh& mesh, int rank, int size, const std::vector<NcclCall>& calls) {
+  std::map<std::pair<int, bool>, int> earlier;
+  std::map<int, std::vector<NcclCall>> rounds;
+  for (const NcclCall& call : calls) {
+    rounds[call.is_message() ? earlier[{call.peer, !call.in}]++ : 0].push_back(call);
+  }
+  for (const auto& [number, round] : rounds) run_together(mesh, rank, size, round);
 }
