@@ -82,6 +82,7 @@ def _connect_store(rank: int, meet: Meet, address: str, timeout: timedelta) -> t
         timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
+        use_libuv=torch.__version__ >= "2.10",  # That of 2.7 refuses a socket that is given to it.
     )
     return store, len(meet(f"{address} {own_port}".encode()))
 
