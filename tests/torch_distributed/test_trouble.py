@@ -8,6 +8,7 @@ import pytest
 from harness import wait_until
 from interrupts import interrupt_inside
 
+import commlib
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 
 torch = pytest.importorskip("torch")
@@ -78,6 +79,35 @@ def test_a_mismatch_among_several_collectives_closes_the_group(on_three):
         with pytest.raises(CommError):
             dist.barrier(group)
         dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize(
+    ("backend", "reason"),
+    [
+        ("cpu:gloo,cuda:commlib", "Pass 'commlib' alone"),
+        ("cpu:commlib,cuda:nccl", "Pass 'commlib' alone"),
+        ("cpu:commlib,xpu:commlib", "serves only cpu and cuda"),
+    ],
+)
+def test_a_back_end_string_that_cannot_be_honoured_is_refused(on_three, backend, reason):
+    @on_three
+    def _(rank):
+        with pytest.raises(ValueError, match=f"'{backend}' cannot work.*{reason}"):
+            dist.new_group(backend=backend)
+        group = dist.new_group(backend="cpu:commlib,cuda:commlib")
+        dist.all_reduce(x := torch.ones(1), group=group)
+        assert x == 3
+        dist.destroy_process_group(group)
+
+
+def test_a_borrowed_request_can_be_awaited_as_one_on_a_gpu_is(on_three):
+    """ROCm's tensors say that they are on CUDA, and their calls are borrowed."""
+
+    @on_three
+    def _(rank):
+        with commlib.init(backend="torch") as comm:
+            comm.iallreduce(x := torch.ones(2), out=x)._await_device(60)
+        assert x.tolist() == [3, 3]
 
 
 def test_a_groups_timeout_names_the_late_rank(on_three):

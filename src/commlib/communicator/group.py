@@ -30,6 +30,8 @@ class Communicator(_core.Communicator):
     def __init__(self, handle: _core.Handle, terms: Terms | None = None) -> None:
         super().__init__(handle)
         self._borrower = Borrower(terms or Terms())
+        # Set once the program relies on no result of an aborted call: see `await_devices`.
+        self._ignores_abort = False
         _open.add(self)
 
     def __enter__(self) -> Self:
@@ -51,6 +53,7 @@ class Communicator(_core.Communicator):
 
     def close(self) -> None:
         """Leave the group. Requests that are not done fail. Closing again does nothing."""
+        self._ignores_abort = True
         try:
             super().close()
         finally:
@@ -73,6 +76,7 @@ class Communicator(_core.Communicator):
         All living ranks call it, as a rule after a PeerLostError. One that the others have dropped
         gets ExcludedError. After a further loss the result may be broken, and can shrink in turn.
         """
+        self._ignores_abort = True
         try:
             return self._like(self._shrink())
         finally:
@@ -158,6 +162,22 @@ def _pickle(obj: Any) -> bytes:
 
 
 _open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
+
+
+def await_devices() -> None:
+    """Wait for the GPU calls of every open communicator, and raise if any was ever aborted."""
+    for communicator in list(_open):
+        if not communicator._ignores_abort:
+            communicator._await_device()
+
+
+def ignore_past_aborts() -> None:
+    """For a program that goes back to an earlier state, and may leave broken communicators open."""
+    for communicator in list(_open):
+        try:
+            communicator._await_device()
+        except CommError:
+            communicator._ignores_abort = True
 
 
 @atexit.register

@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 class Future(torch.futures.Future):  # type: ignore[misc]
-    """Holds `results` once `wait_for_call` has returned."""
+    """Holds `results` once `wait_for_call` has returned.
+
+    With `is_on_current_stream`, that stream has waited for the call already, and no other can.
+    """
 
     def __init__(
         self,
@@ -19,12 +22,14 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         device: torch.device | None,
         *,
         is_collective: bool,
+        is_on_current_stream: bool,
     ) -> None:
         super().__init__(devices=[device] if device else None)
         self._wait_for_call = wait_for_call
         self._results = results
         self._device = device
         self._is_collective = is_collective
+        self._is_on_current_stream = is_on_current_stream
         self._publishing = threading.Lock()
         self._error: Exception | None = None
 
@@ -32,14 +37,26 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         """Wait for the call, and publish its outcome unless another thread does."""
         if self._device is None:
             self._complete()
-        else:
+            return
+        # The device first, or leaving the stream would make a context on this thread's device.
+        with torch.cuda.device(self._device):
             # No stream of the program's may wait for the call before it asks to.
-            with torch.cuda.stream(_side_stream(self._device)):
+            side = None if self._is_on_current_stream else _side_stream(self._device)
+            with torch.cuda.stream(side):
                 self._complete()
 
-    def wait(self) -> Any:
-        # PyTorch's own wait is deaf to Ctrl-C.
+    def complete_on_own_thread(self) -> None:
+        """The device of a new thread is 0, where even freeing a future would make a context."""
+        if self._device is not None:
+            torch.cuda.set_device(self._device)
         self.complete()
+
+    def wait(self) -> Any:
+        # PyTorch's own wait is deaf to Ctrl-C, and to an abort that came after the launch.
+        if self.done():
+            self._complete()
+        else:
+            self.complete()
         if self._error is not None:
             raise self._error
         return super().wait()
@@ -55,7 +72,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
     def _before_callback(self) -> None:
         # The callbacks of a DDP hook may start collectives, as PowerSGD's do. On another thread
         # those would race with the next bucket's, and come in a different order on each rank.
-        if self._is_collective and in_backward():
+        if self._is_collective and in_backward() and not self.done():
             self.complete()
 
     def _complete(self) -> None:
@@ -93,9 +110,9 @@ def in_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def wait_after_backward(future: Future) -> None:
+def after_backward(wait: Callable[[], object]) -> None:
     """Get in ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error."""
-    torch.autograd.Variable._execution_engine.queue_callback(future.wait)
+    torch.autograd.Variable._execution_engine.queue_callback(wait)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
-"""The process group: PyTorch's names for each call, over one communicator."""
+"""The process group: PyTorch's names for each call, over its communicators."""
 
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -11,33 +12,62 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlib.communicator import Communicator
 from commlib.communicator.start import connect
 from commlib.communicator.turns import taking_turn_on_failure
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
-from commlib.torch_distributed import backlog, steps
+from commlib.torch_distributed import backlog, callers, steps
+from commlib.torch_distributed.batches import Batches
+from commlib.torch_distributed.deadlocks import DeadlockDetector
 from commlib.torch_distributed.progress import Progress
 from commlib.torch_distributed.reductions import Reduction
+from commlib.torch_distributed.sequences import CallSequence, Sequences
 from commlib.torch_distributed.steps import Step
-from commlib.torch_distributed.tensors import cargo, is_lone_number, listed, single, single_list
-from commlib.torch_distributed.waiters import Waiters
+from commlib.torch_distributed.tensors import (
+    cargo,
+    gpu_of,
+    is_lone_number,
+    listed,
+    single,
+    single_list,
+)
 from commlib.torch_distributed.work import Work
+from commlib.training.waiters import Waiters
 
 NAME = "commlib"
+DEVICES = ["cpu", "cuda"]
 
 Tensors = Sequence[Tensor]
 
 
 def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "ProcessGroup":
     """Called on the members of each new group, with a store that is theirs alone."""
+    devices = _chosen_devices()
     # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
     is_default = timeout == dist.constants.default_pg_timeout
     settings = Settings.load(timeout=None if is_default else timeout.total_seconds())
     comm = connect(from_store(store, rank, size, settings), settings)
-    # The store may live in rank 0, which must not leave while others still read from it.
-    comm.barrier()
-    return ProcessGroup(comm, store)
+    # This is also a barrier: the store may live in rank 0, which must not leave while others still
+    # read from it. The first call on a GPU would be too late, since it may be a message.
+    cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
+    if cuda_comm and cuda_comm.size < size:  # so no collective can be on GPUs
+        cuda_comm.close()
+        cuda_comm = None
+    return ProcessGroup(Sequences(comm, cuda_comm), devices, store)
+
+
+def _chosen_devices() -> list[str]:
+    backends = callers.backend_of_each_device() or dict.fromkeys(DEVICES, NAME)
+    text = ",".join(f"{device}:{name}" for device, name in backends.items())
+    if set(backends.values()) != {NAME}:
+        raise ValueError(
+            f"the back end {text!r} cannot work, because PyTorch gives all of a group's tensors to "
+            f"a back end that is written in Python, as {NAME} is. Pass {NAME!r} alone, which keeps "
+            "CPU and CUDA collectives in separate sequences, or make a group for each back end."
+        )
+    if not set(backends) <= set(DEVICES):
+        raise ValueError(f"the back end {text!r} cannot work: {NAME} serves only cpu and cuda")
+    return list(backends)
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -46,17 +76,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = False
     supports_coalescing = False
 
-    def __init__(self, comm: Communicator, store: dist.Store) -> None:
+    def __init__(self, sequences: Sequences, devices: list[str], store: dist.Store) -> None:
+        comm = sequences.cpu.comm
         super().__init__(comm.rank, comm.size)
-        self._comm = comm
+        self._sequences, self._devices = sequences, devices
         self._rank, self._size = comm.rank, comm.size
         self._store = store
         self._name = self._description = ""
-        self._batch: list[Progress] | None = None
+        self._coalesced: list[Progress] | None = None
+        self._batches = Batches()
         self._recent_counts: deque[Work] = deque(maxlen=256)
-        self._backlog = backlog.Backlog()
         self._waiters = Waiters()
-        self._close = weakref.finalize(self, _close, comm, self._waiters)
+        closed = threading.Event()
+        self._close = weakref.finalize(self, _close, sequences, self._waiters, closed)
+        if len(sequences.all) > 1 and comm.size > 1:
+            detector = DeadlockDetector(sequences, store)
+            self._waiters.submit(lambda: detector.run(closed))
 
     # ---- Reductions ----
 
@@ -107,7 +142,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allgather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Work:
         outs = single_list(lists)
         return self._run(
-            lambda: steps.all_gather(outs, single(xs), self._rank, self._size), opts, outs
+            lambda: steps.all_gather(outs, single(xs), self._rank, self._size),
+            opts,
+            outs,
+            listed(xs),
         )
 
     def allgather_coalesced(self, lists: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Work:
@@ -128,12 +166,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def gather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any) -> Work:
         outs = single_list(lists)
         return self._run(
-            lambda: steps.gather(outs, single(xs), _root(opts), self._rank, self._size), opts, outs
+            lambda: steps.gather(outs, single(xs), _root(opts), self._rank, self._size),
+            opts,
+            outs,
+            listed(xs),
         )
 
     def gather_single(self, out: Tensor, x: Tensor, opts: Any) -> Work:
         return self._run(
-            lambda: steps.gather_single(out, x, _root(opts), self._rank, self._size), opts, [out]
+            lambda: steps.gather_single(out, x, _root(opts), self._rank, self._size),
+            opts,
+            [out],
+            [x],
         )
 
     def scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any) -> Work:
@@ -145,7 +189,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
 
     def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
-        return self._run(lambda: steps.all_to_all(outs, xs, self._size), opts, outs)
+        return self._run(lambda: steps.all_to_all(outs, xs, self._size), opts, outs, xs)
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int], opts: Any = None
@@ -155,9 +199,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
 
     def barrier(self, opts: Any = None) -> Work:
-        earlier = self._backlog.calls()
-        finish = (lambda _: backlog.complete(earlier)) if earlier else None
-        return self._run(lambda: [Step("barrier", {}, finish)], opts, [])
+        sequences = self._sequences
+        earlier = [call for sequence in sequences.all for call in sequence.backlog.calls()]
+
+        def finish(_: object) -> None:
+            backlog.complete(earlier)
+            sequences.cuda.comm._await_device()
+
+        step = Step("barrier", {}, finish if earlier or sequences.has_used_gpu else None)
+        sequence = sequences.for_barrier(len(sequences.all) > 1 and _names_a_gpu(opts))
+        return self._run_in(sequence, None, lambda: [step], opts, [])
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Every rank, not only rank 0, learns of all that are late."""
@@ -176,20 +227,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         step = Step("send", {"x": cargo(single(tensors)), "dst": dst, "tag": tag})
-        return Work([self._start([step], tensors)], self._waiters, is_collective=False)
+        return Work([self._post(step, tensors)], self._waiters, is_collective=False)
 
     def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
         step = Step("recv", {"out": cargo(single(tensors)), "src": src, "tag": tag})
-        return Work([self._start([step], tensors)], self._waiters, is_collective=False, source=src)
+        return Work([self._post(step, tensors)], self._waiters, is_collective=False, source=src)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError("commlib cannot receive from any source: pass src")
 
     def _start_coalescing(self, device: torch.device) -> None:
-        self._batch = []
+        if self._coalesced is None:  # unless an exception has kept the last block from ending
+            self._sequences.cuda.comm._start_batch()
+        self._coalesced = []
 
     def _end_coalescing(self, device: torch.device) -> Work:
-        calls, self._batch = self._batch or [], None
+        calls, self._coalesced = self._coalesced or [], None
+        self._sequences.cuda.comm._end_batch()
         return Work(calls, self._waiters, is_collective=False)
 
     # ---- What PyTorch's own groups leave to a C++ back end, which this one is not ----
@@ -214,7 +268,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu"), torch.device("cuda")]
+        return [torch.device(device) for device in self._devices]
 
     def _get_backend(self, device: torch.device) -> Self:
         return self
@@ -222,11 +276,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         try:
             if sys.exception() is None:  # or the others may never make those calls
-                self._backlog.drain()
+                self._sequences.drain()
         finally:
             self._close()
 
     def abort(self) -> None:
+        self._sequences.abort()
         self._close()
 
     # ---- Running a call ----
@@ -238,22 +293,69 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         groups = zip(outs, *more, strict=True)
         return self._run(lambda: [step for each in groups for step in plan(*each)], opts, outs)
 
-    def _run(self, plan: Callable[[], list[Step]], opts: Any, results: Tensors) -> Work:
+    def _run(
+        self, plan: Callable[[], list[Step]], opts: Any, results: Tensors, inputs: Tensors = ()
+    ) -> Work:
+        """`inputs` choose the sequence, for a call that may have no `results` on this rank."""
+        device = gpu_of(inputs or results)
+        sequence = self._sequences.cpu if device is None else self._sequences.cuda
+        return self._run_in(sequence, device, plan, opts, results)
+
+    def _run_in(
+        self,
+        sequence: CallSequence,
+        device: torch.device | None,
+        plan: Callable[[], list[Step]],
+        opts: Any,
+        results: Tensors,
+    ) -> Work:
+        if self._sequences.has_used_gpu and sequence is not self._sequences.cuda:
+            # Or this call could carry an aborted result, or declare a checkpoint of one complete.
+            with taking_turn_on_failure(sequence.comm, wait=False):
+                self._sequences.await_device()
         # A blocking call runs on this thread, with no hand-off to the core's.
-        blocking = not getattr(opts, "asyncOp", True) and self._batch is None
-        with taking_turn_on_failure(self._comm):
-            # First, since this call may read or overwrite their results.
-            self._backlog.advance(wait=blocking)
-            planned = plan()
-        call = self._start(planned, results, blocking=blocking)
-        self._backlog.add(call)
+        blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
+        thread = threading.get_ident()
+        sequence.awaited[thread] = sequence.count = number = sequence.count + 1
+        try:
+            with taking_turn_on_failure(sequence.comm):
+                # First, since this call may read or overwrite their results.
+                sequence.backlog.advance(wait=blocking)
+                planned = plan()
+                if len(self._devices) == 1 and planned and planned[0].call != "barrier":
+                    self._check_device(device)
+            call = Progress(
+                sequence, planned, list(results), device, number=number, blocking=blocking
+            )
+        finally:
+            sequence.awaited.pop(thread, None)
+        sequence.backlog.add(call)
+        if self._coalesced is not None:
+            self._coalesced.append(call)
         return Work([call], self._waiters)
 
-    def _start(self, planned: list[Step], results: Tensors, *, blocking: bool = False) -> Progress:
-        call = Progress(self._comm, planned, list(results), blocking=blocking)
-        if self._batch is not None:
-            self._batch.append(call)
+    def _post(self, step: Step, tensors: Tensors) -> Progress:
+        sequence, device = self._sequences.cuda, gpu_of(tensors)
+        if len(self._devices) == 1:
+            self._check_device(device)
+        if device is not None and self._coalesced is None:
+            with self._batches.posting(sequence.comm):
+                return Progress(sequence, [step], list(tensors), device)
+        call = Progress(sequence, [step], list(tensors), device)
+        if self._coalesced is not None:
+            self._coalesced.append(call)
         return call
+
+    def _check_device(self, gpu: torch.device | None) -> None:
+        if (kind := "cpu" if gpu is None else "cuda") not in self._devices:
+            raise TypeError(
+                f"the group's back end is '{self._devices[0]}:{NAME}', so it takes no {kind} "
+                f"tensor: pass {NAME!r} for a group that takes both kinds"
+            )
+
+
+def _names_a_gpu(barrier_options: Any) -> bool:
+    return bool(getattr(barrier_options, "device_ids", None))
 
 
 def _root(opts: Any) -> int:
@@ -261,6 +363,9 @@ def _root(opts: Any) -> int:
     return root
 
 
-def _close(comm: Communicator, waiters: Waiters) -> None:
-    comm.close()  # First, since it ends the calls for which the threads wait.
-    waiters.close()
+def _close(sequences: Sequences, waiters: Waiters, closed: threading.Event) -> None:
+    closed.set()
+    try:
+        sequences.close()  # First, since it ends the calls for which the threads wait.
+    finally:
+        waiters.close()

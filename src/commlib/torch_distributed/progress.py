@@ -5,53 +5,74 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from commlib import Request
-from commlib.communicator import Communicator
-from commlib.errors import StillPendingError
+from commlib.errors import CommError, MismatchError, StillPendingError
 from commlib.torch_distributed.steps import Step
+from commlib.torch_distributed.tensors import shows_abort
+
+if TYPE_CHECKING:
+    from commlib.torch_distributed.sequences import CallSequence
 
 
 class Progress:
-    """The steps of one call of PyTorch's. `results` are the tensors that they write."""
+    """The steps of one call of PyTorch's. `results` are the tensors that they write.
+
+    `device` is the GPU, if the call runs on one. `number` is a collective's place in `sequence`.
+    """
 
     def __init__(
-        self, comm: Communicator, steps: Sequence[Step], results: list[Tensor], *, blocking: bool
+        self,
+        sequence: "CallSequence",
+        steps: Sequence[Step],
+        results: list[Tensor],
+        device: torch.device | None,
+        *,
+        number: int = 0,
+        blocking: bool = False,
     ) -> None:
-        self.results = results
+        self.results, self.device, self.is_blocking = results, device, blocking
         self.error: BaseException | None = None
         self.is_reported = self.has_timed_out = False
         self.on_report: Callable[[Progress], None] | None = None
         # The calls whose results must be in place first, since this one may overwrite them.
         self.earlier: Callable[[Progress], list[Progress]] = lambda _: []
+        self._sequence, self._number = sequence, number
         self._lock = threading.Lock()
         self._pending: deque[tuple[Step, Request[Any]]] = deque()
-        self._cuda = _CudaOrder.of(steps)
+        self._queued: list[Request[Any]] = []  # on the GPU, where they can still be aborted
+        self._waits_on_host = False
+        self._copies: _CopyOrder | None = None
+        if device is not None:
+            sequence.group.has_used_gpu = True
+            is_send = bool(steps) and steps[0].call == "send"
+            self._waits_on_host = not (is_send or all(map(shows_abort, results)))
+            if not blocking and any(step.finish for step in steps):
+                self._copies = _CopyOrder(device)
         # A rank that fails in one of several steps may not take its turn in the others, which
         # would then pair with its next calls.
-        self._closed_by_an_error = comm if len(steps) > 1 else None
+        self._has_several_steps = len(steps) > 1
+        comm = sequence.comm
         try:
             for step in steps:
                 if self._pending:
                     comm._require_last()  # which may fail long before anybody waits for it
                 if blocking:
-                    self._finish(step, getattr(comm, step.call)(**step.arguments))
+                    result = getattr(comm, step.call)(**step.arguments)
+                    if self._waits_on_host:
+                        comm._await_device()
+                    self._finish(step, result)
                 else:
                     self._pending.append((step, getattr(comm, f"i{step.call}")(**step.arguments)))
         except BaseException as error:
             self._fail(error)
+            self.report()
             raise
-        if self._cuda and not self._pending:
-            self._cuda.mark_end()
-
-    @property
-    def device(self) -> torch.device | None:
-        """The GPU, if the call runs on one."""
-        return self._cuda.device if self._cuda else None
 
     @property
     def is_settled(self) -> bool:
@@ -65,20 +86,24 @@ class Progress:
             self._advance(0)
         except StillPendingError:
             return False
-        return self.error is not None or self._cuda is None or self._cuda.has_ended()
+        if self.device is None:
+            return True
+        if not all(request.done() for request in self._queued):
+            return False
+        self._check(lambda request: request._await_device())
+        return self.error is not None or self._copies is None or self._copies.have_ended()
 
-    def wait(self, seconds: float = math.inf) -> None:
-        """On a GPU, it is the current stream that waits for the data."""
-        try:
-            self._advance(seconds)
-        except StillPendingError:
-            self.has_timed_out = True
-            raise
+    def wait(self, seconds: float = math.inf, *, on_host: bool = False) -> None:
+        """On a GPU it is the current stream that waits for the data, unless `on_host`."""
+        if self._pending or (self.device is not None and (on_host or not self.is_blocking)):
+            try:
+                self._wait(seconds, on_host)
+            except StillPendingError:
+                self.has_timed_out = True
+                raise
         self.report()
         if self.error is not None:
             raise self.error
-        if self._cuda:
-            self._cuda.follow_end()
 
     def settle(self) -> None:
         """Put the results in place, and keep any error for `wait`."""
@@ -87,42 +112,84 @@ class Progress:
     def report(self) -> None:
         """Note that the program has been given the outcome."""
         self.is_reported = True
+        if self.error is not None and breaks_group(self.error):
+            self._sequence.group.has_raised = True
         if self.on_report is not None:
             self.on_report(self)
 
-    def _advance(self, seconds: float) -> None:
-        if self.is_settled:  # though a waiter may yet hold the lock
-            return
+    def _wait(self, seconds: float, on_host: bool) -> None:
         deadline = time.monotonic() + seconds
-        for call in (*self.earlier(self), self):
+        awaited, thread = self._sequence.awaited, threading.get_ident()
+        awaited[thread] = self._number if seconds == math.inf else 0
+        try:
+            has_followed = self._advance(seconds)
+        finally:
+            awaited.pop(thread, None)
+        if self.device is None or self.error is not None:
+            return
+        if self.is_blocking:  # and so has left no request
+            self._sequence.group.await_device()
+        elif on_host:
+            self._check(lambda request: request._await_device(_left(deadline)))
+        elif not has_followed:
+            self._check(lambda request: request.wait())
+        if self._copies and not has_followed:
+            self._copies.follow_end()
+
+    def _check(self, wait: Callable[[Request[Any]], object]) -> None:
+        """Wait again for what is on the GPU, which tells whether it has been aborted since."""
+        try:
+            for request in self._queued if self.error is None else ():
+                wait(request)
+        except StillPendingError:
+            raise
+        except CommError as error:
+            self._fail(error)
+
+    def _advance(self, seconds: float) -> bool:
+        """Tell whether it was this call that finished all the steps, on the current stream."""
+        if self.is_settled:  # though a waiter may yet hold the lock
+            return False
+        deadline = time.monotonic() + seconds
+        for call in self.earlier(self):
             if not call.is_settled:
                 call._finish_steps(deadline)
+        return self._finish_steps(deadline)
 
-    def _finish_steps(self, deadline: float) -> None:
-        seconds = max(0, deadline - time.monotonic())
-        if not self._lock.acquire(timeout=-1 if seconds == math.inf else seconds):
+    def _finish_steps(self, deadline: float) -> bool:
+        seconds = _left(deadline)
+        if not self._lock.acquire(timeout=-1 if seconds is None else seconds):
             raise StillPendingError(f"the call is not done after {seconds:.3g} s, and goes on")
         try:
+            is_first = not self._queued
             while self._pending:
                 step, request = self._pending[0]
-                left = None if seconds == math.inf else max(0, deadline - time.monotonic())
                 try:
-                    self._finish(step, request.wait(left))
+                    result = request.wait(_left(deadline))
+                    if self._waits_on_host:
+                        request._await_device(_left(deadline))
+                    self._finish(step, result)
                 except StillPendingError:
                     raise
                 except Exception as error:
                     self._fail(error)
-                    return
-                if self._cuda:
-                    self._cuda.mark_end(step)
+                    break
+                if self.device is not None:
+                    self._queued.append(request)
+                if self._copies:
+                    self._copies.mark_end(step)
                 self._pending.popleft()
+            return is_first
         finally:
             self._lock.release()
 
     def _fail(self, error: BaseException) -> None:
-        if self._closed_by_an_error is not None:
-            self._closed_by_an_error.close()
+        group = self._sequence.group
+        if self._has_several_steps:
+            with suppress(CommError):  # `error` is the cause
+                group.close()
             error.add_note("This was one of several collectives in a call, so the group is closed.")
+        group.spread(error)
         self.error = error
         self._pending.clear()
 
@@ -134,34 +201,34 @@ class Progress:
                 step.finish(result)
 
 
-class _CudaOrder:
-    """Lets any stream wait for a call, whichever stream finished it."""
+def breaks_group(error: BaseException) -> bool:
+    return isinstance(error, CommError) and not isinstance(error, MismatchError)
+
+
+def _left(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(0, deadline - time.monotonic())
+
+
+class _CopyOrder:
+    """Lets any stream wait for the copies that finish a call, whichever stream has them."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._origin = torch.cuda.current_stream(device)
         self._end = torch.cuda.Event()
 
-    @classmethod
-    def of(cls, steps: Sequence[Step]) -> "_CudaOrder | None":
-        tensors = (tensor for step in steps for tensor in _tensors(step))
-        return next((cls(tensor.device) for tensor in tensors if tensor.is_cuda), None)
-
-    def mark_end(self, step: Step | None = None) -> None:
+    def mark_end(self, step: Step) -> None:
         stream = torch.cuda.current_stream(self.device)
         stream.wait_event(self._end)  # Another stream may have finished the step before.
         self._end.record(stream)
-        if step is not None and stream != self._origin:
+        if stream != self._origin:
             # Or the allocator may give a freed tensor to the caller's stream, which has not waited.
-            for tensor in _tensors(step):
-                tensor.record_stream(stream)
+            for value in step.arguments.values():
+                if isinstance(value, Tensor):
+                    value.record_stream(stream)
 
     def follow_end(self) -> None:
         torch.cuda.current_stream(self.device).wait_event(self._end)
 
-    def has_ended(self) -> bool:
+    def have_ended(self) -> bool:
         return bool(self._end.query())
-
-
-def _tensors(step: Step) -> list[Tensor]:
-    return [value for value in step.arguments.values() if isinstance(value, Tensor)]

@@ -7,6 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+# Those in which a value whose bits are all ones is NaN.
+_WITH_NAN = {
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16),
+    *(torch.float32, torch.float64, torch.complex64, torch.complex128),
+}
+
 
 def listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [tensors] if isinstance(tensors, Tensor) else list(tensors)
@@ -45,6 +51,18 @@ def cargo(tensor: Tensor) -> Tensor:
     tensor = memory(tensor)
     is_float8 = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
     return tensor.view(torch.uint8) if is_float8 else tensor
+
+
+def gpu_of(tensors: Sequence[Tensor]) -> torch.device | None:
+    for tensor in tensors:
+        if tensor.is_cuda:
+            return tensor.device
+    return None
+
+
+def shows_abort(result: Tensor) -> bool:
+    """Tell whether a call that is aborted on the GPU leaves NaN in this result."""
+    return result.dtype in _WITH_NAN and not result.is_sparse
 
 
 def is_lone_number(tensor: Tensor) -> bool:

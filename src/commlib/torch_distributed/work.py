@@ -8,9 +8,9 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import Tensor
 
-from commlib.torch_distributed.futures import Future, in_backward, wait_after_backward
+from commlib.torch_distributed.futures import Future, after_backward, in_backward
 from commlib.torch_distributed.progress import Progress
-from commlib.torch_distributed.waiters import Waiters
+from commlib.training.waiters import Waiters
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -34,7 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
         # To PyTorch a timeout of zero means none.
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else math.inf)
         for call in self._calls:
-            call.wait(max(0, deadline - time.monotonic()))
+            call.wait(max(0, deadline - time.monotonic()), on_host=bool(timeout))
         return True
 
     def synchronize(self) -> None:
@@ -58,13 +58,21 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Future:
         device = next((call.device for call in self._calls if call.device), None)
-        future = Future(self.wait, self.result(), device, is_collective=self._is_collective)
-        if self._is_collective and in_backward():
-            wait_after_backward(future)
-        if all(call.is_settled for call in self._calls):
+        future = Future(
+            self.wait,
+            self.result(),
+            device,
+            is_collective=self._is_collective,
+            is_on_current_stream=any(call.is_blocking for call in self._calls),
+        )
+        is_for_gradients = self._is_collective and in_backward()
+        if is_for_gradients:
+            after_backward(self._wait_on_host if device else future.wait)
+        # A call on a GPU is settled once it is launched, which is too soon to be worth a thread.
+        if (is_for_gradients and device) or all(call.is_settled for call in self._calls):
             future.complete()  # DDP's join waits for a work, and then reads its future at once.
         else:
-            self._waiters.submit(future.complete)
+            self._waiters.submit(future.complete_on_own_thread)
         return future
 
     def source_rank(self) -> int:
@@ -73,3 +81,8 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._source
 
     _source_rank = source_rank
+
+    def _wait_on_host(self) -> None:
+        """An optimizer comes next, and would step with the NaN of an aborted reduction."""
+        for call in self._calls:
+            call.wait(on_host=True)

@@ -47,6 +47,8 @@ class Queued:
             raise self._error
         return self._value
 
+    _await_device = wait  # A borrowed call leaves nothing queued on its device.
+
 
 class Line:
     """Runs calls one after another, as every lender needs. It has a thread only while it must."""
@@ -102,3 +104,5 @@ class Staged:
         if self._finish:
             self._value, self._finish = self._finish(result), None
         return self._value
+
+    _await_device = wait

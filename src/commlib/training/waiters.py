@@ -1,4 +1,4 @@
-"""Threads that wait for calls on behalf of futures, since a request has no callback."""
+"""Threads that wait on behalf of futures, since requests and operations have no callbacks."""
 
 import queue
 import threading
