@@ -10,6 +10,7 @@ import keras
 
 from commlib.keras.compression import Compression
 from commlib.keras.values import as_array
+from commlib.training import basics
 from commlib.training.compression import LossyCompressor
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.process_sets import ProcessSet
@@ -188,6 +189,7 @@ class _TorchReducer(_DenseReducer):
 
         self._grouped_allreduce = torch.compiler.disable(grouped_allreduce)
         self._compressed_allreduce = torch.compiler.disable(lossy_allreduce)
+        self._await_devices = torch.compiler.disable(basics.await_devices)
         self._count_step = torch.compiler.disable(_count_step)
 
     def _checked(self, reduce: _Reduce, check: VariableCheck, weights: _Named) -> list[Tensor]:
@@ -203,8 +205,9 @@ class _TorchReducer(_DenseReducer):
         filled = [keras.ops.zeros_like(variable) if g is None else g for g, variable in pairs]
         flags = filled[0].new_tensor([grad is not None for grad in grads]).float()
         *reduced, flags = super()._reduce([*filled, flags], variables)
+        self._await_devices()  # or the optimizer would step with the NaN of an aborted reduction
         if all(grad is not None for grad in grads):
-            return reduced  # without reading the flags, which would wait for a GPU
+            return reduced
         return [grad if flag else None for grad, flag in zip(reduced, flags.tolist(), strict=True)]
 
     def _allreduce(self, tensors: list[Tensor], variables: list[Any], **arguments: Any) -> Any:

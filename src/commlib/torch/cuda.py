@@ -64,6 +64,7 @@ class CudaSpace(Space):
 
     @contextmanager
     def working(self, mark: object, tensors: Sequence[Tensor]) -> Iterator[None]:
+        # The device first: leaving a stream makes a context on the device that was current before.
         with self._module.device(self._where), self._module.stream(self._stream):
             self.follow(mark, tensors)
             yield

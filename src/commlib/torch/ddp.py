@@ -4,8 +4,6 @@ hvd.init()
 model.register_comm_hook(hvd.Compression.onebit(), compression_hook)
 """
 
-import threading
-
 import torch
 import torch.distributed as dist
 
@@ -13,8 +11,11 @@ from commlib.torch.tensors import export
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.waiters import Waiters
 
 State = LossyCompressor | tuple[LossyCompressor, ProcessSet]
+
+_waiters = Waiters()
 
 
 def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -48,12 +49,15 @@ def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Fut
 
     def wait() -> None:
         try:
+            if not buffer.is_cpu:
+                # A new thread's device is 0, where completing a future would make a context.
+                torch.get_device_module(buffer.device).set_device(buffer.device)
             operation.wait()
         except Exception as error:
             future.set_exception(error)
         else:
             future.set_result(buffer)
 
-    threading.Thread(target=wait, name="commlib-hook", daemon=True).start()
+    _waiters.submit(wait)
     # DDP would take a Python future's exception for its value. That of a callback it raises.
     return future.then(lambda done: done.value())

@@ -118,6 +118,7 @@ class LocalFollower(LocalGradients, Follower):
             # First, since the algorithm may move the weights before the optimizer steps.
             with torch.enable_grad():
                 loss = closure()
+        self._await_devices()
         has_overflowed = self._unscale()
 
         def take_step() -> None:

@@ -33,7 +33,7 @@ def poll(handle: Handle) -> bool:
 
 
 def synchronize(handle: Handle) -> Any:
-    """Return the result. On a GPU the current stream waits for it, and the caller does not."""
+    """Return the result. For floats on a GPU the current stream waits, and the caller does not."""
     return _checked(handle).result()
 
 

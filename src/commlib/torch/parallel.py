@@ -12,6 +12,7 @@ from commlib.torch.backward import not_traced
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.state import broadcast_parameters
 from commlib.torch.tensors import to_host
+from commlib.training import basics
 from commlib.training.process_sets import global_process_set
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
@@ -104,6 +105,7 @@ class _ModuleAveraging(Averaging):
     def try_to_reduce(self) -> bool:
         # It is never postponed, since there is no `step` that would finish it.
         self._reduce()
+        basics.await_devices()  # nor one that would notice an abort
         self.compare_if_due()
         return True
 

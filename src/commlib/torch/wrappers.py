@@ -15,6 +15,7 @@ from commlib.torch.averaging import Averaging, leave_local
 from commlib.torch.backward import not_traced
 from commlib.torch.hooks import Describer
 from commlib.torch.tensors import to_host
+from commlib.training import basics
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
@@ -69,6 +70,11 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         parameters = enumerate(self._all_parameters())
         return [(self._name_of(p, position), p) for position, p in parameters if p.requires_grad]
 
+    @not_traced
+    def _await_devices(self) -> None:
+        """Raise, while the weights are as they were, if a collective on a GPU was aborted."""
+        basics.await_devices()
+
     def _step_locally(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
         # Or that scheduler warns that it was called before the optimizer.
         self._wrapped._opt_called = True
@@ -112,6 +118,7 @@ class GradientAveraging(Wrapper):
         """`GradScaler.step` asks this before it looks for an overflow, on which all must agree."""
         if not self._is_skipping:
             self._averaging.close()
+        self._await_devices()  # or an abort would pass for an overflow
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -167,6 +174,7 @@ class GradientAveraging(Wrapper):
             elif closure is None or self._reducer.is_due:
                 averaging.close()
             closure = closure and functools.partial(self._evaluate, closure)
+        self._await_devices()
         try:
             averaging.compare_if_due()
         except DivergenceError:
@@ -205,12 +213,14 @@ class GradientAveraging(Wrapper):
     def _after_closure(self, loss: Any) -> Any:
         self._averaging.close()
         self._averaging.forget()
+        self._await_devices()
         self._averaging.compare_if_due()
         if isinstance(self, torch.optim.LBFGS) and self.process_set.included():
             # It steers by the loss, and ranks that saw different ones would part ways.
             name, op = f"{self._reducer.name}: loss", self._reducer.op
             loss = torch.as_tensor(loss).detach()
-            return operations.allreduce(loss, name=name, op=op, process_set=self.process_set)
+            loss = operations.allreduce(loss, name=name, op=op, process_set=self.process_set)
+            self._await_devices()
         return loss
 
 
@@ -232,6 +242,11 @@ class LocalGradients(Wrapper):
 
     def synchronize(self) -> None:
         """The gradients are not reduced, so there is nothing to wait for."""
+
+    def _evaluate(self, closure: Closure) -> Any:
+        loss = closure()
+        self._await_devices()
+        return loss
 
     def _unscale(self) -> bool:
         """Do what `GradScaler` has left to us. After an overflow, drop the gradients."""
@@ -266,10 +281,12 @@ class Adasumming(LocalGradients):
         raise AssertionError("with op=Adasum every step() communicates, so it cannot be skipped")
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._await_devices()
         has_overflowed = self._unscale()
+        checked = closure and functools.partial(self._evaluate, closure)
 
         def take_step() -> Any:
-            return None if has_overflowed else self._step_locally(closure, *args, **kwargs)
+            return None if has_overflowed else self._step_locally(checked, *args, **kwargs)
 
         if self.process_set.included() is False:
             return take_step()

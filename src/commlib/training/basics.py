@@ -40,6 +40,16 @@ def session() -> Session:
     return _session
 
 
+def await_devices() -> None:
+    """Wait for the job's operations on a GPU, and raise if any was ever aborted.
+
+    An optimizer calls it before it changes the weights. Any process set may have fed its gradients.
+    """
+    if _session is not None and _session.pid == os.getpid():
+        for _, channel in _session.sets.channels():
+            channel.await_device()
+
+
 def init(
     comm: Sequence[int] | Any = None,
     process_sets: Sequence[ProcessSet] | Literal["dynamic"] | None = None,

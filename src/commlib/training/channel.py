@@ -128,6 +128,22 @@ class Channel:
         self._spaces = spaces
         return self.submit(Signature(JOIN, -math.inf, JOIN, "cpu", (), ()), lambda _: 0)
 
+    def await_device(self) -> None:
+        """Wait for the operations that are queued on a GPU, and raise if any was ever aborted."""
+        try:
+            self.comm._await_device()
+        except CommError as error:
+            self.fail(error)
+            raise
+
+    def fail(self, error: CommError) -> None:
+        """Break the channel with an error that was found outside its rounds."""
+        self._break(error)
+        with self._lock:
+            self._work.notify()
+            if not self._running:
+                self._fail_pending()
+
     def halt(self, error: BaseException) -> None:
         """Fail all calls from now on, and leave the communicator to the caller."""
         with self._lock:

@@ -10,10 +10,13 @@ from commlib.training.spaces import HOST, Space, Tensor
 
 T = TypeVar("T")
 
+_WITH_NAN = ("float", "bfloat", "complex")
+
 
 class Runner(Protocol):
     def run_until_done(self, operation: "Operation[Any]") -> None: ...
     def wake(self) -> None: ...
+    def await_device(self) -> None: ...
 
 
 class Operation(Generic[T]):
@@ -47,12 +50,15 @@ class Operation(Generic[T]):
         return self
 
     def wait(self) -> T:
-        """Return the result. On a GPU it may still be on its way, ahead of the current stream."""
+        """Return the result. On a GPU floats may be on their way, ahead of the current stream."""
         if not self.done:
             self._runner.run_until_done(self)
         if self.error:
             raise self.error
         if self._space is not HOST:
+            # An abort leaves NaN in floats, but any other dtype would pass for a good result.
+            if not all(dtype.startswith(_WITH_NAN) for _, dtype, _ in self.signature.specs):
+                self._runner.await_device()
             result = self._result
             self._space.follow(self._mark, result if isinstance(result, list) else [result])
         return self._result

@@ -4,6 +4,7 @@ import os
 import runpy
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -67,6 +68,23 @@ def check_whole_batch(keras, hvd, rank):
 
 def test_ranks_reach_the_weights_of_one_process_on_the_whole_batch(on_keras):
     on_keras(check_whole_batch)
+
+
+def test_on_pytorch_an_aborted_gpu_call_is_raised_before_the_step(on_keras, backend):
+    if backend != "torch":
+        pytest.skip("the other back ends wait for the GPU in each call")
+
+    @on_keras
+    def _(keras, hvd, rank):
+        model = network(keras, 0, hvd.DistributedOptimizer(keras.optimizers.SGD(0.1)))
+        abort = commlib.CommError("aborted on the GPU")
+        with (
+            mock.patch.object(commlib.Communicator, "_await_device", side_effect=abort),
+            pytest.raises(commlib.CommError),
+        ):
+            fit(model, rank=rank)
+        assert_same_weights(model, network(keras, 0, "sgd"), 0)
+        hvd.shutdown()
 
 
 @pytest.mark.gpu

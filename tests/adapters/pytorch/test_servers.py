@@ -3,11 +3,13 @@
 import contextlib
 import copy
 import itertools
+import os
+from unittest import mock
 
 import pytest
 from serving import count_pieces, in_turn, servers
 
-from commlib import MismatchError
+from commlib import CommError, Communicator, MismatchError
 
 pytest.importorskip("torch")
 
@@ -47,6 +49,26 @@ def test_every_form_of_push_pull(everywhere, served):
             with pytest.raises(MismatchError if rank else ValueError, match="needs a name"):
                 bps.push_pull(x, compression=bps.Compression.none if rank else compression)
             assert torch.equal(bps.push_pull(ones), ones)
+
+
+@pytest.mark.parametrize("everywhere", ["imitated gpu"], indirect=True)
+def test_a_sum_that_was_aborted_on_a_gpu_is_not_pushed(everywhere):
+    @everywhere
+    def _(rank):
+        import torch
+
+        import commlib.torch as bps
+
+        # A host's workers sum among themselves only if there is another host.
+        place = {"COMMLIB_TRANSPORT": "auto", "COMMLIB_HOST_ID": f"host{rank // 2}"}
+        with mock.patch.dict(os.environ, place), servers():
+            sent, abort = count_pieces(), CommError("aborted on the GPU")
+            with (
+                mock.patch.object(Communicator, "_await_device", side_effect=abort),
+                pytest.raises(CommError),
+            ):
+                bps.push_pull(torch.ones(300, 100), name="x")
+            assert rank == 2 or not sent
 
 
 def model_and_data(torch):

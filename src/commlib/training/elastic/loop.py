@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from commlib.communicator.group import ignore_past_aborts
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.training import basics
 from commlib.training.elastic import frameworks
@@ -92,5 +93,6 @@ def _regroup(session: Session, failure: CommError | None) -> None:
     # While calls still fail: one that was queued for the old ranks must not reach the new.
     frameworks.drain()
     session.regroup(failure)
+    ignore_past_aborts()
     for reset in frameworks.resets:
         reset()

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from commlib.communicator.group import await_devices
+from commlib.errors import CommError
 from commlib.training import basics
 from commlib.training.compression import memory
 from commlib.training.elastic import frameworks
 from commlib.training.elastic.calls import together
 from commlib.training.elastic.commits import Commits, Stamp
 from commlib.training.elastic.errors import HostsUpdatedInterrupt
+from commlib.training.process_sets import global_process_set
 
 
 class State:
@@ -35,6 +38,7 @@ class State:
     def commit(self) -> None:
         """Save the state on all ranks, and then `check_host_updates`.
 
+        It first waits for this process's collectives on a GPU, and raises if one was aborted.
         Once this has returned on any rank, no failure takes training further back.
         """
         if self._commit():
@@ -77,6 +81,7 @@ class State:
     def _commit(self, stamp: Stamp | None = None) -> bool:
         stamp = stamp or self._commits.next_stamp()
         frameworks.drain()
+        _await_devices()
         self.save()
         self._commits.saved[stamp] = self._snapshot, memory.copy_all()
         have_changed = _have_hosts_changed("state.commit()", number=stamp.number)
@@ -88,6 +93,17 @@ class State:
         self._commits.saved = {k: v for k, v in self._commits.saved.items() if k <= stamp}
         memory.restore_all(residuals)
         self.restore()
+
+
+def _await_devices() -> None:
+    """Raise if a call on a GPU was aborted, since the values to be saved may be its results."""
+    basics.await_devices()
+    try:
+        await_devices()
+    except CommError as error:
+        # Of another communicator. `run` recovers from the failures of the job's channels.
+        global_process_set.channel().fail(error)
+        raise
 
 
 def _have_hosts_changed(name: str, **agreed: Any) -> bool:

@@ -23,6 +23,8 @@ def allreduce(link: Link, space: Space, x: Tensor, op: Op, out: Tensor | None) -
         total = link.team.reduce(x, within) if link.team else x
         result = _place(out if space is HOST else None, dtype, shape)
         if link.pushes:
+            if link.team and space is not HOST:
+                link.team._await_device()  # or an aborted sum would reach the other hosts
             values = np.ascontiguousarray(space.to_host(total), result.dtype)
             order = Verb.SUM, values.size, dtype, op, within
             push_and_pull(link, Lane.TOGETHER, order, values.reshape(-1), result.reshape(-1))
