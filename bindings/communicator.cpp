@@ -22,6 +22,15 @@ namespace {
 void* spare_pendings[128];
 size_t spare_count = 0;
 
+double to_limit(nb::handle timeout) {
+  const double limit = timeout.is_none() ? -1 : PyFloat_AsDouble(timeout.ptr());
+  if (!timeout.is_none() && !(limit >= 0)) {
+    raise(PyErr_Occurred() ? PyExc_TypeError : PyExc_ValueError,
+          "timeout must be None or a number of seconds that is not negative");
+  }
+  return limit;
+}
+
 }  // namespace
 
 void* Pending::operator new(size_t size) {
@@ -107,8 +116,9 @@ nb::object Communicator::wait(Pending& pending, double limit) {
   return pending.finish();
 }
 
-void Communicator::await_device() {
-  check(without_gil([&] { return commlib_await_device(comm_); }));
+void Communicator::await_device(nb::handle timeout) {
+  const double limit = to_limit(timeout);
+  check(without_gil([&] { return commlib_await_device(comm_, limit); }));
   sweep_devices();
 }
 
@@ -164,15 +174,6 @@ class Request {
   }
 
  private:
-  static double to_limit(nb::handle timeout) {
-    const double limit = timeout.is_none() ? -1 : PyFloat_AsDouble(timeout.ptr());
-    if (!timeout.is_none() && !(limit >= 0)) {
-      raise(PyErr_Occurred() ? PyExc_TypeError : PyExc_ValueError,
-            "timeout must be None or a number of seconds that is not negative");
-    }
-    return limit;
-  }
-
   Communicator& comm_;
   nb::object owner_;
   std::unique_ptr<Pending> pending_;

@@ -67,7 +67,7 @@ class Communicator {
   // Returns the call's value, as Request.wait does.
   nb::object wait(Pending& pending, double limit);
   // See commlib_await_device.
-  void await_device();
+  void await_device(nb::handle timeout);
 
   template <class Body>
   commlib_status without_gil(Body body) {

@@ -184,7 +184,7 @@ NB_MODULE(_core, module) {
       .def("_require_last", [](Communicator& self) { check(commlib_require_last(self.get())); })
       .def("_start_batch", [](Communicator& self) { check(commlib_start_batch(self.get())); })
       .def("_end_batch", [](Communicator& self) { check(commlib_end_batch(self.get())); })
-      .def("_await_device", &Communicator::await_device)
+      .def("_await_device", &Communicator::await_device, "timeout"_a = nb::none())
       .def("_absent", absent)
       .def("_split", split, "color"_a.none(), "key"_a)
       .def("_shrink", shrink)

@@ -254,8 +254,8 @@ commlib_status commlib_end_batch(commlib_comm* comm) {
   return guarded([&] { usable(comm).devices().set_batching(false); });
 }
 
-commlib_status commlib_await_device(commlib_comm* comm) {
-  return guarded([&] { usable(comm).engine().await_device(); });
+commlib_status commlib_await_device(commlib_comm* comm, double timeout) {
+  return guarded([&] { usable(comm).engine().await_device(timeout >= 0 ? timeout : kForever); });
 }
 
 commlib_status commlib_break(commlib_comm* comm, const char* reason) {

@@ -131,13 +131,16 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
   }
 }
 
-void Engine::await_device() {
+void Engine::await_device(Seconds limit) {
   Lock lock(mutex_);
   std::vector<std::shared_ptr<Operation>> queued;
   for (const Operation* operation : on_device_) {
     if (operation->issued) queued.push_back(operation->self);
   }
-  for (const auto& operation : queued) wait(lock, *operation, operation->done, kForever);
+  const Seconds end = now() + limit;
+  for (const auto& operation : queued) {
+    wait(lock, *operation, operation->done, std::max(0.0, end - now()));
+  }
   if (aborted_) throw aborted_;
 }
 
@@ -166,6 +169,10 @@ void Engine::abort(const Error& error) {
 }
 
 Error Engine::pending(const Operation& operation, Seconds limit) const {
+  if (operation.issued) {
+    return {COMMLIB_PENDING, cat(operation.name(), " is not done on the GPU yet",
+                                 "\nIt goes on, and can be waited for again.")};
+  }
   const std::vector<int> ranks =
       operation.is_collective() ? watch_.absent(operation.number) : std::vector{operation.root};
   return {COMMLIB_PENDING,

@@ -30,7 +30,7 @@ class Engine {
   // `issued`.
   void wait(Operation& operation, const Goal& goal, Seconds limit);
   // See commlib_await_device.
-  void await_device();
+  void await_device(Seconds limit);
   // The ranks that have not said that they are in the last collective submitted here. It asks them
   // too, so that a later call knows better.
   std::vector<int> call_roll();

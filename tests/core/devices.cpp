@@ -124,7 +124,7 @@ const Scenario two_groups("two_groups", [](Rank& self) {
     device.delay();
     OK(commlib_allreduce(round % 2 ? self.comm : other, y, y, COMMLIB_SUM, &later));
     for (commlib_request* request : requests) OK(commlib_wait(request, -1));
-    for (commlib_comm* comm : {self.comm, other}) OK(commlib_await_device(comm));
+    for (commlib_comm* comm : {self.comm, other}) OK(commlib_await_device(comm, -1));
     for (commlib_request* request : requests) {
       CHECK(commlib_done(request));
       commlib_request_free(request);
@@ -147,7 +147,7 @@ const Scenario aborted("aborted", [](Rank& self) {
   OK(commlib_allreduce(self.comm, x, x, COMMLIB_SUM, &device.options));
   commlib_barrier(self.comm, nullptr);  // which the break may overtake
   if (self.rank == 0) OK(commlib_break(self.comm, "a test"));
-  EXPECT(COMMLIB_FAILED, commlib_await_device(self.comm));
+  EXPECT(COMMLIB_FAILED, commlib_await_device(self.comm, -1));
   CHECK(last_error_says("results are invalid"));
   may_go_on = true;
   CHECK(device.download() == Values(kCount, -1));

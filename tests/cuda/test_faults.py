@@ -374,8 +374,9 @@ def test_waiting_for_the_device_tells_good_results_from_aborted_ones(machine):
         gpu.delay(100 * comm.rank)
         bad = comm.iallreduce(x, out=x)
         bad.wait(60)
-        with pytest.raises(commlib.StillPendingError):
-            bad._await_device(0.05)
+        for each in (bad, comm):
+            with pytest.raises(commlib.StillPendingError, match="not done on the GPU"):
+                each._await_device(0.05)
         comm.barrier()
         if comm.rank == 1:
             os._exit(1)

@@ -272,8 +272,9 @@ COMMLIB_API commlib_status commlib_start_batch(commlib_comm* comm);
 COMMLIB_API commlib_status commlib_end_batch(commlib_comm* comm);
 
 /* Waits until the device has finished the calls that are queued on it. Fails if any call was ever
- * aborted there, also after commlib_close. It is not collective, and any thread may call it. */
-COMMLIB_API commlib_status commlib_await_device(commlib_comm* comm);
+ * aborted there, also after commlib_close. It is not collective, and any thread may call it.
+ * `timeout` is as in commlib_wait. */
+COMMLIB_API commlib_status commlib_await_device(commlib_comm* comm, double timeout);
 
 /* The request's outcome, or COMMLIB_PENDING after `timeout` seconds. Negative: no limit but the
  * communicator's own. It may be called again, and gives the same outcome. */
