@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,16 @@ def test_wrong_weights_a_leak_and_a_broken_peer_are_found(tmp_path, monkeypatch)
     (series,) = results.of("optimizer")
     assert series.wrong
     assert series.soak[-1] - series.soak[0] == pytest.approx(20 << 18, rel=0.1)
+
+
+@needs_torch
+def test_memory_is_measured_where_the_kernel_has_no_rollup(monkeypatch):
+    from commlib.bench.train.worker import memory
+
+    monkeypatch.setattr(memory, "Path", lambda name: Path(name.replace("rollup", "missing")))
+    before = memory.host_bytes()
+    held = b"1" * (64 << 20)
+    assert memory.host_bytes() - before == pytest.approx(len(held), rel=0.1)
 
 
 @needs_torch
