@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import threading
 
 import cloudpickle
 import gpus
@@ -112,7 +113,9 @@ def train_until_a_rank_dies(model, optimizer, device, rank, barrier, moment):
         if moment == MOMENTS[1]:
             if device.type == "cuda":
                 # The others' calls then return, and their kernels wait for this rank's.
-                torch.cuda._sleep(10_000_000_000)
+                torch.cuda._sleep(20_000_000_000)
+                # DDP's backward pass waits for the GPU, which sleeps for about ten seconds.
+                threading.Timer(3, os.kill, (os.getpid(), signal.SIGKILL)).start()
             loss.backward()
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(PeerLostError) as caught:
@@ -122,5 +125,5 @@ def train_until_a_rank_dies(model, optimizer, device, rank, barrier, moment):
     weights = weights_of(model)
     is_sound = weights.isclose(one_process(STEPS))
     if moment == MOMENTS[1]:
-        is_sound |= weights.isclose(one_process(STEPS + 1)) | weights.isnan()
+        is_sound |= weights.isclose(one_process(STEPS + 1))
     assert is_sound.all(), weights[~is_sound]
