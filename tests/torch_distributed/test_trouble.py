@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from harness import wait_until
@@ -108,6 +110,18 @@ def test_a_borrowed_request_can_be_awaited_as_one_on_a_gpu_is(on_three):
         with commlib.init(backend="torch") as comm:
             comm.iallreduce(x := torch.ones(2), out=x)._await_device(60)
         assert x.tolist() == [3, 3]
+
+
+def test_the_deadlock_detector_stops_using_a_store_that_has_ended(monkeypatch):
+    from commlib.torch_distributed import deadlocks
+
+    monkeypatch.setattr(deadlocks, "_SECONDS_BETWEEN_CHECKS", 0.001)
+    sequences, store, stopped = mock.Mock(), mock.Mock(), threading.Event()
+    sequences.cpu.awaited = {threading.main_thread().ident: 1}
+    store.set.side_effect = dist.DistNetworkError("Broken pipe")
+    threading.Timer(0.5, stopped.set).start()
+    deadlocks.DeadlockDetector(sequences, store).run(stopped)
+    assert store.set.call_count == 1
 
 
 def test_a_groups_timeout_names_the_late_rank(on_three):

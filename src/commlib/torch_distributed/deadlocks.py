@@ -29,12 +29,13 @@ class DeadlockDetector:
 
     def run(self, stopped: threading.Event) -> None:
         before = None
-        while not stopped.wait(_SECONDS_BETWEEN_CHECKS):
-            now = self._awaited()
-            if now is not None and now == before:
-                with suppress(RuntimeError):  # The store may have ended with rank 0.
+        # The store may end with rank 0, and PyTorch then logs a stack trace for each use of it.
+        with suppress(RuntimeError):
+            while not stopped.wait(_SECONDS_BETWEEN_CHECKS):
+                now = self._awaited()
+                if now is not None and now == before:
                     self._check(*now)
-            before = now
+                before = now
 
     def _awaited(self) -> tuple[str, int] | None:
         for name, sequence in self._by_name.items():
