@@ -209,6 +209,17 @@ def test_each_stream_that_waits_sees_the_result(on_two):
                 assert set(cuda.read(x)) == {2}
 
 
+def test_results_that_another_stream_copies_are_kept_from_the_allocator(on_two):
+    @on_two
+    def _(rank, group):
+        outs, recorded = [ones(), ones()], set()
+        with mock.patch.object(
+            torch.Tensor, "record_stream", lambda x, _: recorded.add(x.data_ptr())
+        ):
+            dist.all_gather(outs, ones(), group, async_op=True).get_future().wait()
+        assert recorded >= {out.data_ptr() for out in outs}
+
+
 def test_a_future_makes_no_context_on_another_gpu(on_two):
     @on_two
     def _(rank, group):
@@ -368,6 +379,103 @@ def test_a_wait_for_the_gpu_ends_at_its_timeout(on_two):
         release()
         work.wait(timedelta(seconds=60))
         assert set(x.tolist()) == {2}
+
+
+def barrier_with_a_timeout(group, timeout):
+    options = torch._C._distributed_c10d.BarrierOptions()
+    options.asyncOp, options.timeout = False, timeout
+    group.barrier(options)
+
+
+def on_another_thread(call):
+    """There a barrier is in the CPU sequence."""
+
+    def run(*arguments):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(call, *arguments).result()
+
+    return run
+
+
+def wait_for_a_blocking_call(group, timeout):
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    group.allreduce([ones()], options).wait(timeout)
+
+
+TIMED_WAITS = {
+    "async barrier": lambda group, timeout: dist.barrier(group, async_op=True).wait(timeout),
+    "barrier": barrier_with_a_timeout,
+    "monitored_barrier": lambda group, timeout: group.monitored_barrier(timeout),
+    "another thread": on_another_thread(lambda group, timeout: group.monitored_barrier(timeout)),
+    "blocking call": wait_for_a_blocking_call,
+}
+
+
+@contextlib.contextmanager
+def gpu_busy_with_a_call(group):
+    """The block must end before the GPU does."""
+    assert_works(group)
+    x, release = ones(), cuda.hold()
+    (timer := threading.Timer(10, release)).start()
+    dist.all_reduce(x, group=group)
+    yield
+    assert timer.is_alive()
+    timer.cancel()
+    dist.barrier()
+    release()
+    dist.barrier(group)
+    assert set(x.tolist()) == {2}
+    assert_works(group)
+
+
+@pytest.mark.parametrize("wait", TIMED_WAITS)
+def test_no_timeout_overruns_while_the_gpu_is_busy(on_two, wait):
+    @on_two
+    def _(rank, group):
+        with gpu_busy_with_a_call(group), pytest.raises(StillPendingError):
+            TIMED_WAITS[wait](group, timedelta(seconds=0.3))
+
+
+def test_a_barriers_timeout_covers_the_other_sequence(on_two):
+    @on_two
+    def _(rank, _):
+        group = dist.new_group(timeout=timedelta(seconds=10))
+        assert_works(group)
+        x = torch.ones(1)
+        if rank == 0:
+            dist.all_reduce(x, group=group, async_op=True)
+            with pytest.raises(StillPendingError):
+                group.monitored_barrier(timedelta(seconds=0.3))
+        else:
+            dist.barrier(group)
+        dist.barrier()
+        if rank == 1:
+            dist.all_reduce(x, group=group)
+        dist.barrier(group)
+        assert x == 2
+        dist.destroy_process_group(group)
+
+
+def test_async_calls_do_not_wait_for_the_gpu(on_two):
+    @on_two
+    def _(rank, group):
+        with gpu_busy_with_a_call(group):
+            barrier = dist.barrier(group, async_op=True)
+            dist.all_reduce(x := torch.ones(1), group=group, async_op=True).wait()
+            assert x == 2
+            time.sleep(0.1)
+            assert not barrier.is_completed()
+
+
+def test_an_async_cpu_collective_does_not_carry_an_aborted_result(on_two):
+    @on_two
+    def _(rank, group):
+        with aborting(rank, comm_of(group), after_block=True):
+            dist.all_reduce(x := ones(), group=group)
+        total = torch.tensor(cuda.read(x)).sum()
+        with pytest.raises(CommError):
+            dist.all_reduce(total, group=group, async_op=True).wait()
 
 
 def test_abort_does_not_wait_for_the_gpu(on_two):

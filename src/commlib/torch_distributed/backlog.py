@@ -70,8 +70,10 @@ class Backlog:
             return next(iter(self._calls), None)
 
 
-def complete(calls: Sequence[Progress]) -> None:
+def complete(calls: Sequence[Progress], deadline: float) -> None:
     """Wait for all of them, and raise an error that the program has not been given."""
+    for call in calls:
+        call.settle(deadline)
     with contextlib.ExitStack() as stack:  # which goes on if one of them raises
         for call in reversed(calls):
             if not call.is_reported:

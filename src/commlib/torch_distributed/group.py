@@ -5,7 +5,9 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -14,12 +16,13 @@ from torch import Tensor
 
 from commlib.communicator.start import connect
 from commlib.communicator.turns import taking_turn_on_failure
+from commlib.errors import StillPendingError
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
 from commlib.torch_distributed import backlog, callers, steps
 from commlib.torch_distributed.batches import Batches
 from commlib.torch_distributed.deadlocks import DeadlockDetector
-from commlib.torch_distributed.progress import Progress
+from commlib.torch_distributed.progress import Progress, seconds_left
 from commlib.torch_distributed.reductions import Reduction
 from commlib.torch_distributed.sequences import CallSequence, Sequences
 from commlib.torch_distributed.steps import Step
@@ -38,6 +41,8 @@ NAME = "commlib"
 DEVICES = ["cpu", "cuda"]
 
 Tensors = Sequence[Tensor]
+
+_ASYNC = SimpleNamespace(asyncOp=True)
 
 
 def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "ProcessGroup":
@@ -202,17 +207,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         sequences = self._sequences
         earlier = [call for sequence in sequences.all for call in sequence.backlog.calls()]
 
-        def finish(_: object) -> None:
-            backlog.complete(earlier)
-            sequences.cuda.comm._await_device()
+        def wait(deadline: float) -> None:
+            backlog.complete(earlier, deadline)
+            sequences.cuda.comm._await_device(seconds_left(deadline))
 
-        step = Step("barrier", {}, finish if earlier or sequences.has_used_gpu else None)
+        step = Step("barrier", {}, wait=wait if earlier or sequences.has_used_gpu else None)
         sequence = sequences.for_barrier(len(sequences.all) > 1 and _names_a_gpu(opts))
-        return self._run_in(sequence, None, lambda: [step], opts, [])
+        # Without a timeout of the program's, PyTorch passes a negative one.
+        if getattr(opts, "asyncOp", True) or (timeout := opts.timeout) <= timedelta():
+            return self._run_in(sequence, None, lambda: [step], opts, [])
+        work = self._run_in(sequence, None, lambda: [step], _ASYNC, [])
+        work.wait(timeout)
+        return work
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
         """Every rank, not only rank 0, learns of all that are late."""
-        self.barrier().wait(timeout)
+        self.barrier(_ASYNC).wait(timeout)
 
     # The same calls under other names, most of them from before PyTorch 2.13.
     allreduce_coalesced = allreduce
@@ -311,8 +321,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         if self._sequences.has_used_gpu and sequence is not self._sequences.cuda:
             # Or this call could carry an aborted result, or declare a checkpoint of one complete.
-            with taking_turn_on_failure(sequence.comm, wait=False):
-                self._sequences.await_device()
+            # An async call only checks: the GPU has finished any call whose result is on the host.
+            with taking_turn_on_failure(sequence.comm, wait=False), suppress(StillPendingError):
+                self._sequences.await_device(0 if getattr(opts, "asyncOp", False) else None)
         # A blocking call runs on this thread, with no hand-off to the core's.
         blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
         thread = threading.get_ident()

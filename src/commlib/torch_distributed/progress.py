@@ -14,7 +14,7 @@ from torch import Tensor
 from commlib import Request
 from commlib.errors import CommError, MismatchError, StillPendingError
 from commlib.torch_distributed.steps import Step
-from commlib.torch_distributed.tensors import shows_abort
+from commlib.torch_distributed.tensors import memory, shows_abort
 
 if TYPE_CHECKING:
     from commlib.torch_distributed.sequences import CallSequence
@@ -24,6 +24,7 @@ class Progress:
     """The steps of one call of PyTorch's. `results` are the tensors that they write.
 
     `device` is the GPU, if the call runs on one. `number` is a collective's place in `sequence`.
+    A `deadline` is a time of `time.monotonic`.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Progress:
             is_send = bool(steps) and steps[0].call == "send"
             self._waits_on_host = not (is_send or all(map(shows_abort, results)))
             if not blocking and any(step.finish for step in steps):
-                self._copies = _CopyOrder(device)
+                self._copies = _CopyOrder(device, results)
         # A rank that fails in one of several steps may not take its turn in the others, which
         # would then pair with its next calls.
         self._has_several_steps = len(steps) > 1
@@ -66,7 +67,7 @@ class Progress:
                     result = getattr(comm, step.call)(**step.arguments)
                     if self._waits_on_host:
                         comm._await_device()
-                    self._finish(step, result)
+                    self._finish(step, result, math.inf)
                 else:
                     self._pending.append((step, getattr(comm, f"i{step.call}")(**step.arguments)))
         except BaseException as error:
@@ -83,7 +84,7 @@ class Progress:
         if not all(request.done() for _, request in tuple(self._pending)):
             return False
         try:
-            self._advance(0)
+            self._advance(deadline=0)
         except StillPendingError:
             return False
         if self.device is None:
@@ -93,11 +94,11 @@ class Progress:
         self._check(lambda request: request._await_device())
         return self.error is not None or self._copies is None or self._copies.have_ended()
 
-    def wait(self, seconds: float = math.inf, *, on_host: bool = False) -> None:
+    def wait(self, deadline: float = math.inf, *, on_host: bool = False) -> None:
         """On a GPU it is the current stream that waits for the data, unless `on_host`."""
         if self._pending or (self.device is not None and (on_host or not self.is_blocking)):
             try:
-                self._wait(seconds, on_host)
+                self._wait(deadline, on_host)
             except StillPendingError:
                 self.has_timed_out = True
                 raise
@@ -105,9 +106,9 @@ class Progress:
         if self.error is not None:
             raise self.error
 
-    def settle(self) -> None:
+    def settle(self, deadline: float = math.inf) -> None:
         """Put the results in place, and keep any error for `wait`."""
-        self._advance(math.inf)
+        self._advance(deadline)
 
     def report(self) -> None:
         """Note that the program has been given the outcome."""
@@ -117,20 +118,19 @@ class Progress:
         if self.on_report is not None:
             self.on_report(self)
 
-    def _wait(self, seconds: float, on_host: bool) -> None:
-        deadline = time.monotonic() + seconds
+    def _wait(self, deadline: float, on_host: bool) -> None:
         awaited, thread = self._sequence.awaited, threading.get_ident()
-        awaited[thread] = self._number if seconds == math.inf else 0
+        awaited[thread] = self._number if deadline == math.inf else 0
         try:
-            has_followed = self._advance(seconds)
+            has_followed = self._advance(deadline)
         finally:
             awaited.pop(thread, None)
         if self.device is None or self.error is not None:
             return
         if self.is_blocking:  # and so has left no request
-            self._sequence.group.await_device()
+            self._sequence.group.await_device(seconds_left(deadline))
         elif on_host:
-            self._check(lambda request: request._await_device(_left(deadline)))
+            self._check(lambda request: request._await_device(seconds_left(deadline)))
         elif not has_followed:
             self._check(lambda request: request.wait())
         if self._copies and not has_followed:
@@ -146,18 +146,17 @@ class Progress:
         except CommError as error:
             self._fail(error)
 
-    def _advance(self, seconds: float) -> bool:
+    def _advance(self, deadline: float) -> bool:
         """Tell whether it was this call that finished all the steps, on the current stream."""
         if self.is_settled:  # though a waiter may yet hold the lock
             return False
-        deadline = time.monotonic() + seconds
         for call in self.earlier(self):
             if not call.is_settled:
                 call._finish_steps(deadline)
         return self._finish_steps(deadline)
 
     def _finish_steps(self, deadline: float) -> bool:
-        seconds = _left(deadline)
+        seconds = seconds_left(deadline)
         if not self._lock.acquire(timeout=-1 if seconds is None else seconds):
             raise StillPendingError(f"the call is not done after {seconds:.3g} s, and goes on")
         try:
@@ -165,10 +164,10 @@ class Progress:
             while self._pending:
                 step, request = self._pending[0]
                 try:
-                    result = request.wait(_left(deadline))
+                    result = request.wait(seconds_left(deadline))
                     if self._waits_on_host:
-                        request._await_device(_left(deadline))
-                    self._finish(step, result)
+                        request._await_device(seconds_left(deadline))
+                    self._finish(step, result, deadline)
                 except StillPendingError:
                     raise
                 except Exception as error:
@@ -193,7 +192,9 @@ class Progress:
         self.error = error
         self._pending.clear()
 
-    def _finish(self, step: Step, result: Tensor) -> None:
+    def _finish(self, step: Step, result: Tensor, deadline: float) -> None:
+        if step.wait is not None:
+            step.wait(deadline)
         if step.finish is not None:
             # The waiter may be in another mode than the caller was.
             inference = any(tensor.is_inference() for tensor in self.results)
@@ -205,15 +206,15 @@ def breaks_group(error: BaseException) -> bool:
     return isinstance(error, CommError) and not isinstance(error, MismatchError)
 
 
-def _left(deadline: float) -> float | None:
+def seconds_left(deadline: float) -> float | None:
     return None if deadline == math.inf else max(0, deadline - time.monotonic())
 
 
 class _CopyOrder:
     """Lets any stream wait for the copies that finish a call, whichever stream has them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, results: list[Tensor]) -> None:
+        self.device, self._results = device, results
         self._origin = torch.cuda.current_stream(device)
         self._end = torch.cuda.Event()
 
@@ -223,9 +224,9 @@ class _CopyOrder:
         self._end.record(stream)
         if stream != self._origin:
             # Or the allocator may give a freed tensor to the caller's stream, which has not waited.
-            for value in step.arguments.values():
-                if isinstance(value, Tensor):
-                    value.record_stream(stream)
+            for value in (*step.arguments.values(), *self._results):
+                if isinstance(value, Tensor) and value.is_cuda and not value.is_sparse:
+                    memory(value).record_stream(stream)
 
     def follow_end(self) -> None:
         torch.cuda.current_stream(self.device).wait_event(self._end)

@@ -8,7 +8,7 @@ import threading
 from contextlib import ExitStack, suppress
 
 from commlib.communicator import Communicator
-from commlib.errors import CommError, PeerLostError
+from commlib.errors import CommError, PeerLostError, StillPendingError
 from commlib.torch_distributed.backlog import Backlog
 from commlib.torch_distributed.progress import breaks_group
 
@@ -43,10 +43,12 @@ class Sequences:
             return self.cuda
         return self.cpu
 
-    def await_device(self) -> None:
+    def await_device(self, timeout: float | None = None) -> None:
         """Wait for the calls that are queued on the GPU, and raise if any was ever aborted."""
         try:
-            self.cuda.comm._await_device()
+            self.cuda.comm._await_device(timeout)
+        except StillPendingError:
+            raise
         except CommError as error:
             self.has_raised = True
             self.spread(error)

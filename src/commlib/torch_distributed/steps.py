@@ -23,6 +23,8 @@ class Step(NamedTuple):
     arguments: dict[str, Any]
     finish: Callable[[Tensor], object] | None = None
     """Takes the call's result to where PyTorch wants it."""
+    wait: Callable[[float], None] | None = None
+    """Waits for what else must end with the call, until a deadline of `time.monotonic`."""
 
 
 def all_reduce(tensor: Tensor, reduction: Reduction, size: int) -> list[Step]:

@@ -34,7 +34,7 @@ class Work(dist.Work):  # type: ignore[misc]
         # To PyTorch a timeout of zero means none.
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else math.inf)
         for call in self._calls:
-            call.wait(max(0, deadline - time.monotonic()), on_host=bool(timeout))
+            call.wait(deadline, on_host=bool(timeout))
         return True
 
     def synchronize(self) -> None:
