@@ -22,8 +22,6 @@ constexpr Seconds kAbortLimit = 0.5;
 constexpr Seconds kLeaveLimit = 5;
 // Each query of the device slows down the framework's own launches.
 constexpr Seconds kQueryEvery = 50e-6;
-// A proposal that takes this long to be decided is most likely waiting for a later call.
-constexpr Seconds kOrderLimit = 1;
 
 // Of any communicator.
 std::atomic<int> last_device = -1;
@@ -161,26 +159,40 @@ Task DeviceBackend::meet(Call& call, Exchange& exchange) {
 
 Task DeviceBackend::take_turn(Call& call, Exchange& exchange) {
   LaunchTurn& turn = call.device->turn;
-  co_await await_turn(call, [&] { return turn.stage_of_earlier() >= LaunchTurn::kProposed; });
-  const Seconds end = now() + kOrderLimit;
-  co_await await_turn(
-      call, [&] { return turn.stage_of_earlier() >= LaunchTurn::kDecided || now() > end; });
-
-  uint64_t time = turn.propose(mix(group_.id, call.number));
-  std::memcpy(exchange.prepare(sizeof time), &time, sizeof time);
-  co_await exchange.run(call, {});
-  for (const Record& record : exchange.records) {
-    uint64_t theirs;
-    std::memcpy(&theirs, record.payload.data(), sizeof theirs);
-    time = std::max(time, theirs);
+  constexpr uint64_t kNotReady = UINT64_MAX;
+  while (true) {
+    uint64_t time =
+        turn.are_earlier_decided() ? turn.propose(mix(group_.id, call.number)) : kNotReady;
+    std::memcpy(exchange.prepare(sizeof time), &time, sizeof time);
+    co_await exchange.run(call, {});
+    for (const Record& record : exchange.records) {
+      uint64_t theirs;
+      std::memcpy(&theirs, record.payload.data(), sizeof theirs);
+      time = std::max(time, theirs);
+    }
+    if (time != kNotReady) {
+      turn.decide(time);
+      break;
+    }
+    // No rank holds a place until all are ready, which they then stay.
+    turn.withdraw();
+    co_await await_earlier(call);
+    exchange.prepare(0);
+    co_await exchange.run(call, {});
   }
-  turn.decide(time);
   co_await await_turn(call, [&] { return turn.follows(nullptr); });
-  if (turn.stage_of_earlier() != LaunchTurn::kOver && !std::exchange(has_warned_of_order_, true)) {
-    log_.warning(call.title(), " goes ahead of an earlier call on the GPU, which other ranks seem ",
-                 "to make in another order. That is slow, and can time out: make the calls of all ",
-                 "groups in the same order on all ranks");
-  }
+}
+
+// The earlier calls may in turn be waiting for this one, on other ranks. Any order is safe.
+Task DeviceBackend::await_earlier(Call& call) {
+  LaunchTurn& turn = call.device->turn;
+  const Seconds end = now() + order_limit_;
+  co_await await_turn(call, [&] { return turn.are_earlier_decided() || now() > end; });
+  if (turn.are_earlier_decided()) co_return;
+  turn.pass_earlier();
+  log_.warning(call.title(), " has waited ", order_limit_, " s for an earlier call on the GPU, ",
+               "and goes ahead of it. Either a rank is late, or the ranks make the calls of ",
+               "different groups in different orders: use one order on all");
 }
 
 Task DeviceBackend::run(Call& call, const Plan& plan, Exchange& exchange) {
@@ -202,6 +214,7 @@ Task DeviceBackend::run(Call& call, const Plan& plan, Exchange& exchange) {
   } else if (call.kind == Kind::kBroadcast && call.in.is_same(call.out)) {
     job.out = {};
   }
+  call.promised = true;
   start(*team_, {&job, 1});
   co_await finish(call, *team_);
 }

@@ -20,8 +20,9 @@ namespace commlib {
 // device has finished, so that a loss can still abort it.
 class DeviceBackend {
  public:
-  DeviceBackend(const Group& group, Seconds timeout, Log log)
-      : group_(group), timeout_(timeout), log_(log) {}
+  // A collective waits `order_limit` for the earlier ones of its thread.
+  DeviceBackend(const Group& group, Seconds timeout, Seconds order_limit, Log log)
+      : group_(group), timeout_(timeout), order_limit_(order_limit), log_(log) {}
 
   // Any thread: gives the call its `device`. Throws what is wrong with that one.
   void attach(Call& call, int device, void* stream);
@@ -44,7 +45,7 @@ class DeviceBackend {
   // For messages. Once this holds on one rank, all have the team.
   bool has_launched_collective() const { return has_launched_collective_; }
   Team& team() { return team_.value(); }
-  // Until then two ranks make a team of their own, in which the lower has rank 0.
+  // In its place two ranks can make a team of their own, in which the lower has rank 0.
   Team& pair_with(int peer, const commlib_team_id& id, const DeviceWork& work);
   // Waits until `condition` holds, which depends on the device's other calls.
   template <class Condition>
@@ -65,15 +66,16 @@ class DeviceBackend {
 
  private:
   Task take_turn(Call& call, Exchange& exchange);
+  Task await_earlier(Call& call);
   void leave_teams(Seconds limit);
 
   const Group& group_;
-  const Seconds timeout_;
+  const Seconds timeout_, order_limit_;
   const Log log_;
   std::atomic<int> device_ = -1;
   std::mutex batching_;
   std::optional<Batch> batch_;
-  bool met_ = false, has_launched_collective_ = false, has_warned_of_order_ = false;
+  bool met_ = false, has_launched_collective_ = false;
   std::optional<Team> team_;
   std::map<int, Team> pairs_;  // by peer
   size_t under_way_ = 0;

@@ -10,8 +10,9 @@ namespace {
 // How long a message waits for those that belong with it. The peer may post them only after it has
 // received this one, and it is safe to go ahead.
 constexpr Seconds kGroupDelay = 0.02;
-// NCCL runs this many messages of a round at once. With no more peers than that, it runs all.
-constexpr int kMostAtOnce = 8;
+// On more ranks than this, NCCL may serve the peers of a group one after another, in an order of
+// its own. So each pair of ranks then has its own team.
+constexpr int kMostRanks = 8;
 
 }  // namespace
 
@@ -20,7 +21,7 @@ Task DeviceMessages::propose(Call& call, uint64_t serial, Proposal& mine) {
   co_await DeviceBackend::await_turn(
       call, [&] { return call.device->batch.round_before.expired() || now() > end; });
   const int peer = call.root, sender = call.kind == Kind::kSend ? group_.rank : peer;
-  mine = {0, devices_.has_launched_collective(), {}};
+  mine = {0, group_.size <= kMostRanks && devices_.has_launched_collective(), {}};
   if (!mine.has_team && group_.rank < peer) {
     if (!pair_ids_.contains(peer)) pair_ids_[peer] = Team::make_id();
     mine.pair = pair_ids_[peer];
@@ -58,15 +59,18 @@ void DeviceMessages::start_with_followers(Message& first) {
   // To connect holds up a whole group.
   const bool connects = used_routes_.insert(first.route()).second;
   std::vector<commlib_job> jobs;
-  std::map<Route, int> next_round;
-  int round = 0, in_round = 0;
+  std::map<Route, std::vector<size_t>> sizes;
+  size_t round = 0;
   for (auto next = std::ranges::find(decided_, &first); next != decided_.end();) {
     Message& message = **next;
     const Call& call = message.call;
-    const int its_round = next_round[message.route()]++;
-    in_round = its_round == round ? in_round + 1 : 1;
-    if (its_round < round || (in_round > kMostAtOnce && group_.size - 1 > kMostAtOnce)) break;
-    round = its_round;
+    // A larger message than the one before takes more of NCCL's channels, on which it would count
+    // as part of an earlier round.
+    std::vector<size_t>& earlier = sizes[message.route()];
+    const size_t bytes = call.in.bytes() + call.out.bytes();
+    if (earlier.size() < round || (!earlier.empty() && bytes > earlier.back())) break;
+    round = earlier.size();
+    earlier.push_back(bytes);
 
     decided_.erase(next);
     message.is_started = true;

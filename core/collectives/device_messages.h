@@ -15,7 +15,7 @@ class DeviceMessages {
   // What each end tells the other.
   struct Proposal {
     uint64_t time;
-    uint64_t has_team;
+    uint64_t has_team;     // and it serves messages
     commlib_team_id pair;  // from the lower rank, unless it has the team
   };
 

@@ -6,17 +6,34 @@
 namespace commlib {
 
 struct LaunchTurn::Order {
+  // Takes out the submissions of one thread that come before `end`.
+  void drop(std::thread::id submitter, Submissions::iterator end) {
+    for (auto each = submissions.begin(); each != end;) {
+      const bool is_dropped = (*each)->submitter_ == submitter;
+      if (is_dropped) (*each)->submitter_ = {};
+      each = is_dropped ? submissions.erase(each) : std::next(each);
+    }
+  }
+
   std::mutex mutex;  // also for the members of its turns
   uint64_t clock = 0;
-  Submissions submissions;
+  Submissions submissions;  // that are not decided
   Places places;
 };
 
+struct LaunchTurn::Orders {
+  static Orders& get() {
+    static auto& orders = *new Orders;  // calls may outlive the static objects
+    return orders;
+  }
+
+  std::mutex mutex;
+  std::map<int, Order> by_device;
+};
+
 LaunchTurn::Order& LaunchTurn::order_of(int device) {
-  static std::mutex mutex;
-  static auto& all = *new std::map<int, Order>;  // calls may outlive the static objects
-  const std::lock_guard lock(mutex);
-  return all[device];
+  const std::lock_guard lock(Orders::get().mutex);
+  return Orders::get().by_device[device];
 }
 
 LaunchTurn::LaunchTurn(int device) : order_(order_of(device)) {}
@@ -27,21 +44,39 @@ void LaunchTurn::submit() {
   submitter_ = std::this_thread::get_id();
 }
 
-LaunchTurn::Stage LaunchTurn::stage_of_earlier() const {
+bool LaunchTurn::are_earlier_decided() const {
   const std::lock_guard lock(order_.mutex);
-  Stage least = kOver;
-  for (const LaunchTurn* other : order_.submissions) {
-    if (other == this || least == kSubmitted) break;
-    if (other->submitter_ == submitter_) least = std::min(least, other->stage_);
+  return submitter_ == std::thread::id() ||
+         std::ranges::find(order_.submissions, submitter_, &LaunchTurn::submitter_) == submission_;
+}
+
+void LaunchTurn::pass_earlier() {
+  const std::lock_guard lock(order_.mutex);
+  if (submitter_ != std::thread::id()) order_.drop(submitter_, submission_);
+}
+
+void LaunchTurn::pass_all() {
+  const std::lock_guard lock(Orders::get().mutex);
+  for (auto& [device, order] : Orders::get().by_device) {
+    const std::lock_guard its_lock(order.mutex);
+    order.drop(std::this_thread::get_id(), order.submissions.end());
   }
-  return least;
 }
 
 uint64_t LaunchTurn::propose(uint64_t id) {
   const std::lock_guard lock(order_.mutex);
   place_ = order_.places.emplace(std::pair(++order_.clock, id), this);
-  stage_ = kProposed;
+  has_place_ = true;
   return order_.clock;
+}
+
+void LaunchTurn::withdraw() {
+  const std::lock_guard lock(order_.mutex);
+  if (std::exchange(has_place_, false)) order_.places.erase(place_);
+}
+
+void LaunchTurn::leave_submissions() {
+  if (std::exchange(submitter_, {}) != std::thread::id()) order_.submissions.erase(submission_);
 }
 
 void LaunchTurn::decide(uint64_t time) {
@@ -50,7 +85,7 @@ void LaunchTurn::decide(uint64_t time) {
   place.key().first = time;
   place_ = order_.places.insert(std::move(place));
   order_.clock = std::max(order_.clock, time);
-  stage_ = kDecided;
+  leave_submissions();
 }
 
 bool LaunchTurn::follows(const LaunchTurn* other) const {
@@ -60,10 +95,8 @@ bool LaunchTurn::follows(const LaunchTurn* other) const {
 
 void LaunchTurn::end() {
   const std::lock_guard lock(order_.mutex);
-  const Stage stage = std::exchange(stage_, kOver);
-  if (stage == kOver) return;
-  if (submitter_ != std::thread::id()) order_.submissions.erase(submission_);
-  if (stage != kSubmitted) order_.places.erase(place_);
+  leave_submissions();
+  if (std::exchange(has_place_, false)) order_.places.erase(place_);
 }
 
 }  // namespace commlib

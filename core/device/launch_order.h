@@ -3,8 +3,8 @@
 //
 // The ranks of a call agree on its place with Skeen's algorithm for atomic multicast. Each proposes
 // a time later than any that its device has seen, and the latest wins. A call is launched when no
-// other on the device has, or can still get, an earlier time. Ranks propose only once all have made
-// the call, so a proposal is soon decided.
+// other on the device has, or can still get, an earlier time. A proposal holds up the device's
+// later calls, so it must never wait for what a program has yet to do.
 #pragma once
 
 #include <cstdint>
@@ -18,19 +18,22 @@ namespace commlib {
 // One call's place among the launches on its device. Any thread may use it.
 class LaunchTurn {
  public:
-  enum Stage { kSubmitted, kProposed, kDecided, kOver };
-
   explicit LaunchTurn(int device);
   LaunchTurn(const LaunchTurn&) = delete;
   ~LaunchTurn() { end(); }
 
   // Notes that it comes after the others that this thread has submitted.
   void submit();
-  // The least stage among those. To keep that order, propose only once they are decided.
-  Stage stage_of_earlier() const;
+  // Whether those are decided. To keep their order, propose only then.
+  bool are_earlier_decided() const;
+  // Neither this call nor any later one comes after those any more.
+  void pass_earlier();
+  // The same for all that this thread has submitted, on any device.
+  static void pass_all();
 
   // `id` breaks ties, and is the same on all ranks.
   uint64_t propose(uint64_t id);
+  void withdraw();
   void decide(uint64_t time);
   // Once it is decided: whether it comes right after `other`, or first if that is null.
   bool follows(const LaunchTurn* other) const;
@@ -39,16 +42,18 @@ class LaunchTurn {
 
  private:
   struct Order;
+  struct Orders;
   using Submissions = std::list<LaunchTurn*>;
   using Places = std::multimap<std::pair<uint64_t, uint64_t>, LaunchTurn*>;  // by time and id
 
   static Order& order_of(int device);
+  void leave_submissions();
 
   Order& order_;
-  Stage stage_ = kSubmitted;
-  std::thread::id submitter_;
-  Submissions::iterator submission_;  // if it has a submitter
-  Places::iterator place_;            // from the proposal on
+  bool has_place_ = false;
+  std::thread::id submitter_;  // while it is among the submissions
+  Submissions::iterator submission_;
+  Places::iterator place_;
 };
 
 }  // namespace commlib

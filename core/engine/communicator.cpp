@@ -28,7 +28,8 @@ Communicator::Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<
           Tuning::either(settings.tuning.shm_direct,
                          node_->roster().fast_attach ? thresholds::kShmDirect : thresholds::kNever),
           {settings.log.level, group_.rank}),
-      devices_(group_, settings.patience.timeout, {settings.log.level, group_.rank}) {
+      devices_(group_, settings.patience.timeout, settings.patience.warning,
+               {settings.log.level, group_.rank}) {
   doorbell_.emplace(!group_.all_near());
   watch_.emplace(*node_, group_, parent, *doorbell_);
   transport_ = open_transport(*node_, group_, segment_, *doorbell_, *settings.kernels);
@@ -249,6 +250,8 @@ std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
 }
 
 std::unique_ptr<Communicator> Communicator::shrink() {
+  // The survivors have failed in different calls, so some of those that they made have no partner.
+  LaunchTurn::pass_all();
   std::shared_ptr<Node> node;
   bool interrupted = false;
   engine_->close([&](uint64_t finished, bool broken) {

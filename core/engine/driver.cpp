@@ -229,6 +229,7 @@ void Driver::fail(Error error, bool announce) {
     }
     // Only the wait that was interrupted reports the interrupt itself.
     if (failure_.status == COMMLIB_INTERRUPTED) failure_.status = COMMLIB_FAILED;
+    work_.abandon(collectives_.front());
     // Its caller may have gone on, and hears of it only at the next call.
     if (has_launched()) {
       aborted_ = failure_;
@@ -236,7 +237,6 @@ void Driver::fail(Error error, bool announce) {
           0, "calls that were queued on the GPU are aborted, and their results are invalid: ");
       log_.warning(aborted_.message);
     }
-    work_.abandon(collectives_.front());
   }
   for (Queue<Operation>* queue : {&flying_, &collectives_, &messages_}) {
     while (Operation* operation = queue->pop()) {

@@ -111,7 +111,11 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
     take_turn(lock, &goal, std::min(kSlice, roll_called ? left : left / 2));
     if (goal) return;
 
-    if (is_interrupted(lock)) {
+    // A signal handler can take any time, and a device's calls must be watched meanwhile.
+    if (!--callers_ && !on_device_.empty()) wake_background(true);
+    const bool interrupted = is_interrupted(lock);
+    ++callers_;
+    if (interrupted) {
       const Error error = {COMMLIB_INTERRUPTED, "an interrupt broke the communicator: close it"};
       if (!operation.done && !stop_) stop_ = error;
       hurried_ |= !operation.done;

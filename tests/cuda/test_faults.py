@@ -1,14 +1,16 @@
 """Bad arguments, bad installations and lost ranks, with CUDA arrays."""
 
+import contextlib
 import os
 import signal
+import threading
 import time
 import weakref
 
 import gpu_arrays as gpu
 import numpy as np
 import pytest
-from harness import COMPLEX, FLOATS, assert_same, assert_works
+from harness import COMPLEX, FLOATS, assert_same, assert_works, wait_until
 
 import commlib
 
@@ -261,7 +263,9 @@ def test_ctrl_c_ends_a_close_that_waits_for_the_device(machine):
     job.results([0], seconds=20)
 
 
-@pytest.mark.parametrize("stage", ["start-up", "algorithm", "peer"])
+@pytest.mark.parametrize(
+    "stage", [pytest.param("start-up", marks=pytest.mark.thorough), "algorithm", "peer"]
+)
 def test_a_rank_that_dies_while_nccl_connects(double_machine, stage):
     job = double_machine.new_job(2)
 
@@ -277,9 +281,62 @@ def test_a_rank_that_dies_while_nccl_connects(double_machine, stage):
         with pytest.raises(commlib.PeerLostError, match="rank 1"):
             comm.recv(x, 1) if stage == "peer" else comm.allreduce(x)
         comm.close()
-        assert gpu.knob("communicators") == gpu.knob("threads_in_nccl") == 0
+        wait_until(lambda: gpu.knob("communicators") == gpu.knob("threads_in_nccl") == 0)
 
     job.start(connect)
+    job.results([0])
+
+
+def test_nccl_is_not_freed_while_it_starts_up(double_machine):
+    @double_machine.new_job(1).run
+    def _(comm):
+        gpu.knob("nccl_start_up_ms", 3000)
+        request = comm.iallreduce(ones())
+        wait_until(lambda: gpu.knob("communicators"))
+        comm.close()
+        with pytest.raises(commlib.CommError, match="closed"):
+            request.wait(60)
+        wait_until(lambda: gpu.knob("communicators") == 0)
+
+
+def test_a_rank_that_closes_during_a_launch_does_not_pass_its_peer_a_wrong_result(double_machine):
+    @double_machine.new_job(2).run
+    def _(comm):
+        comm.allreduce(gpu.array(1.0)).numpy()
+        x = gpu.full(1)
+        comm.barrier()
+        if comm.rank == 0:
+            gpu.delay(2)
+            gpu.knob("nccl_stalls", 1)
+            threading.Timer(0.35, gpu.knob, ("nccl_stalls", 0)).start()
+            comm.iallreduce(x, out=x)
+            time.sleep(0.3)
+            with contextlib.suppress(commlib.CommError):
+                comm.close()
+            return
+        with contextlib.suppress(commlib.PeerLostError):
+            result = comm.allreduce(x, out=x).numpy()
+            assert np.isnan(result).all() or (result == 2).all()
+
+
+def test_a_signal_handler_that_waits_for_the_device_sees_the_abort(machine):
+    job = stuck_job(machine, 2, allreduce)
+
+    def handle(comm):
+        x, saved = gpu.empty(COUNT, "float64"), []
+        allreduce(comm, x)
+        comm.barrier()
+        if comm.rank == 1:
+            time.sleep(1)
+            os._exit(1)
+        signal.signal(signal.SIGALRM, lambda *_: saved.append(x.numpy()))
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(commlib.PeerLostError):
+            comm.barrier()
+        wait_until(lambda: saved)
+        assert np.isnan(saved).all()
+
+    job.start(handle)
     job.results([0], seconds=20)
 
 
@@ -353,7 +410,7 @@ def test_a_rank_that_aborts_does_not_pass_its_peers_a_wrong_result(machine):
             comm._break("a fault in the program")
         assert np.isnan(x.numpy()).all()
         with pytest.raises(commlib.CommError):
-            request.wait(60)
+            request._await_device(60)
 
     job.run(abort)
 

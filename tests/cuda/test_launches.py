@@ -73,17 +73,47 @@ def test_threads_with_a_group_each_need_no_common_order(machine):
                 assert_full(x, 3**8)
 
 
-def test_ranks_that_submit_in_opposite_orders_are_told_and_go_on(machine):
+@pytest.mark.parametrize("blocking", [False, True], ids=["requests", "blocking"])
+def test_ranks_that_submit_in_opposite_orders_are_told_and_go_on(machine, blocking):
     job = machine.new_job(2)
 
-    @job.run
+    def run(comm):
+        first, second = [comm, comm.split(0)][:: 1 - 2 * comm.rank]
+        x, y = full(1), full(1)
+        request = first.iallreduce(x)
+        assert_full(second.allreduce(y) if blocking else second.iallreduce(y).wait(40), 2)
+        assert_full(request.wait(40), 2)
+
+    job.run(run, stall_warning=1)
+    assert "in different orders" in job.stderr(0) + job.stderr(1)
+
+
+def test_a_call_that_waits_for_its_turn_holds_up_nothing_on_other_ranks(machine):
+    @machine.new_job(3).run
     def _(comm):
-        groups = [comm, comm.split(0)][:: 1 - 2 * comm.rank]
-        inputs = [full(1), full(1)]
-        for request in [group.iallreduce(x) for group, x in zip(groups, inputs, strict=True)]:
+        first, second = comm.split(comm.rank == 1), comm.split(comm.rank == 2)
+        x, y = full(1), full(1)
+        if comm.rank == 0:
+            requests = [first.iallreduce(x), second.iallreduce(y)]
+        elif comm.rank == 1:
+            requests = [second.iallreduce(y)]
+            time.sleep(0.5)
+            comm.send(x, 2)
+        else:
+            comm.recv(x, 1)
+            requests = [first.iallreduce(x)]
+        for request in requests:
             assert_full(request.wait(40), 2)
 
-    assert "in another order" in job.stderr(0) + job.stderr(1)
+
+def test_no_call_waits_for_one_that_was_made_before_a_shrink(machine):
+    @machine.new_job(2).run
+    def _(comm):
+        other = comm.split(0)
+        unanswered = other.iallreduce(full(1)) if comm.rank else None
+        with comm.shrink() as survivors:
+            assert_full(survivors.iallreduce(full(1)).wait(40), 2)
+        assert unanswered is None or not unanswered.done()
 
 
 def test_a_call_that_fails_gives_up_its_turn(machine):
@@ -96,20 +126,14 @@ def test_a_call_that_fails_gives_up_its_turn(machine):
             mismatched.wait(60)
 
 
-def test_a_call_that_waits_for_its_turn_says_so_and_outlasts_the_earlier_one(machine):
-    job = machine.new_job(2)
-
-    def run(comm):
-        first, second = comm.split(0), comm.split(0)
-        unanswered = first.iallreduce(full(1)) if comm.rank else None
-        later = second.iallreduce(full(1))
-        if unanswered:
-            time.sleep(3)
-            first.close()
-        assert_full(later.wait(60), 2)
-
-    job.run(run, stall_warning=1)
-    assert "waiting for an earlier call on the GPU" in job.stderr(1)
+def test_a_caller_launches_nothing_if_launches_block(double_machine):
+    @double_machine.new_job(1).run
+    def _(comm):
+        os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+        x = full(0, 10)
+        for _ in range(20):
+            comm.allreduce(x, out=x)
+        assert gpu.knob("launches_off_main") == 20
 
 
 def test_a_repeated_call_is_launched_by_its_caller_in_few_cuda_calls(double_machine):

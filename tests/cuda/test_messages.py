@@ -128,6 +128,16 @@ def test_a_batch_is_one_group_once_its_ranks_are_connected(double_machine, size)
         assert gpu.knob("communicators") == 1
 
 
+@pytest.mark.thorough
+def test_on_more_than_eight_ranks_each_pair_has_its_own_nccl_communicator(double_machine):
+    @double_machine.new_job(9).run
+    def _(comm):
+        comm.allreduce(full(1, 10))
+        for step in range(3):
+            swap_with_neighbours(comm, step, batched=step % 2)
+        assert gpu.knob("communicators") == 3
+
+
 def test_part_of_a_batch_goes_ahead_if_the_rest_depends_on_it(machine):
     @machine.on_ranks(2, False, "shm")
     def _(comm):

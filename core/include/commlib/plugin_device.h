@@ -103,7 +103,7 @@ typedef struct commlib_device_table {
   /* It must not be asked again once it has held. */
   commlib_status (*poll_finished)(commlib_team* team, commlib_work* work);
   /* Aborts whatever is left, and polls whether the device has come to rest. An unfinished job has
-   * every bit of its `out` set before a stream can read it, unless it is of bools. Tell the other
+   * every bit of its `out` set before a stream can read it, or its bools true. Tell the other
    * ranks first, since their jobs may end early too. */
   commlib_status (*poll_left)(commlib_team* team);
   void (*release)(commlib_team* team);

@@ -150,12 +150,13 @@ struct Filling {
   static constexpr size_t kMostBlocks = 4;
 
   const int* flag;
+  uint8_t value;
   std::byte* data;
   size_t bytes;
 
   template <class Unit>
   COMMLIB_KERNEL_CODE void operator()(Unit unit, size_t offset) const {
-    for (uint8_t& value : unit.values) value = 0xff;
+    for (uint8_t& byte : unit.values) byte = value;
     at<Unit>(data + offset) = unit;
   }
 
@@ -216,9 +217,9 @@ void fold(int dtype, const Fold& what, cudaStream_t stream) {
   });
 }
 
-void fill_if(const int* flag, std::byte* data, size_t bytes, cudaStream_t stream) {
+void fill_if(const int* flag, uint8_t value, std::byte* data, size_t bytes, cudaStream_t stream) {
   const size_t blocks = blocks_for((bytes + kVectorBytes - 1) / kVectorBytes);
-  launch(Filling{flag, data, bytes}, std::min(blocks, Filling::kMostBlocks), stream);
+  launch(Filling{flag, value, data, bytes}, std::min(blocks, Filling::kMostBlocks), stream);
 }
 
 }  // namespace commlib::cuda

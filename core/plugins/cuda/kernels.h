@@ -38,9 +38,8 @@ struct Fold {
 };
 void fold(int dtype, const Fold& what, cudaStream_t stream);
 
-// If `flag` is set when the stream gets here, sets every bit of the memory. That is a NaN in every
-// floating-point type.
-void fill_if(const int* flag, std::byte* data, size_t bytes, cudaStream_t stream);
+// If `flag` is set when the stream gets here, sets each byte of the memory to `value`.
+void fill_if(const int* flag, uint8_t value, std::byte* data, size_t bytes, cudaStream_t stream);
 
 // The kernels move this many bytes at once where addresses and strides are multiples of it.
 inline constexpr size_t kVectorBytes = 16;

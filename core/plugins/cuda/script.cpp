@@ -94,8 +94,9 @@ class Script {
 
   void finish() const {
     // An abort ends NCCL's kernel, and the caller's stream goes on at once. So what marks the
-    // result must be queued already. A bool may only be 0 or 1.
-    if (job_.out.dtype != COMMLIB_BOOL) fill_if(team_.aborted, out_, job_.out.bytes, stream_);
+    // result must be queued already. With all its bits set, any float is a NaN.
+    const uint8_t mark = job_.out.dtype == COMMLIB_BOOL ? 1 : 0xff;
+    fill_if(team_.aborted, mark, out_, job_.out.bytes, stream_);
     if (job_.out.axis_count) copy_part(job_.out, {0, job_.out.bytes}, out_, true, stream_);
   }
 

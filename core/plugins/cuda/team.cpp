@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <thread>
 #include <utility>
@@ -20,8 +21,14 @@ constexpr size_t kMostKeys = 1 << 16;
 // of the failure, and get this long to set their own flags first.
 constexpr std::chrono::milliseconds kAbortDelay{250};
 // An abort frees the communicator, so it is safe beside a launch only once that does nothing but
-// wait. A launch that takes this long is taken to.
-constexpr std::chrono::seconds kStuckAfter{2};
+// wait. A launch that takes this long is taken to. Start-up does much more work, and no stream
+// waits for it.
+constexpr std::chrono::seconds kStuckAfter{2}, kStartUpStuckAfter{30};
+
+bool do_launches_block() {
+  const char* setting = std::getenv("CUDA_LAUNCH_BLOCKING");
+  return setting && std::atoi(setting);
+}
 
 }  // namespace
 
@@ -31,7 +38,8 @@ commlib_team::commlib_team(Gpu& gpu, const commlib_team_id& id, int rank, int si
       size(size),
       stream(make_stream(gpu)),
       aborted(gpu.make_flag()),
-      id_(id) {}
+      id_(id),
+      launches_block_(do_launches_block()) {}
 
 commlib_team* commlib_team::join(Gpu& gpu, const commlib_team_id& id, int rank, int size) {
   const std::shared_ptr<Team> team(new Team(gpu, id, rank, size));
@@ -76,7 +84,7 @@ void commlib_team::note_failure() {
 void commlib_team::start(std::span<const commlib_job> jobs) {
   throw_failure();
   if (launched_.size() >= kMostKeys) launched_.clear();
-  bool may_wait = unfinished_ >= kMostQueued;
+  bool may_wait = launches_block_ || unfinished_ >= kMostQueued;
   Works works;
   for (const commlib_job& job : jobs) {
     may_wait |= launched_.insert(launch_key(job, size)).second;
@@ -95,7 +103,7 @@ void commlib_team::launch(const Works& works) {
   try {
     const std::lock_guard use(using_comm_);
     const RelaxedCapture relaxed;
-    if (!made_) connect();
+    if (!is_connected_) connect();
     launch_jobs(*this, works);
     for (const auto& work : works) work->seal();
   } catch (...) {
@@ -115,6 +123,7 @@ void commlib_team::connect() {
     check(ncclCommInitRankConfig(&made_, size, unique, rank, &config), "make a communicator");
     comm_ = made_;
   });
+  is_connected_ = true;
 }
 
 void commlib_team::start_group() const {
@@ -201,7 +210,8 @@ void commlib_team::serve() {
 
 void commlib_team::unblock() {
   std::unique_lock lock(mutex_);
-  while (!changed_.wait_for(lock, kStuckAfter, [&] { return !is_launching_; })) {
+  const auto limit = is_connected_ ? kStuckAfter : kStartUpStuckAfter;
+  while (!changed_.wait_for(lock, limit, [&] { return !is_launching_; })) {
     lock.unlock();
     if (abort()) return;
     lock.lock();

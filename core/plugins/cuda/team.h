@@ -63,11 +63,12 @@ struct commlib_team : std::enable_shared_from_this<commlib_team> {
   void unblock();
 
   const commlib_team_id id_;
+  const bool launches_block_;  // until their kernels have ended
   std::shared_ptr<commlib_team> self_;
   std::unordered_set<uint64_t> launched_;  // see `launch_key`
   std::atomic<size_t> unfinished_ = 0;     // jobs
   std::atomic<int> threads_ = 0;
-  std::atomic<bool> leaving_ = false;
+  std::atomic<bool> is_connected_ = false, leaving_ = false;
 
   std::mutex using_comm_;
   ncclComm_t made_ = nullptr;

@@ -21,7 +21,8 @@ inline void require(bool kept, const char* rule) {
 struct Knobs {
   std::atomic<long> devices = 8, driver = 12090, startup_error = 0, nccl = 22703;
   std::atomic<long> kernel_error = 0, nccl_error = 0, memory_limit = 1L << 40;
-  std::atomic<long> nccl_stalls = 0;  // whenever it connects
+  std::atomic<long> nccl_stalls = 0;       // whenever it connects
+  std::atomic<long> nccl_start_up_ms = 0;  // of work, during which it must not be freed
   // Which streams ignore cudaStreamWaitEvent: 1 for the plugin's, 2 for the callers'.
   std::atomic<long> deaf_streams = 0;
 

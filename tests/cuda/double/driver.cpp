@@ -18,6 +18,7 @@ std::atomic<long>& knob(const char* name) {
       {"nccl_error", &knobs.nccl_error},
       {"memory_limit", &knobs.memory_limit},
       {"nccl_stalls", &knobs.nccl_stalls},
+      {"nccl_start_up_ms", &knobs.nccl_start_up_ms},
       {"deaf_streams", &knobs.deaf_streams},
       {"pool_bytes", &knobs.pool_bytes},
       {"communicators", &knobs.communicators},

@@ -206,6 +206,9 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
   place.resize(64);
   return in_group(comm, [&] {
     group.task = [=] {
+      comm->waiting = false;
+      usleep(knobs.nccl_start_up_ms * 1000);
+      comm->waiting = true;
       while (knobs.nccl_stalls && !comm->setup->aborted) usleep(1000);
       std::vector<Mesh::Traffic> places(size, {place, place});
       if (!comm->setup->connect_all() || !comm->data->connect_all()) return;
