@@ -73,7 +73,10 @@ def test_a_rank_that_wakes_cannot_put_the_others_out(new_job):
         others = comm.split(None if comm.rank == 1 else 0)
         if comm.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
-        with pytest.raises(PeerLostError) as caught:
+        with pytest.raises(PeerLostError) as caught:  # noqa: PT012
+            comm.barrier()
+            # All have entered that one, so the rank that wakes may finish it before it hears.
+            assert comm.rank == 1
             comm.barrier()
         assert caught.value.ranks == [1]
         if others:
