@@ -113,7 +113,8 @@ def test_no_call_waits_for_one_that_was_made_before_a_shrink(machine):
         unanswered = other.iallreduce(full(1)) if comm.rank else None
         with comm.shrink() as survivors:
             assert_full(survivors.iallreduce(full(1)).wait(40), 2)
-        assert unanswered is None or not unanswered.done()
+            assert unanswered is None or not unanswered.done()
+            survivors.barrier()  # before rank 0 closes `other`, which would end that request
 
 
 def test_a_call_that_fails_gives_up_its_turn(machine):
