@@ -51,6 +51,13 @@ Task poll_device(Call& call, Condition condition) {
   call.polls_device = false;
 }
 
+// Gives every rank this one's `value`, as the payload of its record.
+template <class T>
+Task share(Call& call, Exchange& exchange, const T& value) {
+  std::memcpy(exchange.prepare(sizeof value), &value, sizeof value);
+  return exchange.run(call, {});
+}
+
 std::vector<commlib_part> to_parts(const std::vector<Part>& parts) {
   std::vector<commlib_part> converted;
   for (const Part& part : parts) converted.push_back({part.offset, part.size});
@@ -134,8 +141,7 @@ Task DeviceBackend::ready(Call& call) {
 Task DeviceBackend::meet(Call& call, Exchange& exchange) {
   if (std::exchange(met_, true)) co_return;
   const commlib_device_identity mine = call.device->identity();
-  std::memcpy(exchange.prepare(sizeof mine), &mine, sizeof mine);
-  co_await exchange.run(call, {});
+  co_await share(call, exchange, mine);
   std::map<std::string_view, int> users;
   for (int r = 0; r < group_.size; ++r) {
     const auto payload = exchange.records[r].payload;
@@ -150,8 +156,7 @@ Task DeviceBackend::meet(Call& call, Exchange& exchange) {
   }
 
   commlib_team_id id = group_.rank == 0 ? Team::make_id() : commlib_team_id{};
-  std::memcpy(exchange.prepare(sizeof id), &id, sizeof id);
-  co_await exchange.run(call, {});
+  co_await share(call, exchange, id);
   std::memcpy(&id, exchange.records[0].payload.data(), sizeof id);
   team_.emplace(*call.device, id, group_.rank, group_.size);
   log_.info("CUDA tensors go through NCCL, on cuda:", call.device->device);
@@ -163,8 +168,7 @@ Task DeviceBackend::take_turn(Call& call, Exchange& exchange) {
   while (true) {
     uint64_t time =
         turn.are_earlier_decided() ? turn.propose(mix(group_.id, call.number)) : kNotReady;
-    std::memcpy(exchange.prepare(sizeof time), &time, sizeof time);
-    co_await exchange.run(call, {});
+    co_await share(call, exchange, time);
     for (const Record& record : exchange.records) {
       uint64_t theirs;
       std::memcpy(&theirs, record.payload.data(), sizeof theirs);
