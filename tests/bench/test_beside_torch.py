@@ -11,7 +11,7 @@ import gpus
 import pytest
 
 from commlib.bench.report import format_number, new_table, show
-from commlib.commands import main
+from commlib.cli import main
 
 torch = pytest.importorskip("torch")
 

@@ -10,7 +10,7 @@ import pytest
 from harness import require
 from mpi_job import mpi_prefix
 
-from commlib.commands import main
+from commlib.cli import main
 
 QUICK = ["--sizes", "8,256KiB", "--rounds", "1", "--seconds", "0.002"]
 

@@ -14,7 +14,7 @@ from commlib.bench.worker.devices import Arrays
 from commlib.bench.worker.libraries import Library
 from commlib.bench.worker.protocol import Job
 from commlib.bench.worker.trial import Trial
-from commlib.commands import main
+from commlib.cli import main
 
 
 class SlowDevice(Arrays):

@@ -15,7 +15,7 @@ from commlib.bench.links import report
 from commlib.bench.links.survey import schedule, survey
 from commlib.bench.links.verdict import Demands
 from commlib.bench.plan import Plan
-from commlib.commands import main
+from commlib.cli import main
 from tools.network_bench.ranks import consecutive, launcher
 
 LINKS = [sys.executable, "-m", "commlib", "bench", "links", "--size=512KiB", "--seconds=0.02"]

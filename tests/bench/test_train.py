@@ -11,7 +11,7 @@ import pytest
 from commlib.bench.train import contenders
 from commlib.bench.train.plan import Plan
 from commlib.bench.train.turns import take_turns
-from commlib.commands import main
+from commlib.cli import main
 
 QUICK = ["--layers", "1", "--rounds", "2", "--steps", "1", "--soak", "20"]
 

@@ -8,8 +8,6 @@ import sys
 import pytest
 from pages import PAGES, ROOT, blocks
 
-from commlib import commands
-
 SHELL = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
 
 

@@ -14,7 +14,7 @@ import pytest
 from harness import DEADLINE, assert_works, wait_until
 from spawning import COMMLIB, state_of
 
-from commlib.commands import main
+from commlib.cli import main
 from commlib.status.protocol import local_jobs
 
 PATIENT = ["--timeout", str(DEADLINE / 2)]

@@ -2,7 +2,7 @@
 
 import sys
 
-from commlib.commands import main
+from commlib.cli import main
 
 if __name__ == "__main__":
     # Last, so that the peer's environment lends nothing else.

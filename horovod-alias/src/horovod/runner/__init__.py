@@ -41,7 +41,7 @@ def run(
 ) -> list[T]:
     """Call `func(*args, **kwargs)` on `num_proc` ranks, and return their results."""
     # Here, because every rank imports this package and none needs the launcher.
-    from commlib.commands.run import default_start_timeout
+    from commlib.cli.run import default_start_timeout
     from commlib.launch import Ssh
     from commlib.launch.hosts import read_hostfile
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import commlib
 import horovod
-from commlib.commands import run, run_flags
+from commlib.cli import run, run_flags
 
 
 def main(argv: Sequence[str] | None = None) -> int:

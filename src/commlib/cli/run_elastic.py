@@ -2,7 +2,7 @@
 
 import argparse
 
-from commlib.commands.values import count, positive_seconds, whole_number
+from commlib.cli.values import count, positive_seconds, whole_number
 from commlib.launch.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT
 from commlib.launch.job import ElasticOptions
 

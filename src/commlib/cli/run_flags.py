@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from commlib.commands import run_elastic
-from commlib.commands.values import count, whole_number
+from commlib.cli import run_elastic
+from commlib.cli.values import count, whole_number
 from commlib.launch.job import DEFAULT_GRACE, DEFAULT_START_TIMEOUT
 
 _LOG_LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from commlib.commands import doctor, run_elastic, run_flags
+from commlib.cli import doctor, run_elastic, run_flags
 from commlib.launch import Ssh
 from commlib.launch.command import run_job
 from commlib.launch.hosts import Host, check_fillable, parse_hosts, read_hostfile
@@ -57,7 +57,7 @@ def _check_build() -> int:
 
 
 def _apply_config(arguments: argparse.Namespace) -> None:
-    from commlib.commands.run_config import read_config
+    from commlib.cli.run_config import read_config
 
     config = read_config(arguments.config_file)
     if arguments.verbose:

@@ -10,7 +10,7 @@ from typing import Any
 from commlib.bench.plan import Plan
 from commlib.bench.processes import UnavailableError
 from commlib.bench.worker.protocol import DEVICES
-from commlib.commands import bench_shared
+from commlib.cli import bench_shared
 from commlib.errors import CommError
 from commlib.launch import Ssh
 from commlib.launch.hosts import Host, check_fillable, parse_hosts, read_hostfile

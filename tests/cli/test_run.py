@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 from spawning import COMMLIB, python
 
-from commlib.commands import main
+from commlib.cli import main
 
 
 def ask_ranks(spawn, expression, *flags, **env):
@@ -114,7 +114,7 @@ def test_output_that_cannot_be_kept(spawn):
 
 
 def test_check_build_is_the_doctor(monkeypatch):
-    monkeypatch.setattr("commlib.commands.doctor._doctor", lambda arguments: 42)
+    monkeypatch.setattr("commlib.cli.doctor._doctor", lambda arguments: 42)
     assert main(["run", "--check-build"]) == 42
 
 

@@ -6,7 +6,7 @@ import sys
 from commlib.bench.links.verdict import Demands
 from commlib.bench.plan import Plan
 from commlib.bench.sizes import parse_size
-from commlib.commands import bench_plan
+from commlib.cli import bench_plan
 
 
 def add_parser(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

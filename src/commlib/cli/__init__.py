@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from commlib import __version__
-from commlib.commands import bench, doctor, run, run_flags, server, status
+from commlib.cli import bench, doctor, run, run_flags, server, status
 
 _SUBCOMMANDS = (run, server, status, bench, doctor)
 

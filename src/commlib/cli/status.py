@@ -5,7 +5,7 @@ import json
 import sys
 from contextlib import suppress
 
-from commlib.commands.values import positive_seconds
+from commlib.cli.values import positive_seconds
 
 _ALL_CALLS = 2**32 - 1
 _LONGEST_TIMEOUT = 86400

@@ -9,7 +9,7 @@ from typing import Any
 
 from commlib.bench.train.network.plan import Plan as NetworkPlan
 from commlib.bench.train.plan import BATCHES, Plan
-from commlib.commands import bench_shared
+from commlib.cli import bench_shared
 
 # Flag, field of either plan, type and meaning.
 _NUMBERS = [

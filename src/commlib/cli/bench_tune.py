@@ -5,7 +5,7 @@ import os
 import shlex
 
 from commlib.bench.plan import Plan
-from commlib.commands import bench_plan
+from commlib.cli import bench_plan
 
 
 def add_parser(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

@@ -6,7 +6,7 @@ import sys
 from commlib.bench.plan import DTYPES, Plan
 from commlib.bench.sizes import format_size, parse_sizes
 from commlib.bench.worker.benchmarks import BENCHMARKS, GROUPS, Benchmark
-from commlib.commands import bench_links, bench_plan, bench_shared, bench_train, bench_tune
+from commlib.cli import bench_links, bench_plan, bench_shared, bench_train, bench_tune
 
 # As `Communicator` spells it.
 _ALIASES = {"reduce_scatter": "reducescatter"}

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from commlib.commands.values import positive_seconds
+from commlib.cli.values import positive_seconds
 from commlib.doctor import FRAMEWORKS
 
 

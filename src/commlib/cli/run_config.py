@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import yaml
 
-from commlib.commands import run_flags, values
+from commlib.cli import run_flags, values
 from commlib.launch.hosts import read_text
 
 _NULL = "tag:yaml.org,2002:null"

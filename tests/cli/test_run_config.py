@@ -2,8 +2,8 @@
 
 import pytest
 
-from commlib.commands import main
-from commlib.commands.run_config import read_config
+from commlib.cli import main
+from commlib.cli.run_config import read_config
 
 CLEAN = """\
 params:
