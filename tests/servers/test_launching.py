@@ -7,8 +7,8 @@ import pytest
 from spawning import COMMLIB, eventually, free_port, python, state_of
 
 import commlib
-from commlib.launch.layout import Share
-from commlib.launch.servers import parse_servers, with_servers
+from commlib.runtime.layout import Share
+from commlib.runtime.servers import parse_servers, with_servers
 
 START = """
 import numpy as np

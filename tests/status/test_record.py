@@ -12,7 +12,7 @@ from harness import wait_until
 
 import commlib
 from commlib import _core
-from commlib.launch.records import VARIABLE, Records, divergence
+from commlib.runtime.records import VARIABLE, Records, divergence
 from commlib.status import flight_record
 from commlib.status.record import decode
 from commlib.status.report import describe

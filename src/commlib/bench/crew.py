@@ -25,7 +25,7 @@ from commlib.bench.worker.protocol import (
     encode,
 )
 from commlib.errors import CommError
-from commlib.launch.execution import listen
+from commlib.runtime.execution import listen
 from commlib.settings import Settings
 
 # How often a wait looks whether the launcher has ended. Seldom, to leave the cores to the ranks.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from commlib.bench.worker.protocol import Job
-from commlib.launch.hosts import Host
+from commlib.runtime.hosts import Host
 
 #: The bytes in one element of each type that can be timed.
 DTYPES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}

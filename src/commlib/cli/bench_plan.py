@@ -13,8 +13,8 @@ from commlib.bench.worker.protocol import DEVICES
 from commlib.cli import bench_shared
 from commlib.errors import CommError
 from commlib.launch import Ssh
-from commlib.launch.hosts import Host, check_fillable, parse_hosts, read_hostfile
 from commlib.rendezvous import is_one_of_several
+from commlib.runtime.hosts import Host, check_fillable, parse_hosts, read_hostfile
 from commlib.settings import Settings
 
 Handler = Callable[[argparse.Namespace], int]

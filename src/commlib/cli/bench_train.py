@@ -109,7 +109,7 @@ def _between_hosts(args: argparse.Namespace) -> tuple[Callable[[], Any], Any]:
     from commlib.bench import plot
     from commlib.bench.train.network import entrants, report
     from commlib.bench.train.network.compare import compare
-    from commlib.launch.hosts import parse_hosts
+    from commlib.runtime.hosts import parse_hosts
 
     if args.peer:
         raise ValueError("--peer does not go with -H, which takes Gloo from this environment")

@@ -10,9 +10,9 @@ from functools import partial
 
 from commlib.cli import doctor, run_elastic, run_flags
 from commlib.launch import Ssh
-from commlib.launch.command import run_job
-from commlib.launch.hosts import Host, check_fillable, parse_hosts, read_hostfile
-from commlib.launch.job import DEFAULT_START_TIMEOUT, Job, Options
+from commlib.runtime.command import run_job
+from commlib.runtime.hosts import Host, check_fillable, parse_hosts, read_hostfile
+from commlib.runtime.job import DEFAULT_START_TIMEOUT, Job, Options
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

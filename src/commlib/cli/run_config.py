@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from commlib.cli import run_flags, values
-from commlib.launch.hosts import read_text
+from commlib.runtime.hosts import read_text
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"

@@ -3,8 +3,8 @@
 import argparse
 
 from commlib.cli.values import count, positive_seconds, whole_number
-from commlib.launch.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT
-from commlib.launch.job import ElasticOptions
+from commlib.runtime.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT
+from commlib.runtime.job import ElasticOptions
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from commlib.cli import run_elastic
 from commlib.cli.values import count, whole_number
-from commlib.launch.job import DEFAULT_GRACE, DEFAULT_START_TIMEOUT
+from commlib.runtime.job import DEFAULT_GRACE, DEFAULT_START_TIMEOUT
 
 _LOG_LEVELS = ["TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"]
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-from commlib.launch import sessions
-from commlib.launch.signals import signal_name
-from commlib.launch.watchdog import Watchdog
 from commlib.rendezvous.patience import Patience
+from commlib.runtime import sessions
+from commlib.runtime.signals import signal_name
+from commlib.runtime.watchdog import Watchdog
 
 _T = TypeVar("_T")
 

@@ -11,8 +11,8 @@ from itertools import groupby
 
 import commlib
 from commlib.doctor.findings import Finding, Status, healthy
-from commlib.launch.sinks import sink_for
 from commlib.rendezvous.wording import counted
+from commlib.runtime.sinks import sink_for
 
 FORMAT = 1
 """Raised when a key of the JSON is removed or changes its meaning."""

@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 import ray
 
-from commlib.launch.elastic import Worker, work
-from commlib.launch.seat import Seat, Ticket
-from commlib.launch.setbacks import SECONDS_TO_REPORT, Inquiry, Setback, attempt
-from commlib.launch.worker import Returned
 from commlib.ray import ray_logger
+from commlib.runtime.elastic import Worker, work
+from commlib.runtime.seat import Seat, Ticket
+from commlib.runtime.setbacks import SECONDS_TO_REPORT, Inquiry, Setback, attempt
+from commlib.runtime.worker import Returned
 
 
 class Task(NamedTuple):

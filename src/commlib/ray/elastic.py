@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import ray
 
 from commlib.errors import CommTimeoutError
-from commlib.launch.elastic import Limits, Worker, run_on
-from commlib.launch.venue import shared_variables
 from commlib.ray import placement
 from commlib.ray.actor import Task, do_assignment
 from commlib.ray.offers import Offers
 from commlib.ray.options import Needs
 from commlib.rendezvous.patience import Patience
+from commlib.runtime.elastic import Limits, Worker, run_on
+from commlib.runtime.venue import shared_variables
 
 # Ray would hide the node's other GPUs, and a local rank counts those too.
 _ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}

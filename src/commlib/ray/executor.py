@@ -7,9 +7,6 @@ from typing import Any, Self, TypeVar, cast
 import ray
 
 from commlib.errors import CommError
-from commlib.launch.elastic import Limits
-from commlib.launch.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT, check_count
-from commlib.launch.job import DEFAULT_START_TIMEOUT
 from commlib.ray.actor import Task
 from commlib.ray.elastic import ElasticWorkers
 from commlib.ray.fixed import FixedWorkers
@@ -17,6 +14,9 @@ from commlib.ray.offers import Offers
 from commlib.ray.options import Needs, RaySettings
 from commlib.ray.placement import Shape
 from commlib.ray.ray_logger import Callback, Post
+from commlib.runtime.elastic import Limits
+from commlib.runtime.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT, check_count
+from commlib.runtime.job import DEFAULT_START_TIMEOUT
 
 _T = TypeVar("_T")
 

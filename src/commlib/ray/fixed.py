@@ -8,12 +8,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from commlib.errors import CommError, CommTimeoutError
-from commlib.launch.setbacks import SECONDS_TO_REPORT, Inquiry, Setback
-from commlib.launch.venue import Venue
-from commlib.launch.worker import Raised, Returned
 from commlib.ray import placement
 from commlib.ray.actor import Task
 from commlib.ray.options import Needs, RaySettings
+from commlib.runtime.setbacks import SECONDS_TO_REPORT, Inquiry, Setback
+from commlib.runtime.venue import Venue
+from commlib.runtime.worker import Raised, Returned
 
 _NAP = 0.1
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
-from commlib.launch.elastic.limits import check_count
-from commlib.launch.job import DEFAULT_START_TIMEOUT
+from commlib.runtime.elastic.limits import check_count
+from commlib.runtime.job import DEFAULT_START_TIMEOUT
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from commlib.launch.sinks import say
+from commlib.runtime.sinks import say
 
 __all__ = ["log"]
 

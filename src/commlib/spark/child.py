@@ -17,9 +17,9 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from commlib.launch import sessions
-from commlib.launch.environment import rank_environment
-from commlib.launch.watchdog import Watchdog
+from commlib.runtime import sessions
+from commlib.runtime.environment import rank_environment
+from commlib.runtime.watchdog import Watchdog
 from commlib.spark.messages import Ended, Output, Start
 from commlib.spark.task import Assignment
 

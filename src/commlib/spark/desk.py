@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from commlib.launch import RankError, survey
-from commlib.launch.events import HOST_TROUBLE, Exit
-from commlib.launch.execution import listen
-from commlib.launch.failures import failure_of
-from commlib.launch.job import settings_of
-from commlib.launch.tracebacks import TracebackSpotter
+from commlib.launch import RankError
 from commlib.rendezvous.channel import Channel, Frame
 from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.server import Server
+from commlib.runtime import survey
+from commlib.runtime.events import HOST_TROUBLE, Exit
+from commlib.runtime.execution import listen
+from commlib.runtime.failures import failure_of
+from commlib.runtime.job import settings_of
+from commlib.runtime.tracebacks import TracebackSpotter
 from commlib.spark import messages
 from commlib.spark.messages import Ended, Hello, Output, Stop
 from commlib.spark.options import Options

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any, TextIO, TypeVar
 
-from commlib.launch.elastic import Limits, run_on
-from commlib.launch.elastic.limits import default_timeout
-from commlib.launch.function import check_callable
-from commlib.launch.lost_output import unless_lost
-from commlib.launch.venue import shared_variables
+from commlib.runtime.elastic import Limits, run_on
+from commlib.runtime.elastic.limits import default_timeout
+from commlib.runtime.function import check_callable
+from commlib.runtime.lost_output import unless_lost
+from commlib.runtime.venue import shared_variables
 from commlib.spark.options import Options
 from commlib.spark.pool import TaskPool
 

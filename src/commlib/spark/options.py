@@ -8,7 +8,7 @@ from typing import Any, Self, TextIO
 
 from pyspark import SparkContext
 
-from commlib.launch.job import Job
+from commlib.runtime.job import Job
 from commlib.settings import Settings
 
 _START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"

@@ -5,9 +5,9 @@ from collections import defaultdict
 from functools import partial
 from typing import TextIO
 
-from commlib.launch.lines import Screen, Stream
-from commlib.launch.lost_output import LostOutput
-from commlib.launch.sinks import STREAM_NAMES, sink_for
+from commlib.runtime.lines import Screen, Stream
+from commlib.runtime.lost_output import LostOutput
+from commlib.runtime.sinks import STREAM_NAMES, sink_for
 
 
 class Display:

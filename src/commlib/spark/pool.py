@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from commlib.errors import CommError
-from commlib.launch.elastic import Worker, work
-from commlib.launch.elastic.pool import unanswered
 from commlib.rendezvous.patience import Patience
+from commlib.runtime.elastic import Worker, work
+from commlib.runtime.elastic.pool import unanswered
 from commlib.spark.desk import Desk, Gone, Task
 from commlib.spark.jobs import Jobs
 from commlib.spark.messages import Ended, Hello, Reply, Start, Stop

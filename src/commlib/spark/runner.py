@@ -11,12 +11,12 @@ from typing import Any, TextIO, TypeVar
 import cloudpickle
 
 from commlib.errors import CommError
-from commlib.launch.function import check_callable, dump_call
-from commlib.launch.lost_output import unless_lost
-from commlib.launch.seat import Seat, Ticket
-from commlib.launch.sinks import say
-from commlib.launch.venue import Venue
 from commlib.rendezvous.patience import Patience
+from commlib.runtime.function import check_callable, dump_call
+from commlib.runtime.lost_output import unless_lost
+from commlib.runtime.seat import Seat, Ticket
+from commlib.runtime.sinks import say
+from commlib.runtime.venue import Venue
 from commlib.spark import task
 from commlib.spark.desk import Desk, Task
 from commlib.spark.jobs import Jobs

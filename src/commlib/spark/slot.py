@@ -13,9 +13,9 @@ from typing import Any
 from pyspark import TaskContext
 
 from commlib.errors import CommError
-from commlib.launch import survey
 from commlib.rendezvous.channel import Channel
 from commlib.rendezvous.patience import Patience
+from commlib.runtime import survey
 from commlib.spark import messages
 from commlib.spark.child import Child
 from commlib.spark.messages import Ended, Hello, Noted, Output, Start, Stop

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from commlib.launch import RankError
-from commlib.launch.venue import Venue
 from commlib.rendezvous.patience import Patience
+from commlib.runtime.venue import Venue
 from commlib.spark.desk import Desk, Gone, Task, failure
 from commlib.spark.messages import Ended, Noted, Reply, Report
 

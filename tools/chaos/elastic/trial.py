@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from commlib.launch.elastic import Limits, Worker, run_on, work
+from commlib.runtime.elastic import Limits, Worker, run_on, work
 from tools.chaos.elastic import rank
 from tools.chaos.elastic.plan import Plan
 from tools.chaos.elastic.verdict import faults_in
@@ -23,7 +23,7 @@ from tools.chaos.trial import HANG_SECONDS
 
 # Forks of one warm process are many times quicker than to start Python for each worker.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PRELOAD = ["cloudpickle", "commlib.launch.elastic.pool", rank.__name__, __name__]
+_PRELOAD = ["cloudpickle", "commlib.runtime.elastic.pool", rank.__name__, __name__]
 
 
 def run(plan: Plan) -> list[str]:

@@ -43,7 +43,7 @@ def run(
     # Here, because every rank imports this package and none needs the launcher.
     from commlib.cli.run import default_start_timeout
     from commlib.launch import Ssh
-    from commlib.launch.hosts import read_hostfile
+    from commlib.runtime.hosts import read_hostfile
 
     for name, value in options.items():
         if value is not None and name not in _WITHOUT_EFFECT:

@@ -1,0 +1,1 @@
+"""Starts the processes of a job, supervises them, and reports why the job failed."""

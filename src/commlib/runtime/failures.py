@@ -1,0 +1,85 @@
+"""Telling the first failure of a job from those that it caused."""
+
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from commlib.rendezvous.farewell import Farewell
+from commlib.runtime.events import Exit
+from commlib.runtime.signals import signal_name
+
+# A killed rank says no farewell, and its peers may say theirs before the launcher has woken.
+_SECONDS_TO_NOTICE = 0.1
+
+
+class Failure(NamedTuple):
+    rank: int
+    status: int
+    """As a shell reports it: 128 plus the number of a signal."""
+    description: str
+    precedence: tuple[bool, bool, float]
+    """Errors of a rank's own come first, then collective ones, then losses; each by time."""
+    with_host: bool = False
+    """Whether the rank was lost with its whole host."""
+
+
+def failure_of(
+    exit: Exit,
+    host: str,
+    farewell: Farewell | None,
+    printed: str | None,
+    stopped_at: float,
+    name: str | None = None,
+) -> Failure | None:
+    """Describe a rank's end, unless it succeeded or only obeyed the launcher's signal.
+
+    `printed` is the exception seen on its stderr, which stands in for a missing farewell.
+    """
+    if exit.code == 0:
+        return None
+    if farewell is None:
+        # An exception cannot be what killed it, and one of commlib's would have had a farewell.
+        exception = printed if exit.code > 0 and not exit.lost else None
+        farewell = Farewell(exit.rank, exit.time - _SECONDS_TO_NOTICE, exception, False, [])
+
+    if exit.lost and exit.time < stopped_at:
+        status, fate = exit.code, f"was lost: {exit.lost}"
+    elif exit.time < stopped_at:
+        status, fate = (exit.code if exit.code > 0 else 128 - exit.code), _fate(exit.code)
+    elif farewell.exception is not None and farewell.time < stopped_at - _SECONDS_TO_NOTICE:
+        status, fate = 1, "was stopped while it was exiting"
+    else:
+        return None
+
+    description = f"{_who(exit, host, name)} {fate}"
+    if farewell.exception is not None:
+        description += f" after {farewell.exception}"
+    precedence = bool(farewell.lost), farewell.collective, farewell.time
+    return Failure(exit.rank, status, description, precedence, bool(exit.lost))
+
+
+def unresponsive(exit: Exit, host: str, witness: Failure, farewell: Farewell) -> Failure:
+    """Describe a rank that `witness` lost while it still ran, as a frozen one does."""
+    description = f"{_who(exit, host)} was still running when rank {witness.rank} lost it"
+    if farewell.exception is not None:
+        description += f": {farewell.exception.splitlines()[0]}"
+    return Failure(exit.rank, witness.status, description, witness.precedence)
+
+
+def in_order(failures: Iterable[Failure | None]) -> list[Failure]:
+    """Return the failures with the first one first."""
+    return sorted(filter(None, failures), key=lambda failure: failure.precedence)
+
+
+def _who(exit: Exit, host: str, name: str | None = None) -> str:
+    return f"{name or f'rank {exit.rank}'} on {host}" + (f" (pid {exit.pid})" if exit.pid else "")
+
+
+def _fate(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed by SIGKILL (perhaps for want of memory)"
+    if code < 0:
+        return f"was killed by {signal_name(-code)}"
+    if code - 128 in signal.valid_signals() and code - 128 < signal.SIGRTMIN:
+        return f"exited with status {code} (a shell's report of {signal_name(code - 128)})"
+    return f"exited with status {code}"
