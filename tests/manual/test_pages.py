@@ -8,6 +8,8 @@ import sys
 import pytest
 from pages import PAGES, ROOT, blocks
 
+from commlib import cli
+
 SHELL = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
 
 
@@ -29,7 +31,7 @@ def test_every_page_is_in_the_readme():
 @pytest.mark.parametrize("line", [each for each in SHELL if re.match(r"commlib .*[^\\]$", each)])
 def test_a_command_parses(line):
     words = re.split(" [|>&]", line)[0]
-    assert commands.parse(shlex.split(words, comments=True)[1:]).handler
+    assert cli.parse(shlex.split(words, comments=True)[1:]).handler
 
 
 def test_the_make_targets_exist():

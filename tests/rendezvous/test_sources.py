@@ -6,9 +6,9 @@ import socket
 import pytest
 from spawning import free_port
 
+from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import join
-from commlib.rendezvous.wording import name_ranks
 from commlib.settings import Settings
 
 JOB = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29400"}

@@ -9,7 +9,7 @@ import time
 import pytest
 from spawning import ANNOUNCE, PRELUDE, eventually, python, state_of
 
-from commlib.rendezvous import patience as clock
+from commlib._util import deadline as clock
 from commlib.rendezvous.schedulers import pmi
 from commlib.rendezvous.schedulers.invitation import Venue
 from commlib.settings import Settings
@@ -25,11 +25,11 @@ def deschedule(monkeypatch):
 
 
 def test_a_wait_ends_after_one_more_look(deschedule):
-    patience = clock.Patience(5)
+    deadline = clock.Deadline(5)
     deschedule(3600)
-    assert not patience.expired
+    assert not deadline.expired
     deschedule(1)
-    assert patience.expired
+    assert deadline.expired
 
 
 def test_rank_0_is_not_blamed_for_a_word_that_it_posted_in_time(deschedule):
@@ -46,7 +46,7 @@ def test_rank_0_is_not_blamed_for_a_word_that_it_posted_in_time(deschedule):
 
 
 def test_a_pmi_server_is_not_blamed_for_an_answer_that_has_come(monkeypatch, deschedule):
-    start = clock.Patience.__init__
+    start = clock.Deadline.__init__
 
     def start_and_lose_the_processor(*arguments):
         start(*arguments)
@@ -57,7 +57,7 @@ def test_a_pmi_server_is_not_blamed_for_an_answer_that_has_come(monkeypatch, des
         ours.set_inheritable(True)
         for name, value in {"PMI_FD": ours.fileno(), "PMI_RANK": 1, "PMI_SIZE": 2}.items():
             monkeypatch.setenv(name, str(value))
-        monkeypatch.setattr(clock.Patience, "__init__", start_and_lose_the_processor)
+        monkeypatch.setattr(clock.Deadline, "__init__", start_and_lose_the_processor)
         theirs.sendall(b"cmd=response_to_init rc=1\n")
         with pytest.raises(RuntimeError, match="it refused init"):
             pmi.Client()

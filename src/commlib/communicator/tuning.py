@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from commlib import _core
-from commlib.files import read_within
+from commlib._util.files import read_within
 
 _FORMAT, _VERSION = "commlib tuning", 1
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, Generic, NamedTuple, TypeVar
 
-from commlib.rendezvous.patience import Patience
+from commlib._util.deadline import Deadline
 from commlib.runtime import sessions
 from commlib.runtime.signals import signal_name
 from commlib.runtime.watchdog import Watchdog
@@ -43,11 +43,11 @@ class Child(Generic[_T]):
         self._process = process
         self._replies = replies
         self._log = log
-        self._patience = Patience(timeout)
+        self._deadline = Deadline(timeout)
 
     def result(self) -> _T | Failure:
         """Wait for the probe's answer until its deadline."""
-        while (code := self._exit_code()) is None and not self._patience.expired:
+        while (code := self._exit_code()) is None and not self._deadline.expired:
             time.sleep(_NAP)
         self.kill()
         said = self._said()
@@ -57,7 +57,7 @@ class Child(Generic[_T]):
         if "error" in said:
             fate = f"failed: {said['error']}"
         elif code is None:
-            fate = f"did not finish in {self._patience.timeout:g} s"
+            fate = f"did not finish in {self._deadline.timeout:g} s"
         elif code < 0:
             fate = f"crashed with {signal_name(-code)}"
         else:

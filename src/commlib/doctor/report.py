@@ -10,8 +10,8 @@ from dataclasses import asdict
 from itertools import groupby
 
 import commlib
+from commlib._util.text import counted
 from commlib.doctor.findings import Finding, Status, healthy
-from commlib.rendezvous.wording import counted
 from commlib.runtime.sinks import sink_for
 
 FORMAT = 1

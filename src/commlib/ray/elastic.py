@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import ray
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
 from commlib.ray import placement
 from commlib.ray.actor import Task, do_assignment
 from commlib.ray.offers import Offers
 from commlib.ray.options import Needs
-from commlib.rendezvous.patience import Patience
 from commlib.runtime.elastic import Limits, Worker, run_on
 from commlib.runtime.venue import shared_variables
 
@@ -38,12 +38,12 @@ class ElasticWorkers:
     ) -> None:
         self._limits, self._needs, self._offers, self._maker = limits, needs, offers, maker
         self._env = shared_variables(env) | dict(env)
-        patience = Patience(room_timeout)
+        deadline = Deadline(room_timeout)
         while sum(offers.slots().values()) < limits.n:
-            if patience.expired:
+            if deadline.expired:
                 shape = placement.Shape(limits.n, None)
                 raise CommTimeoutError(placement.shortage(shape, needs, room_timeout))
-            patience.pause(at_least=0.05)
+            deadline.pause(at_least=0.05)
 
     def call(self, task: Task, poll: Callable[[], None]) -> list[Any]:
         # Through Ray's store, where a node's workers share it, and ObjectRefs inside stay valid.

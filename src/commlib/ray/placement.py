@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from commlib._util.deadline import Deadline
+from commlib._util.text import counted
 from commlib.errors import CommTimeoutError
 from commlib.ray.actor import CommlibWorker
 from commlib.ray.options import Needs
-from commlib.rendezvous.patience import Patience
-from commlib.rendezvous.wording import counted
 
 _Actor = ray.remote(CommlibWorker)
 
@@ -32,9 +32,9 @@ class Shape(NamedTuple):
 
 def await_room(group: Any, shape: Shape, needs: Needs, seconds: float) -> None:
     """An autoscaler may yet add nodes, so even a hopeless request gets all of its time."""
-    ready, patience = group.ready(), Patience(seconds)
-    while not ray.wait([ready], timeout=patience.nap())[0]:
-        if patience.expired:
+    ready, deadline = group.ready(), Deadline(seconds)
+    while not ray.wait([ready], timeout=deadline.poll_interval())[0]:
+        if deadline.expired:
             # `ready` is a task, which may be slow to start in a group that does exist.
             if is_placed(group):
                 return

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import handshake
 from commlib.rendezvous.channel import Channel
 from commlib.rendezvous.network import Endpoint
-from commlib.rendezvous.patience import Patience
 
 
 class Rejection(ConnectionError):
@@ -53,7 +53,7 @@ class Race:
         self.reached: dict[Target, Channel] = {}
         self.failed: dict[Target, OSError] = {}
         self._running: dict[Target, _Attempt] = {}
-        self._limit = Patience(min(seconds, handshake.TIME_LIMIT))
+        self._limit = Deadline(min(seconds, handshake.TIME_LIMIT))
         for target in dict.fromkeys(targets):
             try:
                 self._running[target] = _Attempt(target)
@@ -91,17 +91,19 @@ class Race:
             channel.close()
 
 
-def dial(endpoints: Endpoint | Sequence[Endpoint], key: bytes, nap: Callable[[], float]) -> Channel:
+def dial(
+    endpoints: Endpoint | Sequence[Endpoint], key: bytes, poll_interval: Callable[[], float]
+) -> Channel:
     """Return a channel to whichever endpoint first proves the secret. All are tried at once.
 
-    `nap` gives the length of each sleep, or raises. `Unreachable` means that another attempt may
+    `poll_interval` gives the length of each sleep, or raises. `Unreachable` means that another attempt may
     succeed, and a CommError that none will.
     """
     listed = [endpoints] if isinstance(endpoints, Endpoint) else endpoints
     targets = [Target(endpoint, key) for endpoint in listed]
     with closing(Race(targets)) as race:
         while not (race.reached or race.over):
-            race.advance(nap())
+            race.advance(poll_interval())
         if race.reached:
             return race.reached.pop(next(each for each in targets if each in race.reached))
     raise _explain({target.endpoint: race.failed[target] for target in targets})

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError, MismatchError, PeerLostError
 from commlib.rendezvous.channel import Kind
 from commlib.rendezvous.dial import dial
 from commlib.rendezvous.network import Endpoint
-from commlib.rendezvous.patience import Patience
 
 _SECONDS_TO_DELIVER = 2.0
 _LONGEST_MESSAGE = 2000
@@ -50,18 +50,18 @@ class Farewell(NamedTuple):
 
     def send(self, launcher: Endpoint | Sequence[Endpoint], key: bytes) -> None:
         """Deliver this if the launcher answers in time. It is never worth an error."""
-        patience = Patience(_SECONDS_TO_DELIVER)
+        deadline = Deadline(_SECONDS_TO_DELIVER)
 
-        def nap() -> float:
-            if patience.expired:
+        def poll_interval() -> float:
+            if deadline.expired:
                 raise TimeoutError
-            return patience.nap()
+            return deadline.poll_interval()
 
-        with suppress(OSError, CommError), closing(dial(launcher, key, nap)) as channel:
+        with suppress(OSError, CommError), closing(dial(launcher, key, poll_interval)) as channel:
             channel.send_fields(Kind.FAREWELL, **self._asdict())
             # The hub hangs up when it has the frame, so it has it before it sees the exit.
             while channel.receive() is None:
-                channel.wait(nap())
+                channel.wait(poll_interval())
 
 
 @functools.cache

@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from commlib._util.text import name_ranks
 from commlib.errors import CommError
 from commlib.rendezvous import handshake, routes
 from commlib.rendezvous.interface import Rendezvous, share
-from commlib.rendezvous.wording import name_ranks
 from commlib.settings import Settings
 
 

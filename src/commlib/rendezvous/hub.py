@@ -2,13 +2,13 @@
 
 import socket
 
+from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.rendezvous.channel import Channel, Frame, Kind
 from commlib.rendezvous.farewell import Farewell
 from commlib.rendezvous.meeting import Meeting, send_failure
 from commlib.rendezvous.network import is_within_host
 from commlib.rendezvous.server import Server
-from commlib.rendezvous.wording import name_ranks
 
 
 class Hub:

@@ -8,7 +8,7 @@ import time
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import interfaces, network, variables
 from commlib.rendezvous.network import LOOPBACK, Endpoint
-from commlib.rendezvous.patience import Patience
+from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _SECONDS_BETWEEN_LOOKUPS = 0.5
@@ -79,12 +79,12 @@ def _await_name(port: int, rank: int, settings: Settings) -> list[Endpoint]:
     # A pod has a name only once it runs. Anywhere else, an unknown name is a mistake.
     if variables.text("KUBERNETES_SERVICE_HOST") is None:
         raise ValueError(f"MASTER_ADDR is {name()!r}, which is no address and no known host name")
-    patience, cause = Patience.of(settings), f"MASTER_ADDR is {name()!r}, which is no known host"
+    deadline, cause = InitDeadline(settings), f"MASTER_ADDR is {name()!r}, which is no known host"
     while not (found := network.resolve(name(), port)):
-        if patience.warning_due():
-            patience.warn(rank, f"rank 0 ({cause})")
-        if patience.expired:
-            message = f"rank 0 did not appear within {patience.timeout:g} s ({cause})"
+        if deadline.warning_due():
+            deadline.warn(rank, f"rank 0 ({cause})")
+        if deadline.expired:
+            message = f"rank 0 did not appear within {deadline.timeout:g} s ({cause})"
             raise CommTimeoutError(message, [0])
         time.sleep(_SECONDS_BETWEEN_LOOKUPS)
     return found

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.rendezvous import handshake, routes
 from commlib.rendezvous.channel import Channel, Frame, Kind, unpack_parts
@@ -13,7 +14,7 @@ from commlib.rendezvous.dial import Occupied, Unreachable, describe, dial
 from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK, Endpoint
-from commlib.rendezvous.patience import Patience
+from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _SECONDS_FOR_VERDICT = 1.0
@@ -63,26 +64,26 @@ class Member(Rendezvous):
         channel = hub.serve_once()
         self._resources.callback(hub.close)
         self._greet(channel)
-        self._await_start(Patience.of(self._settings))
+        self._await_start(InitDeadline(self._settings))
 
     def visit(
-        self, endpoints: Sequence[Endpoint], host: Host, begun: Patience | None = None
+        self, endpoints: Sequence[Endpoint], host: Host, begun: InitDeadline | None = None
     ) -> None:
         """Wait for the others at the hub that is at one of `endpoints`."""
         self._launched = host is Host.LAUNCHER
-        patience = begun or Patience.of(self._settings)
+        deadline = begun or InitDeadline(self._settings)
         tried = describe(dict.fromkeys(endpoints, TimeoutError("no answer")))
 
-        def nap() -> float:
-            if patience.warning_due():
-                patience.warn(self.rank, f"{self._host} ({tried})")
-            if patience.expired:
-                raise self._silent_host(patience, f" ({tried})")
-            return patience.nap()
+        def poll_interval() -> float:
+            if deadline.warning_due():
+                deadline.warn(self.rank, f"{self._host} ({tried})")
+            if deadline.expired:
+                raise self._silent_host(deadline, f" ({tried})")
+            return deadline.poll_interval()
 
         while True:
             try:
-                self._take_seat(endpoints, nap)
+                self._take_seat(endpoints, poll_interval)
                 break
             except Unreachable as error:
                 tried = str(error)
@@ -95,13 +96,13 @@ class Member(Rendezvous):
             except OSError as error:
                 self._resources.close()
                 tried = f"{self.hub}: {error.strerror or error}"
-            nap()
-            patience.pause(at_least=_RETRY_SECONDS)
-        self._await_start(patience)
+            poll_interval()
+            deadline.pause(at_least=_RETRY_SECONDS)
+        self._await_start(deadline)
 
     def allgather(self, data: bytes) -> list[bytes]:
         self._channel.send(Kind.PART, bytes(data))
-        return unpack_parts(self._await(Kind.PARTS, Patience.of(self._settings)).payload)
+        return unpack_parts(self._await(Kind.PARTS, InitDeadline(self._settings)).payload)
 
     def close(self) -> None:
         self._resources.close()
@@ -124,23 +125,23 @@ class Member(Rendezvous):
         self._resources.callback(channel.close)
         channel.send_fields(Kind.HELLO, rank=self.rank, size=self.size, generation=self._generation)
 
-    def _take_seat(self, endpoints: Sequence[Endpoint], nap: Callable[[], float]) -> None:
+    def _take_seat(self, endpoints: Sequence[Endpoint], poll_interval: Callable[[], float]) -> None:
         # Until the welcome, a closed connection may be only the last init's hub going away.
-        self._greet(dial(endpoints, self._key, nap))
+        self._greet(dial(endpoints, self._key, poll_interval))
         self.hub = Endpoint(*self._channel.socket.getpeername()[:2])
         while self._receive() is None:
-            self._channel.wait(nap())
+            self._channel.wait(poll_interval())
 
-    def _await_start(self, patience: Patience) -> None:
-        start = self._await(Kind.START, patience).fields
+    def _await_start(self, deadline: InitDeadline) -> None:
+        start = self._await(Kind.START, deadline).fields
         self.secret = handshake.core_secret(self._key, bytes.fromhex(start["salt"]))
         if start["one_host"]:
             self.address = routes.loopback(self._settings)
         else:
             self.address = routes.find_address(self, self._settings)
 
-    def _await(self, kind: Kind, patience: Patience) -> Frame:
-        verdict: Patience | None = None
+    def _await(self, kind: Kind, deadline: InitDeadline) -> Frame:
+        verdict: Deadline | None = None
         try:
             while True:
                 frame = self._receive()
@@ -149,17 +150,17 @@ class Member(Rendezvous):
                     if frame.kind is kind and verdict is None:
                         return frame
                     if frame.kind is Kind.MISSING:
-                        patience.warn(self.rank, frame.fields["who"])
-                elif patience.warning_due():
+                        deadline.warn(self.rank, frame.fields["who"])
+                elif deadline.warning_due():
                     self._channel.send_fields(Kind.QUERY)
-                elif verdict is None and patience.expired:
+                elif verdict is None and deadline.expired:
                     # Only the hub knows who is missing, and it tells all who came.
-                    self._channel.send_fields(Kind.GIVE_UP, seconds=patience.timeout)
-                    verdict = Patience(self._verdict_seconds)
+                    self._channel.send_fields(Kind.GIVE_UP, seconds=deadline.timeout)
+                    verdict = Deadline(self._verdict_seconds)
                 elif verdict is not None and verdict.expired:
-                    raise self._silent_host(patience)
+                    raise self._silent_host(deadline)
                 else:
-                    self._channel.wait((verdict or patience).nap())
+                    self._channel.wait((verdict or deadline).poll_interval())
         except OSError:
             message = f"{self._host} died or left during init"
             raise (CommError(message) if self._launched else PeerLostError(message, [0])) from None
@@ -174,8 +175,8 @@ class Member(Rendezvous):
                 raise blaming(failure["message"], failure["ranks"])
         raise CommError(failure["message"])
 
-    def _silent_host(self, patience: Patience, detail: str = "") -> CommTimeoutError:
-        message = f"{self._host} did not answer init within {patience.timeout:g} s{detail}"
+    def _silent_host(self, deadline: InitDeadline, detail: str = "") -> CommTimeoutError:
+        message = f"{self._host} did not answer init within {deadline.timeout:g} s{detail}"
         return CommTimeoutError(message, [] if self._launched else [0])
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous.guest import Guest
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _PEERS = "the other processes of its MPI communicator"
@@ -47,16 +47,16 @@ def _allgather(comm: Any, settings: Settings, data: bytes) -> list[bytes]:
 
 
 def _finish(request: Any, buffers: object, rank: int, settings: Settings) -> None:
-    patience = Patience.of(settings)
+    deadline = InitDeadline(settings)
     try:
         while not request.Test():
-            if patience.warning_due():
-                patience.warn(rank, _PEERS)
-            if patience.expired:
+            if deadline.warning_due():
+                deadline.warn(rank, _PEERS)
+            if deadline.expired:
                 raise CommTimeoutError(
-                    f"rank {rank} waited {patience.timeout:g} s in init for {_PEERS}"
+                    f"rank {rank} waited {deadline.timeout:g} s in init for {_PEERS}"
                 )
-            patience.pause()
+            deadline.pause()
     except BaseException:
         _abandoned.append((request, buffers))
         raise

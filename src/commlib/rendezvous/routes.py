@@ -12,12 +12,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import handshake, interfaces, master, network
 from commlib.rendezvous.dial import Race, Target, WrongSecret
 from commlib.rendezvous.interface import Rendezvous, share
 from commlib.rendezvous.network import LOOPBACK, Endpoint
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.server import Server
 from commlib.settings import Settings
 
@@ -115,12 +115,12 @@ def _try_peers(
         for peer in peers
     }
     with closing(Race((target for each in targets.values() for target in each), seconds)) as race:
-        rest: Patience | None = None
+        rest: Deadline | None = None
         # A busy host is waited for, so that its load does not decide which network is used.
         while not race.over and (not (rest and rest.expired) or race.in_conversation):
             race.advance(0.05)
             if not rest and all(race.reached.keys() & each for each in targets.values()):
-                rest = Patience(grace)
+                rest = Deadline(grace)
 
     def outcome(target: Target) -> str:
         error = race.failed.get(target, TimeoutError("no answer"))

@@ -4,8 +4,8 @@ import os
 import stat
 from contextlib import suppress
 
+from commlib._util.files import read_within
 from commlib.errors import CommError
-from commlib.files import read_within
 from commlib.settings import Settings
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from commlib._util.deadline import Deadline
 from commlib.rendezvous import handshake
 from commlib.rendezvous.channel import Channel, Frame
-from commlib.rendezvous.patience import Patience
 
 MAX_PENDING = 128
 """Connections that may be in the handshake at once. One more pushes out the oldest."""
@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 2.0
 
 class _Pending(NamedTuple):
     challenge: bytes
-    patience: Patience
+    deadline: Deadline
 
 
 class Server:
@@ -95,8 +95,8 @@ class Server:
             while not self._closing:
                 self._step(1.0 if self._pending else None)
             self.stop_listening()
-            patience = Patience(_FLUSH_SECONDS)
-            while any(c.has_unsent for c in self._trusted) and not patience.expired:
+            deadline = Deadline(_FLUSH_SECONDS)
+            while any(c.has_unsent for c in self._trusted) and not deadline.expired:
                 self._step(0.1)
         finally:
             self.stop_listening()
@@ -123,7 +123,7 @@ class Server:
             self._bell.recv(4096)
             while not self._calls.empty():
                 self._calls.get()()
-        for channel in [c for c, pending in self._pending.items() if pending.patience.expired]:
+        for channel in [c for c, pending in self._pending.items() if pending.deadline.expired]:
             self.drop(channel)
 
     def _accept(self) -> None:
@@ -141,7 +141,7 @@ class Server:
                 time.sleep(0.05)
             return
         challenge = handshake.challenge()
-        self._pending[channel] = _Pending(challenge, Patience(handshake.TIME_LIMIT))
+        self._pending[channel] = _Pending(challenge, Deadline(handshake.TIME_LIMIT))
         channel.write(challenge)
 
     def _advance(self, channel: Channel) -> None:

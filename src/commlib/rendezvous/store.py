@@ -5,6 +5,7 @@ import os
 from contextlib import closing, suppress
 from typing import Protocol
 
+from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import farewell, variables
 from commlib.rendezvous.channel import pack_parts, unpack_parts
@@ -12,10 +13,9 @@ from commlib.rendezvous.dial import dial
 from commlib.rendezvous.guest import Guest
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import Endpoint
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.secret import job_key
 from commlib.rendezvous.solo import Solo
-from commlib.rendezvous.wording import name_ranks
+from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _SESSION = "commlib/session"
@@ -63,9 +63,9 @@ class _Exchange:
         self._round = 0
 
     def allgather(self, data: bytes) -> list[bytes]:
-        patience = Patience.of(self._settings)
+        deadline = InitDeadline(self._settings)
         try:
-            parts = (self._follow if self._rank else self._lead)(self._nonce + data, patience)
+            parts = (self._follow if self._rank else self._lead)(self._nonce + data, deadline)
         except CommError:
             raise
         except RuntimeError as error:
@@ -73,13 +73,13 @@ class _Exchange:
         self._round += 1
         return [part[len(self._nonce) :] for part in parts]
 
-    def _lead(self, part: bytes, patience: Patience) -> list[bytes]:
+    def _lead(self, part: bytes, deadline: InitDeadline) -> list[bytes]:
         keys = [self._key(rank) for rank in range(self._size)]
         self._store.set(keys[0], part)
         if self._round == 0:
             self._store.set(_SESSION, self._session.encode())
         while not self._store.check(keys):
-            self._pause(patience)
+            self._pause(deadline)
         parts = [self._store.get(key) for key in keys]
         self._store.set(self._key(_RESULT), pack_parts(parts))
         if self._round:
@@ -89,7 +89,7 @@ class _Exchange:
                     self._store.delete_key(self._key(name, rounds_ago=1))
         return parts
 
-    def _follow(self, part: bytes, patience: Patience) -> list[bytes]:
+    def _follow(self, part: bytes, deadline: InitDeadline) -> list[bytes]:
         posted = ""
         while True:
             if self._round == 0:
@@ -100,17 +100,17 @@ class _Exchange:
             parts = unpack_parts(self._read(self._key(_RESULT)))
             if part in parts:
                 return parts
-            self._pause(patience)
+            self._pause(deadline)
 
-    def _pause(self, patience: Patience) -> None:
-        if patience.warning_due():
-            patience.warn(self._rank, name_ranks(self._missing()))
-        if patience.expired:
+    def _pause(self, deadline: InitDeadline) -> None:
+        if deadline.warning_due():
+            deadline.warn(self._rank, name_ranks(self._missing()))
+        if deadline.expired:
             missing, verb = self._missing(), "go on with" if self._round else "reach"
             raise CommTimeoutError(
-                f"{name_ranks(missing)} did not {verb} init within {patience.timeout:g} s", missing
+                f"{name_ranks(missing)} did not {verb} init within {deadline.timeout:g} s", missing
             )
-        patience.pause()
+        deadline.pause()
 
     def _missing(self) -> list[int]:
         absent = [rank for rank in range(self._size) if not self._store.check([self._key(rank)])]

@@ -6,7 +6,7 @@ import subprocess
 import time
 from contextlib import suppress
 
-from commlib.rendezvous.patience import Patience
+from commlib._util.deadline import Deadline
 from commlib.runtime.events import HOST_TROUBLE
 from commlib.runtime.link import Link
 
@@ -15,7 +15,7 @@ _STDERR_KEPT = 1 << 13
 
 
 class Connection:
-    def __init__(self, argv: list[str], patience: float) -> None:
+    def __init__(self, argv: list[str], deadline: float) -> None:
         # With no terminal and no askpass, even a jump host's ssh has nowhere to prompt.
         self._process = subprocess.Popen(
             argv,
@@ -31,7 +31,7 @@ class Connection:
         os.set_blocking(stderr.fileno(), False)
         self._watched = {stderr.fileno(): select.POLLIN}
         self.session = self._process.pid
-        self.link = Link(stdout.fileno(), stdin.fileno(), patience, greeted=False)
+        self.link = Link(stdout.fileno(), stdin.fileno(), deadline, greeted=False)
         self.stderr = b""
         """The end of what ssh and the other side have printed."""
 
@@ -58,9 +58,9 @@ class Connection:
 
     def _status(self) -> int:
         # Its stderr need never end: a shared connection's master keeps it.
-        patience = Patience(_SECONDS_TO_EXIT)
+        deadline = Deadline(_SECONDS_TO_EXIT)
         with suppress(ChildProcessError):
-            while not patience.expired:
+            while not deadline.expired:
                 if info := os.waitid(os.P_PID, self.session, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                     return info.si_status
                 time.sleep(0.01)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.rendezvous.patience import Patience
 from commlib.runtime import environment, sessions, ssh, survey
 from commlib.runtime.call import Call
 from commlib.runtime.events import Event
@@ -38,7 +38,7 @@ class Crew:
         self._local = LocalRanks(report)
         self._connections = ExitStack()
 
-    def connect(self, how: ssh.Ssh, request: survey.Request, patience: float) -> None:
+    def connect(self, how: ssh.Ssh, request: survey.Request, deadline: float) -> None:
         """Start an agent on each other host, and wait for none. Each will report."""
         if not (shares := [share for share in self.layout if share.remote]):
             return
@@ -46,7 +46,7 @@ class Crew:
         watchdog = Watchdog()
         self._connections.callback(watchdog.dismiss)
         for share in shares:
-            host = RemoteHost(share, self._report, self._relay, self._call_of(share), patience)
+            host = RemoteHost(share, self._report, self._relay, self._call_of(share), deadline)
             host.connect(how.argv(share.host), script, request, watchdog)
             self.remote[share] = host
             self._connections.callback(host.close)
@@ -115,8 +115,8 @@ def agent_script(how: ssh.Ssh) -> bytes:
 
 
 def await_flush(has_unsent: Callable[[], bool]) -> None:
-    patience = Patience(_SECONDS_TO_FLUSH)
-    while has_unsent() and not patience.expired:
+    deadline = Deadline(_SECONDS_TO_FLUSH)
+    while has_unsent() and not deadline.expired:
         time.sleep(0.005)
 
 

@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
 
+from commlib._util.text import name_ranks
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network, variables
 from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.lobby import Lobby
 from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.secret import new_secret
-from commlib.rendezvous.wording import name_ranks
 from commlib.runtime import environment, servers, signals, survey
 from commlib.runtime.call import Call
 from commlib.runtime.crew import Crew

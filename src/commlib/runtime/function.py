@@ -10,8 +10,8 @@ from typing import IO, Any, TypeVar, Unpack
 
 import cloudpickle
 
+from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
-from commlib.rendezvous.wording import name_ranks
 from commlib.runtime.call import Call
 from commlib.runtime.elastic.execution import execute as execute_elastic
 from commlib.runtime.elastic.verdict import Verdict

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from commlib.files import read_within
+from commlib._util.files import read_within
 
 MOST_MEBIBYTES = 4
 """Of a hostfile, or of what a discovery script prints."""

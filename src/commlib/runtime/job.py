@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypedDict
 
-from commlib.rendezvous.wording import counted
+from commlib._util.text import counted
 from commlib.runtime.elastic import limits as elastic
 from commlib.runtime.elastic.limits import DEFAULT_START_TIMEOUT as DEFAULT_START_TIMEOUT
 from commlib.runtime.hosts import Host, Hosts, parse_hosts

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from commlib.rendezvous.patience import join_all
+from commlib._util.deadline import join_all
 from commlib.runtime.hosts import Host
 
 _SECONDS_TO_RESOLVE = 2.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from commlib.rendezvous.wording import counted
+from commlib._util.text import counted
 from commlib.runtime.sinks import say
 
 LOST_OUTPUT_STATUS = os.EX_IOERR

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from commlib._util.text import name_ranks
 from commlib.rendezvous.farewell import Farewell
-from commlib.rendezvous.wording import name_ranks
 from commlib.runtime import failures, records
 from commlib.runtime.crew import Crew
 from commlib.runtime.events import HostFailed

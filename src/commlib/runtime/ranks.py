@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
-from commlib.rendezvous.patience import join_all
+from commlib._util.deadline import join_all
 from commlib.runtime import call, sessions
 from commlib.runtime.environment import rank_environment
 from commlib.runtime.events import Exit

@@ -8,11 +8,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
 from commlib.rendezvous.channel import Channel, Frame, Kind
 from commlib.rendezvous.network import Endpoint
-from commlib.rendezvous.patience import Patience
 from commlib.runtime import survey
 from commlib.runtime.environment import SECRET, lent
 from commlib.runtime.setbacks import Setback, attempt
@@ -112,12 +112,12 @@ class Seat:
             self._await(_SECONDS_TO_DELIVER)
 
     def _await(self, seconds: float) -> Frame:
-        patience = Patience(seconds)
+        deadline = Deadline(seconds)
         try:
             while (frame := self._line.receive()) is None:
-                if patience.expired:
+                if deadline.expired:
                     raise CommError(f"the job's other workers did not start within {seconds:g} s")
-                self._line.wait(patience.nap())
+                self._line.wait(deadline.poll_interval())
         except OSError:
             raise CommError("the driver has ended the job, or this worker came too late") from None
         return frame

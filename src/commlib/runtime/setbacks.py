@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from commlib._util.deadline import Deadline
 from commlib.rendezvous.farewell import Farewell
-from commlib.rendezvous.patience import Patience
 from commlib.runtime.function import RankError
 from commlib.runtime.worker import Raised, Returned
 
@@ -46,7 +46,7 @@ class Inquiry:
         self.unheard = set(workers)
         self._workers = workers
         self._setbacks: dict[int, Setback] = {}
-        self._patience: Patience | None = None
+        self._deadline: Deadline | None = None
 
     def hear(self, rank: int, setback: Setback | None) -> None:
         """None means that the worker succeeded. Only its first word counts."""
@@ -54,12 +54,12 @@ class Inquiry:
             self.unheard.remove(rank)
             if setback is not None:
                 self._setbacks[rank] = setback
-                self._patience = self._patience or Patience(SECONDS_TO_REPORT)
+                self._deadline = self._deadline or Deadline(SECONDS_TO_REPORT)
 
     @property
     def over(self) -> bool:
         """Tell whether all have been heard, or a failure has left them time enough."""
-        return not self.unheard or (self._patience is not None and self._patience.expired)
+        return not self.unheard or (self._deadline is not None and self._deadline.expired)
 
     def verdict(self, *, final: bool = False) -> RankError | None:
         """Return the first failure, unless a worker that is yet to be heard may have caused it."""

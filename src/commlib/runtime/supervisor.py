@@ -7,8 +7,8 @@ import signal
 import time
 from contextlib import suppress
 
+from commlib._util.deadline import Deadline
 from commlib.rendezvous.hub import Hub
-from commlib.rendezvous.patience import Patience
 from commlib.runtime import signals
 from commlib.runtime.crew import Crew
 from commlib.runtime.events import Event, Events, Exit, HostFailed, OutputClosed, Signalled
@@ -59,10 +59,10 @@ class Supervisor:
     def await_hosts(self, timeout: float) -> bool:
         """Return whether all are ready. Until then no rank starts, so a bad host costs nothing."""
         late_at = time.monotonic() + timeout
-        patience = Patience.until(min(late_at, self._give_up_at))
+        deadline = Deadline.until(min(late_at, self._give_up_at))
         while self.cause is Cause.FINISHED and (unready := self._ranks.unready()):
-            if not patience.expired:
-                self._take_events(patience.nap())
+            if not deadline.expired:
+                self._take_events(deadline.poll_interval())
             elif self._give_up_at < late_at:
                 self._stop(Cause.TIMEOUT, signal.SIGTERM)
             else:
@@ -73,13 +73,13 @@ class Supervisor:
 
     def supervise(self) -> None:
         """Return when every process has ended, or when those that are left should be killed."""
-        due_at, patience = math.inf, Patience(math.inf)
+        due_at, deadline = math.inf, Deadline(math.inf)
         while True:
             is_stopped = self.stopped_at < math.inf
             moment = self._kill_at if is_stopped else min(self._give_up_at, self._settled_at())
             if moment != due_at:
-                due_at, patience = moment, Patience.until(moment)
-            nap = patience.nap()
+                due_at, deadline = moment, Deadline.until(moment)
+            nap = deadline.poll_interval()
             # Parameter servers have further ranks, and run until they are stopped.
             if self.exits.keys() >= set(range(self._n)):
                 if not self._ranks.any_alive():
@@ -89,7 +89,7 @@ class Supervisor:
                     self._stop(Cause.FINISHED, signal.SIGTERM)
                     continue
                 nap = _LEFTOVER_NAP
-            if not patience.expired:
+            if not deadline.expired:
                 self._take_events(nap)
             elif is_stopped:
                 return

@@ -19,11 +19,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Self
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
 from commlib.rendezvous import network
 from commlib.rendezvous.channel import Channel, Frame, Kind
 from commlib.rendezvous.hub import Hub
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.server import Server
 from commlib.runtime import environment, survey
@@ -63,7 +63,7 @@ class Venue:
         self._arrivals: dict[Channel, Arrival] = {}
         self._inquiry = Inquiry({})
         self._lock = threading.Lock()
-        self._patience = Patience(start_timeout)
+        self._deadline = Deadline(start_timeout)
 
         allow_files(n)
         secret = settings.secret or new_secret()
@@ -89,16 +89,16 @@ class Venue:
 
         It waits only at that timeout, for the desk's thread to hear those who have just come.
         """
-        if not self._patience.nap():
-            while not (self.workers or self._patience.expired):
-                self._patience.pause(0.01)
+        if not self._deadline.poll_interval():
+            while not (self.workers or self._deadline.expired):
+                self._deadline.pause(0.01)
         with self._lock:
             if error := self._inquiry.verdict(final=final):
                 raise error
-            if not self.workers and self._patience.expired:
+            if not self.workers and self._deadline.expired:
                 raise CommTimeoutError(
                     f"only {len(self._arrivals)} of {self._size} workers started within "
-                    f"{self._patience.timeout:g} s"
+                    f"{self._deadline.timeout:g} s"
                 )
 
     def close(self) -> None:

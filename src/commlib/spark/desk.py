@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from commlib._util.deadline import Deadline
 from commlib.launch import RankError
 from commlib.rendezvous.channel import Channel, Frame
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.server import Server
 from commlib.runtime import survey
@@ -97,8 +97,8 @@ class Desk:
         try:
             for task in self.tasks:
                 self.send(task, Stop(last=True))
-            patience = Patience(_SECONDS_TO_LEAVE)
-            while self.tasks and not patience.expired:
+            deadline = Deadline(_SECONDS_TO_LEAVE)
+            while self.tasks and not deadline.expired:
                 if (event := self.next()) and isinstance(event[1], Hello):
                     self.send(event[0], Stop(last=True))
         finally:

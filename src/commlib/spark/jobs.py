@@ -8,8 +8,8 @@ from contextlib import suppress
 from py4j.protocol import Py4JError
 from pyspark import SparkContext
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
-from commlib.rendezvous.patience import Patience
 
 _SECONDS_TO_FINISH = 2.0
 _SECONDS_TO_CANCEL = 30.0
@@ -82,12 +82,12 @@ class Jobs:
 
     def close(self) -> None:
         """Cancel those that do not end by themselves, which Spark logs as failures."""
-        grace, patience = Patience(_SECONDS_TO_FINISH), Patience(_SECONDS_TO_CANCEL)
-        while self.running and not patience.expired:
+        grace, deadline = Deadline(_SECONDS_TO_FINISH), Deadline(_SECONDS_TO_CANCEL)
+        while self.running and not deadline.expired:
             if grace.expired:
                 # Again and again, since a query submits a job for each of its stages.
                 self._cancel(self._tag)
-            patience.pause(0.01)
+            deadline.pause(0.01)
 
     def _cancel(self, tag: str) -> None:
         with suppress(Py4JError, OSError):  # A context that has stopped has no jobs.

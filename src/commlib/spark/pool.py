@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.rendezvous.patience import Patience
 from commlib.runtime.elastic import Worker, work
 from commlib.runtime.elastic.pool import unanswered
 from commlib.spark.desk import Desk, Gone, Task
@@ -35,7 +35,7 @@ class _Post:
     worker: int | None = None
     done: Callable[[bytes | BaseException], None] | None = None
     reply: bytes | None = None
-    time_to_exit: Patience | None = None
+    time_to_exit: Deadline | None = None
 
     def finish(self, otherwise: bytes | BaseException) -> None:
         done, self.done = self.done, None
@@ -66,13 +66,13 @@ class TaskPool:
 
     def await_tasks(self) -> None:
         """Return when there are as many as the job starts with."""
-        patience = Patience(self._options.start_timeout)
+        deadline = Deadline(self._options.start_timeout)
         while (count := len(self._posts)) < self._options.num_proc:
             if self._jobs.error is not None:
                 raise self._jobs.error
-            if patience.expired:
-                raise self._jobs.shortage(count, self._options.num_proc, patience.timeout)
-            patience.pause(_NAP)
+            if deadline.expired:
+                raise self._jobs.shortage(count, self._options.num_proc, deadline.timeout)
+            deadline.pause(_NAP)
 
     def discover(self) -> dict[str, int]:
         with self._lock:
@@ -156,7 +156,7 @@ class TaskPool:
         elif isinstance(message, Gone):
             self._remove(found)
         elif isinstance(message, Reply) and message.worker == found.worker:
-            found.reply, found.time_to_exit = message.data, Patience(self._exit_timeout)
+            found.reply, found.time_to_exit = message.data, Deadline(self._exit_timeout)
         elif isinstance(message, Ended) and message.worker == found.worker:
             found.finish(unanswered(message.pid, message.code))
 

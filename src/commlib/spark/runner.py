@@ -10,8 +10,8 @@ from typing import Any, TextIO, TypeVar
 
 import cloudpickle
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.rendezvous.patience import Patience
 from commlib.runtime.function import check_callable, dump_call
 from commlib.runtime.lost_output import unless_lost
 from commlib.runtime.seat import Seat, Ticket
@@ -79,9 +79,9 @@ def launch(
     barrier = not options.allocates_dynamically
     with ExitStack() as stack:
         jobs = stack.enter_context(closing(Jobs(options.context, f"commlib: {n} ranks")))
-        patience = Patience(options.start_timeout)
+        deadline = Deadline(options.start_timeout)
         if barrier:
-            _await_slots(jobs, options, patience)
+            _await_slots(jobs, options, deadline)
         desk = stack.enter_context(closing(Desk(options, lambda number: ranks.get(number, number))))
         serve = Slot(desk.address, call.getvalue()).serve
         if frame is not None:
@@ -90,7 +90,7 @@ def launch(
             empty = options.context.parallelize([], n)
             stage = (empty.barrier() if barrier else empty).mapPartitions(serve)
         jobs.submit(stage.collect)
-        tasks = _await_tasks(desk, jobs, options, patience)
+        tasks = _await_tasks(desk, jobs, options, deadline)
 
         timeout = max(options.start_timeout, _SECONDS_TO_LOAD)
         venue = Venue(n, env=options.env, start_timeout=timeout, local=options.is_local)
@@ -116,20 +116,20 @@ def _on_rank(ticket: Ticket) -> bytes | None:
             return None
 
 
-def _await_slots(jobs: Jobs, options: Options, patience: Patience) -> None:
+def _await_slots(jobs: Jobs, options: Options, deadline: Deadline) -> None:
     """Spark would try a barrier stage again for ten minutes, in which it cannot be cancelled."""
     n, has_said = options.num_proc, options.verbose < 1
     while (slots := jobs.slots()) < n:
-        if patience.expired:
-            raise jobs.shortage(0, n, patience.timeout)
+        if deadline.expired:
+            raise jobs.shortage(0, n, deadline.timeout)
         if not has_said:
             has_said = True
             shortage = f"{n} ranks need {n} Spark tasks, but the cluster has room for {slots}"
-            say([f"{shortage}: waiting up to {patience.timeout:g} s for more executors"])
-        patience.pause(_SECONDS_BETWEEN_QUERIES)
+            say([f"{shortage}: waiting up to {deadline.timeout:g} s for more executors"])
+        deadline.pause(_SECONDS_BETWEEN_QUERIES)
 
 
-def _await_tasks(desk: Desk, jobs: Jobs, options: Options, patience: Patience) -> dict[int, Task]:
+def _await_tasks(desk: Desk, jobs: Jobs, options: Options, deadline: Deadline) -> dict[int, Task]:
     n, asked_at = options.num_proc, 0.0
     while len(tasks := {each.number: each for each in desk.tasks}) < n:
         if desk.next() is not None:
@@ -137,10 +137,10 @@ def _await_tasks(desk: Desk, jobs: Jobs, options: Options, patience: Patience) -
         if not jobs.running:
             raise jobs.error or NoTasks(f"Spark ran {len(tasks)} of the {n} tasks")
         # The stages that compute a DataFrame may take hours, and are not a wait for room.
-        if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or patience.expired:
+        if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or deadline.expired:
             asked_at = time.monotonic()
             if jobs.running_tasks() > len(tasks):
-                patience = Patience(options.start_timeout)
-            elif patience.expired:
-                raise jobs.shortage(len(tasks), n, patience.timeout)
+                deadline = Deadline(options.start_timeout)
+            elif deadline.expired:
+                raise jobs.shortage(len(tasks), n, deadline.timeout)
     return tasks

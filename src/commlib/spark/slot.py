@@ -12,9 +12,9 @@ from typing import Any
 
 from pyspark import TaskContext
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous.channel import Channel
-from commlib.rendezvous.patience import Patience
 from commlib.runtime import survey
 from commlib.spark import messages
 from commlib.spark.child import Child
@@ -80,9 +80,9 @@ class _Keeper:
 
     def close(self) -> None:
         self._end_child()
-        patience = Patience(_SECONDS_TO_FLUSH)
-        while self._line.has_unsent and not patience.expired:
-            self._line.wait(patience.nap())
+        deadline = Deadline(_SECONDS_TO_FLUSH)
+        while self._line.has_unsent and not deadline.expired:
+            self._line.wait(deadline.poll_interval())
 
     def _obey(self, message: object) -> bool:
         if isinstance(message, Stop) and message.last:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from commlib._util.deadline import Deadline
 from commlib.launch import RankError
-from commlib.rendezvous.patience import Patience
 from commlib.runtime.venue import Venue
 from commlib.spark.desk import Desk, Gone, Task, failure
 from commlib.spark.messages import Ended, Noted, Reply, Report
@@ -41,8 +41,8 @@ class Watch:
                 raise self._explained(error) from error.__cause__
             if is_over:
                 raise self._failure(unanswered[0])
-        patience = Patience(exit_timeout)
-        while len(self._ends) < len(self._tasks) and not patience.expired:
+        deadline = Deadline(exit_timeout)
+        while len(self._ends) < len(self._tasks) and not deadline.expired:
             self._step()
         return self._replies
 
@@ -66,8 +66,8 @@ class Watch:
         if str(error) != f"{name} died":
             return error
         (number,) = (number for number, rank in self._venue.ranks.items() if rank == error.rank)
-        patience = Patience(_SECONDS_TO_EXPLAIN)
-        while number not in self._ends and not patience.expired:
+        deadline = Deadline(_SECONDS_TO_EXPLAIN)
+        while number not in self._ends and not deadline.expired:
             self._step()
         return self._failure(number) if number in self._ends else error
 

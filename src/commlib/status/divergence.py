@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from commlib.rendezvous.wording import name_ranks
+from commlib._util.text import name_ranks
 from commlib.status.record import VERSION, FlightRecord, Track, last_collective, title
 
 # The first failure is printed next, and must stay in sight.

@@ -12,8 +12,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Literal, TypedDict
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.rendezvous.patience import Patience
 from commlib.status.record import Track
 
 # These three are core/control/desk.cpp's too.
@@ -62,13 +62,13 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
 
     The answer has no members if all of `ranks` are frozen.
     """
-    patience = Patience(timeout)
+    deadline = Deadline(timeout)
     untried = ranks[::-1]
     visits: list[_Visit] = []
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         ask_next_at = 0.0
-        while not patience.expired:
+        while not deadline.expired:
             now = time.monotonic()
             useful = [v.answer for v in visits if v.answer.members and not v.answer.is_out]
             if any(answer.is_whole for answer in useful) or not (untried or selector.get_map()):
@@ -84,7 +84,9 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
                     selector.register(visit.socket, selectors.EVENT_READ, visit)
                     ask_next_at = now + min(_SECONDS_TO_WAIT_FOR_ONE, timeout / 2 / len(ranks))
                 continue
-            for key, _ in selector.select(ask_next_at - now if needs_more else patience.nap()):
+            for key, _ in selector.select(
+                ask_next_at - now if needs_more else deadline.poll_interval()
+            ):
                 if not key.data.read():
                     selector.unregister(key.fileobj)
         answers = [visit.answer for visit in visits if visit.answer.members or not visit.ended]
@@ -99,7 +101,7 @@ def confirm_death(job: str, member: int, timeout: float = 1.0) -> bool:
     """
     if not 0 <= member < 2**31:
         raise ValueError(f"member must be a rank, not {member}")
-    patience = Patience(timeout)
+    deadline = Deadline(timeout)
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         # All at once, because any of them may be frozen.
@@ -107,8 +109,8 @@ def confirm_death(job: str, member: int, timeout: float = 1.0) -> bool:
             if visit := _Visit.open(job, rank, _DEATH_MAGIC, member):
                 stack.enter_context(closing(visit))
                 selector.register(visit.socket, selectors.EVENT_READ, visit)
-        while selector.get_map() and not patience.expired:
-            for key, _ in selector.select(patience.nap()):
+        while selector.get_map() and not deadline.expired:
+            for key, _ in selector.select(deadline.poll_interval()):
                 is_open, answer = key.data.read(), key.data.answer
                 if answer.members and not answer.is_out:
                     return True

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from commlib.rendezvous.wording import counted, name_ranks
+from commlib._util.text import counted, name_ranks
 from commlib.status.jobs import JobStatus, RankStatus, running
 from commlib.status.record import Call, Track, title
 

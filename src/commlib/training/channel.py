@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
-from commlib.rendezvous.wording import name_ranks
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
 from commlib.training.ledger import JOIN, Ledger

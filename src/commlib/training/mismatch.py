@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from commlib._util.text import name_ranks
 from commlib.errors import MismatchError
-from commlib.rendezvous.wording import name_ranks
 from commlib.training.signatures import Signature
 
 

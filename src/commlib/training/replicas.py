@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from commlib._util.text import counted, name_ranks
 from commlib.errors import DivergenceError
-from commlib.rendezvous.wording import counted, name_ranks
 from commlib.training import collectives
 from commlib.training.channel import Channel
 from commlib.training.process_sets import ProcessSet, global_process_set

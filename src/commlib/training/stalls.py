@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
-from commlib.rendezvous.wording import name_ranks
 from commlib.training.ledger import JOIN, Ledger
 from commlib.training.operation import Operation
 

@@ -16,10 +16,10 @@ from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.member import Host, Member, closed_on_error
 from commlib.rendezvous.network import LOOPBACK, Endpoint
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.routes import MAX_OFFERED
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _VERSION = "1"
@@ -75,9 +75,9 @@ class Venue:
         if size == 1:
             self._board.release()
             return Solo()
-        patience = Patience.of(settings)
+        deadline = InitDeadline(settings)
         if self._invitation is None:
-            self._invitation = self._await(patience) if rank else self._invite(settings)
+            self._invitation = self._await(deadline) if rank else self._invite(settings)
         secret, port, addresses = self._invitation
         if not (settings.secret or secret):
             raise CommError(
@@ -90,7 +90,7 @@ class Venue:
             if self._listener is not None:
                 member.host(Hub(self._listener.dup(), key, size))
             else:
-                member.visit([Endpoint(each, port) for each in addresses], Host.INVITER, patience)
+                member.visit([Endpoint(each, port) for each in addresses], Host.INVITER, deadline)
         self._board.release()
         return member
 
@@ -109,12 +109,12 @@ class Venue:
         atexit.register(listener.close)
         return invitation
 
-    def _await(self, patience: Patience) -> Invitation:
+    def _await(self, deadline: InitDeadline) -> Invitation:
         while (word := self._board.read()) is None:
-            if patience.warning_due():
-                patience.warn(self._board.rank, "rank 0")
-            if patience.expired:
-                message = f"rank 0 did not reach init within {patience.timeout:g} s"
+            if deadline.warning_due():
+                deadline.warn(self._board.rank, "rank 0")
+            if deadline.expired:
+                message = f"rank 0 did not reach init within {deadline.timeout:g} s"
                 raise CommTimeoutError(message, [0])
-            patience.pause()
+            deadline.pause()
         return Invitation.parse(word)

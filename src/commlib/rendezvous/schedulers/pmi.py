@@ -14,9 +14,9 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
-from commlib.rendezvous.patience import Patience
 from commlib.rendezvous.schedulers.others import WAYS_OUT
 
 MAX_LINE = 4096
@@ -100,16 +100,16 @@ class Client:
             raise _failure(str(error.strerror)) from None
 
     def _answer(self, expected: str) -> dict[str, str]:
-        patience = Patience(self._seconds)
+        deadline = Deadline(self._seconds)
         # The socket stays blocking: MPI may come to share it, and expects that.
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         while b"\n" not in self._received:
             if len(self._received) >= MAX_LINE:
                 raise _failure(f"it sent a line of more than {MAX_LINE} bytes")
-            if patience.expired:
-                raise _failure(f"it did not answer within {patience.timeout:g} s")
-            if poller.poll(patience.nap() * 1000):
+            if deadline.expired:
+                raise _failure(f"it did not answer within {deadline.timeout:g} s")
+            if poller.poll(deadline.poll_interval() * 1000):
                 data = b""
                 with suppress(OSError):
                     data = self._socket.recv(MAX_LINE - len(self._received))

@@ -19,9 +19,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
-from commlib.rendezvous.patience import Patience
 
 _LIBRARY = "libpmix.so.2"
 _LONGEST_REQUEST = 60.0
@@ -81,10 +81,10 @@ class Client:
                 self._helper.kill()
 
     def _await(self, expected: str) -> str:
-        patience = Patience(_LONGEST_REQUEST)
-        while (answer := self._next(expected, patience.nap())) is None:
-            if patience.expired:
-                raise _failure(f"no answer within {patience.timeout:g} s")
+        deadline = Deadline(_LONGEST_REQUEST)
+        while (answer := self._next(expected, deadline.poll_interval())) is None:
+            if deadline.expired:
+                raise _failure(f"no answer within {deadline.timeout:g} s")
         return answer
 
     def _next(self, expected: str, seconds: float) -> str | None:

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from commlib.rendezvous.patience import Patience
+from commlib._util.deadline import Deadline
 from commlib.runtime import sessions
 from commlib.runtime.elastic.events import Event, NotOffered, Offered
 from commlib.runtime.hosts import MOST_MEBIBYTES, Host, check_fillable, parse_listing
@@ -113,7 +113,7 @@ class Script:
         poller = select.poll()
         for pipe in texts:
             poller.register(pipe, select.POLLIN)
-        patience = Patience(_SECONDS_TO_ANSWER)
+        deadline = Deadline(_SECONDS_TO_ANSWER)
         while True:
             # Left unreaped, it keeps its pid, so no signal can hit a stranger.
             ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -126,5 +126,5 @@ class Script:
                 return output, complaints
             if len(output) + len(complaints) > MOST_MEBIBYTES << 20:
                 raise DiscoveryError(f"{self._name} printed more than {MOST_MEBIBYTES} MiB")
-            if self._closed or (not ended and patience.expired):
+            if self._closed or (not ended and deadline.expired):
                 raise DiscoveryError(f"{self._name} did not end within {_SECONDS_TO_ANSWER:g} s")

@@ -7,10 +7,10 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from commlib._util.deadline import Deadline
+from commlib._util.text import counted
 from commlib.rendezvous.channel import Kind
 from commlib.rendezvous.elastic_hub import Answered, ElasticHub, Joined, News, Shrank, Waits
-from commlib.rendezvous.patience import Patience
-from commlib.rendezvous.wording import counted
 from commlib.runtime import failures, signals
 from commlib.runtime.elastic import events as ev
 from commlib.runtime.elastic.generations import Generations
@@ -61,7 +61,7 @@ class Driver:
     def run(self, timeout: float | None = None) -> Verdict:
         """Return when the job is over, and every worker has been released."""
         read_at = time.monotonic()
-        patience = Patience(math.inf if timeout is None else timeout)
+        deadline = Deadline(math.inf if timeout is None else timeout)
         while self._verdict is None or self._roster.entries:
             with suppress(queue.Empty):
                 self._handle(self._events.get(timeout=_NAP))
@@ -75,7 +75,7 @@ class Driver:
             self._end_the_overdue()
             if self._verdict is None:
                 self._decide()
-            if patience.expired:
+            if deadline.expired:
                 self._end(Verdict(Cause.TIMEOUT, f"the job did not finish within {timeout:g} s"))
         if self._verdict.cause in (Cause.TOO_FEW, Cause.RESET_LIMIT):
             return self._verdict._replace(loss=self._latest_loss)
@@ -264,13 +264,13 @@ class Driver:
     def _look_for_the_missing(self) -> None:
         """End those who keep the others waiting, and are frozen or never come."""
         generations, timeout = self._generations, self._limits.timeout
-        patience = self._settings.heartbeat_timeout
+        deadline = self._settings.heartbeat_timeout
         for entry in generations.awaited():
-            if self._now - entry.pinged_at >= patience:
-                self._expel(entry, f"gave no sign of life for {patience:g} s, and was killed")
+            if self._now - entry.pinged_at >= deadline:
+                self._expel(entry, f"gave no sign of life for {deadline:g} s, and was killed")
             elif self._now - max(entry.since, generations.waiting_since()) >= timeout:
                 self._expel(entry, f"kept the others waiting for {timeout:g} s, and was killed")
-            elif entry.pinged_at == math.inf and self._now - entry.answered_at >= patience / 4:
+            elif entry.pinged_at == math.inf and self._now - entry.answered_at >= deadline / 4:
                 entry.pinged_at = self._now
                 self._hub.tell(entry.worker.id, Kind.PING)
         for entry in self._roster.at(Stage.STARTING) if generations.begun else ():

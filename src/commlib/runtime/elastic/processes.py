@@ -7,9 +7,9 @@ import threading
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
-from commlib.rendezvous.patience import Patience
 from commlib.runtime import environment, sessions, signals, survey
 from commlib.runtime.call import Call
 from commlib.runtime.crew import agent_script, await_flush
@@ -144,11 +144,11 @@ class _Tender(threading.Thread):
         host.connect(job.ssh.argv(name), script, request, watchdog)
         self._ranks = host
         stack.callback(self._hang_up, host)
-        patience = Patience(job.start_timeout)
+        deadline = Deadline(job.start_timeout)
         while host.route is None and self._release is None:
-            if patience.expired:
+            if deadline.expired:
                 return self._fail(host.why_late(job.start_timeout), HOST_TROUBLE)
-            self._take(patience.nap())
+            self._take(deadline.poll_interval())
         if host.route is not None and self._release is None and not self._stopped:
             host.start(self._order(environment.forwarded(job.forward), host.route.hub_address))
 
@@ -189,12 +189,12 @@ class _Tender(threading.Thread):
 
     def _wind_down(self, grace: float) -> None:
         # A wrapper script dies at once, but the rank behind it is owed its grace.
-        patience = Patience(grace)
+        deadline = Deadline(grace)
         if self._ranks is not None and grace and self._ranks.any_alive():
             if not self._stopped:
                 self._ranks.send(signal.SIGTERM)
             self._ranks.send(signal.SIGCONT)  # A stopped process acts on no other signal.
-            while self._ranks.any_alive() and not patience.expired:
+            while self._ranks.any_alive() and not deadline.expired:
                 self._take(_LEFTOVER_NAP)
 
     def _fail(self, message: str, status: int) -> None:

@@ -4,9 +4,9 @@ import hashlib
 
 import numpy as np
 
+from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
 from commlib.errors import MismatchError
-from commlib.rendezvous.wording import name_ranks
 
 
 def agree(

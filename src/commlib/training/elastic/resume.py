@@ -4,8 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from commlib._util.text import counted
 from commlib.errors import CommError
-from commlib.rendezvous.wording import counted
 from commlib.training.elastic import commits
 from commlib.training.elastic.calls import together
 from commlib.training.elastic.commits import Holding, Stamp

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib import Request
+from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
 from commlib.errors import (
     CommError,
@@ -19,7 +20,6 @@ from commlib.errors import (
     PeerLostError,
     StillPendingError,
 )
-from commlib.rendezvous.wording import name_ranks
 from commlib.training.servers import pieces, wire
 from commlib.training.servers.layout import Layout
 from commlib.training.servers.wire import Lane, Verb

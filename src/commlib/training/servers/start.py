@@ -5,10 +5,10 @@ import os
 from contextlib import ExitStack
 from dataclasses import replace
 
+from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
 from commlib.communicator.start import connect
 from commlib.rendezvous import Rendezvous, roles, variables
-from commlib.rendezvous.wording import name_ranks
 from commlib.settings import Settings
 from commlib.training.servers.layout import PIECE, survey
 from commlib.training.servers.link import Link

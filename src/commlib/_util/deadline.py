@@ -1,19 +1,18 @@
-"""The clock of a wait: when to warn, and when to give up."""
+"""Deadlines: when a wait should warn, and when it should give up."""
 
 import math
-import sys
 import threading
 import time
 from collections.abc import Iterable
 
-from commlib.settings import Settings
-
 # A signal that lands on another thread does not wake this one, so no sleep is long.
-_LONGEST_NAP = 0.2
+_LONGEST_POLL = 0.2
 _SHORTEST_EXTENSION, _LONGEST_EXTENSION = 0.01, 1.0
 
 
-class Patience:
+class Deadline:
+    """A wait of `timeout` seconds, which counts as a stall after `warn_after`."""
+
     def __init__(self, timeout: float, warn_after: float = math.inf) -> None:
         self.timeout = timeout
         self._warn_after = warn_after
@@ -22,16 +21,9 @@ class Patience:
         self._is_extended = False
 
     @classmethod
-    def until(cls, moment: float) -> "Patience":
+    def until(cls, moment: float) -> "Deadline":
         """Start a wait that ends at a reading of the monotonic clock, which may have passed."""
         return cls(moment - time.monotonic())
-
-    @classmethod
-    def of(cls, settings: Settings) -> "Patience":
-        """Start a wait that warns and ends as the core's own waits do."""
-        if settings.log_level == "error":
-            return cls(settings.timeout)
-        return cls(settings.timeout, min(settings.stall_warning, settings.timeout / 2))
 
     @property
     def expired(self) -> bool:
@@ -41,7 +33,7 @@ class Patience:
         that comes late was not running, and perhaps its other threads were not either. It gets
         that time again, up to a second, in which they can take in what has arrived.
         """
-        if (late := self._elapsed - self._end) < 0:
+        if (late := self.elapsed - self._end) < 0:
             return False
         if self._is_extended:
             return True
@@ -49,35 +41,29 @@ class Patience:
         self._end += late + min(max(late, _SHORTEST_EXTENSION), _LONGEST_EXTENSION)
         return False
 
-    def nap(self) -> float:
+    def poll_interval(self) -> float:
         """Return how long to sleep before looking at the clock again."""
-        return max(0.0, min(_LONGEST_NAP, min(self._warn_after, self._end) - self._elapsed))
+        return max(0.0, min(_LONGEST_POLL, min(self._warn_after, self._end) - self.elapsed))
 
     def pause(self, at_least: float = 0.0) -> None:
         """Sleep between two polls, for a small part of the time that has passed."""
-        time.sleep(min(self.nap(), max(at_least, self._elapsed / 20)))
+        time.sleep(min(self.poll_interval(), max(at_least, self.elapsed / 20)))
 
     def warning_due(self) -> bool:
         """Return True once, when the wait has become a stall."""
-        if self._elapsed < self._warn_after:
+        if self.elapsed < self._warn_after:
             return False
         self._warn_after = math.inf
         return True
 
-    def warn(self, rank: int, missing: str) -> None:
-        if sys.stderr is not None:
-            waited = f"has waited {self._elapsed:.1f} s in init"
-            sys.stderr.write(f"commlib: warning: rank {rank} {waited} for {missing}\n")
-            sys.stderr.flush()
-
     @property
-    def _elapsed(self) -> float:
+    def elapsed(self) -> float:
         return time.monotonic() - self._start
 
 
 def join_all(threads: Iterable[threading.Thread], seconds: float) -> None:
     """Wait for the threads to end, for so long in all."""
-    patience = Patience(seconds)
+    deadline = Deadline(seconds)
     for thread in threads:
-        while thread.is_alive() and not patience.expired:
-            thread.join(patience.nap())
+        while thread.is_alive() and not deadline.expired:
+            thread.join(deadline.poll_interval())

@@ -1,0 +1,1 @@
+"""Deadlines, argument checks, logging and message formatting, for every layer."""

@@ -1,0 +1,52 @@
+"""Checks of arguments. Each returns a plain Python value, and its errors name the argument.
+
+A value of the wrong type raises `TypeError`, and one out of range `ValueError`. A bool is not a
+number here, though NumPy's integers and floats are.
+"""
+
+import math
+import operator
+from numbers import Integral, Real
+from typing import Any
+
+
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """Return `value` as an int from `low` to `high`, both included."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not low <= int(value) <= high:
+        wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {wanted}, not {value}")
+    return int(value)
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> float:
+    """Return `value` as a float within the given bounds. `below=math.inf` asks for a finite one."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    result = float(value)
+    bounds = [
+        (at_least, operator.ge, f"at least {at_least}"),
+        (above, operator.gt, "positive" if above == 0 else f"above {above}"),
+        (at_most, operator.le, f"at most {at_most}"),
+        (below, operator.lt, "finite" if below == math.inf else f"below {below}"),
+    ]
+    given = {words: holds(result, limit) for limit, holds, words in bounds if limit is not None}
+    if math.isnan(result) or not all(given.values()):
+        raise ValueError(f"{name} must be {' and '.join(given) or 'a number'}, not {value}")
+    return result
+
+
+def one_of(name: str, value: Any, *choices: str) -> str:
+    """Return `value` if it is among `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
