@@ -36,12 +36,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(is_wanted, items)
 
 
-_BORROWED = [
+_EXTERNAL_BACKENDS = [
     pytest.param(name, marks=pytest.mark.borrowed) for name in ("gloo", "openmpi", "mpich")
 ]
 
 
-@pytest.fixture(scope="module", params=["shm", "tcp", "mixed", "ucx", *_BORROWED])
+@pytest.fixture(scope="module", params=["shm", "tcp", "mixed", "ucx", *_EXTERNAL_BACKENDS])
 def transport(request):
     """In "mixed" the ranks are on two hosts, and use shared memory within each."""
     from harness import require

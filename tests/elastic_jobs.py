@@ -48,11 +48,11 @@ exec(os.environ.get("AFTER", ""))
 """
 
 DISCOVER = "--host-discovery-script 'cat hosts'"
-NO_REST = "--blacklist-cooldown-range 0.1 0.2"
-LONG_REST = "--blacklist-cooldown-range 600 600"
+NO_COOLDOWN = "--blacklist-cooldown-range 0.1 0.2"
+LONG_COOLDOWN = "--blacklist-cooldown-range 600 600"
 
 
-class Stage:
+class ElasticJob:
     """A folder in which one elastic job runs. `start` is how a process is started there."""
 
     def __init__(self, folder, start):
@@ -62,7 +62,7 @@ class Stage:
         self.job = self._start([*program, *shlex.split(flags), *python(code)], env)
         return self.job
 
-    def offer(self, text):
+    def set_hosts(self, text):
         (self.folder / "draft").write_text(text)
         (self.folder / "draft").replace(self.folder / "hosts")
 
@@ -78,7 +78,7 @@ class Stage:
         self.until(lambda: all(self.facts(w).get("workers") == list(workers) for w in workers))
         return [self.facts(worker) for worker in workers]
 
-    def says(self, text, times=1):
+    def wait_for_log(self, text, times=1):
         self.until(lambda: self.job.err.count(text) >= times)
 
     def until(self, condition):

@@ -29,7 +29,7 @@ _JOB_VARIABLES = ("COMMLIB_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE", "OMPI_"
 # These leave the choice to `auto`. "shm+ucx" needs an RDMA port, and "mixed" is kept from any.
 _ON_TWO_HOSTS = ("mixed", "shm+ucx")
 # What stands in the place of a transport for a borrowed back end, and its setting.
-BORROWED = {"gloo": "torch", "openmpi": "mpi", "mpich": "mpi"}
+EXTERNAL_BACKENDS = {"gloo": "torch", "openmpi": "mpi", "mpich": "mpi"}
 # Once a rank has failed, the others get this long. The one with the cause may be the slowest.
 _SECONDS_AFTER_A_FAILURE = 15.0
 # At which a rank writes where its threads are. No test sends it.
@@ -189,8 +189,8 @@ class Job:
             "COMMLIB_TRANSPORT": "auto" if self.transport in _ON_TWO_HOSTS else self.transport,
             "COMMLIB_HOST_ID": f"host{host_of(rank, self.transport)}",
         } | ({"UCX_NET_DEVICES": "lo"} if self.transport == "mixed" else {})
-        variables["COMMLIB_BACKEND"] = BORROWED.get(self.transport, "")
-        if self.transport in BORROWED:
+        variables["COMMLIB_BACKEND"] = EXTERNAL_BACKENDS.get(self.transport, "")
+        if self.transport in EXTERNAL_BACKENDS:
             variables["COMMLIB_TRANSPORT"] = "shm"
         if self.hosts:
             variables |= {"MASTER_ADDR": self.hosts[0].address, "COMMLIB_HOST_ID": ""}
@@ -208,7 +208,7 @@ class Pool:
     def on_ranks(self, transport: str, size: int, **settings: object) -> Callable[[Callable], list]:
         """Return a decorator that runs a function on each rank, and gives the list of results."""
         require(transport)
-        library = transport if BORROWED.get(transport) == "mpi" else None
+        library = transport if EXTERNAL_BACKENDS.get(transport) == "mpi" else None
         job = self._jobs.get((size, library))
         if job is None or job.stopped:
             job = self._jobs[size, library] = self._start(size, library)

@@ -66,7 +66,7 @@ def count_pieces():
     return sent
 
 
-def in_turn(rank, size, action):
+def in_rank_order(rank, size, action):
     """Call `action` on one rank after the other, and return this rank's result."""
     result = None
     for turn in range(size):

@@ -90,7 +90,7 @@ class Process(subprocess.Popen):
         return sorted(self.out.splitlines())
 
     @property
-    def last_words(self) -> str:
+    def last_error_line(self) -> str:
         return self.err.splitlines()[-1]
 
     def finish(self, status: int = 0) -> "Process":

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from spawning import COMMLIB, python
 
 
-class Site:
+class SshCluster:
     def __init__(self, cluster, servers, spawn):
         self.hosts, self.servers, self.spawn = cluster.hosts, servers, spawn
 
@@ -33,8 +33,8 @@ class Site:
         try:
             yield
         finally:
-            self.hosts[host].mend()
+            self.hosts[host].reconnect()
             # An sshd that missed the end of its connection would wait for hours.
-            self.servers.kill_strays()
+            self.servers.kill_leftovers()
             for each in self.hosts:
                 each.ip("neighbour flush all")

@@ -18,29 +18,29 @@ def freeze(job, *ranks):
     wait_until(lambda: all(state_of(job.pid(rank)) == "T" for rank in ranks))
 
 
-def reduce_on(comm, count):
+def keep_reducing(comm, count):
     end = time.monotonic() + DEADLINE / 2
     while time.monotonic() < end:
         assert (comm.allreduce(np.ones(count, np.int32)) == comm.size).all()
 
 
-def shrink_after_loss(comm, count=1000):
+def shrink_after_failure(comm, count=1000):
     with pytest.raises(PeerLostError):
-        reduce_on(comm, count)
+        keep_reducing(comm, count)
     return comm.shrink()
 
 
-def carry_on(comm, size):
+def shrink_until(comm, size):
     """Shrink after each loss until `size` ranks are left, and return every membership."""
     series = [comm.members]
     while comm.size > size:
-        comm = shrink_after_loss(comm)
+        comm = shrink_after_failure(comm)
         series.append(comm.members)
     assert_works(comm)
     return series
 
 
-def be_excluded(comm):
+def expect_exclusion(comm):
     with pytest.raises(ExcludedError) as caught:
-        shrink_after_loss(comm)
+        shrink_after_failure(comm)
     return caught.value.ranks, str(caught.value)

@@ -8,7 +8,7 @@ from unittest import mock
 
 
 @contextlib.contextmanager
-def pretend(best_streams, best_threshold, **variables):
+def rigged_autotuner(best_streams, best_threshold, **variables):
     """On a rank, around `init` and `shutdown`: turn tuning on, and have these settings be best."""
     from commlib.communicator import Communicator
     from commlib.training import basics
@@ -35,12 +35,12 @@ def pretend(best_streams, best_threshold, **variables):
         yield seen
 
 
-def choice_of(train):
+def tuned_settings(train):
     """On a rank of a running engine: tune while `train(steps)` runs, and return what is printed."""
     from commlib.training import basics
 
     basics.shutdown()
-    with pretend(1, 8 << 20) as seen:
+    with rigged_autotuner(1, 8 << 20) as seen:
         basics.init()
         train(50)
         basics.shutdown()

@@ -129,7 +129,7 @@ class Host(Namespace):
         """Drop the link's packets in silence: the host's own interface stays up."""
         self._switch.ip(f"link set {self._port} nomaster")
 
-    def mend(self) -> None:
+    def reconnect(self) -> None:
         self._switch.ip(f"link set {self._port} master switch")
 
     def bytes_sent(self) -> int:

@@ -62,13 +62,13 @@ class Servers:
             self.close()
             raise
 
-    def strays(self) -> list[int]:
+    def leftovers(self) -> list[int]:
         """Return what is alive on the hosts, but for the servers that listen."""
         own = {server.pid for server in self._servers}
         return [pid for host in self._hosts for pid in host.processes() if pid not in own]
 
-    def kill_strays(self) -> None:
-        for pid in self.strays():
+    def kill_leftovers(self) -> None:
+        for pid in self.leftovers():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -76,7 +76,7 @@ class Servers:
         for server in self._servers:
             server.kill()
             server.wait(_SECONDS)
-        self.kill_strays()
+        self.kill_leftovers()
         self._folder.cleanup()
 
     def __enter__(self) -> Self:

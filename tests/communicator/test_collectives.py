@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from harness import (
     BFLOAT16,
-    BORROWED,
     DTYPES,
+    EXTERNAL_BACKENDS,
     assert_same,
     call,
     host_of,
@@ -292,8 +292,10 @@ def test_ranks_know_their_places(on_ranks, transport, size):
 
 def test_the_chosen_transport_is_used(on_ranks, transport):
     used = on_ranks(5)(lambda comm: (comm.backend, comm.transport))
-    own = "shm" if transport in BORROWED else {"mixed": "shm+tcp"}.get(transport, transport)
-    assert used == [(BORROWED.get(transport, "auto"), own)] * 5
+    own = (
+        "shm" if transport in EXTERNAL_BACKENDS else {"mixed": "shm+tcp"}.get(transport, transport)
+    )
+    assert used == [(EXTERNAL_BACKENDS.get(transport, "auto"), own)] * 5
 
 
 def test_inputs_may_be_read_only_or_repeat_an_element(on_ranks):

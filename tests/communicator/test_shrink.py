@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from harness import assert_works, check_every_collective, wait_until
 from spawning import state_of
-from surviving import carry_on, shrink_after_loss
+from surviving import shrink_after_failure, shrink_until
 
 from commlib import CommError, CommTimeoutError, PeerLostError
 from commlib.status import flight_record
@@ -35,7 +35,7 @@ def await_shrinking(comm):
 def test_the_survivors_of_a_kill_go_on_in_their_old_order(new_job, transport, victim):
     def work(comm):
         assert comm.members == (0, 1, 2, 3, 4)
-        with shrink_after_loss(comm, count=500_000) as survivors:
+        with shrink_after_failure(comm, count=500_000) as survivors:
             for count in (3, 100_000):
                 check_every_collective(survivors, count, "float32")
             with pytest.raises(CommError, match="closed"):
@@ -65,7 +65,7 @@ def test_each_of_several_deaths_costs_one_shrink(new_job):
                 os.kill(os.getpid(), signal.SIGKILL)
             with suppress(PeerLostError):
                 comm.barrier()
-            comm = shrink_after_loss(comm)
+            comm = shrink_after_failure(comm)
             sizes.append(comm.size)
         return sizes
 
@@ -130,8 +130,8 @@ def test_groups_shrink_apart_from_their_parent_and_keep_their_order(new_job, tra
         comm.group = comm.split(comm.rank % 2, -comm.rank)
 
     def recover(comm):
-        group = comm.group if comm.rank % 2 else shrink_after_loss(comm.group)
-        everyone = shrink_after_loss(comm)
+        group = comm.group if comm.rank % 2 else shrink_after_failure(comm.group)
+        everyone = shrink_after_failure(comm)
         again = everyone.split(everyone.rank // 3)
         for each in (group, everyone, again):
             assert_works(each)
@@ -155,9 +155,9 @@ def test_a_rank_that_dies_inside_shrink_is_dropped_too(new_job, transport, secon
     job.start(await_shrinking, [4])
     job.results([4])
     early = [rank for rank in (0, 1, 2) if rank != second]
-    job.start(lambda comm: carry_on(comm.shrink(), 3), early)
+    job.start(lambda comm: shrink_until(comm.shrink(), 3), early)
     kill(job, second, 3)
-    job.start(lambda comm: carry_on(comm.shrink(), 3), [4])
+    job.start(lambda comm: shrink_until(comm.shrink(), 3), [4])
     # If news of its death comes late, the first communicator still has it, and is broken.
     first, *others = job.results([*early, 4])
     assert first in ([(*early, 4)], [(0, 1, 2, 4), (*early, 4)])
@@ -220,7 +220,7 @@ def test_shrinking_down_to_one_rank_leaks_nothing(new_job, transport):
         for size in range(comm.size - 1, 0, -1):
             if comm.rank == 0:
                 os.kill(os.getpid(), signal.SIGKILL)
-            comm = shrink_after_loss(comm)
+            comm = shrink_after_failure(comm)
             for _ in range(5):
                 comm.ialltoall(np.zeros(comm.size)).wait()
                 comm = comm.shrink()
@@ -272,5 +272,5 @@ def test_the_wait_can_be_ended_and_the_others_go_on(new_job, how):
     job.run(lambda comm: setattr(comm, "kept", comm.split(0)))
     job.start(give_up, [0])
     job.results([0])
-    job.start(lambda comm: carry_on(comm.shrink(), 2), [1, 2])
+    job.start(lambda comm: shrink_until(comm.shrink(), 2), [1, 2])
     assert job.results([1, 2]) == [[(1, 2)]] * 2

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import assert_works
-from surviving import be_excluded, carry_on, freeze
+from surviving import expect_exclusion, freeze, shrink_until
 
 from commlib.status.protocol import confirm_death
 
@@ -16,8 +16,8 @@ slow = pytest.mark.silence
 def divide(job, going_on):
     """Expect those ranks to carry on together, and return what the others are told."""
     others = [rank for rank in range(job.size) if rank not in going_on]
-    job.start(lambda comm: carry_on(comm, len(going_on))[-1], going_on, **QUICK)
-    job.start(be_excluded, others, **QUICK)
+    job.start(lambda comm: shrink_until(comm, len(going_on))[-1], going_on, **QUICK)
+    job.start(expect_exclusion, others, **QUICK)
     assert job.results(going_on) == [going_on] * len(going_on)
     return others
 
@@ -62,7 +62,7 @@ def test_no_side_goes_on_if_none_is_a_majority(new_job, new_cluster):
     job.run(assert_works, **QUICK)
     for host in hosts:
         host.cut()
-    assert [ranks for ranks, _ in job.run(be_excluded, **QUICK)] == [[1, 2], [0, 2], [0, 1]]
+    assert [ranks for ranks, _ in job.run(expect_exclusion, **QUICK)] == [[1, 2], [0, 2], [0, 1]]
 
 
 @slow
@@ -72,7 +72,7 @@ def test_the_dead_count_for_neither_side(new_job):
     for rank in (0, 1, 2):
         os.kill(job.pid(rank), signal.SIGKILL)
     freeze(job, 3)
-    job.start(lambda comm: carry_on(comm, 2)[-1], [4, 5], **QUICK)
+    job.start(lambda comm: shrink_until(comm, 2)[-1], [4, 5], **QUICK)
     assert job.results([4, 5]) == [(4, 5)] * 2
 
 
@@ -90,7 +90,7 @@ def test_of_two_ranks_that_cannot_reach_each_other_the_lower_stays(new_job, new_
 def test_a_death_that_the_launcher_confirms_needs_no_vote_and_no_heartbeat(new_job, new_cluster):
     def outlive(comm):
         assert all(confirm_death(comm.job, member) for member in (0, 1))
-        return carry_on(comm, 1)[-1]
+        return shrink_until(comm, 1)[-1]
 
     first, second = new_cluster(2).hosts
     never = {"heartbeat_timeout": float("inf")}

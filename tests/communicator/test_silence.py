@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 from harness import DEADLINE, assert_works, wait_until
-from surviving import freeze, reduce_on
+from surviving import freeze, keep_reducing
 
 from commlib import CommTimeoutError, PeerLostError
 from commlib.status import flight_record
@@ -23,7 +23,7 @@ slow = pytest.mark.silence
 
 def reduce_until_lost(comm, count=1000):
     with pytest.raises(PeerLostError) as caught:
-        reduce_on(comm, count)
+        keep_reducing(comm, count)
     noticed = time.monotonic()
     comm.close()
     return caught.value.ranks, str(caught.value), noticed

@@ -130,7 +130,7 @@ def test_ctrl_c_ends_the_wait_at_once(spawn, rank):
     (process,) = waiting(spawn, MEET, [rank], 2, COMMLIB_TIMEOUT="inf")
     start = time.monotonic()
     process.send_signal(signal.SIGINT)
-    assert process.finish(-signal.SIGINT).last_words == "KeyboardInterrupt"
+    assert process.finish(-signal.SIGINT).last_error_line == "KeyboardInterrupt"
     assert time.monotonic() - start < 1
 
 

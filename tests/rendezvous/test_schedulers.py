@@ -161,7 +161,9 @@ def test_a_pmi_server_without_names_is_not_waited_for(spawn):
         ):
             server.readline()
             server.write(b"cmd=%s\n" % answer)
-        assert "cannot tell the tasks where rank 0 is. Use commlib" in task.finish(1).last_words
+        assert (
+            "cannot tell the tasks where rank 0 is. Use commlib" in task.finish(1).last_error_line
+        )
 
 
 @pytest.mark.parametrize("hint", ["MASTER_ADDR", "SLURM_JOB_NODELIST_HET_GROUP_0", None])
@@ -198,8 +200,8 @@ def test_without_pmix_mpirun_is_an_error_and_srun_does_without(spawn, new_cluste
     refused = spawn.start(command, NO_SERVER | {"OMPI_COMM_WORLD_SIZE": 2})
     for task in [spawn.start(command, STEP | NO_SERVER | {"SLURM_PROCID": r}) for r in range(2)]:
         assert task.finish().out == "2\n"
-    assert "cannot use the launcher's PMIx server" in refused.finish(1).last_words
-    assert "commlib.init(mpi=MPI.COMM_WORLD)" in refused.last_words
+    assert "cannot use the launcher's PMIx server" in refused.finish(1).last_error_line
+    assert "commlib.init(mpi=MPI.COMM_WORLD)" in refused.last_error_line
 
 
 def test_steps_with_one_key_file_and_the_same_ports_stay_apart(spawn, new_cluster):

@@ -4,59 +4,61 @@ import os
 import signal
 
 import pytest
-from elastic_jobs import DISCOVER, LONG_REST, Stage
+from elastic_jobs import DISCOVER, LONG_COOLDOWN, ElasticJob
 from spawning import eventually, state_of
 
 
 @pytest.fixture
-def stage(site):
-    return Stage(site.spawn.folder, site.start)
+def elastic_job(site):
+    return ElasticJob(site.spawn.folder, site.start)
 
 
-def test_a_job_moves_to_other_hosts_but_not_to_a_word(stage):
-    stage.offer("host1")
-    job = stage.run(f"--min-np 1 --max-np 2 {DISCOVER} {LONG_REST}")
-    (first,) = stage.generation(0)
-    stage.offer("error")
-    stage.says("warning: host discovery names none of the job's hosts")
-    stage.says("error gets no new worker for 600 s")
+def test_a_job_moves_to_other_hosts_but_not_to_a_word(elastic_job):
+    elastic_job.set_hosts("host1")
+    job = elastic_job.run(f"--min-np 1 --max-np 2 {DISCOVER} {LONG_COOLDOWN}")
+    (first,) = elastic_job.generation(0)
+    elastic_job.set_hosts("error")
+    elastic_job.wait_for_log("warning: host discovery names none of the job's hosts")
+    elastic_job.wait_for_log("error gets no new worker for 600 s")
     assert "waits" not in job.err
 
-    stage.offer("host0\nhost2")
-    moved = stage.generation(2, 3)
+    elastic_job.set_hosts("host0\nhost2")
+    moved = elastic_job.generation(2, 3)
     assert [each["host"] for each in (first, *moved)] == ["host1", "host0", "host2"]
     assert moved[0]["step"] > 0
     eventually(lambda: not state_of(first["pid"]))
-    assert stage.finish().lines == ["[2] done 0 2", "[3] done 1 2"]
+    assert elastic_job.finish().lines == ["[2] done 0 2", "[3] done 1 2"]
 
 
-def test_a_failing_host_rests_for_longer_each_time(stage):
-    stage.offer("host0\nhost1")
+def test_a_failing_host_rests_for_longer_each_time(elastic_job):
+    elastic_job.set_hosts("host0\nhost1")
     broken = "line.worker in (1, 2) and sys.exit('no GPU')"
-    job = stage.run(f"--min-np 1 {DISCOVER} --cooldown-range 0.5 600 -x BEFORE", BEFORE=broken)
-    assert stage.generation(0, 3)[1]["host"] == "host1"
+    job = elastic_job.run(
+        f"--min-np 1 {DISCOVER} --cooldown-range 0.5 600 -x BEFORE", BEFORE=broken
+    )
+    assert elastic_job.generation(0, 3)[1]["host"] == "host1"
     rests = [line for line in job.err.splitlines() if "no new worker" in line]
     assert rests == [f"commlib: host1 gets no new worker for {s} s" for s in (0.5, 1)]
-    stage.finish()
+    elastic_job.finish()
 
 
-def test_a_death_that_the_launcher_saw_needs_no_majority(stage):
-    job = stage.run(f"-H host1,host2 --min-np 1 {LONG_REST}")
-    os.kill(stage.generation(0, 1)[0]["pid"], signal.SIGKILL)
-    assert stage.generation(1)[0]["veterans"] == 0  # No new meeting.
-    assert stage.finish().lines == ["[1] done 0 1"]
+def test_a_death_that_the_launcher_saw_needs_no_majority(elastic_job):
+    job = elastic_job.run(f"-H host1,host2 --min-np 1 {LONG_COOLDOWN}")
+    os.kill(elastic_job.generation(0, 1)[0]["pid"], signal.SIGKILL)
+    assert elastic_job.generation(1)[0]["veterans"] == 0  # No new meeting.
+    assert elastic_job.finish().lines == ["[1] done 0 1"]
     assert "worker 0 (rank 0) on host1" in job.err
 
 
 @pytest.mark.silence
 @pytest.mark.parametrize("hosts", ["host1:2,host2", "host2,host1:2"])
-def test_the_side_that_the_launcher_reaches_goes_on(stage, site, hosts):
-    job = stage.run(f"-H {hosts} --min-np 1 {LONG_REST}", COMMLIB_HEARTBEAT_TIMEOUT=3)
-    facts = stage.generation(0, 1, 2)
+def test_the_side_that_the_launcher_reaches_goes_on(elastic_job, site, hosts):
+    job = elastic_job.run(f"-H {hosts} --min-np 1 {LONG_COOLDOWN}", COMMLIB_HEARTBEAT_TIMEOUT=3)
+    facts = elastic_job.generation(0, 1, 2)
     (survivor,) = (worker for worker in range(3) if facts[worker]["host"] == "host2")
     with site.cut_off(1):
-        stage.generation(survivor)
+        elastic_job.generation(survivor)
         cut = [each["pid"] for each in facts if each["host"] == "host1"]
         eventually(lambda: not any(map(state_of, cut)))
-        assert stage.finish().lines == [f"[{survivor}] done 0 1"]
+        assert elastic_job.finish().lines == [f"[{survivor}] done 0 1"]
     assert "host1 gets no new worker" in job.err

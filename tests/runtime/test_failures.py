@@ -13,8 +13,10 @@ from commlib.runtime.supervisor import SETTLE_SECONDS
 def test_an_exception_before_init_is_named(spawn):
     job = spawn.launch("if rank == 1: import no_such_module\njoin(Settings.load())", 3).finish(1)
     assert job.err.splitlines()[-2] == "commlib: ranks 0, 2 failed later"
-    assert job.last_words.startswith(f"commlib: first failure: rank 1 on {socket.gethostname()}")
-    assert job.last_words.endswith("ModuleNotFoundError: No module named 'no_such_module'")
+    assert job.last_error_line.startswith(
+        f"commlib: first failure: rank 1 on {socket.gethostname()}"
+    )
+    assert job.last_error_line.endswith("ModuleNotFoundError: No module named 'no_such_module'")
 
 
 @pytest.mark.parametrize(
@@ -40,8 +42,8 @@ def test_the_cause_is_named_even_if_it_exits_last(spawn, fate, status, words):
         """,
         3,
     )
-    assert "first failure: rank 2" in job.finish(status).last_words
-    assert words in job.last_words
+    assert "first failure: rank 2" in job.finish(status).last_error_line
+    assert words in job.last_error_line
 
 
 def test_a_lost_rank_gets_longer_to_exit(spawn):
@@ -52,7 +54,7 @@ def test_a_lost_rank_gets_longer_to_exit(spawn):
     time.sleep({SETTLE_SECONDS + 0.5})
     sys.exit(7)
     """)
-    assert "first failure: rank 1" in job.finish(7).last_words
+    assert "first failure: rank 1" in job.finish(7).last_error_line
 
 
 def test_a_cause_that_hangs_in_its_exit_is_still_named(spawn):
@@ -65,8 +67,8 @@ def test_a_cause_that_hangs_in_its_exit_is_still_named(spawn):
         group.allgather(b"")
     """
     job = spawn.launch(code, 2, "--grace", "0.1").finish(1)
-    assert "first failure: rank 1" in job.last_words
-    assert job.last_words.endswith("AssertionError: bad batch")
+    assert "first failure: rank 1" in job.last_error_line
+    assert job.last_error_line.endswith("AssertionError: bad batch")
 
 
 def test_a_rank_that_is_lost_but_still_runs_is_named(spawn):
@@ -76,7 +78,7 @@ def test_a_rank_that_is_lost_but_still_runs_is_named(spawn):
             group.allgather(b"")
     time.sleep(60)
     """
-    words = spawn.launch(code, 2, "--grace", "0.1").finish(1).last_words
+    words = spawn.launch(code, 2, "--grace", "0.1").finish(1).last_error_line
     assert "first failure: rank 1" in words
     assert "was still running when rank 0 lost it: PeerLostError" in words
 
@@ -109,7 +111,7 @@ def test_a_clean_exit_before_init_is_a_loss_within_a_second(spawn, order):
         raise
     """)
     assert job.finish(1).out == "[0] [1] True\n"
-    assert "PeerLostError: rank 1 exited" in job.last_words
+    assert "PeerLostError: rank 1 exited" in job.last_error_line
 
 
 def test_init_works_again_after_failing_on_one_rank(spawn):
@@ -143,7 +145,7 @@ import commlib
     comm.barrier()
 """
     job = spawn.launch(code, 3).finish(status)
-    assert "first failure: rank 2" in job.last_words
+    assert "first failure: rank 2" in job.last_error_line
     for survivor in (0, 1):
         assert any(
             line.startswith(f"[{survivor}]") and "PeerLostError" in line
@@ -162,7 +164,7 @@ def test_a_survivor_that_catches_the_loss_and_exits_is_not_blamed(spawn):
     time.sleep(0.5)
     sys.exit(7)
     """)
-    assert "first failure: rank 1" in job.finish(7).last_words
+    assert "first failure: rank 1" in job.finish(7).last_error_line
 
 
 MISMATCH = """
@@ -183,7 +185,7 @@ def disagree(comm):
 )
 def test_a_mismatch_that_was_handled_is_not_blamed(spawn, ending):
     job = spawn.launch(f"{MISMATCH}try:\n    disagree(comm)\nexcept MismatchError:\n{ending}")
-    assert job.finish(1).last_words.endswith("KeyError: 'label'")
+    assert job.finish(1).last_error_line.endswith("KeyError: 'label'")
     assert "refused" not in job.err
     assert "collective #1" not in "".join(re.findall("^commlib: .*", job.err, re.MULTILINE))
 

@@ -99,7 +99,7 @@ def test_the_names_of_this_host_are_one_host_without_ssh():
     ],
 )
 def test_common_slips_with_the_flag(spawn, words, advice):
-    assert advice in spawn.start([*COMMLIB, "run", "-H", *words.split()]).finish(2).last_words
+    assert advice in spawn.start([*COMMLIB, "run", "-H", *words.split()]).finish(2).last_error_line
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_file_without_end_is_not_read_to_its_end(spawn, flag):
         resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 
     job = spawn.start([*COMMLIB, "run", "-n1", flag, "/dev/zero", "true"], preexec_fn=limit)
-    assert "/dev/zero: it is larger than the limit of" in job.finish(2).last_words
+    assert "/dev/zero: it is larger than the limit of" in job.finish(2).last_error_line
 
 
 def test_a_port_is_not_taken_for_a_number_of_ranks(spawn):
@@ -150,5 +150,5 @@ def test_a_port_is_not_taken_for_a_number_of_ranks(spawn):
         return spawn.start([*COMMLIB, "run", "-H", "localhost:8080", *flags, "/no/such/program"])
 
     for flags in [], ["-n2", "--min-np=1"]:
-        assert "-H gave localhost 8080 slots" in run(*flags).finish(2).last_words
-    assert "command not found" in run("-n2").finish(127).last_words
+        assert "-H gave localhost 8080 slots" in run(*flags).finish(2).last_error_line
+    assert "command not found" in run("-n2").finish(127).last_error_line

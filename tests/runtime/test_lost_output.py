@@ -42,7 +42,7 @@ def test_a_full_stderr(spawn, full):
 def test_a_failing_rank_keeps_its_status_and_the_last_line(spawn, full):
     job = spawn.launch("print('y'); sys.exit(3)", 1, stdout=full).finish(3)
     assert job.err.splitlines()[-2].startswith("commlib: output was lost")
-    assert "first failure: rank 0" in job.last_words
+    assert "first failure: rank 0" in job.last_error_line
 
 
 @FIXED_AND_ELASTIC
@@ -52,7 +52,7 @@ def test_a_log_that_takes_only_a_part_of_the_last_write(spawn, flags):
 
     options = {"preexec_fn": limit, "stdout": subprocess.DEVNULL}
     job = spawn.launch("os.write(1, bytes(1001))", 1, "--output-filename=logs", *flags, **options)
-    assert job.finish(74).last_words.endswith("write to logs/rank.0/stdout: File too large")
+    assert job.finish(74).last_error_line.endswith("write to logs/rank.0/stdout: File too large")
 
 
 def test_the_log_of_a_rank_on_another_host(site):
@@ -60,7 +60,7 @@ def test_the_log_of_a_rank_on_another_host(site):
     (site.spawn.folder / "logs/rank.0/stdout").symlink_to("/dev/full")
     job = site.run("-H host1 --output-filename logs", "print('shown')").finish(74)
     assert job.out == "[0] shown\n"
-    assert job.last_words.endswith("logs/rank.0/stdout: No space left on device")
+    assert job.last_error_line.endswith("logs/rank.0/stdout: No space left on device")
 
 
 def test_a_host_that_is_lost_with_the_output_of_a_finished_rank(site):
@@ -80,7 +80,9 @@ def test_a_host_that_is_lost_with_the_output_of_a_finished_rank(site):
     eventually(lambda: state_of(agent) == "S")  # It has reported the exit.
     os.kill(agent, signal.SIGKILL)
     (site.spawn.folder / "go").touch()
-    assert job.finish(74).last_words.endswith("host1 was lost before all of its output had come")
+    assert job.finish(74).last_error_line.endswith(
+        "host1 was lost before all of its output had come"
+    )
 
 
 @FIXED_AND_ELASTIC

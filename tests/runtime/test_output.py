@@ -115,4 +115,4 @@ def test_a_stalled_reader_does_not_block_signals(spawn):
     pids = spawn.pids(2)
     eventually(lambda: all(state_of(pid) == "S" for pid in pids))
     job.terminate()
-    assert job.finish(128 + signal.SIGTERM).last_words == "commlib: stopped by SIGTERM"
+    assert job.finish(128 + signal.SIGTERM).last_error_line == "commlib: stopped by SIGTERM"

@@ -101,7 +101,7 @@ def test_ignored_signals_stay_ignored_but_statuses_are_not_lost(spawn):
     spawn.pids(1)
     job.send_signal(signal.SIGHUP)
     (spawn.folder / "done").touch()
-    assert "exited with status 9" in job.finish(9).last_words
+    assert "exited with status 9" in job.finish(9).last_error_line
 
 
 def test_what_a_rank_leaves_running_ends_with_the_job(spawn):

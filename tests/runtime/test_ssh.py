@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from spawning import ANNOUNCE, COMMLIB, DEADLINE, eventually, python, state_of
-from ssh_jobs import Site
+from ssh_jobs import SshCluster
 
 from commlib.runtime.link import WINDOW
 from tools.sshd import Servers
@@ -52,7 +52,7 @@ def test_ipv6_hosts_that_all_have_one_container_bridge(new_cluster, spawn):
         host.ip("link add br0 type bridge", "address add 172.17.0.1/16 dev br0", "link set br0 up")
     code = "print(join(Settings.load()).address, os.environ['MASTER_ADDR'])"
     with Servers(cluster.hosts) as servers:
-        job = Site(cluster, servers, spawn).run("-H [fd77::1]:1,fd77::2", code).finish()
+        job = SshCluster(cluster, servers, spawn).run("-H [fd77::1]:1,fd77::2", code).finish()
     assert job.lines == ["[0] fd77::1 fd77::1", "[1] fd77::2 fd77::1"]
 
 
@@ -97,7 +97,7 @@ def test_ports_are_confined_and_the_secret_is_on_no_command_line(site):
     ports = set()
     for host in site.hosts:
         ports |= set(map(int, re.findall(r":(\d+) ", host.run("ss", "-Hltn")))) - {22, 2222}
-    lines = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in site.servers.strays()]
+    lines = [Path(f"/proc/{pid}/cmdline").read_bytes() for pid in site.servers.leftovers()]
     (site.spawn.folder / "done").touch()
     [(port, secret)] = {tuple(line.split()[1:]) for line in job.finish().lines}
     assert {20000} < ports < {int(port), *ports} <= set(range(20000, 20008))
@@ -150,7 +150,9 @@ def test_an_sshd_that_always_hangs_up_is_given_up(site, busy_port):
     remote._PAUSES_BETWEEN_LOGINS = (0, 0)
     sys.exit(launch(["true"], 1, hosts="host1", ssh=Ssh(port={busy_port})))
     """
-    assert "on host1: an sshd keeps hanging up" in site.start(python(code)).finish(255).last_words
+    assert (
+        "on host1: an sshd keeps hanging up" in site.start(python(code)).finish(255).last_error_line
+    )
 
 
 def test_input_and_output_pass_whole(site):
@@ -178,7 +180,7 @@ def test_ctrl_c_reaches_remote_ranks_even_if_nobody_reads_the_output(site):
     flooding, _ = site.spawn.pids(2)
     eventually(lambda: state_of(flooding) == "S")
     job.send_signal(signal.SIGINT)
-    assert job.finish(130).last_words == "commlib: stopped by SIGINT"
+    assert job.finish(130).last_error_line == "commlib: stopped by SIGINT"
     assert len(list(site.spawn.folder.glob("interrupted*"))) == 2
 
 
@@ -209,7 +211,9 @@ def test_the_first_failure_is_named_with_its_host(site, fate, status, words):
     comm.barrier()
     """
     job = site.run("-H host0,host2,host1", code).finish(status)
-    assert re.match(rf"commlib: first failure: rank 1 on host2 \(pid \d+\) {words}", job.last_words)
+    assert re.match(
+        rf"commlib: first failure: rank 1 on host2 \(pid \d+\) {words}", job.last_error_line
+    )
     assert "commlib: the ranks diverged at collective #" in job.err
     assert re.search(r"^commlib:   rank 1 +finished #1 barrier", job.err, re.MULTILINE)
     assert "left no record" not in job.err
@@ -237,7 +241,7 @@ def test_failures_are_ordered_whatever_the_clocks_say(site):
     [first] = site.spawn.pids(1)
     eventually(lambda: state_of(first) is None)
     (site.spawn.folder / "go").touch()
-    assert job.finish(1).last_words.endswith("KeyError: 'early'")
+    assert job.finish(1).last_error_line.endswith("KeyError: 'early'")
 
 
 def test_a_killed_launcher_leaves_no_rank_anywhere(site):
@@ -252,7 +256,9 @@ def test_a_killed_agent_takes_its_ranks_along(site):
     job = site.run("-H host1", code)
     rank, agent = site.spawn.pids(2)
     os.kill(agent, signal.SIGKILL)
-    assert re.search("rank 0 on host1.* was lost: the ssh connection", job.finish(255).last_words)
+    assert re.search(
+        "rank 0 on host1.* was lost: the ssh connection", job.finish(255).last_error_line
+    )
     eventually(lambda: not state_of(rank))
 
 
@@ -261,7 +267,7 @@ def test_a_cut_link_ends_the_job_on_both_sides(site):
     job = site.run("-H host1:2", code, env={"COMMLIB_HEARTBEAT_TIMEOUT": 4})
     pids = site.spawn.pids(2)
     with site.cut_off(1):
-        assert re.search("rank 0 on host1.* was lost: nothing was", job.finish(255).last_words)
+        assert re.search("rank 0 on host1.* was lost: nothing was", job.finish(255).last_error_line)
         assert job.err.splitlines()[-2] == "commlib: also lost rank 1"
         eventually(lambda: not any(map(state_of, pids)))
 
@@ -277,7 +283,7 @@ def test_a_launcher_that_loses_every_host_suspects_its_own_link(site):
 def refusal(site, flags="", status=255, **options):
     """Return why a job on host0 and host1 does not start. No timeout would end it."""
     job = site.run(f"-H host0,host1 --start-timeout inf {flags}", "open('ran', 'w')", **options)
-    words = job.finish(status).last_words
+    words = job.finish(status).last_error_line
     assert words.startswith("commlib: cannot start ranks on host1: ")
     assert not (site.spawn.folder / "ran").exists()
     return words

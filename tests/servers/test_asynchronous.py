@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from harness import BFLOAT16, assert_same
-from serving import in_turn, servers
+from serving import in_rank_order, servers
 
 from commlib import MismatchError
 from commlib.training import basics
@@ -26,7 +26,7 @@ def test_each_step_is_added_once_to_rank_0s_weights(unsynchronised):
         assert_same(mine[0], np.full((300, 500), 10, "float32"))
         basics.barrier()
         # The others are in a barrier meanwhile, so this rank cannot be waiting for them.
-        mine = in_turn(rank, 3, lambda: shared.step(mine, [mine[0] + 2**rank, mine[1]]))
+        mine = in_rank_order(rank, 3, lambda: shared.step(mine, [mine[0] + 2**rank, mine[1]]))
         assert_same(mine[0], np.full((300, 500), 10 + 2 ** (rank + 1) - 1, "float32"))
         for _ in range(10 * (rank + 1)):
             mine = shared.step(mine, [mine[0] + 1, mine[1]])

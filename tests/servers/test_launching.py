@@ -44,7 +44,7 @@ def test_the_size_of_a_piece_can_be_set(spawn):
         return spawn.launch(f"{code}print(total(3_000_000), {piece})", 2, "--servers", "1")
 
     assert run(1 << 18).finish().lines == ["[0] 3 262144", "[1] 3 262144"]
-    assert "COMMLIB_SERVER_PIECE" in run("large").finish(1).last_words
+    assert "COMMLIB_SERVER_PIECE" in run("large").finish(1).last_error_line
 
 
 def test_run_takes_servers_and_ends_those_that_nobody_needed():
@@ -54,7 +54,7 @@ def test_run_takes_servers_and_ends_those_that_nobody_needed():
 def test_a_failing_worker_is_the_first_failure_and_not_a_server(spawn):
     code = START + "total()\nassert rank == 0, 'mine'\ntotal()"
     job = spawn.launch(code, 2, "--servers", "1").finish(1)
-    assert re.search("first failure: rank 1 .* AssertionError: mine", job.last_words)
+    assert re.search("first failure: rank 1 .* AssertionError: mine", job.last_error_line)
 
 
 # Each rank has sent some pieces of a sum when it ends, and waits for no result.
@@ -116,7 +116,7 @@ while True:
     total()
 """
     job = spawn.launch(START + code, 2, "--servers", "1").finish(128 + signal.SIGKILL)
-    assert re.search("first failure: rank 2 .* was killed by SIGKILL", job.last_words)
+    assert re.search("first failure: rank 2 .* was killed by SIGKILL", job.last_error_line)
     assert job.err.count("PeerLostError: rank 2 died") == 2
 
 
@@ -137,7 +137,7 @@ def test_where_servers_go(given, expected):
 
 @pytest.mark.parametrize(("given", "words"), [("-1", "negative"), ("a:x", "bad servers: .*'x'")])
 def test_bad_servers_are_refused_before_anything_starts(spawn, given, words):
-    assert re.search(words, spawn.launch("", 2, f"--servers={given}").finish(2).last_words)
+    assert re.search(words, spawn.launch("", 2, f"--servers={given}").finish(2).last_error_line)
 
 
 def test_a_missing_server_is_named_at_the_timeout(spawn):

@@ -102,4 +102,4 @@ print(dist.group.WORLD.name())
 def test_an_old_pytorch_is_refused_by_name(spawn):
     (spawn.folder / "torch.py").write_text("__version__ = '2.6.0'")
     process = spawn.start(python("import commlib.torch_distributed")).finish(1)
-    assert re.match(r"ImportError: .*torch 2\.7 or later.*install pytorch", process.last_words)
+    assert re.match(r"ImportError: .*torch 2\.7 or later.*install pytorch", process.last_error_line)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from tuning import pretend
+from tuning import rigged_autotuner
 
 from commlib.training.autotune.search import search
 from commlib.training.autotune.steps import Steps
@@ -89,7 +89,7 @@ def test_all_ranks_choose_alike_and_no_sum_suffers(pool, transport, pinned, choi
         from commlib.training import basics, collectives
 
         # Rank 0's word counts.
-        with pretend(4, 2 << 20, COMMLIB_AUTOTUNE=str(int(rank == 0)), **pinned) as seen:
+        with rigged_autotuner(4, 2 << 20, COMMLIB_AUTOTUNE=str(int(rank == 0)), **pinned) as seen:
             basics.init()
             try:
                 x = np.arange(100_000, dtype="int32")

@@ -129,7 +129,7 @@ class _Trial:
     def _recover(self) -> None:
         self._recover_at = math.inf
         if self._plan.fault == "cut":
-            self._host.mend()
+            self._host.reconnect()
         else:
             self._signal(signal.SIGCONT)
 

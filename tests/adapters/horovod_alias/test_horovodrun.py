@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from elastic_jobs import DISCOVER, Stage
+from elastic_jobs import DISCOVER, ElasticJob
 from spawning import Spawner
 
 
@@ -27,14 +27,14 @@ def test_ranks_see_horovods_variables(horovodrun):
 
 
 def test_an_elastic_job_takes_in_a_host(site, start, tmp_path):
-    stage = Stage(tmp_path, lambda argv, _: start(*argv))
-    stage.offer("localhost")
+    elastic_job = ElasticJob(tmp_path, lambda argv, _: start(*argv))
+    elastic_job.set_hosts("localhost")
     flags = f"-np 1 --min-np 1 --max-np 2 {DISCOVER} --slots-per-host 1 --elastic-timeout 60"
-    stage.run(f"{flags} --reset-limit 1", program=[site / "bin" / "horovodrun"])
-    stage.generation(0)
-    stage.offer("localhost:3")
-    stage.generation(0, 1)
-    assert stage.finish().lines == ["[0] done 0 2", "[1] done 1 2"]
+    elastic_job.run(f"{flags} --reset-limit 1", program=[site / "bin" / "horovodrun"])
+    elastic_job.generation(0)
+    elastic_job.set_hosts("localhost:3")
+    elastic_job.generation(0, 1)
+    assert elastic_job.finish().lines == ["[0] done 0 2", "[1] done 1 2"]
 
 
 def test_the_command_is_passed_as_typed(horovodrun):
@@ -62,7 +62,7 @@ def test_a_missing_command(horovodrun):
     ],
 )
 def test_refusals(horovodrun, flags, message):
-    assert message in horovodrun(*flags.split(), "true").finish(2).last_words
+    assert message in horovodrun(*flags.split(), "true").finish(2).last_error_line
 
 
 def test_run_calls_a_function(start):
@@ -76,7 +76,7 @@ def test_run_calls_a_function(start):
     """
     process = start(sys.executable, "-c", code).finish(1)
     assert process.out == "['ab0', 'ab1']\n['cd0']\n"
-    assert "does not support the argument 'executable'" in process.last_words
+    assert "does not support the argument 'executable'" in process.last_error_line
 
 
 def test_both_reach_other_hosts_with_all_variables(site, ssh_cluster, tmp_path):

@@ -1,7 +1,7 @@
 """Autotuning finds the steps of a compiled optimizer."""
 
 import numpy as np
-from tuning import choice_of
+from tuning import tuned_settings
 
 
 def test_a_choice_is_made(on_jax):
@@ -21,6 +21,6 @@ def test_a_choice_is_made(on_jax):
                 assert (updates["w"].tolist(), updates["b"]) == ([-1] * 4, -2)
             jax.effects_barrier()
 
-        return choice_of(train)
+        return tuned_settings(train)
 
     assert choices[0] == "COMMLIB_FUSION_THRESHOLD=8388608"

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from serving import in_turn, servers
+from serving import in_rank_order, servers
 
 pytest.importorskip("optax")
 
@@ -37,4 +37,4 @@ def test_push_pull_and_both_modes_of_training(on_jax):
             step = trainer()
             assert step(0) == 64
             bps.barrier()
-            assert in_turn(rank, 3, lambda: step(1)) == [56, 48, 40][rank]
+            assert in_rank_order(rank, 3, lambda: step(1)) == [56, 48, 40][rank]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from serving import in_turn, servers
+from serving import in_rank_order, servers
 
 
 @pytest.mark.thorough
@@ -34,4 +34,4 @@ def test_push_pull_and_both_modes_of_training(on_keras):
             model = new_model()
             assert step(model, 0) == 64
             bps.barrier()
-            assert in_turn(rank, 2, lambda: step(model, 1)) == [56, 48][rank]
+            assert in_rank_order(rank, 2, lambda: step(model, 1)) == [56, 48][rank]

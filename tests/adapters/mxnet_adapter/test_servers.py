@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from serving import in_turn, servers
+from serving import in_rank_order, servers
 
 pytest.importorskip("mxnet")
 
@@ -80,11 +80,11 @@ def test_the_asynchronous_mode(on_mxnet):
             trainer = bps.DistributedTrainer(params, "sgd", {"learning_rate": 1 / 8})
             step(mx, trainer, weight, 0)
             bps.barrier()
-            assert in_turn(rank, 3, lambda: step(mx, trainer, weight)) == [56, 48, 40][rank]
+            assert in_rank_order(rank, 3, lambda: step(mx, trainer, weight)) == [56, 48, 40][rank]
 
             optimizer = bps.DistributedOptimizer(mx.optimizer.SGD(learning_rate=1))
             x, ones = mx.nd.zeros(5), mx.nd.ones(5)
             optimizer.update(0, x, 0 * ones, None)
             bps.barrier()
-            in_turn(rank, 3, lambda: optimizer.update(0, x, ones, None))
+            in_rank_order(rank, 3, lambda: optimizer.update(0, x, ones, None))
             assert only(x) == -(rank + 1)

@@ -1,7 +1,7 @@
 """Training while autotuning changes the buckets and the streams."""
 
 import pytest
-from tuning import pretend
+from tuning import rigged_autotuner
 
 pytest.importorskip("torch")
 
@@ -41,7 +41,7 @@ def test_no_step_suffers(torch_pool, way):
     def outputs(rank):
         expected, layouts = train(rank)
         assert layouts == {1}
-        with pretend(2, 512 << 10) as seen:
+        with rigged_autotuner(2, 512 << 10) as seen:
             assert train(rank) == (expected, {0, 1, 3})
         return seen.output.getvalue()
 

@@ -7,7 +7,7 @@ import os
 from unittest import mock
 
 import pytest
-from serving import count_pieces, in_turn, servers
+from serving import count_pieces, in_rank_order, servers
 
 from commlib import CommError, Communicator, MismatchError
 
@@ -180,7 +180,7 @@ def test_the_asynchronous_mode_applies_each_stale_step(on_cpus):
 
             optimizer.step()  # the ranks meet in the first
             bps.barrier()
-            assert in_turn(rank, 3, step) == [56, 48, 40][rank]
+            assert in_rank_order(rank, 3, step) == [56, 48, 40][rank]
             assert rank or step() == 40 - 56 / 8
             optimizer.finish()
             assert (weight == 33).all()

@@ -1,7 +1,7 @@
 """Autotuning finds the steps of a tape, which lasts for only one of them."""
 
 import pytest
-from tuning import choice_of
+from tuning import tuned_settings
 
 
 @pytest.mark.thorough
@@ -20,6 +20,6 @@ def test_a_choice_is_made(on_tf, mode):
             for _ in range(steps):
                 assert step().numpy().tolist() == [1, 1]
 
-        return choice_of(train)
+        return tuned_settings(train)
 
     assert choices[0] == "COMMLIB_FUSION_THRESHOLD=8388608"

@@ -1,7 +1,7 @@
 """BytePS's API, with parameter servers."""
 
 import numpy as np
-from serving import in_turn, servers
+from serving import in_rank_order, servers
 
 
 def test_push_pull(on_tf, mode):
@@ -34,7 +34,7 @@ def test_enable_async_returns_the_running_total(on_tf, mode):
             add = mode(tf, lambda x: bps.push_pull(x, "total", enable_async=True))
             add(tf.zeros(3))
             bps.barrier()
-            assert np.all(in_turn(rank, 3, lambda: add(tf.ones(3))) == rank + 1)
+            assert np.all(in_rank_order(rank, 3, lambda: add(tf.ones(3))) == rank + 1)
 
 
 def test_the_asynchronous_mode_in_a_session(on_tf):
@@ -48,5 +48,5 @@ def test_the_asynchronous_mode_in_a_session(on_tf):
             session.run(v1.global_variables_initializer())
             session.run(train, {share: 0})
             bps.barrier()
-            in_turn(rank, 3, lambda: session.run(train, {share: 1}))
+            in_rank_order(rank, 3, lambda: session.run(train, {share: 1}))
             assert session.run(weight) == [56, 48, 40][rank]
