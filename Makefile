@@ -126,16 +126,16 @@ bench-ucx: ## Time allreduce beside Open MPI, on UCX's shared memory and on its 
 
 bench-network: ## Time allreduce over TCP beside Open MPI and Gloo, and start 64 ranks on 16 hosts
 	@openmpi=$$(scripts/environment path openmpi) && \
-		$(IN) test python -m tools.network_bench --openmpi "$$openmpi" $(ARGS)
+		$(IN) test python -m benchmarks.network --openmpi "$$openmpi" $(ARGS)
 
 bench-compression: ## Time the codecs, train with each compressor, and time them on slow links
-	@$(IN) test python -m tools.compression_bench $(ARGS)
+	@$(IN) test python -m benchmarks.compression $(ARGS)
 
 bench-slow-network: ## Race the compressors and algorithms with PyTorch's, on four slow hosts
-	@$(IN) test python -m tools.compression_bench.training $(ARGS)
+	@$(IN) test python -m benchmarks.slow_network $(ARGS)
 
 bench-recovery: ## Time an elastic job's recovery from a kill, beside torchrun's restart
-	@$(IN) test python -m tools.recovery_bench $(ARGS)
+	@$(IN) test python -m benchmarks.recovery $(ARGS)
 
 bench-train: ## Time a training step beside DDP on Gloo, and Horovod
 	@horovod=$$(scripts/environment path horovod) && \

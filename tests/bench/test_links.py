@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks.network.ranks import consecutive, launcher
 from commlib.bench.contenders import commlib_contenders
 from commlib.bench.crew import CrewError
 from commlib.bench.lineup import Lineup
@@ -16,7 +17,6 @@ from commlib.bench.links.survey import schedule, survey
 from commlib.bench.links.verdict import Demands
 from commlib.bench.plan import Plan
 from commlib.cli import main
-from tools.network_bench.ranks import consecutive, launcher
 
 LINKS = [sys.executable, "-m", "commlib", "bench", "links", "--size=512KiB", "--seconds=0.02"]
 FAST, SLOW = 1.25e9, 1.25e8

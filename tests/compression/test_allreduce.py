@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from harness import BFLOAT16, assert_same
 
+from benchmarks.compression.definitions import round_trip
 from commlib import MismatchError
 from commlib.training.compression import Dithering as Dither
 from commlib.training.compression import Lossy, LossyCompressor, MinMax, OneBit, RandomK, TopK
-from tools.compression_bench.definitions import round_trip
 
 CODECS = [OneBit(), TopK(0.05), RandomK(0.05), Dither(3), MinMax()]
 COUNT = 3 * 6144

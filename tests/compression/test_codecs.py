@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from harness import BFLOAT16
 
+from benchmarks.compression.definitions import draws, round_trip
 from commlib import _core
 from commlib.training.compression import Dithering, Lossy, MinMax, OneBit, RandomK, TopK
-from tools.compression_bench.definitions import draws, round_trip
 
 DITHERINGS = [
     Dithering(levels, partition, norm)

@@ -1,17 +1,17 @@
-"""`python -m tools.network_bench`, which `make bench-network` runs."""
+"""`python -m benchmarks.network`, which `make bench-network` runs."""
 
 import argparse
 import sys
 
+from benchmarks.network import links, loopback, scale, servers
 from commlib.bench.sizes import parse_size
 from tools import cluster
-from tools.network_bench import links, loopback, scale, servers
 
 _PARTS = {"loopback": None, "ring": (4, 1), "rails": (2, 2), "scale": None, "servers": None}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.network_bench")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.network")
     add = parser.add_argument
     add("--part", action="append", choices=_PARTS, help="may be repeated (default: all)")
     add("--gloo", default=sys.executable, help="an environment that has PyTorch")

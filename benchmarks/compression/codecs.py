@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from benchmarks.compression.definitions import round_trip
 from commlib import _core
 from commlib.training.compression import Codec, Dithering, MinMax, OneBit, RandomK, TopK
 from commlib.training.compression.codecs import Floats
-from tools.compression_bench.definitions import round_trip
 
 _CODECS = [
     OneBit(),

@@ -12,7 +12,7 @@ _HOSTS = 4
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        prog="python -m tools.compression_bench.training",
+        prog="python -m benchmarks.slow_network",
         epilog="Other flags go to `commlib bench train`.",
         allow_abbrev=False,
     )

@@ -10,12 +10,12 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from benchmarks.network import loopback_rank, ranks
 from commlib.bench import report
 from commlib.bench.contenders import Setting
 from commlib.bench.peers import PEERS
 from commlib.bench.plan import Plan
 from commlib.bench.sizes import format_size
-from tools.network_bench import loopback_rank, ranks
 
 
 class _Figure(NamedTuple):

@@ -4,8 +4,8 @@ import json
 import statistics
 import sys
 
+from benchmarks.network import ranks, servers_rank
 from tools.cluster import Cluster
-from tools.network_bench import ranks, servers_rank
 
 
 def compare(

@@ -1,4 +1,4 @@
-"""`python -m tools.recovery_bench`, which `make bench-recovery` runs."""
+"""`python -m benchmarks.recovery`, which `make bench-recovery` runs."""
 
 import argparse
 import os
@@ -54,7 +54,7 @@ def _measure(command: list[str], width: int) -> float:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.recovery_bench")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.recovery")
     add = parser.add_argument
     add("--ranks", type=int, default=3, help="before the kill (default: %(default)s)")
     add("--width", type=int, default=1024, help="of the four layers (default: %(default)s)")

@@ -1,19 +1,19 @@
-"""`python -m tools.compression_bench`, which `make bench-compression` runs."""
+"""`python -m benchmarks.compression`, which `make bench-compression` runs."""
 
 import argparse
 import os
 import subprocess
 import sys
 
+from benchmarks.compression import links
 from commlib.bench.peers import KEEP_FREED_MEMORY
 from tools import cluster
-from tools.compression_bench import links
 
 _PARTS = ("codecs", "accuracy", "links")
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m tools.compression_bench")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compression")
     add = parser.add_argument
     add("--part", action="append", choices=_PARTS, help="may be repeated (default: all)")
     add("--megabits", type=float, default=200, help="of each link (default: %(default)s)")

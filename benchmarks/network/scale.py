@@ -6,9 +6,9 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
+from benchmarks.network import ranks, scale_rank
 from commlib.bench import report
 from tools.cluster import Cluster
-from tools.network_bench import ranks, scale_rank
 
 
 def measure(host_counts: Sequence[int], ranks_on_each: int) -> None:

@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Sequence
 
+from benchmarks.network import plain_tcp, ranks
 from commlib.bench import report
 from commlib.bench.contenders import Contender, Setting
 from commlib.bench.lineup import Lineup
@@ -16,7 +17,6 @@ from commlib.bench.sizes import format_size
 from commlib.bench.worker.benchmarks import BENCHMARKS
 from commlib.bench.worker.protocol import Job
 from tools.cluster import Cluster, Host
-from tools.network_bench import plain_tcp, ranks
 
 
 def compare(

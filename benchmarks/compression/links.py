@@ -10,9 +10,9 @@ from collections.abc import Callable
 import numpy as np
 
 import commlib
+from benchmarks.network import ranks
 from commlib.training.compression import Lossy
 from tools.cluster import Cluster
-from tools.network_bench import ranks
 
 _HOSTS, _BYTES, _ROUNDS = 4, 38_000_000, 5
 
