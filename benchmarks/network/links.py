@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from benchmarks.network import plain_tcp, ranks
 from commlib.bench import report
-from commlib.bench.contenders import Contender, Setting
-from commlib.bench.lineup import Lineup
+from commlib.bench.candidates import Candidate, Setting
+from commlib.bench.harness import Harness
 from commlib.bench.peers import KEEP_FREED_MEMORY, python_in
 from commlib.bench.plan import Plan
 from commlib.bench.processes import library_version
@@ -15,7 +15,7 @@ from commlib.bench.results import Results
 from commlib.bench.rounds import run_rounds
 from commlib.bench.sizes import format_size
 from commlib.bench.worker.benchmarks import BENCHMARKS
-from commlib.bench.worker.protocol import Job
+from commlib.bench.worker.protocol import WorkerSpec
 from tools.cluster import Cluster, Host
 
 
@@ -27,12 +27,12 @@ def compare(
     with Cluster(hosts, megabits=megabits) as cluster:
         launcher = ranks.launcher(ranks.consecutive(cluster.hosts, ranks_on_each))
         env = {**KEEP_FREED_MEMORY, "GLOO_SOCKET_IFNAME": cluster.hosts[0].interface}
-        contenders = [
-            _contender("commlib", "commlib", sys.executable, Setting("default", launcher)),
-            _contender("Gloo", "torch:gloo", python_in(gloo), Setting("default", launcher, env)),
+        candidates = [
+            _candidate("commlib", "commlib", sys.executable, Setting("default", launcher)),
+            _candidate("Gloo", "torch:gloo", python_in(gloo), Setting("default", launcher, env)),
         ]
-        with Lineup(plan, contenders) as lineup:
-            results = run_rounds(lineup, BENCHMARKS["allreduce"])
+        with Harness(plan, candidates) as harness:
+            results = run_rounds(harness, BENCHMARKS["allreduce"])
         carried = _plain_tcp(cluster.hosts, max(sizes))
     print(f"\n{hosts} hosts of {ranks_on_each} on {megabits:g} Mbit/s links")
     report.print_tables([results])
@@ -41,9 +41,9 @@ def compare(
     return results.passed
 
 
-def _contender(name: str, library: str, python: str, setting: Setting) -> Contender:
-    version = library_version(python, Job(library))
-    return Contender(name, library, python, version, [setting], is_peer=name != "commlib")
+def _candidate(name: str, library: str, python: str, setting: Setting) -> Candidate:
+    version = library_version(python, WorkerSpec(library))
+    return Candidate(name, library, python, version, [setting], is_peer=name != "commlib")
 
 
 def _plain_tcp(hosts: Sequence[Host], size: int) -> float:
@@ -54,10 +54,10 @@ def _plain_tcp(hosts: Sequence[Host], size: int) -> float:
 
 def _print_link_use(results: Results, hosts: int, carried: float) -> None:
     size = max(results.plan.sizes)
-    for contender in results.contenders:
-        if best := results.best(contender, size):
+    for candidate in results.candidates:
+        if best := results.best(candidate, size):
             bandwidth = 2 * (hosts - 1) / hosts * size / best.seconds
             print(
-                f"At {format_size(size)}, {contender.name} has a bus bandwidth between hosts of "
+                f"At {format_size(size)}, {candidate.name} has a bus bandwidth between hosts of "
                 f"{bandwidth / 1e6:.2f} MB/s: {bandwidth / carried:.1%} of that."
             )

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from benchmarks.network import loopback_rank, ranks
 from commlib.bench import report
-from commlib.bench.contenders import Setting
+from commlib.bench.candidates import Setting
 from commlib.bench.peers import PEERS
 from commlib.bench.plan import Plan
 from commlib.bench.sizes import format_size

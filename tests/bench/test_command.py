@@ -47,9 +47,9 @@ def figures(*args):
     assert done.returncode == 0, done.stdout + done.stderr
     document = json.loads(done.stdout)
     assert document["notes"] == []
-    for contender in document["contenders"]:
-        assert all(s["seconds"] > 0 and s["wrong"] == 0 for s in contender["sizes"])
-    return {contender["name"]: contender for contender in document["contenders"]}
+    for candidate in document["contenders"]:
+        assert all(s["seconds"] > 0 and s["wrong"] == 0 for s in candidate["sizes"])
+    return {candidate["name"]: candidate for candidate in document["contenders"]}
 
 
 def sabotaged(folder, fault, *args):
@@ -74,7 +74,7 @@ def test_the_table_shows_the_figures_of_the_json_file(tmp_path):
     path = tmp_path / "a $name.json"
     done = bench("--rounds", "2", "--json", str(path))
     assert done.returncode == 0, done.stderr
-    large = [contender["sizes"][1] for contender in json.loads(path.read_text())["contenders"]]
+    large = [candidate["sizes"][1] for candidate in json.loads(path.read_text())["contenders"]]
     assert [len(size["rounds"]["default"]) for size in large] == [2, 2]
     shown = [float(cell.replace(",", "")) for cell in row(done.stdout, "256 KiB")]
     assert shown == pytest.approx([size["seconds"] * 1e6 for size in large], rel=0.01)
@@ -168,8 +168,8 @@ def test_over_ucx_each_side_reports_the_transports_that_it_used(allowed, lane):
     require("ucx")
     found = figures("--transport", "ucx", "--ucx-tls", allowed, peer_option("openmpi"))
     assert list(found) == ["commlib", "Open MPI"]
-    for contender in found.values():
-        version, *lanes = contender["ucx"]
+    for candidate in found.values():
+        version, *lanes = candidate["ucx"]
         assert version.startswith("UCX 1.")
         assert lanes == [lane]
 

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from commlib.bench.worker.benchmarks import BENCHMARKS, Seat
+from commlib.bench.worker.benchmarks import BENCHMARKS, Role
 from commlib.bench.worker.devices import Arrays
 from commlib.bench.worker.libraries import Library
-from commlib.bench.worker.protocol import Job
-from commlib.bench.worker.trial import Trial
+from commlib.bench.worker.protocol import WorkerSpec
+from commlib.bench.worker.timing import TimingLoop
 from commlib.cli import main
 
 
@@ -44,9 +44,9 @@ def test_host_time_leaves_out_the_devices(monkeypatch, host_time, seconds):
         empty=lambda *shape: Library.empty(None, *shape),
         argument=lambda tensor, _: tensor,
     )
-    job = Job("any", host_time=host_time)
-    trial = Trial(job, library, device, BENCHMARKS["broadcast"], Seat(0, 1), 8)
-    assert [trial.batch(4), trial.batch(4), *trial.singles(5)] == [seconds] * 7
+    spec = WorkerSpec("any", host_time=host_time)
+    loop = TimingLoop(spec, library, device, BENCHMARKS["broadcast"], Role(0, 1), 8)
+    assert [loop.batch(4), loop.batch(4), *loop.singles(5)] == [seconds] * 7
     assert device.most_queued == 4
 
 

@@ -9,13 +9,13 @@ import sys
 import pytest
 
 from benchmarks.network.ranks import consecutive, launcher
-from commlib.bench.contenders import commlib_contenders
-from commlib.bench.crew import CrewError
-from commlib.bench.lineup import Lineup
+from commlib.bench.candidates import commlib_candidates
+from commlib.bench.harness import Harness
 from commlib.bench.links import report
+from commlib.bench.links.diagnosis import Criteria
 from commlib.bench.links.survey import schedule, survey
-from commlib.bench.links.verdict import Demands
 from commlib.bench.plan import Plan
+from commlib.bench.workers import WorkersError
 from commlib.cli import main
 
 LINKS = [sys.executable, "-m", "commlib", "bench", "links", "--size=512KiB", "--seconds=0.02"]
@@ -37,22 +37,22 @@ class Scripted:
             found = {"latency": 1e-5, "bandwidth": FAST, "wrong": 0}
             found |= self.figures(source, target, len(pairs) == 1) or {}
             if "error" in found:
-                raise CrewError(found["error"])
+                raise WorkersError(found["error"])
             answers += [{"rank": target, "wrong": found.pop("wrong")}, {"rank": source, **found}]
         return answers
 
-    def rest(self):
+    def pause(self):
         pass
 
     def close(self, failed):
         return set()
 
 
-def surveyed(hosts, figures, **demands):
+def surveyed(hosts, figures, **criteria):
     plan = Plan(ranks=hosts)
-    crew = Scripted(hosts, figures)
-    with Lineup(plan, commlib_contenders(plan), start=lambda *_: crew) as lineup:
-        return survey(lineup, Demands(**demands), lambda *_: None)
+    workers = Scripted(hosts, figures)
+    with Harness(plan, commlib_candidates(plan), start=lambda *_: workers) as harness:
+        return survey(harness, Criteria(**criteria), lambda *_: None)
 
 
 def slow_where(condition):

@@ -7,22 +7,22 @@ import numpy as np
 import pytest
 
 from commlib.bench import export, plot, report
-from commlib.bench.contenders import Contender, Setting
-from commlib.bench.crew import CrewError
-from commlib.bench.lineup import Lineup
+from commlib.bench.candidates import Candidate, Setting
+from commlib.bench.harness import Harness
 from commlib.bench.plan import Plan
 from commlib.bench.rounds import run_rounds
 from commlib.bench.worker.benchmarks import BENCHMARKS
+from commlib.bench.workers import WorkersError
 
 PLAN = Plan(ranks=4, sizes=(8, 1024), rounds=3)
 
 
-def contender(name, *settings):
+def candidate(name, *settings):
     launchers = [Setting(setting, []) for setting in settings]
-    return Contender(name, name, "python", f"{name} 1.0", launchers, is_peer=name != "ours")
+    return Candidate(name, name, "python", f"{name} 1.0", launchers, is_peer=name != "ours")
 
 
-OURS, PEER = contender("ours", "own"), contender("peer", "a", "b")
+OURS, PEER = candidate("ours", "own"), candidate("peer", "a", "b")
 
 
 class Scripted:
@@ -35,15 +35,15 @@ class Scripted:
     def ask(self, method, timeout, **arguments):
         if method == "hello":
             return [{"rank": 0, "size": PLAN.ranks}]
-        if method != "turn":
+        if method != "measure":
             return [self.wrong, 0]
         self.turns.append(self.name)
         if not self.times:
-            raise CrewError("too slow")
+            raise WorkersError("too slow")
         slower = {"seconds": self.times.pop(0), "singles": self.singles}
         return [{"seconds": 0, "singles": [0] * len(self.singles)}, slower]
 
-    def rest(self):
+    def pause(self):
         pass
 
     def close(self, failed):
@@ -55,13 +55,13 @@ def run():
     """Run the rounds. Each setting has three times for the first size, then for the second."""
 
     def run(benchmark="allreduce", wrong=(), singles=(1,), **times):
-        def start(plan, contender, setting):
+        def start(plan, candidate, setting):
             name = setting.name
             return Scripted(name, times.get(name, steady(1, 1)), name in wrong, singles, run.turns)
 
         run.turns = []
-        with Lineup(PLAN, [OURS, PEER], start=start) as lineup:
-            return run_rounds(lineup, BENCHMARKS[benchmark])
+        with Harness(PLAN, [OURS, PEER], start=start) as harness:
+            return run_rounds(harness, BENCHMARKS[benchmark])
 
     return run
 

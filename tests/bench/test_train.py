@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from commlib.bench.train import contenders
+from commlib.bench.train import candidates
 from commlib.bench.train.plan import Plan
-from commlib.bench.train.turns import take_turns
+from commlib.bench.train.rounds import run_rounds
 from commlib.cli import main
 
 QUICK = ["--layers", "1", "--rounds", "2", "--steps", "1", "--soak", "20"]
@@ -51,9 +51,9 @@ def assert_all_measured(document, names):
 
 @needs_torch
 @pytest.mark.thorough
-def test_all_contenders_reach_the_same_weights(tmp_path, monkeypatch, capsys):
+def test_all_candidates_reach_the_same_weights(tmp_path, monkeypatch, capsys):
     # Each setting is a launch, which takes seconds.
-    monkeypatch.setattr(contenders, "_ddp", lambda plan, all=contenders._ddp: all(plan)[:1])
+    monkeypatch.setattr(candidates, "_ddp", lambda plan, all=candidates._ddp: all(plan)[:1])
     horovod = os.environ.get("TEST_HOROVOD")
     path = tmp_path / "figures.json"
     status = bench("--json", str(path), "--peer", f"horovod={horovod or tmp_path}")
@@ -72,8 +72,8 @@ def test_wrong_weights_a_leak_and_a_broken_peer_are_found(tmp_path, monkeypatch)
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     plan = Plan(layers=1, rounds=1, steps=1, soak=20)
-    _, optimizer = contenders.commlib_contenders(plan)
-    results = take_turns(plan, [optimizer, contenders.find_peer(plan, "gloo", "false")])
+    _, optimizer = candidates.commlib_candidates(plan)
+    results = run_rounds(plan, [optimizer, candidates.find_peer(plan, "gloo", "false")])
     wrong, missing = results.notes
     assert wrong.startswith("DistributedOptimizer missed the weights of one process")
     assert missing.startswith("DDP on Gloo is missing: false: exit status 1")

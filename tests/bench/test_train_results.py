@@ -5,7 +5,7 @@ import json
 import pytest
 
 from commlib.bench.train import report
-from commlib.bench.train.contenders import Contender, Setting
+from commlib.bench.train.candidates import Candidate, Setting
 from commlib.bench.train.goals import goals
 from commlib.bench.train.plan import Plan
 from commlib.bench.train.results import Results, Series
@@ -15,7 +15,7 @@ MB = 10**6
 
 def series(library, steps_ms, setting="default", python="ours", **more):
     steps = [ms / 1e3 for ms in steps_ms]
-    return Series(Contender(library, python, []), Setting(setting, []), steps=steps, **more)
+    return Series(Candidate(library, python, []), Setting(setting, []), steps=steps, **more)
 
 
 def results(*all_series, **plan):

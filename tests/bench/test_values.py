@@ -20,22 +20,22 @@ def test_the_total_is_exact_in_any_order(case):
     inputs = np.zeros((ranks, 20_000), values.dtype)
     origins = [(rank, 0) for rank in range(ranks)]
     for x, origin in zip(inputs, origins, strict=True):
-        values.fill(x, origin, edition=1)
+        values.fill(x, origin, generation=1)
     for order in (inputs, inputs[::-1]):
         total = np.zeros(20_000, values.dtype)
         for x in order:
             total += x
         assert np.array_equal(total, inputs.astype(np.float64).sum(axis=0))
-        assert values.count_wrong(total, origins, edition=1) == 0
+        assert values.count_wrong(total, origins, generation=1) == 0
     total[[0, 8191, -1]] = 0
-    assert values.count_wrong(total, origins, edition=1) == 3
+    assert values.count_wrong(total, origins, generation=1) == 3
 
 
-@pytest.mark.parametrize(("origin", "edition"), [((1, 0), 1), ((0, 1), 1), ((0, 0), 2)])
-def test_another_rank_s_block_or_a_stale_one_is_wrong(origin, edition):
+@pytest.mark.parametrize(("origin", "generation"), [((1, 0), 1), ((0, 1), 1), ((0, 0), 2)])
+def test_another_rank_s_block_or_a_stale_one_is_wrong(origin, generation):
     values, x = Values("float32", 2), np.zeros(1000, np.float32)
-    values.fill(x, origin, edition)
-    assert values.count_wrong(x, [(0, 0)], edition=1) > 990
+    values.fill(x, origin, generation)
+    assert values.count_wrong(x, [(0, 0)], generation=1) > 990
 
 
 def test_a_whole_batch_of_sums_neither_overflows_nor_vanishes(case):

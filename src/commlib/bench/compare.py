@@ -1,4 +1,4 @@
-"""A whole comparison: finds the contenders, and runs them with a progress bar."""
+"""A whole comparison: finds the candidates, and runs them with a progress bar."""
 
 import contextlib
 import os
@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from rich.console import Console
 from rich.progress import Progress
 
-from commlib.bench import inside
-from commlib.bench.contenders import commlib_contenders
-from commlib.bench.lineup import Lineup
+from commlib.bench import in_job
+from commlib.bench.candidates import commlib_candidates
+from commlib.bench.harness import Harness
 from commlib.bench.peers import peer
 from commlib.bench.plan import Plan
 from commlib.bench.processes import UnavailableError
@@ -24,7 +24,7 @@ _TENTHS = 10
 
 
 @contextlib.contextmanager
-def line_up(plan: Plan, peers: Mapping[str, str], outputs: Sequence[str]) -> Iterator[Lineup]:
+def open_harness(plan: Plan, peers: Mapping[str, str], outputs: Sequence[str]) -> Iterator[Harness]:
     """Yield commlib and `peers`, which maps the keys that `peer` takes to their environments.
 
     `outputs` are checked now, so that minutes of measuring are not lost to a wrong path.
@@ -35,19 +35,19 @@ def line_up(plan: Plan, peers: Mapping[str, str], outputs: Sequence[str]) -> Ite
         except LookupError as error:
             raise UnavailableError(str(error)) from None
     if is_one_of_several():
-        with inside.line_up(plan, peers) as lineup:
-            check_writable(outputs if lineup.reports else [])
-            yield lineup
+        with in_job.open_harness(plan, peers) as harness:
+            check_writable(outputs if harness.reports else [])
+            yield harness
         return
     check_writable(outputs)
-    contenders, missing = commlib_contenders(plan), []
+    candidates, missing = commlib_candidates(plan), []
     for key, location in peers.items():
         try:
-            contenders.append(peer(key).find(plan, location))
+            candidates.append(peer(key).find(plan, location))
         except UnavailableError as error:
             missing.append(f"{peer(key).name} is missing: {error}")
-    with Lineup(plan, contenders, missing) as lineup:
-        yield lineup
+    with Harness(plan, candidates, missing) as harness:
+        yield harness
 
 
 def check_writable(paths: Sequence[str]) -> None:
@@ -63,24 +63,24 @@ def check_writable(paths: Sequence[str]) -> None:
                 os.remove(path)
 
 
-def compare(lineup: Lineup, benchmarks: Sequence[Benchmark]) -> list[Results]:
-    for line in lineup.missing if lineup.reports else []:
+def compare(harness: Harness, benchmarks: Sequence[Benchmark]) -> list[Results]:
+    for line in harness.missing if harness.reports else []:
         print(line, file=sys.stderr)
     suite: list[Results] = []
-    with progress_of(lineup) as progress:
+    with progress_of(harness) as progress:
 
         def within(label: str, fraction: float) -> None:
             progress(label, (len(suite) + fraction) / len(benchmarks))
 
         for benchmark in benchmarks:
-            suite.append(run_rounds(lineup, benchmark, within))
+            suite.append(run_rounds(harness, benchmark, within))
     return suite
 
 
 @contextlib.contextmanager
-def progress_of(lineup: Lineup) -> Iterator[Callable[[str, float], None]]:
+def progress_of(harness: Harness) -> Iterator[Callable[[str, float], None]]:
     """Yield a `progress_bar`. In a log, or behind a launcher, it is a line for each tenth."""
-    if lineup.reports and sys.stderr.isatty():
+    if harness.reports and sys.stderr.isatty():
         with progress_bar() as bar:
             yield bar
         return
@@ -88,7 +88,7 @@ def progress_of(lineup: Lineup) -> Iterator[Callable[[str, float], None]]:
 
     def log(label: str, done: float) -> None:
         nonlocal shown
-        if lineup.reports and int(done * _TENTHS) > shown:
+        if harness.reports and int(done * _TENTHS) > shown:
             shown = int(done * _TENTHS)
             print(f"{done:4.0%} {label}", file=sys.stderr, flush=True)
 

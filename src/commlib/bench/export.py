@@ -6,7 +6,7 @@ import io
 import json
 from typing import Any
 
-from commlib.bench.contenders import Contender
+from commlib.bench.candidates import Candidate
 from commlib.bench.report import describe_host
 from commlib.bench.results import Figures, Results
 
@@ -23,18 +23,18 @@ def to_json(suite: list[Results]) -> str:
 
 
 def to_csv(suite: list[Results]) -> str:
-    """Return a row for each benchmark, contender and size. A missing figure is an empty cell."""
+    """Return a row for each benchmark, candidate and size. A missing figure is an empty cell."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     figures = [field.name for field in dataclasses.fields(Figures)]
     writer.writerow(["benchmark", "library", "ranks", "device", "dtype", "transport", *figures])
     for results in suite:
         plan = results.plan
-        for contender in results.contenders:
-            labels = [results.benchmark.name, contender.name]
+        for candidate in results.candidates:
+            labels = [results.benchmark.name, candidate.name]
             labels += [str(plan.ranks), plan.device, plan.dtype, plan.transport]
             for size in results.sizes:
-                writer.writerow([*labels, *dataclasses.astuple(results.figures(contender, size))])
+                writer.writerow([*labels, *dataclasses.astuple(results.figures(candidate, size))])
     return text.getvalue()
 
 
@@ -48,20 +48,20 @@ def _document(results: Results) -> dict[str, Any]:
         "passed": results.passed,
         "notes": results.notes,
         **({"ranks": results.ranks} if results.ranks else {}),
-        "contenders": [_describe(results, contender) for contender in results.contenders],
+        "contenders": [_describe(results, candidate) for candidate in results.candidates],
     }
 
 
-def _describe(results: Results, contender: Contender) -> dict[str, Any]:
+def _describe(results: Results, candidate: Candidate) -> dict[str, Any]:
     def at(size: int) -> dict[str, Any]:
-        rounds = {s.setting: s.rounds for s in results.series(contender, size) if s.rounds}
-        return {**dataclasses.asdict(results.figures(contender, size)), "rounds": rounds}
+        rounds = {s.setting: s.rounds for s in results.series(candidate, size) if s.rounds}
+        return {**dataclasses.asdict(results.figures(candidate, size)), "rounds": rounds}
 
     return {
-        "name": contender.name,
-        "version": contender.version,
-        "peer": contender.is_peer,
-        "ucx": sorted(results.ucx_usage.get(contender.name, ())),
-        "mean_speedup": results.mean_speedup(contender),
+        "name": candidate.name,
+        "version": candidate.version,
+        "peer": candidate.is_peer,
+        "ucx": sorted(results.ucx_usage.get(candidate.name, ())),
+        "mean_speedup": results.mean_speedup(candidate),
         "sizes": [at(size) for size in results.sizes],
     }

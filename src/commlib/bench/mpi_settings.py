@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Mapping
 
 from commlib.bench import ucx
-from commlib.bench.contenders import Setting, exporting
+from commlib.bench.candidates import Setting, exporting
 from commlib.bench.plan import Plan
 from commlib.bench.processes import UnavailableError
 from commlib.bench.worker.protocol import VARIABLE

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from commlib.bench import mpi_settings
-from commlib.bench.contenders import Contender, Setting, commlib_setting
+from commlib.bench.candidates import Candidate, Setting, commlib_setting
 from commlib.bench.mpi_settings import KEEP_FREED_MEMORY, mpiexec, usable_cores
 from commlib.bench.plan import Plan
 from commlib.bench.processes import UnavailableError, library_version
 from commlib.bench.worker.libraries.torch import title
-from commlib.bench.worker.protocol import START_TIMEOUT, Job
+from commlib.bench.worker.protocol import START_TIMEOUT, WorkerSpec
 
 __all__ = ["KEEP_FREED_MEMORY", "PEERS", "Peer", "mpiexec", "peer", "python_in", "usable_cores"]
 
@@ -22,7 +22,7 @@ __all__ = ["KEEP_FREED_MEMORY", "PEERS", "Peer", "mpiexec", "peer", "python_in",
 @dataclass(frozen=True)
 class Peer:
     name: str
-    #: See `Job.library`.
+    #: See `WorkerSpec.library`.
     library: str
     settings: Callable[[Plan, str], list[Setting]]
     runs_on_ucx: bool = False
@@ -30,12 +30,12 @@ class Peer:
     device: str | None = None
     polls: bool = False
 
-    def find(self, plan: Plan, location: str) -> Contender:
+    def find(self, plan: Plan, location: str) -> Candidate:
         """Find the peer in an environment, given as its folder or its Python."""
         self.check(plan)
         python = python_in(location)
-        version = library_version(python, Job(self.library, device=plan.device))
-        return self.contender(python, version, lambda: self.settings(plan, python))
+        version = library_version(python, WorkerSpec(self.library, device=plan.device))
+        return self.candidate(python, version, lambda: self.settings(plan, python))
 
     def check(self, plan: Plan) -> None:
         if plan.transport == "ucx" and not self.runs_on_ucx:
@@ -43,15 +43,15 @@ class Peer:
         if self.device not in (None, plan.device):
             raise UnavailableError(f"it needs --device {self.device}")
 
-    def contender(
+    def candidate(
         self, python: str, version: str, settings: Callable[[], list[Setting]]
-    ) -> Contender:
+    ) -> Candidate:
         if self.name != "MPI" and not version.startswith(self.name):
             raise UnavailableError(f"{python} has {version}")
         # Our own back end is compared with the peers, as commlib is, and with only its defaults.
         is_peer = self.library != "torch:commlib"
         chosen = settings() if is_peer else settings()[:1]
-        return Contender(self.name, self.library, python, version, chosen, is_peer, self.polls)
+        return Candidate(self.name, self.library, python, version, chosen, is_peer, self.polls)
 
 
 def python_in(location: str) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from commlib.bench.worker.protocol import Job
+from commlib.bench.worker.protocol import WorkerSpec
 from commlib.runtime.hosts import Host
 
 #: The bytes in one element of each type that can be timed.
@@ -20,7 +20,7 @@ class Plan:
     #: With the transport "ucx": the transports that UCX may use, as in UCX_TLS, or "" for any.
     ucx_tls: str = "sm"
     rounds: int = 9
-    #: How long a contender's turn in a round lasts.
+    #: How long a candidate's turn in a round lasts.
     seconds: float = 0.02
     #: When to give up on a size, in seconds.
     timeout: float = 15.0
@@ -54,9 +54,9 @@ class Plan:
             if size % DTYPES[self.dtype]:
                 raise ValueError(f"{size} bytes is not a whole number of {self.dtype} elements")
 
-    def job(self, library: str, **more: Any) -> Job:
+    def worker_spec(self, library: str, **more: Any) -> WorkerSpec:
         more |= {"host_time": self.host_time, "share_gpus": self.share_gpus}
-        return Job(library, self.dtype, self.device, **more)
+        return WorkerSpec(library, self.dtype, self.device, **more)
 
 
 def require_cuda_to_share(share_gpus: bool, device: str) -> None:

@@ -27,7 +27,7 @@ def save(suite: list[Results], path: str) -> None:
 
 
 def draw(suite: list[Results]) -> Any:
-    """Return a figure with time and bus bandwidth for each benchmark, and a line a contender."""
+    """Return a figure with time and bus bandwidth for each benchmark, and a line a candidate."""
     from matplotlib.figure import Figure
 
     panels = [
@@ -39,7 +39,7 @@ def draw(suite: list[Results]) -> Any:
     columns = min(len(panels), 2 if len(panels) <= 6 else 4)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(5 * columns, 3.4 * rows + 0.4), layout="constrained")
-    names = dict.fromkeys(c.name for results in suite for c in results.contenders)
+    names = dict.fromkeys(c.name for results in suite for c in results.candidates)
     colors = {name: f"C{number}" for number, name in enumerate(names)}
     for number, (results, quantity) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, number)
@@ -56,12 +56,12 @@ def _draw_panel(axes: Any, results: Results, quantity: str, colors: dict[str, st
     axes.set_title(results.benchmark.name)
     axes.set_ylabel("microseconds (less is better)" if is_time else "bus GB/s (more is better)")
     drawn = False
-    for contender in results.contenders:
-        found = [getattr(results.figures(contender, size), quantity) for size in results.sizes]
+    for candidate in results.candidates:
+        found = [getattr(results.figures(candidate, size), quantity) for size in results.sizes]
         values = [math.nan if v is None else v * (1e6 if is_time else 1e-9) for v in found]
         drawn |= any(found)
-        label = contender.name if any(v is not None for v in found) else f"{contender.name}: none"
-        style = {"color": colors[contender.name], "label": label}
+        label = candidate.name if any(v is not None for v in found) else f"{candidate.name}: none"
+        style = {"color": colors[candidate.name], "label": label}
         if results.benchmark.is_sized:
             axes.plot(results.sizes, values, marker="o", markersize=4, **style)
         else:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from commlib.bench.worker.protocol import START_TIMEOUT, Job
+from commlib.bench.worker.protocol import START_TIMEOUT, WorkerSpec
 
 #: The name under which any environment can import this package, without commlib.
 PACKAGE = "commlib_bench"
@@ -23,15 +23,15 @@ class UnavailableError(Exception):
     """A library cannot be run. The message says why."""
 
 
-def worker_command(python: str, action: str, job: Job) -> list[str]:
+def worker_command(python: str, action: str, spec: WorkerSpec) -> list[str]:
     script = Path(__file__).with_name("start_worker.py")
-    return [python, str(script), action, json.dumps(asdict(job))]
+    return [python, str(script), action, json.dumps(asdict(spec))]
 
 
-def library_version(python: str, job: Job) -> str:
+def library_version(python: str, spec: WorkerSpec) -> str:
     """Return the name and version of the job's library as `python` imports it."""
     with scratch() as folder:
-        status, line = _run(worker_command(python, "version", job), {}, folder, START_TIMEOUT)
+        status, line = _run(worker_command(python, "version", spec), {}, folder, START_TIMEOUT)
     if status != 0:
         raise UnavailableError(f"{python}: {line or 'it could not be loaded'}")
     return line

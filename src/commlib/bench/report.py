@@ -27,19 +27,19 @@ def print_tables(suite: list[Results], details: bool = False) -> None:
         print("These are host times: they end when a call returns, whatever the device has to do.")
     if plan.share_gpus:
         print(SHARING)
-    if any(contender.is_peer for contender in first.contenders):
+    if any(candidate.is_peer for candidate in first.candidates):
         print("The speed-up is the best peer's time over commlib's.")
-        print("; ".join(dict.fromkeys(c.version for c in first.contenders)))
-    for contender in first.contenders if plan.transport == "ucx" else []:
-        if usage := first.ucx_usage.get(contender.name):
-            print(f"{contender.name} used {', '.join(sorted(usage))}")
+        print("; ".join(dict.fromkeys(c.version for c in first.candidates)))
+    for candidate in first.candidates if plan.transport == "ucx" else []:
+        if usage := first.ucx_usage.get(candidate.name):
+            print(f"{candidate.name} used {', '.join(sorted(usage))}")
     said: set[str] = set()
     for results in suite:
         print(f"\n{results.benchmark.name}: {results.benchmark.summary}")
         if results.ranks:
             show(_ranks(results))
         show(_details(results, details))
-        if len(results.contenders) > 1:
+        if len(results.candidates) > 1:
             show(_side_by_side(results))
         for note in results.notes:
             if note not in said or " is missing: " not in note:
@@ -81,11 +81,11 @@ def _details(results: Results, of_peers: bool) -> Table:
     table = new_table("library", "size", "time", "mean", "median", "p99", "algbw", "busbw", "wrong")
     if of_peers:
         table.add_column("setting")
-    for contender in results.contenders:
-        for size in results.sizes if of_peers or not contender.is_peer else []:
-            at = results.figures(contender, size)
+    for candidate in results.candidates:
+        for size in results.sizes if of_peers or not candidate.is_peer else []:
+            at = results.figures(candidate, size)
             table.add_row(
-                contender.name,
+                candidate.name,
                 format_size(at.actual_bytes),
                 _time(at),
                 *(format_number(seconds, 1e6) for seconds in (at.mean, at.median, at.p99)),
@@ -97,23 +97,23 @@ def _details(results: Results, of_peers: bool) -> Table:
 
 
 def _side_by_side(results: Results) -> Table:
-    contenders = results.contenders
+    candidates = results.candidates
     as_rate = results.benchmark.is_windowed and not results.plan.host_time
-    has_peers = any(contender.is_peer for contender in contenders)
-    compared = [c for c in contenders if has_peers and not c.is_peer]
-    names = [f"{c.name}\nGB/s" if as_rate else c.name for c in contenders]
+    has_peers = any(candidate.is_peer for candidate in candidates)
+    compared = [c for c in candidates if has_peers and not c.is_peer]
+    names = [f"{c.name}\nGB/s" if as_rate else c.name for c in candidates]
     table = new_table("size", *names, *(f"{c.name}\nspeed-up" for c in compared))
     for size in results.sizes:
-        row = [results.figures(contender, size) for contender in contenders]
+        row = [results.figures(candidate, size) for candidate in candidates]
         cells = [
             format_number(at.algorithm_bandwidth, 1e-9) if as_rate and not at.wrong else _time(at)
             for at in row
         ]
-        ratios = [_ratio(results.speedup(contender, size)) for contender in compared]
+        ratios = [_ratio(results.speedup(candidate, size)) for candidate in compared]
         table.add_row(format_size(row[0].actual_bytes), *cells, *ratios)
     if compared and len(results.sizes) > 1:
-        means = [_ratio(results.mean_speedup(contender)) for contender in compared]
-        table.add_row("geomean", *[""] * len(contenders), *means)
+        means = [_ratio(results.mean_speedup(candidate)) for candidate in compared]
+        table.add_row("geomean", *[""] * len(candidates), *means)
     return table
 
 

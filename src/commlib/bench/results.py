@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from commlib.bench.contenders import Contender
+from commlib.bench.candidates import Candidate
 from commlib.bench.plan import DTYPES, Plan
 from commlib.bench.worker.benchmarks import Benchmark
 
 
 @dataclass
 class Series:
-    """One contender at one size with one setting, over the rounds."""
+    """One candidate at one size with one setting, over the rounds."""
 
     setting: str
     #: The time of one call in each round, among others back to back.
@@ -35,7 +35,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Figures:
-    """One contender at one size, with its best setting. Without one, most are None."""
+    """One candidate at one size, with its best setting. Without one, most are None."""
 
     #: The size that was asked for, and what it came to in whole elements for each rank.
     bytes: int
@@ -58,52 +58,52 @@ class Results:
     def __init__(
         self,
         plan: Plan,
-        contenders: list[Contender],
+        candidates: list[Candidate],
         benchmark: Benchmark,
         ucx_usage: Mapping[str, set[str]],
     ) -> None:
-        self.plan, self.contenders, self.benchmark = plan, contenders, benchmark
+        self.plan, self.candidates, self.benchmark = plan, candidates, benchmark
         self.sizes = sorted(plan.sizes) if benchmark.is_sized else [0]
         #: What is missing from the figures, and why.
         self.notes: list[str] = []
-        #: See `Lineup.ucx_usage`.
+        #: See `Harness.ucx_usage`.
         self.ucx_usage = ucx_usage
         #: For hello: where each of commlib's ranks ran.
         self.ranks: list[dict[str, Any]] = []
         self._series: defaultdict[tuple[str, int], list[Series]] = defaultdict(list)
 
-    def open(self, contender: Contender, setting: str, size: int) -> Series:
-        self._series[contender.name, size].append(series := Series(setting))
+    def open(self, candidate: Candidate, setting: str, size: int) -> Series:
+        self._series[candidate.name, size].append(series := Series(setting))
         return series
 
-    def series(self, contender: Contender, size: int) -> list[Series]:
-        return self._series[contender.name, size]
+    def series(self, candidate: Candidate, size: int) -> list[Series]:
+        return self._series[candidate.name, size]
 
-    def best(self, contender: Contender, size: int) -> Series | None:
+    def best(self, candidate: Candidate, size: int) -> Series | None:
         """Return the fastest setting among those that were right, and finished every round."""
-        valid = [s for s in self.series(contender, size) if s.is_complete and not s.wrong]
+        valid = [s for s in self.series(candidate, size) if s.is_complete and not s.wrong]
         return min(valid, key=lambda series: series.seconds, default=None)
 
-    def wrong(self, contender: Contender, size: int) -> int:
-        return sum(series.wrong for series in self.series(contender, size))
+    def wrong(self, candidate: Candidate, size: int) -> int:
+        return sum(series.wrong for series in self.series(candidate, size))
 
-    def speedup(self, contender: Contender, size: int) -> float | None:
-        """Return the best peer's time over that of a contender that is no peer."""
-        own = None if contender.is_peer else self.best(contender, size)
-        peers = [self.best(peer, size) for peer in self.contenders if peer.is_peer]
+    def speedup(self, candidate: Candidate, size: int) -> float | None:
+        """Return the best peer's time over that of a candidate that is no peer."""
+        own = None if candidate.is_peer else self.best(candidate, size)
+        peers = [self.best(peer, size) for peer in self.candidates if peer.is_peer]
         times = [series.seconds for series in peers if series]
         return min(times) / own.seconds if own and times else None
 
-    def mean_speedup(self, contender: Contender) -> float | None:
+    def mean_speedup(self, candidate: Candidate) -> float | None:
         """Return the geometric mean over all sizes, or None if one of them has no figure."""
-        ratios = [ratio for size in self.sizes if (ratio := self.speedup(contender, size))]
+        ratios = [ratio for size in self.sizes if (ratio := self.speedup(candidate, size))]
         return statistics.geometric_mean(ratios) if len(ratios) == len(self.sizes) else None
 
-    def figures(self, contender: Contender, size: int) -> Figures:
+    def figures(self, candidate: Candidate, size: int) -> Figures:
         benchmark, ranks, itemsize = self.benchmark, self.plan.ranks, DTYPES[self.plan.dtype]
         actual = benchmark.block(size, itemsize, ranks) * itemsize * benchmark.blocks(ranks)
-        wrong = self.wrong(contender, size)
-        if (best := self.best(contender, size)) is None:
+        wrong = self.wrong(candidate, size)
+        if (best := self.best(candidate, size)) is None:
             return Figures(size, actual, wrong)
         singles, bandwidth = sorted(best.singles), actual / best.seconds
         has_rate = actual and not self.plan.host_time
@@ -119,14 +119,14 @@ class Results:
             calls=len(singles),
             algorithm_bandwidth=bandwidth if has_rate else None,
             bus_bandwidth=bandwidth * benchmark.bus_factor(ranks) if has_rate else None,
-            speedup=self.speedup(contender, size),
+            speedup=self.speedup(candidate, size),
         )
 
     @property
     def passed(self) -> bool:
         """Whether no result was wrong, and commlib has a figure for every size."""
         return all(
-            not self.wrong(contender, size) and (contender.is_peer or self.best(contender, size))
-            for contender in self.contenders
+            not self.wrong(candidate, size) and (candidate.is_peer or self.best(candidate, size))
+            for candidate in self.candidates
             for size in self.sizes
         )

@@ -37,7 +37,7 @@ class Threshold(NamedTuple):
     sizes: Callable[[int], Sequence[int]]
 
 
-class Finding(NamedTuple):
+class BestValue(NamedTuple):
     name: str
     #: The best value, and how many times as fast as the default it was.
     value: int
@@ -48,13 +48,13 @@ class Finding(NamedTuple):
         return self.gain >= GAIN
 
 
-class Outcome(NamedTuple):
+class TuningResults(NamedTuple):
     ranks: int
     hosts: int
     transport: str
     #: Whether this is rank 0's.
     is_first: bool
-    findings: list[Finding]
+    findings: list[BestValue]
 
     @property
     def thresholds(self) -> dict[str, int]:
@@ -96,12 +96,12 @@ _THRESHOLDS = [
 ]
 
 
-def search(plan: Plan, check: Callable[[], None] = lambda: None) -> Outcome:
+def search(plan: Plan, check: Callable[[], None] = lambda: None) -> TuningResults:
     """Try each threshold in turn, with those that were kept. Rank 0 calls `check` first."""
     settings = Settings.load(transport=plan.transport, timeout=plan.timeout)
     with connect(join(settings), settings, {}) as comm:
         hosts = int(comm.allreduce(int(comm.local_rank == 0)))
-        outcome = Outcome(comm.size, hosts, comm.transport, comm.rank == 0, [])
+        outcome = TuningResults(comm.size, hosts, comm.transport, comm.rank == 0, [])
         if outcome.is_first:
             check()
     for threshold in _THRESHOLDS:
@@ -112,7 +112,7 @@ def search(plan: Plan, check: Callable[[], None] = lambda: None) -> Outcome:
             gain, value = max(_gains(plan, settings, kept, threshold, threshold.values))
             if gain >= GAIN:  # Of several, one may have won by chance.
                 gain = min(gain, max(_gains(plan, settings, kept, threshold, [value]))[0])
-            outcome.findings.append(Finding(threshold.name, value, gain))
+            outcome.findings.append(BestValue(threshold.name, value, gain))
     return outcome
 
 

@@ -79,7 +79,7 @@ def _chosen(names: list[str]) -> list[Benchmark]:
 def _bench(args: argparse.Namespace) -> int:
     # Imported late, because every other command loads this module.
     from commlib.bench import export, plot, report
-    from commlib.bench.compare import compare, line_up
+    from commlib.bench.compare import compare, open_harness
     from commlib.bench.peers import PEERS
 
     benchmarks = _chosen([args.benchmark, *args.others])
@@ -91,9 +91,9 @@ def _bench(args: argparse.Namespace) -> int:
     if args.plot is not None:
         plot.check_path(args.plot)
 
-    with line_up(plan, peers, outputs) as lineup:
-        suite = compare(lineup, benchmarks)
-    if not lineup.reports:
+    with open_harness(plan, peers, outputs) as harness:
+        suite = compare(harness, benchmarks)
+    if not harness.reports:
         return 0  # A launcher would end rank 0 at the first failure, before it has reported.
     if "-" in outputs:
         for note in dict.fromkeys(note for results in suite for note in results.notes):

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from commlib.bench.links.verdict import Demands
+from commlib.bench.links.diagnosis import Criteria
 from commlib.bench.plan import Plan
 from commlib.bench.sizes import parse_size
 from commlib.cli import bench_plan
@@ -21,14 +21,14 @@ def add_parser(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add(
         "--factor",
         type=float,
-        default=Demands.factor,
+        default=Criteria.factor,
         help="a link is slow with this many times less bandwidth than the usual one, or twice "
         "this many times its latency (default: %(default)g)",
     )
     add(
         "--min-gbit",
         type=float,
-        default=Demands.least,
+        default=Criteria.least,
         metavar="RATE",
         help="a link under this many Gbit/s is slow too",
     )
@@ -39,16 +39,16 @@ def add_parser(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _links(args: argparse.Namespace) -> int:
     # Imported late, because every other command loads this module.
-    from commlib.bench.compare import line_up, progress_of
+    from commlib.bench.compare import open_harness, progress_of
     from commlib.bench.links import report
     from commlib.bench.links.survey import survey
 
-    demands = Demands(args.factor, args.min_gbit * report.GIGABIT)
+    criteria = Criteria(args.factor, args.min_gbit * report.GIGABIT)
     plan = bench_plan.plan_from(args, sizes=(parse_size(args.size),), device=args.device)
     outputs = bench_plan.distinct(args.json, args.csv)
-    with line_up(plan, {}, outputs) as lineup, progress_of(lineup) as progress:
-        found = survey(lineup, demands, progress)
-    if not lineup.reports:
+    with open_harness(plan, {}, outputs) as harness, progress_of(harness) as progress:
+        found = survey(harness, criteria, progress)
+    if not harness.reports:
         return 0
     if "-" in outputs:
         print(*report.findings(found), sep="\n", file=sys.stderr)

@@ -15,9 +15,9 @@ from commlib.cli import bench_shared
 _NUMBERS = [
     ("--layers", "layers", int, "layers of the encoder"),
     ("--rounds", "rounds", int, "report the median of this many"),
-    ("--steps", "steps", int, "timed steps of each contender in a round"),
+    ("--steps", "steps", int, "timed steps of each candidate in a round"),
     ("--soak", "soak", int, "steps of a tiny model over which memory must stay flat"),
-    ("--seeds", "seeds", int, "trainings of each contender on the digits"),
+    ("--seeds", "seeds", int, "trainings of each candidate on the digits"),
     ("--epochs", "epochs", int, "the length of each of those"),
     ("--accuracy", "accuracy", float, "the share of right digits to race to"),
     ("--timeout", "timeout", float, "seconds after which a start, turn or call is given up"),
@@ -52,7 +52,7 @@ def add_parser(benchmarks: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "--only",
         action="append",
         metavar="TEXT",
-        help="with -H, run the contenders with this in their name; may be repeated",
+        help="with -H, run the candidates with this in their name; may be repeated",
     )
     defaults = ", ".join(f"{batch} on {device}" for device, batch in BATCHES.items())
     add("--batch", type=int, metavar="N", help=f"sequences for each rank (default: {defaults})")
@@ -93,8 +93,8 @@ def _bench(parser: argparse.ArgumentParser, args: argparse.Namespace) -> int:
 
 def _on_one_host(args: argparse.Namespace) -> tuple[Callable[[], Any], Any]:
     from commlib.bench.train import report
+    from commlib.bench.train.candidates import PEERS
     from commlib.bench.train.compare import compare
-    from commlib.bench.train.contenders import PEERS
 
     if args.plot is not None:
         raise ValueError("--plot needs -H")
@@ -107,7 +107,7 @@ def _on_one_host(args: argparse.Namespace) -> tuple[Callable[[], Any], Any]:
 
 def _between_hosts(args: argparse.Namespace) -> tuple[Callable[[], Any], Any]:
     from commlib.bench import plot
-    from commlib.bench.train.network import entrants, report
+    from commlib.bench.train.network import candidates, report
     from commlib.bench.train.network.compare import compare
     from commlib.runtime.hosts import parse_hosts
 
@@ -118,7 +118,7 @@ def _between_hosts(args: argparse.Namespace) -> tuple[Callable[[], Any], Any]:
     plan = NetworkPlan(**{"ranks": slots, **given, "only": tuple(args.only or ())})
     if plan.ranks > slots:
         raise ValueError(f"{plan.ranks} ranks do not fit in the {slots} slots of -H")
-    entrants.choose(plan.only)
+    candidates.choose(plan.only)
     if args.plot is not None:
         if args.plot == args.json:
             raise ValueError("--json and --plot each need a place of their own")

@@ -58,9 +58,9 @@ def _tune(args: argparse.Namespace) -> int:
 
     table = report.new_table("threshold", "best value", "gain", "")
     for each in outcome.findings:
-        verdict = "kept" if each.is_kept else "the default stays"
+        diagnosis = "kept" if each.is_kept else "the default stays"
         value = "never" if each.value == tune.NEVER else format_size(each.value)
-        table.add_row(each.name, value, f"{each.gain:.2f}x", verdict)
+        table.add_row(each.name, value, f"{each.gain:.2f}x", diagnosis)
     report.show(table)
     about = {name: getattr(outcome, name) for name in ("ranks", "hosts", "transport")}
     tuning.write(args.output, outcome.thresholds, about | {"commlib": __version__})

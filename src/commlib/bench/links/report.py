@@ -11,8 +11,8 @@ from typing import Any
 
 from rich.table import Table
 
-from commlib.bench.links.survey import Survey
-from commlib.bench.links.verdict import Link
+from commlib.bench.links.diagnosis import LinkFigures
+from commlib.bench.links.survey import LinkResults
 from commlib.bench.report import format_number, new_table, show
 
 #: Of the JSON. Fields may be added without changing it.
@@ -23,7 +23,7 @@ GIGABIT = 1e9 / 8
 _MOST_COLUMNS = 12
 
 
-def print_tables(survey: Survey) -> None:
+def print_tables(survey: LinkResults) -> None:
     if survey.is_one_host:
         print("All ranks are on one host, so the links are those between ranks.")
     if len(survey.hosts) > _MOST_COLUMNS:
@@ -38,44 +38,44 @@ def print_tables(survey: Survey) -> None:
         print(line)
 
 
-def findings(survey: Survey) -> Iterator[str]:
-    standard, verdict = survey.standard, survey.verdict
-    yield f"A usual link: {_figures(standard.bandwidth, standard.latency)}."
-    for host, ways in verdict.hosts.items():
-        own = [x for x in survey.links if host in (x.source, x.target) and standard.is_slow(x)]
+def findings(survey: LinkResults) -> Iterator[str]:
+    reference, diagnosis = survey.reference, survey.diagnosis
+    yield f"A usual link: {_figures(reference.bandwidth, reference.latency)}."
+    for host, ways in diagnosis.hosts.items():
+        own = [x for x in survey.links if host in (x.source, x.target) and reference.is_slow(x)]
         yield f"Slow host: {host}, in {' and '.join(ways)}: {_figures(*_medians(own))}."
-    if len(verdict.links) == len(survey.links):
+    if len(diagnosis.links) == len(survey.links):
         yield "Every link is slow."
     else:
-        for link in verdict.links:
+        for link in diagnosis.links:
             yield f"Slow link: {_name(link)}: {_figures(link.bandwidth, link.latency)}."
     for link in survey.links:
         if link.error:
             yield f"Failed link: {_name(link)}: {link.error}"
         if link.wrong:
             yield f"Faulty link: {_name(link)}: {link.wrong} elements arrived wrong."
-    if survey.passed and len(survey.hosts) == 2 and not survey.demands.least:
+    if survey.passed and len(survey.hosts) == 2 and not survey.criteria.least:
         yield "The two directions are alike. To judge their speed, give --min-gbit."
     elif survey.passed:
         yield "No link is slow."
 
 
-def to_json(survey: Survey) -> str:
+def to_json(survey: LinkResults) -> str:
     document = {
         "version": VERSION,
         "passed": survey.passed,
         "device": survey.plan.device,
         "transport": survey.plan.transport,
         "hosts": survey.hosts,
-        "usual": {"bandwidth": survey.standard.bandwidth, "latency": survey.standard.latency},
-        "slow_hosts": survey.verdict.hosts,
-        "slow_links": [[link.source, link.target] for link in survey.verdict.links],
+        "usual": {"bandwidth": survey.reference.bandwidth, "latency": survey.reference.latency},
+        "slow_hosts": survey.diagnosis.hosts,
+        "slow_links": [[link.source, link.target] for link in survey.diagnosis.links],
         "links": _rows(survey),
     }
     return json.dumps(document, indent=2) + "\n"
 
 
-def to_csv(survey: Survey) -> str:
+def to_csv(survey: LinkResults) -> str:
     text, rows = io.StringIO(), _rows(survey)
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -83,11 +83,11 @@ def to_csv(survey: Survey) -> str:
     return text.getvalue()
 
 
-def _rows(survey: Survey) -> list[dict[str, Any]]:
-    return [{**dataclasses.asdict(x), "slow": survey.standard.is_slow(x)} for x in survey.links]
+def _rows(survey: LinkResults) -> list[dict[str, Any]]:
+    return [{**dataclasses.asdict(x), "slow": survey.reference.is_slow(x)} for x in survey.links]
 
 
-def _matrix(survey: Survey, figure: str, scale: float) -> Table:
+def _matrix(survey: LinkResults, figure: str, scale: float) -> Table:
     cells = {(x.source, x.target): format_number(getattr(x, figure), scale) for x in survey.links}
     table = new_table("", *survey.hosts)
     for source in survey.hosts:
@@ -95,7 +95,7 @@ def _matrix(survey: Survey, figure: str, scale: float) -> Table:
     return table
 
 
-def _by_host(survey: Survey) -> Table:
+def _by_host(survey: LinkResults) -> Table:
     sent, received = defaultdict(list), defaultdict(list)
     for link in survey.links:
         sent[link.source].append(link)
@@ -108,7 +108,7 @@ def _by_host(survey: Survey) -> Table:
     return table
 
 
-def _medians(links: list[Link]) -> tuple[float | None, float | None]:
+def _medians(links: list[LinkFigures]) -> tuple[float | None, float | None]:
     def median(figures: Iterable[float | None]) -> float | None:
         known = list(filter(None, figures))
         return statistics.median(known) if known else None
@@ -116,7 +116,7 @@ def _medians(links: list[Link]) -> tuple[float | None, float | None]:
     return median(link.bandwidth for link in links), median(link.latency for link in links)
 
 
-def _name(link: Link) -> str:
+def _name(link: LinkFigures) -> str:
     return f"{link.source} to {link.target}"
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from commlib.bench.train.contenders import NAMES
+from commlib.bench.train.candidates import NAMES
 from commlib.bench.train.results import Results, Spread
 
 # Over 10,000 steps, this is less than the smallest Python object in each.

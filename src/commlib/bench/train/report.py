@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from commlib.bench.report import SHARING, describe_host, new_table, show
-from commlib.bench.train.contenders import NAMES, PEERS
+from commlib.bench.train.candidates import NAMES, PEERS
 from commlib.bench.train.goals import Goal, goals
 from commlib.bench.train.results import Results, Series, Spread
 
@@ -34,7 +34,7 @@ def print_table(results: Results) -> None:
     print_goals(goals(results))
 
     if results.passed:
-        print("Every contender with figures reached the weights of one process on the whole batch.")
+        print("Every candidate with figures reached the weights of one process on the whole batch.")
     print("; ".join(dict.fromkeys(series.version for series in results.series)))
     for note in dict.fromkeys(results.notes):
         print(note)
@@ -88,7 +88,7 @@ def to_json(results: Results) -> str:
 def _describe(results: Results, series: Series) -> dict[str, Any]:
     added = results.added(series)
     return {
-        "name": series.contender.name,
+        "name": series.candidate.name,
         "setting": series.setting.name,
         "version": series.version,
         "wrong": series.wrong,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from commlib.bench.train.contenders import Contender, Setting
+from commlib.bench.train.candidates import Candidate, Setting
 from commlib.bench.train.plan import Plan
 
 #: The largest error of a weight, as a share of how far its tensor moved. Rounding gives less than
@@ -29,9 +29,9 @@ class Spread(NamedTuple):
 
 @dataclass(eq=False)
 class Series:
-    """One contender with one setting."""
+    """One candidate with one setting."""
 
-    contender: Contender
+    candidate: Candidate
     setting: Setting
     version: str = ""
     #: In each round, the seconds of a step and of a small allreduce.
@@ -47,8 +47,8 @@ class Series:
 
     @property
     def label(self) -> str:
-        name = self.contender.name
-        return f"{name} ({self.setting.name})" if self.contender.is_peer else name
+        name = self.candidate.name
+        return f"{name} ({self.setting.name})" if self.candidate.is_peer else name
 
     @property
     def valid(self) -> bool:
@@ -69,11 +69,11 @@ class Results:
     gradient_bytes: int = 0
 
     def of(self, library: str) -> list[Series]:
-        return [series for series in self.series if series.contender.library == library]
+        return [series for series in self.series if series.candidate.library == library]
 
     def baseline(self, series: Series) -> Series | None:
-        python = series.contender.python
-        return next((s for s in self.of("none") if s.contender.python == python and s.valid), None)
+        python = series.candidate.python
+        return next((s for s in self.of("none") if s.candidate.python == python and s.valid), None)
 
     def added(self, series: Series) -> Spread | None:
         """Return the seconds added to a step, each round against the baseline of that round."""

@@ -13,7 +13,7 @@ Origins = list[list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
-class Seat:
+class Role:
     """One rank's place in a benchmark. Its input and its result are rows of equal blocks."""
 
     rank: int
@@ -32,7 +32,7 @@ class Seat:
         return self.rank == ROOT
 
     @property
-    def leads(self) -> bool:
+    def is_lower(self) -> bool:
         return self.partner is not None and self.rank < self.partner
 
 
@@ -41,8 +41,8 @@ class Benchmark:
     name: str
     summary: str
     #: The number of blocks in a rank's input.
-    inputs: Callable[[Seat], int] = lambda seat: 1
-    result: Callable[[Seat], Origins] = lambda seat: []
+    inputs: Callable[[Role], int] = lambda role: 1
+    result: Callable[[Role], Origins] = lambda role: []
     #: Bus bandwidth over algorithm bandwidth for a number of ranks, as nccl-tests has it.
     bus_factor: Callable[[int], float] = lambda ranks: 1.0
     #: Whether the size counts a block for each rank, as in nccl-tests, or only one block.
@@ -68,28 +68,28 @@ class Benchmark:
         """Return the elements in a block: at least one, unless nothing moves."""
         return max(1, size // itemsize // self.blocks(ranks)) if self.is_sized else 0
 
-    def seat(self, rank: int, ranks: int, size: int) -> Seat:
+    def role(self, rank: int, ranks: int, size: int) -> Role:
         pairs = self.pairs(ranks) if self.pairs else []
         partner = next((sum(ends) - rank for ends in pairs if rank in ends), None)
-        return Seat(rank, ranks, partner, self.window(size))
+        return Role(rank, ranks, partner, self.window(size))
 
-    def script(self, seat: Seat) -> list[str]:
-        """Return the steps of one pass, which `trial.py` puts in a library's own calls."""
+    def script(self, role: Role) -> list[str]:
+        """Return the steps of one pass, which `timing.py` puts in a library's own calls."""
         if self.pairs is None:
             return [self.name]
-        return [] if seat.partner is None else self.steps[not seat.leads].split()
+        return [] if role.partner is None else self.steps[not role.is_lower].split()
 
 
-def _sum(seat: Seat, block: int = 0) -> Origins:
-    return [[(rank, block) for rank in seat.everyone]]
+def _sum(role: Role, block: int = 0) -> Origins:
+    return [[(rank, block) for rank in role.everyone]]
 
 
-def _joined(seat: Seat, block: int = 0) -> Origins:
-    return [[(rank, block)] for rank in seat.everyone]
+def _joined(role: Role, block: int = 0) -> Origins:
+    return [[(rank, block)] for rank in role.everyone]
 
 
-def _partners(seat: Seat) -> Origins:
-    return [] if seat.partner is None else [[(seat.partner, i)] for i in range(seat.window)]
+def _partners(role: Role) -> Origins:
+    return [] if role.partner is None else [[(role.partner, i)] for i in range(role.window)]
 
 
 def _all_but_own(ranks: int) -> float:
@@ -125,8 +125,8 @@ POINT_TO_POINT = (
     Benchmark(
         "bandwidth",
         "a stream of messages from the first rank to the last",
-        inputs=lambda seat: seat.window * seat.leads,
-        result=lambda seat: [] if seat.leads else _partners(seat),
+        inputs=lambda role: role.window * role.is_lower,
+        result=lambda role: [] if role.is_lower else _partners(role),
         pairs=_ends,
         steps=("send_all recv_receipt", "recv_all send_receipt"),
         is_windowed=True,
@@ -134,7 +134,7 @@ POINT_TO_POINT = (
     Benchmark(
         "bidirectional-bandwidth",
         "streams both ways between the first rank and the last",
-        inputs=lambda seat: seat.window,
+        inputs=lambda role: role.window,
         result=_partners,
         pairs=_ends,
         steps=("swap_all", "swap_all"),
@@ -162,42 +162,42 @@ COLLECTIVES = (
     Benchmark(
         "alltoall",
         "a part from each rank to each",
-        inputs=lambda seat: seat.ranks,
-        result=lambda seat: _joined(seat, seat.rank),
+        inputs=lambda role: role.ranks,
+        result=lambda role: _joined(role, role.rank),
         bus_factor=_all_but_own,
         is_split=True,
     ),
     Benchmark("barrier", "a wait for all ranks", is_sized=False),
     Benchmark(
-        "broadcast", "rank 0's tensor, to all", result=lambda seat: [[(ROOT, 0)]], in_place=True
+        "broadcast", "rank 0's tensor, to all", result=lambda role: [[(ROOT, 0)]], in_place=True
     ),
     Benchmark(
         "gather",
         "every rank's part, to rank 0",
-        result=lambda seat: _joined(seat) if seat.is_root else [],
+        result=lambda role: _joined(role) if role.is_root else [],
         bus_factor=_all_but_own,
         is_split=True,
     ),
     Benchmark(
         "reduce",
         "a sum in place on rank 0",
-        result=lambda seat: _sum(seat) if seat.is_root else [],
+        result=lambda role: _sum(role) if role.is_root else [],
         in_place=True,
         grows=True,
     ),
     Benchmark(
         "scatter",
         "a part of rank 0's tensor to each rank",
-        inputs=lambda seat: seat.ranks * seat.is_root,
-        result=lambda seat: [[(ROOT, seat.rank)]],
+        inputs=lambda role: role.ranks * role.is_root,
+        result=lambda role: [[(ROOT, role.rank)]],
         bus_factor=_all_but_own,
         is_split=True,
     ),
     Benchmark(
         "reducescatter",
         "a part of the sum to each rank",
-        inputs=lambda seat: seat.ranks,
-        result=lambda seat: _sum(seat, seat.rank),
+        inputs=lambda role: role.ranks,
+        result=lambda role: _sum(role, role.rank),
         bus_factor=_all_but_own,
         is_split=True,
     ),

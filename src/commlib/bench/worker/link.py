@@ -15,7 +15,7 @@ _LEAST_PASSES = 3
 _END = -1
 
 
-class Link:
+class LinkTimer:
     """In a pass the sender announces a length, sends that much, and waits for a receipt."""
 
     def __init__(self, library: Library, device: Arrays, partner: int, size: int) -> None:
@@ -25,7 +25,7 @@ class Link:
         self._data = device.place(np.zeros(max(1, size // 4), np.int32))
         self._length = np.zeros(1, np.int64)
 
-    def drive(self, seconds: float) -> dict[str, float]:
+    def send(self, seconds: float) -> dict[str, float]:
         """Return half the shortest round trip, and the bytes a second of the median message."""
         self._values.fill(self._data.host, (self._rank, 0), 0)
         self._device.upload(self._data)
@@ -41,7 +41,7 @@ class Link:
         self._send(self._length, self._partner)
         return {"latency": latency, "bandwidth": 4 * length / taken}
 
-    def follow(self) -> int:
+    def receive(self) -> int:
         """Return how many elements of the last message were wrong."""
         length = 0
         while self._recv(self._length, self._partner)[0] != _END:

@@ -7,19 +7,19 @@ from typing import Any
 #: Seconds for a library to load and find its ranks, and again for it to close.
 START_TIMEOUT = 120.0
 
-#: Holds the `Invitation`. Unlike an argument, a variable is hidden from other users.
-VARIABLE = "COMMLIB_BENCH_INVITATION"
+#: Holds the `ConnectInfo`. Unlike an argument, a variable is hidden from other users.
+VARIABLE = "COMMLIB_BENCH_CONNECT_INFO"
 
 #: Each device, and the module that teaches PyTorch about it.
 DEVICES = {"cpu": "torch", "cuda": "torch", "xpu": "torch", "npu": "torch_npu"}
 
 
-class MissingError(Exception):
+class UnsupportedError(Exception):
     """The library lacks an operation or a type. Nothing was sent, so it can still be used."""
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerSpec:
     """One launch of one library."""
 
     #: A key of `libraries.LIBRARIES`, with the back end behind a colon for "torch".
@@ -38,7 +38,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Invitation:
+class ConnectInfo:
     #: What a rank sends first. Nothing else is read from a connection that does not.
     token: str
     #: A Unix socket. Or else the ranks try each of `addresses`, at `port`.

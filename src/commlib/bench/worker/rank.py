@@ -13,10 +13,10 @@ import numpy as np
 from .benchmarks import BENCHMARKS
 from .devices import Arrays, Tensors, count_devices
 from .libraries import adapter
-from .link import Link
-from .protocol import Job, MissingError
+from .link import LinkTimer
+from .protocol import UnsupportedError, WorkerSpec
 from .sharing import share_gpu
-from .trial import Trial
+from .timing import TimingLoop
 
 # Enough in a turn for their median to pass over one that another process interrupted.
 _BATCHES = 10
@@ -25,25 +25,25 @@ _MOST_PASSES = 256
 _MOST_SINGLES = 200
 
 
-def examine(job: Job) -> str:
+def load_library(spec: WorkerSpec) -> str:
     """Return the library's version, or raise if it or the device is missing."""
-    if job.device != "cpu":
-        count_devices(job.device)
-    return adapter(job.library).load(job)
+    if spec.device != "cpu":
+        count_devices(spec.device)
+    return adapter(spec.library).load(spec)
 
 
 class Rank:
-    _trial: Trial
+    _loop: TimingLoop
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        if job.share_gpus:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        if spec.share_gpus:
             share_gpu()
-        examine(job)
+        load_library(spec)
         start = time.perf_counter()
-        self._library = library = adapter(job.library)(job)
-        on_arrays = job.device == "cpu" and library.takes_arrays
-        self._device = Arrays() if on_arrays else Tensors(job.device, library.local_rank)
+        self._library = library = adapter(spec.library)(spec)
+        on_arrays = spec.device == "cpu" and library.takes_arrays
+        self._device = Arrays() if on_arrays else Tensors(spec.device, library.local_rank)
         exec(library.calls["barrier"], dict(library.names))
         self._start_up = time.perf_counter() - start
         self._shared = self._device.place(np.zeros(1, np.float32))
@@ -64,29 +64,29 @@ class Rank:
     def prepare(self, benchmark: str, size: int) -> int:
         """Make the tensors, and return how many elements of a first pass were wrong."""
         library, chosen = self._library, BENCHMARKS[benchmark]
-        seat = chosen.seat(library.rank, library.size, size)
-        self._trial = Trial(self._job, library, self._device, chosen, seat, size)
+        role = chosen.role(library.rank, library.size, size)
+        self._loop = TimingLoop(self._spec, library, self._device, chosen, role, size)
         self._passes = 0
-        return self._trial.check()
+        return self._loop.check()
 
-    def turn(self, seconds: float, warmup: int | None, iterations: int | None) -> dict[str, Any]:
+    def measure(self, seconds: float, warmup: int | None, iterations: int | None) -> dict[str, Any]:
         """Time passes for about `seconds`, or `iterations` of them, back to back and singly."""
-        trial = self._trial
+        loop = self._loop
         if warmup:
-            trial.batch(warmup)
+            loop.batch(warmup)
         if iterations:
             if warmup is None:
-                trial.batch(max(1, iterations // 10))
-            return {"seconds": trial.batch(iterations), "singles": trial.singles(iterations)}
+                loop.batch(max(1, iterations // 10))
+            return {"seconds": loop.batch(iterations), "singles": loop.singles(iterations)}
 
         self._passes = passes = self._passes or self._calibrate(seconds / _BATCHES)
         # Caches are cold after the others' turns. That is lost in a pass that outlasts the turn.
         if warmup is None and self._is_short:
-            trial.batch(passes)
-        batches = [trial.batch(passes) for _ in self._repeat(seconds * 3 / 4)]
+            loop.batch(passes)
+        batches = [loop.batch(passes) for _ in self._repeat(seconds * 3 / 4)]
         singles: list[float] = []
         for _ in self._repeat(seconds / 4):
-            singles += trial.singles(min(passes, _MOST_SINGLES // 4))
+            singles += loop.singles(min(passes, _MOST_SINGLES // 4))
             if len(singles) >= _MOST_SINGLES:
                 break
         return {"seconds": statistics.median(batches), "singles": singles}
@@ -94,8 +94,8 @@ class Rank:
     def finish(self) -> int:
         """Free the tensors, and return how many elements were wrong since `prepare`."""
         # A new check too, since a library may change its path once it has seen a buffer.
-        wrong = self._trial.check_timed() + self._trial.check()
-        del self._trial
+        wrong = self._loop.check_timed() + self._loop.check()
+        del self._loop
         return wrong
 
     def link(self, pairs: list[list[int]], size: int, seconds: float) -> dict[str, float]:
@@ -103,8 +103,8 @@ class Rank:
         rank = self._library.rank
         for source, target in pairs:
             if rank in (source, target):
-                link = Link(self._library, self._device, source + target - rank, size)
-                found = link.drive(seconds) if rank == source else {"wrong": link.follow()}
+                link = LinkTimer(self._library, self._device, source + target - rank, size)
+                found = link.send(seconds) if rank == source else {"wrong": link.receive()}
                 return {"rank": rank, **found}
         return {"rank": rank}
 
@@ -117,7 +117,7 @@ class Rank:
         passes = 1
         while True:
             start = time.perf_counter()
-            self._trial.batch(passes)
+            self._loop.batch(passes)
             taken = self._mean(time.perf_counter() - start)
             self._is_short = taken / passes < seconds * _BATCHES
             if taken > seconds / 2 or passes >= _MOST_PASSES:
@@ -140,18 +140,18 @@ class Rank:
         return float(self._shared.host[0])
 
 
-class Server:
+class RequestHandler:
     """Turns a request into a reply. The library starts with the first."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
         self._rank: Rank | None = None
 
     def answer(self, method: str, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            self._rank = self._rank or Rank(self._job)
+            self._rank = self._rank or Rank(self._spec)
             return {"value": getattr(self._rank, method)(**arguments)}
-        except MissingError as error:
+        except UnsupportedError as error:
             return {"missing": str(error)}
         except Exception as error:
             return {"error": f"{type(error).__name__}: {error}"}

@@ -9,23 +9,23 @@ import socket
 import sys
 import threading
 
-from .protocol import VARIABLE, Invitation, Job, encode
-from .rank import Server, examine
+from .protocol import VARIABLE, ConnectInfo, WorkerSpec, encode
+from .rank import RequestHandler, load_library
 
 _SECONDS_TO_CONNECT = 3
 
 
-def main(action: str, job_as_json: str) -> None:
-    job = Job(**json.loads(job_as_json))
+def main(action: str, spec_as_json: str) -> None:
+    spec = WorkerSpec(**json.loads(spec_as_json))
     if action == "version":
-        print(examine(job))
+        print(load_library(spec))
         return
-    link = _connect(Invitation(**json.loads(os.environ[VARIABLE])))
+    link = _connect(ConnectInfo(**json.loads(os.environ[VARIABLE])))
     threading.Thread(target=_end_with_benchmark, args=[link], daemon=True).start()
-    server = Server(job)
+    server = RequestHandler(spec)
     for line in filter(bytes.strip, link.makefile("rb")):
         request = json.loads(line)
-        if request["method"] == "rest":
+        if request["method"] == "pause":
             _stop_until_asked(link)
             continue
         link.sendall(encode(server.answer(**request)))
@@ -33,22 +33,22 @@ def main(action: str, job_as_json: str) -> None:
     os._exit(0)
 
 
-def _connect(invitation: Invitation) -> socket.socket:
+def _connect(connect_info: ConnectInfo) -> socket.socket:
     reasons = []
-    for address in invitation.addresses or [invitation.path]:
+    for address in connect_info.addresses or [connect_info.path]:
         try:
-            if invitation.path:
+            if connect_info.path:
                 link = socket.socket(socket.AF_UNIX)
                 link.connect(address)
             else:
-                link = socket.create_connection((address, invitation.port), _SECONDS_TO_CONNECT)
+                link = socket.create_connection((address, connect_info.port), _SECONDS_TO_CONNECT)
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         except OSError as error:
             reasons.append(f"{address} ({error.strerror or error})")
             continue
         link.settimeout(None)
-        link.sendall(invitation.token.encode())
+        link.sendall(connect_info.token.encode())
         return link
     sys.exit(f"{socket.gethostname()} cannot reach the benchmark at {', '.join(reasons)}")
 

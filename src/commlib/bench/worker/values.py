@@ -24,24 +24,24 @@ class Values:
             1, int((math.log2(largest) - math.log2(self.seed) - 1) / math.log2(max(ranks, 2)))
         )
 
-    def fill(self, block: NDArray[Any], origin: tuple[int, int], edition: int) -> None:
+    def fill(self, block: NDArray[Any], origin: tuple[int, int], generation: int) -> None:
         """Write the input that is `origin`: a rank, and the number of a block of that rank."""
-        for part, pattern in self._tiles(block, [origin], edition):
+        for part, pattern in self._tiles(block, [origin], generation):
             part[...] = pattern
 
     def count_wrong(
-        self, block: NDArray[Any], origins: Sequence[tuple[int, int]], edition: int
+        self, block: NDArray[Any], origins: Sequence[tuple[int, int]], generation: int
     ) -> int:
         """Return how many elements differ from the sum of the inputs that are `origins`."""
-        tiles = self._tiles(block, origins, edition)
+        tiles = self._tiles(block, origins, generation)
         return sum(int(np.count_nonzero(part != pattern)) for part, pattern in tiles)
 
     def _tiles(
-        self, block: NDArray[Any], origins: Sequence[tuple[int, int]], edition: int
+        self, block: NDArray[Any], origins: Sequence[tuple[int, int]], generation: int
     ) -> list[tuple[NDArray[Any], NDArray[Any]]]:
         """Pair the parts of `block` with a pattern that broadcasts to them, to save a copy."""
         period = max(1, min(block.size, _PERIOD))
-        draws = (np.random.default_rng([edition, *origin]) for origin in origins)
+        draws = (np.random.default_rng([generation, *origin]) for origin in origins)
         terms = [draw.integers(1, self._top, period, endpoint=True) for draw in draws]
         pattern = np.sum(terms, axis=0).astype(self.dtype)
         whole = block.size - block.size % period

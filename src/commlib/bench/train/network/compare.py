@@ -16,7 +16,7 @@ def compare(plan: Plan) -> Results:
         raise UnavailableError("training between hosts needs PyTorch and scikit-learn")
     from sklearn.datasets import load_digits
 
-    # A variable of the user's would tune some entrants in the middle of their turns.
+    # A variable of the user's would tune some candidates in the middle of their turns.
     env = {**KEEP_FREED_MEMORY, "COMMLIB_TIMEOUT": str(plan.timeout), "COMMLIB_AUTOTUNE": "0"}
     arguments = plan, *load_digits(return_X_y=True)
     try:

@@ -1,4 +1,4 @@
-"""An entrant's way to train a model, behind one interface."""
+"""A candidate's way to train a model, behind one interface."""
 
 import datetime
 import os
@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.distributed.algorithms.model_averaging import averagers, utils
 
 import commlib.torch as hvd
-from commlib.bench.train.network.entrants import Entrant
+from commlib.bench.train.network.candidates import Candidate
 from commlib.rendezvous.interfaces import candidates
 
 # PowerSGD starts further allreduces from its callbacks. With several buckets, Gloo's threads
@@ -20,7 +20,7 @@ from commlib.rendezvous.interfaces import candidates
 _ONE_BUCKET_MB = 1 << 14
 
 
-class Learner(NamedTuple):
+class TrainingSetup(NamedTuple):
     model: Any
     optimizer: Any
     #: Leaves all ranks with the same weights.
@@ -44,41 +44,41 @@ def _interface_towards(host: str) -> str | None:
     return next((each.interface for each in candidates("*") if each.address == mine), None)
 
 
-def learner(entrant: Entrant, model: Any, optimizer: Any) -> Learner:
-    if entrant.kind == "compression":
-        compression = getattr(hvd.Compression, entrant.member)
+def set_up(candidate: Candidate, model: Any, optimizer: Any) -> TrainingSetup:
+    if candidate.kind == "compression":
+        compression = getattr(hvd.Compression, candidate.member)
         min_bytes = 0
         if not isinstance(compression, type):
-            compression = compression(**entrant.options)
+            compression = compression(**candidate.options)
             min_bytes = compression.method.min_bytes
         optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)
-        return Learner(model, optimizer, min_bytes=min_bytes)
-    if entrant.kind == "algorithm":
-        algorithm = getattr(hvd.algorithms, entrant.member)(**entrant.options)
+        return TrainingSetup(model, optimizer, min_bytes=min_bytes)
+    if candidate.kind == "algorithm":
+        algorithm = getattr(hvd.algorithms, candidate.member)(**candidate.options)
         optimizer = hvd.DistributedOptimizer(optimizer, algorithm=algorithm)
-        return Learner(model, optimizer, optimizer.finish)
-    if entrant.kind == "averaging":
+        return TrainingSetup(model, optimizer, optimizer.finish)
+    if candidate.kind == "averaging":
         # With no warm-up it would spend an exchange on the first step.
-        averager = averagers.PeriodicModelAverager(entrant.period, entrant.period - 1)
+        averager = averagers.PeriodicModelAverager(candidate.period, candidate.period - 1)
         optimizer.register_step_post_hook(
             lambda *_: averager.average_parameters(model.parameters())
         )
-        return Learner(
+        return TrainingSetup(
             model, optimizer, lambda: utils.average_parameters(model.parameters(), dist.group.WORLD)
         )
-    return Learner(_ddp(entrant, model), optimizer)
+    return TrainingSetup(_ddp(candidate, model), optimizer)
 
 
-def _ddp(entrant: Entrant, model: Any) -> Any:
-    megabytes = entrant.options.get("bucket_cap_mb", _ONE_BUCKET_MB)
+def _ddp(candidate: Candidate, model: Any) -> Any:
+    megabytes = candidate.options.get("bucket_cap_mb", _ONE_BUCKET_MB)
     ddp = torch.nn.parallel.DistributedDataParallel(
         model, bucket_cap_mb=megabytes, gradient_as_bucket_view=True
     )
-    if entrant.kind == "fp16":
+    if candidate.kind == "fp16":
         ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    elif entrant.kind == "powersgd":
+    elif candidate.kind == "powersgd":
         state = powerSGD_hook.PowerSGDState(
-            None, start_powerSGD_iter=2, batch_tensors_with_same_shape=True, **entrant.options
+            None, start_powerSGD_iter=2, batch_tensors_with_same_shape=True, **candidate.options
         )
         ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     return ddp

@@ -17,7 +17,7 @@ class Plan:
     epochs: int = 10
     #: The share of the held-out digits that the race is to.
     accuracy: float = 0.95
-    #: Patterns of the entrants' names. With none, all run.
+    #: Patterns of the candidates' names. With none, all run.
     only: tuple[str, ...] = ()
     #: When to give up on one collective, in seconds.
     timeout: float = 120.0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from commlib.bench.train.network.entrants import UNCOMPRESSED
+from commlib.bench.train.network.candidates import UNCOMPRESSED
 from commlib.bench.train.network.results import Results, Series
 
 _PANELS = {"compression": "compressors", "algorithm": "algorithms"}
@@ -22,7 +22,7 @@ def save(results: Results, path: str) -> None:
 
 
 def draw(results: Results) -> Any:
-    """Return a figure of each contender's best setting, with PyTorch's in every panel."""
+    """Return a figure of each candidate's best setting, with PyTorch's in every panel."""
     from matplotlib.figure import Figure
 
     best = [series for name in results.names if (series := results.quickest(name))]
@@ -30,9 +30,9 @@ def draw(results: Results) -> Any:
     for axes, kind in zip(figure.subplots(len(_PANELS), sharex=True), _PANELS, strict=True):
         dashes = itertools.cycle(_PEERS_DASHES)
         for series in best:
-            if series.entrant.is_peer:
+            if series.candidate.is_peer:
                 _draw_mean(axes, series, color="black", linestyle=next(dashes), linewidth=1)
-            elif series.entrant.kind == kind or series.entrant.name == UNCOMPRESSED.name:
+            elif series.candidate.kind == kind or series.candidate.name == UNCOMPRESSED.name:
                 _draw_mean(axes, series)
         target = 100 * results.plan.accuracy
         axes.axhline(target, color="gray", linewidth=0.5)
@@ -46,4 +46,4 @@ def draw(results: Results) -> Any:
 
 def _draw_mean(axes: Any, series: Series, **style: Any) -> None:
     seconds, accuracies = np.mean(series.curves, axis=0)
-    axes.plot(seconds, 100 * accuracies, label=series.entrant.name, **style)
+    axes.plot(seconds, 100 * accuracies, label=series.candidate.name, **style)

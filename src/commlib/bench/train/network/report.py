@@ -25,7 +25,7 @@ def print_table(results: Results) -> None:
     _print_rows(results, _digits_cells, f"to {plan.accuracy:.0%}, s", "accuracy")
     print_goals(results.goals())
     print(results.versions)
-    for name in dict.fromkeys(each.entrant.name for each in results.series if each.wrong):
+    for name in dict.fromkeys(each.candidate.name for each in results.series if each.wrong):
         print(f"{name} left its ranks with different weights.")
 
 
@@ -42,17 +42,17 @@ def _encoder_cells(results: Results, name: str) -> list[str]:
         return ["WRONG"]
     share = results.share_of_uncompressed(name)
     gain = f"{1 / share:.1f}" if share and share > 0 else "-"
-    return [f"{1e3 * series.added:,.0f}", gain, series.entrant.setting]
+    return [f"{1e3 * series.added:,.0f}", gain, series.candidate.setting]
 
 
 def _digits_cells(results: Results, name: str) -> list[str]:
     if not (series := results.quickest(name)):
         return ["WRONG"]
-    seconds, entrant = results.seconds_to_accuracy(series), series.entrant
+    seconds, candidate = results.seconds_to_accuracy(series), series.candidate
     return [
         f"{seconds:.2f}" if seconds < math.inf else "never",
         f"{series.accuracy:.1%}",
-        ", ".join(filter(None, [entrant.optimizer, entrant.setting])),
+        ", ".join(filter(None, [candidate.optimizer, candidate.setting])),
     ]
 
 
@@ -75,13 +75,13 @@ def to_json(results: Results) -> str:
 
 def _describe(results: Results, series: Series) -> dict[str, Any]:
     return {
-        "name": series.entrant.name,
-        "setting": series.entrant.setting,
-        "is_peer": series.entrant.is_peer,
+        "name": series.candidate.name,
+        "setting": series.candidate.setting,
+        "is_peer": series.candidate.is_peer,
         "wrong": series.wrong,
         "rounds": [one._asdict() for one in series.rounds],
         "added_seconds": series.added if series.rounds else None,
-        "optimizer": series.entrant.optimizer,
+        "optimizer": series.candidate.optimizer,
         "seconds_to_accuracy": (
             _finite(results.seconds_to_accuracy(series)) if series.curves else None
         ),

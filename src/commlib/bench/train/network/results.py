@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from commlib.bench.train.goals import Goal
-from commlib.bench.train.network.entrants import UNCOMPRESSED, Entrant
+from commlib.bench.train.network.candidates import UNCOMPRESSED, Candidate
 from commlib.bench.train.network.plan import Plan
 
 
@@ -29,9 +29,9 @@ class Curve(NamedTuple):
 
 @dataclass
 class Series:
-    """One entrant."""
+    """One candidate."""
 
-    entrant: Entrant
+    candidate: Candidate
     rounds: list[Round] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)
     #: The share of the digits' gradient bytes in tensors too small for its compressor.
@@ -62,18 +62,18 @@ class Results:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(each.entrant.name for each in self.series))
+        return list(dict.fromkeys(each.candidate.name for each in self.series))
 
     def seconds_to_accuracy(self, series: Series) -> float:
         """Return the median over the seeds, which is infinite if half never got there."""
         return statistics.median(curve.seconds_to(self.plan.accuracy) for curve in series.curves)
 
     def lightest(self, name: str) -> Series | None:
-        """Return the contender's setting that adds least to the encoder's step."""
+        """Return the candidate's setting that adds least to the encoder's step."""
         return min((s for s in self._named(name) if s.rounds), key=lambda s: s.added, default=None)
 
     def quickest(self, name: str) -> Series | None:
-        """Return the contender's setting that learns the digits first."""
+        """Return the candidate's setting that learns the digits first."""
         raced = (each for each in self._named(name) if each.curves)
         return min(raced, key=lambda s: (self.seconds_to_accuracy(s), -s.accuracy), default=None)
 
@@ -83,10 +83,10 @@ class Results:
 
     def goals(self) -> list[Goal]:
         best = [series for name in self.names if (series := self.quickest(name))]
-        ours = [each for each in best if not each.entrant.is_peer]
-        theirs = [each for each in best if each.entrant.is_peer]
-        plain = {each.entrant.optimizer: each.accuracy for each in self._named(UNCOMPRESSED.name)}
-        lost = (100 * (plain[each.entrant.optimizer] - each.accuracy) for each in ours if plain)
+        ours = [each for each in best if not each.candidate.is_peer]
+        theirs = [each for each in best if each.candidate.is_peer]
+        plain = {each.candidate.optimizer: each.accuracy for each in self._named(UNCOMPRESSED.name)}
+        lost = (100 * (plain[each.candidate.optimizer] - each.accuracy) for each in ours if plain)
         spared = max((100 * each.spared for each in ours), default=None)
         race = self._race(ours, theirs)
         return [
@@ -98,8 +98,8 @@ class Results:
         ]
 
     def _named(self, name: str) -> list[Series]:
-        """Return a contender's settings, or none if any of them went wrong."""
-        settings = [each for each in self.series if each.entrant.name == name]
+        """Return a candidate's settings, or none if any of them went wrong."""
+        settings = [each for each in self.series if each.candidate.name == name]
         return [] if any(each.wrong for each in settings) else settings
 
     def _communication_goal(self, name: str) -> Goal:

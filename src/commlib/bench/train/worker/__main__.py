@@ -6,19 +6,19 @@ import os
 import sys
 from pathlib import Path
 
-from .protocol import Job
+from .protocol import WorkerSpec
 from .serving import serve
 
 
 def start(folder: Path) -> object:
-    job = Job.load(folder)
+    spec = WorkerSpec.load(folder)
     # Before any library starts a thread, which would keep the old binding.
-    if job.cores is not None:
-        os.sched_setaffinity(0, job.cores)
+    if spec.cores is not None:
+        os.sched_setaffinity(0, spec.cores)
     # Imported late, so that a missing PyTorch is reported like any other failure.
     from .rank import Rank
 
-    return Rank(job, folder)
+    return Rank(spec, folder)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ...worker.sharing import share_gpu
-from .protocol import Job
+from .protocol import WorkerSpec
 
 
 class Library:
@@ -20,13 +20,13 @@ class Library:
     #: The module with Horovod's API, for the libraries that have one.
     hvd: Any = None
 
-    def __init__(self, job: Job, folder: Path) -> None:
-        self.job = job
+    def __init__(self, spec: WorkerSpec, folder: Path) -> None:
+        self.spec = spec
         self.version = f"PyTorch {torch.__version__}"
-        if job.share_gpus:
+        if spec.share_gpus:
             share_gpu()
         self.rank, self.size = self._place()
-        self.device = _take_device(job, self.rank)
+        self.device = _take_device(spec, self.rank)
 
     def _place(self) -> tuple[int, int]:
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -36,13 +36,13 @@ class Library:
         return model, optimizer
 
 
-def _take_device(job: Job, rank: int) -> Any:
-    if job.device == "cpu":
+def _take_device(spec: WorkerSpec, rank: int) -> Any:
+    if spec.device == "cpu":
         return torch.device("cpu")
-    if (found := torch.cuda.device_count()) < (1 if job.share_gpus else job.ranks):
+    if (found := torch.cuda.device_count()) < (1 if spec.share_gpus else spec.ranks):
         raise RuntimeError(
             f"--device cuda needs a GPU for each rank: PyTorch {torch.__version__} finds {found}, "
-            f"and -n is {job.ranks}" + ". With --share-gpus, one is enough" * (found > 0)
+            f"and -n is {spec.ranks}" + ". With --share-gpus, one is enough" * (found > 0)
         )
     torch.cuda.set_device(rank % found)
     return torch.device("cuda", rank % found)
@@ -51,8 +51,8 @@ def _take_device(job: Job, rank: int) -> Any:
 class Ddp(Library):
     backend: str
 
-    def __init__(self, job: Job, folder: Path) -> None:
-        super().__init__(job, folder)
+    def __init__(self, spec: WorkerSpec, folder: Path) -> None:
+        super().__init__(spec, folder)
         # A TCP store would listen on every address.
         store = torch.distributed.FileStore(str(folder / "store"), self.size)
         torch.distributed.init_process_group(
@@ -60,7 +60,7 @@ class Ddp(Library):
         )
 
     def distribute(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
-        return torch.nn.parallel.DistributedDataParallel(model, **self.job.options), optimizer
+        return torch.nn.parallel.DistributedDataParallel(model, **self.spec.options), optimizer
 
 
 class DdpGloo(Ddp):
@@ -74,9 +74,9 @@ class DdpNccl(Ddp):
 class DdpCommlib(Ddp):
     backend = "commlib"
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, spec: WorkerSpec, folder: Path) -> None:
         importlib.import_module("commlib.torch_distributed")
-        super().__init__(job, folder)
+        super().__init__(spec, folder)
         self.version = f"commlib {sys.modules['commlib'].__version__}"
 
 
@@ -87,23 +87,23 @@ class HorovodApi(Library):
 
     def distribute(self, model: Any, optimizer: Any) -> tuple[Any, Any]:
         return model, self.hvd.DistributedOptimizer(
-            optimizer, named_parameters=model.named_parameters(), **self.job.options
+            optimizer, named_parameters=model.named_parameters(), **self.spec.options
         )
 
 
 class CommlibOptimizer(HorovodApi):
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, spec: WorkerSpec, folder: Path) -> None:
         self.hvd = importlib.import_module("commlib.torch")
-        super().__init__(job, folder)
+        super().__init__(spec, folder)
         self.version = f"commlib {sys.modules['commlib'].__version__}"
 
 
 class Horovod(HorovodApi):
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, spec: WorkerSpec, folder: Path) -> None:
         self.hvd = importlib.import_module("horovod.torch")
         if "commlib" in sys.modules:
             raise ImportError("this horovod is commlib's alias, not Horovod itself")
-        super().__init__(job, folder)
+        super().__init__(spec, folder)
         self.version = f"Horovod {sys.modules['horovod'].__version__} with {self.version}"
 
 

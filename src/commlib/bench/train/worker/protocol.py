@@ -9,7 +9,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerSpec:
     """One launch of one library."""
 
     library: str
@@ -24,11 +24,11 @@ class Job:
     share_gpus: bool = False
 
     def save(self, folder: Path) -> None:
-        (folder / "job.json").write_text(encode(asdict(self)).decode())
+        (folder / "spec.json").write_text(encode(asdict(self)).decode())
 
     @classmethod
-    def load(cls, folder: Path) -> Job:
-        return cls(**json.loads((folder / "job.json").read_text()))
+    def load(cls, folder: Path) -> WorkerSpec:
+        return cls(**json.loads((folder / "spec.json").read_text()))
 
 
 def request_pipe(folder: Path, rank: int) -> Path:

@@ -12,23 +12,23 @@ import torch
 
 from . import memory, weights, workload
 from .libraries import LIBRARIES
-from .protocol import Job
+from .protocol import WorkerSpec
 
 _SMALL_BATCHES = 5
 _SMALL_CALLS = 20
 
 
 class Rank:
-    def __init__(self, job: Job, folder: Path) -> None:
-        self._job = job
-        self._library = library = LIBRARIES[job.library](job, folder)
-        if library.size != job.ranks:
+    def __init__(self, spec: WorkerSpec, folder: Path) -> None:
+        self._spec = spec
+        self._library = library = LIBRARIES[spec.library](spec, folder)
+        if library.size != spec.ranks:
             raise RuntimeError(
-                f"the job has {library.size} ranks, not {job.ranks}: the launcher is another MPI's"
+                f"the job has {library.size} ranks, not {spec.ranks}: the launcher is another MPI's"
             )
         self.rank = library.rank
         self._trainer = workload.Trainer(
-            workload.encoder(job.layers), self._batches([self.rank]), library.distribute
+            workload.encoder(spec.layers), self._batches([self.rank]), library.distribute
         )
 
     def describe(self) -> dict[str, Any]:
@@ -41,9 +41,9 @@ class Rank:
 
     def save_reference(self, path: str) -> None:
         if self.rank == 0:
-            whole = self._batches(list(range(self._job.ranks)))
+            whole = self._batches(list(range(self._spec.ranks)))
             weights.save_reference(
-                workload.Trainer(workload.encoder(self._job.layers), whole), path
+                workload.Trainer(workload.encoder(self._spec.layers), whole), path
             )
 
     def weight_error(self, path: str) -> float:
@@ -65,13 +65,13 @@ class Rank:
 
         seconds = self._median_time(batch, _SMALL_BATCHES) / _SMALL_CALLS
         mean = allreduce(x, name="small")
-        if not torch.allclose(mean, torch.full_like(x, (self._job.ranks - 1) / 2)):
+        if not torch.allclose(mean, torch.full_like(x, (self._spec.ranks - 1) / 2)):
             raise ArithmeticError(f"the mean of the ranks' numbers came out as {mean.tolist()}")
         return seconds
 
     def held_memory(self) -> int:
         """Return the bytes held after a backward pass or after the update, whichever is more."""
-        held = torch.cuda.memory_allocated if self._job.device == "cuda" else memory.host_bytes
+        held = torch.cuda.memory_allocated if self._spec.device == "cuda" else memory.host_bytes
         memory.use_small_pages()
         self._trainer.backward()
         before = held()
@@ -90,7 +90,7 @@ class Rank:
         return memory.host_bytes() + int(torch.cuda.memory_allocated())
 
     def _batches(self, ranks: list[int]) -> list[Any]:
-        shape = (self._job.batch, workload.TOKENS, workload.WIDTH)
+        shape = (self._spec.batch, workload.TOKENS, workload.WIDTH)
         return workload.batches(ranks, shape, self._library.device)
 
     def _median_time(self, action: Callable[[], None], repeats: int) -> float:
@@ -99,7 +99,7 @@ class Rank:
         for _ in range(1 + repeats):
             start = time.perf_counter()
             action()
-            if self._job.device == "cuda":
+            if self._spec.device == "cuda":
                 torch.cuda.synchronize()
             times.append(time.perf_counter() - start)
         return statistics.median(times[1:])

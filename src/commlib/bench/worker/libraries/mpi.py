@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol import Job, MissingError
+from ..protocol import UnsupportedError, WorkerSpec
 from .base import Library, members
 
 _CALLS = {
@@ -39,7 +39,7 @@ class Mpi(Library):
     calls = _CALLS
 
     @staticmethod
-    def load(job: Job) -> str:
+    def load(spec: WorkerSpec) -> str:
         import mpi4py
 
         mpi4py.rc.initialize = False
@@ -48,7 +48,7 @@ class Mpi(Library):
         vendor, release = MPI.get_vendor()
         return f"{vendor} {'.'.join(map(str, release))}, mpi4py {mpi4py.__version__}"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         from mpi4py import MPI
 
         if not MPI.Is_initialized():
@@ -69,7 +69,7 @@ class Mpi(Library):
         # Naming the type saves mpi4py from working it out in every call.
         datatype = getattr(self._mpi, _TYPES[dtype], self._mpi.DATATYPE_NULL)
         if datatype == self._mpi.DATATYPE_NULL:
-            raise MissingError(f"has no {dtype}")
+            raise UnsupportedError(f"has no {dtype}")
         # NumPy will not export bfloat16.
         return tensor.view(np.uint8) if isinstance(tensor, np.ndarray) else tensor, datatype
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..protocol import Job
+from ..protocol import WorkerSpec
 from .base import Library, members
 
 _CALLS = {
@@ -30,12 +30,12 @@ class Commlib(Library):
     calls = _CALLS
 
     @staticmethod
-    def load(job: Job) -> str:
+    def load(spec: WorkerSpec) -> str:
         import commlib
 
         return f"commlib {commlib.__version__}"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         import commlib
 
         self._comm = comm = commlib.init()

@@ -4,7 +4,7 @@ import importlib
 import os
 
 from ..devices import Tensors
-from ..protocol import DEVICES, Job
+from ..protocol import DEVICES, WorkerSpec
 from .base import Library, members
 
 _CALLS = {
@@ -42,30 +42,32 @@ class TorchDistributed(Library):
     takes_arrays = False
 
     @staticmethod
-    def load(job: Job) -> str:
+    def load(spec: WorkerSpec) -> str:
         import torch.distributed
 
-        importlib.import_module(DEVICES[job.device])  # It may register the back end.
-        backend, dist = _backend(job), torch.distributed
+        importlib.import_module(DEVICES[spec.device])  # It may register the back end.
+        backend, dist = _backend(spec), torch.distributed
         if backend == "commlib":
             importlib.import_module("commlib.torch_distributed")
         if not (dist.is_available() and dist.is_backend_available(backend)):
             raise ImportError(f"PyTorch {torch.__version__} was built without {title(backend)}")
         return f"{title(backend)} of PyTorch {torch.__version__}"
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, spec: WorkerSpec) -> None:
         import torch.distributed as dist
 
         variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-        place = job.place or [int(os.environ.get(name, 0)) for name in variables]
+        place = spec.place or [int(os.environ.get(name, 0)) for name in variables]
         self.rank, self.size, self.local_rank = place
-        Tensors(job.device, self.local_rank)  # A group takes the current device.
+        Tensors(spec.device, self.local_rank)  # A group takes the current device.
         if dist.is_initialized():
-            self._group = dist.new_group(backend=_backend(job))
+            self._group = dist.new_group(backend=_backend(spec))
         else:
-            dist.init_process_group(_backend(job), job.store, rank=self.rank, world_size=self.size)
+            dist.init_process_group(
+                _backend(spec), spec.store, rank=self.rank, world_size=self.size
+            )
             self._group = None
-        self.calls = _CALLS if job.device == "cpu" else _CALLS | _BATCHED
+        self.calls = _CALLS if spec.device == "cpu" else _CALLS | _BATCHED
         self.names = members(
             dist,
             "all_reduce all_to_all_single barrier broadcast gather reduce scatter "
@@ -84,5 +86,5 @@ class TorchDistributed(Library):
         dist.destroy_process_group(self._group)
 
 
-def _backend(job: Job) -> str:
-    return job.library.partition(":")[2]
+def _backend(spec: WorkerSpec) -> str:
+    return spec.library.partition(":")[2]

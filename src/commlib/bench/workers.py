@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from commlib.bench import processes, ucx
-from commlib.bench.contenders import Contender, Setting
+from commlib.bench.candidates import Candidate, Setting
 from commlib.bench.plan import Plan
 from commlib.bench.worker.protocol import (
     START_TIMEOUT,
     VARIABLE,
-    Invitation,
-    MissingError,
+    ConnectInfo,
+    UnsupportedError,
     encode,
 )
 from commlib.errors import CommError
@@ -29,19 +29,19 @@ from commlib.runtime.execution import listen
 from commlib.settings import Settings
 
 # How often a wait looks whether the launcher has ended. Seldom, to leave the cores to the ranks.
-_PATIENCE_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _SECONDS_TO_END = 5
 
 
-class CrewError(Exception):
+class WorkersError(Exception):
     """The ranks failed, and must not be asked again. The message says why."""
 
 
-class Crew(Protocol):
+class Workers(Protocol):
     def ask(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
         """Call a method of `worker.rank.Rank` on every rank. The answers come in no order."""
 
-    def rest(self) -> None:
+    def pause(self) -> None:
         """Leave the cores to others until the next request."""
 
     def close(self, *, failed: bool) -> set[str]:
@@ -50,33 +50,33 @@ class Crew(Protocol):
 
 def value_of(reply: dict[str, Any]) -> Any:
     if "error" in reply:
-        raise CrewError(reply["error"])
+        raise WorkersError(reply["error"])
     if "missing" in reply:
-        raise MissingError(reply["missing"])
+        raise UnsupportedError(reply["missing"])
     return reply["value"]
 
 
-class Launched:
-    """A crew in processes of its own, which connect back to this one."""
+class LaunchedWorkers:
+    """A workers in processes of its own, which connect back to this one."""
 
-    def __init__(self, plan: Plan, contender: Contender, setting: Setting) -> None:
-        self._polls = contender.polls
+    def __init__(self, plan: Plan, candidate: Candidate, setting: Setting) -> None:
+        self._polls = candidate.polls
         self._links: list[socket.socket] = []
         with contextlib.ExitStack() as stack:
             self._folder = folder = stack.enter_context(processes.scratch())
-            listener, invitation = _listen(plan, folder)
+            listener, connect_info = _listen(plan, folder)
             stack.enter_context(listener)
             # A TCP store would listen on every address, which only other hosts need.
             store = "env://" if plan.hosts else (folder / "store").as_uri()
-            job = plan.job(contender.library, variant=setting.variant, store=store)
-            env = {**setting.env, VARIABLE: json.dumps(asdict(invitation))}
+            spec = plan.worker_spec(candidate.library, variant=setting.variant, store=store)
+            env = {**setting.env, VARIABLE: json.dumps(asdict(connect_info))}
             if plan.transport == "ucx" and not plan.hosts:
                 env |= ucx.logging_into(folder)
-            command = setting.launcher + processes.worker_command(contender.python, "serve", job)
+            command = setting.launcher + processes.worker_command(candidate.python, "serve", spec)
             self._process = processes.start(command, env, folder)
             stack.callback(processes.stop, self._process)
             stack.callback(self._hang_up)
-            self._admit(listener, invitation.token.encode(), plan.ranks)
+            self._admit(listener, connect_info.token.encode(), plan.ranks)
             listener.close()
             self._stack = stack.pop_all()
 
@@ -98,14 +98,14 @@ class Launched:
                             value_of(replies[-1])
         return [value_of(reply) for reply in replies]
 
-    def rest(self) -> None:
+    def pause(self) -> None:
         if self._polls:
-            self._tell(encode({"method": "rest"}))
+            self._tell(encode({"method": "pause"}))
 
     def close(self, *, failed: bool) -> set[str]:
         with self._stack:
             if not failed:
-                with contextlib.suppress(CrewError, subprocess.TimeoutExpired):
+                with contextlib.suppress(WorkersError, subprocess.TimeoutExpired):
                     self.ask("close", _SECONDS_TO_END)
                     self._hang_up()
                     self._process.wait(_SECONDS_TO_END)
@@ -140,12 +140,12 @@ class Launched:
     ) -> list[socket.socket]:
         # Looked at before the sockets, so that a rank's last words are not missed.
         has_ended, is_late = self._process.poll() is not None, time.monotonic() > deadline
-        if ready := selector.select(_PATIENCE_SECONDS):
+        if ready := selector.select(_POLL_SECONDS):
             return [key.data for key, _ in ready]
         if has_ended:
             raise self._ended()
         if is_late:
-            raise CrewError(late)
+            raise WorkersError(late)
         if self._polls:
             self._tell(b"\n")  # For a rank that stopped just after its request came.
         return []
@@ -156,12 +156,12 @@ class Launched:
                 return data
         raise self._ended()
 
-    def _ended(self) -> CrewError:
+    def _ended(self) -> WorkersError:
         self._hang_up()
         with contextlib.suppress(subprocess.TimeoutExpired):
             status = self._process.wait(_SECONDS_TO_END)
-            return CrewError(f"exit status {status}: {processes.last_line(self._folder)}")
-        return CrewError("a rank ended")
+            return WorkersError(f"exit status {status}: {processes.last_line(self._folder)}")
+        return WorkersError("a rank ended")
 
     def _tell(self, line: bytes) -> None:
         for link in self._links:
@@ -177,13 +177,15 @@ def _close_all(links: Iterable[socket.socket]) -> None:
         link.close()
 
 
-def _listen(plan: Plan, folder: Path) -> tuple[socket.socket, Invitation]:
+def _listen(plan: Plan, folder: Path) -> tuple[socket.socket, ConnectInfo]:
     token = secrets.token_hex(16)
     try:
         if not plan.hosts:
             path = os.fspath(folder / "socket")
-            return socket.create_server(path, family=socket.AF_UNIX), Invitation(token, path)
+            return socket.create_server(path, family=socket.AF_UNIX), ConnectInfo(token, path)
         listener, endpoints = listen(Settings.load(), remote=True, local=True)
-        return listener, Invitation(token, "", [each.host for each in endpoints], endpoints[0].port)
+        return listener, ConnectInfo(
+            token, "", [each.host for each in endpoints], endpoints[0].port
+        )
     except (OSError, CommError) as error:
-        raise CrewError(f"cannot listen for the ranks: {error}") from None
+        raise WorkersError(f"cannot listen for the ranks: {error}") from None

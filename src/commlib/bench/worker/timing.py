@@ -6,46 +6,46 @@ from typing import Any
 
 import numpy as np
 
-from .benchmarks import Benchmark, Seat
+from .benchmarks import Benchmark, Role
 from .devices import Arrays, Buffer
 from .libraries import Library
-from .protocol import Job, MissingError
+from .protocol import UnsupportedError, WorkerSpec
 from .values import Values
 
 
-class Trial:
+class TimingLoop:
     def __init__(
         self,
-        job: Job,
+        spec: WorkerSpec,
         library: Library,
         device: Arrays,
         benchmark: Benchmark,
-        seat: Seat,
+        role: Role,
         size: int,
     ) -> None:
         if (needed := "send" if benchmark.pairs else benchmark.name) not in library.calls:
-            raise MissingError(f"has no {needed}")
-        self._device, self._benchmark, self._seat = device, benchmark, seat
-        self._values = values = Values(job.dtype, seat.ranks)
-        self._origins = benchmark.result(seat)
-        self._block = block = benchmark.block(size, values.dtype.itemsize, seat.ranks)
-        self._edition = 0
+            raise UnsupportedError(f"has no {needed}")
+        self._device, self._benchmark, self._role = device, benchmark, role
+        self._values = values = Values(spec.dtype, role.ranks)
+        self._origins = benchmark.result(role)
+        self._block = block = benchmark.block(size, values.dtype.itemsize, role.ranks)
+        self._generation = 0
         #: How many more calls the values can take before they could overflow.
         self._headroom = 0
 
         def argument(tensor: Any) -> Any:
-            return library.argument(tensor, job.dtype) if len(tensor) else None
+            return library.argument(tensor, spec.dtype) if len(tensor) else None
 
         # First, so that a missing type is found on ranks that have no tensor too.
         receipt = argument(device.place(np.zeros(1, values.dtype)).tensor)
         self._x = self._y = device.place(
-            library.empty(benchmark.inputs(seat) * block, values.dtype)
+            library.empty(benchmark.inputs(role) * block, values.dtype)
         )
         if not benchmark.in_place:
             self._y = device.place(library.empty(len(self._origins) * block, values.dtype))
         self._result: list[Any] = [None]
         self._singles: list[float] = []
-        waits = device.is_asynchronous and not job.host_time
+        waits = device.is_asynchronous and not spec.host_time
         names = {
             **library.names,
             "x": argument(self._x.tensor),
@@ -54,16 +54,16 @@ class Trial:
             "ys": [argument(part) for part in self._blocks(self._y.tensor)],
             "receipt": receipt,
             "result": self._result,
-            "partner": seat.partner,
-            "is_root": seat.is_root,
-            "counts": [block] * seat.ranks,
+            "partner": role.partner,
+            "is_root": role.is_root,
+            "counts": [block] * role.ranks,
             "clock": self._synchronized if waits else time.perf_counter,
             "synchronize": device.synchronize,
             "record": self._singles.append,
         }
-        steps = [_source(library, step, job.variant) for step in benchmark.script(seat)]
+        steps = [_source(library, step, spec.variant) for step in benchmark.script(role)]
         barrier, body = library.calls["barrier"], "\n".join(steps) or "pass"
-        if device.is_asynchronous and job.host_time:
+        if device.is_asynchronous and spec.host_time:
             # Behind a long queue of earlier passes, a call would wait for the device after all.
             barrier = f"synchronize()\n{barrier}"
         # The setup runs before the clock starts: no rank times another's preparations.
@@ -73,11 +73,11 @@ class Trial:
 
     def check(self) -> int:
         """Make one pass with inputs not used before, and return how many elements are wrong."""
-        self._edition += 1
+        self._generation += 1
         self._headroom = 0
         self._y.host.fill(0)
         for number, block in enumerate(self._blocks(self._x.host)):
-            self._values.fill(block, (self._seat.rank, number), self._edition)
+            self._values.fill(block, (self._role.rank, number), self._generation)
         self._device.upload(self._y)
         self._device.upload(self._x)
         self._batch.timeit(1)
@@ -117,7 +117,7 @@ class Trial:
     def _count_wrong(self) -> int:
         blocks = self._blocks(self._output().host) if self._origins else []
         return sum(
-            self._values.count_wrong(block, origins, self._edition)
+            self._values.count_wrong(block, origins, self._generation)
             for block, origins in zip(blocks, self._origins, strict=True)
         )
 

@@ -11,21 +11,26 @@ from pathlib import Path
 from typing import Any
 
 from commlib.bench import processes
-from commlib.bench.train.worker.protocol import Job, encode, reply_pipe, request_pipe
+from commlib.bench.train.worker.protocol import WorkerSpec, encode, reply_pipe, request_pipe
 
 WORKER = ["-m", f"{processes.PACKAGE}.train.worker"]
 
 # How often a wait looks whether the launcher has ended. Seldom, to leave the cores to the ranks.
-_PATIENCE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
-class CrewError(Exception):
+class WorkersError(Exception):
     """The ranks failed, and must not be asked again. The message says why."""
 
 
-class Crew:
+class Workers:
     def __init__(
-        self, job: Job, command: Sequence[str], env: Mapping[str, str], timeout: float, polls: bool
+        self,
+        spec: WorkerSpec,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        timeout: float,
+        polls: bool,
     ) -> None:
         """Start `command` with a folder as its last argument.
 
@@ -35,11 +40,11 @@ class Crew:
         self._unread = b""
         with contextlib.ExitStack() as stack:
             self._folder = folder = stack.enter_context(processes.scratch())
-            job.save(folder)
+            spec.save(folder)
             pipes = stack.enter_context(contextlib.ExitStack())
             self._replies = pipes.enter_context(_pipe(reply_pipe(folder)))
             self._requests = [
-                pipes.enter_context(_pipe(request_pipe(folder, rank))) for rank in range(job.ranks)
+                pipes.enter_context(_pipe(request_pipe(folder, rank))) for rank in range(spec.ranks)
             ]
             self._process = processes.start([*command, str(folder)], env, folder)
             stack.callback(processes.stop, self._process)
@@ -65,16 +70,16 @@ class Crew:
         while b"\n" not in self._unread:
             # Looked at before the pipe, so that a rank's last words are not missed.
             status, is_late = self._process.poll(), time.monotonic() > deadline
-            if select.select([self._replies], [], [], _PATIENCE_SECONDS)[0]:
+            if select.select([self._replies], [], [], _POLL_SECONDS)[0]:
                 self._unread += os.read(self._replies, 1 << 16)
             elif status is not None:
-                raise CrewError(f"exit status {status}: {processes.last_line(self._folder)}")
+                raise WorkersError(f"exit status {status}: {processes.last_line(self._folder)}")
             elif is_late:
-                raise CrewError(f"no result in {self.timeout:g} s")
+                raise WorkersError(f"no result in {self.timeout:g} s")
         line, self._unread = self._unread.split(b"\n", 1)
         reply: dict[str, Any] = json.loads(line)
         if "error" in reply:
-            raise CrewError(reply["error"])
+            raise WorkersError(reply["error"])
         return reply
 
 

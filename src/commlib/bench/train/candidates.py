@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
-from commlib.bench import contenders, peers
+from commlib.bench import candidates, peers
 from commlib.bench.plan import Plan as AllreducePlan
 from commlib.bench.processes import UnavailableError
 from commlib.bench.train.plan import Plan
@@ -28,7 +28,7 @@ NAMES = {
 }
 
 # Every step frees its gradients. glibc would return them to the kernel, and the page faults
-# would be charged to whichever contender allocates anew, or credited to one that does not.
+# would be charged to whichever candidate allocates anew, or credited to one that does not.
 _ENV = {**peers.KEEP_FREED_MEMORY, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 # Saves DDP a copy of the gradients, on any back end.
@@ -36,7 +36,7 @@ _DDP_OPTIONS = {"gradient_as_bucket_view": True}
 
 
 @dataclass(frozen=True)
-class Setting(contenders.Setting):
+class Setting(candidates.Setting):
     #: The cores that every rank may use, or None to keep the launcher's binding.
     cores: list[int] | None = None
     #: Keyword arguments for DDP or `DistributedOptimizer`.
@@ -45,7 +45,7 @@ class Setting(contenders.Setting):
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     #: A key of `NAMES`.
     library: str
     python: str
@@ -60,21 +60,21 @@ class Contender:
         return any(self.library in keys for keys in PEERS.values())
 
 
-def baseline(plan: Plan, python: str) -> Contender:
+def baseline(plan: Plan, python: str) -> Candidate:
     """Return ranks that only compute. Each release of PyTorch does so at its own speed."""
-    return Contender("none", python, [_default(plan)])
+    return Candidate("none", python, [_default(plan)])
 
 
-def commlib_contenders(plan: Plan) -> list[Contender]:
+def commlib_candidates(plan: Plan) -> list[Candidate]:
     ddp = dataclasses.replace(_default(plan), options=_DDP_OPTIONS)
     optimizer = dataclasses.replace(_default(plan), times_small_allreduce=True)
     return [
-        Contender("ddp-commlib", sys.executable, [ddp]),
-        Contender("optimizer", sys.executable, [optimizer]),
+        Candidate("ddp-commlib", sys.executable, [ddp]),
+        Candidate("optimizer", sys.executable, [optimizer]),
     ]
 
 
-def find_peer(plan: Plan, library: str, location: str) -> Contender:
+def find_peer(plan: Plan, library: str, location: str) -> Candidate:
     """Return a peer in an environment, given as its folder or its Python."""
     python = peers.python_in(location)
     if shutil.which(python) is None:
@@ -82,11 +82,11 @@ def find_peer(plan: Plan, library: str, location: str) -> Contender:
     if python == sys.executable and library == "horovod" and not find_spec("horovod"):
         raise UnavailableError("name an environment that has it with --peer horovod=ENV")
     settings = _horovod(plan, python) if library == "horovod" else _ddp(plan)
-    return Contender(library, python, settings)
+    return Candidate(library, python, settings)
 
 
 def _default(plan: Plan) -> Setting:
-    return Setting("default", contenders.commlib_launcher(plan.ranks), _ENV)
+    return Setting("default", candidates.commlib_launcher(plan.ranks), _ENV)
 
 
 def _ddp(plan: Plan) -> list[Setting]:
@@ -116,7 +116,7 @@ def _horovod(plan: Plan, python: str) -> list[Setting]:
     ]
 
 
-def _mpi_setting(plan: Plan, python: str) -> contenders.Setting:
+def _mpi_setting(plan: Plan, python: str) -> candidates.Setting:
     """Return how the allreduce benchmark starts the MPI that is beside `python`."""
     command = [peers.mpiexec(python), "--version"]
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkFigures:
     """One direction between two hosts. It has figures, or else an error."""
 
     source: str
@@ -20,7 +20,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Demands:
+class Criteria:
     #: How many times less bandwidth than the usual makes a link slow.
     factor: float = 2.0
     #: The bytes a second under which a link is slow, whatever the others carry.
@@ -33,46 +33,46 @@ class Demands:
             raise ValueError("--min-gbit must be a number that is not negative")
 
 
-class Standard:
+class Reference:
     """What a link is held to."""
 
-    def __init__(self, links: Collection[Link], demands: Demands) -> None:
+    def __init__(self, links: Collection[LinkFigures], criteria: Criteria) -> None:
         # Not the median: one slow host of three spoils two thirds of the links.
         self.bandwidth = _best_quarter([link.bandwidth for link in links], more_is_better=True)
         self.latency = _best_quarter([link.latency for link in links], more_is_better=False)
-        self._least = max(demands.least, (self.bandwidth or 0) / demands.factor)
+        self._least = max(criteria.least, (self.bandwidth or 0) / criteria.factor)
         # Latency gets more room, since every switch on the way adds to it.
-        self._longest = (self.latency or math.inf) * 2 * demands.factor
+        self._longest = (self.latency or math.inf) * 2 * criteria.factor
 
-    def is_slow(self, link: Link) -> bool:
+    def is_slow(self, link: LinkFigures) -> bool:
         if link.bandwidth is None or link.latency is None:
             return False
         return link.bandwidth < self._least or link.latency > self._longest
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     #: The hosts that are slow with all others, and whether in "sending", "receiving" or both.
     hosts: dict[str, list[str]]
     #: The slow links that those hosts do not explain.
-    links: list[Link]
+    links: list[LinkFigures]
 
 
-def judge(hosts: Sequence[str], slow: Sequence[Link]) -> Verdict:
+def diagnose(hosts: Sequence[str], slow: Sequence[LinkFigures]) -> Diagnosis:
     others = len(hosts) - 1
     # With one partner, or with every link slow, nothing sets a host apart.
     if others < 2 or len(slow) == len(hosts) * others:
-        return Verdict({}, list(slow))
+        return Diagnosis({}, list(slow))
     counts = Counter(end for link in slow for end in _ends(link))
     blamed = {end for end, count in counts.items() if count == others}
     ways = {h: [way for way in ("sending", "receiving") if (h, way) in blamed] for h in hosts}
-    return Verdict(
+    return Diagnosis(
         {host: found for host, found in ways.items() if found},
         [link for link in slow if blamed.isdisjoint(_ends(link))],
     )
 
 
-def _ends(link: Link) -> list[tuple[str, str]]:
+def _ends(link: LinkFigures) -> list[tuple[str, str]]:
     return [(link.source, "sending"), (link.target, "receiving")]
 
 

@@ -11,15 +11,15 @@ INTERVAL = 12
 
 
 @dataclass(frozen=True)
-class Entrant:
-    #: Entrants of one name are settings of one contender, of which the best counts.
+class Candidate:
+    #: Candidates of one name are settings of one candidate, of which the best counts.
     name: str
     kind: Kind
     #: The member of `hvd.Compression` or `hvd.algorithms`, where the kind has one.
     member: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
     setting: str = ""
-    #: On the digits. The contenders that could win the race try both.
+    #: On the digits. The candidates that could win the race try both.
     optimizer: Literal["SGD", "Adam"] = "Adam"
     #: A setting is left out of a trial in which it would repeat another.
     on_encoder: bool = True
@@ -32,11 +32,11 @@ class Entrant:
         return self.kind not in ("compression", "algorithm")
 
 
-UNCOMPRESSED = Entrant("uncompressed", "compression", "none")
+UNCOMPRESSED = Candidate("uncompressed", "compression", "none")
 
 
-def choose(patterns: Sequence[str]) -> list[Entrant]:
-    """Return the entrants with any of these in their names, or all, and always the uncompressed."""
+def choose(patterns: Sequence[str]) -> list[Candidate]:
+    """Return the candidates whose names match, or all, and always the uncompressed one."""
     every = [*_compressors(), *_algorithms(), *_peers()]
     for pattern in patterns:
         if not any(_matches(each, [pattern]) for each in every):
@@ -47,30 +47,30 @@ def choose(patterns: Sequence[str]) -> list[Entrant]:
     ]
 
 
-def _matches(entrant: Entrant, patterns: Sequence[str]) -> bool:
-    return any(pattern.lower() in entrant.name.lower() for pattern in patterns)
+def _matches(candidate: Candidate, patterns: Sequence[str]) -> bool:
+    return any(pattern.lower() in candidate.name.lower() for pattern in patterns)
 
 
-def _with_each_optimizer(entrant: Entrant) -> list[Entrant]:
-    return [entrant, replace(entrant, optimizer="SGD", on_encoder=False)]
+def _with_each_optimizer(candidate: Candidate) -> list[Candidate]:
+    return [candidate, replace(candidate, optimizer="SGD", on_encoder=False)]
 
 
-def _compressors() -> list[Entrant]:
+def _compressors() -> list[Candidate]:
     return [
         *_with_each_optimizer(UNCOMPRESSED),
-        Entrant("fp16", "compression", "fp16"),
-        Entrant("bf16", "compression", "bf16"),
-        Entrant("minmax()", "compression", "minmax"),
-        Entrant("dithering(7)", "compression", "dithering", {"levels": 7}),
-        Entrant("randomk(0.1)", "compression", "randomk", {"k": 0.1}, optimizer="SGD"),
-        *_with_each_optimizer(Entrant("onebit()", "compression", "onebit")),
-        *_with_each_optimizer(Entrant("topk(0.01)", "compression", "topk", {"k": 0.01})),
+        Candidate("fp16", "compression", "fp16"),
+        Candidate("bf16", "compression", "bf16"),
+        Candidate("minmax()", "compression", "minmax"),
+        Candidate("dithering(7)", "compression", "dithering", {"levels": 7}),
+        Candidate("randomk(0.1)", "compression", "randomk", {"k": 0.1}, optimizer="SGD"),
+        *_with_each_optimizer(Candidate("onebit()", "compression", "onebit")),
+        *_with_each_optimizer(Candidate("topk(0.01)", "compression", "topk", {"k": 0.01})),
     ]
 
 
-def _algorithms() -> list[Entrant]:
-    def rule(name: str, period: int = 1, **options: Any) -> Entrant:
-        return Entrant(name, "algorithm", name.partition(",")[0], options, period=period)
+def _algorithms() -> list[Candidate]:
+    def rule(name: str, period: int = 1, **options: Any) -> Candidate:
+        return Candidate(name, "algorithm", name.partition(",")[0], options, period=period)
 
     every = {"communication_interval": INTERVAL}
     return [
@@ -85,17 +85,19 @@ def _algorithms() -> list[Entrant]:
     ]
 
 
-def _peers() -> list[Entrant]:
+def _peers() -> list[Candidate]:
     ways: dict[str, Kind] = {"DDP on Gloo": "ddp", "DDP, fp16 hook": "fp16"}
     plain = [
         # The digits' model fits into one bucket of either size.
-        Entrant(name, kind, "", {"bucket_cap_mb": mb}, f"{mb} MB buckets", on_digits=mb == 25)
+        Candidate(name, kind, "", {"bucket_cap_mb": mb}, f"{mb} MB buckets", on_digits=mb == 25)
         for name, kind in ways.items()
         for mb in (25, 2)
     ]
     low_rank = [
-        Entrant("DDP, PowerSGD hook", "powersgd", "", {"matrix_approximation_rank": n}, f"rank {n}")
+        Candidate(
+            "DDP, PowerSGD hook", "powersgd", "", {"matrix_approximation_rank": n}, f"rank {n}"
+        )
         for n in (1, 2, 4)
     ]
-    averaging = Entrant("PyTorch's model averaging", "averaging", period=INTERVAL)
+    averaging = Candidate("PyTorch's model averaging", "averaging", period=INTERVAL)
     return [*plain, *(each for one in [*low_rank, averaging] for each in _with_each_optimizer(one))]

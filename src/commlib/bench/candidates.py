@@ -21,16 +21,16 @@ class Setting:
     env: Mapping[str, str] = field(default_factory=dict)
     #: The one benchmark to which it makes a difference, if there is only one.
     only: str | None = None
-    #: See `Job.variant`.
+    #: See `WorkerSpec.variant`.
     variant: str = ""
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """A column of the report."""
 
     name: str
-    #: See `Job.library`.
+    #: See `WorkerSpec.library`.
     library: str
     python: str
     version: str
@@ -64,15 +64,15 @@ def exporting(variables: Iterable[str]) -> list[str]:
     return [word for name in variables for word in ("-x", name)]
 
 
-def commlib_contenders(plan: Plan) -> list[Contender]:
+def commlib_candidates(plan: Plan) -> list[Candidate]:
     """Return commlib on ordinary arrays, and for allreduce on arrays from `comm.empty`."""
     env = {"COMMLIB_TRANSPORT": plan.transport, **ucx.variables(plan)}
     setting = commlib_setting(plan, "tuned" if Settings.load().tuning else "default", env)
     version = f"commlib {__version__}"
-    found = [Contender("commlib", "commlib", sys.executable, version, [setting], is_peer=False)]
+    found = [Candidate("commlib", "commlib", sys.executable, version, [setting], is_peer=False)]
     if plan.transport != "ucx" and plan.device == "cpu":  # Or else it is the same call.
         shared = [Setting(setting.name, setting.launcher, env, only="allreduce")]
         found.append(
-            Contender("comm.empty", "commlib-shared", sys.executable, version, shared, False)
+            Candidate("comm.empty", "commlib-shared", sys.executable, version, shared, False)
         )
     return found

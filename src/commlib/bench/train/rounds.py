@@ -1,4 +1,4 @@
-"""Keeps every contender's ranks alive, and lets them work one at a time."""
+"""Keeps every candidate's ranks alive, and lets them work one at a time."""
 
 import contextlib
 import random
@@ -9,32 +9,32 @@ from pathlib import Path
 
 from commlib.bench import processes
 from commlib.bench.processes import UnavailableError
-from commlib.bench.train.contenders import Contender, baseline
-from commlib.bench.train.crew import WORKER, Crew, CrewError
+from commlib.bench.train.candidates import Candidate, baseline
 from commlib.bench.train.plan import Plan
 from commlib.bench.train.results import TOLERANCE, Results, Series
-from commlib.bench.train.worker.protocol import Job
+from commlib.bench.train.worker.protocol import WorkerSpec
+from commlib.bench.train.workers import WORKER, Workers, WorkersError
 
 _SOAK_PARTS = 10
 
 
-def take_turns(
+def run_rounds(
     plan: Plan,
-    contenders: list[Contender],
+    candidates: list[Candidate],
     progress: Callable[[str, float], None] = lambda label, fraction: None,
 ) -> Results:
-    """Check, time and weigh every setting of every contender.
+    """Check, time and weigh every setting of every candidate.
 
     Raises `UnavailableError` if this environment cannot even train with no communication.
     """
     with processes.scratch() as folder, contextlib.ExitStack() as stack:
-        turns = _Turns(plan, folder / "reference.npz", stack)
+        turns = _Schedule(plan, folder / "reference.npz", stack)
         progress("training one process on the whole batch", 0)
         turns.save_reference()
         # Starting takes about as long as the rounds, and those as long as the rest.
-        for index, contender in enumerate(contenders):
-            progress(f"starting {contender.name}", index / len(contenders) / 3)
-            turns.start(contender)
+        for index, candidate in enumerate(candidates):
+            progress(f"starting {candidate.name}", index / len(candidates) / 3)
+            turns.start(candidate)
         for index in range(plan.rounds):
             progress(f"round {index + 1} of {plan.rounds}", (1 + index / plan.rounds) / 3)
             turns.time_round(index)
@@ -43,65 +43,67 @@ def take_turns(
     return turns.results
 
 
-class _Turns:
+class _Schedule:
     def __init__(self, plan: Plan, reference: Path, stack: contextlib.ExitStack) -> None:
         self.results = Results(plan)
         self._plan, self._reference, self._stack = plan, reference, stack
-        self._crews: dict[Series, Crew] = {}
+        self._workers: dict[Series, Workers] = {}
 
     def save_reference(self) -> None:
         try:
             self._baseline(sys.executable).ask("save_reference", path=str(self._reference))
-        except CrewError as error:
+        except WorkersError as error:
             raise UnavailableError(f"{sys.executable}: {error}") from None
 
-    def start(self, contender: Contender) -> None:
-        for setting in contender.settings:
-            series = Series(contender, setting)
+    def start(self, candidate: Candidate) -> None:
+        for setting in candidate.settings:
+            series = Series(candidate, setting)
             try:
-                self._baseline(contender.python)
-                crew = self._launch(series)
-            except (CrewError, UnavailableError) as error:
-                if not self.results.of(contender.library):
-                    note = f"{contender.name} is missing: {contender.python}: {error}"
+                self._baseline(candidate.python)
+                workers = self._launch(series)
+            except (WorkersError, UnavailableError) as error:
+                if not self.results.of(candidate.library):
+                    note = f"{candidate.name} is missing: {candidate.python}: {error}"
                     self.results.notes.append(note)
                     return
                 self.results.notes.append(f"{series.label} failed: {error}")
             else:
                 with self._noting_failure(series):
-                    self._check_weights(series, crew)
+                    self._check_weights(series, workers)
 
     def time_round(self, index: int) -> None:
-        order = list(self._crews.items())
-        # No contender always follows the same one, or always lies far from its baseline.
+        order = list(self._workers.items())
+        # No candidate always follows the same one, or always lies far from its baseline.
         random.Random(index).shuffle(order)
-        for series, crew in order:
+        for series, workers in order:
             with self._noting_failure(series):
-                series.steps.append(max(crew.ask("time_step", steps=self._plan.steps)))
+                series.steps.append(max(workers.ask("time_step", steps=self._plan.steps)))
                 if series.setting.times_small_allreduce:
-                    series.small.append(max(crew.ask("time_small_allreduce")))
+                    series.small.append(max(workers.ask("time_small_allreduce")))
 
     def finish(self) -> None:
-        for series, crew in list(self._crews.items()):
+        for series, workers in list(self._workers.items()):
             with self._noting_failure(series):
-                series.memory = statistics.fmean(crew.ask("held_memory"))
-                if series.contender.library == "none":
+                series.memory = statistics.fmean(workers.ask("held_memory"))
+                if series.candidate.library == "none":
                     continue
-                if len(set(crew.ask("checksum"))) > 1:
+                if len(set(workers.ask("checksum"))) > 1:
                     self._wrong(series, "left its ranks with different weights")
-                if not series.contender.is_peer:
-                    self._soak(series, crew)
+                if not series.candidate.is_peer:
+                    self._soak(series, workers)
 
-    def _baseline(self, python: str) -> Crew:
+    def _baseline(self, python: str) -> Workers:
         """Return the ranks that only compute in an environment, and start them if need be."""
-        contender = baseline(self._plan, python)
-        running = (crew for series, crew in self._crews.items() if series.contender == contender)
-        return next(running, None) or self._launch(Series(contender, contender.settings[0]))
+        candidate = baseline(self._plan, python)
+        running = (
+            workers for series, workers in self._workers.items() if series.candidate == candidate
+        )
+        return next(running, None) or self._launch(Series(candidate, candidate.settings[0]))
 
-    def _launch(self, series: Series) -> Crew:
-        plan, contender, setting = self._plan, series.contender, series.setting
-        job = Job(
-            contender.library,
+    def _launch(self, series: Series) -> Workers:
+        plan, candidate, setting = self._plan, series.candidate, series.setting
+        spec = WorkerSpec(
+            candidate.library,
             dict(setting.options),
             plan.ranks,
             plan.device,
@@ -110,22 +112,22 @@ class _Turns:
             setting.cores,
             share_gpus=plan.share_gpus,
         )
-        command = [*setting.launcher, contender.python, *WORKER]
-        crew = Crew(job, command, setting.env, plan.timeout, polls=job.library == "horovod")
-        self._stack.callback(crew.close)
+        command = [*setting.launcher, candidate.python, *WORKER]
+        workers = Workers(spec, command, setting.env, plan.timeout, polls=spec.library == "horovod")
+        self._stack.callback(workers.close)
         try:
-            facts = crew.ask("describe")[0]
-        except CrewError:
-            crew.close()
+            facts = workers.ask("describe")[0]
+        except WorkersError:
+            workers.close()
             raise
         series.version = facts["version"]
         self.results.tensors, self.results.gradient_bytes = facts["tensors"], facts["bytes"]
         self.results.series.append(series)
-        self._crews[series] = crew
-        return crew
+        self._workers[series] = workers
+        return workers
 
-    def _check_weights(self, series: Series, crew: Crew) -> None:
-        errors = crew.ask("weight_error", path=str(self._reference))
+    def _check_weights(self, series: Series, workers: Workers) -> None:
+        errors = workers.ask("weight_error", path=str(self._reference))
         # Not `max`, which can pass over a NaN.
         if bad := [error for error in errors if not error <= TOLERANCE]:
             self._wrong(
@@ -134,12 +136,12 @@ class _Turns:
         else:
             series.weight_error = max(errors)
 
-    def _soak(self, series: Series, crew: Crew) -> None:
-        crew.ask("switch_to_tiny_model")
+    def _soak(self, series: Series, workers: Workers) -> None:
+        workers.ask("switch_to_tiny_model")
         parts = [len(range(i, self._plan.soak, _SOAK_PARTS)) for i in range(_SOAK_PARTS)]
         # One part more at the start, in which caches and pools reach their size.
         for steps in [parts[0], *parts]:
-            series.soak.append(statistics.fmean(crew.ask("memory_after", steps=steps)))
+            series.soak.append(statistics.fmean(workers.ask("memory_after", steps=steps)))
 
     def _wrong(self, series: Series, reason: str) -> None:
         series.wrong = True
@@ -149,7 +151,7 @@ class _Turns:
     def _noting_failure(self, series: Series) -> Iterator[None]:
         try:
             yield
-        except CrewError as error:
+        except WorkersError as error:
             series.failed = True
             self.results.notes.append(f"{series.label} failed: {error}")
-            self._crews.pop(series).close()
+            self._workers.pop(series).close()

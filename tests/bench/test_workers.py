@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from commlib.bench.contenders import commlib_launcher
-from commlib.bench.train.crew import Crew, CrewError
-from commlib.bench.train.worker.protocol import Job
+from commlib.bench.candidates import commlib_launcher
+from commlib.bench.train.worker.protocol import WorkerSpec
+from commlib.bench.train.workers import Workers, WorkersError
 
 RANK = """
 import os, sys, time
@@ -30,15 +30,15 @@ serve(Path(sys.argv[1]), Rank)
 
 KILLED_BENCHMARK = """
 import os, runpy, sys
-crew = runpy.run_path(sys.argv[1])["start"](polls=True)
-print(*crew.ask("run", code="os.getpid()"), flush=True)
+workers = runpy.run_path(sys.argv[1])["start"](polls=True)
+print(*workers.ask("run", code="os.getpid()"), flush=True)
 sys.stdin.read()
 """
 
 
 def start(polls=False):
     command = [*commlib_launcher(2), sys.executable, "-c", RANK]
-    return Crew(Job("none", {}, 2, "cpu", 1, 1), command, {}, 60, polls)
+    return Workers(WorkerSpec("none", {}, 2, "cpu", 1, 1), command, {}, 60, polls)
 
 
 def await_state(pids, wanted):
@@ -55,10 +55,10 @@ def await_state(pids, wanted):
 
 
 def test_ranks_that_poll_are_stopped_between_turns():
-    with contextlib.closing(start(polls=True)) as crew:
-        pids = crew.ask("run", code="os.getpid()")
+    with contextlib.closing(start(polls=True)) as workers:
+        pids = workers.ask("run", code="os.getpid()")
         await_state(pids, "T")
-        assert sorted(crew.ask("run", code="self.rank")) == [0, 1]
+        assert sorted(workers.ask("run", code="self.rank")) == [0, 1]
         await_state(pids, "T")
     await_state(pids, "XZ")
 
@@ -86,10 +86,10 @@ def test_stopped_ranks_end_when_the_benchmark_is_killed(tmp_path):
     ],
 )
 def test_one_rank_s_failure_is_reported_and_all_end(code, message):
-    with contextlib.closing(start()) as crew:
-        pids = crew.ask("run", code="os.getpid()")
+    with contextlib.closing(start()) as workers:
+        pids = workers.ask("run", code="os.getpid()")
         if "sleep" in code:
-            crew.timeout = 0.1
-        with pytest.raises(CrewError, match=message):
-            crew.ask("run", code=code)
+            workers.timeout = 0.1
+        with pytest.raises(WorkersError, match=message):
+            workers.ask("run", code=code)
     await_state(pids, "XZ")
