@@ -291,12 +291,12 @@ def test_the_doctor_names_the_back_ends(on_npus):
 
     @on_npus(connect=False)
     def summaries(rank):
-        from commlib.doctor.checks.borrowed import check_borrowed
-        from commlib.doctor.probes import borrowed, frameworks
+        from commlib.doctor.checks.backends import check_backends
+        from commlib.doctor.probes import backends, frameworks
 
         sys.path.append(packages)
-        facts = {"borrowed": borrowed.of_torch(frameworks.ADAPTERS["torch"]().module)}
-        return [finding.summary for finding in check_borrowed(borrowed.mpi(), facts)]
+        facts = {"backends": backends.of_torch(frameworks.FRAMEWORK_APIS["torch"]().module)}
+        return [finding.summary for finding in check_backends(backends.mpi(), facts)]
 
     mpi, cpu, npu = summaries[0]
     assert "COMMLIB_BACKEND=mpi, CPU tensors go to Open MPI" in mpi

@@ -1,4 +1,4 @@
-"""The real command, in an installation whose driver, libraries and plugins are stand-ins."""
+"""The real command, in an installation whose driver, libraries and plugins are fakes."""
 
 import functools
 import json
@@ -15,10 +15,10 @@ from commlib.doctor.host import read_host
 from commlib.doctor.probes.libraries import loaded
 
 _HERE = Path(__file__).parent
-_SOURCES = _HERE / "stand_ins"
+_SOURCES = _HERE / "fakes"
 
 
-class StandIns:
+class Fakes:
     """Each method compiles a library once, and returns its file."""
 
     def __init__(self, folders):
@@ -47,7 +47,7 @@ class StandIns:
     def _compile(self, source, name, *flags):
         compiler = os.environ.get("CC", "cc").split()
         if not shutil.which(compiler[0]):
-            pytest.skip("there is no C compiler for the stand-in libraries")
+            pytest.skip("there is no C compiler for the fake libraries")
         library = self._folders.mktemp("library") / name
         command = [*compiler, "-shared", "-fPIC", f"-Wl,-soname,{name}", _SOURCES / source, *flags]
         subprocess.run([*command, "-o", library], check=True, timeout=60)
@@ -83,11 +83,11 @@ class Report:
 class Installation:
     """It starts with a core and nothing else."""
 
-    def __init__(self, spawner, stand_ins, bytecode):
+    def __init__(self, spawner, fakes, bytecode):
         self.spawner = spawner
         self.folder = spawner.folder
         self.search_path = []
-        self._stand_ins = stand_ins
+        self._fakes = fakes
         # Plugins are sought beside the core, so a copy of it has only those that we give it.
         self.core = self.folder / "core"
         self.core.mkdir()
@@ -96,14 +96,14 @@ class Installation:
         self._env |= {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
 
     def add_driver(self, gpus="80"):
-        self.search_path.append(self._stand_ins.driver().parent)
+        self.search_path.append(self._fakes.driver().parent)
         self._env["GPUS"] = gpus
         return self
 
     def add_plugin(self, name):
-        shutil.copy(self._stand_ins.plugin(name), self.core)
+        shutil.copy(self._fakes.plugin(name), self.core)
         if name == "cuda":
-            self.search_path += [self._stand_ins.cudart().parent, self._stand_ins.nccl().parent]
+            self.search_path += [self._fakes.cudart().parent, self._fakes.nccl().parent]
         return self
 
     def add_torch(self, source=None):
@@ -119,23 +119,23 @@ class Installation:
         env = self._env | {"LD_LIBRARY_PATH": ":".join(map(str, self.search_path))} | env
         return self.spawner.start(command + ["--no-self-test"] * (not self_test), env)
 
-    def examine(self, *flags, **options):
+    def diagnose(self, *flags, **options):
         return Report(self.start("--json", *flags, **options))
 
 
 @pytest.fixture(scope="session")
-def stand_ins(tmp_path_factory):
-    return StandIns(tmp_path_factory)
+def fakes(tmp_path_factory):
+    return Fakes(tmp_path_factory)
 
 
 @pytest.fixture
-def installation(tmp_path, tmp_path_factory, stand_ins):
+def installation(tmp_path, tmp_path_factory, fakes):
     with Spawner(tmp_path) as spawner:
-        yield Installation(spawner, stand_ins, tmp_path_factory.getbasetemp() / "bytecode")
+        yield Installation(spawner, fakes, tmp_path_factory.getbasetemp() / "bytecode")
 
 
 @pytest.fixture
-def examine_for_real(tmp_path):
+def diagnose_for_real(tmp_path):
     """Runs the doctor with what this environment really has."""
     with Spawner(tmp_path) as spawner:
         yield lambda *flags, **env: Report(

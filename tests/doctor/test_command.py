@@ -12,13 +12,13 @@ from spawning import COMMLIB
 
 import commlib
 from commlib import _core
-from commlib.doctor.examination import is_installed
+from commlib.doctor.diagnose import is_installed
 
 SECRET = "correct-horse"
 
 
-def test_this_installation(examine_for_real):
-    report = examine_for_real()
+def test_this_installation(diagnose_for_real):
+    report = diagnose_for_real()
     assert report.status == 0, report.text
     assert (report.json["format"], report.json["commlib"]) == (1, commlib.__version__)
     assert "portable" in report.expect("core.kernels", "ok")["data"]["kernels"]
@@ -34,9 +34,9 @@ def test_this_installation(examine_for_real):
 
 
 @pytest.mark.gpu
-def test_real_gpus(examine_for_real):
+def test_real_gpus(diagnose_for_real):
     require_gpu()
-    report = examine_for_real()
+    report = diagnose_for_real()
     assert report.status == 0, report.text
     assert all(each["data"]["code"] for each in report.all("cuda.device"))
     assert {each["status"] for each in report.all("self-test.cuda")} == {"ok"}
@@ -46,7 +46,7 @@ def test_inside_another_job(installation):
     job = {"RANK": 3, "WORLD_SIZE": 8, "LOCAL_RANK": 1, "SLURM_STEP_NUM_TASKS": 8}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": installation.spawner.port}
     job |= {"COMMLIB_LAUNCHER": "junk", "TORCHELASTIC_RUN_ID": "x", "COMMLIB_KERNEL": "Portable"}
-    report = installation.add_torch().examine(self_test=True, **job)
+    report = installation.add_torch().diagnose(self_test=True, **job)
     report.expect("frameworks.torch", "ok")
     assert report.expect("self-test.shm", "ok")["data"]["kernel"] == "portable"
     assert report.status == 0
@@ -57,7 +57,7 @@ def test_each_bad_setting_is_named_and_the_rest_still_runs(installation):
     bad = {"TIMEOUT": "soon", "TRANSPORT": "ucx", "KERNEL": foreign, "INTERFACE": "absent0"}
     bad |= {"TUNING": "absent.json", "BACKEND": "mpi"}
     env = {f"COMMLIB_{name}": value for name, value in bad.items()}
-    report = installation.examine(self_test=True, **env, COMMLIB_HOSTID="a", COMMLIB_CUDA="ON")
+    report = installation.diagnose(self_test=True, **env, COMMLIB_HOSTID="a", COMMLIB_CUDA="ON")
     found = {each["data"]["variable"]: each for each in report.all("core.setting")}
     statuses = {variable: each["status"] for variable, each in found.items()}
     assert statuses == dict.fromkeys(env, "error") | {"COMMLIB_HOSTID": "warning"}
@@ -69,12 +69,12 @@ def test_each_bad_setting_is_named_and_the_rest_still_runs(installation):
 
 
 def test_an_interface_may_be_a_list_of_patterns_and_subnets(installation):
-    installation.examine(COMMLIB_INTERFACE="absent*,127.0.0.0/8").expect("core.setting", "ok")
+    installation.diagnose(COMMLIB_INTERFACE="absent*,127.0.0.0/8").expect("core.setting", "ok")
 
 
 def test_the_secret_is_never_printed(installation):
     installation.add_torch("import os; raise ImportError(os.environ.get('COMMLIB_SECRET', 'none'))")
-    report = installation.examine(COMMLIB_SECRET=SECRET, COMMLIB_SECRETS=SECRET)
+    report = installation.diagnose(COMMLIB_SECRET=SECRET, COMMLIB_SECRETS=SECRET)
     report.expect("frameworks.torch", "error", "ImportError: none")
     assert len(report.all("core.setting")) == 2
     assert SECRET not in report.text
@@ -107,7 +107,7 @@ def test_a_host_that_lets_no_probe_start(installation):
 
 
 def test_closed_standard_streams(installation):
-    assert installation.examine(prefix=["sh", "-c", 'exec "$@" <&- 2>&-', "sh"]).errors == []
+    assert installation.diagnose(prefix=["sh", "-c", 'exec "$@" <&- 2>&-', "sh"]).errors == []
 
 
 def test_help_loads_none_of_it():

@@ -6,12 +6,12 @@ from commlib.doctor.checks.devices import check_device
 
 
 def test_mixed_compute_capabilities(installation):
-    report = installation.add_driver("75 80 100 120 90").add_plugin("cuda").examine()
-    verdicts = [
+    report = installation.add_driver("75 80 100 120 90").add_plugin("cuda").diagnose()
+    found = [
         (each["data"]["capability"], each["data"]["code"], each["status"])
         for each in report.all("cuda.device")
     ]
-    assert verdicts == [
+    assert found == [
         ("7.5", "sm_75", "ok"),
         ("8.0", "sm_80", "ok"),
         ("10.0", "sm_100", "ok"),
@@ -44,7 +44,7 @@ def test_cudas_rules_of_compatibility(capability, machine, ptx, driver, code, st
 
 
 def test_a_cpu_build_on_a_gpu_host(installation):
-    report = installation.add_driver("90").examine()
+    report = installation.add_driver("90").diagnose()
     report.expect("cuda.plugin", "warning", "no CUDA plugin", fix='"commlib=*=cuda*"')
     report.expect("cuda.device", "ok", "compute capability 9.0")
     assert report.status == 0
@@ -53,12 +53,12 @@ def test_a_cpu_build_on_a_gpu_host(installation):
 def test_a_plugin_whose_library_is_damaged(installation):
     (installation.folder / "libnccl.so.2").write_text("text " * 100)
     installation.search_path.append(installation.folder)
-    report = installation.add_plugin("cuda").examine()
+    report = installation.add_plugin("cuda").diagnose()
     report.expect("cuda.plugin", "error", "does not load", "libnccl.so.2")
 
 
 def test_a_problem_that_only_the_plugin_knows(installation):
-    report = installation.add_driver().add_plugin("cuda").examine(CUDA_PROBLEM="its own words")
+    report = installation.add_driver().add_plugin("cuda").diagnose(CUDA_PROBLEM="its own words")
     report.expect("cuda.plugin", "error", "cannot work here: its own words")
 
 
@@ -66,7 +66,7 @@ def test_a_problem_that_only_the_plugin_knows(installation):
     ("version", "text", "status"),
     [(2708, "2.7.8", "error"), (21701, "2.17.1", "error"), (21800, "2.18.0", "note")],
 )
-def test_an_older_nccl(installation, stand_ins, version, text, status):
-    installation.search_path.append(stand_ins.nccl(version).parent)
-    report = installation.add_driver().add_plugin("cuda").examine()
+def test_an_older_nccl(installation, fakes, version, text, status):
+    installation.search_path.append(fakes.nccl(version).parent)
+    report = installation.add_driver().add_plugin("cuda").diagnose()
     report.expect("cuda.nccl", status, f"NCCL {text} ", fix="install NCCL 2.27.3")

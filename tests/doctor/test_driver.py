@@ -16,7 +16,7 @@ def assert_cpu_work_is_unaffected(report):
 
 @pytest.mark.usefixtures("no_gpu")
 def test_no_driver(installation):
-    report = installation.add_plugin("cuda").examine(self_test=True, CUDA_PROBLEM="its own words")
+    report = installation.add_plugin("cuda").diagnose(self_test=True, CUDA_PROBLEM="its own words")
     report.expect("cuda.driver", "note", "no NVIDIA driver", fix="install the NVIDIA driver")
     report.expect("cuda.plugin", "note", "its own words")
     report.expect("cuda.runtime", "ok", "12.9")
@@ -27,12 +27,12 @@ def test_no_driver(installation):
 
 @pytest.mark.usefixtures("no_gpu")
 @pytest.mark.parametrize("name", ["libcuda.so", "libcuda.so.1"])
-def test_only_the_stub(installation, stand_ins, name):
+def test_only_the_stub(installation, fakes, name):
     stubs = installation.folder / "stubs"
     stubs.mkdir()
-    (stubs / name).symlink_to(stand_ins.driver())
+    (stubs / name).symlink_to(fakes.driver())
     installation.add_plugin("cuda").search_path.append(stubs)
-    report = installation.examine(self_test=True, INIT=34, CUDA_PROBLEM="a stub")
+    report = installation.diagnose(self_test=True, INIT=34, CUDA_PROBLEM="a stub")
     report.expect("cuda.driver", "warning", "stub", fix=f"take {stubs} out of LD_LIBRARY_PATH")
     assert_cpu_work_is_unaffected(report)
     assert report.status == 0
@@ -40,28 +40,28 @@ def test_only_the_stub(installation, stand_ins, name):
 
 def test_a_driver_older_than_the_runtime(installation):
     installation.add_driver().add_plugin("cuda")
-    report = installation.examine(self_test=True, DRIVER=11080, CUDA_PROBLEM="an old driver")
+    report = installation.diagnose(self_test=True, DRIVER=11080, CUDA_PROBLEM="an old driver")
     report.expect("cuda.runtime", "error", "12.9", "11.8", fix="upgrade the driver to 525")
     assert_cpu_work_is_unaffected(report)
     assert report.errors == ["cuda.runtime"]
 
 
-def test_an_older_driver_is_offered_the_build_that_suits_it(installation, stand_ins):
-    installation.search_path.append(stand_ins.cudart(13000).parent)
-    report = installation.add_driver().add_plugin("cuda").examine(DRIVER=12080)
+def test_an_older_driver_is_offered_the_build_that_suits_it(installation, fakes):
+    installation.search_path.append(fakes.cudart(13000).parent)
+    report = installation.add_driver().add_plugin("cuda").diagnose(DRIVER=12080)
     finding = report.expect("cuda.runtime", "error", "13.0", "12.8", fix="580")
     assert "commlib=*=cuda12*" in finding["fix"]
 
 
 def test_a_driver_of_the_same_major_version_will_do(installation):
-    report = installation.add_driver().add_plugin("cuda").examine(DRIVER=12000)
+    report = installation.add_driver().add_plugin("cuda").diagnose(DRIVER=12000)
     report.expect("cuda.runtime", "ok", "minor version compatibility")
     assert report.status == 0
 
 
 def test_no_visible_device(installation):
     installation.add_driver(gpus="").add_plugin("cuda")
-    report = installation.examine(self_test=True, CUDA_VISIBLE_DEVICES="", CUDA_PROBLEM="none")
+    report = installation.diagnose(self_test=True, CUDA_VISIBLE_DEVICES="", CUDA_PROBLEM="none")
     report.expect("cuda.driver", "warning", "no device", fix="unset CUDA_VISIBLE_DEVICES")
     assert_cpu_work_is_unaffected(report)
     assert report.status == 0
@@ -77,25 +77,25 @@ def test_no_visible_device(installation):
     ],
 )
 def test_a_driver_that_does_not_start(installation, init, words, fix):
-    report = installation.add_driver().examine(INIT=init)
+    report = installation.add_driver().diagnose(INIT=init)
     report.expect("cuda.driver", "error", "cuInit", words, fix=fix)
     assert report.errors == ["cuda.driver"]
 
 
-def test_a_driver_that_crashes(installation, stand_ins):
-    report = installation.add_driver().examine(self_test=True, INIT="crash")
-    report.expect("cuda.driver", "error", f"cuInit in {stand_ins.driver()} crashed with SIGSEGV")
+def test_a_driver_that_crashes(installation, fakes):
+    report = installation.add_driver().diagnose(self_test=True, INIT="crash")
+    report.expect("cuda.driver", "error", f"cuInit in {fakes.driver()} crashed with SIGSEGV")
     assert_cpu_work_is_unaffected(report)
 
 
 def test_a_driver_file_that_is_no_library(installation):
     (installation.folder / "libcuda.so.1").touch()
     installation.search_path.append(installation.folder)
-    installation.examine().expect("cuda.driver", "error", "file too short")
+    installation.diagnose().expect("cuda.driver", "error", "file too short")
 
 
 def test_a_driver_that_hangs(installation):
-    report = installation.add_driver().examine("--timeout", "4", INIT="hang")
+    report = installation.add_driver().diagnose("--timeout", "4", INIT="hang")
     report.expect("cuda.driver", "error", "cuInit", "did not finish in 4 s", fix="--timeout")
     assert state_of(*installation.spawner.pids(1)) is None
 
@@ -110,7 +110,7 @@ def test_a_hung_probe_ends_with_the_doctor(installation, number):
 
 
 def test_a_driver_that_prints_junk(installation):
-    report = installation.add_driver().examine(INIT="chatter")
+    report = installation.add_driver().diagnose(INIT="chatter")
     report.expect("cuda.driver", "ok", "CUDA 12.9")
     assert "babble" not in report.text
 

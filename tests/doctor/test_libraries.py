@@ -17,27 +17,27 @@ def base(tmp_path_factory):
     return tmp_path_factory.getbasetemp()
 
 
-def test_links_to_one_file_count_once(installation, stand_ins, base):
+def test_links_to_one_file_count_once(installation, fakes, base):
     links = installation.folder / "links"
     links.mkdir()
-    (links / "libnccl.so").symlink_to(stand_ins.nccl())
-    (links / "libnccl.so.2.27.3").hardlink_to(stand_ins.nccl())
+    (links / "libnccl.so").symlink_to(fakes.nccl())
+    (links / "libnccl.so.2.27.3").hardlink_to(fakes.nccl())
     (links / "libnccl.so.1").symlink_to("nowhere")
     (links / "libnccl-net.so").touch()
-    (installation.folder / "lib64").symlink_to(stand_ins.nccl().parent)
+    (installation.folder / "lib64").symlink_to(fakes.nccl().parent)
     installation.search_path += [links, installation.folder / "lib64"]
-    report = installation.add_plugin("cuda").examine()
-    assert files_of(report, "libnccl", base)[1] == [str(stand_ins.nccl())]
+    report = installation.add_plugin("cuda").diagnose()
+    assert files_of(report, "libnccl", base)[1] == [str(fakes.nccl())]
 
 
-def test_real_duplicates_are_listed_with_the_one_in_use(installation, stand_ins, base):
+def test_real_duplicates_are_listed_with_the_one_in_use(installation, fakes, base):
     # It comes first on the path, but not under the name that the plugin asks for.
-    other = shutil.copy(stand_ins.cudart(), installation.folder / "libcudart.so.11.0")
-    installation.search_path += [installation.folder, stand_ins.nccl(22800).parent]
-    report = installation.add_plugin("cuda").examine()
+    other = shutil.copy(fakes.cudart(), installation.folder / "libcudart.so.11.0")
+    installation.search_path += [installation.folder, fakes.nccl(22800).parent]
+    report = installation.add_plugin("cuda").diagnose()
     for library, used, unused in [
-        ("libcudart", stand_ins.cudart(), other),
-        ("libnccl", stand_ins.nccl(22800), stand_ins.nccl()),
+        ("libcudart", fakes.cudart(), other),
+        ("libnccl", fakes.nccl(22800), fakes.nccl()),
     ]:
         finding, files = files_of(report, library, base)
         assert files == [str(used), str(unused)]
@@ -46,7 +46,7 @@ def test_real_duplicates_are_listed_with_the_one_in_use(installation, stand_ins,
     assert report.status == 0
 
 
-def test_entries_that_lead_nowhere_are_passed_over(installation, stand_ins, base):
+def test_entries_that_lead_nowhere_are_passed_over(installation, fakes, base):
     folder = installation.folder
     (folder / "libnccl.so.1").touch()  # An empty entry must not be read as the current folder.
     (folder / "loop").symlink_to("loop")
@@ -61,8 +61,8 @@ def test_entries_that_lead_nowhere_are_passed_over(installation, stand_ins, base
     installation.add_plugin("cuda").search_path.append("")
     closed.chmod(0)
     try:
-        report = installation.examine(prefix=prefix)
+        report = installation.diagnose(prefix=prefix)
     finally:
         closed.chmod(0o700)
-    assert files_of(report, "libnccl", base)[1] == [str(stand_ins.nccl())]
+    assert files_of(report, "libnccl", base)[1] == [str(fakes.nccl())]
     assert report.status == 0

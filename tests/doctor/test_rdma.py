@@ -28,7 +28,7 @@ def findings(check, host, facts=None, gpus=()):
 
 def test_ports_and_gpudirect_through_the_command(installation):
     facts = ucx(port(1, "active"), port(2, "down"), chosen="mlx5_0:1")
-    report = installation.add_driver().add_plugin("ucx").examine(UCX_FACTS=json.dumps(facts))
+    report = installation.add_driver().add_plugin("ucx").diagnose(UCX_FACTS=json.dumps(facts))
     report.expect("transports.ucx", "ok", "UCX 1.20.0")
     active, spare = report.all("rdma.port")
     assert active["summary"] == (
@@ -48,12 +48,12 @@ def test_ports_and_gpudirect_through_the_command(installation):
     ],
 )
 def test_a_broken_plugin(installation, env, words):
-    report = installation.add_plugin("ucx").examine(**env)
+    report = installation.add_plugin("ucx").diagnose(**env)
     report.expect("transports.ucx", "error", words)
 
 
 def test_a_transport_that_fails_only_in_a_job(installation):
-    report = installation.add_plugin("ucx").examine(self_test=True, UCX_FACTS=json.dumps(ucx()))
+    report = installation.add_plugin("ucx").diagnose(self_test=True, UCX_FACTS=json.dumps(ucx()))
     report.expect("self-test.ucx", "error", "over ucx", "rank")
     assert report.errors == ["self-test.ucx"]
 
@@ -129,5 +129,5 @@ def test_the_locked_memory_limit(host_with, files, limit, status):
 
 
 def test_the_limit_is_the_one_in_force(installation):
-    report = installation.examine(prefix=["sh", "-c", 'ulimit -S -l 16 && exec "$@"', "sh"])
+    report = installation.diagnose(prefix=["sh", "-c", 'ulimit -S -l 16 && exec "$@"', "sh"])
     assert report.all("rdma.locked_memory")[0]["data"] == {"bytes": 16384}

@@ -149,7 +149,7 @@ def test_the_build_is_for_the_hosts_gpus_and_its_nccl_wheel(tmp_path, monkeypatc
 def test_the_driver_names_the_architectures(tmp_path):
     if not shutil.which(compiler := os.environ.get("CC", "cc")):
         pytest.skip("there is no C compiler for the stand-in driver")
-    source = ROOT / "tests/doctor/stand_ins/driver.c"
+    source = ROOT / "tests/doctor/fakes/driver.c"
     subprocess.run(
         [compiler, "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True
     )

@@ -39,13 +39,13 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from commlib.doctor import report
-    from commlib.doctor.examination import examine
+    from commlib.doctor.diagnose import diagnose
     from commlib.doctor.findings import healthy
 
     if os.isatty(2):
         print(f"Checking; a step that hangs is given {arguments.timeout:g} s.", file=sys.stderr)
     try:
-        findings = examine(arguments.frameworks, arguments.self_test, arguments.timeout)
+        findings = diagnose(arguments.frameworks, arguments.self_test, arguments.timeout)
     except OSError as error:  # No temporary folder, say, or no more processes.
         print(f"commlib: cannot run the checks: {error}", file=sys.stderr)
         return 1

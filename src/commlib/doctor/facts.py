@@ -64,7 +64,7 @@ class Mpi(TypedDict):
     version: str
 
 
-class Borrowed(TypedDict):
+class TorchBackend(TypedDict):
     device: str
     devices: int
     backend: str | None
@@ -78,9 +78,9 @@ class Framework(TypedDict):
     devices: int
     plugin: Plugin[Cuda] | None
     """The CUDA plugin as it is once the framework has brought in libraries of its own."""
-    borrowed: list[Borrowed]
+    backends: list[TorchBackend]
 
 
-class SelfTest(TypedDict):
+class SelfTestFacts(TypedDict):
     transport: str
     kernel: str

@@ -18,7 +18,7 @@ _PEER_MEMORY = (
 _CAP_IPC_LOCK = 14
 
 
-class Host(NamedTuple):
+class HostFacts(NamedTuple):
     gpus: int
     """NVIDIA GPUs on the PCI bus, which show even with no driver."""
     nvidia_module: str | None
@@ -31,11 +31,11 @@ class Host(NamedTuple):
     may_lock_more: bool
 
 
-def read_host(root: Path = Path("/")) -> Host:
+def read_host(root: Path = Path("/")) -> HostFacts:
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
     release = _read(root / "proc/sys/kernel/osrelease").replace("-", ".").split(".")
     capabilities = _read(root / "proc/self/status").partition("CapEff:")[2].split() or ["0"]
-    return Host(
+    return HostFacts(
         gpus=sum(
             _read(device / "vendor") == _NVIDIA
             and _read(device / "class").startswith(_DISPLAY_CLASS)

@@ -48,15 +48,15 @@ def _lines(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
             label = finding.status.ljust(_WIDTH)
             if colour:
                 label = f"\x1b[{_COLOURS[finding.status]}m{label}\x1b[0m"
-            yield f"  {label}  {_inert(finding.summary)}"
-            yield from (f"{margin}  {_inert(line)}" for line in finding.details)
+            yield f"  {label}  {_escaped(finding.summary)}"
+            yield from (f"{margin}  {_escaped(line)}" for line in finding.details)
             if finding.fix:
-                yield f"{margin}fix: {_inert(finding.fix)}"
+                yield f"{margin}fix: {_escaped(finding.fix)}"
         yield ""
     counts = Counter(finding.status for finding in findings)
     yield ", ".join(counted(counts[status], status) for status in (Status.ERROR, Status.WARNING))
 
 
-def _inert(text: str) -> str:
+def _escaped(text: str) -> str:
     """Spell out what a terminal would act on: paths, names and logs come from outside."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from commlib.doctor.children import Failure
 from commlib.doctor.findings import Finding, Status
+from commlib.doctor.runner import ProbeFailure
 
 _PLUGINS = {
     "cuda": ('conda install "commlib=*=cuda*"', "the CUDA toolkit and NCCL"),
@@ -17,14 +17,14 @@ def from_conda(package: str) -> bool:
     return any(Path(sys.prefix, "conda-meta").glob(f"{package}-[0-9]*.json"))
 
 
-def get_plugin(name: str) -> str:
+def how_to_install_plugin(name: str) -> str:
     command, needs = _PLUGINS[name]
     if from_conda("commlib-base"):
         return command
     return f"install {needs} and build commlib again, or use its conda package: {command}"
 
 
-def repair_plugin(name: str) -> str:
+def how_to_repair_plugin(name: str) -> str:
     if from_conda("commlib-base"):
         action = f"conda install --force-reinstall libcommlib-{name}"
     else:
@@ -32,7 +32,7 @@ def repair_plugin(name: str) -> str:
     return f"if LD_LIBRARY_PATH and LD_PRELOAD bring in no other version of its libraries, {action}"
 
 
-def failed(check: str, failure: Failure, fix: str) -> Finding:
+def failed(check: str, failure: ProbeFailure, fix: str) -> Finding:
     if failure.timed_out:
         fix += "; on a host that is only slow, raise --timeout"
     return Finding(check, Status.ERROR, failure.description, details=failure.output, fix=fix)

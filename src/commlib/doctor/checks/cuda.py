@@ -6,18 +6,20 @@ from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import capability, cuda_version, nccl_version
 from commlib.doctor.checks.devices import can_run, check_device
 from commlib.doctor.checks.driver import check_driver, devices_of
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Cuda, Device, Driver, Plugin
 from commlib.doctor.findings import Finding, Status, healthy
-from commlib.doctor.host import Host
+from commlib.doctor.host import HostFacts
+from commlib.doctor.runner import ProbeFailure
 
 OLDEST_NCCL = 21800
 # The first Linux driver of each CUDA major version.
 _DRIVER_BRANCHES = {12: 525, 13: 580}
 
 
-def usable_devices(driver: Driver | Failure, plugin: Plugin[Cuda] | Failure) -> list[Device]:
-    if isinstance(driver, Failure) or isinstance(plugin, Failure):
+def usable_devices(
+    driver: Driver | ProbeFailure, plugin: Plugin[Cuda] | ProbeFailure
+) -> list[Device]:
+    if isinstance(driver, ProbeFailure) or isinstance(plugin, ProbeFailure):
         return []
     if plugin["problem"] or (build := plugin["facts"]) is None:
         return []
@@ -25,10 +27,10 @@ def usable_devices(driver: Driver | Failure, plugin: Plugin[Cuda] | Failure) -> 
 
 
 def check_cuda(
-    driver: Driver | Failure, plugin: Plugin[Cuda] | Failure, host: Host
+    driver: Driver | ProbeFailure, plugin: Plugin[Cuda] | ProbeFailure, host: HostFacts
 ) -> Iterator[Finding]:
-    version = 0 if isinstance(driver, Failure) else driver["version"]
-    build = None if isinstance(plugin, Failure) else plugin["facts"]
+    version = 0 if isinstance(driver, ProbeFailure) else driver["version"]
+    build = None if isinstance(plugin, ProbeFailure) else plugin["facts"]
     devices = devices_of(driver)
     parts = [_check_runtime(build, version), _check_nccl(build)] if build else []
     yield check_driver(driver, host)
@@ -38,15 +40,15 @@ def check_cuda(
         yield check_device(device, build, version)
 
 
-def _check_plugin(plugin: Plugin[Cuda] | Failure, has_gpu: bool, explained: bool) -> Finding:
+def _check_plugin(plugin: Plugin[Cuda] | ProbeFailure, has_gpu: bool, explained: bool) -> Finding:
     """`explained`: another finding says why the plugin cannot work, and how grave that is."""
-    check, repair = "cuda.plugin", advice.repair_plugin("cuda")
-    if isinstance(plugin, Failure):
+    check, repair = "cuda.plugin", advice.how_to_repair_plugin("cuda")
+    if isinstance(plugin, ProbeFailure):
         return advice.failed(check, plugin, f"first put the driver right; then, {repair}")
     build, problem = plugin["facts"], plugin["problem"]
     data: dict[str, object] = {"installed": plugin["installed"], "problem": problem}
     if not plugin["installed"]:
-        summary, fix = "this build has no CUDA plugin", advice.get_plugin("cuda")
+        summary, fix = "this build has no CUDA plugin", advice.how_to_install_plugin("cuda")
         if has_gpu:
             summary += ", so it cannot use this host's GPUs"
             return Finding(check, Status.WARNING, summary, fix=fix, data=data)

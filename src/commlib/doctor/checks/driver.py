@@ -3,11 +3,11 @@
 import os
 
 from commlib.doctor.checks.advice import cuda_version, failed
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Device, Driver
 from commlib.doctor.findings import Finding, Status
-from commlib.doctor.host import Host
+from commlib.doctor.host import HostFacts
 from commlib.doctor.probes.driver import NO_DEVICE, STUB_LIBRARY
+from commlib.doctor.runner import ProbeFailure
 
 _INSTALL = "install the NVIDIA driver (a container also needs --gpus all)"
 _REPAIR = "see what nvidia-smi and dmesg say; reboot, or install the NVIDIA driver again"
@@ -32,12 +32,12 @@ _CAUSES = {
 }
 
 
-def devices_of(driver: Driver | Failure) -> list[Device]:
-    return [] if isinstance(driver, Failure) else driver["devices"]
+def devices_of(driver: Driver | ProbeFailure) -> list[Device]:
+    return [] if isinstance(driver, ProbeFailure) else driver["devices"]
 
 
-def check_driver(driver: Driver | Failure, host: Host) -> Finding:
-    if isinstance(driver, Failure):
+def check_driver(driver: Driver | ProbeFailure, host: HostFacts) -> Finding:
+    if isinstance(driver, ProbeFailure):
         return failed("cuda.driver", driver, _REPAIR)
     status, summary, fix = _diagnose(driver, host)
     details = [f"library {driver['path']}"] if driver["path"] else []
@@ -52,7 +52,7 @@ def check_driver(driver: Driver | Failure, host: Host) -> Finding:
     return Finding("cuda.driver", status, summary, details=details, fix=fix, data=data)
 
 
-def _diagnose(driver: Driver, host: Host) -> tuple[Status, str, str | None]:
+def _diagnose(driver: Driver, host: HostFacts) -> tuple[Status, str, str | None]:
     if driver["path"] is None:
         if host.gpus:
             return Status.WARNING, f"no NVIDIA driver for this host's {host.gpus} GPU(s)", _INSTALL

@@ -6,9 +6,9 @@ from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import nccl_version
 from commlib.doctor.checks.cuda import OLDEST_NCCL
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Cuda, Driver, Framework, Plugin
 from commlib.doctor.findings import Finding, Status
+from commlib.doctor.runner import ProbeFailure
 
 # The conda package that has the CUDA variants, and the same from pip.
 _CUDA_BUILDS = {
@@ -20,15 +20,15 @@ _CUDA_BUILDS = {
 
 def check_framework(
     name: str,
-    framework: Framework | Failure | None,
-    driver: Driver | Failure,
-    plugin: Plugin[Cuda] | Failure,
+    framework: Framework | ProbeFailure | None,
+    driver: Driver | ProbeFailure,
+    plugin: Plugin[Cuda] | ProbeFailure,
 ) -> Iterator[Finding]:
     check, title = f"frameworks.{name}", FRAMEWORKS[name]
     if framework is None:
         yield Finding(check, Status.NOTE, f"{title} is not installed", data={"installed": False})
         return
-    if isinstance(framework, Failure):
+    if isinstance(framework, ProbeFailure):
         fix = f"if CUDA shows no error, upgrade {title}, install it again, or remove it"
         yield advice.failed(check, framework, fix)
         return
@@ -37,18 +37,18 @@ def check_framework(
     status, remedy = Status.OK, None
     summary = f"{title} {framework['version']}, "
     summary += f"for CUDA {cuda}, sees {devices} GPU(s)" if cuda else "built without CUDA"
-    if not isinstance(driver, Failure) and driver["devices"] and not devices:
-        status, remedy = Status.WARNING, _get_cuda_build(name, driver["version"])
+    if not isinstance(driver, ProbeFailure) and driver["devices"] and not devices:
+        status, remedy = Status.WARNING, _how_to_install_cuda_build(name, driver["version"])
         summary += f", but the driver sees {len(driver['devices'])} GPU(s)"
         if cuda:
             remedy = f"it needs its CUDA libraries, in a version that the driver supports: {remedy}"
     data = {"installed": True, "version": framework["version"], "cuda": cuda, "devices": devices}
     yield Finding(check, status, summary, fix=remedy, data=data)
-    if framework["plugin"] and not isinstance(plugin, Failure) and plugin["facts"]:
-        yield from _check_beside(name, framework["plugin"], plugin, plugin["facts"])
+    if framework["plugin"] and not isinstance(plugin, ProbeFailure) and plugin["facts"]:
+        yield from _check_after_import(name, framework["plugin"], plugin, plugin["facts"])
 
 
-def _get_cuda_build(name: str, driver: int) -> str:
+def _how_to_install_cuda_build(name: str, driver: int) -> str:
     package, with_pip = _CUDA_BUILDS[name]
     major = min(max(driver // 1000, 12), 13)
     if advice.from_conda(package):
@@ -56,7 +56,7 @@ def _get_cuda_build(name: str, driver: int) -> str:
     return with_pip.format(major=major)
 
 
-def _check_beside(
+def _check_after_import(
     name: str, after: Plugin[Cuda], alone: Plugin[Cuda], build: Cuda
 ) -> Iterator[Finding]:
     """Compare the plugin as it is after the framework's import with the plugin by itself."""

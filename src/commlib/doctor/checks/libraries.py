@@ -3,23 +3,23 @@
 from collections.abc import Iterator, Mapping
 
 from commlib.doctor import FRAMEWORKS
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Cuda, Framework, Plugin
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.probes.libraries import distinct
+from commlib.doctor.runner import ProbeFailure
 
 
 def check_libraries(
-    found: Mapping[str, list[str]] | Failure,
-    plugin: Plugin[Cuda] | Failure,
-    frameworks: Mapping[str, Framework | Failure | None],
+    found: Mapping[str, list[str]] | ProbeFailure,
+    plugin: Plugin[Cuda] | ProbeFailure,
+    frameworks: Mapping[str, Framework | ProbeFailure | None],
 ) -> Iterator[Finding]:
-    if isinstance(found, Failure):
+    if isinstance(found, ProbeFailure):
         fix = "take folders that do not answer out of LD_LIBRARY_PATH"
         yield Finding("cuda.library", Status.WARNING, found.description, fix=fix)
         return
     # Only the loader knows which file wins, so that is read from processes that have loaded one.
-    users = {} if isinstance(plugin, Failure) else {"commlib": plugin["loaded"]}
+    users = {} if isinstance(plugin, ProbeFailure) else {"commlib": plugin["loaded"]}
     for name, framework in frameworks.items():
         if isinstance(framework, dict) and framework["plugin"]:
             users[f"a process that imports {FRAMEWORKS[name]}"] = framework["plugin"]["loaded"]

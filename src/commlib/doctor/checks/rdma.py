@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Device, Plugin, Port, Ucx
 from commlib.doctor.findings import Finding, Status
-from commlib.doctor.host import Host
+from commlib.doctor.host import HostFacts
+from commlib.doctor.runner import ProbeFailure
 
 # The first Linux that registers a dma-buf with an RDMA device.
 _DMA_BUF_KERNEL = (5, 12)
 
 
 def check_rdma(
-    plugin: Plugin[Ucx] | Failure, gpus: Sequence[Device], host: Host
+    plugin: Plugin[Ucx] | ProbeFailure, gpus: Sequence[Device], host: HostFacts
 ) -> Iterator[Finding]:
-    ucx = None if isinstance(plugin, Failure) else plugin["facts"]
+    ucx = None if isinstance(plugin, ProbeFailure) else plugin["facts"]
     ports = ucx["ports"] if ucx else []
     present = bool(ports or host.rdma_devices)
     if ucx and ports:
@@ -69,7 +69,7 @@ def _check_port(port: Port, ucx: Ucx) -> Finding:
     return Finding("rdma.port", status, ", ".join(words), fix=fix, data={**port, "chosen": chosen})
 
 
-def _check_gpudirect(gpus: Sequence[Device], host: Host) -> Finding:
+def _check_gpudirect(gpus: Sequence[Device], host: HostFacts) -> Finding:
     capable = [gpu for gpu in gpus if gpu["gpudirect"]]
     details = [f"GPU {gpu['index']} does not support it" for gpu in gpus if gpu not in capable]
     status, through, fix = Status.OK, None, None
@@ -94,7 +94,7 @@ def _check_gpudirect(gpus: Sequence[Device], host: Host) -> Finding:
     return Finding("rdma.gpudirect", status, summary, details=details, fix=fix, data=data)
 
 
-def _check_locked_memory(host: Host, matters: bool) -> Finding:
+def _check_locked_memory(host: HostFacts, matters: bool) -> Finding:
     check, limit = "rdma.locked_memory", host.locked_memory
     data = {"bytes": limit}
     if limit is None:

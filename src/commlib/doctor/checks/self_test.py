@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks.advice import failed
-from commlib.doctor.children import Failure
-from commlib.doctor.facts import Device, SelfTest
+from commlib.doctor.facts import Device, SelfTestFacts
 from commlib.doctor.findings import Finding, Status
+from commlib.doctor.runner import ProbeFailure
 
 _FIXES = {
     "shm": "a sandbox must allow memfd_create, Unix sockets and connections on 127.0.0.1",
@@ -15,9 +15,9 @@ _FIXES = {
 }
 
 
-def check_transport_test(transport: str, result: SelfTest | Failure) -> Finding:
+def check_transport_test(transport: str, result: SelfTestFacts | ProbeFailure) -> Finding:
     check = f"self-test.{transport}"
-    if isinstance(result, Failure):
+    if isinstance(result, ProbeFailure):
         failure = result._replace(description=f"over {transport}, {result.description}")
         return failed(check, failure, _FIXES[transport])
     summary = f"two ranks get the right results over {result['transport']}"
@@ -31,11 +31,13 @@ def place_ranks(devices: Sequence[Device]) -> list[int]:
     return [device["index"] for device in devices[:2]] if len(devices) > 1 else []
 
 
-def check_cuda_test(framework: str, devices: list[int], result: SelfTest | Failure) -> Finding:
+def check_cuda_test(
+    framework: str, devices: list[int], result: SelfTestFacts | ProbeFailure
+) -> Finding:
     shared = devices[0] == devices[1]
     where = f"GPU {devices[0]}" if shared else f"GPUs {devices[0]} and {devices[1]}"
     tensors = f"with {FRAMEWORKS[framework]} tensors on {where}"
-    if isinstance(result, Failure):
+    if isinstance(result, ProbeFailure):
         fix = (
             "see whether the GPUs have free memory, and run this again with NCCL_DEBUG=WARN; "
             "if NCCL_P2P_DISABLE=1 cures it, PCI ACS or the IOMMU blocks peer access"

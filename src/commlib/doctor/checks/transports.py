@@ -3,27 +3,27 @@
 from collections.abc import Iterator
 
 from commlib.doctor.checks import advice
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Plugin, Ucx
 from commlib.doctor.findings import Finding, Status
-from commlib.doctor.host import Host
+from commlib.doctor.host import HostFacts
+from commlib.doctor.runner import ProbeFailure
 
 _BUILT_IN = {"shm": "shared memory", "tcp": "TCP"}
 
 
-def usable_transports(ucx: Plugin[Ucx] | Failure) -> list[str]:
-    return [*_BUILT_IN] if isinstance(ucx, Failure) or ucx["problem"] else [*_BUILT_IN, "ucx"]
+def usable_transports(ucx: Plugin[Ucx] | ProbeFailure) -> list[str]:
+    return [*_BUILT_IN] if isinstance(ucx, ProbeFailure) or ucx["problem"] else [*_BUILT_IN, "ucx"]
 
 
-def check_transports(ucx: Plugin[Ucx] | Failure, host: Host) -> Iterator[Finding]:
+def check_transports(ucx: Plugin[Ucx] | ProbeFailure, host: HostFacts) -> Iterator[Finding]:
     for name, title in _BUILT_IN.items():
         yield Finding(f"transports.{name}", Status.OK, f"{title} is built in")
     yield _check_ucx(ucx, host)
 
 
-def _check_ucx(plugin: Plugin[Ucx] | Failure, host: Host) -> Finding:
-    check, repair = "transports.ucx", advice.repair_plugin("ucx")
-    if isinstance(plugin, Failure):
+def _check_ucx(plugin: Plugin[Ucx] | ProbeFailure, host: HostFacts) -> Finding:
+    check, repair = "transports.ucx", advice.how_to_repair_plugin("ucx")
+    if isinstance(plugin, ProbeFailure):
         return advice.failed(check, plugin, repair)
     facts, problem = plugin["facts"], plugin["problem"]
     data = {"installed": plugin["installed"], "problem": problem}
@@ -31,7 +31,9 @@ def _check_ucx(plugin: Plugin[Ucx] | Failure, host: Host) -> Finding:
         summary = "this build has no UCX plugin"
         if host.rdma_devices:
             summary += ", so it uses TCP between hosts in place of RDMA"
-            return Finding(check, Status.WARNING, summary, fix=advice.get_plugin("ucx"), data=data)
+            return Finding(
+                check, Status.WARNING, summary, fix=advice.how_to_install_plugin("ucx"), data=data
+            )
         return Finding(check, Status.NOTE, summary, data=data)
     if facts is None:
         summary = f"the UCX plugin does not load: {problem}"

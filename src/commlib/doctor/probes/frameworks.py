@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import commlib
 from commlib.doctor.facts import Framework
-from commlib.doctor.probes import borrowed, plugins
+from commlib.doctor.probes import backends, plugins
 from commlib.doctor.probes.child import ProbeError, step
 
 
-class Adapter(Protocol):
+class FrameworkApi(Protocol):
     module: Any
 
     def cuda_version(self) -> str | None:
@@ -26,7 +26,7 @@ class Adapter(Protocol):
         return tensor.tolist()
 
 
-class _Torch(Adapter):
+class _Torch(FrameworkApi):
     def __init__(self) -> None:
         self.module = import_module("torch")
 
@@ -42,7 +42,7 @@ class _Torch(Adapter):
         return self.module.tensor(values, device="cpu" if device is None else f"cuda:{device}")
 
 
-class _TensorFlow(Adapter):
+class _TensorFlow(FrameworkApi):
     def __init__(self) -> None:
         self.module = import_module("tensorflow")
 
@@ -61,7 +61,7 @@ class _TensorFlow(Adapter):
         return tensor.numpy().tolist()
 
 
-class _Jax(Adapter):
+class _Jax(FrameworkApi):
     def __init__(self) -> None:
         self.module = import_module("jax")
 
@@ -80,28 +80,32 @@ class _Jax(Adapter):
         return self.module.device_put(values, devices[device or 0])
 
 
-ADAPTERS: dict[str, type[Adapter]] = {"torch": _Torch, "tensorflow": _TensorFlow, "jax": _Jax}
+FRAMEWORK_APIS: dict[str, type[FrameworkApi]] = {
+    "torch": _Torch,
+    "tensorflow": _TensorFlow,
+    "jax": _Jax,
+}
 
 
 def probe(name: str) -> Framework:
     step(f"importing {name}")
     import numpy as np
 
-    adapter = ADAPTERS[name]()
+    api = FRAMEWORK_APIS[name]()
     step(f"asking {name} for its devices")
-    cuda = adapter.cuda_version()
-    devices = adapter.device_count() if cuda else 0
+    cuda = api.cuda_version()
+    devices = api.device_count() if cuda else 0
     step(f"reducing a tensor of {name}")
     values = np.arange(4, dtype=np.float32)
     with commlib.init() as comm:
-        if adapter.values(comm.allreduce(adapter.tensor(values, None))) != values.tolist():
+        if api.values(comm.allreduce(api.tensor(values, None))) != values.tolist():
             raise ProbeError("the result is wrong")
     # The loader reuses whatever it has under a name, so the plugin now gets the framework's NCCL.
     plugin = plugins.cuda() if cuda else None
     return Framework(
-        version=adapter.module.__version__,
+        version=api.module.__version__,
         cuda=cuda,
         devices=devices,
         plugin=plugin,
-        borrowed=borrowed.of_torch(adapter.module) if name == "torch" else [],
+        backends=backends.of_torch(api.module) if name == "torch" else [],
     )

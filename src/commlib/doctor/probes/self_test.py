@@ -3,9 +3,9 @@
 from typing import Any
 
 import commlib
-from commlib.doctor.facts import SelfTest
+from commlib.doctor.facts import SelfTestFacts
 from commlib.doctor.probes.child import ProbeError, step
-from commlib.doctor.probes.frameworks import ADAPTERS
+from commlib.doctor.probes.frameworks import FRAMEWORK_APIS
 
 # The first travels with the agreement. The second is past every size that is sent unasked, so it
 # needs registered memory over RDMA, and its odd length leaves the vector kernels a remainder.
@@ -14,7 +14,7 @@ _LENGTHS = (3, 2**19 + 1)
 
 def probe(
     settings: dict[str, str], framework: str | None = None, devices: list[int] | None = None
-) -> SelfTest:
+) -> SelfTestFacts:
     """Use NumPy arrays, or else a framework's tensors on `devices`, one for each rank."""
     step("the job")
     try:
@@ -23,17 +23,17 @@ def probe(
         raise ProbeError(str(error).partition("\n")[0]) from None
 
 
-def _rank(settings: dict[str, Any], framework: str | None, devices: list[int]) -> SelfTest:
+def _rank(settings: dict[str, Any], framework: str | None, devices: list[int]) -> SelfTestFacts:
     import numpy as np
 
-    adapter = ADAPTERS[framework]() if framework else None
+    api = FRAMEWORK_APIS[framework]() if framework else None
     with commlib.init(**settings) as comm:
 
         def tensor(values: Any) -> Any:
-            return adapter.tensor(values, devices[comm.rank]) if adapter else values
+            return api.tensor(values, devices[comm.rank]) if api else values
 
         def expect(call: str, result: Any, values: Any) -> None:
-            if not np.array_equal(adapter.values(result) if adapter else result, values):
+            if not np.array_equal(api.values(result) if api else result, values):
                 raise ProbeError(f"{call} of {length} float32 values gave a wrong result")
 
         for length in _LENGTHS:
@@ -43,8 +43,8 @@ def _rank(settings: dict[str, Any], framework: str | None, devices: list[int]) -
             expect("allreduce", comm.allreduce(tensor(mine)), parts[0] + parts[1])
             expect("allgather", comm.allgather(tensor(mine)), np.concatenate(parts))
             expect("broadcast", comm.broadcast(tensor(mine.copy()), root=1), parts[1])
-            if not adapter:  # recv writes in place, which two of the frameworks do not allow.
+            if not api:  # recv writes in place, which two of the frameworks do not allow.
                 sending = comm.isend(mine, other)
                 expect("recv", comm.recv(np.empty_like(mine), other), parts[other])
                 sending.wait()
-        return SelfTest(transport=comm.transport, kernel=comm.kernel)
+        return SelfTestFacts(transport=comm.transport, kernel=comm.kernel)

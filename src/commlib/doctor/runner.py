@@ -23,11 +23,11 @@ _BOOTSTRAP = (
     "import sys; call = sys.argv[1]; sys.path[:] = sys.argv[2:]; del sys.argv[1:]; "
     "from commlib.doctor.probes.child import main; main(call)"
 )
-_NAP = 0.01
+_POLL_SECONDS = 0.01
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 8192, 6, 300
 
 
-class Failure(NamedTuple):
+class ProbeFailure(NamedTuple):
     """Why a probe gave no answer."""
 
     description: str
@@ -36,7 +36,7 @@ class Failure(NamedTuple):
     timed_out: bool = False
 
 
-class Child(Generic[_T]):
+class RunningProbe(Generic[_T]):
     def __init__(
         self, process: subprocess.Popen[bytes], replies: IO[bytes], log: IO[bytes], timeout: float
     ) -> None:
@@ -45,25 +45,25 @@ class Child(Generic[_T]):
         self._log = log
         self._deadline = Deadline(timeout)
 
-    def result(self) -> _T | Failure:
+    def result(self) -> _T | ProbeFailure:
         """Wait for the probe's answer until its deadline."""
         while (code := self._exit_code()) is None and not self._deadline.expired:
-            time.sleep(_NAP)
+            time.sleep(_POLL_SECONDS)
         self.kill()
         said = self._said()
         if "result" in said:
             result: _T = said["result"]
             return result
         if "error" in said:
-            fate = f"failed: {said['error']}"
+            ending = f"failed: {said['error']}"
         elif code is None:
-            fate = f"did not finish in {self._deadline.timeout:g} s"
+            ending = f"did not finish in {self._deadline.timeout:g} s"
         elif code < 0:
-            fate = f"crashed with {signal_name(-code)}"
+            ending = f"crashed with {signal_name(-code)}"
         else:
-            fate = f"ended the process with status {code}"
+            ending = f"ended the process with status {code}"
         step = said.get("step", "starting Python")
-        return Failure(f"{step} {fate}", self._last_lines(), timed_out=code is None)
+        return ProbeFailure(f"{step} {ending}", self._last_lines(), timed_out=code is None)
 
     def kill(self) -> None:
         # This gives up on a process that is stuck in a kernel driver, where `wait` would not.
@@ -93,7 +93,7 @@ class Child(Generic[_T]):
         return [line.rstrip()[:_LINE_LENGTH] for line in lines if line.strip()][-_TAIL_LINES:]
 
 
-class Children:
+class ProbeRunner:
     """Starts probes, which then run side by side."""
 
     def __init__(self, stack: ExitStack, environment: Mapping[str, str], timeout: float) -> None:
@@ -103,7 +103,7 @@ class Children:
         self._watchdog = Watchdog()
         stack.callback(self._watchdog.dismiss)
 
-    def start(self, probe: Callable[..., _T], *arguments: object) -> Child[_T]:
+    def start(self, probe: Callable[..., _T], *arguments: object) -> RunningProbe[_T]:
         # Files, not pipes: they never fill up, and nobody waits for a grandchild to close them.
         # The answer has one to itself, since libraries print what they like.
         replies, log = (self._stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
@@ -120,7 +120,7 @@ class Children:
             pass_fds=[descriptor],
             start_new_session=True,
         )
-        child: Child[_T] = Child(process, replies, log, self._timeout)
+        child: RunningProbe[_T] = RunningProbe(process, replies, log, self._timeout)
         self._stack.callback(process.poll)
         self._stack.callback(child.kill)
         self._watchdog.guard(process.pid)
@@ -128,7 +128,7 @@ class Children:
 
 
 @contextmanager
-def children(environment: Mapping[str, str], timeout: float) -> Iterator[Children]:
+def probe_runner(environment: Mapping[str, str], timeout: float) -> Iterator[ProbeRunner]:
     """No probe outlives the block, nor this process if it is killed."""
     with ExitStack() as stack:
-        yield Children(stack, environment, timeout)
+        yield ProbeRunner(stack, environment, timeout)

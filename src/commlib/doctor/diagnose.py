@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 
-from commlib.doctor.checks import self_test as verdicts
-from commlib.doctor.checks.borrowed import check_borrowed
+from commlib.doctor.checks import self_test as self_test_checks
+from commlib.doctor.checks.backends import check_backends
 from commlib.doctor.checks.core import check_build, check_settings, kernel_setting
 from commlib.doctor.checks.cuda import check_cuda, usable_devices
 from commlib.doctor.checks.driver import devices_of
@@ -13,27 +13,27 @@ from commlib.doctor.checks.frameworks import check_framework
 from commlib.doctor.checks.libraries import check_libraries
 from commlib.doctor.checks.rdma import check_rdma
 from commlib.doctor.checks.transports import check_transports, usable_transports
-from commlib.doctor.children import Children, Failure, children
 from commlib.doctor.facts import Device, Framework
 from commlib.doctor.findings import Finding
 from commlib.doctor.host import read_host
-from commlib.doctor.probes import borrowed, driver, frameworks, libraries, plugins, self_test
+from commlib.doctor.probes import backends, driver, frameworks, libraries, plugins, self_test
+from commlib.doctor.runner import ProbeFailure, ProbeRunner, probe_runner
 
 
-def examine(names: Sequence[str], with_self_test: bool, timeout: float) -> list[Finding]:
+def diagnose(names: Sequence[str], with_self_test: bool, timeout: float) -> list[Finding]:
     """Check this installation, with the frameworks `names`. Each probe has `timeout` seconds."""
     host = read_host()
-    with children(_environment(), timeout) as pool:
+    with probe_runner(_environment(), timeout) as runner:
         importing = {
-            name: pool.start(frameworks.probe, name) for name in names if is_installed(name)
+            name: runner.start(frameworks.probe, name) for name in names if is_installed(name)
         }
         started = (
-            pool.start(driver.probe),
-            pool.start(plugins.cuda),
-            pool.start(plugins.ucx),
-            pool.start(libraries.on_search_path),
+            runner.start(driver.probe),
+            runner.start(plugins.cuda),
+            runner.start(plugins.ucx),
+            runner.start(libraries.on_search_path),
         )
-        mpi = pool.start(borrowed.mpi) if is_installed("mpi4py") else None
+        mpi = runner.start(backends.mpi) if is_installed("mpi4py") else None
         nvidia, cuda = started[0].result(), started[1].result()
         ucx, files = started[2].result(), started[3].result()
         imported = {name: importing[name].result() if name in importing else None for name in names}
@@ -49,10 +49,10 @@ def examine(names: Sequence[str], with_self_test: bool, timeout: float) -> list[
         ]
         for name, framework in imported.items():
             findings += check_framework(name, framework, nvidia, cuda)
-        findings += check_borrowed(mpi.result() if mpi else None, imported.get("torch"))
+        findings += check_backends(mpi.result() if mpi else None, imported.get("torch"))
         if with_self_test:
-            findings += _test_transports(pool, transports)
-            findings += _test_cuda(pool, usable_devices(nvidia, cuda), imported)
+            findings += _test_transports(runner, transports)
+            findings += _test_cuda(runner, usable_devices(nvidia, cuda), imported)
     return findings
 
 
@@ -80,23 +80,25 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _test_transports(pool: Children, transports: Sequence[str]) -> Iterator[Finding]:
+def _test_transports(runner: ProbeRunner, transports: Sequence[str]) -> Iterator[Finding]:
     jobs = {
-        name: pool.start(self_test.probe, {"transport": name, "kernel": kernel_setting()})
+        name: runner.start(self_test.probe, {"transport": name, "kernel": kernel_setting()})
         for name in transports
     }
     for name, job in jobs.items():
-        yield verdicts.check_transport_test(name, job.result())
+        yield self_test_checks.check_transport_test(name, job.result())
 
 
 def _test_cuda(
-    pool: Children, devices: Sequence[Device], imported: Mapping[str, Framework | Failure | None]
+    runner: ProbeRunner,
+    devices: Sequence[Device],
+    imported: Mapping[str, Framework | ProbeFailure | None],
 ) -> Iterator[Finding]:
-    places = verdicts.place_ranks(devices)
+    places = self_test_checks.place_ranks(devices)
     able = [name for name, each in imported.items() if isinstance(each, dict) and each["devices"]]
     if places and able:
         for name in able:  # One at a time, since they share the GPUs.
-            result = pool.start(self_test.probe, {}, name, places).result()
-            yield verdicts.check_cuda_test(name, places, result)
+            result = runner.start(self_test.probe, {}, name, places).result()
+            yield self_test_checks.check_cuda_test(name, places, result)
     elif devices:
-        yield verdicts.cuda_not_tried(has_room=bool(places))
+        yield self_test_checks.cuda_not_tried(has_room=bool(places))

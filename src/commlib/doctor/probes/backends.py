@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from commlib.doctor.facts import Borrowed, Mpi
+from commlib.doctor.facts import Mpi, TorchBackend
 from commlib.doctor.probes.child import step
 from commlib.errors import CommError
 
@@ -16,7 +16,7 @@ def mpi() -> Mpi:
     return Mpi(library=name, version=".".join(map(str, version)))
 
 
-def of_torch(torch: Any) -> list[Borrowed]:
+def of_torch(torch: Any) -> list[TorchBackend]:
     """Describe the CPU, and an accelerator that commlib has no plugin for."""
     if not hasattr(torch, "distributed"):
         return []
@@ -33,5 +33,5 @@ def of_torch(torch: Any) -> list[Borrowed]:
             backend = backend_for(kind)
         except CommError:
             backend = None
-        found.append(Borrowed(device=kind, devices=count, backend=backend))
+        found.append(TorchBackend(device=kind, devices=count, backend=backend))
     return found

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from commlib.doctor.children import Failure
 from commlib.doctor.facts import Framework, Mpi
 from commlib.doctor.findings import Finding, Status
+from commlib.doctor.runner import ProbeFailure
 
 
-def check_borrowed(
-    mpi: Mpi | Failure | None, torch: Framework | Failure | None
+def check_backends(
+    mpi: Mpi | ProbeFailure | None, torch: Framework | ProbeFailure | None
 ) -> Iterator[Finding]:
     yield _check_mpi(mpi)
-    for each in torch["borrowed"] if isinstance(torch, dict) else ():
+    for each in torch["backends"] if isinstance(torch, dict) else ():
         kind, backend, data = each["device"], each["backend"], dict(each)
         if backend is None:
             status = Status.WARNING if kind != "cpu" and each["devices"] else Status.NOTE
@@ -27,11 +27,11 @@ def check_borrowed(
             yield Finding("borrowed.torch", Status.OK, summary, data=data)
 
 
-def _check_mpi(mpi: Mpi | Failure | None) -> Finding:
+def _check_mpi(mpi: Mpi | ProbeFailure | None) -> Finding:
     check, data = "borrowed.mpi", {"installed": mpi is not None}
     if mpi is None:
         return Finding(check, Status.NOTE, "mpi4py is not installed", data=data)
-    if isinstance(mpi, Failure):
+    if isinstance(mpi, ProbeFailure):
         # No error, since only a job that asks for MPI needs it.
         fix = "load the site's MPI module, or install an mpi4py that was built for it"
         return Finding(
