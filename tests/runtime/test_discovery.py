@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from commlib.runtime.cooldown import HostCooldown
 from commlib.runtime.elastic import discovery
 from commlib.runtime.elastic.discovery import DiscoveryError, Script
-from commlib.runtime.elastic.resting import Rests
 from commlib.runtime.watchdog import Watchdog
 
 
@@ -91,7 +91,7 @@ def test_a_child_that_keeps_the_pipe_does_not_hold_up_the_answer(discover):
 
 
 def test_a_hosts_rests_double_until_it_has_behaved_for_the_longest():
-    rests = Rests(10, 30)
+    rests = HostCooldown(10, 30)
     assert [rests.begin("a", now) for now in (0, 5, 11, 32, 63, 124)] == [10, None, 20, 30, 30, 10]
     assert [rests.resting("a", 133), rests.resting("a", 134)] == [True, False]
     assert not rests.resting("b", 133)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from commlib.runtime import lines
 from commlib.runtime.lines import Screen, Stream
-from commlib.runtime.tracebacks import TracebackSpotter
+from commlib.runtime.tracebacks import TracebackScanner
 
 
 def shown(*steps):
@@ -85,7 +85,7 @@ TRACEBACK = b'Traceback (most recent call last):\n  File "x.py", line 1\n    f()
     ],
 )
 def test_spotting_the_last_exception(stderr, exception):
-    spotter = TracebackSpotter()
+    spotter = TracebackScanner()
     spotter.feed(stderr[:10])
     spotter.feed(stderr[10:])
     assert spotter.exception() == exception

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from commlib.errors import CommError
-from commlib.runtime import survey
+from commlib.runtime import addresses
 from commlib.runtime.call import Call
 from commlib.runtime.events import HOST_TROUBLE, Exit
 from commlib.runtime.limits import allow_files
@@ -90,7 +90,7 @@ class _Agent:
         allow_files(len(fields["ranks"]))
         try:
             self._call = Call(fields["ranks"]) if fields["call"] else None
-            route = survey.conduct(survey.Request.from_fields(fields["request"]))
+            route = addresses.probe(addresses.JoinToken.from_fields(fields["request"]))
         except (CommError, OSError) as error:
             self._link.send(Say.FAILED, message=str(error), status=HOST_TROUBLE)
         else:

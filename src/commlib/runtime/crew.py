@@ -8,13 +8,13 @@ from contextlib import ExitStack
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.runtime import environment, sessions, ssh, survey
+from commlib.runtime import addresses, environment, sessions, ssh
 from commlib.runtime.call import Call
 from commlib.runtime.events import Event
 from commlib.runtime.layout import Share
 from commlib.runtime.order import Order
 from commlib.runtime.ranks import LocalRanks
-from commlib.runtime.relay import Relay
+from commlib.runtime.relay import OutputRelay
 from commlib.runtime.remote import RemoteHost
 from commlib.runtime.watchdog import Watchdog
 from commlib.status.record import FlightRecord
@@ -27,7 +27,7 @@ class Crew:
         self,
         layout: Sequence[Share],
         report: Callable[[Event], None],
-        relay: Relay,
+        relay: OutputRelay,
         call: Call | None,
     ) -> None:
         self.layout = layout
@@ -38,7 +38,7 @@ class Crew:
         self._local = LocalRanks(report)
         self._connections = ExitStack()
 
-    def connect(self, how: ssh.Ssh, request: survey.Request, deadline: float) -> None:
+    def connect(self, how: ssh.Ssh, request: addresses.JoinToken, deadline: float) -> None:
         """Start an agent on each other host, and wait for none. Each will report."""
         if not (shares := [share for share in self.layout if share.remote]):
             return

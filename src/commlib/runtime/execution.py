@@ -15,21 +15,21 @@ from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.lobby import Lobby
 from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.secret import new_secret
-from commlib.runtime import environment, servers, signals, survey
+from commlib.runtime import addresses, environment, servers, signals
 from commlib.runtime.call import Call
 from commlib.runtime.crew import Crew
 from commlib.runtime.events import Events, OutputClosed, Signalled
 from commlib.runtime.job import Job
 from commlib.runtime.layout import Share, lay_out
 from commlib.runtime.order import Order
-from commlib.runtime.outcome import Outcome, conclude
-from commlib.runtime.relay import Relay
+from commlib.runtime.relay import OutputRelay
+from commlib.runtime.result import JobResult, conclude
 from commlib.runtime.sinks import STREAM_NAMES, say
 from commlib.runtime.supervisor import Supervisor
 from commlib.settings import Settings
 
 
-def execute(job: Job, call: Call | None = None) -> Outcome:
+def execute(job: Job, call: Call | None = None) -> JobResult:
     """Run `job`, leaving no process behind. An OSError or a CommError means that it never began."""
     settings, layout = job.settings(), servers.with_servers(lay_out(job.n, job.hosts), job.servers)
     processes = layout[-1].ranks.stop
@@ -51,12 +51,12 @@ def execute(job: Job, call: Call | None = None) -> Outcome:
         hub.serve_job()
         stack.callback(hub.close)
 
-        relay = Relay(processes, job.tag, copies, lambda: events.put(OutputClosed()))
+        relay = OutputRelay(processes, job.tag, copies, lambda: events.put(OutputClosed()))
         crew = Crew(layout, events.put, relay, call)
         supervisor = Supervisor(job.n, crew, hub, events, job.grace, give_up_at)
         stack.callback(relay.finish, supervisor.collect)
         with closing(crew):
-            request = survey.Request(endpoints, secret, settings.interface, settings.ports)
+            request = addresses.JoinToken(endpoints, secret, settings.interface, settings.ports)
             crew.connect(job.ssh, request, settings.heartbeat_timeout)
             if supervisor.await_hosts(job.start_timeout):
                 _announce(crew, settings)
@@ -94,9 +94,9 @@ def listen(
             if local:
                 raise
             found = interfaces.candidates(None)  # A login host need not be on the ranks' fabric.
-    addresses = [each.address for each in found] or [LOOPBACK]
-    listener = network.listen_for_hosts(addresses, settings.ports)
-    return listener, [Endpoint(address, listener.getsockname()[1]) for address in addresses]
+    own = [each.address for each in found] or [LOOPBACK]
+    listener = network.listen_for_hosts(own, settings.ports)
+    return listener, [Endpoint(address, listener.getsockname()[1]) for address in own]
 
 
 def _announce(crew: Crew, settings: Settings) -> None:
@@ -115,13 +115,13 @@ def _announce(crew: Crew, settings: Settings) -> None:
         names[host.route.identity] = share.host
 
 
-def _orders(job: Job, crew: Crew, request: survey.Request) -> dict[Share, Order]:
+def _orders(job: Job, crew: Crew, request: addresses.JoinToken) -> dict[Share, Order]:
     routes = {share: host.route for share, host in crew.remote.items() if host.route}
     if master := routes.get(crew.layout[0]):
         address, port = master.address, master.spare_port
     else:
         address = next((route.hub_address for route in routes.values()), LOOPBACK)
-        port = survey.spare_port(address, request.ports)
+        port = addresses.spare_port(address, request.ports)
     # An inherited MASTER_PORT may be another job's.
     shared = {"MASTER_ADDR": address, "MASTER_PORT": str(port), **job.env}
     shared |= servers.variables(crew.layout)

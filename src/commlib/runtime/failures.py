@@ -12,7 +12,7 @@ from commlib.runtime.signals import signal_name
 _SECONDS_TO_NOTICE = 0.1
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     rank: int
     status: int
     """As a shell reports it: 128 plus the number of a signal."""
@@ -30,7 +30,7 @@ def failure_of(
     printed: str | None,
     stopped_at: float,
     name: str | None = None,
-) -> Failure | None:
+) -> WorkerFailure | None:
     """Describe a rank's end, unless it succeeded or only obeyed the launcher's signal.
 
     `printed` is the exception seen on its stderr, which stands in for a missing farewell.
@@ -55,18 +55,20 @@ def failure_of(
     if farewell.exception is not None:
         description += f" after {farewell.exception}"
     precedence = bool(farewell.lost), farewell.collective, farewell.time
-    return Failure(exit.rank, status, description, precedence, bool(exit.lost))
+    return WorkerFailure(exit.rank, status, description, precedence, bool(exit.lost))
 
 
-def unresponsive(exit: Exit, host: str, witness: Failure, farewell: Farewell) -> Failure:
+def unresponsive(
+    exit: Exit, host: str, witness: WorkerFailure, farewell: Farewell
+) -> WorkerFailure:
     """Describe a rank that `witness` lost while it still ran, as a frozen one does."""
     description = f"{_who(exit, host)} was still running when rank {witness.rank} lost it"
     if farewell.exception is not None:
         description += f": {farewell.exception.splitlines()[0]}"
-    return Failure(exit.rank, witness.status, description, witness.precedence)
+    return WorkerFailure(exit.rank, witness.status, description, witness.precedence)
 
 
-def in_order(failures: Iterable[Failure | None]) -> list[Failure]:
+def in_order(failures: Iterable[WorkerFailure | None]) -> list[WorkerFailure]:
     """Return the failures with the first one first."""
     return sorted(filter(None, failures), key=lambda failure: failure.precedence)
 

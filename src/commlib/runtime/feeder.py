@@ -13,7 +13,7 @@ _READ_SIZE = 1 << 16
 _NAP = 0.05
 
 
-class Feeder:
+class StdinForwarder:
     """Gives `send` each piece of the input, and then an empty one."""
 
     def __init__(self, send: Callable[[bytes], None]) -> None:

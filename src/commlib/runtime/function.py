@@ -16,11 +16,11 @@ from commlib.runtime.call import Call
 from commlib.runtime.elastic.execution import execute as execute_elastic
 from commlib.runtime.elastic.verdict import Verdict
 from commlib.runtime.execution import execute
-from commlib.runtime.failures import Failure
+from commlib.runtime.failures import WorkerFailure
 from commlib.runtime.job import Job, Options
 from commlib.runtime.limits import allow_files
 from commlib.runtime.lost_output import unless_lost
-from commlib.runtime.outcome import Outcome
+from commlib.runtime.result import JobResult
 from commlib.runtime.supervisor import Cause
 from commlib.runtime.worker import Raised, Returned
 
@@ -110,7 +110,7 @@ def elastic_results(verdict: Verdict, replies: Mapping[int, IO[bytes]]) -> list[
     raise (CommTimeoutError(text) if late else CommError(text)) from failure
 
 
-def _raise_if_interrupted(outcome: Outcome | Verdict) -> None:
+def _raise_if_interrupted(outcome: JobResult | Verdict) -> None:
     if outcome.signal is not None:
         # The ranks are gone, so the signal can now do to the caller what it would have done.
         signal.raise_signal(outcome.signal)
@@ -119,7 +119,7 @@ def _raise_if_interrupted(outcome: Outcome | Verdict) -> None:
 
 
 def _raise_unless_finished(
-    outcome: Outcome, replies: Mapping[int, IO[bytes]], timeout: float | None
+    outcome: JobResult, replies: Mapping[int, IO[bytes]], timeout: float | None
 ) -> None:
     _raise_if_interrupted(outcome)
     if outcome.cause is Cause.TIMEOUT:
@@ -134,7 +134,7 @@ def _raise_unless_finished(
         raise _rank_error(first, replies.get(first.rank))
 
 
-def _rank_error(failure: Failure, file: IO[bytes] | None) -> RankError:
+def _rank_error(failure: WorkerFailure, file: IO[bytes] | None) -> RankError:
     reply = cause = None
     with suppress(Exception):  # The rank may have died in mid-reply, or its error may not load.
         reply = None if file is None else _load(file)

@@ -21,7 +21,7 @@ from typing import BinaryIO, NamedTuple
 from commlib.runtime.lines import Screen, Stream
 from commlib.runtime.lost_output import LostOutput
 from commlib.runtime.sinks import STREAM_NAMES, sink_for, write_all
-from commlib.runtime.tracebacks import TracebackSpotter
+from commlib.runtime.tracebacks import TracebackScanner
 
 _READ_SIZE = 1 << 16
 _SECONDS_TO_CATCH_UP = 0.5
@@ -32,7 +32,7 @@ class _Chore(NamedTuple):
     on_shown: Callable[[], None]
 
 
-class Relay:
+class OutputRelay:
     """`copies` holds each rank's open files for its stdout and stderr, which this closes."""
 
     def __init__(
@@ -42,7 +42,7 @@ class Relay:
         copies: Mapping[int, Sequence[BinaryIO]],
         on_closed_output: Callable[[], None],
     ) -> None:
-        self.spotters: dict[int, TracebackSpotter] = {}
+        self.spotters: dict[int, TracebackScanner] = {}
         self.lost = LostOutput()
         self.unread: set[int] = set()
         """Of stdout (0) and stderr (1), those whose reader has gone."""
@@ -155,7 +155,7 @@ class Relay:
         return due
 
     def _add(self, rank: int, copies: Sequence[BinaryIO]) -> None:
-        self.spotters[rank], self._copies[rank] = TracebackSpotter(), copies
+        self.spotters[rank], self._copies[rank] = TracebackScanner(), copies
         for which, sink in enumerate(self._sinks):
             stream = Stream(b"[%d] " % rank if self._tag else b"", partial(self._write, which))
             self._streams[rank, which] = stream

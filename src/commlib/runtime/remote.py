@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from commlib.runtime import ssh, survey
+from commlib.runtime import addresses, ssh
 from commlib.runtime.call import Call
 from commlib.runtime.connection import Connection
 from commlib.runtime.events import HOST_TROUBLE, Event, Exit, HostFailed, HostReady
-from commlib.runtime.feeder import Feeder
+from commlib.runtime.feeder import StdinForwarder
 from commlib.runtime.layout import Share
 from commlib.runtime.link import Link, Message, Say
 from commlib.runtime.order import Order
-from commlib.runtime.relay import Relay
+from commlib.runtime.relay import OutputRelay
 from commlib.runtime.watchdog import Watchdog
 from commlib.status.record import FlightRecord
 
@@ -32,12 +32,12 @@ class RemoteHost:
         self,
         share: Share,
         report: Callable[[Event], None],
-        relay: Relay,
+        relay: OutputRelay,
         call: Call | None,
         patience: float,
     ) -> None:
         self.share = share
-        self.route: survey.Route | None = None
+        self.route: addresses.HostInfo | None = None
         """What the agent found, once it is ready."""
         self.lost: str | None = None
         """Why the link ended before the agent had said that no rank is left."""
@@ -54,11 +54,11 @@ class RemoteHost:
         self._finishing = threading.Event()
         self._done = False
         self._connections: list[Connection] = []  # All but the last were dropped at the login.
-        self._feeder: Feeder | None = None
+        self._feeder: StdinForwarder | None = None
         self._lock = threading.Lock()
 
     def connect(
-        self, argv: list[str], script: bytes, request: survey.Request, watchdog: Watchdog
+        self, argv: list[str], script: bytes, request: addresses.JoinToken, watchdog: Watchdog
     ) -> None:
         def dial() -> None:
             connection = Connection(argv, self._patience)
@@ -107,7 +107,7 @@ class RemoteHost:
         self._link.send(Say.START, **order.fields())
         # A function's caller goes on afterwards, and keeps its input.
         if 0 in order.places and self._call is None and sys.__stdin__ is not None:
-            self._feeder = Feeder(partial(self._link.send, Say.INPUT))
+            self._feeder = StdinForwarder(partial(self._link.send, Say.INPUT))
             self._feeder.start()
         else:
             self._link.send(Say.INPUT)
@@ -146,7 +146,7 @@ class RemoteHost:
         for connection in self._connections:
             connection.close()
 
-    def _tend(self, request: survey.Request, dial: Callable[[], None]) -> None:
+    def _tend(self, request: addresses.JoinToken, dial: Callable[[], None]) -> None:
         try:
             trouble = self._converse(request)
             for pause in _PAUSES_BETWEEN_LOGINS:
@@ -174,7 +174,7 @@ class RemoteHost:
         for rank in sorted(self._running):
             self._report(Exit(rank, self._pids.get(rank, 0), HOST_TROUBLE, fell_silent, trouble))
 
-    def _converse(self, request: survey.Request) -> str | None:
+    def _converse(self, request: addresses.JoinToken) -> str | None:
         """Return when the link is of no more use, with the reason if that is too early."""
         link, prepared = self._link, False
         while self._started or not self._finishing.is_set():
@@ -213,7 +213,7 @@ class RemoteHost:
         elif kind is Say.TAKEN and self._feeder is not None:
             self._feeder.taken(fields["size"])
         elif kind is Say.READY:
-            self.route = survey.Route(**fields)
+            self.route = addresses.HostInfo(**fields)
             self._connection.stderr = b""  # A banner says nothing of a later failure.
             self._report(HostReady(self.share.host))
         elif kind is Say.FAILED:

@@ -13,7 +13,7 @@ from commlib.errors import CommError
 from commlib.rendezvous import variables
 from commlib.rendezvous.channel import Channel, Frame, Kind
 from commlib.rendezvous.network import Endpoint
-from commlib.runtime import survey
+from commlib.runtime import addresses
 from commlib.runtime.environment import SECRET, lent
 from commlib.runtime.setbacks import Setback, attempt
 from commlib.runtime.worker import Raised
@@ -30,7 +30,7 @@ class Ticket:
     or a setting: cluster managers log those.
     """
 
-    hub: survey.Request = field(repr=False)
+    hub: addresses.JoinToken = field(repr=False)
     desk_port: int
     start_timeout: float
 
@@ -62,9 +62,9 @@ class Seat:
     ) -> None:
         host = socket.gethostname()
         try:
-            route = survey.conduct(ticket.hub)
+            route = addresses.probe(ticket.hub)
             desk = Endpoint(route.hub_address, ticket.desk_port)
-            self._line: Channel = survey.reach_hub(ticket.hub._replace(hub=[desk]))
+            self._line: Channel = addresses.reach_hub(ticket.hub._replace(hub=[desk]))
         except CommError as error:
             raise CommError(f"worker {index} on {host} cannot start: {error}") from None
         with ExitStack() as stack:

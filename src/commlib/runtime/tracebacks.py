@@ -5,7 +5,7 @@ _KEPT = 1 << 15
 _LINES_AFTER = 10
 
 
-class TracebackSpotter:
+class TracebackScanner:
     def __init__(self) -> None:
         self._tail = b""
 

@@ -26,7 +26,7 @@ from commlib.rendezvous.channel import Channel, Frame, Kind
 from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.server import Server
-from commlib.runtime import environment, survey
+from commlib.runtime import addresses, environment
 from commlib.runtime.execution import listen
 from commlib.runtime.job import DEFAULT_START_TIMEOUT, Job
 from commlib.runtime.layout import Share
@@ -70,9 +70,9 @@ class Venue:
         with ExitStack() as stack:
             meeting, endpoints = listen(settings, remote=not local, local=True)
             stack.enter_context(meeting)
-            addresses = [each.host for each in endpoints]
-            desk = stack.enter_context(network.listen_for_hosts(addresses, settings.ports))
-            request = survey.Request(endpoints, secret, settings.interface, settings.ports)
+            own = [each.host for each in endpoints]
+            desk = stack.enter_context(network.listen_for_hosts(own, settings.ports))
+            request = addresses.JoinToken(endpoints, secret, settings.interface, settings.ports)
             self.ticket = Ticket(request, desk.getsockname()[1], start_timeout)
             self._hub = Hub(meeting, os.fsencode(secret), n)
             self._hub.serve_job()

@@ -13,12 +13,12 @@ from commlib.launch import RankError
 from commlib.rendezvous.channel import Channel, Frame
 from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.server import Server
-from commlib.runtime import survey
+from commlib.runtime import addresses
 from commlib.runtime.events import HOST_TROUBLE, Exit
 from commlib.runtime.execution import listen
 from commlib.runtime.failures import failure_of
 from commlib.runtime.job import settings_of
-from commlib.runtime.tracebacks import TracebackSpotter
+from commlib.runtime.tracebacks import TracebackScanner
 from commlib.spark import messages
 from commlib.spark.messages import Ended, Hello, Output, Stop
 from commlib.spark.options import Options
@@ -34,7 +34,7 @@ class Task:
     number: int = -1
     host: str = ""
     inbox: messages.Inbox = field(default_factory=messages.Inbox)
-    spotter: TracebackSpotter = field(default_factory=TracebackSpotter)
+    spotter: TracebackScanner = field(default_factory=TracebackScanner)
 
 
 class Gone(NamedTuple):
@@ -66,7 +66,7 @@ class Desk:
 
         settings, secret = settings_of(options.env), new_secret()
         listener, endpoints = listen(settings, remote=not options.is_local, local=True)
-        self.address = survey.Request(endpoints, secret, settings.interface, settings.ports)
+        self.address = addresses.JoinToken(endpoints, secret, settings.interface, settings.ports)
         self._server = Server(listener, os.fsencode(secret), self._on_frame, self._on_close)
         self._server.accepting = True
         self._server.start()

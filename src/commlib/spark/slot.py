@@ -15,7 +15,7 @@ from pyspark import TaskContext
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous.channel import Channel
-from commlib.runtime import survey
+from commlib.runtime import addresses
 from commlib.spark import messages
 from commlib.spark.child import Child
 from commlib.spark.messages import Ended, Hello, Noted, Output, Start, Stop
@@ -28,7 +28,7 @@ _SECONDS_TO_FLUSH = 2.0
 class Slot:
     """Travels in the task's closure, which Spark neither logs nor shows, unlike its settings."""
 
-    desk: survey.Request = field(repr=False)
+    desk: addresses.JoinToken = field(repr=False)
     common: bytes = field(default=b"", repr=False)
     number: int | None = None
     """What the task calls itself, if not by its partition."""
@@ -37,7 +37,7 @@ class Slot:
         """The function of `mapPartitions` and of `mapInArrow`."""
         host = socket.gethostname()
         try:
-            line = survey.reach_hub(self.desk)
+            line = addresses.reach_hub(self.desk)
         except CommError as error:
             raise CommError(f"a Spark task on {host} cannot start a rank: {error}") from None
         with closing(line), closing(_Keeper(line, self.common, rows)) as keeper:

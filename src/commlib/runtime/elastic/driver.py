@@ -15,11 +15,11 @@ from commlib.runtime import failures, signals
 from commlib.runtime.elastic import events as ev
 from commlib.runtime.elastic.generations import Generations
 from commlib.runtime.elastic.limits import Limits
-from commlib.runtime.elastic.roster import Entry, Roster, Stage
-from commlib.runtime.elastic.staff import Staff, Starter
+from commlib.runtime.elastic.roster import Entry, Stage, WorkerTable
+from commlib.runtime.elastic.staff import Starter, WorkerPool
 from commlib.runtime.elastic.verdict import Loss, Verdict
 from commlib.runtime.events import OutputClosed, Signalled
-from commlib.runtime.failures import Failure
+from commlib.runtime.failures import WorkerFailure
 from commlib.runtime.sinks import say
 from commlib.runtime.supervisor import ECHO_SECONDS, SETTLE_SECONDS, Cause
 from commlib.settings import Settings
@@ -46,9 +46,9 @@ class Driver:
         self._events = events
         self._settings = settings
         self._grace = grace
-        self._roster = Roster()
+        self._roster = WorkerTable()
         self._generations = Generations(self._roster, limits)
-        self._staff = Staff(self._roster, limits, starter, hub, env, self._say)
+        self._staff = WorkerPool(self._roster, limits, starter, hub, env, self._say)
         self._now = 0.0
         self._hiring = False
         self._announced = 0  # The latest generation that was told to meet again.
@@ -94,7 +94,7 @@ class Driver:
         elif isinstance(event, ev.NotStarted):
             if (entry := self._roster.entries.get(event.worker)) and entry.active:
                 order = False, False, time.monotonic()
-                self._lose(entry, Failure(event.worker, event.status, event.message, order))
+                self._lose(entry, WorkerFailure(event.worker, event.status, event.message, order))
         elif isinstance(event, ev.Released):
             self._roster.entries.pop(event.worker)
         elif isinstance(event, Signalled):
@@ -174,7 +174,7 @@ class Driver:
             self._staff.rest(entry.worker.host, self._now, aloud=True)
         self._staff.release(entry, self._now, self._grace)
 
-    def _lose(self, entry: Entry, failure: Failure, *, own_fault: bool = True) -> None:
+    def _lose(self, entry: Entry, failure: WorkerFailure, *, own_fault: bool = True) -> None:
         if entry.rank is not None:
             failure = failure._replace(rank=entry.rank)
         # Rank 0 is the one that saves the result.
@@ -192,7 +192,7 @@ class Driver:
     def _expel(self, entry: Entry, fate: str, grace: float = 0.0) -> None:
         text = f"{entry.name} on {entry.worker.host} {fate}"
         self._staff.show_out(entry, self._now, grace)
-        failure = Failure(entry.worker.id, 1, text, (False, False, time.monotonic()))
+        failure = WorkerFailure(entry.worker.id, 1, text, (False, False, time.monotonic()))
         self._lose(entry, failure, own_fault=False)
 
     def _on_signal(self, event: Signalled) -> None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from commlib.rendezvous.elastic_hub import ElasticHub
 from commlib.rendezvous.secret import new_secret
-from commlib.runtime import environment, signals, survey
+from commlib.runtime import addresses, environment, signals
 from commlib.runtime.call import Call
 from commlib.runtime.elastic.discovery import Script, polling
 from commlib.runtime.elastic.driver import Driver
@@ -21,7 +21,7 @@ from commlib.runtime.execution import listen
 from commlib.runtime.hosts import Host
 from commlib.runtime.job import Job
 from commlib.runtime.layout import lay_out
-from commlib.runtime.relay import Relay
+from commlib.runtime.relay import OutputRelay
 from commlib.runtime.supervisor import Cause
 from commlib.runtime.watchdog import Watchdog
 
@@ -45,11 +45,11 @@ def execute(job: Job, call: Call | None = None) -> Verdict:
         hub.serve_job()
         stack.callback(hub.close)
 
-        relay = Relay(0, job.tag, {}, lambda: events.put(OutputClosed()))
+        relay = OutputRelay(0, job.tag, {}, lambda: events.put(OutputClosed()))
         relay.start()
         patient = False
         stack.callback(relay.finish, lambda: patient and not _was_signalled(events))
-        request = survey.Request(endpoints, secret, settings.interface, settings.ports)
+        request = addresses.JoinToken(endpoints, secret, settings.interface, settings.ports)
         site = Site(job, request, events, relay, call, watchdog)
         with closing(Processes(site)) as processes, polling(discover, events.put):
             env = {environment.SECRET: secret}

@@ -5,7 +5,7 @@ import math
 from commlib.rendezvous.elastic import Seat
 from commlib.rendezvous.elastic_hub import Shrank
 from commlib.runtime.elastic.limits import Limits
-from commlib.runtime.elastic.roster import Entry, Roster, Stage
+from commlib.runtime.elastic.roster import Entry, Stage, WorkerTable
 from commlib.runtime.elastic.verdict import Loss
 
 # Workers that were started together should cost one reset, and not one each.
@@ -15,7 +15,7 @@ _SECONDS_TO_GATHER = 5.0
 class Generations:
     """Only bookkeeping: it sends nothing, and is told the time."""
 
-    def __init__(self, roster: Roster, limits: Limits) -> None:
+    def __init__(self, roster: WorkerTable, limits: Limits) -> None:
         self.seat = Seat(0, [], 0, 0, None)
         self.begun = False
         self.resets = 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
-from commlib.runtime import environment, sessions, signals, survey
+from commlib.runtime import addresses, environment, sessions, signals
 from commlib.runtime.call import Call
 from commlib.runtime.crew import agent_script, await_flush
 from commlib.runtime.elastic.events import Ended, Events, NotStarted, Released
@@ -22,7 +22,7 @@ from commlib.runtime.layout import Share
 from commlib.runtime.limits import allow_files
 from commlib.runtime.order import Order
 from commlib.runtime.ranks import LocalRanks, why_not_started
-from commlib.runtime.relay import Relay
+from commlib.runtime.relay import OutputRelay
 from commlib.runtime.remote import RemoteHost
 from commlib.runtime.watchdog import Watchdog
 
@@ -33,9 +33,9 @@ class Site(NamedTuple):
     """What the workers of a job have in common."""
 
     job: Job
-    request: survey.Request
+    request: addresses.JoinToken
     events: Events
-    relay: Relay
+    relay: OutputRelay
     call: Call | None
     watchdog: Watchdog
 

@@ -63,7 +63,7 @@ class Entry:
         self.stage, self.since, self.pinged_at = stage, now, math.inf
 
 
-class Roster:
+class WorkerTable:
     def __init__(self) -> None:
         self.hosts: Mapping[str, int] = {}
         self.entries: dict[int, Entry] = {}

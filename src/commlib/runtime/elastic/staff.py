@@ -8,9 +8,9 @@ from typing import Protocol
 from commlib.rendezvous import variables
 from commlib.rendezvous.channel import Kind
 from commlib.rendezvous.elastic_hub import ElasticHub
+from commlib.runtime.cooldown import HostCooldown
 from commlib.runtime.elastic.limits import Limits
-from commlib.runtime.elastic.resting import Rests
-from commlib.runtime.elastic.roster import Entry, Roster, Stage, Worker
+from commlib.runtime.elastic.roster import Entry, Stage, Worker, WorkerTable
 from commlib.runtime.environment import places
 from commlib.runtime.layout import Share
 
@@ -31,17 +31,17 @@ class Starter(Protocol):
         """End what is left of the worker within `grace` seconds, and then report Released."""
 
 
-class Staff:
+class WorkerPool:
     def __init__(
         self,
-        roster: Roster,
+        roster: WorkerTable,
         limits: Limits,
         starter: Starter,
         hub: ElasticHub,
         env: Mapping[str, str],
         say: Callable[[str], None],
     ) -> None:
-        self.rests = Rests(*limits.cooldown)
+        self.rests = HostCooldown(*limits.cooldown)
         self._roster = roster
         self._limits = limits
         self._starter = starter

@@ -4,15 +4,15 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from commlib.runtime.failures import Failure
+from commlib.runtime.failures import WorkerFailure
 from commlib.runtime.lost_output import LOST_OUTPUT_STATUS
-from commlib.runtime.outcome import TIMEOUT_STATUS
+from commlib.runtime.result import TIMEOUT_STATUS
 from commlib.runtime.supervisor import Cause
 
 
 class Loss(NamedTuple):
     worker: int
-    failure: Failure
+    failure: WorkerFailure
     """Its rank is the last that the worker had, or else the worker's number."""
     decisive: bool
     """Whether it fails a job whose other members finish without noticing it."""

@@ -9,21 +9,21 @@ from commlib.rendezvous.farewell import Farewell
 from commlib.runtime import failures, records
 from commlib.runtime.crew import Crew
 from commlib.runtime.events import HostFailed
-from commlib.runtime.failures import Failure
+from commlib.runtime.failures import WorkerFailure
 from commlib.runtime.layout import Share
 from commlib.runtime.lost_output import LOST_OUTPUT_STATUS
-from commlib.runtime.relay import Relay
+from commlib.runtime.relay import OutputRelay
 from commlib.runtime.signals import signal_name
 from commlib.runtime.supervisor import Cause, Supervisor
-from commlib.runtime.tracebacks import TracebackSpotter
+from commlib.runtime.tracebacks import TracebackScanner
 
 TIMEOUT_STATUS = 124  # As coreutils' timeout has it.
 _HOSTS_SHOWN = 20
 
 
-class Outcome(NamedTuple):
+class JobResult(NamedTuple):
     cause: Cause
-    failures: list[Failure]
+    failures: list[WorkerFailure]
     """The first failure comes first."""
     stopped: list[int]
     """The ranks that the launcher had to stop."""
@@ -83,8 +83,8 @@ class Outcome(NamedTuple):
 
 
 def conclude(
-    supervisor: Supervisor, crew: Crew, farewells: Mapping[int, Farewell], relay: Relay
-) -> Outcome:
+    supervisor: Supervisor, crew: Crew, farewells: Mapping[int, Farewell], relay: OutputRelay
+) -> JobResult:
     """Put together what is known of a job that has ended."""
     cause = supervisor.cause
     never_began = cause in (Cause.HOST_FAILED, Cause.HOST_LATE)
@@ -100,7 +100,7 @@ def conclude(
     if cause in (Cause.FAILURE, Cause.TIMEOUT):
         mismatch = bool(found) and _may_be_a_mismatch(found[0], supervisor, farewells)
         notes += records.divergence(records.unhandled(crew.records(), mismatch=mismatch))
-    return Outcome(
+    return JobResult(
         cause,
         found,
         supervisor.stopped,
@@ -113,7 +113,7 @@ def conclude(
 
 
 def _may_be_a_mismatch(
-    first: Failure, supervisor: Supervisor, farewells: Mapping[int, Farewell]
+    first: WorkerFailure, supervisor: Supervisor, farewells: Mapping[int, Farewell]
 ) -> bool:
     if first.rank not in farewells:  # A program in C says none.
         exit = supervisor.exits[first.rank]
@@ -126,9 +126,9 @@ def _failures(
     supervisor: Supervisor,
     crew: Crew,
     farewells: Mapping[int, Farewell],
-    spotters: Mapping[int, TracebackSpotter],
-) -> list[Failure]:
-    def failure_of(rank: int) -> Failure | None:
+    spotters: Mapping[int, TracebackScanner],
+) -> list[WorkerFailure]:
+    def failure_of(rank: int) -> WorkerFailure | None:
         if farewell := farewells.get(rank):
             farewell = farewell._replace(time=crew.our_time(rank, farewell.time))
         host, printed = crew.share_of(rank).host, spotters[rank].exception()

@@ -3,7 +3,7 @@
 import math
 
 
-class Rests:
+class HostCooldown:
     def __init__(self, shortest: float, longest: float) -> None:
         self._shortest, self._longest = shortest, longest
         self._last: dict[str, tuple[float, float]] = {}  # A host's latest rest: length and end.

@@ -18,7 +18,7 @@ _ATTEMPTS = 10
 _PAUSE = 0.2
 
 
-class Request(NamedTuple):
+class JoinToken(NamedTuple):
     hub: list[Endpoint]
     secret: str
     interface: str | None
@@ -35,7 +35,7 @@ class Request(NamedTuple):
         return cls(hub, from_wire(fields["secret"]), fields["interface"], ports)
 
 
-class Route(NamedTuple):
+class HostInfo(NamedTuple):
     hub_address: str
     """The one of the launcher's addresses that this host reached."""
     address: str
@@ -45,17 +45,17 @@ class Route(NamedTuple):
     """Equal for two names of one host."""
 
 
-def conduct(request: Request) -> Route:
+def probe(request: JoinToken) -> HostInfo:
     """On another host than the launcher's. A CommError says why ranks could not work here."""
     chosen = interfaces.candidates(request.interface) if request.interface else []
     with closing(reach_hub(request)) as channel:
         here, there = channel.socket.getsockname()[0], channel.socket.getpeername()[0]
     address = chosen[0].address if chosen else here
     identity = f"{socket.gethostname()} {network.identity()}"
-    return Route(there, address, spare_port(address, request.ports), identity)
+    return HostInfo(there, address, spare_port(address, request.ports), identity)
 
 
-def reach_hub(request: Request) -> Channel:
+def reach_hub(request: JoinToken) -> Channel:
     attempts = 1
     while True:
         try:
@@ -79,8 +79,8 @@ def spare_port(address: str, ports: range | None) -> int:
     # PyTorch listens on every address, so the port must be free on all.
     everywhere = address if network.is_loopback(address) else network.wildcard([address])
     if ports is None:
-        with network.listen([Endpoint(everywhere, 0)]) as probe:
-            return int(probe.getsockname()[1])
+        with network.listen([Endpoint(everywhere, 0)]) as listener:
+            return int(listener.getsockname()[1])
     # Ranks take theirs from the bottom of the range. Chance keeps two jobs apart.
     downwards, quarter = ports[::-1], len(ports) // 4
     order = random.SystemRandom().sample(downwards[:quarter], quarter) + list(downwards[quarter:])
