@@ -8,7 +8,7 @@ from unittest import mock
 from spawning import COMMLIB, free_port
 
 from commlib.training import basics
-from commlib.training.servers.link import Link
+from commlib.training.servers.client import ServerClient
 
 # On rank 0. They end by themselves when it does.
 _kept = {}
@@ -57,12 +57,14 @@ def statuses():
 
 def count_pieces():
     """Return a list that gets the size of each piece that this rank sends from now on."""
-    link, sent = basics.global_process_set.channel().servers, []
+    client, sent = basics.global_process_set.negotiator().servers, []
 
-    def stream(lane, parcels):
-        Link.stream(link, lane, (sent.append(each.message.nbytes) or each for each in parcels))
+    def stream(tag, chunks):
+        ServerClient.stream(
+            client, tag, (sent.append(each.message.nbytes) or each for each in chunks)
+        )
 
-    link.stream = stream
+    client.stream = stream
     return sent
 
 

@@ -21,7 +21,7 @@ def rigged_autotuner(best_streams, best_threshold, **variables):
         real(comm, count)
 
     def clock():
-        threshold = basics.global_process_set.channel().options.fusion_threshold
+        threshold = basics.global_process_set.negotiator().options.fusion_threshold
         misses = (seen.streams[-1:] != [best_streams]) + (threshold != best_threshold)
         seen.now += 100**misses  # which outweighs any change in the number of operations
         return seen.now

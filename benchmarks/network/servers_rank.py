@@ -13,7 +13,7 @@ from commlib.training import basics, collectives
 
 def main(size: int, rounds: int) -> None:
     basics.init()
-    ring = basics.global_process_set.channel().comm
+    ring = basics.global_process_set.negotiator().comm
     pattern = np.arange(size // 4, dtype=np.float32) % 1021
     expected = pattern * sum(range(1, ring.size + 1))
     ways: dict[str, Callable[[Any], object]] = {

@@ -9,14 +9,14 @@ from commlib.training import basics, collectives, elastic
 from commlib.training.basics import *  # noqa: F403
 from commlib.training.elastic import *  # noqa: F403
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 __all__ = ["allgather", "allreduce", "broadcast"]
 __all__ += basics.__all__
 __all__ += elastic.__all__
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce(
     array: ArrayLike,
     op: int = basics.Average,
@@ -29,7 +29,7 @@ def allreduce(
     return np.asarray(call.wait()[0])
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def allgather(
     array: ArrayLike, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> NDArray[Any]:
@@ -38,7 +38,7 @@ def allgather(
     return np.asarray(call.wait()[0])
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast(
     array: ArrayLike,
     root_rank: int = 0,

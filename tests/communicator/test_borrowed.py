@@ -95,7 +95,7 @@ def test_training(pool, lender):
         import commlib.torch as hvd
 
         hvd.init()
-        kind = lender_class(hvd.global_process_set.channel().comm)
+        kind = lender_class(hvd.global_process_set.negotiator().comm)
         with spying(kind, "allreduce") as spy:
             check_training(rank, "cpu")
         assert spy.call_count >= 4

@@ -126,9 +126,9 @@ def test_a_nan_reaches_all_and_leaves_no_trace(on_ranks, codec):
         reduce(x, x[:9])
         before = compressor.state_dict()
         for bad in (np.nan, np.inf):
-            spoilt = x.copy()
-            spoilt[5] = bad if comm.rank == 2 else 0
-            large, small = reduce(spoilt, spoilt[:9])
+            nonfinite = x.copy()
+            nonfinite[5] = bad if comm.rank == 2 else 0
+            large, small = reduce(nonfinite, nonfinite[:9])
             assert np.isnan(large).all()
             assert not np.isfinite(small[5])
         for key, value in compressor.state_dict().items():

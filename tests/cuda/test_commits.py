@@ -42,7 +42,9 @@ def test_a_commit_raises_and_training_goes_on_from_the_one_before(machine, owner
                 is_fatal = state.step == 2 and len(entries) == 1
                 if len(entries) == 1:
                     gpu.delay(100 * (is_fatal and rank == 2))
-                    comm = elastic.global_process_set.channel().comm if owner == "the job" else own
+                    comm = (
+                        elastic.global_process_set.negotiator().comm if owner == "the job" else own
+                    )
                     comm.allreduce(x, out=x)
                     elastic.barrier()
                 if is_fatal and rank == 2:

@@ -538,7 +538,7 @@ def test_an_optimizer_raises_before_it_changes_the_weights(on_two, kind):
         optimizer.step()
         optimizer.zero_grad()
         weights = [parameter.tolist() for parameter in model.parameters()]
-        with aborting(rank, hvd.global_process_set.channel().comm), pytest.raises(CommError):
+        with aborting(rank, hvd.global_process_set.negotiator().comm), pytest.raises(CommError):
             step()
         assert [parameter.tolist() for parameter in model.parameters()] == weights
         hvd.shutdown()

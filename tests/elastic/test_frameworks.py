@@ -45,7 +45,7 @@ def await_newcomer(hvd, state):
         time.sleep(0.05)
 
 
-def follow_the_story(hvd, state, take_step, die_if):
+def run_scenario(hvd, state, take_step, die_if):
     is_victim = hvd.rank() == 0
 
     @hvd.elastic.run
@@ -63,7 +63,7 @@ def follow_the_story(hvd, state, take_step, die_if):
 
 
 @pytest.fixture
-def story_of(launch, tmp_path):
+def launch_scenario(launch, tmp_path):
     def run(body, **env):
         def in_time():
             # A newcomer must not come before step 4, however slow the machine.
@@ -79,7 +79,7 @@ def story_of(launch, tmp_path):
 
 
 @needs("torch")
-def test_pytorch(story_of, die_if):
+def test_pytorch(launch_scenario, die_if):
     def body():
         import torch
 
@@ -119,12 +119,12 @@ def test_pytorch(story_of, die_if):
             scheduler.step()
 
         state = hvd.elastic.TorchState(model, scheduler=scheduler, odd=[odd], step=0, **optimizers)
-        follow_the_story(hvd, state, take_step, die_if)
+        run_scenario(hvd, state, take_step, die_if)
         assert state.odd[0].tolist() == [[0, 3], [1, 4], [2, 5]]
         assert (state.odd[0].dtype, state.odd[0].stride()) == (torch.bfloat16, (1, 3))
         return {name: weights.tolist() for name, weights in model.items()}
 
-    first, *others = story_of(body)
+    first, *others = launch_scenario(body)
     assert others == [first] * 2
     np.testing.assert_allclose(first["plain"], simulated(RATE / 2 ** np.arange(6)), rtol=1e-5)
     np.testing.assert_allclose(first["summed"], simulated(summed=True), rtol=1e-5)
@@ -136,7 +136,7 @@ def test_pytorch(story_of, die_if):
 
 @needs("tensorflow")
 @pytest.mark.elastic
-def test_a_tensorflow_graph_that_is_traced_once(story_of, die_if):
+def test_a_tensorflow_graph_that_is_traced_once(launch_scenario, die_if):
     def body():
         import keras
         import tensorflow as tf
@@ -161,7 +161,7 @@ def test_a_tensorflow_graph_that_is_traced_once(story_of, die_if):
         state = hvd.elastic.TensorFlowState([dense, sparse, *optimizer.variables], step=0)
         take_step.get_concrete_function(tf.TensorSpec([4]))
         traced = take_step.experimental_get_tracing_count()
-        follow_the_story(hvd, state, lambda goal: take_step(tf.constant(goal)), die_if)
+        run_scenario(hvd, state, lambda goal: take_step(tf.constant(goal)), die_if)
 
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             old = tf.compat.v1.get_variable("old", initializer=float(hvd.rank() + 1))
@@ -171,13 +171,13 @@ def test_a_tensorflow_graph_that_is_traced_once(story_of, die_if):
         assert take_step.experimental_get_tracing_count() == traced
         return dense.numpy(), sparse.numpy()
 
-    results = story_of(body, KERAS_BACKEND="tensorflow")
+    results = launch_scenario(body, KERAS_BACKEND="tensorflow")
     np.testing.assert_allclose(results, [[simulated()] * 2] * 3, rtol=1e-5)
 
 
 @needs("tensorflow")
 @pytest.mark.elastic
-def test_a_tensorflow_function_that_reads_the_size_and_the_rank(story_of, die_if):
+def test_a_tensorflow_function_that_reads_the_size_and_the_rank(launch_scenario, die_if):
     def body():
         import tensorflow as tf
 
@@ -193,15 +193,15 @@ def test_a_tensorflow_function_that_reads_the_size_and_the_rank(story_of, die_if
             weights.assign_sub(RATE * velocity.assign(MOMENTUM * velocity + gradient))
 
         state = hvd.elastic.TensorFlowState([weights, velocity], step=0)
-        follow_the_story(hvd, state, lambda goal: take_step(tf.constant(goal)), die_if)
+        run_scenario(hvd, state, lambda goal: take_step(tf.constant(goal)), die_if)
         return weights.numpy()
 
-    np.testing.assert_allclose(story_of(body), [simulated()] * 3, rtol=1e-5)
+    np.testing.assert_allclose(launch_scenario(body), [simulated()] * 3, rtol=1e-5)
 
 
 @needs("jax", "optax")
 @pytest.mark.elastic
-def test_a_jitted_step_that_donates_its_state(story_of, die_if):
+def test_a_jitted_step_that_donates_its_state(launch_scenario, die_if):
     def body():
         import functools
 
@@ -227,11 +227,11 @@ def test_a_jitted_step_that_donates_its_state(story_of, die_if):
         state = hvd.elastic.ObjectState(
             weights=weights, moments=optimizer.init(weights), key=key, step=0
         )
-        follow_the_story(hvd, state, take_step, die_if)
+        run_scenario(hvd, state, take_step, die_if)
         assert state.key == jax.random.key(0)
         return np.asarray(state.weights)
 
-    np.testing.assert_allclose(story_of(body), [simulated()] * 3, rtol=1e-5)
+    np.testing.assert_allclose(launch_scenario(body), [simulated()] * 3, rtol=1e-5)
 
 
 @needs("keras")
@@ -239,7 +239,7 @@ def test_a_jitted_step_that_donates_its_state(story_of, die_if):
 @pytest.mark.parametrize(
     "backend", [pytest.param(x, marks=needs(x)) for x in ("tensorflow", "torch", "jax")]
 )
-def test_fit_resumes_in_the_middle_of_an_epoch(story_of, die_if, backend):
+def test_fit_resumes_in_the_middle_of_an_epoch(launch_scenario, die_if, backend):
     def body():
         if backend != "tensorflow":
             sys.modules["tensorflow"] = None  # as if it were not installed
@@ -286,6 +286,6 @@ def test_fit_resumes_in_the_middle_of_an_epoch(story_of, die_if, backend):
     for size in SIZES:
         velocity = MOMENTUM * velocity + weights - np.mean([target(0, r) for r in range(size)], 0)
         weights = weights - RATE * velocity
-    for bias, *counts in story_of(body, KERAS_BACKEND=backend):
+    for bias, *counts in launch_scenario(body, KERAS_BACKEND=backend):
         np.testing.assert_allclose(bias, weights, rtol=1e-5)
         assert counts == [6, 2, 0]

@@ -9,7 +9,7 @@ import pytest
 
 from commlib import elastic
 from commlib.training.elastic import commits
-from commlib.training.elastic.commits import Holding, Stamp
+from commlib.training.elastic.commits import CommitId, HeldCommits
 
 
 @pytest.fixture(autouse=True)
@@ -80,10 +80,10 @@ def test_version_1_of_a_samplers_state():
 
 
 def test_a_rank_that_missed_a_completed_commit_is_no_source():
-    old, new, torn = Stamp(1, 8), Stamp(2, 7), Stamp(2, 8)
-    holdings = [Holding([old], old), Holding([new, torn], new), Holding([], None)]
-    assert commits.latest_of_each(holdings) == {1: torn}
-    assert commits.next_era(holdings) == 3
+    old, new, torn = CommitId(1, 8), CommitId(2, 7), CommitId(2, 8)
+    all_held = [HeldCommits([old], old), HeldCommits([new, torn], new), HeldCommits([], None)]
+    assert commits.latest_of_each(all_held) == {1: torn}
+    assert commits.next_reset_count(all_held) == 3
 
 
 def test_what_is_restored_in_place_cannot_hide_in_a_container():

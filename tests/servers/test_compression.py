@@ -43,10 +43,10 @@ def test_onebit_follows_a_simulation_with_residuals_on_both_sides(served, transp
         compressor = Lossy.onebit()
         return [mean(gradients(step)[rank], compressor) for step in range(3)]
 
-    teams = [[0, 2], [1]] if transport == "mixed" else [[0], [1], [2]]
-    residuals, kept = np.zeros((len(teams), COUNT)), np.zeros(COUNT)
+    local_groups = [[0, 2], [1]] if transport == "mixed" else [[0], [1], [2]]
+    residuals, kept = np.zeros((len(local_groups), COUNT)), np.zeros(COUNT)
     for step in range(3):
-        residuals += [sum(gradients(step)[rank] for rank in team) for team in teams]
+        residuals += [sum(gradients(step)[rank] for rank in group) for group in local_groups]
         sent = np.array([signs(each) for each in residuals])
         residuals -= sent
         kept += sent.sum(0) / 3
@@ -61,19 +61,19 @@ def test_onebit_follows_a_simulation_with_residuals_on_both_sides(served, transp
 def test_few_bytes_travel_nothing_is_lost_and_the_bits_repeat(served, name):
     @served
     def _(rank):
-        link, sent = basics.global_process_set.channel().servers, count_pieces()
+        client, sent = basics.global_process_set.negotiator().servers, count_pieces()
         make, ratio = COMPRESSORS[name]
         compressor, inputs = make(), gradients()
         first = mean(inputs[rank], compressor)
         assert sum(sent) * ratio < 4 * COUNT
-        assert bool(sent) == link.pushes
+        assert bool(sent) == client.pushes
         average = sum(mean(inputs[rank], compressor) for _ in range(40)) / 40
         assert np.linalg.norm(average - sum(inputs) / 3) < 0.3 * np.linalg.norm(sum(inputs) / 3)
         # The servers' residuals end with the compressor, even if a new one gets its address.
         del compressor
         gc.collect()
         assert np.array_equal(mean(inputs[rank], make()), first)
-        assert len(link.residuals) == (rank == 0)
+        assert len(client.residuals) == (rank == 0)
 
 
 def test_an_overflow_reaches_every_rank_and_spoils_no_residual(served):

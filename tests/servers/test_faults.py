@@ -14,7 +14,7 @@ from harness import wait_until
 
 from commlib import CommTimeoutError, PeerLostError
 from commlib.training import basics, collectives
-from commlib.training.servers.link import Link
+from commlib.training.servers.client import ServerClient
 from commlib.training.servers.weights import SharedWeights
 
 
@@ -111,15 +111,15 @@ def test_a_slow_worker_does_not_grow_a_servers_memory(new_job, transport):
     def work(rank):
         with serving.servers(("",)) as (pid,):
             allreduce(np.ones(2_000_000, "float32"))
-            before, link = peak(pid), basics.global_process_set.channel().servers
+            before, client = peak(pid), basics.global_process_set.negotiator().servers
 
-            def dawdle(parcels):
-                for number, parcel in enumerate(parcels):
+            def dawdle(chunks):
+                for number, chunk in enumerate(chunks):
                     time.sleep(0.5 * (number == 20))
-                    yield parcel
+                    yield chunk
 
             if rank == 1:
-                link.stream = lambda lane, parcels: Link.stream(link, lane, dawdle(parcels))
+                client.stream = lambda tag, chunks: ServerClient.stream(client, tag, dawdle(chunks))
             tensors = [np.ones(12_000_000, "float32") for _ in range(2)]
             for operation in [collectives.allreduce([x], outs=[x]) for x in tensors]:
                 assert (operation.wait()[0] == 1).all()
@@ -131,12 +131,12 @@ def test_a_slow_worker_does_not_grow_a_servers_memory(new_job, transport):
 def test_a_worker_that_stops_halfway_is_a_timeout(new_job, tmp_path):
     def work(rank):
         with serving.servers(("",)):
-            link = basics.global_process_set.channel().servers
+            client = basics.global_process_set.negotiator().servers
             if rank:
-                link.stream = lambda *_: wait_until((tmp_path / "over").exists)
+                client.stream = lambda *_: wait_until((tmp_path / "over").exists)
                 allreduce(np.ones(100_000))
             else:
-                link._timeout = 0.2
+                client._timeout = 0.2
                 with pytest.raises(CommTimeoutError, match="the server that is rank 2"):
                     allreduce(np.ones(100_000))
                 (tmp_path / "over").touch()

@@ -17,7 +17,7 @@ def total(count=100_000):
     x = np.full(count, basics.rank() + 1, "f4")
     return int(collectives.allreduce([x], op=basics.Sum).wait()[0][-1])
 def shares():
-    return [round(x, 3) for x in basics.global_process_set.channel().servers.layout.shares]
+    return [round(x, 3) for x in basics.global_process_set.negotiator().servers.layout.shares]
 basics.init()
 """
 REPORT = START + "print(basics.rank(), basics.size(), total(), shares())\n"
@@ -40,7 +40,7 @@ assert total() == 3
 def test_the_size_of_a_piece_can_be_set(spawn):
     def run(size):
         code = f"os.environ['COMMLIB_SERVER_PIECE'] = '{size}'{START}"
-        piece = "basics.global_process_set.channel().servers.layout.piece"
+        piece = "basics.global_process_set.negotiator().servers.layout.piece"
         return spawn.launch(f"{code}print(total(3_000_000), {piece})", 2, "--servers", "1")
 
     assert run(1 << 18).finish().lines == ["[0] 3 262144", "[1] 3 262144"]
@@ -60,13 +60,13 @@ def test_a_failing_worker_is_the_first_failure_and_not_a_server(spawn):
 # Each rank has sent some pieces of a sum when it ends, and waits for no result.
 UNWAITED = """
 import itertools
-link = basics.global_process_set.channel().servers
-def stream(lane, parcels, whole=link.stream):
-    whole(lane, itertools.islice(parcels, 3))
+client = basics.global_process_set.negotiator().servers
+def stream(tag, chunks, whole=client.stream):
+    whole(tag, itertools.islice(chunks, 3))
     Path(f"halfway{rank}").touch()
-    while not link._failure:
+    while not client._failure:
         time.sleep(0.01)
-link.stream = stream
+client.stream = stream
 collectives.allreduce([np.ones(1_000_000)]).in_background()
 wait_for("halfway0"), wait_for("halfway1")
 """

@@ -8,7 +8,7 @@ from serving import count_pieces
 from commlib import MismatchError
 from commlib.training import basics, collectives
 from commlib.training.basics import Average, Max, Sum
-from commlib.training.servers.link import Link
+from commlib.training.servers.client import ServerClient
 
 
 def allreduce(x, **options):
@@ -49,14 +49,14 @@ def test_the_bits_do_not_depend_on_who_comes_first(served, transport):
 
         inputs = [np.random.default_rng(r).standard_normal(300_000, "float32") for r in range(3)]
         order = [0, 2, 1] if transport == "mixed" else [0, 1, 2]  # a host's own come first
-        link = basics.global_process_set.channel().servers
+        client = basics.global_process_set.negotiator().servers
         for late in range(3):
 
-            def stream(lane, parcels, late=late):
+            def stream(tag, chunks, late=late):
                 time.sleep(0.03 * (rank == late))
-                Link.stream(link, lane, parcels)
+                ServerClient.stream(client, tag, chunks)
 
-            link.stream = stream
+            client.stream = stream
             assert_same(allreduce(inputs[rank], op=Sum), reduced([inputs[r] for r in order]))
 
 

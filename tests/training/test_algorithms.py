@@ -9,9 +9,9 @@ import pytest
 
 import commlib
 from commlib.training import algorithms, basics
-from commlib.training.algorithms.catalogue import BY_NAME
 from commlib.training.algorithms.decentralized import partners
-from commlib.training.algorithms.run import Run
+from commlib.training.algorithms.registry import BY_NAME
+from commlib.training.algorithms.runner import AlgorithmRunner
 
 LR, COUNT = 0.125, 50
 
@@ -54,7 +54,7 @@ class Bowl(algorithms.Replica):
 
 def begin(algorithm, rank):
     bowl = Bowl(rank)
-    run = Run(algorithm, bowl, basics.global_process_set, lambda _: None)
+    run = AlgorithmRunner(algorithm, bowl, basics.global_process_set, lambda _: None)
 
     def step():
         bowl.backward()
@@ -72,8 +72,8 @@ def transport():
 def test_shifting_partners_are_mutual_and_reach_the_whole_other_half(size):
     half = (size + 1) // 2
     for rank in range(size):
-        met = [(turn, other) for turn in range(half) for other in partners(rank, size, turn)]
-        assert all(partners(other, size, turn) == [rank] for turn, other in met)
+        met = [(shift, other) for shift in range(half) for other in partners(rank, size, shift)]
+        assert all(partners(other, size, shift) == [rank] for shift, other in met)
         others = range(half, size) if rank < half else range(half)
         assert sorted(other for _, other in met) == list(others)
 

@@ -8,8 +8,8 @@ import pytest
 from tuning import rigged_autotuner
 
 from commlib.training.autotune.search import search
-from commlib.training.autotune.steps import Steps
-from commlib.training.options import Options
+from commlib.training.autotune.steps import StepDetector
+from commlib.training.options import EngineOptions
 from commlib.training.signatures import Signature
 
 DEFAULT, CANDIDATES = {"a": 1, "b": 1}, {"a": (2, 4), "b": (2, 4)}
@@ -47,7 +47,7 @@ def operation(*counts, kind="allreduce"):
 
 
 def seconds_in(operations):
-    steps = Steps()
+    steps = StepDetector()
     for now, each in enumerate(operations):
         steps.note(each, now)
     return steps.seconds
@@ -65,12 +65,12 @@ def test_a_step_is_the_period_of_an_optimizers_group():
 
 def test_the_variables(monkeypatch):
     monkeypatch.setenv("HOROVOD_AUTOTUNE", "1")
-    assert Options.load().autotune
+    assert EngineOptions.load().autotune
     monkeypatch.setenv("COMMLIB_AUTOTUNE", "0")
-    assert not Options.load().autotune
+    assert not EngineOptions.load().autotune
     monkeypatch.setenv("COMMLIB_AUTOTUNE", "please")
     with pytest.raises(ValueError, match=r"COMMLIB_AUTOTUNE must be .* not 'please'"):
-        Options.load()
+        EngineOptions.load()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_all_ranks_choose_alike_and_no_sum_suffers(pool, transport, pinned, choi
                     assert np.array_equal(large, ranks * (x + step))
                     assert np.array_equal(small, ranks * x[:9])
                 collectives.join().wait()
-                threshold = basics.global_process_set.channel().options.fusion_threshold
+                threshold = basics.global_process_set.negotiator().options.fusion_threshold
             finally:
                 basics.shutdown()
         return threshold, seen.streams, seen.output.getvalue()

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 
 from commlib.training.buckets import Bucket, plan
-from commlib.training.spaces import HOST
+from commlib.training.device_ops import HOST
 
 MIB = 1 << 20
 
 
 def gradient(count, dtype="uint8", group=None):
-    made = SimpleNamespace(name="g", dtype=dtype, shape=(count,), space=HOST, group=group)
-    made.attach = lambda place: setattr(made, "place", place)
+    made = SimpleNamespace(name="g", dtype=dtype, shape=(count,), device_ops=HOST, group=group)
+    made.attach = lambda slot: setattr(made, "slot", slot)
     return made
 
 
@@ -37,10 +37,10 @@ def test_dtypes_groups_and_counts():
     assert sizes(plan([gradient(1)] * 2, 0, count=5)) == [1, 1]
 
 
-def test_places_are_aligned_and_apart():
+def test_slots_are_aligned_and_apart():
     members = [gradient(count, "float32") for count in (3, 0, 16, 17)]
     bucket = Bucket("b", members)
-    bucket.settle(np.arange(sum(shape[0] for _, shape in bucket.layout())))
-    assert [list(member.place) for member in members] == [
+    bucket.assign(np.arange(sum(shape[0] for _, shape in bucket.layout())))
+    assert [list(member.slot) for member in members] == [
         list(range(start, end)) for start, end in ((0, 3), (0, 0), (16, 32), (32, 49))
     ]

@@ -13,7 +13,7 @@ from spawning import DEADLINE, python
 
 import commlib
 from commlib.training import basics, collectives
-from commlib.training.options import Options
+from commlib.training.options import EngineOptions
 from commlib.training.requirements import require
 
 
@@ -181,15 +181,15 @@ def test_commlibs_variables_come_before_horovods(monkeypatch):
     monkeypatch.setenv("HOROVOD_FUSION_THRESHOLD", "0")
     monkeypatch.setenv("HOROVOD_LOG_LEVEL", "TRACE")
     monkeypatch.setenv("HOROVOD_STALL_CHECK_DISABLE", "1")
-    options = Options.load()
+    options = EngineOptions.load()
     assert (options.fusion_threshold, options.log_level, options.timeout) == (0, "debug", np.inf)
     monkeypatch.setenv("COMMLIB_FUSION_THRESHOLD", "1024")
     monkeypatch.setenv("COMMLIB_TIMEOUT", "10")
-    options = Options.load()
+    options = EngineOptions.load()
     assert (options.fusion_threshold, options.timeout, options.stall_warning) == (1024, 10, 5)
     monkeypatch.setenv("COMMLIB_FUSION_THRESHOLD", "64MB")
     with pytest.raises(ValueError, match=r"COMMLIB_FUSION_THRESHOLD must be .* not '64MB'"):
-        Options.load()
+        EngineOptions.load()
 
 
 def test_a_missing_or_old_framework_names_the_package():

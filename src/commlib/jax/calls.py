@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import Shape
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Shape
 
 Arrays = list[NDArray[Any]]
 

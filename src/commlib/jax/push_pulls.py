@@ -13,13 +13,13 @@ from commlib.jax.primitive import Array, bind, finish_queued
 from commlib.jax.trees import PyTree
 from commlib.training import byteps, lossy
 from commlib.training.collectives import choose_op
+from commlib.training.device_ops import Shape
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.rejection import rejects_on_failure
 from commlib.training.servers.weights import SharedWeights
-from commlib.training.spaces import Shape
-from commlib.training.turns import takes_turn
 
 
-@takes_turn("allreduce", catch_up=finish_queued)
+@rejects_on_failure("allreduce", catch_up=finish_queued)
 def push_pull(
     tree: PyTree,
     average: bool = True,
@@ -45,8 +45,8 @@ def push_pull(
 
 def add_step(shared: SharedWeights, before: Sequence[Array], after: Sequence[Array]) -> list[Array]:
     """`shared.step` for arrays, which may be traced."""
-    channel = global_process_set.channel()
-    site = calls.Site(None, (), global_process_set, channel.rank, channel.size)
+    negotiator = global_process_set.negotiator()
+    site = calls.Site(None, (), global_process_set, negotiator.rank, negotiator.size)
     pairs = [jnp.stack([x, y.astype(x.dtype)]) for x, y in zip(before, after, strict=True)]
     return bind(_AddStep(site, shared), pairs) if pairs else []
 

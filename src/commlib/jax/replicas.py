@@ -14,8 +14,8 @@ import numpy as np
 
 from commlib.jax import calls, trees
 from commlib.jax.primitive import Array, bind
+from commlib.training.device_ops import Shape
 from commlib.training.replicas import ReplicaCheck
-from commlib.training.spaces import Shape
 
 T = TypeVar("T")
 Comparer = Callable[[Iterable[tuple[str, Any]]], Any]

@@ -14,14 +14,14 @@ from commlib.jax import calls
 from commlib.jax.primitive import Array, bind, finish_queued
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor, checks
+from commlib.training.device_ops import HOST, check_dtype
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp, Reduction
-from commlib.training.spaces import HOST, check_dtype
-from commlib.training.turns import Arguments, takes_turn
+from commlib.training.rejection import Arguments, rejects_on_failure
 
 PyTree = Any
 
-_takes_turn = functools.partial(takes_turn, catch_up=finish_queued)
+_rejects_on_failure = functools.partial(rejects_on_failure, catch_up=finish_queued)
 
 Binder = Callable[[calls.Call, Sequence[Array]], list[Array]]
 _binder: ContextVar[Binder] = ContextVar("binder", default=bind)
@@ -37,7 +37,7 @@ def binding_by(binder: Binder) -> Iterator[None]:
         _binder.reset(token)
 
 
-@_takes_turn("allreduce")
+@_rejects_on_failure("allreduce")
 def allreduce(
     tree: PyTree,
     op: ReduceOp = ReduceOp.Average,
@@ -53,7 +53,7 @@ def allreduce(
     return leaves.through(calls.Allreduce(leaves.site, scaling))
 
 
-@_takes_turn("allreduce")
+@_rejects_on_failure("allreduce")
 def lossy_allreduce(
     tree: PyTree,
     compressor: LossyCompressor,
@@ -73,7 +73,7 @@ def lossy_allreduce(
     return leaves.through(calls.LossyAllreduce(leaves.site, scaling, compressor, label))
 
 
-@_takes_turn("reducescatter")
+@_rejects_on_failure("reducescatter")
 def reducescatter(
     tree: PyTree,
     op: ReduceOp = ReduceOp.Average,
@@ -91,7 +91,7 @@ def reducescatter(
     return leaves.through(calls.Reducescatter(leaves.site, scaling))
 
 
-@_takes_turn("allgather")
+@_rejects_on_failure("allgather")
 def allgather(
     tree: PyTree, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> PyTree:
@@ -100,7 +100,7 @@ def allgather(
     return leaves.through(calls.Allgather(leaves.site))
 
 
-@_takes_turn("broadcast")
+@_rejects_on_failure("broadcast")
 def broadcast(
     tree: PyTree,
     root_rank: int = 0,
@@ -119,7 +119,7 @@ def _first_leaf(arguments: Arguments) -> str | None:
     return f"{name}{jax.tree_util.keystr(path)}" if name else None
 
 
-@_takes_turn("alltoall", _first_leaf)
+@_rejects_on_failure("alltoall", _first_leaf)
 def alltoall(
     tree: PyTree,
     splits: Sequence[int] | None = None,
@@ -149,13 +149,13 @@ class _Leaves:
     def __init__(
         self, tree: PyTree, name: str | None, process_set: ProcessSet, convert: Any = jnp.asarray
     ) -> None:
-        channel = process_set.channel()
+        negotiator = process_set.negotiator()
         pairs, self._structure = jax.tree_util.tree_flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in pairs]
         # The gradient of an integer is a float0, which holds nothing.
         self._sent = [i for i, leaf in enumerate(self._leaves) if not _is_float0(leaf)]
         paths = tuple(jax.tree_util.keystr(pairs[i][0]) for i in self._sent)
-        self.site = calls.Site(name, paths, process_set, channel.rank, channel.size)
+        self.site = calls.Site(name, paths, process_set, negotiator.rank, negotiator.size)
         self.arrays = [self._array(n, self._leaves[i], convert) for n, i in enumerate(self._sent)]
 
     def _array(self, index: int, leaf: Any, convert: Any) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from commlib.training.compression import Lossy
-from commlib.training.spaces import Tensor
+from commlib.training.device_ops import Tensor
 
 
 class _Uncompressed:

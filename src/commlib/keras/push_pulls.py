@@ -7,14 +7,14 @@ from typing import Any
 import keras
 
 from commlib.keras.compression import Compression
-from commlib.keras.turns import takes_turn
+from commlib.keras.rejection import rejects_on_failure
 from commlib.keras.values import as_array
 from commlib.training import byteps, collectives, lossy
+from commlib.training.device_ops import Tensor
 from commlib.training.servers.weights import SharedWeights
-from commlib.training.spaces import Tensor
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull(
     value: Any,
     name: str | None = None,

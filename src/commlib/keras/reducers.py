@@ -12,10 +12,10 @@ from commlib.keras.compression import Compression
 from commlib.keras.values import as_array
 from commlib.training import basics
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Tensor
 from commlib.training.variable_checks import VariableCheck
 
 _Reduce = Callable[[], list[Tensor]]
@@ -98,7 +98,7 @@ class _DenseReducer:
         named = ((label_of(sources[i]), (weights or sources)[i]) for i in trained)
         reduced = self._checked(reduce, check, named) if check else reduce()
         by_index = dict(zip(shared, reduced, strict=True))
-        divisor = process_set.channel().size if self._options.scale_local else 1
+        divisor = process_set.negotiator().size if self._options.scale_local else 1
         return [
             by_index[i] if i in by_index else grad if grad is None else grad / divisor
             for i, grad in enumerate(grads)

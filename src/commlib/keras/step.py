@@ -12,10 +12,10 @@ from commlib.keras.compression import Compression
 from commlib.keras.push_pulls import pushing_step
 from commlib.keras.reducers import Options, make_reducer
 from commlib.keras.replicas import OptimizerCheck
-from commlib.training import own_state
+from commlib.training import local_state
 from commlib.training.basics import Adasum, Min
+from commlib.training.device_ops import Tensor
 from commlib.training.servers import weights
-from commlib.training.spaces import Tensor
 
 
 class DistributedApply:
@@ -29,7 +29,7 @@ class DistributedApply:
         self._options, self._shared = options, weights.SharedWeights("weights")
         self.reducer = make_reducer(options)
         self.check = OptimizerCheck("weights", options.process_set)
-        own_state.declare(optimizer._iterations, self._own_state)
+        local_state.declare(optimizer._iterations, self._local_state)
         self._least = make_reducer(Options(f"{options.name} are finite", Min, options.process_set))
 
     def __call__(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
@@ -63,7 +63,7 @@ class DistributedApply:
             return grads  # it is the step that gets combined
         return self.reducer(grads, variables, self.check)
 
-    def _own_state(self) -> list[Any]:
+    def _local_state(self) -> list[Any]:
         """Return the optimizer's variables that hold what this rank's own gradients came to."""
         optimizer = self._optimizer
         if self._options.op != Adasum:

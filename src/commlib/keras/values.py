@@ -8,15 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.keras.compression import Compression
-from commlib.keras.turns import takes_turn
-from commlib.training import basics, collectives, own_state, variable_checks
+from commlib.keras.rejection import rejects_on_failure
+from commlib.training import basics, collectives, local_state, variable_checks
+from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Tensor
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce(
     value: Any,
     name: str | None = None,
@@ -38,25 +38,25 @@ def allreduce(
     return compression.decompress(_result(operation), ctx)
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def allgather(value: Any, name: str | None = None) -> Tensor:
     """Join every rank's `value` along axis 0, whose length may differ by rank."""
     return _result(collectives.allgather([as_array(value)], name=name))
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Tensor:
     return _result(collectives.broadcast([as_array(value)], root_rank, name=name))
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def reducescatter(value: Any, name: str | None = None, op: int = basics.Average) -> Tensor:
     """Return this rank's rows of the reduction."""
     op = collectives.choose_op(op, None)
     return _result(collectives.reducescatter([as_array(value)], name=name, op=op))
 
 
-@takes_turn("broadcast", "variables")
+@rejects_on_failure("broadcast", "variables")
 def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
@@ -69,7 +69,7 @@ def broadcast_variables(
     variable_checks.after_broadcast(variables, process_set)
     if basics.rank() == root_rank:
         return
-    counters = own_state.counters_of(variables)
+    counters = local_state.counters_of(variables)
     kept = {own for own, counter in counters.items() if olds[counter] == news[counter]}
     for position, variable in enumerate(variables):
         if position not in kept:

@@ -12,9 +12,9 @@ from commlib.mxnet.arrays import Array, HostViews
 from commlib.mxnet.compression import Compression
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import numpy_dtype
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import numpy_dtype
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Averager:
         if self.process_set.included() is False:
             return
         # A lossy compressor's momentum must act on a single rank too.
-        if self.process_set.channel().size == 1 and not isinstance(
+        if self.process_set.negotiator().size == 1 and not isinstance(
             self.compression, LossyCompressor
         ):
             return
@@ -60,7 +60,7 @@ class Averager:
             keys = [f"{compression.label(self)}/{each}" for each in names]
             allreduce = functools.partial(lossy.allreduce, compressor=compression, keys=keys)
             compression = Compression.none
-        with collectives.checking("allreduce", name, self.process_set):
+        with collectives.rejecting_on_failure("allreduce", name, self.process_set):
             compressed = [compression.compress(gradient) for _, gradient in gradients]
             views = HostViews([tensor for tensor, _ in compressed], writable=True, names=names)
         sent = views.arrays

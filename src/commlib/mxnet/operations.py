@@ -10,10 +10,10 @@ from commlib.mxnet.framework import mx
 from commlib.training import collectives
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce(
     tensor: Array,
     average: bool | None = None,
@@ -30,7 +30,7 @@ def allreduce(
     )[0]
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce_(
     tensor: Array,
     average: bool | None = None,
@@ -47,7 +47,7 @@ def allreduce_(
     )[0]
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce(
     tensors: Sequence[Array],
     average: bool | None = None,
@@ -66,7 +66,7 @@ def grouped_allreduce(
     return outputs.tensors
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce_(
     tensors: Sequence[Array],
     average: bool | None = None,
@@ -107,7 +107,7 @@ def _reduce(
     outputs.write_back()
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def allgather(
     tensor: Array,
     name: str | None = None,
@@ -118,7 +118,7 @@ def allgather(
     return grouped_allgather([tensor], name, priority, process_set)[0]
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def grouped_allgather(
     tensors: Sequence[Array],
     name: str | None = None,
@@ -133,7 +133,7 @@ def grouped_allgather(
     return list(map(copy_like, inputs.tensors, results))
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast(
     tensor: Array,
     root_rank: int,
@@ -146,7 +146,7 @@ def broadcast(
     return broadcast_(copy, root_rank, name, priority, process_set)
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast_(
     tensor: Array,
     root_rank: int,
@@ -168,7 +168,7 @@ def broadcast_(
     return tensor
 
 
-@takes_turn("alltoall")
+@rejects_on_failure("alltoall")
 def alltoall(
     tensor: Array,
     splits: Any = None,
@@ -198,7 +198,7 @@ def _counts(splits: Any) -> list[int]:
     return [int(value) for value in values]
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def reducescatter(
     tensor: Array,
     op: ReduceOp = ReduceOp.Average,
@@ -214,7 +214,7 @@ def reducescatter(
     )[0]
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def grouped_reducescatter(
     tensors: Sequence[Array],
     op: ReduceOp = ReduceOp.Average,

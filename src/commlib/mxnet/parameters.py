@@ -8,14 +8,14 @@ from commlib.mxnet.framework import mx
 from commlib.mxnet.operations import broadcast_
 from commlib.training import basics, collectives
 from commlib.training.process_sets import global_process_set
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 
 def _label(prefix: str | None) -> str:
     return f"{prefix or ''}parameters"
 
 
-@takes_turn("allgather_object", lambda arguments: _label(arguments.get("prefix")))
+@rejects_on_failure("allgather_object", lambda arguments: _label(arguments.get("prefix")))
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
     """Overwrite a ParameterDict, or a dict of Parameters or NDArrays, with that of `root_rank`.
 
@@ -39,7 +39,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     tensors = [
         values[name] if name in shapes else _blank(named[name], roots[name]) for name in names
     ]
-    with collectives.checking("broadcast", label, global_process_set):
+    with collectives.rejecting_on_failure("broadcast", label, global_process_set):
         views = HostViews(tensors, writable=True, names=names)
     collectives.broadcast(views.arrays, root_rank, in_place=True, name=label, names=names).wait()
     views.write_back()

@@ -7,15 +7,15 @@ from typing import Any
 from commlib.mxnet.arrays import Array, HostViews, copy_like
 from commlib.mxnet.compression import Compression
 from commlib.training import byteps, collectives, lossy
+from commlib.training.device_ops import numpy_dtype
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.rejection import rejects_on_failure
 from commlib.training.servers.weights import SharedWeights
-from commlib.training.spaces import numpy_dtype
-from commlib.training.turns import takes_turn
 
 byteps_declare_tensor = byteps.declare
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull(
     tensor: Array,
     average: bool = True,
@@ -29,7 +29,7 @@ def push_pull(
     return push_pull_inplace(copy, average, name, priority, compression, process_set)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull_inplace(
     tensor: Array,
     average: bool = True,

@@ -9,7 +9,7 @@ import tensorflow as tf
 from commlib.tensorflow.collectives import allreduce, grouped_allreduce
 from commlib.training import basics
 from commlib.training.basics import Sum
-from commlib.training.spaces import Tensor
+from commlib.training.device_ops import Tensor
 
 _Layer = keras.layers.BatchNormalization
 

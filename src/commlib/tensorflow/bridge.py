@@ -12,9 +12,9 @@ from commlib.communicator.tensors import Label, restore
 from commlib.tensorflow import errors, gpu, ordering, sessions, waiting
 from commlib.tensorflow.errors import P, T
 from commlib.tensorflow.waiting import Work
-from commlib.training.spaces import HOST, Space, Tensor
+from commlib.training.device_ops import HOST, DeviceOps, Tensor
 
-Body = Callable[[list[Tensor], Space, str | None], Work]
+Body = Callable[[list[Tensor], DeviceOps, str | None], Work]
 
 # XLA may meet a function that was traced without it. Its own error then shows this name.
 _OP_NAME = "commlib_needs_jit_compile_False"
@@ -49,19 +49,19 @@ def call(
     Its last argument is the name for its operation: `name`, with the value of `number` if any.
     `is_step` is for the reduction of gradients, which may claim a session's thread.
     """
-    space = gpu.space_for(tensors, device)
+    device_ops = gpu.gpu_ops_for(tensors, device)
     inputs = tensors if number is None else [*tensors, number]
 
     def start(*values: Tensor, name: str | None = name) -> Work:
         if number is not None:
             name, values = f"{name} #{int(values[-1])}", values[:-1]
-        if space is None:
+        if device_ops is None:
             return body([_array(value) for value in values], HOST, name)
 
         def finish() -> list[Tensor]:
             # In a session this may run on a new thread, where eager mode may be off.
-            with tf.__internal__.eager_context.eager_mode(), space.working(None, values):
-                done = body([tf.identity(x) for x in values], space, name).finish()
+            with tf.__internal__.eager_context.eager_mode(), device_ops.side_stream(None, values):
+                done = body([tf.identity(x) for x in values], device_ops, name).finish()
                 return [tf.convert_to_tensor(x) for x in done]
 
         return Work(finish)
@@ -71,14 +71,14 @@ def call(
 
     if tf.executing_eagerly():
         done = _run_now(run, *inputs)
-        return done if space else [_tensor(array) for array in done]
+        return done if device_ops else [_tensor(array) for array in done]
     refuse_xla()
 
     def start_at(site: Tensor, *values: Tensor) -> Work:
         return start(*values, name=f"{name}, call {int(site) + 1}" if int(site) else name)
 
     def add_op(function: Callable[..., Any], values: Sequence[Tensor], types: Any) -> Any:
-        wrap = tf.py_function if space else tf.numpy_function
+        wrap = tf.py_function if device_ops else tf.numpy_function
         return wrap(errors.recording(function), values, types, name=_OP_NAME)
 
     dtypes = [result.dtype for result in results]

@@ -13,17 +13,17 @@ import tensorflow as tf
 from commlib.tensorflow import bridge, gpu, primitives, slices
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.primitives import Call, Tensors
-from commlib.tensorflow.turns import takes_turn
+from commlib.tensorflow.rejection import rejects_on_failure
 from commlib.tensorflow.waiting import Work
 from commlib.training import collectives
 from commlib.training.basics import Average, Sum
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Tensor
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -43,7 +43,7 @@ def allreduce(
     return reduce_group([tensor], call, compression, device_sparse)[0]
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce(
     tensors: Iterable[Tensor],
     average: bool | None = None,
@@ -63,7 +63,7 @@ def grouped_allreduce(
     return reduce_group(list(tensors), call, compression, device_sparse)
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def reducescatter(
     tensor: Tensor,
     device_dense: str = "",
@@ -81,7 +81,7 @@ def reducescatter(
     return _compressed(primitives.reducescatter, [tensor], call, compression)[0]
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def grouped_reducescatter(
     tensors: Iterable[Tensor],
     device_dense: str = "",
@@ -96,7 +96,7 @@ def grouped_reducescatter(
     return _compressed(primitives.reducescatter, tensors, call, compression)
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def allgather(
     tensor: Tensor,
     name: str | None = None,
@@ -107,7 +107,7 @@ def allgather(
     return grouped_allgather([tensor], name, process_set=process_set)[0]
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def grouped_allgather(
     tensors: Iterable[Tensor],
     name: str | None = None,
@@ -117,7 +117,7 @@ def grouped_allgather(
     return primitives.allgather(_dense(tensors), Call(name, process_set))
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast(
     tensor: Tensor,
     root_rank: int,
@@ -129,7 +129,7 @@ def broadcast(
     return primitives.broadcast(_dense([tensor]), root_rank, Call(name, process_set))[0]
 
 
-@takes_turn("alltoall")
+@rejects_on_failure("alltoall")
 def alltoall(
     tensor: Tensor,
     splits: Tensor | None = None,
@@ -150,11 +150,11 @@ def join(device: int = -1) -> Tensor:
 
     `device` has no effect, since the rank uses the one GPU that it sees, if any.
     """
-    space = gpu.own_space()
-    spaces = {space.device: space} if space else {}
+    device_ops = gpu.own_gpu_ops()
+    ops_by_device = {device_ops.device: device_ops} if device_ops else {}
 
     def body(*_: object) -> Work:
-        return Work(lambda: [np.array(collectives.join(spaces).wait(), np.int32)])
+        return Work(lambda: [np.array(collectives.join(ops_by_device).wait(), np.int32)])
 
     return bridge.call(body, [], [tf.TensorSpec([], tf.int32)], device="CPU")[0]
 

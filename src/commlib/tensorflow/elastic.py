@@ -8,7 +8,7 @@ import tensorflow as tf
 from commlib.training import elastic
 from commlib.training.elastic import *  # noqa: F403
 from commlib.training.elastic import frameworks, variables
-from commlib.training.elastic.frameworks import Keeper
+from commlib.training.elastic.frameworks import StateHandler
 
 __all__ = ["TensorFlowKerasState", "TensorFlowState"]
 __all__ += elastic.__all__
@@ -63,10 +63,12 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, tf.Module)
 
 
-frameworks.keepers += [
-    Keeper(lambda x: isinstance(x, _Variables), _Variables.read, _Variables.write),
-    Keeper(lambda x: isinstance(x, tf.Variable), lambda x: x.numpy(), lambda x, y: x.assign(y)),
-    Keeper(
+frameworks.handlers += [
+    StateHandler(lambda x: isinstance(x, _Variables), _Variables.read, _Variables.write),
+    StateHandler(
+        lambda x: isinstance(x, tf.Variable), lambda x: x.numpy(), lambda x, y: x.assign(y)
+    ),
+    StateHandler(
         _is_module,
         lambda module: _Variables(module.variables).read(),
         lambda module, arrays: _Variables(module.variables).write(arrays),

@@ -10,10 +10,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from commlib.training import basics
-from commlib.training.spaces import Shape, Space, Tensor
+from commlib.training.device_ops import DeviceOps, Shape, Tensor
 
 
-class GpuSpace(Space):
+class GpuOps(DeviceOps):
     """For real floats only. TensorFlow hides its stream, so each call waits for the GPU."""
 
     device = "cuda"
@@ -50,23 +50,25 @@ class GpuSpace(Space):
         parts = tf.split(self.scaled(flat, factor), [math.prod(shape) for shape in shapes])
         return [tf.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    def working(self, mark: object, tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
+    def side_stream(
+        self, event: object, tensors: Sequence[Tensor]
+    ) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = tf.device(self._name)
         return scope
 
 
 @functools.cache
-def own_space() -> GpuSpace | None:
+def own_gpu_ops() -> GpuOps | None:
     """Return the space of this rank's GPU, unless tensors have to go through the host."""
     # With several in view, each rank would take the first.
     if len(tf.config.list_logical_devices("GPU")) == 1 and basics.cuda_built():
-        return GpuSpace("GPU:0")
+        return GpuOps("GPU:0")
     return None
 
 
-def space_for(tensors: Sequence[Tensor], device: str) -> GpuSpace | None:
+def gpu_ops_for(tensors: Sequence[Tensor], device: str) -> GpuOps | None:
     """Decide from what all ranks know while tracing, when no tensor has a place yet."""
     # TensorFlow keeps some other types in the host's memory, whatever their device.
     if "cpu" in device.lower() or not all(x.dtype.is_floating for x in tensors):
         return None
-    return own_space()
+    return own_gpu_ops()

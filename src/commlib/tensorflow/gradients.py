@@ -16,9 +16,9 @@ from commlib.training import lossy
 from commlib.training.basics import Average
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Tensor
 from commlib.training.variable_checks import VariableCheck
 
 

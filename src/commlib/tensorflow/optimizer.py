@@ -9,11 +9,11 @@ from commlib.tensorflow.bridge import unconverted
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.gradients import GradientReducer
 from commlib.tensorflow.push_pulls import add_step
-from commlib.training import own_state
+from commlib.training import local_state
 from commlib.training.basics import Adasum, Average
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.servers import weights
-from commlib.training.spaces import Tensor
 from commlib.training.variable_checks import VariableCheck
 
 
@@ -173,7 +173,7 @@ class _Accumulates(_Periodic):
 
     def _declare(self, count: Any, totals: Any) -> None:
         self._totals.update((id(total), total) for total in totals)
-        own_state.declare(count, self._totals.values)
+        local_state.declare(count, self._totals.values)
 
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
         pairs = zip(totals, map(tf.convert_to_tensor, grads), strict=True)

@@ -18,10 +18,10 @@ from commlib.tensorflow.sessions import traced_name
 from commlib.tensorflow.waiting import Work
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import DeviceOps, Tensor
 from commlib.training.mismatch import labelled
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Space, Tensor
 
 Tensors = list[Tensor]
 
@@ -78,8 +78,8 @@ class Call:
         is_eager = tf.executing_eagerly()
         returns_number = not (name or is_eager)
 
-        def body(values: Tensors, space: Space, name: str | None) -> Work:
-            common = {"name": name, "process_set": self.process_set, "space": space}
+        def body(values: Tensors, device_ops: DeviceOps, name: str | None) -> Work:
+            common = {"name": name, "process_set": self.process_set, "device_ops": device_ops}
             operation = submit(values, **common, **arguments)
 
             def finish() -> Tensors:

@@ -11,20 +11,22 @@ from commlib.tensorflow import bridge
 from commlib.tensorflow.collectives import reduce_group
 from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
-from commlib.tensorflow.turns import takes_turn
+from commlib.tensorflow.rejection import rejects_on_failure
 from commlib.tensorflow.waiting import Work
 from commlib.training import byteps, lossy
-from commlib.training.channel import Channel
 from commlib.training.collectives import choose_op
+from commlib.training.device_ops import Tensor
+from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.servers import weights
 from commlib.training.servers.weights import SharedWeights
-from commlib.training.spaces import Tensor
 
-_totals: weakref.WeakKeyDictionary[Channel, dict[str, SharedWeights]] = weakref.WeakKeyDictionary()
+_totals: weakref.WeakKeyDictionary[Negotiator, dict[str, SharedWeights]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull(
     tensor: Tensor,
     scope: str = "",
@@ -70,7 +72,7 @@ def _add_to_total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
         raise ValueError("enable_async needs a name or a scope, and the global process set")
 
     def body(values: Tensors, *_: object) -> Work:
-        totals = _totals.setdefault(process_set.channel(), {})
+        totals = _totals.setdefault(process_set.negotiator(), {})
         shared = totals.setdefault(name, SharedWeights(f"the total of {name!r}"))
         return Work(lambda: shared.step([np.zeros_like(values[0])], values))
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from commlib.tensorflow import bridge
 from commlib.training import basics
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
-from commlib.training.spaces import Tensor
 
 # What process_set_included_op gives, as in Horovod.
 _NOT_INITIALIZED, _UNKNOWN_SET = -1, -2
@@ -51,11 +51,11 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 
 def size_in(process_set: ProcessSet, dtype: Any) -> Tensor:
     """An elastic job changes it, so a graph must not have it as a constant."""
-    return tf.cast(_read(lambda: process_set.channel().size, None), dtype)
+    return tf.cast(_read(lambda: process_set.negotiator().size, None), dtype)
 
 
 def rank_in(process_set: ProcessSet) -> Tensor:
-    return _read(lambda: process_set.channel().rank, None)
+    return _read(lambda: process_set.negotiator().rank, None)
 
 
 def _read(query: Callable[[], int], name: str | None) -> Tensor:

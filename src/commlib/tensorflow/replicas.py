@@ -13,8 +13,8 @@ from tensorflow.python.framework.auto_control_deps import register_acd_resource_
 from commlib.tensorflow import bridge, sessions
 from commlib.tensorflow.errors import translating
 from commlib.tensorflow.waiting import Work
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
-from commlib.training.spaces import Tensor
 from commlib.training.variable_checks import VariableCheck
 
 Weights = Iterable[tuple[str, Any]]

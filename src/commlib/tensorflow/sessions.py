@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Tensor
 
 _COUNTS = "_commlib_names"
 _HAS_BLOCKING_OP = "_commlib_has_blocking_op"

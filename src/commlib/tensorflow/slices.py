@@ -8,7 +8,7 @@ from commlib.tensorflow import primitives
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.queries import size_in
 from commlib.training.basics import Average
-from commlib.training.spaces import Tensor
+from commlib.training.device_ops import Tensor
 
 
 def allreduce(slices: Tensors, call: Call) -> Tensors:

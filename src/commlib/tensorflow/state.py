@@ -8,14 +8,14 @@ import tensorflow as tf
 
 from commlib.tensorflow import primitives, sessions
 from commlib.tensorflow.errors import translating
-from commlib.tensorflow.turns import takes_turn
-from commlib.training import basics, own_state, variable_checks
+from commlib.tensorflow.rejection import rejects_on_failure
+from commlib.training import basics, local_state, variable_checks
+from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Tensor
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast_(
     variables: Iterable[Any],
     root_rank: int,
@@ -34,7 +34,7 @@ def broadcast_(
         return [tf.identity(value) for value in assigned]
 
 
-@takes_turn("broadcast", "variables")
+@rejects_on_failure("broadcast", "variables")
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -122,7 +122,7 @@ def _assign(
     news = primitives.broadcast(values, root, call)
     if tf.executing_eagerly() and variables:
         variable_checks.after_broadcast(variables, process_set)
-    for own, counter in own_state.counters_of(variables).items():
+    for own, counter in local_state.counters_of(variables).items():
         news[own] = tf.where(tf.equal(values[counter], news[counter]), values[own], news[own])
     # A session could otherwise overwrite a counter before it has compared it.
     with tf.control_dependencies(news):

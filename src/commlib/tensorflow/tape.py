@@ -8,8 +8,8 @@ import tensorflow as tf
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.gradients import GradientReducer
 from commlib.training.basics import Average
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Tensor
 
 Pairs = list[tuple[Any, Tensor]]
 

@@ -20,8 +20,8 @@ import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
 
 from commlib.tensorflow.sessions import session_graph
+from commlib.training.device_ops import Tensor
 from commlib.training.operation import Operation
-from commlib.training.spaces import Tensor
 
 _WAITS = "_commlib_waits"
 _ON_THIS_THREAD = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from commlib.training.spaces import numpy_dtype
+from commlib.training.device_ops import numpy_dtype
 
 
 @functools.cache

@@ -19,8 +19,8 @@ from commlib.torch.gradient import ParameterGradient
 from commlib.torch.hooks import Describer, Hooks
 from commlib.torch.rescaling import Rescaling, cancel_rescaling
 from commlib.torch.snapshot import Snapshot
-from commlib.training.census import Findings, Status
-from commlib.training.channel import Postponed
+from commlib.training.gradient_usage import RankFlags, UsageSummary
+from commlib.training.negotiator import Postponed
 from commlib.training.reducer import Reducer
 from commlib.training.replicas import ReplicaCheck
 
@@ -80,7 +80,7 @@ class Averaging(Hooks):
         self._rescalings: list[Rescaling] = []
 
         # Since the last census.
-        self._has_stepped, self._has_moved_on = True, False
+        self._has_stepped, self._has_discarded_step = True, False
         _all.add(self)
         self.refresh()
 
@@ -137,7 +137,7 @@ class Averaging(Hooks):
         cancel_rescaling(self._gradients)
 
     def _forget_step(self) -> None:
-        self._has_moved_on |= self._is_open
+        self._has_discarded_step |= self._is_open
         self._snapshot = Snapshot()
         self.is_synchronized = self._is_reduced = self._is_unfinished = False
         self._is_open = self._is_uneven = self._is_spoilt = False
@@ -160,45 +160,47 @@ class Averaging(Hooks):
             raise CommError("this process is a fork of a rank, and cannot reduce its gradients")
         self.before_reducing()
         gradients = self.refresh(() if is_closing else self._checked)
-        status = Status(
-            has_news=not self._is_reduced,
+        flags = RankFlags(
+            has_new_gradients=not self._is_reduced,
             has_stepped=self._has_stepped,
             is_closing=is_closing,
             has_changed=has_changed,
-            has_moved_on=self._has_moved_on,
+            has_discarded_step=self._has_discarded_step,
         )
         aside = {g: grad for g in self._protected if (grad := g.parameter.grad) is not None}
         for gradient in aside:
             gradient.parameter.grad = None
         try:
-            findings = self.reducer.finish(gradients, status, may_postpone)
+            summary = self.reducer.finish(gradients, flags, may_postpone)
         finally:
             for gradient, grad in aside.items():
                 if gradient.parameter.grad is None:
                     gradient.parameter.grad = grad
-        self._has_stepped = self._has_moved_on = self._is_open = False
-        if findings is not None:
-            self._take_in(findings, gradients)
+        self._has_stepped = self._has_discarded_step = self._is_open = False
+        if summary is not None:
+            self._take_in(summary, gradients)
 
-    def _take_in(self, findings: Findings, gradients: list[ParameterGradient]) -> None:
-        ranks = findings.ranks
-        self._is_spoilt |= bool(ranks.has_changed and (ranks.has_news or self._is_uneven))
+    def _take_in(self, summary: UsageSummary, gradients: list[ParameterGradient]) -> None:
+        ranks = summary.ranks
+        self._is_spoilt |= bool(ranks.has_changed and (ranks.has_new_gradients or self._is_uneven))
         have_all_closed = ranks.is_closing == ranks.present
         self._is_uneven = not have_all_closed and (self._is_uneven or ranks.is_closing > 0)
         self._is_open = not have_all_closed and (self._is_uneven or ranks.could_add > 0)
-        self._is_reduced |= findings.is_complete
+        self._is_reduced |= summary.is_complete
         self._snapshot, self._is_unfinished = Snapshot(gradients), not self._is_reduced
         if self._is_unfinished or self._is_uneven:
             self._measure(gradients)
         for rival in self._rivals:
             rival._snapshot.retake(self._gradients)
-        if findings.is_complete and not self.reducer.is_idempotent:
+        if summary.is_complete and not self.reducer.is_idempotent:
             self._protected = {each for each in gradients if each.parameter.grad is not None}
-        elif self.reducer.is_idempotent and ranks.has_news and findings.share < 1:
-            used = (each.parameter for each in gradients if each in findings.used)
-            self._rescalings = [Rescaling(parameter, 1 / findings.share) for parameter in used]
+        elif self.reducer.is_idempotent and ranks.has_new_gradients and summary.active_fraction < 1:
+            used = (each.parameter for each in gradients if each in summary.used)
+            self._rescalings = [
+                Rescaling(parameter, 1 / summary.active_fraction) for parameter in used
+            ]
 
-        if ranks.has_moved_on and 0 < ranks.has_news < ranks.present:
+        if ranks.has_discarded_step and 0 < ranks.has_new_gradients < ranks.present:
             self.forget()
             raise RuntimeError(_SKIPPED)
         if self._check and ranks.has_stepped:
@@ -224,7 +226,7 @@ class Averaging(Hooks):
         """
         return not self._is_last_pass, not self._is_in_charge, self._serial
 
-    def arrive(self, gradient: ParameterGradient) -> None:
+    def on_gradient(self, gradient: ParameterGradient) -> None:
         if self.is_paused:
             return
         if (number := current_pass()) != self._pass:
@@ -239,9 +241,9 @@ class Averaging(Hooks):
             )
         if self._is_in_charge and gradient.is_current():
             self._checked.add(gradient)
-            self.reducer.arrive(gradient, may_send=not self._protected)
+            self.reducer.on_gradient(gradient, may_send=not self._protected)
         else:
-            self.reducer.notice(gradient)
+            self.reducer.record_order(gradient)
             self._arrived.append(gradient)
 
     def _begin_pass(self, first: ParameterGradient) -> None:

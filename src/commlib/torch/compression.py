@@ -60,6 +60,6 @@ class Compression(Lossy):
 
 def lossy_allreduce(tensors: list[torch.Tensor], **arguments: Any) -> list[torch.Tensor]:
     """Wait for `lossy.allreduce` of a step's gradients, where there are no buckets."""
-    with collectives.checking("allreduce", arguments["name"], arguments["process_set"]):
-        views, space = export(tensors, arguments["name"])
-    return list(map(restore, lossy.allreduce(views, space=space, **arguments).wait()))
+    with collectives.rejecting_on_failure("allreduce", arguments["name"], arguments["process_set"]):
+        views, device_ops = export(tensors, arguments["name"])
+    return list(map(restore, lossy.allreduce(views, device_ops=device_ops, **arguments).wait()))

@@ -1,4 +1,4 @@
-"""The engine's Space for PyTorch's CUDA tensors."""
+"""The engine's DeviceOps for PyTorch's CUDA tensors."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from commlib import _core
 from commlib.torch.arrays import dtype_name, from_array, to_array
-from commlib.training.spaces import Shape, Space, Tensor
+from commlib.training.device_ops import DeviceOps, Shape, Tensor
 
 
-class CudaSpace(Space):
+class CudaOps(DeviceOps):
     """One GPU. Operations run on a stream of their own, and only `to_host` waits for it."""
 
     device = "cuda"
@@ -59,19 +59,19 @@ class CudaSpace(Space):
         _core.unpack(parts, flat, factor)
         return parts
 
-    def mark(self) -> object:
+    def record_event(self) -> object:
         return self._module.current_stream(self._where).record_event()
 
     @contextmanager
-    def working(self, mark: object, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def side_stream(self, event: object, tensors: Sequence[Tensor]) -> Iterator[None]:
         # The device first: leaving a stream makes a context on the device that was current before.
         with self._module.device(self._where), self._module.stream(self._stream):
-            self.follow(mark, tensors)
+            self.wait_event(event, tensors)
             yield
 
-    def follow(self, mark: object, tensors: Sequence[Tensor]) -> None:
+    def wait_event(self, event: object, tensors: Sequence[Tensor]) -> None:
         stream = self._module.current_stream(self._where)
-        stream.wait_event(mark)
+        stream.wait_event(event)
         for tensor in tensors:
             # Or the allocator would hand its memory out again while this stream still uses it.
             if isinstance(tensor, torch.Tensor):
@@ -84,5 +84,5 @@ class CudaSpace(Space):
 
 
 @functools.cache
-def cuda_space(index: int) -> CudaSpace:
-    return CudaSpace(torch.device("cuda", index))
+def cuda_ops(index: int) -> CudaOps:
+    return CudaOps(torch.device("cuda", index))

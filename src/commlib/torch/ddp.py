@@ -11,11 +11,11 @@ from commlib.torch.tensors import export
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.waiters import Waiters
+from commlib.training.thread_pool import DaemonThreadPool
 
 State = LossyCompressor | tuple[LossyCompressor, ProcessSet]
 
-_waiters = Waiters()
+_thread_pool = DaemonThreadPool()
 
 
 def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -29,12 +29,12 @@ def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Fut
     # By parameter, because DDP lays its buckets out anew after the first step.
     keys = [compressor.label(parameter) for parameter in bucket.parameters()]
     name, buffer = f"DDP bucket {bucket.index()}, from parameter {keys[0]}", bucket.buffer()
-    with collectives.checking("allreduce", name, process_set):
+    with collectives.rejecting_on_failure("allreduce", name, process_set):
         if buffer.is_sparse:
             raise TypeError(
                 "a sparse gradient cannot be compressed: pass sparse=False to its layer"
             )
-        views, space = export(bucket.gradients(), name)
+        views, device_ops = export(bucket.gradients(), name)
     operation = lossy.allreduce(
         views,
         outs=views,
@@ -43,7 +43,7 @@ def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Fut
         name=name,
         names=[f"parameter {key}" for key in keys],
         process_set=process_set,
-        space=space,
+        device_ops=device_ops,
     )
     future = torch.futures.Future(devices=None if buffer.is_cpu else [buffer.device])
 
@@ -58,6 +58,6 @@ def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Fut
         else:
             future.set_result(buffer)
 
-    _waiters.submit(wait)
+    _thread_pool.submit(wait)
     # DDP would take a Python future's exception for its value. That of a callback it raises.
     return future.then(lambda done: done.value())

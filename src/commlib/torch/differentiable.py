@@ -29,7 +29,7 @@ def reducescatter(tensors: Tensors, name: str | None, how: Reducing) -> list[tor
     def backward(grads: Tensors) -> Tensors:
         factor = how.prescale * how.postscale
         if _linear(how).op == ReduceOp.Sum:
-            factor *= how.process_set.channel().size
+            factor *= how.process_set.negotiator().size
         return allgather([grad * factor for grad in grads], _back(name), how.process_set)
 
     return _record(tensors, results, backward)

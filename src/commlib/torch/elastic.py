@@ -13,7 +13,7 @@ from commlib.torch.state import strides_like
 from commlib.training import elastic
 from commlib.training.elastic import *  # noqa: F403
 from commlib.training.elastic import frameworks
-from commlib.training.elastic.frameworks import Keeper
+from commlib.training.elastic.frameworks import StateHandler
 
 __all__ = ["TorchState"]
 __all__ += elastic.__all__
@@ -96,14 +96,14 @@ def _rebuild(
 
 
 frameworks.reducers[torch.Tensor] = _reduce
-frameworks.keepers += [
-    Keeper(lambda x: isinstance(x, torch.nn.Module), _read_module, _write_module),
-    Keeper(
+frameworks.handlers += [
+    StateHandler(lambda x: isinstance(x, torch.nn.Module), _read_module, _write_module),
+    StateHandler(
         lambda x: isinstance(x, torch.optim.Optimizer),
         lambda optimizer: read_optimizer(optimizer, _on_host),
         _write_optimizer,
     ),
-    Keeper(
+    StateHandler(
         lambda x: isinstance(x, torch.Tensor) and x.is_leaf and x.requires_grad,
         lambda parameter: parameter.detach().cpu(),
         _write_parameter,

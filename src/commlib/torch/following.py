@@ -11,7 +11,7 @@ from commlib.torch.compression import Compression
 from commlib.torch.replica import TorchReplica
 from commlib.torch.wrappers import Closure, GradientAveraging, LocalGradients, Wrapper
 from commlib.training.algorithms import Algorithm
-from commlib.training.algorithms.run import Run
+from commlib.training.algorithms.runner import AlgorithmRunner
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
@@ -41,7 +41,7 @@ def follow(
             if dtype.startswith("complex"):
                 raise TypeError(f"{name} needs real parameters, and {parameter} is {dtype}")
 
-    run = Run(choice, replica, process_set, check)
+    run = AlgorithmRunner(choice, replica, process_set, check)
     kind = AveragingFollower if run.algorithm.averages_gradients else LocalFollower
     follower = kind.around(optimizer)
     follower._run, follower._replica = run, replica
@@ -49,7 +49,7 @@ def follow(
 
 
 class Follower(Wrapper):
-    _run: Run
+    _run: AlgorithmRunner
     _replica: TorchReplica
 
     @property

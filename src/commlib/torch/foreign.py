@@ -1,15 +1,15 @@
-"""The engine's Space for a device whose collectives go to a borrowed back end."""
+"""The engine's DeviceOps for a device whose collectives go to a borrowed back end."""
 
 import functools
 from collections.abc import Sequence
 
 import torch
 
-from commlib.torch.cuda import CudaSpace
-from commlib.training.spaces import Shape, Tensor
+from commlib.torch.cuda import CudaOps
+from commlib.training.device_ops import Shape, Tensor
 
 
-class ForeignSpace(CudaSpace):
+class ForeignOps(CudaOps):
     """Its streams are like CUDA's, but PyTorch's kernels do the packing."""
 
     def __init__(self, where: torch.device) -> None:
@@ -33,11 +33,11 @@ class ForeignSpace(CudaSpace):
 
 
 @functools.cache
-def foreign_space(where: torch.device) -> ForeignSpace:
-    return ForeignSpace(where)
+def foreign_ops(where: torch.device) -> ForeignOps:
+    return ForeignOps(where)
 
 
-def current_foreign_space(index: int) -> ForeignSpace | None:
+def current_foreign_ops(index: int) -> ForeignOps | None:
     """Return that of such a device, if this process uses one. A negative index is the current."""
     kind = torch._C._get_accelerator().type
     if kind == "cpu" or (kind == "cuda" and torch.version.hip is None):
@@ -45,4 +45,4 @@ def current_foreign_space(index: int) -> ForeignSpace | None:
     module = torch.get_device_module(kind)
     if index < 0 and not module.is_initialized():
         return None
-    return foreign_space(torch.device(kind, module.current_device() if index < 0 else index))
+    return foreign_ops(torch.device(kind, module.current_device() if index < 0 else index))

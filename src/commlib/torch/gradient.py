@@ -9,10 +9,10 @@ import torch
 from commlib.torch.arrays import dtype_name
 from commlib.torch.rescaling import rescale
 from commlib.torch.sparse import sparse_allreduce_async
-from commlib.torch.tensors import restore, space_of
+from commlib.torch.tensors import device_ops_of, restore
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Tensor
 
 
 def _read_reference_count(address: int) -> int:
@@ -40,13 +40,13 @@ class ParameterGradient:
         op: ReduceOp,
         process_set: ProcessSet,
     ) -> None:
-        self.space = space_of(parameter, name)
+        self.device_ops = device_ops_of(parameter, name)
         self.dtype, self.shape = dtype_name(parameter.dtype), tuple(parameter.shape)
         self.group = group
-        self.place: Any = None
-        self._own_place: Any = None  # in the bucket, while `place` may be diverted
+        self.slot: Any = None
+        self._own_slot: Any = None  # in the bucket, while `slot` may be diverted
         self._storage: Any = None  # of that, if the program may view it
-        self._is_viewed = False  # `place`, by the parameter's gradient
+        self._is_viewed = False  # `slot`, by the parameter's gradient
         self._address = self._own_uses = 0
         self.parameter = parameter
         self._form = parameter.dtype, parameter.device, parameter.shape, parameter.stride()
@@ -71,18 +71,18 @@ class ParameterGradient:
             return None
         return grad.sparse_dim() if grad.is_sparse and not self._sparse_as_dense else 0
 
-    def attach(self, place: Tensor | None) -> None:
-        self._own_place = self._storage = None
+    def attach(self, slot: Tensor | None) -> None:
+        self._own_slot = self._storage = None
         self._address = 0
-        if place is not None and self._device_type in _DEVICES_WITH_ADDRESSES:
-            own = self._own_place = self._with_own_storage(place)
+        if slot is not None and self._device_type in _DEVICES_WITH_ADDRESSES:
+            own = self._own_slot = self._with_own_storage(slot)
             self._storage, self._address = own.untyped_storage(), own.data_ptr()
             self._own_uses = _count_uses(self._storage._cdata)
-        elif place is not None:
-            self._own_place = self._shaped(place)
-        self.divert(None)
+        elif slot is not None:
+            self._own_slot = self._shaped(slot)
+        self.redirect(None)
 
-    def is_kept(self) -> bool:
+    def is_aliased(self) -> bool:
         if (storage := self._storage) is None:
             return False
         if storage.data_ptr() != self._address:
@@ -92,23 +92,23 @@ class ParameterGradient:
             return uses > 1
         return (grad := self.parameter.grad) is None or not self._is_in_bucket(grad)
 
-    def divert(self, place: Tensor | None) -> None:
-        self.place = self._own_place if place is None else self._shaped(place)
-        self._is_viewed = place is None and self._storage is not None
+    def redirect(self, slot: Tensor | None) -> None:
+        self.slot = self._own_slot if slot is None else self._shaped(slot)
+        self._is_viewed = slot is None and self._storage is not None
 
     def stage(self) -> bool:
         grad = self.parameter.grad
         if grad is None or not self.is_current():
-            self.place.zero_()
+            self.slot.zero_()
             return False
         if not (self._is_viewed and self._is_in_bucket(grad)):
             if grad.is_sparse:
-                self.place.zero_().add_(grad.detach())
+                self.slot.zero_().add_(grad.detach())
             else:
-                self.place.copy_(grad.detach())
+                self.slot.copy_(grad.detach())
             if self._is_viewed and not (grad.requires_grad or self.sparse_axes()):
                 self._hand_out()
-        rescale(self.parameter, self.place)
+        rescale(self.parameter, self.slot)
         return True
 
     def collect(self) -> None:
@@ -118,25 +118,25 @@ class ParameterGradient:
         if grad is None or grad.is_sparse or grad.requires_grad:
             self.stage()
         elif not self._is_viewed:
-            self.place.copy_(grad)
+            self.slot.copy_(grad)
         elif grad.data_ptr() != self._address:
-            self.place.copy_(grad)
+            self.slot.copy_(grad)
             self._hand_out()
 
     def publish(self, sparse_axes: int) -> None:
         grad = self.parameter.grad
         if sparse_axes:
-            self.parameter.grad = self.place.to_sparse(sparse_axes)
+            self.parameter.grad = self.slot.to_sparse(sparse_axes)
         elif grad is not None and grad.requires_grad and not grad.is_sparse:
-            grad.data.copy_(self.place)  # it keeps the graph that create_graph gave it
+            grad.data.copy_(self.slot)  # it keeps the graph that create_graph gave it
         elif grad is not None and self._is_in_bucket(grad):
             if not self._is_viewed:
-                grad.data.copy_(self.place)
+                grad.data.copy_(self.slot)
         elif self._is_viewed:
             self._hand_out()
         else:
             # Not a view, with which a small gradient that is kept would keep a whole bucket.
-            self.parameter.grad = self.place.clone()
+            self.parameter.grad = self.slot.clone()
 
     def exchange_sparse(self, name: str, sparse_axes: int) -> Callable[[], None]:
         parameter, grad = self.parameter, self.parameter.grad
@@ -151,12 +151,12 @@ class ParameterGradient:
 
         return finish
 
-    def _shaped(self, place: Tensor) -> torch.Tensor:
-        return restore(place).as_strided(self.shape, self._strides)
+    def _shaped(self, slot: Tensor) -> torch.Tensor:
+        return restore(slot).as_strided(self.shape, self._strides)
 
-    def _with_own_storage(self, place: Tensor) -> torch.Tensor:
+    def _with_own_storage(self, slot: Tensor) -> torch.Tensor:
         """Give it a storage of its own over the same memory, whose users can be counted."""
-        flat = restore(place)
+        flat = restore(slot)
         start = flat.storage_offset() * flat.element_size()
         storage = flat.untyped_storage()[start : start + flat.nbytes]
         return flat.new_empty(0).set_(storage, 0, self.shape, self._strides)
@@ -166,4 +166,4 @@ class ParameterGradient:
 
     def _hand_out(self) -> None:
         # An alias, because `Module.to` and `grad.data = ...` point a tensor at other memory.
-        self.parameter.grad = self.place.data
+        self.parameter.grad = self.slot.data

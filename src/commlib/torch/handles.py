@@ -15,7 +15,7 @@ from commlib.torch.tensors import as_group
 from commlib.training.collectives import choose_op
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 __all__ = [
     "allgather_async", "allreduce_async", "allreduce_async_", "alltoall_async", "broadcast_async",
@@ -43,7 +43,7 @@ def _checked(handle: Handle) -> Handle:
     return handle
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce_async(
     tensor: torch.Tensor,
     average: bool | None = None,
@@ -57,7 +57,7 @@ def allreduce_async(
     return submission.allreduce([tensor], name, how).in_background(_only)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce_async_(
     tensor: torch.Tensor,
     average: bool | None = None,
@@ -71,7 +71,7 @@ def allreduce_async_(
     return submission.allreduce([tensor], name, how, in_place=True).in_background(_only)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce_async(
     tensors: Sequence[torch.Tensor],
     average: bool | None = None,
@@ -85,7 +85,7 @@ def grouped_allreduce_async(
     return submission.allreduce(as_group(tensors), name, how).in_background(list)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce_async_(
     tensors: Sequence[torch.Tensor],
     average: bool | None = None,
@@ -99,7 +99,7 @@ def grouped_allreduce_async_(
     return submission.allreduce(as_group(tensors), name, how, in_place=True).in_background(list)
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def reducescatter_async(
     tensor: torch.Tensor,
     name: str | None = None,
@@ -112,7 +112,7 @@ def reducescatter_async(
     return submission.reducescatter([tensor], name, how).in_background(_only)
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def grouped_reducescatter_async(
     tensors: Sequence[torch.Tensor],
     name: str | None = None,
@@ -125,14 +125,14 @@ def grouped_reducescatter_async(
     return submission.reducescatter(as_group(tensors), name, how).in_background(list)
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def allgather_async(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
     return submission.allgather([tensor], name, process_set).in_background(_only)
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def grouped_allgather_async(
     tensors: Sequence[torch.Tensor],
     name: str | None = None,
@@ -141,7 +141,7 @@ def grouped_allgather_async(
     return submission.allgather(as_group(tensors), name, process_set).in_background(list)
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast_async(
     tensor: torch.Tensor,
     root_rank: int,
@@ -151,7 +151,7 @@ def broadcast_async(
     return submission.broadcast([tensor], root_rank, name, process_set).in_background(_only)
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast_async_(
     tensor: torch.Tensor,
     root_rank: int,
@@ -162,7 +162,7 @@ def broadcast_async_(
     return handle.in_background(_only)
 
 
-@takes_turn("alltoall")
+@rejects_on_failure("alltoall")
 def alltoall_async(
     tensor: torch.Tensor,
     splits: Splits = None,

@@ -22,7 +22,7 @@ class Hooks:
         self._hooks: dict[int, Any] = {}
         weakref.finalize(self, _remove, self._hooks, self._hooks.keys())
 
-    def arrive(self, gradient: ParameterGradient) -> None:
+    def on_gradient(self, gradient: ParameterGradient) -> None:
         """A backward pass has added to this gradient."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class Hooks:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
         def hook(_: torch.Tensor) -> None:
             if (hooks := owner()) is not None:
-                hooks.arrive(hooks._gradients[key])
+                hooks.on_gradient(hooks._gradients[key])
 
         # A frozen parameter too, since the program may thaw it just before a backward pass.
         was_trained = parameter.requires_grad

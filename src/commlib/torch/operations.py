@@ -10,16 +10,16 @@ import torch
 
 from commlib.torch import differentiable, submission
 from commlib.torch.compression import Compression
-from commlib.torch.cuda import cuda_space
-from commlib.torch.foreign import current_foreign_space
+from commlib.torch.cuda import cuda_ops
+from commlib.torch.foreign import current_foreign_ops
 from commlib.torch.submission import Reducing, Splits
 from commlib.torch.tensors import as_group
 from commlib.training import collectives
 from commlib.training.collectives import choose_op
+from commlib.training.device_ops import DeviceOps
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Space
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 __all__ = [
     "allgather", "allreduce", "allreduce_", "alltoall", "broadcast", "broadcast_",
@@ -31,7 +31,7 @@ __all__ = [
 after_uneven_join: list[Callable[[int], None]] = []
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce(
     tensor: torch.Tensor,
     average: bool | None = None,
@@ -47,7 +47,7 @@ def allreduce(
     return _compressed(differentiable.allreduce, [tensor], name, how, compression)[0]
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def allreduce_(
     tensor: torch.Tensor,
     average: bool | None = None,
@@ -61,7 +61,7 @@ def allreduce_(
     return submission.allreduce([tensor], name, how, in_place=True).tensors()[0]
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce(
     tensors: Sequence[torch.Tensor],
     average: bool | None = None,
@@ -76,7 +76,7 @@ def grouped_allreduce(
     return _compressed(differentiable.allreduce, as_group(tensors), name, how, compression)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def grouped_allreduce_(
     tensors: Sequence[torch.Tensor],
     average: bool | None = None,
@@ -90,7 +90,7 @@ def grouped_allreduce_(
     return submission.allreduce(as_group(tensors), name, how, in_place=True).tensors()
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def reducescatter(
     tensor: torch.Tensor,
     name: str | None = None,
@@ -105,7 +105,7 @@ def reducescatter(
     return _compressed(differentiable.reducescatter, [tensor], name, how, compression)[0]
 
 
-@takes_turn("reducescatter")
+@rejects_on_failure("reducescatter")
 def grouped_reducescatter(
     tensors: Sequence[torch.Tensor],
     name: str | None = None,
@@ -119,7 +119,7 @@ def grouped_reducescatter(
     return _compressed(differentiable.reducescatter, as_group(tensors), name, how, compression)
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def allgather(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> torch.Tensor:
@@ -127,7 +127,7 @@ def allgather(
     return differentiable.allgather([tensor], name, process_set)[0]
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def grouped_allgather(
     tensors: Sequence[torch.Tensor],
     name: str | None = None,
@@ -136,7 +136,7 @@ def grouped_allgather(
     return differentiable.allgather(as_group(tensors), name, process_set)
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast(
     tensor: torch.Tensor,
     root_rank: int,
@@ -147,7 +147,7 @@ def broadcast(
     return differentiable.broadcast(tensor, root_rank, name, process_set)
 
 
-@takes_turn("broadcast")
+@rejects_on_failure("broadcast")
 def broadcast_(
     tensor: torch.Tensor,
     root_rank: int,
@@ -157,7 +157,7 @@ def broadcast_(
     return submission.broadcast([tensor], root_rank, name, process_set, in_place=True).tensors()[0]
 
 
-@takes_turn("alltoall")
+@rejects_on_failure("alltoall")
 def alltoall(
     tensor: torch.Tensor,
     splits: Splits = None,
@@ -179,30 +179,30 @@ def join(device: int = -1) -> int:
     `device` is this rank's GPU, if that is not the current one. It counts only if the others
     reduce tensors on GPUs.
     """
-    spaces: Mapping[str, Space] = {}
-    if space := current_foreign_space(device):
-        spaces = {space.device: space}
+    ops_by_device: Mapping[str, DeviceOps] = {}
+    if device_ops := current_foreign_ops(device):
+        ops_by_device = {device_ops.device: device_ops}
     elif device >= 0 or torch.cuda.is_initialized():
-        spaces = _OnDemand(device if device >= 0 else torch.cuda.current_device())
-    channel = global_process_set.channel()
-    before = channel.uneven_joins
-    last = collectives.join(spaces).wait()
-    if channel.uneven_joins != before:
+        ops_by_device = _OnDemand(device if device >= 0 else torch.cuda.current_device())
+    negotiator = global_process_set.negotiator()
+    before = negotiator.uneven_joins
+    last = collectives.join(ops_by_device).wait()
+    if negotiator.uneven_joins != before:
         for callback in after_uneven_join:
             callback(last)
     return last
 
 
-class _OnDemand(Mapping[str, Space]):
-    """A GPU's Space, which starts CUDA only if it is needed."""
+class _OnDemand(Mapping[str, DeviceOps]):
+    """A GPU's DeviceOps, which starts CUDA only if it is needed."""
 
     def __init__(self, index: int) -> None:
         self._index = index
 
-    def __getitem__(self, device: str) -> Space:
+    def __getitem__(self, device: str) -> DeviceOps:
         if device != "cuda":
             raise KeyError(device)
-        return cuda_space(self._index)
+        return cuda_ops(self._index)
 
     def __iter__(self) -> Iterator[str]:
         yield "cuda"

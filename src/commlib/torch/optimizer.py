@@ -19,13 +19,13 @@ from commlib.training.algorithms import Algorithm
 from commlib.training.buckets import Bucket
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
 from commlib.training.replicas import ReplicaCheck
 from commlib.training.servers.algorithm import AsynchronousMode
 from commlib.training.servers.weights import is_asynchronous
-from commlib.training.spaces import Tensor
 
 Groups = int | Sequence[Iterable[torch.Tensor]] | None
 
@@ -171,7 +171,7 @@ def _encode(
     # A compressor of the user's may count on getting one gradient at a time.
     members: Sequence[Any] = bucket.members
     is_whole = compression is Compression.fp16 or compression is Compression.bf16
-    places = [restore(bucket.flat)] if is_whole else [member.place for member in members]
+    places = [restore(bucket.flat)] if is_whole else [member.slot for member in members]
     pairs = [compression.compress(place) for place in places]
 
     def decode(results: list[Tensor]) -> None:

@@ -16,10 +16,10 @@ from commlib.torch.tensors import export
 from commlib.training import byteps, lossy
 from commlib.training.collectives import choose_op
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull(
     tensor: torch.Tensor,
     average: bool = True,
@@ -37,7 +37,7 @@ def push_pull(
     return compression.decompress(allreduce([sent], name, how)[0], context)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull_inplace(
     tensor: torch.Tensor,
     average: bool = True,
@@ -51,7 +51,7 @@ def push_pull_inplace(
     return push_pull_async_inplace(*arguments).result()
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull_async(
     tensor: torch.Tensor,
     average: bool = True,
@@ -66,7 +66,7 @@ def push_pull_async(
     return _start(tensor, name, how, compression, in_place=False)
 
 
-@takes_turn("allreduce")
+@rejects_on_failure("allreduce")
 def push_pull_async_inplace(
     tensor: torch.Tensor,
     average: bool = True,
@@ -111,7 +111,7 @@ def _submit(
 ) -> Handle:
     if not (compressor := byteps.lossy_for(name, compression)):
         return submission.allreduce([tensor], name, how, in_place)
-    views, space = export([tensor], name, in_place)
+    views, device_ops = export([tensor], name, in_place)
     operation = lossy.allreduce(
         views,
         outs=views if in_place else None,
@@ -122,6 +122,6 @@ def _submit(
         op=how.op,
         priority=how.priority,
         process_set=how.process_set,
-        space=space,
+        device_ops=device_ops,
     )
     return Handle(operation, [tensor] if in_place else None)

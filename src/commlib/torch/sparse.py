@@ -9,10 +9,10 @@ from commlib.torch.arrays import dtype_name
 from commlib.training import collectives, integer_mean
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 
-@takes_turn("allgather")
+@rejects_on_failure("allgather")
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
@@ -25,7 +25,7 @@ def sparse_allreduce_async(
         raise ValueError(f"{what} is sparse, so it can only be summed or averaged, not {op.name}")
     # Not coalesced, which would wait for a GPU.
     tensor = tensor.detach()
-    shape, size = tensor.shape, process_set.channel().size
+    shape, size = tensor.shape, process_set.negotiator().size
     # An empty tensor has the ranks compare their shapes, which the entries do not show.
     parts = [tensor._indices().T, tensor._values(), tensor._values().new_empty((0, *shape))]
     handle = submission.allgather(parts, name, process_set).in_background(list)

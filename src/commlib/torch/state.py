@@ -9,15 +9,15 @@ import torch
 from commlib.torch import submission
 from commlib.torch.arrays import dtype_name
 from commlib.torch.loading import map_leaves, read_optimizer, write_optimizer
-from commlib.torch.tensors import space_of
+from commlib.torch.tensors import device_ops_of
 from commlib.torch.wrappers import Wrapper
 from commlib.training import basics, collectives
+from commlib.training.device_ops import DeviceOps
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.spaces import Space
-from commlib.training.turns import takes_turn
+from commlib.training.rejection import rejects_on_failure
 
 
-@takes_turn("check", lambda _: "parameters")
+@rejects_on_failure("check", lambda _: "parameters")
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[Any],
     root_rank: int,
@@ -105,13 +105,13 @@ def strides_like(tensor: torch.Tensor) -> Any:
 def _broadcast(
     named: Iterable[tuple[str, torch.Tensor]], root: int, what: str, process_set: ProcessSet
 ) -> None:
-    by_space: dict[Space, list[tuple[str, torch.Tensor]]] = {}
+    by_device: dict[DeviceOps, list[tuple[str, torch.Tensor]]] = {}
     specs = []
     for name, tensor in named:
-        by_space.setdefault(space_of(tensor, name), []).append((name, tensor))
+        by_device.setdefault(device_ops_of(tensor, name), []).append((name, tensor))
         specs.append((str(name), dtype_name(tensor.dtype), tuple(tensor.shape)))
     # First of all, so that a mismatch leaves the tensors on every device as they were.
     collectives.agree(what, specs, process_set).wait()
-    for pairs in by_space.values():
+    for pairs in by_device.values():
         names, tensors = zip(*pairs, strict=True)
         submission.broadcast(tensors, root, what, process_set, in_place=True, names=names).tensors()

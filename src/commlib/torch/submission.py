@@ -8,10 +8,10 @@ import torch
 
 from commlib.torch.tensors import export, restore
 from commlib.training import collectives
+from commlib.training.device_ops import DeviceOps
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Space
 
 Tensors = Sequence[torch.Tensor]
 Splits = Any  # None, or integers in a sequence, an array or a tensor
@@ -49,7 +49,7 @@ class Reducing(NamedTuple):
 
 
 def allreduce(tensors: Tensors, name: str | None, how: Reducing, in_place: bool = False) -> Handle:
-    views, space = _export("allreduce", tensors, name, how.process_set, in_place)
+    views, device_ops = _export("allreduce", tensors, name, how.process_set, in_place)
     operation = collectives.allreduce(
         views,
         outs=views if in_place else None,
@@ -59,13 +59,13 @@ def allreduce(tensors: Tensors, name: str | None, how: Reducing, in_place: bool 
         prescale=how.prescale,
         postscale=how.postscale,
         process_set=how.process_set,
-        space=space,
+        device_ops=device_ops,
     )
     return Handle(operation, tensors if in_place else None)
 
 
 def reducescatter(tensors: Tensors, name: str | None, how: Reducing) -> Handle:
-    views, space = _export("reducescatter", tensors, name, how.process_set)
+    views, device_ops = _export("reducescatter", tensors, name, how.process_set)
     operation = collectives.reducescatter(
         views,
         name=name,
@@ -73,14 +73,16 @@ def reducescatter(tensors: Tensors, name: str | None, how: Reducing) -> Handle:
         prescale=how.prescale,
         postscale=how.postscale,
         process_set=how.process_set,
-        space=space,
+        device_ops=device_ops,
     )
     return Handle(operation)
 
 
 def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> Handle:
-    views, space = _export("allgather", tensors, name, process_set)
-    return Handle(collectives.allgather(views, name=name, process_set=process_set, space=space))
+    views, device_ops = _export("allgather", tensors, name, process_set)
+    return Handle(
+        collectives.allgather(views, name=name, process_set=process_set, device_ops=device_ops)
+    )
 
 
 def broadcast(
@@ -91,9 +93,15 @@ def broadcast(
     in_place: bool = False,
     names: Sequence[str] | None = None,
 ) -> Handle:
-    views, space = _export("broadcast", tensors, name, process_set, in_place)
+    views, device_ops = _export("broadcast", tensors, name, process_set, in_place)
     operation = collectives.broadcast(
-        views, root, in_place=in_place, name=name, names=names, process_set=process_set, space=space
+        views,
+        root,
+        in_place=in_place,
+        name=name,
+        names=names,
+        process_set=process_set,
+        device_ops=device_ops,
     )
     return Handle(operation, tensors if in_place else None)
 
@@ -102,11 +110,13 @@ def alltoall(
     tensor: torch.Tensor, splits: Splits, name: str | None, process_set: ProcessSet
 ) -> Handle:
     """Its tensors are the result, and the number of rows that came from each rank."""
-    with collectives.checking("alltoall", name, process_set):
-        (view,), space = export([tensor], name)
+    with collectives.rejecting_on_failure("alltoall", name, process_set):
+        (view,), device_ops = export([tensor], name)
         splits = None if splits is None else _integers(splits)
     return Handle(
-        collectives.alltoall(view, splits, name=name, process_set=process_set, space=space)
+        collectives.alltoall(
+            view, splits, name=name, process_set=process_set, device_ops=device_ops
+        )
     )
 
 
@@ -119,10 +129,10 @@ def _integers(splits: Splits) -> list[int]:
 
 def _export(
     kind: str, tensors: Tensors, name: str | None, process_set: ProcessSet, in_place: bool = False
-) -> tuple[list[Any], Space]:
-    # Not `checking`, which would cost a small call a microsecond.
+) -> tuple[list[Any], DeviceOps]:
+    # Not `rejecting_on_failure`, which would cost a small call a microsecond.
     try:
         return export(tensors, name, in_place)
     except (TypeError, ValueError) as error:
-        collectives.refuse(kind, name, process_set, error)
+        collectives.reject(kind, name, process_set, error)
         raise

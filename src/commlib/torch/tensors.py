@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from commlib.communicator.devices import is_foreign
 from commlib.torch.arrays import dtype_name, from_array, to_array
-from commlib.torch.cuda import cuda_space
-from commlib.torch.foreign import foreign_space
-from commlib.training.spaces import HOST, Space, Tensor, check_dtype
+from commlib.torch.cuda import cuda_ops
+from commlib.torch.foreign import foreign_ops
+from commlib.training.device_ops import HOST, DeviceOps, Tensor, check_dtype
 
 
-def space_of(tensor: torch.Tensor, name: str | None = None) -> Space:
+def device_ops_of(tensor: torch.Tensor, name: str | None = None) -> DeviceOps:
     """Return where a tensor is, or raise if it cannot be sent."""
     name = name or "the tensor"
     if not isinstance(tensor, torch.Tensor):
@@ -25,23 +25,23 @@ def space_of(tensor: torch.Tensor, name: str | None = None) -> Space:
     if tensor.is_cpu:
         return HOST
     if is_foreign(tensor):
-        return foreign_space(tensor.device)
+        return foreign_ops(tensor.device)
     if tensor.is_cuda:
-        return cuda_space(tensor.get_device())
+        return cuda_ops(tensor.get_device())
     raise TypeError(f"{name} is on {tensor.device}, where it has no data to send")
 
 
 def export(
     tensors: Sequence[torch.Tensor], name: str | None = None, in_place: bool = False
-) -> tuple[list[Tensor], Space]:
-    """Return views of tensors, which must be on one device, and their Space."""
+) -> tuple[list[Tensor], DeviceOps]:
+    """Return views of tensors, which must be on one device, and their DeviceOps."""
     views: list[Tensor] = []
-    space = HOST
+    device_ops = HOST
     for tensor in tensors:
-        here = space_of(tensor, name)
-        if views and here is not space:
+        here = device_ops_of(tensor, name)
+        if views and here is not device_ops:
             raise ValueError(f"{name or 'the group'} holds tensors on more than one device")
-        space = here
+        device_ops = here
         if tensor.is_conj() or tensor.is_neg():
             if in_place:
                 raise ValueError(
@@ -52,11 +52,11 @@ def export(
         if in_place and not tensor.is_inference():
             # Or a backward pass that saved this tensor would use its new values without a word.
             torch.autograd.graph.increment_version(tensor)
-        if space is not HOST:
+        if device_ops is not HOST:
             views.append(tensor.detach())
         else:
             views.append(to_array(tensor.detach() if tensor.requires_grad else tensor))
-    return views, space
+    return views, device_ops
 
 
 def to_host(tensor: torch.Tensor) -> NDArray[Any]:

@@ -274,7 +274,9 @@ class Adasumming(LocalGradients):
 
     def distribute(self, compression: Any, process_set: ProcessSet) -> None:
         self._compression = compression
-        number = next(process_set.channel().reducer_numbers) if process_set.included() else None
+        number = (
+            next(process_set.negotiator().optimizer_numbers) if process_set.included() else None
+        )
         self._name = f"Adasum optimizer {number}"
 
     def skip_synchronize(self) -> None:

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from commlib.errors import CommError, MismatchError
-from commlib.torch_distributed.progress import Progress
+from commlib.torch_distributed.calls import PendingCall
 
 
 class Backlog:
@@ -18,12 +18,12 @@ class Backlog:
     """
 
     def __init__(self) -> None:
-        self._calls: OrderedDict[Progress, None] = OrderedDict()
+        self._calls: OrderedDict[PendingCall, None] = OrderedDict()
         self._lock = threading.Lock()  # futures are completed on other threads
-        self._failed: Progress | None = None  # the first that `advance` found
+        self._failed: PendingCall | None = None  # the first that `advance` found
 
-    def add(self, call: Progress) -> None:
-        if not call.is_settled:
+    def add(self, call: PendingCall) -> None:
+        if not call.is_complete:
             with self._lock:
                 self._calls[call] = None
             call.on_report, call.earlier = self._forget, self._before
@@ -32,7 +32,7 @@ class Backlog:
         """Complete all the calls, or those that the core has finished, and let go of them."""
         while self._calls and (call := self._oldest()):
             if wait:
-                call.settle()
+                call.complete()
             elif not call.done():
                 return
             with self._lock:
@@ -41,7 +41,7 @@ class Backlog:
                     self._failed = self._failed or call
                     _warn(call.error)
 
-    def calls(self) -> list[Progress]:
+    def calls(self) -> list[PendingCall]:
         with self._lock:
             return [*filter(None, [self._failed]), *self._calls]
 
@@ -53,27 +53,27 @@ class Backlog:
             except CommError as error:
                 _warn(error)
 
-    def _before(self, call: Progress) -> list[Progress]:
+    def _before(self, call: PendingCall) -> list[PendingCall]:
         with self._lock:
             if call not in self._calls:
                 return []
             return list(itertools.takewhile(lambda other: other is not call, self._calls))
 
-    def _forget(self, call: Progress) -> None:
+    def _forget(self, call: PendingCall) -> None:
         with self._lock:
             self._calls.pop(call, None)
             if self._failed is call:
                 self._failed = None
 
-    def _oldest(self) -> Progress | None:
+    def _oldest(self) -> PendingCall | None:
         with self._lock:
             return next(iter(self._calls), None)
 
 
-def complete(calls: Sequence[Progress], deadline: float) -> None:
+def complete(calls: Sequence[PendingCall], deadline: float) -> None:
     """Wait for all of them, and raise an error that the program has not been given."""
     for call in calls:
-        call.settle(deadline)
+        call.complete(deadline)
     with contextlib.ExitStack() as stack:  # which goes on if one of them raises
         for call in reversed(calls):
             if not call.is_reported:

@@ -21,21 +21,21 @@ from commlib.rendezvous import from_store
 from commlib.settings import Settings
 from commlib.torch_distributed import backlog, callers, steps
 from commlib.torch_distributed.batches import Batches
+from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.deadlocks import DeadlockDetector
-from commlib.torch_distributed.progress import Progress, seconds_left
-from commlib.torch_distributed.reductions import Reduction
+from commlib.torch_distributed.reductions import ReduceSpec
 from commlib.torch_distributed.sequences import CallSequence, Sequences
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import (
-    cargo,
     gpu_of,
-    is_lone_number,
+    is_lone_scalar,
     listed,
+    sendable,
     single,
     single_list,
 )
 from commlib.torch_distributed.work import Work
-from commlib.training.waiters import Waiters
+from commlib.training.thread_pool import DaemonThreadPool
 
 NAME = "commlib"
 DEVICES = ["cpu", "cuda"]
@@ -88,15 +88,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._rank, self._size = comm.rank, comm.size
         self._store = store
         self._name = self._description = ""
-        self._coalesced: list[Progress] | None = None
+        self._coalesced: list[PendingCall] | None = None
         self._batches = Batches()
         self._recent_counts: deque[Work] = deque(maxlen=256)
-        self._waiters = Waiters()
+        self._thread_pool = DaemonThreadPool()
         closed = threading.Event()
-        self._close = weakref.finalize(self, _close, sequences, self._waiters, closed)
+        self._close = weakref.finalize(self, _close, sequences, self._thread_pool, closed)
         if len(sequences.all) > 1 and comm.size > 1:
             detector = DeadlockDetector(sequences, store)
-            self._waiters.submit(lambda: detector.run(closed))
+            self._thread_pool.submit(lambda: detector.run(closed))
 
     # ---- Reductions ----
 
@@ -104,17 +104,17 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         reduction = opts if op is None else op
         xs = listed(tensors)
         work = self._each(
-            lambda x: steps.all_reduce(x, Reduction.of(reduction), self._size), opts, xs
+            lambda x: steps.all_reduce(x, ReduceSpec.of(reduction), self._size), opts, xs
         )
         # DDP's join hands the work of such a count to C++, and drops it. Only its C++ half
         # would live on, and waiting for that never ends.
-        if getattr(opts, "asyncOp", True) and all(map(is_lone_number, xs)):
+        if getattr(opts, "asyncOp", True) and all(map(is_lone_scalar, xs)):
             self._recent_counts.append(work)
         return work
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         return self._each(
-            lambda x: steps.reduce(x, Reduction.of(opts), _root(opts), self._rank, self._size),
+            lambda x: steps.reduce(x, ReduceSpec.of(opts), _root(opts), self._rank, self._size),
             opts,
             listed(tensors),
         )
@@ -122,7 +122,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Work:
         return self._run(
             lambda: steps.reduce_scatter(
-                single(outs), single_list(lists), Reduction.of(opts), self._rank, self._size
+                single(outs), single_list(lists), ReduceSpec.of(opts), self._rank, self._size
             ),
             opts,
             listed(outs),
@@ -133,7 +133,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce_scatter_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
         return self._each(
-            lambda out, x: steps.reduce_scatter_single(out, x, Reduction.of(opts), self._size),
+            lambda out, x: steps.reduce_scatter_single(out, x, ReduceSpec.of(opts), self._size),
             opts,
             outs,
             xs,
@@ -236,12 +236,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # ---- Messages ----
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
-        step = Step("send", {"x": cargo(single(tensors)), "dst": dst, "tag": tag})
-        return Work([self._post(step, tensors)], self._waiters, is_collective=False)
+        step = Step("send", {"x": sendable(single(tensors)), "dst": dst, "tag": tag})
+        return Work([self._post(step, tensors)], self._thread_pool, is_collective=False)
 
     def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
-        step = Step("recv", {"out": cargo(single(tensors)), "src": src, "tag": tag})
-        return Work([self._post(step, tensors)], self._waiters, is_collective=False, source=src)
+        step = Step("recv", {"out": sendable(single(tensors)), "src": src, "tag": tag})
+        return Work([self._post(step, tensors)], self._thread_pool, is_collective=False, source=src)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError("commlib cannot receive from any source: pass src")
@@ -254,7 +254,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _end_coalescing(self, device: torch.device) -> Work:
         calls, self._coalesced = self._coalesced or [], None
         self._sequences.cuda.comm._end_batch()
-        return Work(calls, self._waiters, is_collective=False)
+        return Work(calls, self._thread_pool, is_collective=False)
 
     # ---- What PyTorch's own groups leave to a C++ back end, which this one is not ----
 
@@ -335,7 +335,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 planned = plan()
                 if len(self._devices) == 1 and planned and planned[0].call != "barrier":
                     self._check_device(device)
-            call = Progress(
+            call = PendingCall(
                 sequence, planned, list(results), device, number=number, blocking=blocking
             )
         finally:
@@ -343,16 +343,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         sequence.backlog.add(call)
         if self._coalesced is not None:
             self._coalesced.append(call)
-        return Work([call], self._waiters)
+        return Work([call], self._thread_pool)
 
-    def _post(self, step: Step, tensors: Tensors) -> Progress:
+    def _post(self, step: Step, tensors: Tensors) -> PendingCall:
         sequence, device = self._sequences.cuda, gpu_of(tensors)
         if len(self._devices) == 1:
             self._check_device(device)
         if device is not None and self._coalesced is None:
             with self._batches.posting(sequence.comm):
-                return Progress(sequence, [step], list(tensors), device)
-        call = Progress(sequence, [step], list(tensors), device)
+                return PendingCall(sequence, [step], list(tensors), device)
+        call = PendingCall(sequence, [step], list(tensors), device)
         if self._coalesced is not None:
             self._coalesced.append(call)
         return call
@@ -374,9 +374,9 @@ def _root(opts: Any) -> int:
     return root
 
 
-def _close(sequences: Sequences, waiters: Waiters, closed: threading.Event) -> None:
+def _close(sequences: Sequences, thread_pool: DaemonThreadPool, closed: threading.Event) -> None:
     closed.set()
     try:
         sequences.close()  # First, since it ends the calls for which the threads wait.
     finally:
-        waiters.close()
+        thread_pool.close()

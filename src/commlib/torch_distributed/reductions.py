@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 
-class Reduction(NamedTuple):
+class ReduceSpec(NamedTuple):
     op: str = "sum"
     factor: float | Tensor | None = None
     fold: Callable[[Tensor, Tensor], Tensor] | None = None
     """For an operation that the core lacks: each rank applies it to what it has gathered."""
 
     @classmethod
-    def of(cls, options: Any) -> "Reduction":
+    def of(cls, options: Any) -> "ReduceSpec":
         """Read a call's options, which may also be a bare `ReduceOp`, or None for a sum."""
         if options is None:
             return cls()
@@ -35,12 +35,12 @@ class Reduction(NamedTuple):
 
 
 _PLAIN = {
-    ReduceOp.SUM: Reduction("sum"),
-    ReduceOp.AVG: Reduction("mean"),
-    ReduceOp.PRODUCT: Reduction("prod"),
-    ReduceOp.MIN: Reduction("min"),
-    ReduceOp.MAX: Reduction("max"),
-    ReduceOp.BAND: Reduction(fold=torch.bitwise_and),
-    ReduceOp.BOR: Reduction(fold=torch.bitwise_or),
-    ReduceOp.BXOR: Reduction(fold=torch.bitwise_xor),
+    ReduceOp.SUM: ReduceSpec("sum"),
+    ReduceOp.AVG: ReduceSpec("mean"),
+    ReduceOp.PRODUCT: ReduceSpec("prod"),
+    ReduceOp.MIN: ReduceSpec("min"),
+    ReduceOp.MAX: ReduceSpec("max"),
+    ReduceOp.BAND: ReduceSpec(fold=torch.bitwise_and),
+    ReduceOp.BOR: ReduceSpec(fold=torch.bitwise_or),
+    ReduceOp.BXOR: ReduceSpec(fold=torch.bitwise_xor),
 }

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from commlib.communicator import Communicator
 from commlib.errors import CommError, PeerLostError, StillPendingError
 from commlib.torch_distributed.backlog import Backlog
-from commlib.torch_distributed.progress import breaks_group
+from commlib.torch_distributed.calls import breaks_group
 
 
 class CallSequence:
@@ -51,10 +51,10 @@ class Sequences:
             raise
         except CommError as error:
             self.has_raised = True
-            self.spread(error)
+            self.propagate(error)
             raise
 
-    def spread(self, error: BaseException) -> None:
+    def propagate(self, error: BaseException) -> None:
         """Break both sequences, if `error` has broken one."""
         # A lost rank breaks both by itself, with an error that names the rank.
         if len(self.all) > 1 and breaks_group(error) and not isinstance(error, PeerLostError):

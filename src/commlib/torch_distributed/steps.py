@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from commlib.torch_distributed import means
-from commlib.torch_distributed.reductions import Reduction
-from commlib.torch_distributed.tensors import cargo, has_elements, memory, one_for_each_rank
+from commlib.torch_distributed.reductions import ReduceSpec
+from commlib.torch_distributed.tensors import has_elements, one_for_each_rank, plain_view, sendable
 
 
 class Step(NamedTuple):
@@ -27,18 +27,18 @@ class Step(NamedTuple):
     """Waits for what else must end with the call, until a deadline of `time.monotonic`."""
 
 
-def all_reduce(tensor: Tensor, reduction: Reduction, size: int) -> list[Step]:
+def all_reduce(tensor: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
     if tensor.is_sparse:
         return _sparse_all_reduce(tensor, reduction, size)
-    x = memory(tensor)
+    x = plain_view(tensor)
     if reduction.fold:
         return [_fold("allgather", reduction.prepare(x).reshape(1, -1), x, reduction)]
     step = Step("allreduce", {"x": reduction.prepare(x), "op": reduction.op, "out": x})
     return [_with_integer_mean(step, size)]
 
 
-def reduce(tensor: Tensor, reduction: Reduction, root: int, rank: int, size: int) -> list[Step]:
-    x = memory(tensor)
+def reduce(tensor: Tensor, reduction: ReduceSpec, root: int, rank: int, size: int) -> list[Step]:
+    x = plain_view(tensor)
     out = x if rank == root else None
     if reduction.fold:
         return [_fold("gather", reduction.prepare(x).reshape(1, -1), out, reduction, root=root)]
@@ -46,10 +46,10 @@ def reduce(tensor: Tensor, reduction: Reduction, root: int, rank: int, size: int
     return [_with_integer_mean(Step("reduce", arguments), size)]
 
 
-def reduce_scatter_single(out: Tensor, x: Tensor, reduction: Reduction, size: int) -> list[Step]:
-    out = memory(out)
+def reduce_scatter_single(out: Tensor, x: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
+    out = plain_view(out)
     has_elements(x, "the input", size * out.numel())
-    rows = reduction.prepare(memory(x)).reshape(size, out.numel())
+    rows = reduction.prepare(plain_view(x)).reshape(size, out.numel())
     if reduction.fold:
         return [_fold("alltoall", rows, out, reduction)]
     step = _into(out, (1, out.numel()), "reduce_scatter", x=rows, op=reduction.op)
@@ -57,17 +57,17 @@ def reduce_scatter_single(out: Tensor, x: Tensor, reduction: Reduction, size: in
 
 
 def reduce_scatter(
-    out: Tensor, parts: Sequence[Tensor], reduction: Reduction, rank: int, size: int
+    out: Tensor, parts: Sequence[Tensor], reduction: ReduceSpec, rank: int, size: int
 ) -> list[Step]:
     one_for_each_rank(parts, "input_list", size, out)
     has_elements(out, "the output", parts[rank].numel())
     if len({part.numel() for part in parts}) == 1:
-        return reduce_scatter_single(out, _join(parts, memory), reduction, size)
+        return reduce_scatter_single(out, _join(parts, plain_view), reduction, size)
     # The communicator divides rows evenly, so uneven parts go one by one.
-    own = memory(out)
+    own = plain_view(out)
     steps = []
     for root, part in enumerate(parts):
-        x, target = reduction.prepare(memory(part)), own if root == rank else None
+        x, target = reduction.prepare(plain_view(part)), own if root == rank else None
         if reduction.fold:
             steps.append(_fold("gather", x.reshape(1, -1), target, reduction, root=root))
         else:
@@ -78,34 +78,34 @@ def reduce_scatter(
 
 
 def broadcast(tensor: Tensor, root: int) -> list[Step]:
-    return [Step("broadcast", {"x": cargo(tensor), "root": root})]
+    return [Step("broadcast", {"x": sendable(tensor), "root": root})]
 
 
 def all_gather_single(out: Tensor, x: Tensor, size: int) -> list[Step]:
     has_elements(out, "the output", size * x.numel())
-    return [_into(cargo(out), (size, x.numel()), "allgather", x=_row(x))]
+    return [_into(sendable(out), (size, x.numel()), "allgather", x=_row(x))]
 
 
 def all_gather(parts: Sequence[Tensor], x: Tensor, rank: int, size: int) -> list[Step]:
     one_for_each_rank(parts, "tensor_list", size, x)
     has_elements(parts[rank], f"tensor_list[{rank}]", x.numel())
-    return [_spread(parts, "allgather", x=cargo(x).reshape(-1))]
+    return [_into_list(parts, "allgather", x=sendable(x).reshape(-1))]
 
 
 def gather_single(out: Tensor, x: Tensor, root: int, rank: int, size: int) -> list[Step]:
     if rank == root:
         has_elements(out, "the output", size * x.numel())
-    target = cargo(out) if rank == root else None
+    target = sendable(out) if rank == root else None
     return [_into(target, (size, x.numel()), "gather", x=_row(x), root=root)]
 
 
 def gather(parts: Sequence[Tensor], x: Tensor, root: int, rank: int, size: int) -> list[Step]:
-    arguments = {"x": cargo(x).reshape(-1), "root": root}
+    arguments = {"x": sendable(x).reshape(-1), "root": root}
     if rank != root:
         return [Step("gather", arguments)]
     one_for_each_rank(parts, "gather_list", size, x)
     has_elements(parts[rank], f"gather_list[{rank}]", x.numel())
-    return [_spread(parts, "gather", **arguments)]
+    return [_into_list(parts, "gather", **arguments)]
 
 
 def scatter(out: Tensor, parts: Sequence[Tensor], root: int, rank: int, size: int) -> list[Step]:
@@ -114,8 +114,8 @@ def scatter(out: Tensor, parts: Sequence[Tensor], root: int, rank: int, size: in
         one_for_each_rank(parts, "scatter_list", size, out)
         for number, part in enumerate(parts):
             has_elements(part, f"scatter_list[{number}]", out.numel())
-        rows = _join(parts, cargo).view(size, out.numel())
-    return [_into(cargo(out), (1, out.numel()), "scatter", x=rows, root=root)]
+        rows = _join(parts, sendable).view(size, out.numel())
+    return [_into(sendable(out), (1, out.numel()), "scatter", x=rows, root=root)]
 
 
 def all_to_all_single(
@@ -125,7 +125,7 @@ def all_to_all_single(
         "out_splits": _counts(out, out_rows, "output", size),
         "splits": _counts(x, rows, "input", size),
     }
-    return [_into(cargo(out), (out.numel(),), "alltoall", x=cargo(x).reshape(-1), **sizes)]
+    return [_into(sendable(out), (out.numel(),), "alltoall", x=sendable(x).reshape(-1), **sizes)]
 
 
 def all_to_all(outs: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> list[Step]:
@@ -134,11 +134,11 @@ def all_to_all(outs: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> li
     one_for_each_rank(parts, "input_tensor_list", size, parts[0])
     one_for_each_rank(outs, "output_tensor_list", size, parts[0])
     splits = [part.numel() for part in parts]
-    return [_spread(outs, "alltoall", x=_join(parts, cargo), splits=splits)]
+    return [_into_list(outs, "alltoall", x=_join(parts, sendable), splits=splits)]
 
 
 def _row(x: Tensor) -> Tensor:
-    return cargo(x).reshape(1, x.numel())
+    return sendable(x).reshape(1, x.numel())
 
 
 def _join(parts: Sequence[Tensor], view: Callable[[Tensor], Tensor]) -> Tensor:
@@ -155,9 +155,9 @@ def _into(out: Tensor | None, shape: tuple[int, ...], call: str, **arguments: An
     return Step(call, arguments | {"out": staged}, lambda _: out.copy_(staged.view(out.shape)))
 
 
-def _spread(outs: Sequence[Tensor], call: str, **arguments: Any) -> Step:
+def _into_list(outs: Sequence[Tensor], call: str, **arguments: Any) -> Step:
     """Make a call whose flat result is to be cut into `outs`."""
-    targets = [cargo(out) for out in outs]
+    targets = [sendable(out) for out in outs]
     counts = [target.numel() for target in targets]
 
     def finish(result: Tensor) -> None:
@@ -168,7 +168,7 @@ def _spread(outs: Sequence[Tensor], call: str, **arguments: Any) -> Step:
     return Step(call, arguments | {"out": flat, "out_splits": counts}, finish)
 
 
-def _fold(call: str, rows: Tensor, out: Tensor | None, reduction: Reduction, **more: int) -> Step:
+def _fold(call: str, rows: Tensor, out: Tensor | None, reduction: ReduceSpec, **more: int) -> Step:
     """Collect a row from each rank, and reduce those here."""
     fold = reduction.fold
     if out is None or fold is None:
@@ -211,7 +211,7 @@ def _counts(tensor: Tensor, rows: Sequence[int], name: str, size: int) -> list[i
     return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
 
 
-def _sparse_all_reduce(tensor: Tensor, reduction: Reduction, size: int) -> list[Step]:
+def _sparse_all_reduce(tensor: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
     if reduction.op not in ("sum", "mean") or reduction.fold:
         raise ValueError("a sparse tensor can only be summed or averaged")
     own = tensor.detach().coalesce()

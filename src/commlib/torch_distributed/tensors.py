@@ -31,7 +31,7 @@ def single_list(lists: Sequence[Any]) -> list[Tensor]:
     return list(lists[0] if len(lists) == 1 and not isinstance(lists[0], Tensor) else lists)
 
 
-def memory(tensor: Tensor) -> Tensor:
+def plain_view(tensor: Tensor) -> Tensor:
     """Return a plain tensor over the same memory.
 
     Autograd does not see writes to it, just as it does not see those of Gloo and NCCL.
@@ -46,9 +46,9 @@ def memory(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
-def cargo(tensor: Tensor) -> Tensor:
-    """Return `memory`, for a call that only moves it. 8-bit floats travel as bytes."""
-    tensor = memory(tensor)
+def sendable(tensor: Tensor) -> Tensor:
+    """Return `plain_view`, for a call that only moves it. 8-bit floats travel as bytes."""
+    tensor = plain_view(tensor)
     is_float8 = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
     return tensor.view(torch.uint8) if is_float8 else tensor
 
@@ -65,7 +65,7 @@ def shows_abort(result: Tensor) -> bool:
     return result.dtype in _WITH_NAN and not result.is_sparse
 
 
-def is_lone_number(tensor: Tensor) -> bool:
+def is_lone_scalar(tensor: Tensor) -> bool:
     """Tell whether holding on to a tensor costs next to no memory."""
     return tensor.numel() == 1 and not tensor.is_sparse and tensor._base is None
 

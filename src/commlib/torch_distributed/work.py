@@ -8,9 +8,9 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import Tensor
 
+from commlib.torch_distributed.calls import PendingCall
 from commlib.torch_distributed.futures import Future, after_backward, in_backward
-from commlib.torch_distributed.progress import Progress
-from commlib.training.waiters import Waiters
+from commlib.training.thread_pool import DaemonThreadPool
 
 
 class Work(dist.Work):  # type: ignore[misc]
@@ -18,15 +18,15 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def __init__(
         self,
-        calls: Sequence[Progress],
-        waiters: Waiters,
+        calls: Sequence[PendingCall],
+        thread_pool: DaemonThreadPool,
         *,
         is_collective: bool = True,
         source: int | None = None,
     ) -> None:
         super().__init__()
         self._calls = calls
-        self._waiters = waiters
+        self._thread_pool = thread_pool
         self._is_collective = is_collective
         self._source = source
 
@@ -69,10 +69,10 @@ class Work(dist.Work):  # type: ignore[misc]
         if is_for_gradients:
             after_backward(self._wait_on_host if device else future.wait)
         # A call on a GPU is settled once it is launched, which is too soon to be worth a thread.
-        if (is_for_gradients and device) or all(call.is_settled for call in self._calls):
+        if (is_for_gradients and device) or all(call.is_complete for call in self._calls):
             future.complete()  # DDP's join waits for a work, and then reads its future at once.
         else:
-            self._waiters.submit(future.complete_on_own_thread)
+            self._thread_pool.submit(future.complete_on_own_thread)
         return future
 
     def source_rank(self) -> int:

@@ -15,8 +15,8 @@ from commlib.training.process_sets import (
     note_query,
 )
 from commlib.training.reduction import ReduceOp
+from commlib.training.rejection import rejects_on_failure
 from commlib.training.session import Session
-from commlib.training.turns import takes_turn
 
 __all__ = [
     "Adasum", "Average", "Max", "Min", "ProcessSet", "Product", "Sum",
@@ -46,8 +46,8 @@ def await_devices() -> None:
     An optimizer calls it before it changes the weights. Any process set may have fed its gradients.
     """
     if _session is not None and _session.pid == os.getpid():
-        for _, channel in _session.sets.channels():
-            channel.await_device()
+        for _, negotiator in _session.sets.negotiators():
+            negotiator.await_device()
 
 
 def init(
@@ -140,7 +140,7 @@ def barrier(process_set: ProcessSet = global_process_set) -> None:
     collectives.barrier(process_set).wait()
 
 
-@takes_turn("broadcast_object")
+@rejects_on_failure("broadcast_object")
 def broadcast_object(
     obj: Any,
     root_rank: int = 0,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from commlib.training.spaces import Shape, Space, Tensor, numpy_dtype
+from commlib.training.device_ops import DeviceOps, Shape, Tensor, numpy_dtype
 
 # The bucket that fills last has no computation to hide behind, so it is small. The others grow
 # towards a size at which a call's fixed cost no longer shows.
@@ -15,12 +15,12 @@ _ALIGNMENT = 64
 
 
 class Gradient(Protocol):
-    """One parameter's gradient, as an adapter presents it. Its tensors are those of its Space."""
+    """One parameter's gradient, as an adapter presents it. `device_ops` handles its tensors."""
 
     name: str
     dtype: str
     shape: Shape
-    space: Space
+    device_ops: DeviceOps
     group: int | None  # the bucket that the user chose for it
 
     def is_expected(self) -> bool:
@@ -29,13 +29,13 @@ class Gradient(Protocol):
     def sparse_axes(self) -> int | None:
         """Return its number of sparse axes: 0 if it is dense, and None if there is no gradient."""
 
-    def attach(self, place: Tensor | None) -> None:
+    def attach(self, slot: Tensor | None) -> None:
         """Take a flat part of a bucket as its place, or give that up."""
 
-    def is_kept(self) -> bool:
+    def is_aliased(self) -> bool:
         """Tell whether the program holds a tensor in its place, other than the present gradient."""
 
-    def divert(self, place: Tensor | None) -> None:
+    def redirect(self, slot: Tensor | None) -> None:
         """Use this place instead, and give the program only copies of it. None ends that."""
 
     def stage(self) -> bool:
@@ -55,7 +55,7 @@ class Bucket:
     def __init__(self, name: str, members: Sequence[Gradient]) -> None:
         first = members[0]
         self.name = f"{name}: {first.name}" + f" and {len(members) - 1} more" * (len(members) > 1)
-        self.members, self.dtype, self.space = members, first.dtype, first.space
+        self.members, self.dtype, self.device_ops = members, first.dtype, first.device_ops
         self.flat: Tensor = None
         self._own_flat: Tensor = None
         step = _ALIGNMENT // numpy_dtype(self.dtype).itemsize
@@ -67,25 +67,25 @@ class Bucket:
         named = [(member.name, member.shape) for member in self.members]
         return [*named, ("padding", (self.count - sum(math.prod(s) for _, s in named),))]
 
-    def settle(self, flat: Tensor) -> None:
+    def assign(self, flat: Tensor) -> None:
         self.flat = self._own_flat = flat
-        for member, place in zip(self.members, self.places(), strict=True):
-            member.attach(place)
+        for member, slot in zip(self.members, self.slots(), strict=True):
+            member.attach(slot)
 
     def open(self) -> None:
         """Prepare for a step's writes. If they would change a kept gradient, they go elsewhere."""
-        if any(member.is_kept() for member in self.members):
-            self.flat = self.space.zeros(self.count, self.dtype)
-            for member, place in zip(self.members, self.places(), strict=True):
-                member.divert(place)
+        if any(member.is_aliased() for member in self.members):
+            self.flat = self.device_ops.zeros(self.count, self.dtype)
+            for member, slot in zip(self.members, self.slots(), strict=True):
+                member.redirect(slot)
 
     def close(self) -> None:
         if self.flat is not self._own_flat:
             self.flat = self._own_flat
             for member in self.members:
-                member.divert(None)
+                member.redirect(None)
 
-    def places(self) -> list[Tensor]:
+    def slots(self) -> list[Tensor]:
         """Return each member's flat part."""
         pairs = zip(self.members, self._starts, strict=True)
         return [self.flat[start : start + math.prod(member.shape)] for member, start in pairs]
@@ -104,7 +104,7 @@ def plan(gradients: Sequence[Gradient], threshold: int, count: int = 0) -> list[
     """
     kinds: dict[tuple[object, ...], list[Gradient]] = {}
     for gradient in gradients:
-        kinds.setdefault((gradient.space, gradient.dtype, gradient.group), []).append(gradient)
+        kinds.setdefault((gradient.device_ops, gradient.dtype, gradient.group), []).append(gradient)
     buckets = []
     for members in kinds.values():
         if members[0].group is not None:
@@ -113,11 +113,11 @@ def plan(gradients: Sequence[Gradient], threshold: int, count: int = 0) -> list[
             cuts = sorted({len(members) * part // count for part in range(count + 1)})
             buckets += [members[start:end] for start, end in itertools.pairwise(cuts)]
         else:
-            buckets += reversed(list(_from_the_last(members, min(threshold, LARGEST_BUCKET))))
+            buckets += reversed(list(_fill_backwards(members, min(threshold, LARGEST_BUCKET))))
     return buckets
 
 
-def _from_the_last(members: Sequence[Gradient], largest: int) -> Iterator[list[Gradient]]:
+def _fill_backwards(members: Sequence[Gradient], largest: int) -> Iterator[list[Gradient]]:
     bucket: list[Gradient] = []
     filled, room = 0, min(_LAST_BUCKET, largest)
     for member in reversed(members):

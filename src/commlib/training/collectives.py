@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from commlib.communicator import Communicator
-from commlib.training.channel import Channel
+from commlib.training.device_ops import HOST, DeviceOps, Shape, Tensor, check_dtype
 from commlib.training.forks import keep_from_children
+from commlib.training.negotiator import Negotiator
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp, Reduction
 from commlib.training.signatures import Signature, Spec
-from commlib.training.spaces import HOST, Shape, Space, Tensor, check_dtype
 
 _OP_NAMES = {op: op.name for op in ReduceOp}
 
@@ -33,20 +33,20 @@ def choose_op(op: int | None, average: bool | None) -> ReduceOp:
     return op if type(op) is ReduceOp else ReduceOp(op)
 
 
-def refuse(kind: str, name: str | None, process_set: ProcessSet, error: BaseException) -> None:
+def reject(kind: str, name: str | None, process_set: ProcessSet, error: BaseException) -> None:
     """Take the turn of an operation with a bad argument, so that the ranks stay in step."""
     if process_set.included():
-        channel = process_set.channel()
-        channel.refuse(_key(channel, kind, name), error)
+        negotiator = process_set.negotiator()
+        negotiator.reject(_key(negotiator, kind, name), error)
 
 
 @contextmanager
-def checking(kind: str, name: str | None, process_set: ProcessSet) -> Iterator[None]:
-    """`refuse` the operation if the block fails, as a rule on a bad argument."""
+def rejecting_on_failure(kind: str, name: str | None, process_set: ProcessSet) -> Iterator[None]:
+    """`reject` the operation if the block fails, as a rule on a bad argument."""
     try:
         yield
     except BaseException as error:
-        refuse(kind, name, process_set, error)
+        reject(kind, name, process_set, error)
         raise
 
 
@@ -61,28 +61,28 @@ def allreduce(
     names: Sequence[str] | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
     """Reduce each tensor, into its entry of `outs` if given. `names` are those in the group.
 
     Sums and averages go through the parameter servers, if the process set has any.
     """
-    channel = process_set.channel()
+    negotiator = process_set.negotiator()
     factors = prescale, postscale
-    reduction, signature = _reducing(
-        channel, "allreduce", name, priority, op, factors, space, tensors, names
+    reduction, signature = _prepare_reduction(
+        negotiator, "allreduce", name, priority, op, factors, device_ops, tensors, names
     )
     specs = signature.specs
-    if channel.servers:
-        reduction = reduction._replace(servers=channel.servers)
+    if negotiator.servers:
+        reduction = reduction._replace(servers=negotiator.servers)
 
     def body(comm: Communicator) -> list[Tensor]:
         if len(tensors) == 1:
             return [reduction.allreduce(comm, tensors[0], specs[0][1], outs[0] if outs else None)]
-        places, threshold = outs or [None] * len(tensors), channel.options.fusion_threshold
-        return reduction.allreduce_group(comm, tensors, specs, places, threshold)
+        destinations, threshold = outs or [None] * len(tensors), negotiator.options.fusion_threshold
+        return reduction.allreduce_group(comm, tensors, specs, destinations, threshold)
 
-    return channel.submit(signature, body, space, [*tensors, *outs] if outs else tensors)
+    return negotiator.submit(signature, body, device_ops, [*tensors, *outs] if outs else tensors)
 
 
 def reducescatter(
@@ -94,20 +94,20 @@ def reducescatter(
     postscale: float = 1.0,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
-    channel = process_set.channel()
+    negotiator = process_set.negotiator()
     if op == ReduceOp.Adasum:
         raise ValueError("reducescatter cannot use Adasum")
-    reduction, signature = _reducing(
-        channel, "reducescatter", name, priority, op, (prescale, postscale), space, tensors
+    reduction, signature = _prepare_reduction(
+        negotiator, "reducescatter", name, priority, op, (prescale, postscale), device_ops, tensors
     )
 
     def body(comm: Communicator) -> list[Tensor]:
         pairs = zip(tensors, signature.specs, strict=True)
         return [reduction.reduce_scatter(comm, x, dtype) for x, (_, dtype, _) in pairs]
 
-    return channel.submit(signature, body, space, tensors)
+    return negotiator.submit(signature, body, device_ops, tensors)
 
 
 def allgather(
@@ -117,13 +117,15 @@ def allgather(
     names: Sequence[str] | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
-    channel = process_set.channel()
-    with checking("allgather", name, process_set):
-        specs = _with_any_rows(_specs(tensors, space, names))
-    signature = _signature(channel, "allgather", name, priority, space, (), specs)
-    return channel.submit(signature, lambda c: [c.allgather(x) for x in tensors], space, tensors)
+    negotiator = process_set.negotiator()
+    with rejecting_on_failure("allgather", name, process_set):
+        specs = _with_any_rows(_specs(tensors, device_ops, names))
+    signature = _signature(negotiator, "allgather", name, priority, device_ops, (), specs)
+    return negotiator.submit(
+        signature, lambda c: [c.allgather(x) for x in tensors], device_ops, tensors
+    )
 
 
 def broadcast(
@@ -135,20 +137,20 @@ def broadcast(
     names: Sequence[str] | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
     """`root` is a rank of the job, whatever the process set."""
-    channel = process_set.channel()
-    copies = space.is_mutable and not in_place
+    negotiator = process_set.negotiator()
+    copies = device_ops.is_mutable and not in_place
 
     def body(comm: Communicator) -> list[Tensor]:
         index = process_set.index(root, "root_rank")
-        return [comm.broadcast(space.copy(x) if copies else x, root=index) for x in tensors]
+        return [comm.broadcast(device_ops.copy(x) if copies else x, root=index) for x in tensors]
 
-    with checking("broadcast", name, process_set):
-        arguments, specs = (("root_rank", int(root)),), _specs(tensors, space, names)
-    signature = _signature(channel, "broadcast", name, priority, space, arguments, specs)
-    return channel.submit(signature, body, space, tensors)
+    with rejecting_on_failure("broadcast", name, process_set):
+        arguments, specs = (("root_rank", int(root)),), _specs(tensors, device_ops, names)
+    signature = _signature(negotiator, "broadcast", name, priority, device_ops, arguments, specs)
+    return negotiator.submit(signature, body, device_ops, tensors)
 
 
 def alltoall(
@@ -158,12 +160,12 @@ def alltoall(
     name: str | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
     """The result is the tensor, and a NumPy array of the rows that came from each rank."""
-    channel = process_set.channel()
-    with checking("alltoall", name, process_set):
-        specs = _specs([tensor], space)
+    negotiator = process_set.negotiator()
+    with rejecting_on_failure("alltoall", name, process_set):
+        specs = _specs([tensor], device_ops)
 
     def body(comm: Communicator) -> list[Tensor]:
         result = comm.alltoall(tensor, splits=splits)
@@ -171,49 +173,51 @@ def alltoall(
         sent = [share + (r < extra) for r in range(comm.size)] if splits is None else splits
         return [result, comm.alltoall(np.array(sent, np.int64))]
 
-    signature = _signature(channel, "alltoall", name, priority, space, (), _with_any_rows(specs))
-    return channel.submit(signature, body, space, [tensor])
+    signature = _signature(
+        negotiator, "alltoall", name, priority, device_ops, (), _with_any_rows(specs)
+    )
+    return negotiator.submit(signature, body, device_ops, [tensor])
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> Operation[None]:
-    channel = process_set.channel()
+    negotiator = process_set.negotiator()
     # A series of its own, so that it completes while other operations are still unmatched.
-    signature = Signature(channel.next_key("barrier"), 0, "barrier", "cpu", (), ())
-    return channel.submit(signature, lambda _: None)
+    signature = Signature(negotiator.next_key("barrier"), 0, "barrier", "cpu", (), ())
+    return negotiator.submit(signature, lambda _: None)
 
 
-def join(spaces: Mapping[str, Space] | None = None) -> Operation[int]:
+def join(ops_by_device: Mapping[str, DeviceOps] | None = None) -> Operation[int]:
     """Stand in for the others' allreduces until all have joined. The result is the last to join.
 
-    `spaces` has this rank's Space for "cuda", if the others reduce on GPUs.
+    `ops_by_device` has this rank's DeviceOps for "cuda", if the others reduce on GPUs.
     """
-    return global_process_set.channel().join(spaces or {})
+    return global_process_set.negotiator().join(ops_by_device or {})
 
 
 def broadcast_object(
     obj: Any, root: int, name: str | None, process_set: ProcessSet
 ) -> Operation[Any]:
-    channel = process_set.channel()
+    negotiator = process_set.negotiator()
     arguments = (("root_rank", int(root)),)
-    return channel.submit(
-        _signature(channel, "broadcast_object", name, 0, HOST, arguments, ()),
+    return negotiator.submit(
+        _signature(negotiator, "broadcast_object", name, 0, HOST, arguments, ()),
         lambda comm: comm.broadcast_object(obj, process_set.index(root, "root_rank")),
     )
 
 
 def allgather_object(obj: Any, name: str | None, process_set: ProcessSet) -> Operation[list[Any]]:
-    channel = process_set.channel()
-    signature = _signature(channel, "allgather_object", name, 0, HOST, (), ())
-    return channel.submit(signature, lambda comm: comm.allgather_object(obj))
+    negotiator = process_set.negotiator()
+    signature = _signature(negotiator, "allgather_object", name, 0, HOST, (), ())
+    return negotiator.submit(signature, lambda comm: comm.allgather_object(obj))
 
 
 def agree(
     name: str, specs: Sequence[Spec], process_set: ProcessSet = global_process_set
 ) -> Operation[None]:
     """Check that all ranks have tensors of these names, dtypes and shapes. No data moves."""
-    channel = process_set.channel()
-    signature = _signature(channel, "check", name, 0, HOST, (), tuple(specs))
-    return channel.submit(signature, lambda _: None)
+    negotiator = process_set.negotiator()
+    signature = _signature(negotiator, "check", name, 0, HOST, (), tuple(specs))
+    return negotiator.submit(signature, lambda _: None)
 
 
 def buffer(
@@ -222,30 +226,32 @@ def buffer(
     dtype: str,
     *,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[Tensor]:
     """Agree on the names and shapes in a bucket, and get a flat tensor of zeros for them.
 
     On the CPU the ranks of a host share it, so that `allreduce` in place copies nothing.
     """
-    channel = process_set.channel()
+    negotiator = process_set.negotiator()
     specs = tuple((member, dtype, tuple(shape)) for member, shape in members)
     count = sum(math.prod(shape) for _, shape in members)
 
     def body(comm: Communicator) -> Tensor:
-        if space.device == "cpu":
+        if device_ops.device == "cpu":
             return keep_from_children(comm.empty(count, dtype))  # fresh pages, which are zeros
-        return space.zeros(count, dtype)
+        return device_ops.zeros(count, dtype)
 
-    return channel.submit(_signature(channel, "buffer", name, 0, space, (), specs), body, space)
+    return negotiator.submit(
+        _signature(negotiator, "buffer", name, 0, device_ops, (), specs), body, device_ops
+    )
 
 
 def _specs(
-    tensors: Sequence[Tensor], space: Space, names: Sequence[str] | None = None
+    tensors: Sequence[Tensor], device_ops: DeviceOps, names: Sequence[str] | None = None
 ) -> tuple[Spec, ...]:
     specs = []
     for index, x in enumerate(tensors):
-        dtype, shape = space.describe(x)
+        dtype, shape = device_ops.describe(x)
         name = str(names[index]) if names else ""
         check_dtype(dtype, name)
         specs.append((name, dtype, shape))
@@ -257,58 +263,62 @@ def _with_any_rows(specs: Sequence[Spec]) -> tuple[Spec, ...]:
 
 
 def _signature(
-    channel: Channel,
+    negotiator: Negotiator,
     kind: str,
     name: str | None,
     priority: int,
-    space: Space,
+    device_ops: DeviceOps,
     arguments: tuple[tuple[str, Any], ...],
     specs: tuple[Spec, ...],
 ) -> Signature:
     priority = int(priority)  # first, so that a bad one does not use up a number
-    return Signature(_key(channel, kind, name), priority, kind, space.device, arguments, specs)
+    return Signature(
+        _key(negotiator, kind, name), priority, kind, device_ops.device, arguments, specs
+    )
 
 
-def _key(channel: Channel, kind: str, name: str | None) -> str:
-    return f"{kind} {str(name)!r}" if name else channel.next_key("unnamed operation")
+def _key(negotiator: Negotiator, kind: str, name: str | None) -> str:
+    return f"{kind} {str(name)!r}" if name else negotiator.next_key("unnamed operation")
 
 
-def _reducing(
-    channel: Channel,
+def _prepare_reduction(
+    negotiator: Negotiator,
     kind: str,
     name: str | None,
     priority: int,
     op: ReduceOp,
     factors: tuple[float, float],
-    space: Space,
+    device_ops: DeviceOps,
     tensors: Sequence[Tensor],
     names: Sequence[str] | None = None,
 ) -> tuple[Reduction, Signature]:
-    key = _key(channel, kind, name)
+    key = _key(negotiator, kind, name)
     try:
         prescale, postscale = float(factors[0]), float(factors[1])
-        specs = _specs(tensors, space, names)
-        return _described(key, int(priority), kind, op, prescale, postscale, space, specs)
+        specs = _specs(tensors, device_ops, names)
+        return _reduction_and_signature(
+            key, int(priority), kind, op, prescale, postscale, device_ops, specs
+        )
     except (TypeError, ValueError) as error:
-        channel.refuse(key, error)
+        negotiator.reject(key, error)
         raise
 
 
 # A training loop repeats its calls, and building these is a good part of a small one.
 @functools.lru_cache(256)
-def _described(
+def _reduction_and_signature(
     key: str,
     priority: int,
     kind: str,
     op: ReduceOp,
     prescale: float,
     postscale: float,
-    space: Space,
+    device_ops: DeviceOps,
     specs: tuple[Spec, ...],
 ) -> tuple[Reduction, Signature]:
-    reduction = Reduction(op, prescale, postscale, space)
+    reduction = Reduction(op, prescale, postscale, device_ops)
     reduction.check(specs)
     arguments: tuple[tuple[str, Any], ...] = (("op", _OP_NAMES[op]),)
     if prescale != 1 or postscale != 1:
         arguments += (("prescale_factor", prescale), ("postscale_factor", postscale))
-    return reduction, Signature(key, priority, kind, space.device, arguments, specs)
+    return reduction, Signature(key, priority, kind, device_ops.device, arguments, specs)

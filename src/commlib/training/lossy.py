@@ -7,19 +7,19 @@ from typing import Any
 
 from commlib.communicator import Communicator
 from commlib.training import collectives
-from commlib.training.channel import Channel
 from commlib.training.compression import LossyCompressor, checks
+from commlib.training.device_ops import HOST, DeviceOps, Tensor
+from commlib.training.negotiator import Negotiator
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.servers import encoded
+from commlib.training.servers import compressed
 from commlib.training.signatures import Signature
-from commlib.training.spaces import HOST, Space, Tensor
 
 _CORE_OPS = {ReduceOp.Average: "mean", ReduceOp.Sum: "sum"}
 _SUSPICIOUS_STREAK = 5
 # For each name, how many calls in a row have had an unused compressor.
-_streaks: weakref.WeakKeyDictionary[Channel, dict[str, int]] = weakref.WeakKeyDictionary()
+_streaks: weakref.WeakKeyDictionary[Negotiator, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def check(compression: Any, op: int) -> None:
@@ -48,47 +48,49 @@ def allreduce(
     outs: Sequence[Tensor] | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
-    space: Space = HOST,
+    device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
     """As `collectives.allreduce`. A GPU's tensors go through the host.
 
     The ranks agree on `names`. `keys` stay on this rank, where they find each tensor's residuals.
     """
-    channel = process_set.channel()
-    with collectives.checking("allreduce", name, process_set):
+    negotiator = process_set.negotiator()
+    with collectives.rejecting_on_failure("allreduce", name, process_set):
         check(compressor, op)
-        specs = tuple((each, *space.describe(x)) for each, x in zip(names, tensors, strict=True))
+        specs = tuple(
+            (each, *device_ops.describe(x)) for each, x in zip(names, tensors, strict=True)
+        )
         for each, dtype, _ in specs:
             checks.real_floats(each or name, dtype)
         # Sums are made in float32, which needs no prescaling to stay in range.
         factor = float(prescale * postscale)
-    _notice(channel, name, compressor)
+    _warn_if_always_new(negotiator, name, compressor)
 
     def body(comm: Communicator) -> list[Tensor]:
-        arrays = [space.to_host(x) for x in tensors]
-        places = outs if space is HOST else None
+        arrays = [device_ops.to_host(x) for x in tensors]
+        destinations = outs if device_ops is HOST else None
         results = compressor.grouped_allreduce(
             comm,
             arrays,
             _CORE_OPS[op],
             names=keys,
-            outs=places,
+            outs=destinations,
             factor=factor,
-            relay=encoded.relay(channel.servers),
+            server_sum=compressed.server_sum(negotiator.servers),
         )
-        if space is HOST:
+        if device_ops is HOST:
             return results
-        return list(map(space.from_host, results, outs or [None] * len(results)))
+        return list(map(device_ops.from_host, results, outs or [None] * len(results)))
 
     arguments = (("op", op.name), *compressor.method.arguments, ("factor", factor))
     key = f"allreduce {name!r}"
-    signature = Signature(key, priority, "allreduce", space.device, arguments, specs)
-    return channel.submit(signature, body, space, [*tensors, *(outs or ())])
+    signature = Signature(key, priority, "allreduce", device_ops.device, arguments, specs)
+    return negotiator.submit(signature, body, device_ops, [*tensors, *(outs or ())])
 
 
-def _notice(channel: Channel, name: str, compressor: LossyCompressor) -> None:
+def _warn_if_always_new(negotiator: Negotiator, name: str, compressor: LossyCompressor) -> None:
     """A gradient tape is wrapped in every step, and it is easy to make its compressor there too."""
-    streaks = _streaks.setdefault(channel, {})
+    streaks = _streaks.setdefault(negotiator, {})
     streaks[name] = 0 if compressor.has_state else streaks.get(name, 0) + 1
     if streaks[name] == _SUSPICIOUS_STREAK:
         warnings.warn(

@@ -11,11 +11,11 @@ from commlib.communicator import Communicator
 from commlib.errors import CommError, PeerLostError
 from commlib.rendezvous import elastic
 from commlib.status.protocol import confirm_death
-from commlib.training.options import Options
+from commlib.training.options import EngineOptions
 
 
 class Membership:
-    def __init__(self, group: Any, options: Options) -> None:
+    def __init__(self, group: Any, options: EngineOptions) -> None:
         """`group` is None for the whole job, some of its ranks, or an mpi4py communicator."""
         self.line = elastic.line()
         # The engine warns of stalls itself, with the tensors' names.
@@ -36,7 +36,7 @@ class Membership:
         if self.line and (self._ranks or "mpi" in self._settings):
             raise ValueError("the ranks of an elastic job change, so init() cannot take a comm")
 
-    def meet(self) -> Communicator:
+    def connect_ranks(self) -> Communicator:
         """In an elastic job, this waits for its next generation of ranks."""
         world, ranks = commlib.init(**self._settings), self._ranks
         if self.line:
@@ -54,7 +54,7 @@ class Membership:
                 )
             return comm
 
-    def successor(self, comm: Communicator, is_loss: bool) -> Communicator:
+    def reconnect(self, comm: Communicator, after_failure: bool) -> Communicator:
         """Close `comm`, and return the ranks that go on. After a loss they need no launcher."""
         # These no longer explain why the process ends, whenever it does.
         PeerLostError._latest_ranks = []
@@ -62,10 +62,10 @@ class Membership:
             return comm.shrink()
         # Where the ranks cannot settle it among themselves, the launcher does.
         with suppress(CommError):
-            if is_loss:
+            if after_failure:
                 comm = comm.shrink()
                 if self.line.report(comm.members):
                     return comm
         with suppress(CommError):
             comm.close()
-        return self.meet()
+        return self.connect_ranks()

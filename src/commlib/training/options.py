@@ -18,7 +18,7 @@ _LOG_LEVELS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class EngineOptions:
     fusion_threshold: int
     autotune: bool
     unpinned: tuple[str, ...]  # the settings that autotuning may choose

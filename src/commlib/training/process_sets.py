@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from commlib.training.channel import Channel
+from commlib.training.negotiator import Negotiator
 
 NOT_INITIALIZED = "commlib has not been initialized: call init() first"
 
@@ -37,7 +37,7 @@ class ProcessSet:
         # In an elastic job, `ranks` has those of these that exist at the moment.
         self.declared = list(self.ranks or ())
         self.process_set_id: int | None = None
-        self._channel: Channel | None = None
+        self._negotiator: Negotiator | None = None
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
@@ -55,23 +55,23 @@ class ProcessSet:
         note_query()
         if self.process_set_id is None:
             return None
-        return self._channel.rank if self._channel else -1
+        return self._negotiator.rank if self._negotiator else -1
 
     def included(self) -> bool | None:
         note_query()
-        return None if self.process_set_id is None else self._channel is not None
+        return None if self.process_set_id is None else self._negotiator is not None
 
     # The rest is for the engine.
 
-    def attach(self, number: int | None, channel: Channel | None) -> None:
-        self.process_set_id, self._channel = number, channel
+    def attach(self, number: int | None, negotiator: Negotiator | None) -> None:
+        self.process_set_id, self._negotiator = number, negotiator
         if number is not None:
             for callback in on_change:
                 callback()
 
-    def channel(self) -> Channel:
-        if self._channel:
-            return self._channel
+    def negotiator(self) -> Negotiator:
+        if self._negotiator:
+            return self._negotiator
         if self is global_process_set:
             raise ValueError(NOT_INITIALIZED)
         if self.process_set_id is None:

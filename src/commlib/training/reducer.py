@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 
 from commlib.training import collectives, forks, lossy
 from commlib.training.buckets import Bucket, Gradient, plan
-from commlib.training.census import Census, Findings, Status
-from commlib.training.channel import Channel, Postponed
 from commlib.training.compression import LossyCompressor
+from commlib.training.device_ops import Tensor
+from commlib.training.gradient_usage import GradientUsage, RankFlags, UsageSummary
+from commlib.training.negotiator import Negotiator, Postponed
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Tensor
 
 # Returns the tensors that travel in a bucket's stead, and what puts their reduction back into it.
 Encoder = Callable[[Bucket], tuple[list[Tensor], Callable[[list[Tensor]], None]]]
@@ -61,15 +61,15 @@ class Reducer:
         # Of a stand-in, which the compressor can hold without keeping the buckets alive.
         self._label = compressor.label(object()) if compressor else ""
         self._number: int | None = None
-        self._census: Census | None = None
-        self._has_new_census = False
-        self._channel: Channel | None = None
+        self._usage: GradientUsage | None = None
+        self._has_new_usage = False
+        self._negotiator: Negotiator | None = None
         self._buckets: dict[Bucket, int] = {}  # with their numbers
         self._bucket_of: dict[Gradient, Bucket] = {}
         self._threshold: int | None = None  # by which they were planned
         self._step = _Step()
         if self.has_peers():
-            self._enrol()
+            self._register()
 
     @property
     def name(self) -> str:
@@ -89,7 +89,7 @@ class Reducer:
     def is_idempotent(self) -> bool:
         """Tell whether a gradient that has been reduced may be added to and reduced again.
 
-        While some ranks have joined, the adapter must first divide it by the `share` of `Findings`.
+        While some ranks have joined, the adapter must first divide it by `active_fraction`.
         """
         return self.op == ReduceOp.Average and self._compressor is None
 
@@ -102,12 +102,12 @@ class Reducer:
         """Tell whether the reduction of its bucket has begun, and may be writing to it."""
         return self._bucket_of.get(gradient) in self._step.sent
 
-    def notice(self, gradient: Gradient) -> None:
+    def record_order(self, gradient: Gradient) -> None:
         """Learn the order of arrival, but leave this gradient alone until `finish`."""
         if self.has_peers():
             self._step.passes.setdefault(gradient, 0)
 
-    def arrive(self, gradient: Gradient, *, may_send: bool = True) -> None:
+    def on_gradient(self, gradient: Gradient, *, may_send: bool = True) -> None:
         """A backward pass has added to this gradient."""
         if not self.has_peers():
             return
@@ -149,14 +149,14 @@ class Reducer:
             self._begin_step()
 
     def finish(
-        self, gradients: Sequence[Gradient], status: Status, may_postpone: bool = False
-    ) -> Findings | None:
+        self, gradients: Sequence[Gradient], flags: RankFlags, may_postpone: bool = False
+    ) -> UsageSummary | None:
         """Reduce what is left of `gradients`, and wait for it all. Without peers, return None.
 
         A gradient that exists on some ranks counts as zeros on the others. One that exists on no
         rank stays absent, as it would in a single process.
 
-        If no rank's `status` has news, nothing is reduced. Nor is anything if the findings are not
+        If no rank's `flags` has news, nothing is reduced. Nor is anything if the findings are not
         `is_complete`: a rank could still add to a gradient that cannot be reduced twice. The step
         then goes on.
 
@@ -164,33 +164,33 @@ class Reducer:
         something else from this one. The reduction then `is_due`, and a later call ends it.
         """
         if self._process_set.included() is None:
-            self._process_set.channel()  # which explains why it cannot be used
+            self._process_set.negotiator()  # which explains why it cannot be used
         if not self.has_peers():
             return None
-        self._enrol()
+        self._register()
         forks.free_copies()
-        if self._census is None or gradients != self._census.gradients:
-            self._census = Census(self.name, list(gradients), self._process_set)
-            self._has_new_census = True
+        if self._usage is None or gradients != self._usage.gradients:
+            self._usage = GradientUsage(self.name, list(gradients), self._process_set)
+            self._has_new_usage = True
         try:
-            findings = self._finish(self._census, status, may_postpone)
+            summary = self._finish(self._usage, flags, may_postpone)
         except Postponed:
             raise
         except BaseException:
             self._begin_step()
             raise
-        if not findings.is_complete:
-            return findings
+        if not summary.is_complete:
+            return summary
         self._begin_step()
-        if self._has_new_census:
-            current, self._has_new_census = set(gradients), False
+        if self._has_new_usage:
+            current, self._has_new_usage = set(gradients), False
             self._drop([bucket for bucket in self._buckets if current.isdisjoint(bucket.members)])
-        return findings
+        return summary
 
-    def _enrol(self) -> None:
-        channel = self._process_set.channel()
-        self._number = self._number or next(channel.reducer_numbers)
-        channel.training_threads.add(threading.get_ident())
+    def _register(self) -> None:
+        negotiator = self._process_set.negotiator()
+        self._number = self._number or next(negotiator.optimizer_numbers)
+        negotiator.training_threads.add(threading.get_ident())
 
     def _begin_step(self) -> None:
         for bucket in self._step.opened:
@@ -201,31 +201,31 @@ class Reducer:
         self._step.opened.add(bucket)
         bucket.open()
 
-    def _finish(self, census: Census, status: Status, may_postpone: bool) -> Findings:
-        step, gradients = self._step, census.gradients
+    def _finish(self, usage: GradientUsage, flags: RankFlags, may_postpone: bool) -> UsageSummary:
+        step, gradients = self._step, usage.gradients
         axes = [self._sparse_axes(gradient) for gradient in gradients]
         incomplete: set[Gradient] = set()
-        if not status.is_closing and len(step.final) < len(gradients):
+        if not flags.is_closing and len(step.final) < len(gradients):
             incomplete = {each for each in gradients if each.is_expected()}.difference(step.final)
-        if status.has_news and not incomplete:  # These can go in the census's round.
+        if flags.has_new_gradients and not incomplete:  # These can go in the census's round.
             pairs = zip(gradients, axes, strict=True)
-            self._send_those_of(gradient for gradient, mine in pairs if mine is not None)
-        status = status._replace(could_add=bool(incomplete))
-        findings = census.take(
-            axes, step.passes, () if self.is_idempotent else incomplete, status, may_postpone
+            self._send_buckets_of(gradient for gradient, mine in pairs if mine is not None)
+        flags = flags._replace(could_add=bool(incomplete))
+        summary = usage.exchange(
+            axes, step.passes, () if self.is_idempotent else incomplete, flags, may_postpone
         )
-        share, ranks, threshold, used, is_complete = findings
-        is_everyone_here = share == 1
-        if not (ranks.has_news and is_complete):
-            return findings
+        active_fraction, ranks, threshold, used, is_complete = summary
+        are_all_active = active_fraction == 1
+        if not (ranks.has_new_gradients and is_complete):
+            return summary
 
-        homeless = [gradient for gradient in used if gradient not in self._bucket_of]
+        unassigned = [gradient for gradient in used if gradient not in self._bucket_of]
         # A rank that has joined can neither learn a new plan nor take part in an allgather.
-        sparse = {each: used[each] for each in homeless if used[each] and is_everyone_here}
-        dense = [each for each in homeless if each not in sparse]
-        added = self._add(dense, threshold, is_everyone_here)
+        sparse = {each: used[each] for each in unassigned if used[each] and are_all_active}
+        dense = [each for each in unassigned if each not in sparse]
+        added = self._add(dense, threshold, are_all_active)
         try:
-            self._send_those_of(used)
+            self._send_buckets_of(used)
             waits = [
                 gradient.exchange_sparse(f"{self.name}: {gradient.name}", count)
                 for gradient, count in sparse.items()
@@ -236,14 +236,14 @@ class Reducer:
                 if gradient not in sparse:
                     gradient.publish(count)
         finally:
-            if not is_everyone_here:
+            if not are_all_active:
                 self._drop(added)
-        if is_everyone_here and not self._bucket_count:
+        if are_all_active and not self._bucket_count:
             if self._threshold not in (None, threshold):
                 # The gradients keep their memory, and the next step makes buckets as the first did.
                 self._drop(list(self._buckets))
             self._threshold = threshold
-        return findings
+        return summary
 
     def _sparse_axes(self, gradient: Gradient) -> int | None:
         axes = gradient.sparse_axes()
@@ -254,34 +254,36 @@ class Reducer:
 
     def has_peers(self) -> bool:
         """Tell whether there is anything to reduce in the present job."""
-        channel = self._process_set._channel
-        if channel is not self._channel:
+        negotiator = self._process_set._negotiator
+        if negotiator is not self._negotiator:
             # All this belonged to a job that has been shut down.
             self._drop(list(self._buckets))
-            self._channel, self._step = channel, _Step()
-            self._number = self._census = self._threshold = None
+            self._negotiator, self._step = negotiator, _Step()
+            self._number = self._usage = self._threshold = None
         # A compressor's momentum must act on a single rank too.
         has_momentum = self._compressor is not None and self._compressor.method.momentum > 0
-        return channel is not None and (channel.size > 1 or has_momentum)
+        return negotiator is not None and (negotiator.size > 1 or has_momentum)
 
-    def _add(self, gradients: Sequence[Gradient], threshold: int, is_lasting: bool) -> list[Bucket]:
+    def _add(
+        self, gradients: Sequence[Gradient], threshold: int, is_permanent: bool
+    ) -> list[Bucket]:
         """Make buckets for gradients that have none."""
         first = max(self._buckets.values(), default=0) + 1
         added = []
         for number, members in enumerate(plan(gradients, threshold, self._bucket_count), first):
             name = f"{self.name}, bucket {number}"
             bucket = Bucket(name, members)
-            if is_lasting:
+            if is_permanent:
                 flat = collectives.buffer(
                     name,
                     bucket.layout(),
                     bucket.dtype,
                     process_set=self._process_set,
-                    space=bucket.space,
+                    device_ops=bucket.device_ops,
                 ).wait()
             else:
-                flat = bucket.space.zeros(bucket.count, bucket.dtype)
-            bucket.settle(flat)
+                flat = bucket.device_ops.zeros(bucket.count, bucket.dtype)
+            bucket.assign(flat)
             self._buckets[bucket] = number
             self._bucket_of.update(dict.fromkeys(members, bucket))
             added.append(bucket)
@@ -294,7 +296,7 @@ class Reducer:
             for member in bucket.members:
                 del self._bucket_of[member]
 
-    def _send_those_of(self, gradients: Iterable[Gradient]) -> None:
+    def _send_buckets_of(self, gradients: Iterable[Gradient]) -> None:
         for bucket in dict.fromkeys(map(self._bucket_of.get, gradients)):
             if bucket is not None and bucket not in self._step.sent:
                 self._send(bucket)
@@ -309,7 +311,7 @@ class Reducer:
         allreduce: Callable[..., Operation[list[Tensor]]] = collectives.allreduce
         if self._compressor:
             # Each gradient by itself, so that its residuals do not depend on the buckets.
-            tensors, names = bucket.places(), [member.name for member in bucket.members]
+            tensors, names = bucket.slots(), [member.name for member in bucket.members]
             keys = [f"{self._label}/{name}" for name in names]
             allreduce = functools.partial(
                 lossy.allreduce, compressor=self._compressor, names=names, keys=keys
@@ -324,7 +326,7 @@ class Reducer:
             # The next forward pass starts with the parameters whose gradients came last.
             priority=self._buckets[bucket],
             process_set=self._process_set,
-            space=bucket.space,
+            device_ops=bucket.device_ops,
         )
         self._step.sent[bucket] = (lambda: decode(operation.wait())) if decode else operation.wait
         return operation

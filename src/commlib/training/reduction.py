@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from commlib.communicator import Communicator
 from commlib.training import integer_mean
 from commlib.training.adasum import adasum
+from commlib.training.device_ops import HOST, DeviceOps, Tensor, numpy_dtype
 from commlib.training.servers import sums
-from commlib.training.servers.link import Link
+from commlib.training.servers.client import ServerClient
 from commlib.training.signatures import Spec
-from commlib.training.spaces import HOST, Space, Tensor, numpy_dtype
 
 # On the CPU a larger tensor costs more to copy in and out than a call of its own does.
 _FUSED_ON_ONE_HOST, _FUSED_BETWEEN_HOSTS = 4 << 10, 256 << 10
@@ -38,8 +38,8 @@ class Reduction(NamedTuple):
     op: ReduceOp
     prescale: float
     postscale: float
-    space: Space
-    servers: Link | None = None
+    device_ops: DeviceOps
+    servers: ServerClient | None = None
 
     def check(self, specs: Sequence[Spec]) -> None:
         """Raise what the dtypes do not allow."""
@@ -50,37 +50,37 @@ class Reduction(NamedTuple):
                 raise TypeError(f"{name or 'the tensor'} is bool, and cannot be averaged or scaled")
 
     def allreduce(self, comm: Communicator, x: Tensor, dtype: str, out: Tensor | None) -> Tensor:
-        space = self.space
+        device_ops = self.device_ops
         if self.prescale != 1:
-            x = space.scaled(x, self.prescale, out=x if out is x else None)
-            out = x if out is None and space.is_mutable else out
+            x = device_ops.scaled(x, self.prescale, out=x if out is x else None)
+            out = x if out is None and device_ops.is_mutable else out
         if self._is_integer_mean(dtype):
             return self._integer_allreduce(comm, x, dtype, out)
         if op := _CORE_OPS[self.op]:
-            x = self._combined(comm, space, x, op, out)
+            x = self._combined(comm, device_ops, x, op, out)
         else:
-            x = space.from_host(adasum(comm, space.to_host(x)), out)
+            x = device_ops.from_host(adasum(comm, device_ops.to_host(x)), out)
         return self._postscaled(x)
 
     def _combined(
-        self, comm: Communicator, space: Space, x: Tensor, op: Any, out: Tensor | None
+        self, comm: Communicator, device_ops: DeviceOps, x: Tensor, op: Any, out: Tensor | None
     ) -> Tensor:
         if self.servers and op in ("sum", "mean"):
-            return sums.allreduce(self.servers, space, x, op, out)
+            return sums.allreduce(self.servers, device_ops, x, op, out)
         return comm.allreduce(x, op, out=out)
 
     def reduce_scatter(self, comm: Communicator, x: Tensor, dtype: str) -> Tensor:
         if self.prescale != 1:
-            x = self.space.scaled(x, self.prescale)
+            x = self.device_ops.scaled(x, self.prescale)
         if not self._is_integer_mean(dtype):
             op: Any = _CORE_OPS[self.op]
             return self._postscaled(comm.reduce_scatter(x, op))
         # A tensor with no dimensions goes as it is, for the communicator to refuse.
         totals = comm.reduce_scatter(self._limbs(x, dtype) if len(x.shape) else x)
-        return self.space.from_host(self._integer_mean(totals, dtype, comm.size))
+        return self.device_ops.from_host(self._integer_mean(totals, dtype, comm.size))
 
     def _postscaled(self, x: Tensor) -> Tensor:
-        return x if self.postscale == 1 else self.space.scaled(x, self.postscale, out=x)
+        return x if self.postscale == 1 else self.device_ops.scaled(x, self.postscale, out=x)
 
     def _is_integer_mean(self, dtype: str) -> bool:
         return self.op == ReduceOp.Average and integer_mean.is_integer(dtype)
@@ -89,10 +89,10 @@ class Reduction(NamedTuple):
         self, comm: Communicator, x: Tensor, dtype: str, out: Tensor | None
     ) -> Tensor:
         totals = self._combined(comm, HOST, self._limbs(x, dtype), "sum", None)
-        return self.space.from_host(self._integer_mean(totals, dtype, comm.size), out)
+        return self.device_ops.from_host(self._integer_mean(totals, dtype, comm.size), out)
 
     def _limbs(self, x: Tensor, dtype: str) -> NDArray[np.int64]:
-        values = self.space.to_host(x).astype(np.int64)
+        values = self.device_ops.to_host(x).astype(np.int64)
         return np.stack(integer_mean.limbs(values, dtype), axis=-1)
 
     def _integer_mean(self, totals: NDArray[np.int64], dtype: str, ranks: int) -> NDArray[Any]:
@@ -116,15 +116,17 @@ class Reduction(NamedTuple):
             if len(batch) == 1:
                 results[first] = self.allreduce(comm, tensors[first], dtype, outs[first])
                 continue
-            flat = self.space.pack([tensors[i] for i in batch], self.prescale)
-            place = flat if self.space.is_mutable else None
+            flat = self.device_ops.pack([tensors[i] for i in batch], self.prescale)
+            out = flat if self.device_ops.is_mutable else None
             if self._is_integer_mean(dtype):
-                flat, factor = self._integer_allreduce(comm, flat, dtype, place), 1.0
+                flat, factor = self._integer_allreduce(comm, flat, dtype, out), 1.0
             else:
-                flat = self._combined(comm, self.space, flat, _CORE_OPS[self.op], place)
+                flat = self._combined(comm, self.device_ops, flat, _CORE_OPS[self.op], out)
                 factor = self.postscale
-            shapes, places = [specs[i][2] for i in batch], [outs[i] for i in batch]
-            for i, part in zip(batch, self.space.unpack(flat, shapes, factor, places), strict=True):
+            shapes, destinations = [specs[i][2] for i in batch], [outs[i] for i in batch]
+            for i, part in zip(
+                batch, self.device_ops.unpack(flat, shapes, factor, destinations), strict=True
+            ):
                 results[i] = part
         return results
 
@@ -135,7 +137,9 @@ class Reduction(NamedTuple):
         limit = threshold
         if self.op == ReduceOp.Adasum:
             limit = 0  # each tensor has weights of its own
-        elif self.space.device == "cpu" and not self.servers:  # where each call fills a pipeline
+        elif (
+            self.device_ops.device == "cpu" and not self.servers
+        ):  # where each call fills a pipeline
             one_host = comm.local_size == comm.size
             limit = min(limit, _FUSED_ON_ONE_HOST if one_host else _FUSED_BETWEEN_HOSTS)
         filling: dict[str, tuple[list[int], int]] = {}

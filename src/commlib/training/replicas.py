@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from commlib._util.text import counted, name_ranks
 from commlib.errors import DivergenceError
 from commlib.training import collectives
-from commlib.training.channel import Channel
+from commlib.training.device_ops import Tensor
+from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.spaces import Tensor
 
 FIRST_STEP, INTERVAL = 10, 200
 
@@ -67,7 +67,7 @@ class ReplicaCheck:
 
     def __init__(self, name: str = "weights", process_set: ProcessSet = global_process_set) -> None:
         self._name, self._process_set = f"replica check of {name}", process_set
-        self._channel: Channel | None = None
+        self._negotiator: Negotiator | None = None
         self._uneven_joins = 0
         self._steps_left = FIRST_STEP
         self._drifts: dict[int, _Drift] = {}  # by position, for the tensors that differ
@@ -75,19 +75,19 @@ class ReplicaCheck:
     @property
     def is_on(self) -> bool:
         """Tell whether this rank checks at present. An elastic reset can change that."""
-        channel = self._process_set._channel
-        return channel is not None and channel.size > 1 and channel.options.replica_check
+        negotiator = self._process_set._negotiator
+        return negotiator is not None and negotiator.size > 1 and negotiator.options.replica_check
 
     def count_step(self) -> bool:
         """Count a step, and tell whether to `compare` now. It does not communicate.
 
         All ranks that have not joined must count the same steps, and then get the same answers.
         """
-        channel = self._process_set._channel
-        if channel is None:
+        negotiator = self._process_set._negotiator
+        if negotiator is None:
             return False
-        if channel is not self._channel or channel.uneven_joins != self._uneven_joins:
-            self._channel, self._uneven_joins = channel, channel.uneven_joins
+        if negotiator is not self._negotiator or negotiator.uneven_joins != self._uneven_joins:
+            self._negotiator, self._uneven_joins = negotiator, negotiator.uneven_joins
             self._steps_left = FIRST_STEP
         self._steps_left -= 1
         if self._steps_left:
@@ -181,10 +181,10 @@ class ReplicaCheck:
         return gaps
 
     def _error(self, name: str, array: NDArray[Any], position: int, more: int) -> DivergenceError:
-        channel = self._process_set.channel()
+        negotiator = self._process_set.negotiator()
         # As bits, which a NaN cannot spoil.
-        table = np.zeros((channel.size, 2), np.uint64)
-        table[channel.rank] = 1, np.float64(_flat(array)[position]).view(np.uint64)
+        table = np.zeros((negotiator.size, 2), np.uint64)
+        table[negotiator.rank] = 1, np.float64(_flat(array)[position]).view(np.uint64)
         is_here, bits = self._max(table).T.copy()
         pairs = zip(self._process_set.ranks or (), bits.view(np.float64).tolist(), strict=True)
         groups = _group([pair for pair, here in zip(pairs, is_here, strict=True) if here])
@@ -204,7 +204,7 @@ class ReplicaCheck:
             "Broadcast the weights and the optimizer's state before training, and have every rank "
             "use the same learning rate and change the averaged gradients in the same way.",
         ]
-        if channel.uneven_joins:
+        if negotiator.uneven_joins:
             lines.append("A rank that has joined misses steps: broadcast again after join().")
         lines.append("If the weights are meant to differ, set COMMLIB_REPLICA_CHECK=0.")
         odd = [rank for _, ranks in groups[1:] for rank in ranks]

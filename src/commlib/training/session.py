@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 
 from commlib.communicator import Communicator
 from commlib.errors import CommError, PeerLostError
-from commlib.training.channel import Channel
 from commlib.training.membership import Membership
-from commlib.training.options import Options
+from commlib.training.negotiator import Negotiator
+from commlib.training.options import EngineOptions
+from commlib.training.process_set_table import ProcessSetTable
 from commlib.training.process_sets import global_process_set
 from commlib.training.servers.start import find_servers
-from commlib.training.set_table import SetTable
 from commlib.training.stalls import StallMonitor
 from commlib.training.timeline import Timeline
 
-_TOO_EARLY = (
+_BEFORE_RUN = (
     "this rank has joined a job whose other ranks are inside elastic.run, so it cannot "
     "communicate before it is there too: move the call into that function, or leave it out, "
     "since elastic.run synchronizes the state"
 )
 
 
-class _Arrival(NamedTuple):
+class _RankInfo(NamedTuple):
     local_rank: int
     local_size: int
-    options: Options
+    options: EngineOptions
     is_running: bool
     is_newcomer: bool
 
@@ -36,18 +36,18 @@ class Session:
     def __init__(self, group: Any) -> None:
         """`group` is None for the whole job, some of its ranks, or an mpi4py communicator."""
         self.pid = os.getpid()
-        self.options = Options.load()
+        self.options = EngineOptions.load()
         self.timeline = Timeline()
-        self.sets = SetTable(self._channel_for)
+        self.sets = ProcessSetTable(self._negotiator_for)
         self.is_running = False  # inside elastic.run
         self._membership = Membership(group, self.options)
         self.line = line = self._membership.line
-        comm = self._membership.meet()
+        comm = self._membership.connect_ranks()
         # It never changes, since it chooses the GPU, which a survivor cannot give up.
         self.local_rank = line.slot if line else comm.local_rank
         # Whether it has yet to get the state, from ranks that were training when it came.
         self.is_newcomer = line is not None and 0 < line.veterans <= comm.rank
-        self._settle(comm)
+        self._adopt(comm)
         is_narrowed = isinstance(group, Sequence) and bool(group)
         try:
             if line is None:
@@ -63,8 +63,8 @@ class Session:
             stack.callback(self.timeline.close)
             for process_set in self.sets.values():
                 stack.callback(process_set.attach, None, None)
-            for _, channel in self.sets.channels():
-                stack.callback(channel.close, error)
+            for _, negotiator in self.sets.negotiators():
+                stack.callback(negotiator.close, error)
 
     # The rest is for elastic training.
 
@@ -72,8 +72,8 @@ class Session:
     def running(self) -> Iterator[None]:
         if self._world.servers:
             raise ValueError("a job with parameter servers cannot be elastic: leave out --servers")
-        if self.sets.is_early:
-            self._open(self._world.comm, is_early=False)
+        if self.sets.is_before_run:
+            self._open(self._world.comm, is_before_run=False)
         before, self.is_running = self.is_running, True
         try:
             yield
@@ -81,20 +81,22 @@ class Session:
             self.is_running = before
 
     @contextmanager
-    def refusing(self, reason: str) -> Iterator[None]:
+    def blocking_submissions(self, reason: str) -> Iterator[None]:
         """Have each operation that is submitted in the block raise, if there is a reason."""
-        channels = [channel for _, channel in self.sets.channels()]
+        negotiators = [negotiator for _, negotiator in self.sets.negotiators()]
         try:
-            for channel in channels:
-                channel.refusal = reason
+            for negotiator in negotiators:
+                negotiator.blocked_reason = reason
             yield
         finally:
-            for channel in channels:
-                channel.refusal = ""
+            for negotiator in negotiators:
+                negotiator.blocked_reason = ""
 
     def failures(self) -> list[BaseException]:
         """Return what has broken the channels."""
-        return [channel.failure for _, channel in self.sets.channels() if channel.failure]
+        return [
+            negotiator.failure for _, negotiator in self.sets.negotiators() if negotiator.failure
+        ]
 
     def halt(self, error: CommError) -> None:
         """Fail every operation until `regroup`, and wake the ranks that wait for this one."""
@@ -106,43 +108,43 @@ class Session:
         """Go on with the ranks that are there now. The process sets have yet to be rebuilt."""
         old = self._world
         try:
-            comm = self._membership.successor(old.comm, isinstance(failure, PeerLostError))
+            comm = self._membership.reconnect(old.comm, isinstance(failure, PeerLostError))
         finally:
             # Which also waits until its thread has let go of the program's tensors.
             with suppress(CommError):
                 old.close(CommError("the ranks have changed"))
-        self._settle(comm)
+        self._adopt(comm)
 
-    def _settle(self, comm: Communicator) -> None:
+    def _adopt(self, comm: Communicator) -> None:
         mine = self.local_rank, comm.local_size, self.options, self.is_running, self.is_newcomer
         try:
-            everyone = comm.allgather_object(_Arrival(*mine))
+            everyone = comm.allgather_object(_RankInfo(*mine))
         except PeerLostError:
             if not (self.line or self.is_running):
                 raise
-            return self._settle(self._membership.successor(comm, is_loss=True))
+            return self._adopt(self._membership.reconnect(comm, after_failure=True))
         self.rank, self.size, self.local_size = comm.rank, comm.size, comm.local_size
         column = [rank for rank, each in enumerate(everyone) if each.local_rank == self.local_rank]
         self.cross_rank, self.cross_size = column.index(comm.rank), len(column)
         self.is_homogeneous = len({each.local_size for each in everyone}) == 1
         self.options = self.options.agreed_with(everyone[0].options)
 
-        is_early = not self.is_running and any(each.is_running for each in everyone)
+        is_before_run = not self.is_running and any(each.is_running for each in everyone)
         if not self.is_running:
             # One that replaces a rank which died in `init` has missed nothing.
-            self.is_newcomer = is_early or all(each.is_newcomer for each in everyone)
-        self._open(comm, is_early)
+            self.is_newcomer = is_before_run or all(each.is_newcomer for each in everyone)
+        self._open(comm, is_before_run)
         seconds = math.inf if self.options.log_level == "error" else self.options.stall_warning
-        self._monitor = StallMonitor(comm.rank, seconds, self.sets.channels)
+        self._monitor = StallMonitor(comm.rank, seconds, self.sets.negotiators)
 
-    def _open(self, comm: Communicator, is_early: bool) -> None:
-        self._world = self._channel_for(comm)
+    def _open(self, comm: Communicator, is_before_run: bool) -> None:
+        self._world = self._negotiator_for(comm)
         self._world.may_shrink = True
-        if is_early:
-            self._world.halt(CommError(_TOO_EARLY))
-        self.sets.is_early = is_early
+        if is_before_run:
+            self._world.halt(CommError(_BEFORE_RUN))
+        self.sets.is_before_run = is_before_run
         global_process_set.ranks = list(range(comm.size))
         global_process_set.attach(0, self._world)
 
-    def _channel_for(self, comm: Communicator) -> Channel:
-        return Channel(comm, self.options, self.timeline)
+    def _negotiator_for(self, comm: Communicator) -> Negotiator:
+        return Negotiator(comm, self.options, self.timeline)

@@ -9,17 +9,17 @@ from typing import Any, Protocol
 
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
-from commlib.training.ledger import JOIN, Ledger
 from commlib.training.operation import Operation
+from commlib.training.tensor_table import JOIN, TensorTable
 
 _SHOWN = 5
 # The other ranks get a tenth of the time before a warning to answer a roll call, within these.
 _ANSWER_SECONDS = 0.2, 2.0
 
 
-class Watched(Protocol):
+class Monitored(Protocol):
     comm: Communicator
-    ledger: Ledger
+    tensor_table: TensorTable
     pending: dict[str, Operation[Any]]
     rounds: int
 
@@ -36,7 +36,10 @@ class StallMonitor:
     """
 
     def __init__(
-        self, rank: int, seconds: float, sets: Callable[[], Iterable[tuple[Sequence[int], Watched]]]
+        self,
+        rank: int,
+        seconds: float,
+        sets: Callable[[], Iterable[tuple[Sequence[int], Monitored]]],
     ) -> None:
         self._rank, self._seconds, self._sets = rank, seconds, sets
         self._stopped = threading.Event()
@@ -51,29 +54,29 @@ class StallMonitor:
 
     def _watch(self) -> None:
         while not self._stopped.wait(min(self._seconds / 4, 5)):
-            for members, channel in self._sets():
-                self._report(members, channel)
+            for members, negotiator in self._sets():
+                self._report(members, negotiator)
 
-    def _report(self, members: Sequence[int], channel: Watched) -> None:
+    def _report(self, members: Sequence[int], negotiator: Monitored) -> None:
         due = time.monotonic() - self._seconds
         late = [
             operation
-            for key, operation in list(channel.pending.items())
+            for key, operation in list(negotiator.pending.items())
             if operation.submitted < due and key != JOIN
         ]
         if not late:
             return
-        absent = self._call_roll(channel)
+        absent = self._absent_ranks(negotiator)
         groups: dict[tuple[int, ...], list[str]] = {}
         for operation in late:
             key = operation.signature.key
-            ranks = channel.ledger.missing(key)
+            ranks = negotiator.tensor_table.missing(key)
             if absent:
                 # The ledger lacks what the others have brought to the round that waits.
                 ranks = [rank for rank in ranks if rank in absent] or absent
             # If this rank is among them, the ledger has yet to hear of it, or it is running.
-            is_news = ranks and channel.comm.rank not in ranks and ranks not in operation.warned
-            if is_news and not operation.done:
+            is_new = ranks and negotiator.comm.rank not in ranks and ranks not in operation.warned
+            if is_new and not operation.done:
                 operation.warned += (ranks,)
                 groups.setdefault(tuple(members[rank] for rank in ranks), []).append(key)
         for missing, keys in groups.items():
@@ -82,12 +85,12 @@ class StallMonitor:
                 f"to submit {list_keys(keys)} after {self._seconds:g} s\n"
             )
 
-    def _call_roll(self, channel: Watched) -> list[int]:
+    def _absent_ranks(self, negotiator: Monitored) -> list[int]:
         """Return the ranks that a round is stuck for, and none while rounds go on."""
-        rounds = channel.rounds
-        channel.comm._absent()
+        rounds = negotiator.rounds
+        negotiator.comm._absent()
         least, most = _ANSWER_SECONDS
         self._stopped.wait(min(max(self._seconds / 10, least), most))
-        absent: list[int] = channel.comm._absent()
+        absent: list[int] = negotiator.comm._absent()
         # Between two rounds any rank is absent, and has had no time to answer for the next.
-        return absent if channel.rounds == rounds else []
+        return absent if negotiator.rounds == rounds else []

@@ -13,7 +13,7 @@ _checks: weakref.WeakSet["VariableCheck"] = weakref.WeakSet()
 
 class VariableCheck(ReplicaCheck):
     # Of all checks, until the next broadcast. A first batch of Keras's may be many steps.
-    is_put_off = False
+    is_deferred = False
 
     def __init__(self, name: str = "weights", process_set: ProcessSet = global_process_set) -> None:
         super().__init__(name, process_set)
@@ -26,13 +26,13 @@ class VariableCheck(ReplicaCheck):
 
     def count_step(self) -> bool:
         is_due = super().count_step()
-        if is_due and VariableCheck.is_put_off:
+        if is_due and VariableCheck.is_deferred:
             self.restart()
             return False
         return is_due
 
     def restart(self) -> None:
-        self._channel = None
+        self._negotiator = None
 
 
 def after_broadcast(variables: Iterable[Any], process_set: ProcessSet) -> None:
@@ -53,7 +53,7 @@ def after_broadcast(variables: Iterable[Any], process_set: ProcessSet) -> None:
         for check in checks:
             check.restart()
     if process_set is global_process_set:
-        VariableCheck.is_put_off = False
+        VariableCheck.is_deferred = False
 
 
 def _unwrapped(variable: Any) -> Any:

@@ -20,7 +20,7 @@ def test_residuals_last_from_one_jitted_step_to_the_next(on_jax):
         grads = {"w": rng.standard_normal((200, 100), np.float32), "b": np.float32([rank])}
         optimizer = hvd.DistributedOptimizer(optax.sgd(1), compression=hvd.Compression.onebit())
         state, update = optimizer.init(grads), jax.jit(optimizer.update)
-        reference, comm = Lossy.onebit(), hvd.global_process_set.channel().comm
+        reference, comm = Lossy.onebit(), hvd.global_process_set.negotiator().comm
         for _ in range(3):
             updates, state = update(grads, state)
             hvd.barrier()

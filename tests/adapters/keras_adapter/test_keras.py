@@ -113,7 +113,7 @@ def test_they_do_on_gpus(backend, new_job):
 def test_accumulated_passes_are_one_large_batch_and_one_allreduce(on_keras, is_averaged):
     @on_keras
     def _(keras, hvd, rank):
-        from commlib.training.channel import Channel
+        from commlib.training.negotiator import Negotiator
 
         alone = network(keras, 0, keras.optimizers.SGD(0.1 if is_averaged else 0.2, 0.9))
         fit(alone, batch=2 * BATCH)
@@ -122,9 +122,9 @@ def test_accumulated_passes_are_one_large_batch_and_one_allreduce(on_keras, is_a
             backward_passes_per_step=2,
             average_aggregated_gradients=is_averaged,
         )
-        model, calls, submit = network(keras, 0, optimizer), [], Channel.submit
+        model, calls, submit = network(keras, 0, optimizer), [], Negotiator.submit
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Channel, "submit", lambda *args: calls.append(1) or submit(*args))
+            patch.setattr(Negotiator, "submit", lambda *args: calls.append(1) or submit(*args))
             fit(model, rank=rank)
         assert len(calls) == 2
         assert_same_weights(model, alone)
@@ -402,7 +402,7 @@ def test_lossy_compression(on_keras):
         weight, bias = keras.Variable(np.zeros_like(slope)), keras.Variable([0.0])
         compression, reference = hvd.Compression.onebit(), hvd.Compression.onebit()
         optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), compression=compression)
-        expected, comm = np.zeros_like(slope), hvd.global_process_set.channel().comm
+        expected, comm = np.zeros_like(slope), hvd.global_process_set.negotiator().comm
         for _ in range(3):
             grads = [keras.ops.array(slope), keras.ops.array([2.0 * rank])]
             optimizer.apply(grads, [weight, bias])

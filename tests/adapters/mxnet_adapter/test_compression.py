@@ -17,7 +17,7 @@ def slope(rank):
 
 
 def after_three_steps(rank):
-    reference, comm = Lossy.onebit(), hvd.global_process_set.channel().comm
+    reference, comm = Lossy.onebit(), hvd.global_process_set.negotiator().comm
     return -sum(reference.allreduce(comm, slope(rank)) for _ in range(3))
 
 

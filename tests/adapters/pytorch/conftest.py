@@ -65,22 +65,22 @@ def _imitated_gpu():
         for part, values in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
             part.copy_(values.view(part.shape) * factor)
 
-    def space_of(tensor, name=None, check=tensors.space_of):
+    def device_ops_of(tensor, name=None, check=tensors.device_ops_of):
         check(tensor, name)
-        return space
+        return device_ops
 
     stream = types.SimpleNamespace(record_event=object, wait_event=lambda _: None)
     streams = dict.fromkeys(["Stream", "current_stream"], lambda *_, **__: stream)
     streams |= dict.fromkeys(["device", "stream"], contextlib.nullcontext)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(torch.cuda, **streams))
-        space = cuda.CudaSpace(torch.device("cpu"))
+        device_ops = cuda.CudaOps(torch.device("cpu"))
         for owner, name, value in [
             (torch.Tensor, "record_stream", lambda *_: None),
             (cuda, "_core", types.SimpleNamespace(pack=pack, unpack=unpack)),
-            (operations, "cuda_space", lambda _: space),
+            (operations, "cuda_ops", lambda _: device_ops),
             (hvd, "join", functools.partial(hvd.join, 0)),
-            *((module, "space_of", space_of) for module in (tensors, gradient, state)),
+            *((module, "device_ops_of", device_ops_of) for module in (tensors, gradient, state)),
         ]:
             stack.enter_context(mock.patch.object(owner, name, value))
         yield

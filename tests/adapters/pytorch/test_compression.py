@@ -38,7 +38,7 @@ def train(model, optimizer, rank, steps):
 
 def by_hand(compressor, rank, steps):
     """The weights, if each gradient goes through the compressor's own allreduce."""
-    model, comm = network(), hvd.global_process_set.channel().comm
+    model, comm = network(), hvd.global_process_set.negotiator().comm
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
     def reduce(*_):
@@ -167,7 +167,7 @@ def test_flushing_subnormals_changes_no_bit(on_cpus):
     @on_cpus
     def results(rank):
         x = np.linspace(-1e-39, 1e-39, 20_000).astype(np.float32)
-        comm = hvd.global_process_set.channel().comm
+        comm = hvd.global_process_set.negotiator().comm
         torch.set_flush_denormal(rank == 1)
         try:
             return Lossy.minmax(error_feedback=False).allreduce(comm, x)

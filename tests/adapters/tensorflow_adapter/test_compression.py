@@ -26,7 +26,7 @@ def test_residuals_outlive_the_tape(on_tf, mode):
             return results
 
         step, reference = mode(tf, step), Lossy.topk(0.01)
-        comm = hvd.global_process_set.channel().comm
+        comm = hvd.global_process_set.negotiator().comm
         for _ in range(3):
             for i, (sparse, dense) in enumerate(step()):
                 expected = reference.allreduce(comm, slopes[i], name=str(i))

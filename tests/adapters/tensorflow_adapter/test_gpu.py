@@ -6,7 +6,7 @@ from gpus import require_gpu, take_gpu
 
 
 def check_collectives(tf, hvd, rank, size, device):
-    """Cover what GpuSpace does itself: scaling, fusing, Adasum and standing in."""
+    """Cover what GpuOps does itself: scaling, fusing, Adasum and standing in."""
     ones = tf.ones((2 * size, 2))
     weight = tf.Variable(2.0)
 
@@ -40,7 +40,7 @@ def test_the_gpu_path_on_the_cpu(on_tf):
         from commlib.tensorflow import gpu
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(gpu, "own_space", lambda: gpu.GpuSpace("CPU:0"))
+            patch.setattr(gpu, "own_gpu_ops", lambda: gpu.GpuOps("CPU:0"))
             check_collectives(tf, hvd, rank, 3, "CPU")
             with tf.Graph().as_default(), tf.compat.v1.Session() as session:
                 assert session.run(hvd.allreduce(float(rank))) == 1

@@ -76,8 +76,8 @@ def test_backward_passes_in_different_orders_never_add_different_gradients(on_tf
                 ys = [hvd.allreduce(x) for x in xs]
             return [tape.gradient(ys[n], xs[n]) for n in ([1, 0] if rank else [0, 1])]
 
-        channel = hvd.global_process_set.channel()
-        channel.options = dataclasses.replace(channel.options, timeout=1.0)
+        negotiator = hvd.global_process_set.negotiator()
+        negotiator.options = dataclasses.replace(negotiator.options, timeout=1.0)
         with pytest.raises(commlib.CommTimeoutError, match="gradient of unnamed operation"):
             mode(tf, differentiate)([tf.ones(1), tf.ones(1)])
         hvd.shutdown()

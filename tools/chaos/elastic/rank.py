@@ -22,7 +22,16 @@ HOSTS = "hosts"
 BATCH = 3
 _STEPS_BETWEEN = 6
 _COMMIT = ("_commit", "_have_hosts_changed", "complete")
-_RECOVERY = ("successor", "report", "meet", "_settle", "resume", "_go_back", "_hand_over")
+_RECOVERY = (
+    "reconnect",
+    "report",
+    "connect_ranks",
+    "_adopt",
+    "_run_ready",
+    "resume",
+    "_roll_back",
+    "_sync_from",
+)
 
 
 def gradient(samples: list[int], count: int) -> NDArray[np.int64]:

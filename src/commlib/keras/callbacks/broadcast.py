@@ -32,7 +32,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         if self.broadcast_done:
             return
         self._broadcast_what_exists()
-        VariableCheck.is_put_off = True
+        VariableCheck.is_deferred = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.broadcast_done:

@@ -6,7 +6,7 @@ import keras
 
 from commlib.keras.values import as_array
 from commlib.training.elastic import ObjectState, frameworks
-from commlib.training.elastic.frameworks import Keeper
+from commlib.training.elastic.frameworks import StateHandler
 from commlib.training.elastic.variables import paired
 
 
@@ -53,4 +53,4 @@ def _is_ours(value: Any) -> bool:
 
 
 # On PyTorch a layer is a torch.nn.Module too, whose keys differ with the layers' names.
-frameworks.keepers.append(Keeper(_is_ours, _read, _write, priority=1))
+frameworks.handlers.append(StateHandler(_is_ours, _read, _write, priority=1))

@@ -59,8 +59,8 @@ class AsyncModelAverage(Algorithm):
 
     def _begin_round(self, replica: Replica, peers: Peers, is_training: bool) -> None:
         weights = replica.weights()
-        offer = np.append(weights, weights.dtype.type(is_training))
-        replica.scratch["round"] = _Round(peers.start_mean(offer), offer[:-1])
+        snapshot = np.append(weights, weights.dtype.type(is_training))
+        replica.scratch["round"] = _Round(peers.start_mean(snapshot), snapshot[:-1])
 
     def _end_round(self, replica: Replica) -> bool:
         """Return whether any rank was still training."""

@@ -20,18 +20,18 @@ class Decentralized(Algorithm):
         check_count(self, "communication_interval", 1)
 
     def step(self, replica: Replica, peers: Peers) -> None:
-        turn, rest = divmod(replica.steps, self.communication_interval)
+        shift, rest = divmod(replica.steps, self.communication_interval)
         if not rest:
             weights = replica.weights()
             if self.peer_selection_mode == "all":
                 replica.set_weights(peers.mean(weights))
-            elif theirs := peers.exchange(weights, partners(peers.rank, peers.size, turn)):
+            elif theirs := peers.exchange(weights, partners(peers.rank, peers.size, shift)):
                 replica.set_weights((weights + theirs[0]) / 2)
         replica.update()
 
 
-def partners(rank: int, size: int, turn: int) -> list[int]:
+def partners(rank: int, size: int, shift: int) -> list[int]:
     """Pair the lower half with the upper, which shifts by one each turn. An odd rank out rests."""
     half = (size + 1) // 2
-    partner = half + (rank + turn) % half if rank < half else (rank - turn) % half
+    partner = half + (rank + shift) % half if rank < half else (rank - shift) % half
     return [partner] if partner < size else []

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.communicator import Communicator
-from commlib.training.channel import Channel
 from commlib.training.compression import LossyCompressor, MinMax
+from commlib.training.negotiator import Negotiator
 from commlib.training.operation import Operation, T
 from commlib.training.signatures import Signature
 
@@ -22,9 +22,9 @@ class Peers:
     None is an `allreduce` to the engine, or a rank that has joined would add zeros to the weights.
     """
 
-    def __init__(self, channel: Channel, name: str, steps: Callable[[], int]) -> None:
-        self.rank, self.size = channel.rank, channel.size
-        self._channel, self._name, self._steps = channel, name, steps
+    def __init__(self, negotiator: Negotiator, name: str, steps: Callable[[], int]) -> None:
+        self.rank, self.size = negotiator.rank, negotiator.size
+        self._negotiator, self._name, self._steps = negotiator, name, steps
         self._rounds = itertools.count(1)
         # With no residuals, which would be one rank's own state.
         self._bytes = LossyCompressor(MinMax(), error_feedback=False, min_bytes=0)
@@ -41,7 +41,7 @@ class Peers:
         """Begin a `mean`, whatever step the others are in. The result has `done` and `wait()`."""
         key = f"{self._name}: background mean #{next(self._rounds)}"
         signature = Signature(key, 0, "mean", "cpu", (), (("", x.dtype.name, x.shape),))
-        return self._channel.submit(signature, lambda c: c.allreduce(x, "mean")).in_background()
+        return self._negotiator.submit(signature, lambda c: c.allreduce(x, "mean")).in_background()
 
     def exchange(self, x: Vector, partners: Iterable[int]) -> list[Vector]:
         """Send `x` to each partner, and return theirs. A rank is a partner of its partners."""
@@ -62,7 +62,7 @@ class Peers:
         # One key for them all, so that ranks which are out of step get an error, and do not wait.
         arguments, specs = (("step", self._steps()),), (("", x.dtype.name, x.shape),)
         signature = Signature(self._name, 0, kind, "cpu", arguments, specs)
-        return self._channel.submit(signature, body).wait()
+        return self._negotiator.submit(signature, body).wait()
 
 
 def _check_links(links: set[tuple[int, int]], count: int, size: int) -> None:

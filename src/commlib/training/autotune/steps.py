@@ -8,12 +8,12 @@ from commlib.training.signatures import Signature
 
 _OF_ALGORITHMS = ("mean", "mean_in_bytes", "exchange")
 # A marker that has missed this many runs of a like operation belongs to an earlier phase.
-_PATIENCE = 20
+_MOST_MISSED_RUNS = 20
 # Shapes that change in every step must not fill the memory.
 _MOST_KINDS = 4096
 
 
-class Steps:
+class StepDetector:
     """Every optimizer reduces some group of tensors once in each step, which marks the steps.
 
     Only signatures decide, so all ranks find the same ones.
@@ -29,8 +29,8 @@ class Steps:
         """An operation has run."""
         if signature.kind == "buffer":
             # An optimizer is making buckets, and the marker may be one of those that they replace.
-            self._follow(None, now)
-        elif not _is_an_optimizers(signature):
+            self._set_marker(None, now)
+        elif not _is_from_optimizer(signature):
             return
         elif self._marker and signature.specs == self._marker.specs:
             self.seconds.append(now - self._marked_at)
@@ -41,21 +41,21 @@ class Steps:
                 self._runs.clear()
             self._runs[signature.specs] += 1
             if self._is_better(signature, self._runs[signature.specs]):
-                self._follow(signature, now)
+                self._set_marker(signature, now)
 
     def _is_better(self, signature: Signature, runs: int) -> bool:
         if self._marker is None:
             return runs > 1
         # A much smaller one is more likely an evaluation's metrics.
-        return runs > _PATIENCE and 2 * _count(signature) >= _count(self._marker)
+        return runs > _MOST_MISSED_RUNS and 2 * _count(signature) >= _count(self._marker)
 
-    def _follow(self, marker: Signature | None, now: float) -> None:
+    def _set_marker(self, marker: Signature | None, now: float) -> None:
         self._marker, self._marked_at = marker, now
         self._runs.clear()
         self.seconds.clear()
 
 
-def _is_an_optimizers(signature: Signature) -> bool:
+def _is_from_optimizer(signature: Signature) -> bool:
     """A script's own allreduce, of a loss for example, is seldom a group."""
     specs = signature.specs
     is_group = len(specs) > 1 or any(name for name, _, _ in specs)

@@ -9,8 +9,8 @@ import numpy as np
 from commlib.communicator import Communicator
 from commlib.settings import variable_name
 from commlib.training.autotune.search import Choice, search
-from commlib.training.autotune.steps import Steps
-from commlib.training.options import Options
+from commlib.training.autotune.steps import StepDetector
+from commlib.training.options import EngineOptions
 from commlib.training.signatures import Signature
 
 _CANDIDATES = {"streams": (2, 4, 8), "fusion_threshold": (8 << 20, 2 << 20, 512 << 10)}
@@ -25,20 +25,20 @@ class Tuner:
     operation of its own.
     """
 
-    def __init__(self, comm: Communicator, options: Options) -> None:
+    def __init__(self, comm: Communicator, options: EngineOptions) -> None:
         self._comm, self._options = comm, options
         default = {"fusion_threshold": options.fusion_threshold}
         if "tcp" in comm.transport:
             default = {"streams": 1, **default}
         self._choice = {name: value for name, value in default.items() if name in options.unpinned}
         self._search = search(self._choice, {name: _CANDIDATES[name] for name in self._choice})
-        self._steps = Steps()
+        self._steps = StepDetector()
         self._is_done = not self._choice or comm.size == 1
         if not self._choice:
-            self._say("has nothing to choose: each setting is pinned, or has no effect here")
+            self._log("has nothing to choose: each setting is pinned, or has no effect here")
         next(self._search)
 
-    def after(self, signature: Signature) -> Options:
+    def after(self, signature: Signature) -> EngineOptions:
         """Note that an operation has run, and return the options for the next."""
         if not self._is_done:
             self._steps.note(signature, time.monotonic())
@@ -64,8 +64,8 @@ class Tuner:
     def _report(self, choice: Choice, ratio: float) -> None:
         settings = " ".join(f"{variable_name(name)}={value}" for name, value in choice.items())
         gain = f"a step takes {ratio:.0%} of the time" if ratio < 1 else "nothing beat the defaults"
-        self._say(f"is done, and {gain}. To pin the choice: {settings}")
+        self._log(f"is done, and {gain}. To pin the choice: {settings}")
 
-    def _say(self, text: str) -> None:
+    def _log(self, text: str) -> None:
         if self._comm.rank == 0 and self._comm.size > 1:
             print(f"commlib: autotuning on {self._comm.size} ranks {text}", file=sys.stderr)

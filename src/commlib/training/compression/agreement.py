@@ -10,11 +10,11 @@ from commlib.errors import MismatchError
 
 
 def agree(
-    comm: Communicator, call: str, step: int = 0, is_spoilt: bool = False
+    comm: Communicator, call: str, step: int = 0, is_nonfinite: bool = False
 ) -> tuple[int, bool]:
     """Check that all ranks make this `call`. Return the latest step, and whether any is spoilt."""
     digest = int.from_bytes(hashlib.blake2b(call.encode(), digest_size=7).digest(), "little")
-    most = comm.allreduce(np.array([digest, -digest, step, is_spoilt], np.int64), "max").tolist()
+    most = comm.allreduce(np.array([digest, -digest, step, is_nonfinite], np.int64), "max").tolist()
     if most[0] == -most[1]:
         return most[2], bool(most[3])
     rows: dict[str, list[int]] = {}

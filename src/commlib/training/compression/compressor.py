@@ -14,8 +14,8 @@ from commlib.training.compression import checks, exchange
 from commlib.training.compression.agreement import agree
 from commlib.training.compression.codecs import Codec, Dithering, MinMax, OneBit, RandomK, TopK
 from commlib.training.compression.exchange import Array
-from commlib.training.compression.memory import Memory
 from commlib.training.compression.method import Method
+from commlib.training.compression.residuals import ResidualStore
 
 
 class LossyCompressor:
@@ -37,7 +37,7 @@ class LossyCompressor:
         if error_feedback is None:
             error_feedback = getattr(codec, "is_biased", True)
         self.method = Method(codec, error_feedback, momentum, min_bytes, seed)
-        self._memory = Memory()
+        self._store = ResidualStore()
         self._labels: dict[int, tuple[str, object]] = {}  # holds each, so that its id stays its own
 
     def __repr__(self) -> str:
@@ -49,7 +49,7 @@ class LossyCompressor:
 
     @property
     def has_state(self) -> bool:
-        return bool(self._memory)
+        return bool(self._store)
 
     def label(self, owner: object) -> str:
         """Number variables or optimizers as they first appear, for use in `names`.
@@ -83,7 +83,7 @@ class LossyCompressor:
         names: Sequence[str],
         outs: Sequence[Array] | None = None,
         factor: float = 1.0,
-        relay: exchange.Relay | None = None,
+        server_sum: exchange.ServerSum | None = None,
     ) -> list[Array]:
         """Do `allreduce` for several arrays in one exchange, and multiply by `factor`."""
         try:
@@ -96,18 +96,18 @@ class LossyCompressor:
             raise
         outs = [np.empty(x.shape, x.dtype) for x in tensors] if outs is None else list(outs)
         pairs = zip(names, tensors, strict=True)
-        records = [self._memory.recall(name, x.size, comm.rank, comm.size) for name, x in pairs]
+        records = [self._store.get(name, x.size, comm.rank, comm.size) for name, x in pairs]
         with np.errstate(over="ignore", invalid="ignore"):
-            exchange.allreduce(comm, self.method, tensors, records, outs, op, factor, relay)
+            exchange.allreduce(comm, self.method, tensors, records, outs, op, factor, server_sum)
         return outs
 
     def state_dict(self) -> dict[str, NDArray[Any]]:
         """Return a copy of this rank's state, for `numpy.savez`. Call it between steps."""
-        return self._memory.save()
+        return self._store.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take what this rank has saved. Residuals of another rank or size will be dropped."""
-        self._memory.load(state)
+        self._store.load(state)
 
     def compress(self, tensor: Any) -> NoReturn:
         """Horovod's compressors return a tensor that can be summed, which a message cannot."""

@@ -11,71 +11,73 @@ from commlib import _core
 from commlib.communicator import Communicator
 from commlib.training.compression.agreement import agree
 from commlib.training.compression.codecs import Floats, Message, as_floats
-from commlib.training.compression.memory import Record
 from commlib.training.compression.method import Method
-from commlib.training.compression.shards import Sharded
+from commlib.training.compression.residuals import TensorRecord
+from commlib.training.compression.shards import ShardedTensor
 
 Array = NDArray[Any]
 
 
-class Large(NamedTuple):
+class CompressedTensor(NamedTuple):
     """A tensor that does get compressed."""
 
-    record: Record
+    record: TensorRecord
     position: int  # in its group
     values: Floats
     out: Array
 
 
 # What sums the messages in the owners' stead, given each message's weight and the result's factor.
-Relay = Callable[[Method, Sequence[Large], float, float], None]
+ServerSum = Callable[[Method, Sequence[CompressedTensor], float, float], None]
 
 
 def allreduce(
     comm: Communicator,
     method: Method,
     tensors: Sequence[Array],
-    records: Sequence[Record],
+    records: Sequence[TensorRecord],
     outs: Sequence[Array],
     op: str,
     factor: float,
-    relay: Relay | None = None,
+    server_sum: ServerSum | None = None,
 ) -> None:
     """Store `factor` times each tensor's "sum" or "mean" in `outs`, which may be the tensors."""
     floats = [as_floats(x) for x in tensors]
     shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in tensors)
     call = f"{method}: {factor} times the {op} of {shapes}"
-    are_spoilt = np.array([not _core.all_finite(x) for x in floats])
+    are_nonfinite = np.array([not _core.all_finite(x) for x in floats])
     # Ranks that have joined, or have lost their state, take the others' step for their seeds.
     step = max((record.step for record in records), default=0)
-    step, is_any_spoilt = agree(comm, call, step, bool(are_spoilt.any()))
-    if is_any_spoilt:
-        comm.allreduce(are_spoilt, "max", out=are_spoilt)
+    step, is_any_nonfinite = agree(comm, call, step, bool(are_nonfinite.any()))
+    if is_any_nonfinite:
+        comm.allreduce(are_nonfinite, "max", out=are_nonfinite)
 
     small: dict[bool, list[tuple[Array, Array]]] = {}
-    large: list[Large] = []
+    large: list[CompressedTensor] = []
     for i, (x, values, record, out) in enumerate(zip(tensors, floats, records, outs, strict=True)):
         record.step, record.op = step + 1, op
-        if method.momentum and not are_spoilt[i]:
+        if method.momentum and not are_nonfinite[i]:
             values = _with_momentum(values, record, method.momentum)
         if x.nbytes < max(method.min_bytes, 1) or comm.size == 1:
             is_double = x.dtype.itemsize == 8 and not method.momentum
             small.setdefault(is_double, []).append((x if is_double else values, out))
-        elif are_spoilt[i]:
+        elif are_nonfinite[i]:
             out[...] = np.nan
         else:
-            large.append(Large(record, i, values, out))
+            large.append(CompressedTensor(record, i, values, out))
     for pairs in small.values():
         _uncompressed(comm, pairs, op, factor)
     weight = 1 / comm.size if op == "mean" else 1
-    if large and relay:
-        relay(method, large, weight, factor)
+    if large and server_sum:
+        server_sum(method, large, weight, factor)
     elif large:
-        group = [(Sharded(method, record, i, comm.kernel), x, out) for record, i, x, out in large]
+        group = [
+            (ShardedTensor(method, record, i, comm.kernel), x, out) for record, i, x, out in large
+        ]
         _compressed(comm, group, weight, factor)
 
 
-def _with_momentum(x: Floats, record: Record, momentum: float) -> Floats:
+def _with_momentum(x: Floats, record: TensorRecord, momentum: float) -> Floats:
     """Nesterov's, as an optimizer would apply it to the mean."""
     velocity = record.momentum()
     velocity *= np.float32(momentum)
@@ -100,7 +102,10 @@ def _uncompressed(
 
 
 def _compressed(
-    comm: Communicator, group: Sequence[tuple[Sharded, Floats, Array]], weight: float, factor: float
+    comm: Communicator,
+    group: Sequence[tuple[ShardedTensor, Floats, Array]],
+    weight: float,
+    factor: float,
 ) -> None:
     # In every buffer, a rank's part holds one message for each tensor.
     sizes = [[each.shards[rank].bytes for each, _, _ in group] for rank in range(comm.size)]

@@ -10,8 +10,8 @@ import numpy as np
 
 from commlib import _core
 from commlib.training.compression.codecs import Codec, Floats, Message
-from commlib.training.compression.memory import Record
 from commlib.training.compression.method import Method
+from commlib.training.compression.residuals import TensorRecord
 
 
 class Shard(NamedTuple):
@@ -32,8 +32,8 @@ def cut(codec: Codec, count: int, size: int) -> tuple[Shard, ...]:
     return tuple(shards)
 
 
-class Sharded:
-    def __init__(self, method: Method, record: Record, position: int, kernel: str) -> None:
+class ShardedTensor:
+    def __init__(self, method: Method, record: TensorRecord, position: int, kernel: str) -> None:
         self.shards = cut(method.codec, record.count, record.size)
         self._method, self._record = method, record
         self._position, self._kernel = position, kernel
@@ -70,23 +70,23 @@ class Sharded:
             self._record.arrays.clear()
 
     def _encode(self, owner: int, sender: int, values: Floats, message: Message) -> None:
-        draw = self._record.step, self._position, owner, sender
-        encode(self._method, self.shards[owner].codec, draw, values, message, self._kernel)
+        seed_parts = self._record.step, self._position, owner, sender
+        encode(self._method, self.shards[owner].codec, seed_parts, values, message, self._kernel)
 
 
 def encode(
     method: Method,
     codec: Codec,
-    draw: tuple[int, int, int, int],
+    seed_parts: tuple[int, int, int, int],
     values: Floats,
     message: Message,
     kernel: str,
 ) -> None:
     """With error feedback, leave in `values` what the message lacks.
 
-    The seed comes from `draw`: the step, the tensor's position, the part's number and the sender.
+    `seed_parts` are the step, the tensor's position, the part's number and the sender.
     """
-    *what, sender = draw
+    *what, sender = seed_parts
     seed = struct.pack("<5q", method.seed, *what, 0 if codec.shares_seed else sender)
     codec.encode(values, seed=zlib.crc32(seed), out=message, kernel=kernel)
     if method.error_feedback:

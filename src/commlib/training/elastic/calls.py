@@ -10,8 +10,8 @@ from commlib.training.process_sets import global_process_set
 from commlib.training.signatures import Signature
 
 
-def together(name: str, body: Callable[[Communicator], T], **agreed: Any) -> T:
+def run_collective(name: str, body: Callable[[Communicator], T], **agreed: Any) -> T:
     """Run `body` once all ranks have come here. A rank that has called `join` cannot stand in."""
     frameworks.drain()
     signature = Signature(name, 0, name, "cpu", tuple(agreed.items()), ())
-    return global_process_set.channel().submit(signature, body).wait()
+    return global_process_set.negotiator().submit(signature, body).wait()

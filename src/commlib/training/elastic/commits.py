@@ -8,39 +8,39 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
-class Stamp(NamedTuple):
-    era: int
+class CommitId(NamedTuple):
+    resets: int
     """Grows with each reset, so that a commit which was abandoned is never taken for a new one."""
     number: int
 
 
-class Holding(NamedTuple):
-    stamps: list[Stamp]
-    completed: Stamp | None
+class HeldCommits(NamedTuple):
+    ids: list[CommitId]
+    completed: CommitId | None
 
 
 class Commits:
     def __init__(self) -> None:
-        self.saved: dict[Stamp, Any] = {}
-        self.completed: Stamp | None = None
+        self.saved: dict[CommitId, Any] = {}
+        self.completed: CommitId | None = None
 
-    def next_stamp(self) -> Stamp:
-        era, number = self.completed or (0, 0)
-        return Stamp(era, number + 1)
+    def next_id(self) -> CommitId:
+        resets, number = self.completed or (0, 0)
+        return CommitId(resets, number + 1)
 
-    def complete(self, stamp: Stamp) -> None:
-        self.saved, self.completed = {stamp: self.saved[stamp]}, stamp
+    def complete(self, commit_id: CommitId) -> None:
+        self.saved, self.completed = {commit_id: self.saved[commit_id]}, commit_id
 
-    def holding(self) -> Holding:
-        return Holding(list(self.saved), self.completed)
+    def held(self) -> HeldCommits:
+        return HeldCommits(list(self.saved), self.completed)
 
 
-def latest_of_each(holdings: Sequence[Holding]) -> dict[int, Stamp]:
+def latest_of_each(all_held: Sequence[HeldCommits]) -> dict[int, CommitId]:
     """Return each rank's newest commit, but not for those that have missed a completed one."""
-    floor = max((each.completed for each in holdings if each.completed), default=Stamp(0, 0))
-    newest = {rank: max(each.stamps) for rank, each in enumerate(holdings) if each.stamps}
-    return {rank: stamp for rank, stamp in newest.items() if stamp >= floor}
+    floor = max((each.completed for each in all_held if each.completed), default=CommitId(0, 0))
+    newest = {rank: max(each.ids) for rank, each in enumerate(all_held) if each.ids}
+    return {rank: commit_id for rank, commit_id in newest.items() if commit_id >= floor}
 
 
-def next_era(holdings: Sequence[Holding]) -> int:
-    return 1 + max((stamp.era for each in holdings for stamp in each.stamps), default=0)
+def next_reset_count(all_held: Sequence[HeldCommits]) -> int:
+    return 1 + max((commit_id.resets for each in all_held for commit_id in each.ids), default=0)

@@ -15,7 +15,7 @@ class StateLostError(CommError):
     """Every rank that held the training state is gone."""
 
 
-def stands_for(error: BaseException, failure: BaseException) -> bool:
+def is_caused_by(error: BaseException, failure: BaseException) -> bool:
     """Tell whether `error` is how the program learnt of the engine's `failure`.
 
     A compiled graph turns what a call raised into an error of its own, which quotes it. An error

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
-class Keeper(NamedTuple):
+class StateHandler(NamedTuple):
     """How to restore one kind of object in place, because other objects refer to it."""
 
     accepts: Callable[[Any], bool]
@@ -21,7 +21,9 @@ def _has_state_dict(value: Any) -> bool:
     return all(map(callable, methods))
 
 
-keepers = [Keeper(_has_state_dict, lambda x: x.state_dict(), lambda x, y: x.load_state_dict(y), -1)]
+handlers = [
+    StateHandler(_has_state_dict, lambda x: x.state_dict(), lambda x, y: x.load_state_dict(y), -1)
+]
 # By exact type, for tensors that pickle slowly or name a device that other ranks do not use.
 reducers: dict[type, Callable[[Any], Any]] = {}
 # Each waits for the collectives that its framework has queued.
@@ -30,9 +32,9 @@ drains: list[Callable[[], None]] = []
 resets: list[Callable[[], None]] = []
 
 
-def keeper_of(value: Any) -> Keeper | None:
-    willing = (keeper for keeper in keepers if keeper.accepts(value))
-    return max(willing, key=lambda keeper: keeper.priority, default=None)
+def handler_of(value: Any) -> StateHandler | None:
+    accepting = (handler for handler in handlers if handler.accepts(value))
+    return max(accepting, key=lambda handler: handler.priority, default=None)
 
 
 def drain() -> None:

@@ -9,9 +9,9 @@ from commlib.communicator.group import ignore_past_aborts
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.training import basics
 from commlib.training.elastic import frameworks
-from commlib.training.elastic.calls import together
+from commlib.training.elastic.calls import run_collective
 from commlib.training.elastic.commits import Commits
-from commlib.training.elastic.errors import HostsUpdatedInterrupt, stands_for
+from commlib.training.elastic.errors import HostsUpdatedInterrupt, is_caused_by
 from commlib.training.elastic.resume import resume
 from commlib.training.elastic.state import State
 from commlib.training.session import Session
@@ -39,12 +39,12 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
             )
         session = basics.session()
         with session.running():
-            return _repeat(session, state, name, lambda: func(state, *args, **kwargs))
+            return _retry_loop(session, state, name, lambda: func(state, *args, **kwargs))
 
     return elastic
 
 
-def _repeat(session: Session, state: State, name: str, train: Callable[[], T]) -> T:
+def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T]) -> T:
     state._commits = Commits()
     results: list[T] = []
     is_reset = False
@@ -63,7 +63,7 @@ def _repeat(session: Session, state: State, name: str, train: Callable[[], T]) -
                 state._commit()  # nothing has failed, so nothing need be lost
             else:
                 # Or a rank could leave while a loss sends the others back to their last commit.
-                together("the end of elastic.run", lambda _: None)
+                run_collective("the end of elastic.run", lambda _: None)
                 return results[0]
         except Exception as error:
             if (failure := _failure_behind(error, session)) is None:
@@ -82,7 +82,7 @@ def _failure_behind(error: Exception, session: Session) -> CommError | None:
     """A rank that is alive but never comes can be removed only by a launcher."""
     kinds = (PeerLostError, CommTimeoutError) if session.line else (PeerLostError,)
     failures = (each for each in session.failures() if isinstance(each, kinds))
-    return next((each for each in failures if stands_for(error, each)), None)
+    return next((each for each in failures if is_caused_by(error, each)), None)
 
 
 def _regroup(session: Session, failure: CommError | None) -> None:

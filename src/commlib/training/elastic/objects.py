@@ -5,22 +5,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from commlib.training import basics
 from commlib.training.compression import LossyCompressor
-from commlib.training.elastic import frameworks, frozen
-from commlib.training.elastic.calls import together
-from commlib.training.elastic.frozen import Frozen
+from commlib.training.elastic import frameworks, serialization
+from commlib.training.elastic.calls import run_collective
+from commlib.training.elastic.serialization import Serialized
 from commlib.training.elastic.state import State
 
 
 class _Snapshot(NamedTuple):
-    contents: dict[str, Frozen]
-    homes: dict[str, Any]  # the objects that are restored in place
+    contents: dict[str, Serialized]
+    targets: dict[str, Any]  # the objects that are restored in place
 
 
-def _kept_inside(value: Any, depth: int = 4) -> Any:
+def _stateful_inside(value: Any, depth: int = 4) -> Any:
     """Return something in a container that can only be restored in place, or None."""
     items = value.values() if isinstance(value, dict) else value
     for item in items if depth and isinstance(value, dict | list | tuple) else ():
-        found = item if frameworks.keeper_of(item) else _kept_inside(item, depth - 1)
+        found = item if frameworks.handler_of(item) else _stateful_inside(item, depth - 1)
         if found is not None:
             return found
     return None
@@ -39,7 +39,7 @@ class ObjectState(State):
         for name, value in values.items():
             if name in vars(self) or hasattr(ObjectState, name):
                 raise ValueError(f"a state has its own {name!r}: give that value another name")
-            if not frameworks.keeper_of(value) and (inner := _kept_inside(value)) is not None:
+            if not frameworks.handler_of(value) and (inner := _stateful_inside(value)) is not None:
                 raise TypeError(
                     f"the state's {name!r} holds a {type(inner).__name__}, which would be replaced "
                     "by a copy that nothing trains: give each such object a keyword of its own"
@@ -63,52 +63,52 @@ class ObjectState(State):
     def sync(self) -> None:
         self._share(0, list(range(basics.size())))
 
-    def _is_opaque(self) -> bool:
+    def _has_custom_methods(self) -> bool:
         methods = ("save", "restore", "sync")
         return any(getattr(type(self), name) is not getattr(ObjectState, name) for name in methods)
 
-    def _hand_over(self, root: int, takers: list[int]) -> None:
-        if self._is_opaque():
+    def _sync_from(self, root: int, receivers: list[int]) -> None:
+        if self._has_custom_methods():
             self.sync()
-        elif takers:
-            self._share(root, takers)
+        elif receivers:
+            self._share(root, receivers)
 
-    def _share(self, root: int, takers: list[int]) -> None:
+    def _share(self, root: int, receivers: list[int]) -> None:
         frameworks.drain()
         mine = self._capture().contents if basics.rank() == root else {}
-        contents = together(
+        contents = run_collective(
             "state.sync()",
-            lambda comm: frozen.broadcast(comm, mine, root),
+            lambda comm: serialization.broadcast(comm, mine, root),
             values=", ".join(sorted(self._names)),
         )
-        if basics.rank() in takers:
+        if basics.rank() in receivers:
             values = {name: getattr(self, name) for name in self._names}
-            homes = {name: x for name, x in values.items() if frameworks.keeper_of(x)}
-            self._snapshot = _Snapshot(contents, homes)
+            targets = {name: x for name, x in values.items() if frameworks.handler_of(x)}
+            self._snapshot = _Snapshot(contents, targets)
             self._apply(self._snapshot)
 
     def _capture(self) -> _Snapshot:
         snapshot = _Snapshot({}, {})
         for name in self._names:
             value = getattr(self, name)
-            if keeper := frameworks.keeper_of(value):
-                snapshot.homes[name], value = value, keeper.read(value)
+            if handler := frameworks.handler_of(value):
+                snapshot.targets[name], value = value, handler.read(value)
             try:
-                snapshot.contents[name] = Frozen.of((keeper is not None, value))
+                snapshot.contents[name] = Serialized.of((handler is not None, value))
             except (pickle.PicklingError, TypeError) as error:
                 raise TypeError(f"the state's {name!r} cannot be pickled: {error}") from error
         return snapshot
 
     def _apply(self, snapshot: _Snapshot) -> None:
         for name, content in snapshot.contents.items():
-            is_content, value = content.thaw()
+            is_content, value = content.load()
             if is_content:
-                home = snapshot.homes.get(name)
-                if (keeper := frameworks.keeper_of(home)) is None:
+                target = snapshot.targets.get(name)
+                if (handler := frameworks.handler_of(target)) is None:
                     raise TypeError(
                         f"the state's {name!r} is restored in place on other ranks, but here it "
                         f"is a {type(getattr(self, name)).__name__}: make it before elastic.run"
                     )
-                keeper.write(home, value)
-                value = home
+                handler.write(target, value)
+                value = target
             setattr(self, name, value)

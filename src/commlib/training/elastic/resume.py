@@ -7,8 +7,8 @@ from typing import NamedTuple
 from commlib._util.text import counted
 from commlib.errors import CommError
 from commlib.training.elastic import commits
-from commlib.training.elastic.calls import together
-from commlib.training.elastic.commits import Holding, Stamp
+from commlib.training.elastic.calls import run_collective
+from commlib.training.elastic.commits import CommitId, HeldCommits
 from commlib.training.elastic.errors import StateLostError
 from commlib.training.elastic.state import State
 from commlib.training.session import Session
@@ -19,9 +19,9 @@ _IN_A_CALLBACK = (
 )
 
 
-class _Answer(NamedTuple):
+class _RankReport(NamedTuple):
     function: str
-    holding: Holding
+    held: HeldCommits
     is_newcomer: bool
     is_reset: bool
     has_finished: bool
@@ -29,69 +29,75 @@ class _Answer(NamedTuple):
 
     @property
     def is_entering(self) -> bool:
-        return not self.is_newcomer and not self.holding.stamps
+        return not self.is_newcomer and not self.held.ids
 
 
 def resume(
     session: Session, state: State, function: str, is_reset: bool, has_finished: bool
 ) -> bool:
     """Return False if there is nothing to resume, because every rank had finished."""
-    holding = state._commits.holding()
+    held = state._commits.held()
     sets = session.sets.declared()
-    mine = _Answer(function, holding, session.is_newcomer, is_reset, has_finished, sets)
-    answers = together("elastic.run", lambda comm: comm.allgather_object(mine))
-    is_reset = any(each.is_reset or each.is_newcomer for each in answers)
-    root, stamp = _source(answers, state._is_opaque())
-    if session.is_newcomer and answers[root].function != function:
+    mine = _RankReport(function, held, session.is_newcomer, is_reset, has_finished, sets)
+    reports = run_collective("elastic.run", lambda comm: comm.allgather_object(mine))
+    is_reset = any(each.is_reset or each.is_newcomer for each in reports)
+    root, commit_id = _source(reports, state._has_custom_methods())
+    if session.is_newcomer and reports[root].function != function:
         raise CommError(
             f"this rank has joined in {function}(), but the others are in "
-            f"{answers[root].function}(). A job that ranks join needs one elastic function: keep "
+            f"{reports[root].function}(). A job that ranks join needs one elastic function: keep "
             "its phase in the state."
         )
     if is_reset:
-        together("process sets", lambda comm: session.sets.rebuild(comm, answers[root].sets))
-    if _is_over(answers):
+        run_collective("process sets", lambda comm: session.sets.rebuild(comm, reports[root].sets))
+    if _is_over(reports):
         # The others saw the last call end just before the loss, and are here for the next one.
         return not has_finished and resume(session, state, function, is_reset, has_finished)
 
-    if stamp in holding.stamps:
-        state._go_back(stamp)
-    elif state._is_opaque() and holding.stamps:
-        state._go_back(max(holding.stamps))
+    if commit_id in held.ids:
+        state._roll_back(commit_id)
+    elif state._has_custom_methods() and held.ids:
+        state._roll_back(max(held.ids))
     if is_reset and not session.is_newcomer:
-        with session.refusing(_IN_A_CALLBACK * any(each.is_newcomer for each in answers)):
+        with session.blocking_submissions(
+            _IN_A_CALLBACK * any(each.is_newcomer for each in reports)
+        ):
             state.on_reset()
-    holdings = [each.holding for each in answers]
-    state._hand_over(root, [r for r, each in enumerate(holdings) if stamp not in each.stamps])
-    state._commit(Stamp(commits.next_era(holdings), stamp.number if stamp else 0))
+    all_held = [each.held for each in reports]
+    state._sync_from(root, [r for r, each in enumerate(all_held) if commit_id not in each.ids])
+    state._commit(
+        CommitId(commits.next_reset_count(all_held), commit_id.number if commit_id else 0)
+    )
     session.is_newcomer = False
     if is_reset and session.rank == root and session.options.log_level != "error":
         ranks = counted(session.size, "rank")
-        since = f"commit {stamp.number}" if stamp and stamp.number else "the start"
+        since = f"commit {commit_id.number}" if commit_id and commit_id.number else "the start"
         sys.stderr.write(f"commlib: training goes on from {since}, on {ranks}\n")
     return True
 
 
-def _is_over(answers: Sequence[_Answer]) -> bool:
-    is_nobody_training = all(each.has_finished or each.is_entering for each in answers)
-    return is_nobody_training and any(each.has_finished for each in answers)
+def _is_over(reports: Sequence[_RankReport]) -> bool:
+    is_nobody_training = all(each.has_finished or each.is_entering for each in reports)
+    return is_nobody_training and any(each.has_finished for each in reports)
 
 
-def _source(answers: Sequence[_Answer], is_opaque: bool) -> tuple[int, Stamp | None]:
+def _source(
+    reports: Sequence[_RankReport], has_custom_methods: bool
+) -> tuple[int, CommitId | None]:
     """Return the rank whose state counts, and its commit: None for the values that it has now."""
-    latest = commits.latest_of_each([each.holding for each in answers])
+    latest = commits.latest_of_each([each.held for each in reports])
     root: int | None
     if latest:
         # An opaque state has one copy, so its ranks cannot go back to meet the slowest.
-        root = min(latest) if is_opaque else min(latest, key=latest.__getitem__)
+        root = min(latest) if has_custom_methods else min(latest, key=latest.__getitem__)
     else:
-        root = next((rank for rank, each in enumerate(answers) if not each.is_newcomer), None)
+        root = next((rank for rank, each in enumerate(reports) if not each.is_newcomer), None)
     if root is None:
         raise StateLostError(
             "no rank has the training state: all that had it were lost before they could pass it "
             "on. Start the job again, from a checkpoint."
         )
-    if is_opaque and root:
+    if has_custom_methods and root:
         raise StateLostError(
             f"only rank {root} has the training state, and a subclass's own sync() reads rank 0's. "
             "Start the job again, from a checkpoint."

@@ -8,10 +8,10 @@ import numpy as np
 from commlib.communicator.group import await_devices
 from commlib.errors import CommError
 from commlib.training import basics
-from commlib.training.compression import memory
+from commlib.training.compression import residuals
 from commlib.training.elastic import frameworks
-from commlib.training.elastic.calls import together
-from commlib.training.elastic.commits import Commits, Stamp
+from commlib.training.elastic.calls import run_collective
+from commlib.training.elastic.commits import CommitId, Commits
 from commlib.training.elastic.errors import HostsUpdatedInterrupt
 from commlib.training.process_sets import global_process_set
 
@@ -71,27 +71,27 @@ class State:
 
     # The rest is for `run`.
 
-    def _is_opaque(self) -> bool:
+    def _has_custom_methods(self) -> bool:
         """Tell whether a subclass keeps values where only its own methods reach them."""
         return True
 
-    def _hand_over(self, root: int, takers: list[int]) -> None:
+    def _sync_from(self, root: int, receivers: list[int]) -> None:
         self.sync()
 
-    def _commit(self, stamp: Stamp | None = None) -> bool:
-        stamp = stamp or self._commits.next_stamp()
+    def _commit(self, commit_id: CommitId | None = None) -> bool:
+        commit_id = commit_id or self._commits.next_id()
         frameworks.drain()
         _await_devices()
         self.save()
-        self._commits.saved[stamp] = self._snapshot, memory.copy_all()
-        have_changed = _have_hosts_changed("state.commit()", number=stamp.number)
-        self._commits.complete(stamp)
+        self._commits.saved[commit_id] = self._snapshot, residuals.copy_all()
+        have_changed = _have_hosts_changed("state.commit()", number=commit_id.number)
+        self._commits.complete(commit_id)
         return have_changed
 
-    def _go_back(self, stamp: Stamp) -> None:
-        self._snapshot, residuals = self._commits.saved[stamp]
-        self._commits.saved = {k: v for k, v in self._commits.saved.items() if k <= stamp}
-        memory.restore_all(residuals)
+    def _roll_back(self, commit_id: CommitId) -> None:
+        self._snapshot, copies = self._commits.saved[commit_id]
+        self._commits.saved = {k: v for k, v in self._commits.saved.items() if k <= commit_id}
+        residuals.restore_all(copies)
         self.restore()
 
 
@@ -102,7 +102,7 @@ def _await_devices() -> None:
         await_devices()
     except CommError as error:
         # Of another communicator. `run` recovers from the failures of the job's channels.
-        global_process_set.channel().fail(error)
+        global_process_set.negotiator().fail(error)
         raise
 
 
@@ -110,4 +110,4 @@ def _have_hosts_changed(name: str, **agreed: Any) -> bool:
     """The launcher's news reaches each rank at another moment, so they must agree on it."""
     session = basics.session()
     has_news = np.array(bool(session.is_running and session.line and session.line.changed))
-    return bool(together(name, lambda comm: comm.allreduce(has_news, "max"), **agreed))
+    return bool(run_collective(name, lambda comm: comm.allreduce(has_news, "max"), **agreed))

@@ -12,10 +12,10 @@ class AsynchronousMode(Algorithm):
     """A rank adds its own step to the servers' weights, and goes on from the result."""
 
     def start(self, replica: Replica, peers: Peers) -> None:
-        channel, scratch = global_process_set.channel(), replica.scratch
+        negotiator, scratch = global_process_set.negotiator(), replica.scratch
         # Under the same name, so that the servers let go of the earlier weights.
-        name = scratch.get("name") or f"weights {next(channel.reducer_numbers)}"
-        shared = SharedVector(channel, name, replica.weights(), replica.layout())
+        name = scratch.get("name") or f"weights {next(negotiator.optimizer_numbers)}"
+        shared = SharedVector(negotiator, name, replica.weights(), replica.layout())
         scratch.update(name=name, shared=shared)
 
     def step(self, replica: Replica, peers: Peers) -> None:

@@ -11,9 +11,9 @@ PIECE = 64 << 10
 """All workers send to a server at once, so larger ones overflow the queue of a slow link."""
 
 
-class Layout(NamedTuple):
+class ServerLayout(NamedTuple):
     workers: int
-    teams: tuple[tuple[int, ...], ...]
+    local_groups: tuple[tuple[int, ...], ...]
     """Workers that sum among themselves first. The first of each pushes for it."""
     servers: tuple[int, ...]
     """The ranks of those that have a share, the largest first."""
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
         for rank in range(workers):
             by_host.setdefault(hosts[rank], []).append(rank)
         # On a single host there is no link to spare.
-        teams = by_host.values() if len(by_host) > 1 else [[rank] for rank in range(workers)]
+        local_groups = by_host.values() if len(by_host) > 1 else [[rank] for rank in range(workers)]
         neighbours = Counter(hosts[workers:])
         beside = len(neighbours.keys() & by_host.keys())
         own, spare = _balance(len(by_host), beside, len(neighbours) - beside)
@@ -40,14 +40,14 @@ class Layout(NamedTuple):
         servers = sorted(filter(shares.get, shares), key=lambda rank: -shares[rank])
         return cls(
             workers,
-            tuple(map(tuple, teams)),
+            tuple(map(tuple, local_groups)),
             tuple(servers),
             tuple(map(shares.__getitem__, servers)),
         )
 
     @property
     def pushers(self) -> list[int]:
-        return [team[0] for team in self.teams]
+        return [group[0] for group in self.local_groups]
 
 
 def _balance(hosts: int, beside: int, spare: int) -> tuple[float, float]:
@@ -62,16 +62,16 @@ def _balance(hosts: int, beside: int, spare: int) -> tuple[float, float]:
     return own, (1 - beside * own) / spare
 
 
-def survey(
+def exchange_layout(
     world: Communicator, host_id: str | None, is_asynchronous: bool | None, piece: int = PIECE
-) -> tuple[Layout, bool, Communicator | None]:
+) -> tuple[ServerLayout, bool, Communicator | None]:
     """Collective. Return the layout, the mode, and this worker's team if it is not alone there.
 
     A server passes None as the mode, and takes rank 0's `piece`.
     """
     everyone = world.allgather_object(((host_id, network.identity()), is_asynchronous))
     workers = sum(mode is not None for _, mode in everyone)
-    layout = Layout.of([host for host, _ in everyone], workers)
+    layout = ServerLayout.of([host for host, _ in everyone], workers)
     layout = layout._replace(piece=world.broadcast_object(piece))
-    mine = (team[0] for team in layout.teams if world.rank in team and len(team) > 1)
+    mine = (group[0] for group in layout.local_groups if world.rank in group and len(group) > 1)
     return layout, everyone[0][1], world.split(next(mine, None))

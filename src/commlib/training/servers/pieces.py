@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from commlib import _core
 from commlib.training.compression import Codec
-from commlib.training.servers.layout import Layout
+from commlib.training.servers.layout import ServerLayout
 
-DEPTH = 4
+MAX_IN_FLIGHT = 4
 """The pieces that may be on their way between a worker and a server, and so wait in its memory."""
 
 _SMALLEST = 8 << 10  # which the core sends without asking the receiver
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def cut(count: int, size: int, layout: Layout, position: int = 0) -> tuple[Piece, ...]:
+def cut(count: int, size: int, layout: ServerLayout, position: int = 0) -> tuple[Piece, ...]:
     """Cut `count` values, which travel as `size` bytes. In each round, each server gets its share.
 
     Cuts fall between a codec's blocks, so that they add no padding. Small tensors go whole, to a
@@ -43,7 +43,9 @@ def cut(count: int, size: int, layout: Layout, position: int = 0) -> tuple[Piece
     most = size * layout.shares[0]
     rounds = math.ceil(most / min(max(most / _ROUNDS, _SMALLEST), layout.piece))
     blocks = -(-count // _core.CODEC_BLOCK)
-    marks = (turn + mark for turn in range(rounds) for mark in itertools.accumulate(layout.shares))
+    marks = (
+        index + mark for index in range(rounds) for mark in itertools.accumulate(layout.shares)
+    )
     stops = [min(count, round(blocks * mark / rounds) * _core.CODEC_BLOCK) for mark in marks]
     spans = zip(itertools.cycle(layout.servers), itertools.pairwise([0, *stops]))
     filled = ((server, *span) for server, span in spans if span[0] < span[1])
@@ -52,7 +54,7 @@ def cut(count: int, size: int, layout: Layout, position: int = 0) -> tuple[Piece
 
 @functools.lru_cache(1024)
 def cut_encoded(
-    codec: Codec, count: int, layout: Layout, position: int
+    codec: Codec, count: int, layout: ServerLayout, position: int
 ) -> tuple[tuple[Piece, Codec], ...]:
     """Return each piece with its own codec."""
     pieces = cut(count, codec.size(count), layout, position)

@@ -10,24 +10,24 @@ from commlib.communicator import Communicator
 from commlib.communicator.start import connect
 from commlib.rendezvous import Rendezvous, roles, variables
 from commlib.settings import Settings
-from commlib.training.servers.layout import PIECE, survey
-from commlib.training.servers.link import Link
+from commlib.training.servers.client import ServerClient
+from commlib.training.servers.layout import PIECE, exchange_layout
 
 _MODES = ("COMMLIB_ASYNC", "BYTEPS_ENABLE_ASYNC")
 _PIECE = "COMMLIB_SERVER_PIECE"
 
 
-def find_servers(workers: Communicator, timeout: float, is_narrowed: bool) -> Link | None:
+def find_servers(workers: Communicator, timeout: float, is_narrowed: bool) -> ServerClient | None:
     """Collective over the workers. Return None if the job has no servers."""
     with ExitStack() as on_error:
         on_error.enter_context(workers)  # or a peer that got further would wait for this rank
-        link = _connect(workers, timeout, is_narrowed)
+        client = _connect(workers, timeout, is_narrowed)
         on_error.pop_all()
-    return link
+    return client
 
 
-def _connect(workers: Communicator, timeout: float, is_narrowed: bool) -> Link | None:
-    count, is_asynchronous, piece = _agreed_wishes(workers)
+def _connect(workers: Communicator, timeout: float, is_narrowed: bool) -> ServerClient | None:
+    count, is_asynchronous, piece = _agreed_config(workers)
     if not count:
         if is_asynchronous:
             raise ValueError(
@@ -38,22 +38,22 @@ def _connect(workers: Communicator, timeout: float, is_narrowed: bool) -> Link |
     if is_narrowed:
         raise ValueError("a job with parameter servers cannot be narrowed by init(comm=[...])")
     settings = Settings.load(timeout=timeout)
-    meeting = roles.as_worker(roles.find(), workers.rank, workers.size, count, settings)
-    world = connect_all(meeting, settings)
+    rendezvous = roles.as_worker(roles.find(), workers.rank, workers.size, count, settings)
+    world = connect_all(rendezvous, settings)
     try:
-        layout, _, team = survey(world, settings.host_id, is_asynchronous, piece)
+        layout, _, local_comm = exchange_layout(world, settings.host_id, is_asynchronous, piece)
     except BaseException:
         world.close()
         raise
-    return Link(world, layout, team, is_asynchronous, timeout)
+    return ServerClient(world, layout, local_comm, is_asynchronous, timeout)
 
 
-def connect_all(meeting: Rendezvous, settings: Settings) -> Communicator:
+def connect_all(rendezvous: Rendezvous, settings: Settings) -> Communicator:
     """A server waits for as long as a script pauses, so the workers time their own waits."""
-    return connect(meeting, replace(settings, timeout=math.inf, stall_warning=math.inf))
+    return connect(rendezvous, replace(settings, timeout=math.inf, stall_warning=math.inf))
 
 
-def _agreed_wishes(workers: Communicator) -> tuple[int, bool, int]:
+def _agreed_config(workers: Communicator) -> tuple[int, bool, int]:
     mine: tuple[int, bool, int] | str
     try:
         mode = next((name for name in _MODES if os.environ.get(name)), None)
@@ -66,11 +66,11 @@ def _agreed_wishes(workers: Communicator) -> tuple[int, bool, int]:
         if isinstance(theirs, str):
             raise ValueError(f"on rank {rank}, {theirs}")
     if len(set(everyone)) > 1:
-        wishes = (
-            f"{name_ranks(r for r, each in enumerate(everyone) if each == wish)}: {wish[0]} "
-            f"servers, {'a' * wish[1]}synchronous, pieces of {wish[2]} bytes"
-            for wish in dict.fromkeys(everyone)
+        configs = (
+            f"{name_ranks(r for r, each in enumerate(everyone) if each == config)}: {config[0]} "
+            f"servers, {'a' * config[1]}synchronous, pieces of {config[2]} bytes"
+            for config in dict.fromkeys(everyone)
         )
-        raise ValueError(f"the ranks disagree on the parameter servers ({'; '.join(wishes)})")
+        raise ValueError(f"the ranks disagree on the parameter servers ({'; '.join(configs)})")
     assert not isinstance(mine, str)
     return mine

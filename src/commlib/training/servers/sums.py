@@ -6,48 +6,54 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from commlib.training.device_ops import HOST, DeviceOps, Tensor, numpy_dtype
 from commlib.training.servers import pieces
-from commlib.training.servers.link import Link, Parcel
-from commlib.training.servers.wire import Lane, Verb
-from commlib.training.spaces import HOST, Space, Tensor, numpy_dtype
+from commlib.training.servers.client import Chunk, ServerClient
+from commlib.training.servers.protocol import Opcode, Tag
 
 Op = Literal["sum", "mean"]
 
 
-def allreduce(link: Link, space: Space, x: Tensor, op: Op, out: Tensor | None) -> Tensor:
+def allreduce(
+    client: ServerClient, device_ops: DeviceOps, x: Tensor, op: Op, out: Tensor | None
+) -> Tensor:
     """As `Communicator.allreduce` over the workers. `out` is None, `x`, or apart from `x`."""
-    dtype, shape = space.describe(x)
+    dtype, shape = device_ops.describe(x)
     # A host's sum of these could overflow where the mean does not.
-    within: Op = op if dtype == "float16" else "sum"
-    with link.using(Lane.TOGETHER):
-        total = link.team.reduce(x, within) if link.team else x
-        result = _place(out if space is HOST else None, dtype, shape)
-        if link.pushes:
-            if link.team and space is not HOST:
-                link.team._await_device()  # or an aborted sum would reach the other hosts
-            values = np.ascontiguousarray(space.to_host(total), result.dtype)
-            order = Verb.SUM, values.size, dtype, op, within
-            push_and_pull(link, Lane.TOGETHER, order, values.reshape(-1), result.reshape(-1))
-        if link.team:
-            link.team.broadcast(result)
-    return out if result is out else space.from_host(result, out)
+    local_op: Op = op if dtype == "float16" else "sum"
+    with client.using(Tag.COLLECTIVE):
+        total = client.local_comm.reduce(x, local_op) if client.local_comm else x
+        result = _result_buffer(out if device_ops is HOST else None, dtype, shape)
+        if client.pushes:
+            if client.local_comm and device_ops is not HOST:
+                client.local_comm._await_device()  # or an aborted sum would reach the other hosts
+            values = np.ascontiguousarray(device_ops.to_host(total), result.dtype)
+            command = Opcode.SUM, values.size, dtype, op, local_op
+            push_and_pull(client, Tag.COLLECTIVE, command, values.reshape(-1), result.reshape(-1))
+        if client.local_comm:
+            client.local_comm.broadcast(result)
+    return out if result is out else device_ops.from_host(result, out)
 
 
 def push_and_pull(
-    link: Link, lane: Lane, order: tuple[Any, ...], values: NDArray[Any], result: NDArray[Any]
+    client: ServerClient,
+    tag: Tag,
+    command: tuple[Any, ...],
+    values: NDArray[Any],
+    result: NDArray[Any],
 ) -> None:
     """Send the pieces of a flat array, and receive the servers' answers in another."""
-    plan = pieces.cut(values.size, values.nbytes, link.layout)
+    plan = pieces.cut(values.size, values.nbytes, client.layout)
 
-    def parcels() -> Iterator[Parcel]:
+    def chunks() -> Iterator[Chunk]:
         for _, server, start, stop in plan:
-            yield Parcel(server, values[start:stop], result[start:stop])
+            yield Chunk(server, values[start:stop], result[start:stop])
 
-    link.order({piece.server for piece in plan}, lane, *order)
-    link.stream(lane, parcels())
+    client.send_command({piece.server for piece in plan}, tag, *command)
+    client.stream(tag, chunks())
 
 
-def _place(out: NDArray[Any] | None, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
+def _result_buffer(out: NDArray[Any] | None, dtype: str, shape: tuple[int, ...]) -> NDArray[Any]:
     if (
         out is not None
         and out.flags.carray

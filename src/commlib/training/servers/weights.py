@@ -8,22 +8,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.communicator import Communicator
-from commlib.training.channel import Channel
+from commlib.training.device_ops import HOST
+from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
-from commlib.training.servers.link import Link
+from commlib.training.servers.client import ServerClient
+from commlib.training.servers.protocol import Opcode, Tag
 from commlib.training.servers.sums import push_and_pull
-from commlib.training.servers.wire import Lane, Verb
 from commlib.training.signatures import Signature, Spec
-from commlib.training.spaces import HOST
 
 Array = NDArray[Any]
 
 
 def is_asynchronous(process_set: ProcessSet = global_process_set) -> bool:
     """Tell whether an optimizer of this set is to be so. Only the global one has servers."""
-    channel = process_set._channel
-    return bool(channel and channel.servers and channel.servers.is_asynchronous)
+    negotiator = process_set._negotiator
+    return bool(negotiator and negotiator.servers and negotiator.servers.is_asynchronous)
 
 
 def check(is_compressed: bool, op: int = ReduceOp.Average) -> None:
@@ -37,27 +37,29 @@ def check(is_compressed: bool, op: int = ReduceOp.Average) -> None:
 class SharedVector:
     """Making one is collective, and gives the servers rank 0's `values`. Nothing later is."""
 
-    def __init__(self, channel: Channel, name: str, values: Array, specs: Sequence[Spec]) -> None:
-        if not (channel.servers and channel.servers.is_asynchronous):
+    def __init__(
+        self, negotiator: Negotiator, name: str, values: Array, specs: Sequence[Spec]
+    ) -> None:
+        if not (negotiator.servers and negotiator.servers.is_asynchronous):
             raise ValueError(f"{name} needs parameter servers, and BYTEPS_ENABLE_ASYNC=1")
-        self._link: Link = channel.servers
-        self._about = name, values.size, values.dtype.name
+        self._client: ServerClient = negotiator.servers
+        self._description = name, values.size, values.dtype.name
 
         def store(comm: Communicator) -> None:
             if comm.rank == 0:
-                self._exchange(Lane.TOGETHER, Verb.STORE, values.copy())
+                self._exchange(Tag.COLLECTIVE, Opcode.STORE, values.copy())
             comm.barrier()
 
         signature = Signature(name, 0, "store on the servers", "cpu", (), tuple(specs))
-        channel.submit(signature, store).wait()
+        negotiator.submit(signature, store).wait()
 
     def add(self, change: Array) -> Array:
         """Return the newest values, which include `change`, in the memory of that."""
-        return self._exchange(Lane.ALONE, Verb.ADD, change)
+        return self._exchange(Tag.WORKER, Opcode.ADD, change)
 
-    def _exchange(self, lane: Lane, verb: Verb, flat: Array) -> Array:
-        with self._link.using(lane):
-            push_and_pull(self._link, lane, (verb, *self._about), flat, flat)
+    def _exchange(self, tag: Tag, opcode: Opcode, flat: Array) -> Array:
+        with self._client.using(tag):
+            push_and_pull(self._client, tag, (opcode, *self._description), flat, flat)
         return flat
 
 
@@ -66,11 +68,11 @@ class SharedWeights:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._made_for: tuple[Channel, list[Spec]] | None = None
+        self._made_for: tuple[Negotiator, list[Spec]] | None = None
 
     def step(self, before: Sequence[Array], after: Sequence[Array]) -> list[Array]:
         """Add this rank's step to the servers' weights, and return those."""
-        channel = global_process_set.channel()
+        negotiator = global_process_set.negotiator()
         specs: list[Spec] = [("", *HOST.describe(x)) for x in before]
         for _, dtype, _ in specs:
             if "float" not in dtype:
@@ -80,10 +82,10 @@ class SharedWeights:
             np.concatenate([np.empty(0, wide), *(np.ravel(x).astype(wide, copy=False) for x in xs)])
             for xs in (before, after)
         )
-        if self._made_for != (channel, specs):
-            name = f"{self._name} {next(channel.reducer_numbers)}"
-            self._vector = SharedVector(channel, name, start, specs)
-            self._made_for = channel, specs
+        if self._made_for != (negotiator, specs):
+            name = f"{self._name} {next(negotiator.optimizer_numbers)}"
+            self._vector = SharedVector(negotiator, name, start, specs)
+            self._made_for = negotiator, specs
         newest = self._vector.add(np.subtract(end, start, out=end))
         parts = np.split(newest, np.cumsum([math.prod(x.shape) for x in before[:-1]], dtype=int))
         return [

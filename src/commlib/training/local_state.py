@@ -7,7 +7,7 @@ rank it belongs to another history, as when only the root has loaded a checkpoin
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-_ATTRIBUTE = "_commlib_own_state"
+_ATTRIBUTE = "_commlib_local_state"
 
 
 def declare(counter: Any, variables: Callable[[], Iterable[Any]]) -> None:

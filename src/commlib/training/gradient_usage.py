@@ -12,26 +12,26 @@ import numpy as np
 from commlib.errors import MismatchError
 from commlib.training import collectives
 from commlib.training.buckets import LARGEST_BUCKET, Gradient
-from commlib.training.channel import POSTPONABLE
+from commlib.training.negotiator import POSTPONABLE
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
 
-class Status(NamedTuple):
-    """What a rank says about itself, as 0 or 1. In `Findings`, the number of ranks that say so."""
+class RankFlags(NamedTuple):
+    """One rank's flags, each 0 or 1. In a `UsageSummary`, their sums over the ranks."""
 
     present: int = 1  # it has not joined
-    has_news: int = 1  # or else it only takes part in the reduction of those that have
+    has_new_gradients: int = 1  # or else it only takes part in the reduction of those that have
     has_stepped: int = 0  # since its last census
     is_closing: int = 0  # it will have no more backward passes in this step
     could_add: int = 0  # some gradient has not had its last pass
     has_changed: int = 0  # the program has changed gradients that were not final
-    has_moved_on: int = 0  # it dropped its gradients without closing their step
+    has_discarded_step: int = 0  # it dropped its gradients without closing their step
 
 
-class Findings(NamedTuple):
-    share: float  # of the ranks that have not joined
-    ranks: Status
+class UsageSummary(NamedTuple):
+    active_fraction: float  # of the ranks that have not joined
+    ranks: RankFlags
     # For buckets. Autotuning changes it on another thread, so the ranks may not have read the same.
     threshold: int
     # The gradients that some rank has, in their mean order of arrival, each with its number of
@@ -40,44 +40,44 @@ class Findings(NamedTuple):
     is_complete: bool  # no rank has one of those among its `incomplete` gradients
 
 
-class Census:
+class GradientUsage:
     """Made anew when the gradients change."""
 
     def __init__(self, name: str, gradients: Sequence[Gradient], process_set: ProcessSet) -> None:
         self._name, self._process_set = f"{name}: parameters", process_set
         self.gradients = gradients
         self._specs = [
-            (each.name + " on a GPU" * (each.space.device != "cpu"), each.dtype, each.shape)
+            (each.name + " on a GPU" * (each.device_ops.device != "cpu"), each.dtype, each.shape)
             for each in gradients
         ]
         self._digest = hashlib.sha256(repr(self._specs).encode()).hexdigest()[:16]
         self._totals: list[int] = []
         self._usage: tuple[dict[Gradient, int], bool] = {}, True  # that they stand for
 
-    def take(
+    def exchange(
         self,
         axes: Sequence[int | None],
         arrivals: Iterable[Gradient],
         incomplete: Container[Gradient],
-        status: Status,
+        flags: RankFlags,
         may_postpone: bool,
-    ) -> Findings:
+    ) -> UsageSummary:
         """`axes` has each gradient's `sparse_axes` on this rank."""
         position = {gradient: at for at, gradient in enumerate(arrivals)}
-        threshold = min(self._process_set.channel().options.fusion_threshold, LARGEST_BUCKET)
-        numbers = [*status, threshold]
+        threshold = min(self._process_set.negotiator().options.fusion_threshold, LARGEST_BUCKET)
+        numbers = [*flags, threshold]
         for gradient, count in zip(self.gradients, axes, strict=True):
             if count is None:
                 numbers += 0, 0, 0, 0, gradient in incomplete
             else:
                 numbers += 1, count == 0, count, position.get(gradient, 0), gradient in incomplete
         sums = self._sum(numbers, POSTPONABLE if may_postpone else 0)
-        ranks, (thresholds, *totals) = Status(*sums[: len(status)]), sums[len(status) :]
+        ranks, (thresholds, *totals) = RankFlags(*sums[: len(flags)]), sums[len(flags) :]
 
         if totals != self._totals:  # which are the same in most steps
             self._totals, self._usage = totals, self._read(totals)
-        share = ranks.present / self._process_set.channel().size
-        return Findings(share, ranks, thresholds // ranks.present, *self._usage)
+        active_fraction = ranks.present / self._process_set.negotiator().size
+        return UsageSummary(active_fraction, ranks, thresholds // ranks.present, *self._usage)
 
     def _read(self, totals: list[int]) -> tuple[dict[Gradient, int], bool]:
         found, is_complete = [], True

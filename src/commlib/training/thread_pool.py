@@ -10,7 +10,7 @@ _MOST_THREADS = 64
 _SECONDS_TO_END = 2.0
 
 
-class Waiters:
+class DaemonThreadPool:
     """A pool that grows on demand.
 
     The standard one is joined at exit before the communicator is closed, which would be to wait

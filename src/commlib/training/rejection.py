@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from commlib.training import collectives
-from commlib.training.channel import submissions
+from commlib.training.negotiator import submissions
 from commlib.training.process_sets import ProcessSet, global_process_set
 
 P = ParamSpec("P")
@@ -14,7 +14,7 @@ T = TypeVar("T")
 Arguments = Mapping[str, Any]
 
 
-def takes_turn(
+def rejects_on_failure(
     kind: str,
     name_of: Callable[[Arguments], str | None] = lambda arguments: arguments.get("name"),
     catch_up: Callable[[], None] = lambda: None,
@@ -25,13 +25,13 @@ def takes_turn(
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        def refuse(args: tuple[Any, ...], kwargs: Arguments, error: BaseException) -> None:
+        def reject(args: tuple[Any, ...], kwargs: Arguments, error: BaseException) -> None:
             # Not `bind`, since the error may be that the arguments do not fit.
             given = dict(zip(inspect.signature(function).parameters, args, strict=False), **kwargs)
             process_set = given.get("process_set", global_process_set)
             if isinstance(process_set, ProcessSet):
                 catch_up()
-                collectives.refuse(kind, name_of(given), process_set, error)
+                collectives.reject(kind, name_of(given), process_set, error)
 
         @functools.wraps(function)
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -40,7 +40,7 @@ def takes_turn(
                 return function(*args, **kwargs)
             except BaseException as error:
                 if submissions.count == before:
-                    refuse(args, kwargs, error)
+                    reject(args, kwargs, error)
                 raise
 
         return call

@@ -20,44 +20,44 @@ from commlib.errors import (
     PeerLostError,
     StillPendingError,
 )
-from commlib.training.servers import pieces, wire
-from commlib.training.servers.layout import Layout
-from commlib.training.servers.wire import Lane, Verb
+from commlib.training.servers import pieces, protocol
+from commlib.training.servers.layout import ServerLayout
+from commlib.training.servers.protocol import Opcode, Tag
 
 # A little more than the core waits before it acts on a loss.
-_SECONDS_FOR_NEWS = 0.35
+_PROBE_SECONDS = 0.35
 
 
-class Parcel(NamedTuple):
+class Chunk(NamedTuple):
     server: int
     message: NDArray[Any]
-    answer: NDArray[Any]
+    reply: NDArray[Any]
     """It may be the message's own memory, since no server answers before it has all of that."""
     unpack: Callable[[], None] | None = None
 
 
-class Link:
+class ServerClient:
     def __init__(
         self,
         world: Communicator,
-        layout: Layout,
-        team: Communicator | None,
+        layout: ServerLayout,
+        local_comm: Communicator | None,
         is_asynchronous: bool,
         timeout: float,
     ) -> None:
-        self.layout, self.team, self.is_asynchronous = layout, team, is_asynchronous
+        self.layout, self.local_comm, self.is_asynchronous = layout, local_comm, is_asynchronous
         self.rank, self.kernel = world.rank, world.kernel
         self.pushes = world.rank in layout.pushers
         self.residuals: set[int] = set()  # that the servers keep, by the id of rank 0's own
-        self.forgotten: deque[int] = deque()  # of those, and the servers have yet to hear of it
+        self.released: deque[int] = deque()  # of those, and the servers have yet to hear of it
         self._world, self._timeout = world, timeout
-        self._locks = {Lane.TOGETHER: threading.Lock(), Lane.ALONE: threading.Lock()}
+        self._locks = {Tag.COLLECTIVE: threading.Lock(), Tag.WORKER: threading.Lock()}
         self._failure: CommError | None = None
 
     @contextlib.contextmanager
-    def using(self, lane: Lane) -> Iterator[None]:
+    def using(self, tag: Tag) -> Iterator[None]:
         """An error in the block leaves pieces on their way, so it ends the connection."""
-        with self._locks[lane]:
+        with self._locks[tag]:
             if self._failure:
                 raise self._failure.with_traceback(None)
             try:
@@ -72,63 +72,69 @@ class Link:
                     raise
                 raise self._failure from (None if isinstance(error, CommError) else error)
 
-    def order(self, servers: Iterable[int], lane: Lane, verb: Verb, *arguments: Any) -> None:
-        if lane is Lane.ALONE or self.rank == 0:
+    def send_command(
+        self, servers: Iterable[int], tag: Tag, opcode: Opcode, *arguments: Any
+    ) -> None:
+        if tag is Tag.WORKER or self.rank == 0:
             for server in servers:
                 # Not waited for: a failure would show in the pieces that follow.
-                wire.send_order(self._world, server, lane, verb, *arguments)
+                protocol.send_command(self._world, server, tag, opcode, *arguments)
 
-    def stream(self, lane: Lane, parcels: Iterable[Parcel]) -> None:
+    def stream(self, tag: Tag, chunks: Iterable[Chunk]) -> None:
         """Send each parcel when an earlier one has come back, and wait for them all."""
-        flying: deque[tuple[Parcel, Request[Any], Request[Any]]] = deque()
+        in_flight: deque[tuple[Chunk, Request[Any], Request[Any]]] = deque()
 
-        def land() -> None:
-            parcel, *requests = flying.popleft()
-            counts[parcel.server] -= 1
+        def complete_oldest() -> None:
+            chunk, *requests = in_flight.popleft()
+            counts[chunk.server] -= 1
             for request in requests:
                 self._wait(request)
-            if parcel.unpack:
-                parcel.unpack()
+            if chunk.unpack:
+                chunk.unpack()
 
         world, counts = self._world, Counter[int]()
-        for parcel in parcels:
+        for chunk in chunks:
             # No more than the server has asked for, or one would hold up those before it.
-            while counts[parcel.server] == pieces.DEPTH:
-                land()
-            counts[parcel.server] += 1
-            answer = world.irecv(parcel.answer, parcel.server, lane)
+            while counts[chunk.server] == pieces.MAX_IN_FLIGHT:
+                complete_oldest()
+            counts[chunk.server] += 1
+            reply = world.irecv(chunk.reply, chunk.server, tag)
             # A server asks for the next piece as it answers one. A handshake for each would wait
             # behind the data that flows the other way.
-            sent = world._isend_expected(parcel.message, parcel.server, lane)
-            flying.append((parcel, answer, sent))
-        while flying:
-            land()
+            sent = world._isend_expected(chunk.message, chunk.server, tag)
+            in_flight.append((chunk, reply, sent))
+        while in_flight:
+            complete_oldest()
 
     def explain(self, error: Exception) -> Exception:
         """A worker that has lost a server leaves, and the others should not blame it for that."""
         if not isinstance(error, PeerLostError) or error is self._failure:
             return error
-        news = self._failure or self._news()
-        is_of_server = isinstance(news, PeerLostError) and max(news.ranks) >= self.layout.workers
-        return news if news and is_of_server else error
+        failure = self._failure or self._probe_failure()
+        is_of_server = (
+            isinstance(failure, PeerLostError) and max(failure.ranks) >= self.layout.workers
+        )
+        return failure if failure and is_of_server else error
 
     def close(self) -> None:
         """Tell the servers that nothing more will come, unless something is on its way."""
-        lanes = [Lane.TOGETHER, Lane.ALONE] if self.rank == 0 else [Lane.ALONE]
+        tags = [Tag.COLLECTIVE, Tag.WORKER] if self.rank == 0 else [Tag.WORKER]
         closed = CommError("the connection to the servers is closed")
         self._failure = self._failure or closed  # first, so that no exchange starts after the look
         is_idle = self._failure is closed and not any(x.locked() for x in self._locks.values())
         try:
             with contextlib.suppress(CommError):
-                for lane in lanes if is_idle else ():
+                for tag in tags if is_idle else ():
                     for server in range(self.layout.workers, self._world.size):
-                        for request in wire.send_order(self._world, server, lane, Verb.LEAVE):
+                        for request in protocol.send_command(
+                            self._world, server, tag, Opcode.LEAVE
+                        ):
                             self._wait(request)
         finally:
             self._disconnect()
 
     def _disconnect(self) -> None:
-        for comm in filter(None, (self.team, self._world)):
+        for comm in filter(None, (self.local_comm, self._world)):
             with contextlib.suppress(CommError):
                 comm.close()
 
@@ -145,16 +151,16 @@ class Link:
     def _cause_of(self, error: BaseException) -> CommError:
         if isinstance(error, PeerLostError):
             # The team's error would count ranks within the team.
-            return self._news() or error
+            return self._probe_failure() or error
         if isinstance(error, CommError) and not isinstance(error, MismatchError):
             return error
         return CommError(f"an exchange with the servers was cut short by {error!r}")
 
-    def _news(self) -> PeerLostError | None:
+    def _probe_failure(self) -> PeerLostError | None:
         """Return the loss that has broken the connection, if one has."""
         try:
-            never = self._world.irecv(np.empty(1), self.layout.workers, Lane.SILENT)
-            never.wait(_SECONDS_FOR_NEWS)
+            never = self._world.irecv(np.empty(1), self.layout.workers, Tag.UNUSED)
+            never.wait(_PROBE_SECONDS)
         except PeerLostError as error:
             servers = name_ranks(range(self.layout.workers, self._world.size))
             fate = str(error).partition(", so ")[0]

@@ -11,23 +11,23 @@ from commlib.communicator import Communicator
 from commlib.errors import CommError, MismatchError
 from commlib.training.compression import LossyCompressor
 from commlib.training.compression.method import Method
-from commlib.training.options import Options
+from commlib.training.device_ops import HOST, DeviceOps, numpy_dtype
+from commlib.training.options import EngineOptions
 from commlib.training.reduction import ReduceOp, Reduction
-from commlib.training.servers import encoded
-from commlib.training.servers.link import Link
+from commlib.training.servers import compressed
+from commlib.training.servers.client import ServerClient
 from commlib.training.signatures import Signature
-from commlib.training.spaces import HOST, Space, numpy_dtype
 
-FOLLOWED = ("allreduce", "buffer")
+JOINABLE_KINDS = ("allreduce", "buffer")
 
 
-def stand_in(
+def take_part(
     signature: Signature,
     comm: Communicator,
-    spaces: Mapping[str, Space],
-    options: Options,
+    ops_by_device: Mapping[str, DeviceOps],
+    options: EngineOptions,
     compressors: dict[tuple[str, Method], LossyCompressor],
-    servers: Link | None,
+    servers: ServerClient | None,
 ) -> None:
     """Take part in an operation of one of the kinds FOLLOWED, without changing its result.
 
@@ -55,18 +55,18 @@ def stand_in(
                 names=names,
                 outs=zeros,
                 factor=arguments["factor"],
-                relay=encoded.relay(servers),
+                server_sum=compressed.server_sum(servers),
             )
         return
-    space = HOST if signature.device == "cpu" else spaces.get(signature.device)
-    if space is None:
+    device_ops = HOST if signature.device == "cpu" else ops_by_device.get(signature.device)
+    if device_ops is None:
         raise CommError(f"{signature.key} is on a GPU: pass this rank's device to join()")
     op = ReduceOp[arguments["op"]]
     # Scaling would spoil a neutral value, and nobody here wants the result.
-    reduction = Reduction(op, 1, 1, space, servers)
-    with space.working(space.mark(), ()):
+    reduction = Reduction(op, 1, 1, device_ops, servers)
+    with device_ops.side_stream(device_ops.record_event(), ()):
         tensors = [
-            space.from_host(np.full(shape, _neutral(op, dtype), numpy_dtype(dtype)))
+            device_ops.from_host(np.full(shape, _identity(op, dtype), numpy_dtype(dtype)))
             for _, dtype, shape in specs
         ]
         try:
@@ -77,7 +77,7 @@ def stand_in(
             return  # the ranks that asked for it have the error too
 
 
-def _neutral(op: ReduceOp, dtype: str) -> float | int:
+def _identity(op: ReduceOp, dtype: str) -> float | int:
     if op not in (ReduceOp.Min, ReduceOp.Max):
         return int(op == ReduceOp.Product)
     if dtype == "bool":

@@ -15,23 +15,23 @@ from commlib.communicator import Communicator
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
-from commlib.training.ledger import JOIN, Ledger
+from commlib.training.device_ops import HOST, DeviceOps, Tensor
+from commlib.training.join import JOINABLE_KINDS, take_part
 from commlib.training.mismatch import mismatch
 from commlib.training.operation import Operation, T
-from commlib.training.options import Options
-from commlib.training.servers.link import Link
+from commlib.training.options import EngineOptions
+from commlib.training.servers.client import ServerClient
 from commlib.training.signatures import Signature
-from commlib.training.spaces import HOST, Space, Tensor
 from commlib.training.stalls import list_keys
-from commlib.training.stand_ins import FOLLOWED, stand_in
+from commlib.training.tensor_table import JOIN, TensorTable
 from commlib.training.timeline import Timeline
 
 # The priority of an operation that may be withdrawn, to end a deadlock. It then raises `Postponed`.
 POSTPONABLE = -(1 << 62)
 
-_GIVE_UP = "give up"
+_TIMEOUT = "give up"
 _WITHDRAW = "withdraw"
-_REFUSED = "a bad argument"
+_REJECTED = "a bad argument"
 _INTERRUPTED = "an interrupt broke the job: call shutdown()"
 # While all ranks wait and none has news, rounds pause for a tenth of that time, up to this.
 _LONGEST_PAUSE = 0.02
@@ -41,49 +41,51 @@ class Postponed(Exception):
     """Another rank waits for something else from this one. Submit the operation again later."""
 
 
-class _Tally(threading.local):
+class _ThreadCounter(threading.local):
     count = 0
 
 
 # By this thread, on any channel.
-submissions = _Tally()
+submissions = _ThreadCounter()
 
 
-class Channel:
+class Negotiator:
     """A private communicator, and the operations that wait for it. Any thread may use it.
 
     A rank with pending operations enters a round, in which it announces the new ones. A caller that
     waits runs the rounds itself, and a background thread does when nobody waits.
     """
 
-    def __init__(self, comm: Communicator, options: Options, timeline: Timeline) -> None:
+    def __init__(self, comm: Communicator, options: EngineOptions, timeline: Timeline) -> None:
         self.comm, self.options, self._timeline = comm, options, timeline
         self.rank, self.size = comm.rank, comm.size
-        self.servers: Link | None = None  # through which its sums go
-        self.refusal = ""  # why nothing may be submitted just now
+        self.servers: ServerClient | None = None  # through which its sums go
+        self.blocked_reason = ""  # why nothing may be submitted just now
         self.may_shrink = False  # for which a loss must leave its communicator open
         self._is_halted = False
-        self.ledger = Ledger(comm.size)
+        self.tensor_table = TensorTable(comm.size)
         self.pending: dict[str, Operation[Any]] = {}
         self.rounds = 0  # that have ended
         self.uneven_joins = 0  # that have ended, and in which some rank missed an operation
-        self._has_stood_in = False  # any rank, since the last join ended
-        self.reducer_numbers = itertools.count(1)
-        self._fresh: list[Operation[Any]] = []  # yet to be announced
+        self._is_join_uneven = False  # any rank, since the last join ended
+        self.optimizer_numbers = itertools.count(1)
+        self._unannounced: list[Operation[Any]] = []  # yet to be announced
         self._counters: dict[str, int] = {}
-        self._spaces: Mapping[str, Space] = {}  # in which a joined rank makes its stand-ins
+        self._ops_by_device: Mapping[
+            str, DeviceOps
+        ] = {}  # in which a joined rank makes its stand-ins
         self._compressors: dict[Any, Any] = {}  # with which it stands in
         self.failure: BaseException | None = None
-        self._quiet_since = math.inf
+        self._idle_since = math.inf
         self.training_threads: set[int] = set()  # that would submit a postponable operation
         self._awaited: Operation[Any] | None = None  # by one of those
         self._tuner = Tuner(comm, options) if options.autotune else None
 
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)  # for callers
-        self._work = threading.Condition(self._lock)  # for the background thread
+        self._has_work = threading.Condition(self._lock)  # for the background thread
         self._running = False
-        self._sleepers = 0
+        self._waiting_callers = 0
         self._thread: threading.Thread | None = None
 
     def next_key(self, series: str) -> str:
@@ -96,14 +98,14 @@ class Channel:
         self,
         signature: Signature,
         body: Callable[[Communicator], T],
-        space: Space = HOST,
+        device_ops: DeviceOps = HOST,
         tensors: Sequence[Tensor] = (),
     ) -> Operation[T]:
-        if self.refusal:
-            raise CommError(self.refusal)
-        operation = Operation(self, signature, body, space, tensors)
+        if self.blocked_reason:
+            raise CommError(self.blocked_reason)
+        operation = Operation(self, signature, body, device_ops, tensors)
         submissions.count += 1  # only now, since a failure before this is refused by the caller
-        if (earlier := self.pending.get(signature.key)) and earlier.signature.kind == _REFUSED:
+        if (earlier := self.pending.get(signature.key)) and earlier.signature.kind == _REJECTED:
             self.run_until_done(earlier)  # its caller has no handle to wait for
         with self._lock:
             if self.failure:
@@ -112,20 +114,20 @@ class Channel:
                 raise ValueError(
                     f"{signature.key} is still in flight: wait for it, or use another name"
                 )
-            self._fresh.append(operation)
-            if self._sleepers:
+            self._unannounced.append(operation)
+            if self._waiting_callers:
                 self._changed.notify_all()
         return operation
 
-    def refuse(self, key: str, error: BaseException) -> None:
+    def reject(self, key: str, error: BaseException) -> None:
         """Have the other ranks' operation `key` fail, and not pair with this rank's next one."""
-        signature = Signature(key, 0, _REFUSED, "cpu", (("error", str(error) or repr(error)),), ())
+        signature = Signature(key, 0, _REJECTED, "cpu", (("error", str(error) or repr(error)),), ())
         # If the channel is broken or the name is taken, the caller's own error says enough.
         with contextlib.suppress(CommError, ValueError):
             self.submit(signature, lambda _: None).in_background()
 
-    def join(self, spaces: Mapping[str, Space]) -> Operation[int]:
-        self._spaces = spaces
+    def join(self, ops_by_device: Mapping[str, DeviceOps]) -> Operation[int]:
+        self._ops_by_device = ops_by_device
         return self.submit(Signature(JOIN, -math.inf, JOIN, "cpu", (), ()), lambda _: 0)
 
     def await_device(self) -> None:
@@ -140,7 +142,7 @@ class Channel:
         """Break the channel with an error that was found outside its rounds."""
         self._break(error)
         with self._lock:
-            self._work.notify()
+            self._has_work.notify()
             if not self._running:
                 self._fail_pending()
 
@@ -148,7 +150,7 @@ class Channel:
         """Fail all calls from now on, and leave the communicator to the caller."""
         with self._lock:
             self.failure, self._is_halted = self.failure or error, True
-            self._work.notify()
+            self._has_work.notify()
             if not self._running:
                 self._fail_pending()
 
@@ -156,7 +158,7 @@ class Channel:
         """Fail what is pending, and leave. Peers that still need this rank hear of it."""
         with self._lock:
             self.failure = self.failure or error
-            self._work.notify()
+            self._has_work.notify()
         try:
             if self.servers:
                 self.servers.close()
@@ -176,26 +178,28 @@ class Channel:
             with self._lock:
                 if self._thread is None and not self.failure:
                     thread = threading.Thread(
-                        target=self._serve, name="commlib-rounds", daemon=True
+                        target=self._background_loop, name="commlib-rounds", daemon=True
                     )
                     thread.start()
                     self._thread = thread
-                self._work.notify()
+                self._has_work.notify()
         except (RuntimeError, MemoryError) as error:
             # An operation is queued, and its caller gets no handle with which to wait for it.
             failure = CommError(f"cannot start the thread commlib-rounds: {error}")
             self.close(failure)
             raise failure from error
 
-    def _serve(self) -> None:
+    def _background_loop(self) -> None:
         while True:
             with self._lock:
-                while not self.failure and (self._running or self._sleepers or not self.pending):
-                    self._work.wait()
+                while not self.failure and (
+                    self._running or self._waiting_callers or not self.pending
+                ):
+                    self._has_work.wait()
                 if self.failure:
                     return
                 self._running = True
-            self._take_turn()
+            self._run_round()
 
     def run_until_done(self, operation: Operation[Any]) -> None:
         if threading.get_ident() in self.training_threads:
@@ -208,7 +212,7 @@ class Channel:
                     if operation.done:
                         return
                     self._running = True
-                self._take_turn()
+                self._run_round()
         except BaseException:
             # Also between rounds, so that what follows an interrupt does not depend on its moment.
             self._break(CommError(_INTERRUPTED))
@@ -220,18 +224,18 @@ class Channel:
                 self.wake()
 
     def _sleep(self, seconds: float | None) -> None:
-        self._sleepers += 1
+        self._waiting_callers += 1
         try:
             self._changed.wait(seconds)
         finally:
-            self._sleepers -= 1
+            self._waiting_callers -= 1
 
-    def _take_turn(self) -> None:
+    def _run_round(self) -> None:
         try:
             self._round()
         except Exception as error:
             self._break(
-                self._naming_tensors(self.servers.explain(error) if self.servers else error)
+                self._with_pending_keys(self.servers.explain(error) if self.servers else error)
             )
         except BaseException:
             self._break(CommError(_INTERRUPTED))
@@ -241,15 +245,15 @@ class Channel:
                 self._running = False
                 if self.failure:
                     self._fail_pending()
-                if self._sleepers:
+                if self._waiting_callers:
                     self._changed.notify_all()
 
     def _break(self, error: BaseException) -> None:
         with self._lock:
             self.failure = self.failure or error
             # The other ranks hear of a loss by themselves.
-            is_kept = self.may_shrink and isinstance(error, PeerLostError) and not self.servers
-            if is_kept or self._is_halted:
+            stays_open = self.may_shrink and isinstance(error, PeerLostError) and not self.servers
+            if stays_open or self._is_halted:
                 return
         with contextlib.suppress(CommError):  # every caller gets `error`
             self.comm.close()
@@ -259,10 +263,10 @@ class Channel:
     def _fail_pending(self) -> None:
         while self.pending:
             self.pending.popitem()[1].finish(self.failure)
-        self._fresh.clear()
+        self._unannounced.clear()
         self._changed.notify_all()
 
-    def _naming_tensors(self, error: Exception) -> Exception:
+    def _with_pending_keys(self, error: Exception) -> Exception:
         if isinstance(error, CommError) and self.pending:
             error.args = (f"{error}\nThis rank was waiting for {list_keys(list(self.pending))}.",)
         return error
@@ -271,101 +275,108 @@ class Channel:
 
     def _round(self) -> None:
         with self._lock:
-            fresh, self._fresh = self._fresh, []
-        news = [operation.signature for operation in fresh]
-        mine = signatures.encode(news or self._obstacles() or self._patience())
-        everyones = self.comm.allgather(np.frombuffer(mine, np.uint8)).tobytes()
+            new, self._unannounced = self._unannounced, []
+        announcing = [operation.signature for operation in new]
+        mine = signatures.encode(
+            announcing or self._withdrawal_requests() or self._timeout_notices()
+        )
+        gathered = self.comm.allgather(np.frombuffer(mine, np.uint8)).tobytes()
         self.rounds += 1
         if self._timeline.is_open:
             self._timeline.mark_cycle()
         # The usual round: all ranks wait for the same one operation.
-        if len(fresh) == 1 and not self.ledger.entries and everyones == mine * self.size:
-            self._quiet_since = math.inf
-            if fresh[0].signature.key != JOIN:
-                return self._run(fresh[0])
+        if len(new) == 1 and not self.tensor_table.entries and gathered == mine * self.size:
+            self._idle_since = math.inf
+            if new[0].signature.key != JOIN:
+                return self._run(new[0])
 
-        has_news, withdrawn, timeout = False, [], None
-        for rank, announced in enumerate(signatures.decode(everyones)):
+        has_changes, withdrawn, timeout = False, [], None
+        for rank, announced in enumerate(signatures.decode(gathered)):
             for signature in announced:
-                if signature.kind == _GIVE_UP:
+                if signature.kind == _TIMEOUT:
                     timeout = timeout or signature
                     continue
                 if signature.kind == _WITHDRAW:
                     withdrawn.append(signature.key)
                 else:
-                    self.ledger.record(rank, signature)
-                has_news = True
-        if not has_news:
+                    self.tensor_table.record(rank, signature)
+                has_changes = True
+        if not has_changes:
             if timeout:  # which news in the same round would have overtaken
                 raise CommTimeoutError(timeout.key, list(timeout.arguments[0][1]))
             return self._pause()
-        self._quiet_since = math.inf
-        for entry in self.ledger.take_ready():
-            self._settle(entry)
+        self._idle_since = math.inf
+        for entry in self.tensor_table.take_ready():
+            self._run_ready(entry)
         for key in withdrawn:
-            if self.rank in self.ledger.withdraw(key, POSTPONABLE):
+            if self.rank in self.tensor_table.withdraw(key, POSTPONABLE):
                 self._finish(self.pending[key], Postponed())
 
     def _pause(self) -> None:
         now = time.monotonic()
-        self._quiet_since = min(self._quiet_since, now)
+        self._idle_since = min(self._idle_since, now)
         with self._lock:
-            if not self._fresh:
-                self._sleep(min((now - self._quiet_since) / 10, _LONGEST_PAUSE))
+            if not self._unannounced:
+                self._sleep(min((now - self._idle_since) / 10, _LONGEST_PAUSE))
 
-    def _obstacles(self) -> list[Signature]:
+    def _withdrawal_requests(self) -> list[Signature]:
         """Ask for the withdrawal of what other ranks wait for, while this one waits for them."""
         if (awaited := self._awaited) is None or awaited.done:
             return []
         mine = awaited.signature
-        late = self.ledger.missing(mine.key)
+        late = self.tensor_table.missing(mine.key)
         return [
             Signature(key, 0, _WITHDRAW, "cpu", (), ())
-            for key, entry in self.ledger.entries.items()
+            for key, entry in self.tensor_table.entries.items()
             if any(entry[rank].priority == POSTPONABLE for rank in late if rank in entry)
-            and self.rank in self.ledger.missing(key)
+            and self.rank in self.tensor_table.missing(key)
             # Of two that are both postponable, that of the earlier optimizer gives way.
             and (mine.priority != POSTPONABLE or (len(key), key) < (len(mine.key), mine.key))
         ]
 
-    def _patience(self) -> list[Signature]:
+    def _timeout_notices(self) -> list[Signature]:
         """The core's timeout misses ranks that all wait, but each for something else."""
         key = next((key for key in list(self.pending) if key != JOIN), None)
-        if key is None or time.monotonic() - self._quiet_since < self.options.timeout:
+        if key is None or time.monotonic() - self._idle_since < self.options.timeout:
             return []
-        ranks = self.ledger.missing(key)
+        ranks = self.tensor_table.missing(key)
         message = f"timed out after {self.options.timeout:g} s waiting for {name_ranks(ranks)} "
         message += f"to submit {key}"
-        return [Signature(message, 0, _GIVE_UP, "cpu", (("ranks", tuple(ranks)),), ())]
+        return [Signature(message, 0, _TIMEOUT, "cpu", (("ranks", tuple(ranks)),), ())]
 
-    def _settle(self, entry: dict[int, Signature]) -> None:
+    def _run_ready(self, entry: dict[int, Signature]) -> None:
         first = next(iter(entry.values()))
         operation = self.pending[first.key] if self.rank in entry else None
-        problem = self._problem(first, entry)
-        self._has_stood_in |= len(entry) < self.size
+        error = self._mismatch_in(first, entry)
+        self._is_join_uneven |= len(entry) < self.size
         if operation is None:
-            if not problem:
-                stand_in(
-                    first, self.comm, self._spaces, self.options, self._compressors, self.servers
+            if not error:
+                take_part(
+                    first,
+                    self.comm,
+                    self._ops_by_device,
+                    self.options,
+                    self._compressors,
+                    self.servers,
                 )
                 self._tune(first)
-        elif problem:
-            self._finish(operation, problem)
+        elif error:
+            self._finish(operation, error)
         elif first.key == JOIN:
             # The ranks that joined early have missed some of the numbers.
             self._counters.clear()
             self._compressors.clear()
-            self.uneven_joins += self._has_stood_in
-            self._has_stood_in = False
+            self.uneven_joins += self._is_join_uneven
+            self._is_join_uneven = False
             operation.resolve(next(reversed(entry)))
             self._finish(operation, None)
         else:
             self._run(operation)
 
-    def _problem(self, first: Signature, entry: dict[int, Signature]) -> MismatchError | None:
+    def _mismatch_in(self, first: Signature, entry: dict[int, Signature]) -> MismatchError | None:
         if not all(first.agrees_with(other) for other in entry.values()):
             return mismatch(entry)
-        if len(entry) == self.size or first.kind in FOLLOWED:
+        if len(entry) == self.size or first.kind in JOINABLE_KINDS:
             return None
         joined = name_ranks(rank for rank in range(self.size) if rank not in entry)
         return MismatchError(
@@ -397,5 +408,5 @@ class Channel:
         with self._lock:
             del self.pending[operation.signature.key]
             operation.finish(error)
-            if self._sleepers:
+            if self._waiting_callers:
                 self._changed.notify_all()

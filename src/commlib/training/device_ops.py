@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 _DTYPES = frozenset(_core.dtypes())
 
 
-class Space:
+class DeviceOps:
     """NumPy arrays in the host's memory. A subclass stands for one framework's tensors on a GPU."""
 
     device = "cpu"  # or "cuda"
@@ -75,19 +75,21 @@ class Space:
 
     # An operation may run on another thread than its caller's, and so on another stream.
 
-    def mark(self) -> object:
+    def record_event(self) -> object:
         """Return an event at the end of the current stream."""
         return None
 
-    def working(self, mark: object, tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
-        """Make a side stream current, which comes after `mark` and uses `tensors`."""
+    def side_stream(
+        self, event: object, tensors: Sequence[Tensor]
+    ) -> AbstractContextManager[object]:
+        """Make a side stream current, which comes after `event` and uses `tensors`."""
         return nullcontext()
 
-    def follow(self, mark: object, tensors: Sequence[Tensor]) -> None:
-        """Have the current stream come after `mark`, and use `tensors`."""
+    def wait_event(self, event: object, tensors: Sequence[Tensor]) -> None:
+        """Have the current stream come after `event`, and use `tensors`."""
 
 
-HOST = Space()
+HOST = DeviceOps()
 
 
 def check_dtype(dtype: str, name: str | None) -> None:

@@ -7,18 +7,18 @@ from typing import Any
 
 from commlib.errors import CommError
 from commlib.training import collectives
-from commlib.training.algorithms.agreement import Agreement
-from commlib.training.algorithms.catalogue import choose
+from commlib.training.algorithms.choice_check import ChoiceCheck
 from commlib.training.algorithms.interface import Algorithm, Replica
 from commlib.training.algorithms.peers import Peers
-from commlib.training.channel import Channel
+from commlib.training.algorithms.registry import choose
+from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet
 from commlib.training.signatures import Spec
 
 STATE_VERSION = 1
 
 
-class Run:
+class AlgorithmRunner:
     """The ranks of a process set make their runs in the same order, as they do reducers."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Run:
     ) -> None:
         """`check` is the adapter's, and raises if the algorithm does not suit its arguments."""
         self._replica, self._process_set = replica, process_set
-        self._channel: Channel | None = None
+        self._negotiator: Negotiator | None = None
         self._layout: list[Spec] | None = None  # on which the ranks have agreed
         self._shapes: list[list[int | None]] | None = None  # to which the state belongs
         self._has_started, self._has_finished = False, True
@@ -42,23 +42,23 @@ class Run:
             if process_set.included():
                 with suppress(CommError):  # this rank's own error says more
                     self._announce(f"refused: {error}")
-                    self._agreement.wait_unless_needed()
+                    self._choice_check.wait_unless_needed()
             raise
         # A newcomer to an elastic job cannot communicate yet, and announces at its first step.
-        if process_set.included() and not process_set.channel().failure:
+        if process_set.included() and not process_set.negotiator().failure:
             self._announce(repr(self.algorithm))
-            self._agreement.wait_unless_needed()
+            self._choice_check.wait_unless_needed()
 
     def agree(self) -> None:
         """Wait until the ranks are known to run one algorithm."""
         if self._process_set.included() is False:
             return
-        if self._process_set.channel() is not self._channel:
+        if self._process_set.negotiator() is not self._negotiator:
             # What was in flight belonged to a job that has been shut down.
             self._replica.scratch.clear()
             self._layout, self._has_started = None, False
             self._announce(repr(self.algorithm))
-        self._agreement.wait()
+        self._choice_check.wait()
 
     def step(self) -> None:
         if self._process_set.included() is False:
@@ -111,11 +111,11 @@ class Run:
         self._shapes, self._has_started = saved["shapes"], False
 
     def _announce(self, choice: str) -> None:
-        self._channel = channel = self._process_set.channel()
-        name = f"optimizer {next(channel.reducer_numbers)}"
+        self._negotiator = negotiator = self._process_set.negotiator()
+        name = f"optimizer {next(negotiator.optimizer_numbers)}"
         replica = self._replica
-        self._peers = Peers(channel, f"the algorithm of {name}", lambda: replica.steps)
-        self._name, self._agreement = name, Agreement(channel, name, choice)
+        self._peers = Peers(negotiator, f"the algorithm of {name}", lambda: replica.steps)
+        self._name, self._choice_check = name, ChoiceCheck(negotiator, name, choice)
 
     def _prepare(self) -> None:
         self.agree()

@@ -17,7 +17,7 @@ _RESIDUAL, _OWNED, _MOMENTUM = "residual", "owned", "momentum"
 
 
 @dataclass
-class Record:
+class TensorRecord:
     count: int
     rank: int
     size: int
@@ -26,9 +26,9 @@ class Record:
     # These are of use only to the process that made the arrays, and are not saved.
     op: str | None = None
     owned_from: int = 0
-    may_move: bool = False
+    may_reshard: bool = False
 
-    def move(self, size: int) -> None:
+    def reshard(self, size: int) -> None:
         """Keep all that this rank owes to the result, for when there are `size` ranks."""
         is_mean = self.op == "mean"
         if is_mean and _RESIDUAL in self.arrays:
@@ -54,22 +54,22 @@ class Record:
         return self.arrays[kind]
 
 
-class Memory:
+class ResidualStore:
     def __init__(self) -> None:
-        self._records: dict[str, Record] = {}
-        _memories.add(self)
+        self._records: dict[str, TensorRecord] = {}
+        _stores.add(self)
 
     def __len__(self) -> int:
         return len(self._records)
 
-    def recall(self, name: str, count: int, rank: int, size: int) -> Record:
+    def get(self, name: str, count: int, rank: int, size: int) -> TensorRecord:
         record = self._records.get(name)
         if record is None or record.count != count:
             if record and record.arrays:
                 _warn(f"{name} had {record.count} values and now has {count}")
-            record = self._records[name] = Record(count, rank, size)
-        elif (record.rank, record.size) != (rank, size) and record.may_move:
-            record.move(size)
+            record = self._records[name] = TensorRecord(count, rank, size)
+        elif (record.rank, record.size) != (rank, size) and record.may_reshard:
+            record.reshard(size)
             record.rank, record.size = rank, size
         elif (record.rank, record.size) != (rank, size):
             # The shards have moved, or another rank holds these too and would send them again.
@@ -100,7 +100,7 @@ class Memory:
         for kind, name, key in sorted(entries, key=lambda entry: entry[0] != "place"):
             x = np.asarray(state[key])
             if kind == "place" and x.shape == (4,) and x.dtype.kind in "iu" and x.min() >= 0:
-                records[name] = Record(*x.tolist())
+                records[name] = TensorRecord(*x.tolist())
             elif name in records and _fits(kind, x, records[name].count):
                 records[name].arrays[kind] = x.copy()
             else:
@@ -108,21 +108,21 @@ class Memory:
         self._records = records
 
 
-_memories: "weakref.WeakSet[Memory]" = weakref.WeakSet()
-Copies = Mapping[Memory, dict[str, Record]]
+_stores: weakref.WeakSet[ResidualStore] = weakref.WeakSet()
+Copies = Mapping[ResidualStore, dict[str, TensorRecord]]
 
 
 def copy_all() -> Copies:
     """For an elastic commit. A program's state cannot list them: wrappers hide compressors."""
-    return weakref.WeakKeyDictionary({each: copy.deepcopy(each._records) for each in _memories})
+    return weakref.WeakKeyDictionary({each: copy.deepcopy(each._records) for each in _stores})
 
 
 def restore_all(copies: Copies) -> None:
     """No other rank has these residuals, so they outlast a change of this one's number."""
-    for each in _memories:
+    for each in _stores:
         each._records = copy.deepcopy(copies.get(each, {}))
         for record in each._records.values():
-            record.may_move = record.op is not None
+            record.may_reshard = record.op is not None
 
 
 def _fits(kind: str, x: NDArray[Any], count: int) -> bool:

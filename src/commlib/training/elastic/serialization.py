@@ -12,10 +12,10 @@ from commlib.communicator import Communicator
 from commlib.training.elastic import frameworks
 
 
-class Frozen(NamedTuple):
+class Serialized(NamedTuple):
     """A pickle whose arrays lie beside it, so that each is copied once."""
 
-    outline: bytes
+    pickled: bytes
     buffers: list[NDArray[np.uint8]]
 
     @classmethod
@@ -37,18 +37,20 @@ class Frozen(NamedTuple):
         pickler.dump(value)
         return cls(file.getvalue(), [np.array(buffer.raw(), np.uint8) for buffer in buffers])
 
-    def thaw(self) -> Any:
-        return pickle.loads(self.outline, buffers=[buffer.copy() for buffer in self.buffers])
+    def load(self) -> Any:
+        return pickle.loads(self.pickled, buffers=[buffer.copy() for buffer in self.buffers])
 
 
-def broadcast(comm: Communicator, values: dict[str, Frozen], root: int) -> dict[str, Frozen]:
+def broadcast(
+    comm: Communicator, values: dict[str, Serialized], root: int
+) -> dict[str, Serialized]:
     """Return the root's `values`."""
-    sizes = {name: (x.outline, [len(each) for each in x.buffers]) for name, x in values.items()}
+    sizes = {name: (x.pickled, [len(each) for each in x.buffers]) for name, x in values.items()}
     sizes = comm.broadcast_object(sizes, root)
     if comm.rank != root:
         values = {
-            name: Frozen(outline, [np.empty(length, np.uint8) for length in lengths])
-            for name, (outline, lengths) in sizes.items()
+            name: Serialized(pickled, [np.empty(length, np.uint8) for length in lengths])
+            for name, (pickled, lengths) in sizes.items()
         }
     for value in values.values():
         for buffer in value.buffers:

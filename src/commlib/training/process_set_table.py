@@ -9,48 +9,50 @@ from typing import Any
 
 from commlib.communicator import Communicator
 from commlib.errors import CommError
-from commlib.training.channel import Channel
+from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.signatures import Signature
 
 
-class SetTable(dict[int, ProcessSet]):
-    def __init__(self, channel_for: Callable[[Communicator], Channel]) -> None:
+class ProcessSetTable(dict[int, ProcessSet]):
+    def __init__(self, negotiator_for: Callable[[Communicator], Negotiator]) -> None:
         super().__init__({0: global_process_set})
-        self.is_early = False  # a newcomer's, whose sets the others added long ago
-        self._channel_for = channel_for
+        self.is_before_run = False  # a newcomer's, whose sets the others added long ago
+        self._negotiator_for = negotiator_for
         # From before a reset. A training function that is called again may add them again.
-        self._carried: list[ProcessSet] = []
+        self._from_before_reset: list[ProcessSet] = []
 
-    def channels(self) -> list[tuple[Sequence[int], Channel]]:
-        return [(s.ranks or (), s._channel) for s in list(self.values()) if s._channel]
+    def negotiators(self) -> list[tuple[Sequence[int], Negotiator]]:
+        return [(s.ranks or (), s._negotiator) for s in list(self.values()) if s._negotiator]
 
     def add(self, process_set: ProcessSet) -> None:
         """Collective over the job."""
-        if process_set.process_set_id is not None and process_set not in self._carried:
+        if process_set.process_set_id is not None and process_set not in self._from_before_reset:
             raise ValueError(f"{process_set} has been added already")
         if process_set.mpi_comm is not None:
             process_set.declared = _world_ranks(process_set.mpi_comm)
         ranks = process_set.declared
-        twin = next((each for each in self._carried if each.declared == ranks), None)
+        previous = next((each for each in self._from_before_reset if each.declared == ranks), None)
 
-        def split(comm: Communicator) -> Channel | None:
+        def split(comm: Communicator) -> Negotiator | None:
             # Checked once the ranks agree, so that all of them raise.
-            if twin is None:
+            if previous is None:
                 self._check(ranks, comm.size)
             return self._split(comm, ranks)
 
-        channel = _preview(ranks) if self.is_early else _agree("add_process_set", ranks, split)
-        number = twin and self._drop(twin)
+        negotiator = (
+            _placeholder(ranks) if self.is_before_run else _agree("add_process_set", ranks, split)
+        )
+        number = previous and self._drop(previous)
         self._attach(
-            number or next(n for n in itertools.count() if n not in self), process_set, channel
+            number or next(n for n in itertools.count() if n not in self), process_set, negotiator
         )
 
     def remove(self, process_set: ProcessSet) -> bool:
         """Collective over the job."""
         if not process_set.process_set_id:
             return False
-        if not self.is_early:
+        if not self.is_before_run:
             _agree("remove_process_set", process_set.declared, lambda _: None)
         self._drop(process_set)
         return True
@@ -73,22 +75,24 @@ class SetTable(dict[int, ProcessSet]):
             process_set = self.get(number) or ProcessSet(ranks)
             process_set.declared = ranks
             self._attach(number, process_set, self._split(comm, ranks))
-        self._carried = [self[number] for number in declared]
+        self._from_before_reset = [self[number] for number in declared]
 
-    def _split(self, comm: Communicator, ranks: list[int]) -> Channel | None:
+    def _split(self, comm: Communicator, ranks: list[int]) -> Negotiator | None:
         part = comm.split(0 if comm.rank in ranks else None)
-        return None if part is None else self._channel_for(part)
+        return None if part is None else self._negotiator_for(part)
 
-    def _attach(self, number: int, process_set: ProcessSet, channel: Channel | None) -> None:
-        size = global_process_set.channel().size
+    def _attach(self, number: int, process_set: ProcessSet, negotiator: Negotiator | None) -> None:
+        size = global_process_set.negotiator().size
         process_set.ranks = [rank for rank in process_set.declared if rank < size]
-        process_set.attach(number, channel)
+        process_set.attach(number, negotiator)
         self[number] = process_set
 
     def _drop(self, process_set: ProcessSet) -> int:
         number = process_set.process_set_id or 0
         _close(process_set, CommError("the process set was removed"))
-        self._carried = [each for each in self._carried if each is not process_set]
+        self._from_before_reset = [
+            each for each in self._from_before_reset if each is not process_set
+        ]
         self.pop(number).attach(None, None)
         return number
 
@@ -97,29 +101,34 @@ class SetTable(dict[int, ProcessSet]):
             raise ValueError(f"a process set needs ranks from 0 to {size - 1}, not {ranks}")
         if max(Counter(ranks).values()) > 1:
             raise ValueError(f"a process set cannot hold a rank twice: {ranks}")
-        if any(each.ranks == ranks and each not in self._carried for each in self.values()):
+        if any(
+            each.ranks == ranks and each not in self._from_before_reset for each in self.values()
+        ):
             raise ValueError(f"there already is a process set of the ranks {ranks}")
 
 
 def _agree(kind: str, ranks: list[int], body: Callable[[Communicator], Any]) -> Any:
-    world = global_process_set.channel()
+    world = global_process_set.negotiator()
     key = world.next_key("change of process sets")
     return world.submit(Signature(key, 0, kind, "cpu", (("ranks", tuple(ranks)),), ()), body).wait()
 
 
-def _preview(ranks: list[int]) -> Channel | None:
+def _placeholder(ranks: list[int]) -> Negotiator | None:
     """Return a channel that has the set's numbers and refuses every call, as the job's does."""
-    channel = copy.copy(global_process_set.channel())
-    if channel.rank not in ranks:
+    negotiator = copy.copy(global_process_set.negotiator())
+    if negotiator.rank not in ranks:
         return None
-    channel.rank, channel.size = ranks.index(channel.rank), sum(r < channel.size for r in ranks)
-    return channel
+    negotiator.rank, negotiator.size = (
+        ranks.index(negotiator.rank),
+        sum(r < negotiator.size for r in ranks),
+    )
+    return negotiator
 
 
 def _close(process_set: ProcessSet, error: CommError) -> None:
-    channel = process_set._channel
-    if channel and channel.comm is not global_process_set.channel().comm:
-        channel.close(error)
+    negotiator = process_set._negotiator
+    if negotiator and negotiator.comm is not global_process_set.negotiator().comm:
+        negotiator.close(error)
 
 
 def _world_ranks(mpi_comm: Any) -> list[int]:

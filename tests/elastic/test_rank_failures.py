@@ -76,7 +76,7 @@ def test_a_second_death_during_the_recovery(survivors, die_if, moment):
     def results(me):
         elastic.init()
 
-        def strike(*_, **__):
+        def die(*_, **__):
             die_if(True)
 
         @elastic.run
@@ -84,11 +84,11 @@ def test_a_second_death_during_the_recovery(survivors, die_if, moment):
             while state.step < 5:
                 if state.step == 2 and me == 1:
                     if moment == "shrink":
-                        commlib.Communicator.shrink = strike
+                        commlib.Communicator.shrink = die
                     elif moment == "commit":
-                        state_module._have_hosts_changed = strike
+                        state_module._have_hosts_changed = die
                     else:
-                        state.register_reset_callbacks([strike])
+                        state.register_reset_callbacks([die])
                 die_if(state.step == 2 and me == 0)
                 state.sizes.append(int(elastic.allreduce(1, elastic.Sum)))
                 state.step += 1

@@ -13,15 +13,15 @@ from commlib.training.compression import Codec
 from commlib.training.compression.codecs import Floats
 from commlib.training.compression.method import Method
 from commlib.training.compression.shards import encode
+from commlib.training.device_ops import numpy_dtype
 from commlib.training.servers import pieces
-from commlib.training.servers.layout import Layout
+from commlib.training.servers.layout import ServerLayout
 from commlib.training.servers.pieces import Piece
-from commlib.training.spaces import numpy_dtype
 
 Array = NDArray[Any]
 
 
-class Task(NamedTuple):
+class PieceTask(NamedTuple):
     """One piece: what comes from each sender, and how that becomes the answer to all of them."""
 
     size: int
@@ -29,18 +29,18 @@ class Task(NamedTuple):
     combine: Callable[[Sequence[Array]], Array]
 
 
-class Tasks:
-    """A method for each `Verb`, which takes the order's arguments."""
+class Aggregator:
+    """A method for each `Opcode`, which takes the order's arguments."""
 
-    def __init__(self, layout: Layout, rank: int, kernel: str) -> None:
+    def __init__(self, layout: ServerLayout, rank: int, kernel: str) -> None:
         self.layout, self._rank, self._kernel = layout, rank, kernel
         # By tensor, and then by piece.
         self._residuals: dict[int, dict[Piece, Floats]] = {}
         self._weights: dict[str, dict[Piece, Array]] = {}
         self._lock = threading.Lock()
 
-    def sum(self, count: int, dtype: str, op: str, within_teams: str) -> Iterator[Task]:
-        sizes = [len(team) if within_teams == "mean" else 1 for team in self.layout.teams]
+    def sum(self, count: int, dtype: str, op: str, local_op: str) -> Iterator[PieceTask]:
+        sizes = [len(group) if local_op == "mean" else 1 for group in self.layout.local_groups]
         divisor = self.layout.workers if op == "mean" else 1
         combine = functools.partial(_total, sizes, divisor)
         return self._tasks(count, dtype, lambda _, parts: combine(parts))
@@ -50,20 +50,24 @@ class Tasks:
         options: dict[str, Any],
         tensors: Sequence[tuple[int, int, int, int]],
         weight: float,
-        forgotten: Sequence[int],
-    ) -> Iterator[Task]:
+        released: Sequence[int],
+    ) -> Iterator[PieceTask]:
         method = Method.from_arguments(options)
-        for identity in forgotten:
+        for identity in released:
             self._residuals.pop(identity, None)
 
         def combine(
-            identity: int, draw: tuple[int, int], piece: Piece, codec: Codec, parts: Sequence[Array]
+            identity: int,
+            seed_parts: tuple[int, int],
+            piece: Piece,
+            codec: Codec,
+            parts: Sequence[Array],
         ) -> Array:
             kept = self._residuals.setdefault(identity, {}) if method.error_feedback else {}
             total = kept.pop(piece) if piece in kept else np.zeros(piece.size, np.float32)
             for part in parts:
                 codec.decode_into(total, part, weight=weight, add=True, kernel=self._kernel)
-            encode(method, codec, (*draw, piece.number, -1), total, parts[0], self._kernel)
+            encode(method, codec, (*seed_parts, piece.number, -1), total, parts[0], self._kernel)
             if _core.all_finite(total):
                 kept[piece] = total
             return parts[0]
@@ -72,13 +76,13 @@ class Tasks:
             for piece, codec in pieces.cut_encoded(method.codec, count, self.layout, position):
                 if piece.server == self._rank:
                     each = functools.partial(combine, identity, (step, position), piece, codec)
-                    yield Task(codec.size(piece.size), np.dtype(np.uint8), each)
+                    yield PieceTask(codec.size(piece.size), np.dtype(np.uint8), each)
 
-    def store(self, name: str, count: int, dtype: str) -> Iterator[Task]:
+    def store(self, name: str, count: int, dtype: str) -> Iterator[PieceTask]:
         weights = self._weights[name] = {}
         return self._tasks(count, dtype, lambda piece, parts: weights.setdefault(piece, parts[0]))
 
-    def add(self, name: str, count: int, dtype: str) -> Iterator[Task]:
+    def add(self, name: str, count: int, dtype: str) -> Iterator[PieceTask]:
         def combine(piece: Piece, parts: Sequence[Array]) -> Array:
             with self._lock:
                 newest = self._weights[name][piece]
@@ -90,11 +94,11 @@ class Tasks:
 
     def _tasks(
         self, count: int, name: str, combine: Callable[[Piece, Sequence[Array]], Array]
-    ) -> Iterator[Task]:
+    ) -> Iterator[PieceTask]:
         dtype = numpy_dtype(name)
         for piece in pieces.cut(count, count * dtype.itemsize, self.layout):
             if piece.server == self._rank:
-                yield Task(piece.size, dtype, functools.partial(combine, piece))
+                yield PieceTask(piece.size, dtype, functools.partial(combine, piece))
 
 
 def _total(weights: Sequence[int], divisor: int, parts: Sequence[Array]) -> Array:

@@ -5,7 +5,7 @@ from commlib.training.signatures import Signature
 JOIN = "join"
 
 
-class Ledger:
+class TensorTable:
     def __init__(self, size: int) -> None:
         self._size = size
         # By key, and then by rank, both in the order of their announcement.

@@ -14,13 +14,13 @@ from torch import Tensor
 from commlib import Request
 from commlib.errors import CommError, MismatchError, StillPendingError
 from commlib.torch_distributed.steps import Step
-from commlib.torch_distributed.tensors import memory, shows_abort
+from commlib.torch_distributed.tensors import plain_view, shows_abort
 
 if TYPE_CHECKING:
     from commlib.torch_distributed.sequences import CallSequence
 
 
-class Progress:
+class PendingCall:
     """The steps of one call of PyTorch's. `results` are the tensors that they write.
 
     `device` is the GPU, if the call runs on one. `number` is a collective's place in `sequence`.
@@ -40,9 +40,9 @@ class Progress:
         self.results, self.device, self.is_blocking = results, device, blocking
         self.error: BaseException | None = None
         self.is_reported = self.has_timed_out = False
-        self.on_report: Callable[[Progress], None] | None = None
+        self.on_report: Callable[[PendingCall], None] | None = None
         # The calls whose results must be in place first, since this one may overwrite them.
-        self.earlier: Callable[[Progress], list[Progress]] = lambda _: []
+        self.earlier: Callable[[PendingCall], list[PendingCall]] = lambda _: []
         self._sequence, self._number = sequence, number
         self._lock = threading.Lock()
         self._pending: deque[tuple[Step, Request[Any]]] = deque()
@@ -76,7 +76,7 @@ class Progress:
             raise
 
     @property
-    def is_settled(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether nothing is left for the host to do."""
         return not self._pending
 
@@ -106,7 +106,7 @@ class Progress:
         if self.error is not None:
             raise self.error
 
-    def settle(self, deadline: float = math.inf) -> None:
+    def complete(self, deadline: float = math.inf) -> None:
         """Put the results in place, and keep any error for `wait`."""
         self._advance(deadline)
 
@@ -148,10 +148,10 @@ class Progress:
 
     def _advance(self, deadline: float) -> bool:
         """Tell whether it was this call that finished all the steps, on the current stream."""
-        if self.is_settled:  # though a waiter may yet hold the lock
+        if self.is_complete:  # though a waiter may yet hold the lock
             return False
         for call in self.earlier(self):
-            if not call.is_settled:
+            if not call.is_complete:
                 call._finish_steps(deadline)
         return self._finish_steps(deadline)
 
@@ -188,7 +188,7 @@ class Progress:
             with suppress(CommError):  # `error` is the cause
                 group.close()
             error.add_note("This was one of several collectives in a call, so the group is closed.")
-        group.spread(error)
+        group.propagate(error)
         self.error = error
         self._pending.clear()
 
@@ -226,7 +226,7 @@ class _CopyOrder:
             # Or the allocator may give a freed tensor to the caller's stream, which has not waited.
             for value in (*step.arguments.values(), *self._results):
                 if isinstance(value, Tensor) and value.is_cuda and not value.is_sparse:
-                    memory(value).record_stream(stream)
+                    plain_view(value).record_stream(stream)
 
     def follow_end(self) -> None:
         torch.cuda.current_stream(self.device).wait_event(self._end)

@@ -1,0 +1,42 @@
+"""What a worker says to a server, before any piece."""
+
+import enum
+import marshal
+from typing import Any
+
+import numpy as np
+
+from commlib import Request
+from commlib.communicator import Communicator
+
+
+class Tag(enum.IntEnum):
+    """A tag. Messages under one keep their order, so a piece needs no header."""
+
+    COLLECTIVE = 0  # rank 0's orders, and every pusher's pieces for them
+    WORKER = 1  # one worker's own: its steps in the asynchronous mode, and its leaving
+    UNUSED = 2  # nothing is ever sent here
+
+
+class Opcode(enum.StrEnum):
+    SUM = "sum"
+    SUM_ENCODED = "sum_encoded"
+    STORE = "store"
+    ADD = "add"
+    LEAVE = "leave"
+
+
+def send_command(
+    world: Communicator, server: int, tag: Tag, opcode: Opcode, *arguments: Any
+) -> list[Request[Any]]:
+    body = np.frombuffer(marshal.dumps((opcode.value, arguments)), np.uint8)
+    return [
+        world.isend(np.array(body.size, np.int64), server, tag),
+        world.isend(body, server, tag),
+    ]
+
+
+def receive_command(world: Communicator, worker: int, tag: Tag) -> tuple[Opcode, tuple[Any, ...]]:
+    length = world.recv(np.empty((), np.int64), worker, tag)
+    opcode, arguments = marshal.loads(world.recv(np.empty(int(length), np.uint8), worker, tag).data)
+    return Opcode(opcode), arguments
