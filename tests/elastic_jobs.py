@@ -10,7 +10,7 @@ from spawning import COMMLIB, eventually, python
 WORKER = """
 import json, socket, commlib
 from commlib.rendezvous import elastic
-line = elastic.line()
+line = elastic.connection()
 exec(os.environ.get("BEFORE", ""))
 def note(comm, step):
     workers = comm.allgather_object(line.worker)

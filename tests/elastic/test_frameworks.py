@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from commlib.rendezvous.elastic import line
+from commlib.rendezvous.elastic import connection
 
 SIZES = [3, 3, 2, 2, 3, 3]
 RATE, MOMENTUM = 0.1, 0.5
@@ -68,7 +68,7 @@ def launch_scenario(launch, tmp_path):
         def in_time():
             # A newcomer must not come before step 4, however slow the machine.
             gate = Path(os.environ["GATE"])
-            while line().worker >= 3 and not gate.exists():
+            while connection().worker >= 3 and not gate.exists():
                 time.sleep(0.05)
             return body()
 

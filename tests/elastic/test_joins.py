@@ -9,7 +9,7 @@ import pytest
 
 import commlib
 from commlib import elastic
-from commlib.rendezvous.elastic import line
+from commlib.rendezvous.elastic import connection
 from commlib.training import basics, membership
 
 
@@ -138,7 +138,7 @@ def test_a_reset_callback_that_communicates_is_an_error_and_no_hang(launch, die_
 
         @elastic.run
         def train(state):
-            die_if(line().worker == 1)
+            die_if(connection().worker == 1)
             while not state.errors:
                 state.check_host_updates()
                 time.sleep(0.02)
@@ -161,7 +161,7 @@ def test_a_newcomer_is_not_taken_into_another_function(launch, die_if, tmp_path)
 
         @elastic.run
         def main(state):
-            die_if(line().worker == 1)
+            die_if(connection().worker == 1)
             while not (tmp_path / "refused").is_symlink():
                 state.check_host_updates()
                 time.sleep(0.02)
@@ -193,7 +193,7 @@ def test_the_launcher_confirms_a_death(launch, die_if):
         heard, confirm = queue.SimpleQueue(), membership.confirm_death
         membership.confirm_death = lambda job, member: heard.put((member, confirm(job, member)))
         elastic.init()
-        die_if(line().worker == 1)
+        die_if(connection().worker == 1)
         return heard.get(timeout=100)
 
     assert launch(body, 2, min_np=1, cooldown_range=(600, 600)) == [(1, True)]

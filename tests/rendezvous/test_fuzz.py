@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 from spawning import DEADLINE, until_dropped
 
 from commlib.errors import CommError
-from commlib.rendezvous import handshake, network, server
+from commlib.rendezvous import frame_server as server
+from commlib.rendezvous import handshake, network
 from commlib.rendezvous.channel import MAX_FRAME_SIZE, Channel, Kind, pack_parts, unpack_parts
 from commlib.rendezvous.dial import Race, Target, dial
-from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.network import Endpoint
 from commlib.rendezvous.schedulers import pmi
-from commlib.rendezvous.schedulers.invitation import Invitation
+from commlib.rendezvous.schedulers.bootstrap import BootstrapInfo
+from commlib.rendezvous.server import RendezvousServer
 
 KEY = b"key"
 
@@ -45,7 +46,7 @@ HELLO = frame(Kind.HELLO, b'{"rank": 0, "size": 2}')
 def serving():
     listener = network.listen([Endpoint("127.0.0.1", 0)])
     endpoint = Endpoint(*listener.getsockname())
-    with closing(Hub(listener, KEY, 2)) as hub:
+    with closing(RendezvousServer(listener, KEY, 2)) as hub:
         hub.serve_job()
         yield endpoint
 
@@ -139,7 +140,7 @@ def test_parts_are_read_exactly_or_refused(parts, cut, noise):
 @example("1,,80,localhost")
 def test_an_invitation_is_usable_or_refused(word):
     with suppress(CommError):
-        invitation = Invitation.parse(word)
+        invitation = BootstrapInfo.parse(word)
         assert 0 < invitation.port < 2**16
         for address in invitation.addresses:
             socket.inet_pton(Endpoint(address, 0).family, address)

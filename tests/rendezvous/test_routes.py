@@ -17,8 +17,8 @@ from spawning import python
 
 import commlib
 from commlib.rendezvous import handshake, join, network, routes
+from commlib.rendezvous.frame_server import Server
 from commlib.rendezvous.network import Endpoint
-from commlib.rendezvous.server import Server
 from commlib.settings import Settings
 
 

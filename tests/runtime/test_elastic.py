@@ -195,7 +195,7 @@ def test_run_returns_the_last_members_results_or_the_first_failure(spawn):
         import os, commlib
         from commlib.rendezvous import elastic
         def outlast():
-            line, comm = elastic.line(), commlib.init()
+            line, comm = elastic.connection(), commlib.init()
             try:
                 comm.barrier()
                 line.worker == 0 and os.kill(os.getpid(), 9)

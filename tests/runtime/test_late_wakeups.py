@@ -11,7 +11,7 @@ from spawning import ANNOUNCE, PRELUDE, eventually, python, state_of
 
 from commlib._util import deadline as clock
 from commlib.rendezvous.schedulers import pmi
-from commlib.rendezvous.schedulers.invitation import Venue
+from commlib.rendezvous.schedulers.bootstrap import Bootstrap
 from commlib.settings import Settings
 
 
@@ -42,7 +42,7 @@ def test_rank_0_is_not_blamed_for_a_word_that_it_posted_in_time(deschedule):
             return word
 
     with pytest.raises(RuntimeError, match="what rank 0 posted makes no sense"):
-        Venue(Board(), one_host=True).meet(Settings(timeout=5, log_level="error"))
+        Bootstrap(Board(), one_host=True).meet(Settings(timeout=5, log_level="error"))
 
 
 def test_a_pmi_server_is_not_blamed_for_an_answer_that_has_come(monkeypatch, deschedule):

@@ -16,7 +16,7 @@ def for_rank(rank: int) -> logging.LoggerAdapter[logging.Logger]:
 
 
 class _StderrUnlessConfigured(logging.Handler):
-    """Takes the place of `logging.lastResort`, which drops levels below WARNING and has no prefix."""
+    """Replaces `logging.lastResort`, which drops levels below WARNING and has no prefix."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers):

@@ -54,15 +54,15 @@ def _server(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> i
         os.environ[roles.ADDRESS] = arguments.address
     try:
         if roles.dmlc_role() == "scheduler":
-            lobby = roles.keep(roles.find(), job_key(Settings.load()), os.getpid())
-            while not lobby.deserted.wait(0.5):  # in naps, so that Ctrl-C is never missed
+            role_server = roles.serve(roles.find(), job_key(Settings.load()), os.getpid())
+            while not role_server.abandoned.wait(0.5):  # in naps, so that Ctrl-C is never missed
                 pass
         else:
             serve()
     except ValueError as error:
         parser.error(str(error))
     except CommError as error:
-        sys.last_value = error  # for the farewell, which tells the launcher that it is no cause
+        sys.last_value = error  # for the exit_report, which tells the launcher that it is no cause
         print(f"commlib server: {type(error).__name__}: {error}", file=sys.stderr)
         return 1
     return 0

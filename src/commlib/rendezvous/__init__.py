@@ -3,7 +3,7 @@
 from commlib.rendezvous import schedulers, variables
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.mpi import from_mpi
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.sources import SOURCES
 from commlib.rendezvous.store import from_store
 from commlib.settings import Settings
@@ -16,7 +16,7 @@ def join(settings: Settings) -> Rendezvous:
     for source in SOURCES:
         if (rendezvous := source(settings)) is not None:
             return rendezvous
-    return Solo()
+    return SingleRank()
 
 
 def is_one_of_several() -> bool:

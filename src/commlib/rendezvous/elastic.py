@@ -10,14 +10,14 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from commlib.errors import CommError
-from commlib.rendezvous import farewell, variables
+from commlib.rendezvous import exit_report, variables
 from commlib.rendezvous.channel import Channel, Frame, Kind
+from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.dial import Unreachable, dial
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.member import Host, Member, closed_on_error
 from commlib.rendezvous.network import Endpoint
 from commlib.rendezvous.secret import job_key
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.single import SingleRank
 from commlib.settings import Settings
 
 _T = TypeVar("_T")
@@ -31,7 +31,7 @@ _NEWCOMERS_TRIES, _VETERANS_TRIES = 2, 4
 _KEEPALIVE = ((socket.TCP_KEEPIDLE, 60), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 12))
 
 
-class Dismissed(SystemExit):
+class Removed(SystemExit):
     """This process is no longer part of the job. Left uncaught, it exits with status 0."""
 
     def __init__(self, reason: str = "") -> None:
@@ -39,7 +39,7 @@ class Dismissed(SystemExit):
         self.reason = reason
 
 
-class Seat(NamedTuple):
+class Generation(NamedTuple):
     generation: int
     workers: list[int]
     """In rank order."""
@@ -48,7 +48,7 @@ class Seat(NamedTuple):
     resets_left: int | None
 
 
-class Line:
+class DriverConnection:
     """It connects at the first meeting, and from then on a thread listens to the driver."""
 
     def __init__(self, worker: int, slot: int) -> None:
@@ -58,11 +58,11 @@ class Line:
         """Its place on its host. Unlike a communicator's local rank, it never changes."""
         self.changed = False
         """Whether the ranks should meet again. They learn it at slightly different times."""
-        self._seat = Seat(0, [worker], 0, 1, None)
+        self._seat = Generation(0, [worker], 0, 1, None)
         self._shrinks = 0
         self._dead: set[int] = set()
         self._on_death: Callable[[int], object] | None = None
-        self._answers: queue.SimpleQueue[Seat | BaseException] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Generation | BaseException] = queue.SimpleQueue()
         self._last_word: BaseException | None = None
         self._channel: Channel | None = None
         self._lock = threading.Lock()
@@ -132,30 +132,32 @@ class Line:
         channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE:
             channel.socket.setsockopt(socket.IPPROTO_TCP, option, value)
-        farewell.send_at_exit(self.worker, self._hub, key)
+        exit_report.send_at_exit(self.worker, self._hub, key)
         self._send(Kind.ENROL, worker=self.worker)
         threading.Thread(
             target=self._listen, args=[channel], name="commlib-line", daemon=True
         ).start()
 
-    def _await_seat(self) -> Seat:
+    def _await_seat(self) -> Generation:
         self._on_death = None
         self._send(Kind.MEET)
         while self._last_word is None:
             with suppress(queue.Empty):
                 answer = self._answers.get(timeout=_NAP)
-                if isinstance(answer, Seat):
+                if isinstance(answer, Generation):
                     self._seat, self._shrinks = answer, 0
                     return answer
                 self._last_word = answer
         raise self._last_word
 
-    def _visit(self, seat: Seat, key: bytes, settings: Settings) -> Rendezvous:
+    def _visit(self, seat: Generation, key: bytes, settings: Settings) -> Rendezvous:
         if len(seat.workers) == 1:
-            return Solo()
+            return SingleRank()
         rank, size = seat.workers.index(self.worker), len(seat.workers)
-        with closed_on_error(Member(rank, size, key, settings, seat.generation)) as member:
-            member.visit([self._hub], Host.LAUNCHER)
+        with closed_on_error(
+            RendezvousClient(rank, size, key, settings, seat.generation)
+        ) as member:
+            member.connect([self._hub], ServerKind.LAUNCHER)
         return member
 
     def _send(self, kind: Kind, /, **fields: object) -> None:
@@ -182,9 +184,9 @@ class Line:
     def _hear(self, frame: Frame) -> None:
         if frame.kind is Kind.SEAT:
             self.changed = False
-            self._answers.put(Seat(**frame.fields))
+            self._answers.put(Generation(**frame.fields))
         elif frame.kind is Kind.LEAVE:
-            self._answers.put(Dismissed(frame.fields["reason"]))
+            self._answers.put(Removed(frame.fields["reason"]))
         elif frame.kind is Kind.CHANGED:
             self.changed = True
         elif frame.kind is Kind.DEAD:
@@ -200,17 +202,17 @@ class Line:
                 on_death(rank)
 
 
-_lines: dict[tuple[int, str | None, int], Line] = {}
+_lines: dict[tuple[int, str | None, int], DriverConnection] = {}
 
 
-def line() -> Line | None:
+def connection() -> DriverConnection | None:
     """Return this process's line, or None if its job is not elastic."""
     if (worker := variables.worker()) is None:
         return None
     # A fork has no line, and a process of Ray's or Spark's may serve one job after another.
     identity = os.getpid(), variables.text(variables.LAUNCHER), worker
     if identity not in _lines:
-        _lines[identity] = Line(worker, variables.integer("LOCAL_RANK", 0))
+        _lines[identity] = DriverConnection(worker, variables.integer("LOCAL_RANK", 0))
     return _lines[identity]
 
 

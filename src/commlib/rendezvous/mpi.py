@@ -7,9 +7,9 @@ from array import array
 from typing import Any
 
 from commlib.errors import CommError, CommTimeoutError
-from commlib.rendezvous.guest import Guest
+from commlib.rendezvous.external import ExternalRendezvous
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
@@ -32,8 +32,10 @@ def from_mpi(comm: Any, settings: Settings) -> Rendezvous:
     if not mpi.Is_initialized() or mpi.Is_finalized():
         raise CommError("init(mpi=...) must come between MPI.Init and MPI.Finalize")
     if comm.size == 1:
-        return Solo()
-    return Guest(comm.rank, comm.size, functools.partial(_allgather, comm, settings), settings)
+        return SingleRank()
+    return ExternalRendezvous(
+        comm.rank, comm.size, functools.partial(_allgather, comm, settings), settings
+    )
 
 
 def _allgather(comm: Any, settings: Settings, data: bytes) -> list[bytes]:

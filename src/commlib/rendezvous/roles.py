@@ -13,15 +13,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from commlib.errors import CommError
-from commlib.rendezvous import farewell, interfaces, network, variables
+from commlib.rendezvous import exit_report, interfaces, network, variables
 from commlib.rendezvous.channel import Channel, Kind
+from commlib.rendezvous.client import ServerKind, closed_on_error
 from commlib.rendezvous.dial import dial
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.lobby import Lobby, Visitor
-from commlib.rendezvous.member import Host, closed_on_error
 from commlib.rendezvous.network import Endpoint
+from commlib.rendezvous.role_server import RoleClient, RoleServer
 from commlib.rendezvous.secret import job_key
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.single import SingleRank
 from commlib.settings import Settings
 
 SERVERS = "COMMLIB_SERVERS"
@@ -32,16 +32,16 @@ SERVER_RANK = "COMMLIB_SERVER_RANK"
 _ROLES = ("worker", "server", "scheduler")
 
 
-class Keeper(enum.Enum):
-    """Who runs the lobby."""
+class Owner(enum.Enum):
+    """Who runs the role_server."""
 
     LAUNCHER = "the launcher"
     RANK_0 = "rank 0"
     SCHEDULER = "the scheduler"
 
 
-class Site(NamedTuple):
-    keeper: Keeper
+class ServerAddress(NamedTuple):
+    owner: Owner
     name: str
     endpoints: tuple[Endpoint, ...]
 
@@ -71,14 +71,14 @@ def server_count() -> int:
     return 0
 
 
-def find() -> Site:
+def find() -> ServerAddress:
     if address := variables.text(ADDRESS):
         host, _, port = address.rpartition(":")
         if not (host and port.isdecimal() and 0 < int(port) < 2**16):
             raise ValueError(f"the servers' address must be HOST:PORT, not {address!r}")
-        return _resolved(Keeper.RANK_0, host, int(port))
+        return _resolved(Owner.RANK_0, host, int(port))
     if endpoints := variables.launcher_endpoints():
-        return Site(Keeper.LAUNCHER, "", endpoints)
+        return ServerAddress(Owner.LAUNCHER, "", endpoints)
     if dmlc_role():
         return _dmlc_site()
     raise ValueError(
@@ -100,29 +100,31 @@ def from_dmlc(settings: Settings) -> Rendezvous | None:
     if hosts > 1:
         host, hosts = variables.rank_and_size("DMLC_WORKER_ID", "DMLC_NUM_WORKER")
     if hosts * per_host == 1:
-        return Solo()
+        return SingleRank()
     return as_worker(_dmlc_site(), host * per_host + local, hosts * per_host, 0, settings)
 
 
-def as_worker(site: Site, rank: int, workers: int, servers: int, settings: Settings) -> Visitor:
+def as_worker(
+    site: ServerAddress, rank: int, workers: int, servers: int, settings: Settings
+) -> RoleClient:
     key = job_key(settings)
-    if rank == 0 and site.keeper is Keeper.RANK_0:
-        keep(site, key, os.getpid())
+    if rank == 0 and site.owner is Owner.RANK_0:
+        serve(site, key, os.getpid())
     hello = {"rank": rank, "size": workers, "servers": servers}
-    visitor = _visit(site, hello, settings, is_open=site.keeper is Keeper.LAUNCHER)
-    if site.keeper is Keeper.SCHEDULER:
+    visitor = _visit(site, hello, settings, is_open=site.owner is Owner.LAUNCHER)
+    if site.owner is Owner.SCHEDULER:
         assert visitor.hub is not None
         with closed_on_error(visitor):
             _be_present(visitor.hub, key, os.getpid())
     return visitor
 
 
-def as_server(site: Site, settings: Settings, is_again: bool) -> Visitor:
-    """Wait for the workers' next `init`. If it `is_again`, a closed lobby will not open."""
-    is_launched = site.keeper is Keeper.LAUNCHER
+def as_server(site: ServerAddress, settings: Settings, is_again: bool) -> RoleClient:
+    """Wait for the workers' next `init`. If it `is_again`, a closed role_server will not open."""
+    is_launched = site.owner is Owner.LAUNCHER
     rank = variables.integer(SERVER_RANK, 1) if variables.text(SERVER_RANK) else None
     if is_launched and rank is not None:
-        farewell.send_at_exit(rank, site.endpoints[0], job_key(settings))
+        exit_report.send_at_exit(rank, site.endpoints[0], job_key(settings))
     # A script may work for long before it needs the servers, and the launcher ends them.
     timeout = math.inf if is_launched else settings.timeout
     quiet = replace(settings, timeout=timeout, log_level="error")
@@ -130,11 +132,11 @@ def as_server(site: Site, settings: Settings, is_again: bool) -> Visitor:
 
 
 @functools.cache
-def keep(site: Site, key: bytes, pid: int) -> Lobby:
-    """Run the lobby for as long as this process lives, so that the servers know when to end."""
-    lobby = Lobby(_listen(site), key)
-    lobby.serve_job()
-    return lobby
+def serve(site: ServerAddress, key: bytes, pid: int) -> RoleServer:
+    """Run the role_server for as long as this process lives, so that the servers know when to end."""
+    role_server = RoleServer(_listen(site), key)
+    role_server.serve_job()
+    return role_server
 
 
 @functools.cache
@@ -145,31 +147,35 @@ def _be_present(scheduler: Endpoint, key: bytes, pid: int) -> Channel:
     return channel
 
 
-def _visit(site: Site, hello: dict[str, Any], settings: Settings, is_open: bool) -> Visitor:
-    host = Host.INVITER if is_open else Host.MASTER
-    visitor = Visitor(hello, job_key(settings), settings, site.keeper.value)
+def _visit(
+    site: ServerAddress, hello: dict[str, Any], settings: Settings, is_open: bool
+) -> RoleClient:
+    host = ServerKind.ANNOUNCED if is_open else ServerKind.MASTER
+    visitor = RoleClient(hello, job_key(settings), settings, site.owner.value)
     with closed_on_error(visitor):
-        visitor.visit(site.endpoints, Host.LAUNCHER if site.keeper is Keeper.LAUNCHER else host)
+        visitor.connect(
+            site.endpoints, ServerKind.LAUNCHER if site.owner is Owner.LAUNCHER else host
+        )
     return visitor
 
 
-def _dmlc_site() -> Site:
+def _dmlc_site() -> ServerAddress:
     port = variables.integer("DMLC_PS_ROOT_PORT", 1, 65535)
     if dmlc_role() == "worker" and not dmlc_is_distributed():
-        return _resolved(Keeper.RANK_0, network.LOOPBACK, port)
+        return _resolved(Owner.RANK_0, network.LOOPBACK, port)
     if (host := variables.text("DMLC_PS_ROOT_URI")) is None:
         raise ValueError("DMLC_PS_ROOT_URI must name the scheduler's host, but is not set")
-    return _resolved(Keeper.SCHEDULER, host, port)
+    return _resolved(Owner.SCHEDULER, host, port)
 
 
-def _resolved(keeper: Keeper, host: str, port: int) -> Site:
+def _resolved(owner: Owner, host: str, port: int) -> ServerAddress:
     host = host.strip("[]")
     if not (endpoints := network.resolve(host, port)):
-        raise ValueError(f"{host!r}, where {keeper.value} should be, is no address or known host")
-    return Site(keeper, host, tuple(endpoints))
+        raise ValueError(f"{host!r}, where {owner.value} should be, is no address or known host")
+    return ServerAddress(owner, host, tuple(endpoints))
 
 
-def _listen(site: Site) -> socket.socket:
+def _listen(site: ServerAddress) -> socket.socket:
     endpoints: Sequence[Endpoint] = site.endpoints
     first = endpoints[0]
     # A host often knows its own name as loopback, or as every address that it has.
@@ -181,6 +187,6 @@ def _listen(site: Site) -> socket.socket:
         return network.listen(endpoints)
     except OSError as error:
         raise CommError(
-            f"{site.keeper.value} cannot listen on {site.name}, port {first.port}: "
+            f"{site.owner.value} cannot listen on {site.name}, port {first.port}: "
             f"{os.strerror(error.errno or 0)}"
         ) from None

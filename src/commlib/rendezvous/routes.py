@@ -16,9 +16,9 @@ from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import handshake, interfaces, master, network
 from commlib.rendezvous.dial import Race, Target, WrongSecret
+from commlib.rendezvous.frame_server import Server
 from commlib.rendezvous.interface import Rendezvous, share
 from commlib.rendezvous.network import LOOPBACK, Endpoint
-from commlib.rendezvous.server import Server
 from commlib.settings import Settings
 
 MAX_OFFERED = 16

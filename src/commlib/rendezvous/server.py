@@ -1,171 +1,134 @@
-"""A thread that accepts connections, and passes on the frames of those that prove the secret."""
+"""The place where ranks meet: a thread of the launcher, or else of rank 0."""
 
-import queue
-import select
 import socket
-import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple
 
-from commlib._util.deadline import Deadline
-from commlib.rendezvous import handshake
-from commlib.rendezvous.channel import Channel, Frame
-
-MAX_PENDING = 128
-"""Connections that may be in the handshake at once. One more pushes out the oldest."""
-
-_FLUSH_SECONDS = 2.0
+from commlib._util.text import name_ranks
+from commlib.errors import CommError, CommTimeoutError, PeerLostError
+from commlib.rendezvous.channel import Channel, Frame, Kind
+from commlib.rendezvous.exit_report import ExitReport
+from commlib.rendezvous.frame_server import Server
+from commlib.rendezvous.network import is_within_host
+from commlib.rendezvous.round import Round, send_failure
 
 
-class _Pending(NamedTuple):
-    challenge: bytes
-    deadline: Deadline
+class RendezvousServer:
+    """Seats ranks in meetings, one for each `init`. It takes over `listener`.
 
-
-class Server:
-    """Calls `on_frame` and `on_close` on its own thread.
-
-    Once started, only `call` and `close` are for other threads.
+    Meetings have no numbers: a rank joins the one that is forming. Counts of calls would drift
+    apart for good as soon as an `init` failed on only some ranks.
     """
 
-    def __init__(
-        self,
-        listener: socket.socket,
-        key: bytes,
-        on_frame: Callable[[Channel, Frame], None],
-        on_close: Callable[[Channel], None],
-    ) -> None:
-        listener.setblocking(False)
-        self.accepting = False
-        self.wrong_secrets = 0
-        self._listener = listener
-        self._key = key
-        self._on_frame = on_frame
-        self._on_close = on_close
-        self._pending: dict[Channel, _Pending] = {}
-        self._trusted: set[Channel] = set()
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._closing = False
-        self._thread = threading.Thread(target=self._serve, name="commlib-hub", daemon=True)
+    def __init__(self, listener: socket.socket, key: bytes, size: int) -> None:
+        self.exit_reports: dict[int, ExitReport] = {}
+        self._size = size
+        self._server = Server(listener, key, self._on_frame, self._on_close)
+        self._forming: Round | None = Round(size)
+        self._seats: dict[Channel, tuple[Round, int]] = {}
+        self._exit: PeerLostError | None = None
+        self._once = False
 
-    def attach(self) -> Channel:
-        """Before `start`: return a trusted connection from within this process."""
-        ours, theirs = socket.socketpair()
-        self._trusted.add(Channel(ours))
-        return Channel(theirs)
+    def serve_job(self) -> None:
+        """Hold meeting after meeting, until closed."""
+        self._server.accepting = True
+        self._server.start()
 
-    def start(self) -> None:
-        self._thread.start()
+    def serve_once(self) -> Channel:
+        """Hold one meeting, and return the connection through which rank 0 joins it."""
+        self._once = True
+        channel = self._server.attach()
+        self._server.start()
+        return channel
 
-    def call(self, function: Callable[[], None]) -> None:
-        """Have the server's thread run `function`."""
-        self._calls.put(function)
-        with suppress(OSError):  # Either the bell is ringing already, or the server has ended.
-            self._ringer.send(b"!", socket.MSG_NOSIGNAL)
+    def report_exit(self, rank: int) -> None:
+        """Let nobody wait, now or later, for a rank whose process has ended."""
+        self._server.call(lambda: self._on_exit(rank))
 
     def close(self) -> None:
-        """Deliver what is still unsent, and close every socket."""
-        self.call(self._begin_closing)
-        self._thread.join()
-        self._ringer.close()
+        self._server.close()
 
-    def stop_listening(self) -> None:
-        """Free the port, and drop those who are still in the handshake."""
-        self.accepting = False
-        self._listener.close()
-        for channel in list(self._pending):
-            self.drop(channel)
-
-    def drop(self, channel: Channel) -> None:
-        channel.close()
-        self._pending.pop(channel, None)
-        if channel in self._trusted:
-            self._trusted.remove(channel)
-            self._on_close(channel)
-
-    def _begin_closing(self) -> None:
-        self._closing = True
-
-    def _serve(self) -> None:
-        try:
-            while not self._closing:
-                self._step(1.0 if self._pending else None)
-            self.stop_listening()
-            deadline = Deadline(_FLUSH_SECONDS)
-            while any(c.has_unsent for c in self._trusted) and not deadline.expired:
-                self._step(0.1)
-        finally:
-            self.stop_listening()
-            self._bell.close()
-            for channel in self._trusted:
-                channel.close()
-
-    def _step(self, seconds: float | None) -> None:
-        channels = {c.socket.fileno(): c for c in (*self._trusted, *self._pending)}
-        poller = select.poll()
-        poller.register(self._bell, select.POLLIN)
-        if self.accepting:
-            poller.register(self._listener, select.POLLIN)
-        for descriptor, channel in channels.items():
-            poller.register(descriptor, channel.events)
-        ready = dict(poller.poll(None if seconds is None else seconds * 1000))
-
-        for descriptor, channel in channels.items():
-            if descriptor in ready:
-                self._advance(channel)
-        if self.accepting and self._listener.fileno() in ready:
-            self._accept()
-        if self._bell.fileno() in ready:
-            self._bell.recv(4096)
-            while not self._calls.empty():
-                self._calls.get()()
-        for channel in [c for c, pending in self._pending.items() if pending.deadline.expired]:
-            self.drop(channel)
-
-    def _accept(self) -> None:
-        if len(self._pending) >= MAX_PENDING:
-            self.drop(next(iter(self._pending)))
-        try:
-            channel = Channel(self._listener.accept()[0])
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError:
-            # Out of descriptors. The listener stays readable, so make room or else pause.
-            if self._pending:
-                self.drop(next(iter(self._pending)))
-            else:
-                time.sleep(0.05)
-            return
-        challenge = handshake.challenge()
-        self._pending[channel] = _Pending(challenge, Deadline(handshake.TIME_LIMIT))
-        channel.write(challenge)
-
-    def _advance(self, channel: Channel) -> None:
-        channel.flush()
-        try:
-            if channel in self._pending:
-                self._authenticate(channel)
-            while channel in self._trusted and (frame := channel.receive()):
-                self._on_frame(channel, frame)
-        except (OSError, ValueError, KeyError, TypeError):
-            # It has gone, or sent fields that make no sense. Neither may stop the server.
-            self.drop(channel)
-
-    def _authenticate(self, channel: Channel) -> None:
-        response = channel.read(handshake.RESPONSE_SIZE)
-        if response is None:
-            return
-        if not response.startswith(handshake.MAGIC):
-            self.drop(channel)
-            return
-        verdict = handshake.judge(self._key, self._pending.pop(channel).challenge, response)
-        channel.write(verdict)
-        if verdict == handshake.REFUSAL:
-            self.wrong_secrets += 1
-            self.drop(channel)
+    def _on_frame(self, channel: Channel, frame: Frame) -> None:
+        if frame.kind is Kind.FAREWELL:
+            exit_report = ExitReport(**frame.fields)
+            self.exit_reports.setdefault(exit_report.rank, exit_report)
+            self._server.drop(channel)
+        elif frame.kind is Kind.HELLO:
+            self._on_hello(channel, int(frame.fields["rank"]), int(frame.fields["size"]))
+        elif frame.kind is Kind.PART:
+            meeting, rank = self._seats[channel]
+            meeting.contribute(rank, frame.payload)
+        elif frame.kind is Kind.QUERY:
+            meeting, _ = self._seats[channel]
+            channel.send_fields(Kind.MISSING, who=name_ranks(meeting.missing()) + self._hint())
+        elif frame.kind is Kind.GIVE_UP:
+            self._on_timeout(self._seats[channel][0], float(frame.fields["seconds"]))
         else:
-            self._trusted.add(channel)
+            raise ValueError(f"a rank does not send {frame.kind.name}")
+
+    def _on_hello(self, channel: Channel, rank: int, size: int) -> None:
+        meeting = self._forming
+        if meeting is None:
+            # It is early for the next init, and will find that one's hub by trying again.
+            self._server.drop(channel)
+            return
+        if error := self._objection(meeting, rank, size):
+            self._fail(meeting, error)
+            send_failure(channel, error)
+            return
+        meeting.admit(rank, channel, within_host=is_within_host(channel.socket))
+        self._seats[channel] = meeting, rank
+        # A hub in rank 0 opens only now, so that no meeting can fail before its host is seated.
+        self._server.accepting = True
+        if meeting.full:
+            self._form_next()
+            meeting.start()
+
+    def _objection(self, meeting: Round, rank: int, size: int) -> CommError | None:
+        if size != self._size or not 0 <= rank < size:
+            host = "rank 0" if self._once else "the launcher"
+            return CommError(
+                f"the ranks disagree on WORLD_SIZE: rank {rank} has {size}, and {host} has "
+                f"{self._size}. If these are two jobs, give each its own MASTER_PORT."
+            )
+        if rank in meeting.members:
+            return CommError(
+                f"two callers of init both claim RANK={rank}. Each process needs its own RANK, "
+                "and may be in only one init at a time."
+            )
+        return self._exit
+
+    def _on_timeout(self, meeting: Round, seconds: float) -> None:
+        missing = meeting.missing()
+        verb = "go on with" if meeting.full else "reach"
+        message = f"{name_ranks(missing)} did not {verb} init within {seconds:g} s{self._hint()}"
+        self._fail(meeting, CommTimeoutError(message, missing))
+
+    def _on_close(self, channel: Channel) -> None:
+        # After the last allgather this is how every rank leaves. The failure is then queued
+        # behind the result, where nobody reads it.
+        if seat := self._seats.pop(channel, None):
+            meeting, rank = seat
+            self._fail(meeting, PeerLostError(f"rank {rank} died or left during init", [rank]))
+
+    def _on_exit(self, rank: int) -> None:
+        # Later exits mostly follow from the first, and should not share its blame.
+        if self._exit is None:
+            self._exit = PeerLostError(f"rank {rank} exited, so init cannot complete", [rank])
+        for meeting in {meeting for meeting, _ in self._seats.values()}:
+            self._fail(meeting, self._exit)
+
+    def _fail(self, meeting: Round, error: CommError) -> None:
+        if meeting is self._forming:
+            self._form_next()
+        meeting.fail(error)
+
+    def _form_next(self) -> None:
+        # This comes before any rank hears the outcome, so its next init cannot land in this one.
+        if self._once:
+            self._forming = None
+            self._server.stop_listening()
+        else:
+            self._forming = Round(self._size)
+
+    def _hint(self) -> str:
+        count = self._server.wrong_secrets
+        return f" (connections refused for a wrong secret: {count})" if count else ""

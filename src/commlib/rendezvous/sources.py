@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from commlib.rendezvous import farewell, master, roles, torchrun, variables
-from commlib.rendezvous.hub import Hub
+from commlib.rendezvous import exit_report, master, roles, torchrun, variables
+from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.member import Host, Member, closed_on_error
 from commlib.rendezvous.schedulers import from_other_launcher, from_scheduler
 from commlib.rendezvous.secret import job_key
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.server import RendezvousServer
+from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.store import from_store
 from commlib.settings import Settings
 
@@ -22,13 +22,13 @@ def from_launcher(settings: Settings) -> Rendezvous | None:
         return None
     rank, size = variables.rank_and_size()
     if size == 1:
-        return Solo()
+        return SingleRank()
     key = job_key(settings)
-    with closed_on_error(Member(rank, size, key, settings)) as member:
+    with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
         try:
-            member.visit(endpoints, Host.LAUNCHER)
+            member.connect(endpoints, ServerKind.LAUNCHER)
         finally:
-            farewell.send_at_exit(rank, member.hub or endpoints[0], key)
+            exit_report.send_at_exit(rank, member.hub or endpoints[0], key)
     return member
 
 
@@ -51,7 +51,7 @@ def from_variables(settings: Settings) -> Rendezvous | None:
     if len(unset) == len(_BY_HAND):
         return None
     if variables.text("WORLD_SIZE") == "1" and variables.text("RANK") in (None, "0"):
-        return Solo()
+        return SingleRank()
     if unset:
         given = [name for name in _BY_HAND if name not in unset]
         raise ValueError(
@@ -61,11 +61,11 @@ def from_variables(settings: Settings) -> Rendezvous | None:
     rank, size = variables.rank_and_size()
     endpoints = master.endpoints(rank, size, settings)
     key = job_key(settings)
-    with closed_on_error(Member(rank, size, key, settings)) as member:
+    with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
         if rank == 0:
-            member.host(Hub(master.listen(endpoints, size), key, size))
+            member.host(RendezvousServer(master.listen(endpoints, size), key, size))
         else:
-            member.visit(endpoints, Host.MASTER)
+            member.connect(endpoints, ServerKind.MASTER)
     return member
 
 

@@ -7,14 +7,14 @@ from typing import Protocol
 
 from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
-from commlib.rendezvous import farewell, variables
+from commlib.rendezvous import exit_report, variables
 from commlib.rendezvous.channel import pack_parts, unpack_parts
 from commlib.rendezvous.dial import dial
-from commlib.rendezvous.guest import Guest
+from commlib.rendezvous.external import ExternalRendezvous
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import Endpoint
 from commlib.rendezvous.secret import job_key
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
@@ -32,18 +32,20 @@ class Store(Protocol):
 def from_store(store: Store, rank: int, size: int, settings: Settings) -> Rendezvous:
     """Join the ranks that share `store`. It may hold the keys of earlier meetings."""
     if size == 1:
-        return Solo()
+        return SingleRank()
     if endpoints := variables.launcher_endpoints():
-        _arrange_farewell(endpoints, job_key(settings))
-    return Guest(rank, size, _Exchange(store, rank, size, settings).allgather, settings)
+        _arrange_exit_report(endpoints, job_key(settings))
+    return ExternalRendezvous(
+        rank, size, _Exchange(store, rank, size, settings).allgather, settings
+    )
 
 
 @functools.cache
-def _arrange_farewell(endpoints: tuple[Endpoint, ...], key: bytes) -> None:
+def _arrange_exit_report(endpoints: tuple[Endpoint, ...], key: bytes) -> None:
     """`commlib run` started this process, and wants to hear how it ends."""
     with suppress(OSError, CommError), closing(dial(endpoints, key, lambda: 0.1)) as channel:
         hub = Endpoint(*channel.socket.getpeername()[:2])
-        farewell.send_at_exit(variables.rank_and_size()[0], hub, key)
+        exit_report.send_at_exit(variables.rank_and_size()[0], hub, key)
 
 
 class _Exchange:

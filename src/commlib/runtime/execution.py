@@ -11,8 +11,8 @@ from typing import BinaryIO
 from commlib._util.text import name_ranks
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network, variables
-from commlib.rendezvous.hub import Hub
-from commlib.rendezvous.lobby import Lobby
+from commlib.rendezvous.server import RendezvousServer
+from commlib.rendezvous.role_server import RoleServer
 from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.secret import new_secret
 from commlib.runtime import addresses, environment, servers, signals
@@ -47,7 +47,7 @@ def execute(job: Job, call: Call | None = None) -> JobResult:
         listener, endpoints = listen(settings, remote=any(remote), local=not all(remote))
         stack.enter_context(listener)
         secret = settings.secret or new_secret()
-        hub = (Lobby if job.servers else Hub)(listener, os.fsencode(secret), job.n)
+        hub = (RoleServer if job.servers else RendezvousServer)(listener, os.fsencode(secret), job.n)
         hub.serve_job()
         stack.callback(hub.close)
 
@@ -64,7 +64,7 @@ def execute(job: Job, call: Call | None = None) -> JobResult:
                 relay.start()
                 supervisor.supervise()
     supervisor.collect()
-    return conclude(supervisor, crew, hub.farewells, relay)
+    return conclude(supervisor, crew, hub.exit_reports, relay)
 
 
 def open_copies(job: Job, rank: int) -> list[BinaryIO]:

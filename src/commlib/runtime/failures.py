@@ -4,11 +4,11 @@ import signal
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from commlib.rendezvous.farewell import Farewell
+from commlib.rendezvous.exit_report import ExitReport
 from commlib.runtime.events import Exit
 from commlib.runtime.signals import signal_name
 
-# A killed rank says no farewell, and its peers may say theirs before the launcher has woken.
+# A killed rank says no exit_report, and its peers may say theirs before the launcher has woken.
 _SECONDS_TO_NOTICE = 0.1
 
 
@@ -26,45 +26,45 @@ class WorkerFailure(NamedTuple):
 def failure_of(
     exit: Exit,
     host: str,
-    farewell: Farewell | None,
+    exit_report: ExitReport | None,
     printed: str | None,
     stopped_at: float,
     name: str | None = None,
 ) -> WorkerFailure | None:
     """Describe a rank's end, unless it succeeded or only obeyed the launcher's signal.
 
-    `printed` is the exception seen on its stderr, which stands in for a missing farewell.
+    `printed` is the exception seen on its stderr, which stands in for a missing exit_report.
     """
     if exit.code == 0:
         return None
-    if farewell is None:
-        # An exception cannot be what killed it, and one of commlib's would have had a farewell.
+    if exit_report is None:
+        # An exception cannot be what killed it, and one of commlib's would have had a exit_report.
         exception = printed if exit.code > 0 and not exit.lost else None
-        farewell = Farewell(exit.rank, exit.time - _SECONDS_TO_NOTICE, exception, False, [])
+        exit_report = ExitReport(exit.rank, exit.time - _SECONDS_TO_NOTICE, exception, False, [])
 
     if exit.lost and exit.time < stopped_at:
         status, fate = exit.code, f"was lost: {exit.lost}"
     elif exit.time < stopped_at:
         status, fate = (exit.code if exit.code > 0 else 128 - exit.code), _fate(exit.code)
-    elif farewell.exception is not None and farewell.time < stopped_at - _SECONDS_TO_NOTICE:
+    elif exit_report.exception is not None and exit_report.time < stopped_at - _SECONDS_TO_NOTICE:
         status, fate = 1, "was stopped while it was exiting"
     else:
         return None
 
     description = f"{_who(exit, host, name)} {fate}"
-    if farewell.exception is not None:
-        description += f" after {farewell.exception}"
-    precedence = bool(farewell.lost), farewell.collective, farewell.time
+    if exit_report.exception is not None:
+        description += f" after {exit_report.exception}"
+    precedence = bool(exit_report.lost), exit_report.collective, exit_report.time
     return WorkerFailure(exit.rank, status, description, precedence, bool(exit.lost))
 
 
 def unresponsive(
-    exit: Exit, host: str, witness: WorkerFailure, farewell: Farewell
+    exit: Exit, host: str, witness: WorkerFailure, exit_report: ExitReport
 ) -> WorkerFailure:
     """Describe a rank that `witness` lost while it still ran, as a frozen one does."""
     description = f"{_who(exit, host)} was still running when rank {witness.rank} lost it"
-    if farewell.exception is not None:
-        description += f": {farewell.exception.splitlines()[0]}"
+    if exit_report.exception is not None:
+        description += f": {exit_report.exception.splitlines()[0]}"
     return WorkerFailure(exit.rank, witness.status, description, witness.precedence)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from commlib._util.text import name_ranks
-from commlib.rendezvous.farewell import Farewell
+from commlib.rendezvous.exit_report import ExitReport
 from commlib.runtime import failures, records
 from commlib.runtime.crew import Crew
 from commlib.runtime.events import HostFailed
@@ -83,12 +83,12 @@ class JobResult(NamedTuple):
 
 
 def conclude(
-    supervisor: Supervisor, crew: Crew, farewells: Mapping[int, Farewell], relay: OutputRelay
+    supervisor: Supervisor, crew: Crew, exit_reports: Mapping[int, ExitReport], relay: OutputRelay
 ) -> JobResult:
     """Put together what is known of a job that has ended."""
     cause = supervisor.cause
     never_began = cause in (Cause.HOST_FAILED, Cause.HOST_LATE)
-    found = _failures(supervisor, crew, farewells, relay.spotters) if cause is Cause.FAILURE else []
+    found = _failures(supervisor, crew, exit_reports, relay.spotters) if cause is Cause.FAILURE else []
     notes = [
         f"lost {share.host}: {host.lost}. Its agent kills whatever is left there."
         for share, host in crew.remote.items()
@@ -98,7 +98,7 @@ def conclude(
         notes.append("every other host was lost, so the fault may be in this host's own link")
     # Not after a signal, which finds the ranks of a healthy job at different calls too.
     if cause in (Cause.FAILURE, Cause.TIMEOUT):
-        mismatch = bool(found) and _may_be_a_mismatch(found[0], supervisor, farewells)
+        mismatch = bool(found) and _may_be_a_mismatch(found[0], supervisor, exit_reports)
         notes += records.divergence(records.unhandled(crew.records(), mismatch=mismatch))
     return JobResult(
         cause,
@@ -113,32 +113,32 @@ def conclude(
 
 
 def _may_be_a_mismatch(
-    first: WorkerFailure, supervisor: Supervisor, farewells: Mapping[int, Farewell]
+    first: WorkerFailure, supervisor: Supervisor, exit_reports: Mapping[int, ExitReport]
 ) -> bool:
-    if first.rank not in farewells:  # A program in C says none.
+    if first.rank not in exit_reports:  # A program in C says none.
         exit = supervisor.exits[first.rank]
         return exit.code > 0 and not exit.lost
     # One rank's bad argument is a mismatch on the others.
-    return any(farewell.mismatch for farewell in farewells.values())
+    return any(exit_report.mismatch for exit_report in exit_reports.values())
 
 
 def _failures(
     supervisor: Supervisor,
     crew: Crew,
-    farewells: Mapping[int, Farewell],
+    exit_reports: Mapping[int, ExitReport],
     spotters: Mapping[int, TracebackScanner],
 ) -> list[WorkerFailure]:
     def failure_of(rank: int) -> WorkerFailure | None:
-        if farewell := farewells.get(rank):
-            farewell = farewell._replace(time=crew.our_time(rank, farewell.time))
+        if exit_report := exit_reports.get(rank):
+            exit_report = exit_report._replace(time=crew.our_time(rank, exit_report.time))
         host, printed = crew.share_of(rank).host, spotters[rank].exception()
-        return failures.failure_of(exits[rank], host, farewell, printed, supervisor.stopped_at)
+        return failures.failure_of(exits[rank], host, exit_report, printed, supervisor.stopped_at)
 
     exits = supervisor.exits
     found = failures.in_order(map(failure_of, exits))
-    if found and (farewell := farewells.get(found[0].rank)):
+    if found and (exit_report := exit_reports.get(found[0].rank)):
         outlasted = set(supervisor.stopped) & exits.keys() - {failure.rank for failure in found}
-        if (rank := min(outlasted & set(farewell.lost), default=None)) is not None:
+        if (rank := min(outlasted & set(exit_report.lost), default=None)) is not None:
             host = crew.share_of(rank).host
-            return [failures.unresponsive(exits[rank], host, found[0], farewell), *found]
+            return [failures.unresponsive(exits[rank], host, found[0], exit_report), *found]
     return found

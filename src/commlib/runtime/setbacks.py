@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from commlib._util.deadline import Deadline
-from commlib.rendezvous.farewell import Farewell
+from commlib.rendezvous.exit_report import ExitReport
 from commlib.runtime.function import RankError
 from commlib.runtime.worker import Raised, Returned
 
@@ -27,7 +27,7 @@ class Setback(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Setback":
-        said = Farewell.of(0, error)
+        said = ExitReport.of(0, error)
         return cls(f"raised {said.exception}", Raised.of(error), said.collective, tuple(said.lost))
 
 

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from commlib._util.deadline import Deadline
-from commlib.rendezvous.hub import Hub
+from commlib.rendezvous.server import RendezvousServer
 from commlib.runtime import signals
 from commlib.runtime.crew import Crew
 from commlib.runtime.events import Event, Events, Exit, HostFailed, OutputClosed, Signalled
@@ -38,7 +38,13 @@ class Cause(enum.Enum):
 
 class Supervisor:
     def __init__(
-        self, n: int, ranks: Crew, hub: Hub, events: Events, grace: float, give_up_at: float
+        self,
+        n: int,
+        ranks: Crew,
+        hub: RendezvousServer,
+        events: Events,
+        grace: float,
+        give_up_at: float,
     ) -> None:
         self.cause = Cause.FINISHED
         self.exits: dict[int, Exit] = {}
@@ -138,8 +144,8 @@ class Supervisor:
 
     def _lost_only_workers(self, exit: Exit) -> bool:
         """Tell whether a server ended for the loss of workers. Their own statuses judge that."""
-        farewell = self._hub.farewells.get(exit.rank)
-        lost = farewell.lost if farewell else []
+        exit_report = self._hub.exit_reports.get(exit.rank)
+        lost = exit_report.lost if exit_report else []
         return exit.rank >= self._n and bool(lost) and max(lost) < self._n
 
     def _on_signal(self, event: Signalled) -> None:
@@ -159,8 +165,8 @@ class Supervisor:
 
     def _settled_at(self) -> float:
         # A rank that the others have lost is on its way out, and its status is the one to report.
-        farewells = self._hub.farewells.copy().values()
-        leaving = any(rank not in self.exits for each in farewells for rank in each.lost)
+        exit_reports = self._hub.exit_reports.copy().values()
+        leaving = any(rank not in self.exits for each in exit_reports for rank in each.lost)
         return self._failed_at + SETTLE_SECONDS + (self._grace if leaving else 0)
 
     def _conclude(self, cause: Cause) -> None:

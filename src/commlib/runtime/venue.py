@@ -23,9 +23,9 @@ from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
 from commlib.rendezvous import network
 from commlib.rendezvous.channel import Channel, Frame, Kind
-from commlib.rendezvous.hub import Hub
+from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.secret import new_secret
-from commlib.rendezvous.server import Server
+from commlib.rendezvous.frame_server import Server
 from commlib.runtime import addresses, environment
 from commlib.runtime.execution import listen
 from commlib.runtime.job import DEFAULT_START_TIMEOUT, Job
@@ -74,7 +74,7 @@ class Venue:
             desk = stack.enter_context(network.listen_for_hosts(own, settings.ports))
             request = addresses.JoinToken(endpoints, secret, settings.interface, settings.ports)
             self.ticket = Ticket(request, desk.getsockname()[1], start_timeout)
-            self._hub = Hub(meeting, os.fsencode(secret), n)
+            self._hub = RendezvousServer(meeting, os.fsencode(secret), n)
             self._hub.serve_job()
             stack.callback(self._hub.close)
             self._desk = Server(desk, os.fsencode(secret), self._on_frame, self._on_close)

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import cloudpickle
 
 from commlib.rendezvous import variables
-from commlib.rendezvous.farewell import Farewell
+from commlib.rendezvous.exit_report import ExitReport
 from commlib.runtime.call import VARIABLE
 from commlib.runtime.environment import SECRET
 
@@ -58,7 +58,7 @@ def answer(load: Callable[[], Any], reply: IO[bytes]) -> int:
     except SystemExit:
         raise
     except BaseException as error:
-        Farewell.of(number, error).send(launcher, key)
+        ExitReport.of(number, error).send(launcher, key)
         reply.seek(0)
         reply.truncate()
         pickle.dump(Raised.of(error), reply)

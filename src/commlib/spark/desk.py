@@ -12,7 +12,7 @@ from commlib._util.deadline import Deadline
 from commlib.launch import RankError
 from commlib.rendezvous.channel import Channel, Frame
 from commlib.rendezvous.secret import new_secret
-from commlib.rendezvous.server import Server
+from commlib.rendezvous.frame_server import Server
 from commlib.runtime import addresses
 from commlib.runtime.events import HOST_TROUBLE, Exit
 from commlib.runtime.execution import listen

@@ -17,7 +17,7 @@ from commlib.training.options import EngineOptions
 class Membership:
     def __init__(self, group: Any, options: EngineOptions) -> None:
         """`group` is None for the whole job, some of its ranks, or an mpi4py communicator."""
-        self.line = elastic.line()
+        self.line = elastic.connection()
         # The engine warns of stalls itself, with the tensors' names.
         self._settings: dict[str, Any] = {
             "stall_warning": math.inf,

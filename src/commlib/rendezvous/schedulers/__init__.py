@@ -9,8 +9,8 @@ from commlib.rendezvous import variables
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.mpi import from_mpi
 from commlib.rendezvous.schedulers import others, pmi, pmix, slurm
-from commlib.rendezvous.schedulers.invitation import Board, Venue
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.schedulers.bootstrap import Bootstrap, BootstrapStore
+from commlib.rendezvous.single import SingleRank
 from commlib.settings import Settings
 
 # The innermost launcher comes first: under Slurm, mpirun starts its daemons with srun, and its
@@ -19,7 +19,7 @@ _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", slurm.SIZE)
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 # A launcher's channel serves a process once, so later calls of `init` use what the first learnt.
-_venues: dict[int, Venue] = {}
+_venues: dict[int, Bootstrap] = {}
 
 
 def from_scheduler(settings: Settings) -> Rendezvous | None:
@@ -28,7 +28,7 @@ def from_scheduler(settings: Settings) -> Rendezvous | None:
         return None
     size = _announced_size()
     if size == 1:
-        return Solo()
+        return SingleRank()
     if (world := _mpi_world()) is not None and world.size > 1:
         # MPI has the launcher's channel now, and may speak another version of its protocol.
         return from_mpi(world, settings)
@@ -41,7 +41,7 @@ def from_scheduler(settings: Settings) -> Rendezvous | None:
             board = None
         if board is None:
             return slurm.meet(settings)
-        _venues[os.getpid()] = Venue(board, one_host=_on_one_host(board.size))
+        _venues[os.getpid()] = Bootstrap(board, one_host=_on_one_host(board.size))
     return _venues[os.getpid()].meet(settings)
 
 
@@ -72,7 +72,7 @@ def _started_this_process() -> bool:
     return variables.text("RANK") is None and world in (None, str(size))
 
 
-def _board() -> Board | None:
+def _board() -> BootstrapStore | None:
     """Return the launcher's channel, or None for an srun that has none."""
     if variables.text("OMPI_COMM_WORLD_SIZE"):
         return pmix.Client()

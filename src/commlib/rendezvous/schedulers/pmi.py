@@ -37,7 +37,7 @@ def _parse(line: bytes) -> dict[str, str]:
 
 
 class Client:
-    """A `Board`. It says goodbye only as the process ends, so that MPI can still start."""
+    """A `BootstrapStore`. It says goodbye only as the process ends, so that MPI can still start."""
 
     def __init__(self) -> None:
         self._seconds = _LONGEST_REQUEST

@@ -37,7 +37,7 @@ def is_offered() -> bool:
 
 
 class Client:
-    """A `Board`."""
+    """A `BootstrapStore`."""
 
     def __init__(self) -> None:
         if not is_offered():

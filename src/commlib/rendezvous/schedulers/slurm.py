@@ -8,12 +8,12 @@ import socket
 
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, master, network, variables
+from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.handshake import LabelledKey
-from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.member import Host, Member, closed_on_error
 from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.secret import job_key
+from commlib.rendezvous.server import RendezvousServer
 from commlib.settings import Settings
 
 SIZE = "SLURM_STEP_NUM_TASKS"
@@ -38,12 +38,12 @@ def meet(settings: Settings) -> Rendezvous:
     key = LabelledKey(job_key(settings), f"slurm {step}")
     ports = step_ports(step, settings.ports or _DEFAULT_PORTS)
     names = _candidates_for_task_0()
-    with closed_on_error(Member(rank, size, key, settings)) as member:
+    with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
         if rank == 0:
-            member.host(Hub(_listen(ports), key, size))
+            member.host(RendezvousServer(_listen(ports), key, size))
         else:
             endpoints = [Endpoint(host, port) for host in _resolve(names) for port in ports]
-            member.visit(endpoints, Host.SOUGHT)
+            member.connect(endpoints, ServerKind.SCANNED)
     return member
 
 

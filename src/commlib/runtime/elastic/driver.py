@@ -10,7 +10,7 @@ from contextlib import suppress
 from commlib._util.deadline import Deadline
 from commlib._util.text import counted
 from commlib.rendezvous.channel import Kind
-from commlib.rendezvous.elastic_hub import Answered, ElasticHub, Joined, News, Shrank, Waits
+from commlib.rendezvous.elastic_server import Answered, ElasticServer, Joined, News, Shrank, Waits
 from commlib.runtime import failures, signals
 from commlib.runtime.elastic import events as ev
 from commlib.runtime.elastic.generations import Generations
@@ -34,7 +34,7 @@ class Driver:
         self,
         limits: Limits,
         starter: Starter,
-        hub: ElasticHub,
+        hub: ElasticServer,
         events: ev.Events,
         env: Mapping[str, str],
         settings: Settings,
@@ -151,7 +151,7 @@ class Driver:
         return dropped and is_to_come and self._verdict is None
 
     def _time_to_exit(self, entry: Entry) -> float:
-        return SETTLE_SECONDS + (self._grace if entry.worker.id in self._hub.farewells else 0)
+        return SETTLE_SECONDS + (self._grace if entry.worker.id in self._hub.exit_reports else 0)
 
     def _on_end(self, entry: Entry, event: ev.Ended) -> None:
         exit, generations = event.exit, self._generations
@@ -161,9 +161,9 @@ class Driver:
         if entry.excused or entry.stage is Stage.GONE:
             pass
         elif exit.code != 0:
-            farewell = self._hub.farewells.get(exit.rank)
+            exit_report = self._hub.exit_reports.get(exit.rank)
             failure = failures.failure_of(
-                exit, entry.worker.host, farewell, event.printed, math.inf, entry.name
+                exit, entry.worker.host, exit_report, event.printed, math.inf, entry.name
             )
             assert failure is not None
             self._lose(entry, failure, own_fault=exit.code > 0 and not exit.lost)

@@ -4,7 +4,7 @@ import queue
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from commlib.rendezvous.elastic_hub import News
+from commlib.rendezvous.elastic_server import News
 from commlib.runtime.events import Exit, OutputClosed, Signalled
 
 

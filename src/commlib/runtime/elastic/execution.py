@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import lru_cache
 
-from commlib.rendezvous.elastic_hub import ElasticHub
+from commlib.rendezvous.elastic_server import ElasticServer
 from commlib.rendezvous.secret import new_secret
 from commlib.runtime import addresses, environment, signals
 from commlib.runtime.call import Call
@@ -41,7 +41,7 @@ def execute(job: Job, call: Call | None = None) -> Verdict:
         listener, endpoints = listen(settings, remote=remote, local=not remote)
         stack.enter_context(listener)
         secret = settings.secret or new_secret()
-        hub = ElasticHub(listener, os.fsencode(secret), events.put)
+        hub = ElasticServer(listener, os.fsencode(secret), events.put)
         hub.serve_job()
         stack.callback(hub.close)
 

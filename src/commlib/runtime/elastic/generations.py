@@ -2,8 +2,8 @@
 
 import math
 
-from commlib.rendezvous.elastic import Seat
-from commlib.rendezvous.elastic_hub import Shrank
+from commlib.rendezvous.elastic import Generation
+from commlib.rendezvous.elastic_server import Shrank
 from commlib.runtime.elastic.limits import Limits
 from commlib.runtime.elastic.roster import Entry, Stage, WorkerTable
 from commlib.runtime.elastic.verdict import Loss
@@ -16,7 +16,7 @@ class Generations:
     """Only bookkeeping: it sends nothing, and is told the time."""
 
     def __init__(self, roster: WorkerTable, limits: Limits) -> None:
-        self.seat = Seat(0, [], 0, 0, None)
+        self.seat = Generation(0, [], 0, 0, None)
         self.begun = False
         self.resets = 0
         self.finishers: list[Entry] = []
@@ -61,8 +61,8 @@ class Generations:
         waiting = self._roster.at(Stage.WAITING)
         return [entry for entry in waiting if self.finishers or self._roster.wanted(entry)]
 
-    def convene(self, now: float) -> Seat | None:
-        """Seat the next generation, if it is complete."""
+    def convene(self, now: float) -> Generation | None:
+        """Generation the next generation, if it is complete."""
         roster = self._roster
         members, newcomers = roster.members(), roster.newcomers(Stage.WAITING)
         busy = roster.at(Stage.SEATED, Stage.RUNNING)
@@ -76,7 +76,7 @@ class Generations:
         for entry in seated:
             entry.enter(Stage.SEATED, now)
         left = self._limits.reset_limit
-        self.seat = Seat(
+        self.seat = Generation(
             generation=self.seat.generation + 1,
             workers=[entry.worker.id for entry in seated],
             veterans=len(members),

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import Any, Protocol, TypeVar
 
 from commlib.rendezvous import elastic, variables
-from commlib.rendezvous.elastic_hub import ElasticHub
+from commlib.rendezvous.elastic_server import ElasticServer
 from commlib.rendezvous.secret import new_secret
 from commlib.runtime import environment
 from commlib.runtime.elastic.discovery import polling
@@ -68,7 +68,7 @@ def run_on(
         environment.SECRET: secret,
         variables.LAUNCHER: ",".join(map(str, endpoints)),
     }
-    hub = ElasticHub(listener, os.fsencode(secret), events.put)
+    hub = ElasticServer(listener, os.fsencode(secret), events.put)
     hub.serve_job()
     starter = _PoolStarter(pool, call.getvalue(), events)
     with closing(hub), closing(starter), polling(pool.discover, events.put):
@@ -79,7 +79,7 @@ def run_on(
 def work(worker: Worker, call: bytes) -> bytes:
     """In a worker's process: make the call, and return what came of it."""
     with environment.lent(worker.env):
-        line, reply = elastic.line(), io.BytesIO()
+        line, reply = elastic.connection(), io.BytesIO()
         try:
             status = answer(lambda: pickle.loads(call), reply)
         except SystemExit as exit:

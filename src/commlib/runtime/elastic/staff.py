@@ -7,7 +7,7 @@ from typing import Protocol
 
 from commlib.rendezvous import variables
 from commlib.rendezvous.channel import Kind
-from commlib.rendezvous.elastic_hub import ElasticHub
+from commlib.rendezvous.elastic_server import ElasticServer
 from commlib.runtime.cooldown import HostCooldown
 from commlib.runtime.elastic.limits import Limits
 from commlib.runtime.elastic.roster import Entry, Stage, Worker, WorkerTable
@@ -37,7 +37,7 @@ class WorkerPool:
         roster: WorkerTable,
         limits: Limits,
         starter: Starter,
-        hub: ElasticHub,
+        hub: ElasticServer,
         env: Mapping[str, str],
         say: Callable[[str], None],
     ) -> None:

@@ -6,7 +6,7 @@ from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK
 
 
-class Solo(Rendezvous):
+class SingleRank(Rendezvous):
     """A process on its own, which needs no socket and no key file."""
 
     def __init__(self) -> None:

@@ -11,9 +11,9 @@ from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.rendezvous import handshake, routes
 from commlib.rendezvous.channel import Channel, Frame, Kind, unpack_parts
 from commlib.rendezvous.dial import Occupied, Unreachable, describe, dial
-from commlib.rendezvous.hub import Hub
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK, Endpoint
+from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
@@ -24,20 +24,20 @@ _RETRY_SECONDS = 0.02
 _DEAD_ENDS = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAFNOSUPPORT)
 
 
-class Host(enum.Enum):
+class ServerKind(enum.Enum):
     """Whose hub a rank visits, and so what it means when that does not answer."""
 
     LAUNCHER = enum.auto()
     """It listened before any rank started."""
-    INVITER = enum.auto()
+    ANNOUNCED = enum.auto()
     """Rank 0, which has said that it listens."""
     MASTER = enum.auto()
     """Rank 0, which may not be up yet."""
-    SOUGHT = enum.auto()
+    SCANNED = enum.auto()
     """The same, at one of several ports. Other programs may have the rest."""
 
 
-class Member(Rendezvous):
+class RendezvousClient(Rendezvous):
     """Usable once `host` or `visit` has returned. After an error, only `close` is."""
 
     _channel: Channel
@@ -58,7 +58,7 @@ class Member(Rendezvous):
         self._verdict_seconds = _SECONDS_FOR_VERDICT
         self._resources = ExitStack()
 
-    def host(self, hub: Hub) -> None:
+    def host(self, hub: RendezvousServer) -> None:
         """As rank 0, run `hub`, and wait there for the others."""
         self._verdict_seconds = _SECONDS_FOR_OWN_VERDICT
         channel = hub.serve_once()
@@ -66,11 +66,11 @@ class Member(Rendezvous):
         self._greet(channel)
         self._await_start(InitDeadline(self._settings))
 
-    def visit(
-        self, endpoints: Sequence[Endpoint], host: Host, begun: InitDeadline | None = None
+    def connect(
+        self, endpoints: Sequence[Endpoint], host: ServerKind, begun: InitDeadline | None = None
     ) -> None:
         """Wait for the others at the hub that is at one of `endpoints`."""
-        self._launched = host is Host.LAUNCHER
+        self._launched = host is ServerKind.LAUNCHER
         deadline = begun or InitDeadline(self._settings)
         tried = describe(dict.fromkeys(endpoints, TimeoutError("no answer")))
 
@@ -90,7 +90,7 @@ class Member(Rendezvous):
                 if all(each.errno in _DEAD_ENDS for each in error.outcomes.values()):
                     self._give_up_on(host, tried)
             except Occupied as error:
-                if host is not Host.SOUGHT:
+                if host is not ServerKind.SCANNED:
                     raise
                 tried = error.tried
             except OSError as error:
@@ -111,13 +111,13 @@ class Member(Rendezvous):
     def _host(self) -> str:
         return "the launcher" if self._launched else "rank 0"
 
-    def _give_up_on(self, host: Host, tried: str) -> None:
+    def _give_up_on(self, host: ServerKind, tried: str) -> None:
         """Raise, if `host` is known to have listened: waiting would not help."""
         cause = f"{self._host} is gone, or {socket.gethostname()} has no route to it ({tried})"
-        if host is Host.LAUNCHER:
+        if host is ServerKind.LAUNCHER:
             advice = "If this process is not one of its ranks, unset COMMLIB_LAUNCHER."
             raise CommError(f"{cause}. {advice}") from None
-        if host is Host.INVITER:
+        if host is ServerKind.ANNOUNCED:
             raise PeerLostError(cause, [0]) from None
 
     def _greet(self, channel: Channel) -> None:
@@ -181,7 +181,7 @@ class Member(Rendezvous):
 
 
 @contextmanager
-def closed_on_error(member: Member) -> Iterator[Member]:
+def closed_on_error(member: RendezvousClient) -> Iterator[RendezvousClient]:
     try:
         yield member
     except BaseException:

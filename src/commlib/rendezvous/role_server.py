@@ -6,13 +6,13 @@ from typing import Any
 
 from commlib.errors import CommError
 from commlib.rendezvous.channel import Channel, Frame, Kind
-from commlib.rendezvous.hub import Hub
-from commlib.rendezvous.meeting import Meeting, send_failure
-from commlib.rendezvous.member import Member
+from commlib.rendezvous.client import RendezvousClient
+from commlib.rendezvous.round import Round, send_failure
+from commlib.rendezvous.server import RendezvousServer
 from commlib.settings import Settings
 
 
-class Lobby(Hub):
+class RoleServer(RendezvousServer):
     """Servers get the ranks after the workers'. A meeting of workers alone passes them by.
 
     It learns the size of each meeting from the first worker to come.
@@ -20,7 +20,7 @@ class Lobby(Hub):
 
     def __init__(self, listener: socket.socket, key: bytes, size: int = 1) -> None:
         super().__init__(listener, key, size)
-        self.deserted = threading.Event()
+        self.abandoned = threading.Event()
         """Set when the last of the processes that said they were present has ended."""
         self._present: set[Channel] = set()
         self._waiting: dict[Channel, int | None] = {}  # each server, and the rank that it wants
@@ -43,7 +43,7 @@ class Lobby(Hub):
         assert self._forming is not None
         if not self._forming.members:
             self._workers, self._servers, self._size = workers, servers, workers + servers
-            self._forming = Meeting(self._size)
+            self._forming = Round(self._size)
         if (workers, servers) == (self._workers, self._servers):
             return self._seat(channel, rank)
         error = CommError(
@@ -71,7 +71,7 @@ class Lobby(Hub):
     def _on_close(self, channel: Channel) -> None:
         self._waiting.pop(channel, None)
         if self._present == {channel}:
-            self.deserted.set()
+            self.abandoned.set()
         self._present.discard(channel)
         super()._on_close(channel)
 
@@ -80,18 +80,18 @@ class Lobby(Hub):
         return which + super()._hint()
 
 
-class Visitor(Member):
-    """A worker or a server at a Lobby, which `keeper` runs."""
+class RoleClient(RendezvousClient):
+    """A worker or a server at a RoleServer, which `owner` runs."""
 
-    def __init__(self, hello: dict[str, Any], key: bytes, settings: Settings, keeper: str) -> None:
+    def __init__(self, hello: dict[str, Any], key: bytes, settings: Settings, owner: str) -> None:
         """A server's rank and size are known only once `visit` has returned."""
         size = hello.get("size", 0) + hello.get("servers", 0)
         super().__init__(hello["rank"] or 0, size, key, settings)
-        self._hello, self._keeper = hello, keeper
+        self._hello, self._owner = hello, owner
 
     @property
     def _host(self) -> str:
-        return self._keeper
+        return self._owner
 
     def _greet(self, channel: Channel) -> None:
         self._channel = channel

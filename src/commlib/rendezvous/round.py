@@ -6,7 +6,7 @@ from commlib.errors import CommError
 from commlib.rendezvous.channel import MAX_FRAME_SIZE, Channel, Kind, pack_parts
 
 
-class Meeting:
+class Round:
     def __init__(self, size: int) -> None:
         self.members: dict[int, Channel] = {}
         self.failed = False

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from commlib.errors import PeerLostError
 from commlib.rendezvous.channel import Channel, Frame, Kind
-from commlib.rendezvous.elastic import Seat
-from commlib.rendezvous.farewell import Farewell
-from commlib.rendezvous.hub import Hub
-from commlib.rendezvous.meeting import Meeting, send_failure
+from commlib.rendezvous.elastic import Generation
+from commlib.rendezvous.exit_report import ExitReport
+from commlib.rendezvous.round import Round, send_failure
+from commlib.rendezvous.server import RendezvousServer
 
 
 class Waits(NamedTuple):
@@ -38,13 +38,13 @@ class Shrank(NamedTuple):
 News = Waits | Answered | Joined | Shrank
 
 
-class ElasticHub(Hub):
+class ElasticServer(RendezvousServer):
     """It decides nothing: `report` gets what workers say, on the hub's thread."""
 
     def __init__(self, listener: socket.socket, key: bytes, report: Callable[[News], None]) -> None:
         super().__init__(listener, key, 0)
         self._report = report
-        self._seat = Seat(0, [], 0, 0, None)
+        self._seat = Generation(0, [], 0, 0, None)
         self._lines: dict[int, Channel] = {}
         self._workers: dict[Channel, int] = {}
 
@@ -52,7 +52,7 @@ class ElasticHub(Hub):
         """Send a frame to a worker, if it has a line."""
         self._server.call(lambda: self._tell(worker, kind, fields))
 
-    def convene(self, seat: Seat) -> None:
+    def convene(self, seat: Generation) -> None:
         """Call a generation to its meeting."""
         self._server.call(lambda: self._convene(seat))
 
@@ -64,9 +64,9 @@ class ElasticHub(Hub):
         if worker in self._lines:
             self._lines[worker].send_fields(kind, **fields)
 
-    def _convene(self, seat: Seat) -> None:
+    def _convene(self, seat: Generation) -> None:
         self._seat, self._size, self._exit = seat, len(seat.workers), None
-        self._forming = Meeting(self._size)
+        self._forming = Round(self._size)
         for worker in seat.workers:
             self._tell(worker, Kind.SEAT, seat._asdict())
 
@@ -84,8 +84,8 @@ class ElasticHub(Hub):
             self._workers[channel] = worker
         elif frame.kind is Kind.FAREWELL:
             # By our own clock, since the driver may know nothing of the worker's.
-            farewell = Farewell(**frame.fields)._replace(time=time.monotonic())
-            self.farewells.setdefault(farewell.rank, farewell)
+            exit_report = ExitReport(**frame.fields)._replace(time=time.monotonic())
+            self.exit_reports.setdefault(exit_report.rank, exit_report)
             self._server.drop(channel)
         elif frame.kind is Kind.HELLO and frame.fields["generation"] != self._seat.generation:
             send_failure(channel, PeerLostError("the meeting went ahead without this process"))

@@ -12,7 +12,7 @@ from commlib.rendezvous.interface import Rendezvous, share
 from commlib.settings import Settings
 
 
-class Guest(Rendezvous):
+class ExternalRendezvous(Rendezvous):
     """Agrees on a secret and on addresses through `allgather`, whose owner it trusts."""
 
     def __init__(

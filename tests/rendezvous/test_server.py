@@ -8,12 +8,13 @@ import pytest
 from spawning import DEADLINE, free_port, until_dropped
 
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
-from commlib.rendezvous import handshake, network, server
+from commlib.rendezvous import frame_server as server
+from commlib.rendezvous import handshake, network
 from commlib.rendezvous.channel import Kind
+from commlib.rendezvous.client import RendezvousClient, ServerKind
 from commlib.rendezvous.dial import dial
-from commlib.rendezvous.hub import Hub
-from commlib.rendezvous.member import Host, Member
 from commlib.rendezvous.network import Endpoint
+from commlib.rendezvous.server import RendezvousServer
 from commlib.settings import Settings
 
 KEY = b"key"
@@ -23,15 +24,15 @@ KEY = b"key"
 def hub():
     listener = network.listen([Endpoint("127.0.0.1", 0)])
     endpoint = Endpoint(*listener.getsockname())
-    with closing(Hub(listener, KEY, 2)) as hub:
+    with closing(RendezvousServer(listener, KEY, 2)) as hub:
         hub.serve_job()
         yield endpoint
 
 
 def meet(hub, act=lambda member: member.allgather(b"%d" % member.rank), timeout=DEADLINE):
     def rank(number):
-        with Member(number, 2, KEY, Settings(timeout=timeout)) as member:
-            member.visit([hub], Host.LAUNCHER)
+        with RendezvousClient(number, 2, KEY, Settings(timeout=timeout)) as member:
+            member.connect([hub], ServerKind.LAUNCHER)
             return act(member)
 
     with ThreadPoolExecutor(2) as pool:
@@ -136,7 +137,9 @@ def test_a_rank_checks_the_hub_too(greeting, message):
 def test_a_rank_0_that_invited_and_is_gone_is_lost():
     gone = Endpoint("127.0.0.1", free_port())
     with pytest.raises(PeerLostError, match=f"rank 0 is gone.*{gone}: Connection refused"):
-        Member(1, 2, KEY, Settings(timeout=DEADLINE)).visit([gone], Host.INVITER)
+        RendezvousClient(1, 2, KEY, Settings(timeout=DEADLINE)).connect(
+            [gone], ServerKind.ANNOUNCED
+        )
 
 
 def test_of_several_endpoints_the_one_that_proves_the_secret_is_used(hub):
@@ -144,7 +147,7 @@ def test_of_several_endpoints_the_one_that_proves_the_secret_is_used(hub):
         silent = stack.enter_context(network.listen([Endpoint("127.0.0.1", 0)]))
         listener = network.listen([Endpoint("127.0.0.1", 0)])
         decoys = [Endpoint(*each.getsockname()) for each in (silent, listener)]
-        stack.enter_context(closing(Hub(listener, b"another job", 2))).serve_job()
+        stack.enter_context(closing(RendezvousServer(listener, b"another job", 2))).serve_job()
         decoys.append(Endpoint("127.0.0.1", free_port()))
         with closing(dial([*decoys, hub], KEY, lambda: 0.1)) as channel:
             assert channel.socket.getpeername() == hub

@@ -12,20 +12,20 @@ from typing import NamedTuple, Protocol, Self
 
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import interfaces, network
-from commlib.rendezvous.hub import Hub
+from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.member import Host, Member, closed_on_error
 from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.routes import MAX_OFFERED
 from commlib.rendezvous.secret import new_secret
-from commlib.rendezvous.solo import Solo
+from commlib.rendezvous.server import RendezvousServer
+from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _VERSION = "1"
 
 
-class Board(Protocol):
+class BootstrapStore(Protocol):
     """A launcher's channel, on which rank 0 posts one word that the others can read."""
 
     rank: int
@@ -40,7 +40,7 @@ class Board(Protocol):
         """Nothing more will be posted or read."""
 
 
-class Invitation(NamedTuple):
+class BootstrapInfo(NamedTuple):
     secret: str
     """Empty if the user set one, which never enters the channel."""
     port: int
@@ -60,13 +60,13 @@ class Invitation(NamedTuple):
         raise CommError("what rank 0 posted makes no sense: does it run this version of commlib?")
 
 
-class Venue:
+class Bootstrap:
     """Where the ranks of this process's job meet, for every `init`."""
 
-    def __init__(self, board: Board, *, one_host: bool) -> None:
+    def __init__(self, board: BootstrapStore, *, one_host: bool) -> None:
         self._board = board
         self._one_host = one_host
-        self._invitation: Invitation | None = None
+        self._invitation: BootstrapInfo | None = None
         # Rank 0 cannot post another port, so it keeps this one. Only `init` accepts on it.
         self._listener: socket.socket | None = None
 
@@ -74,7 +74,7 @@ class Venue:
         rank, size = self._board.rank, self._board.size
         if size == 1:
             self._board.release()
-            return Solo()
+            return SingleRank()
         deadline = InitDeadline(settings)
         if self._invitation is None:
             self._invitation = self._await(deadline) if rank else self._invite(settings)
@@ -86,20 +86,22 @@ class Venue:
                 "-x COMMLIB_SECRET), or to none."
             )
         key = os.fsencode(settings.secret or secret)
-        with closed_on_error(Member(rank, size, key, settings)) as member:
+        with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
             if self._listener is not None:
-                member.host(Hub(self._listener.dup(), key, size))
+                member.host(RendezvousServer(self._listener.dup(), key, size))
             else:
-                member.visit([Endpoint(each, port) for each in addresses], Host.INVITER, deadline)
+                member.connect(
+                    [Endpoint(each, port) for each in addresses], ServerKind.ANNOUNCED, deadline
+                )
         self._board.release()
         return member
 
-    def _invite(self, settings: Settings) -> Invitation:
+    def _invite(self, settings: Settings) -> BootstrapInfo:
         found = [] if self._one_host else interfaces.candidates(settings.interface)
         addresses = tuple(local.address for local in found[:MAX_OFFERED]) or (LOOPBACK,)
         listener = network.listen_for_hosts(addresses, settings.ports)
         secret = "" if settings.secret else new_secret()
-        invitation = Invitation(secret, listener.getsockname()[1], addresses)
+        invitation = BootstrapInfo(secret, listener.getsockname()[1], addresses)
         try:
             self._board.post(str(invitation))
         except BaseException:
@@ -109,7 +111,7 @@ class Venue:
         atexit.register(listener.close)
         return invitation
 
-    def _await(self, deadline: InitDeadline) -> Invitation:
+    def _await(self, deadline: InitDeadline) -> BootstrapInfo:
         while (word := self._board.read()) is None:
             if deadline.warning_due():
                 deadline.warn(self._board.rank, "rank 0")
@@ -117,4 +119,4 @@ class Venue:
                 message = f"rank 0 did not reach init within {deadline.timeout:g} s"
                 raise CommTimeoutError(message, [0])
             deadline.pause()
-        return Invitation.parse(word)
+        return BootstrapInfo.parse(word)

@@ -23,7 +23,7 @@ _SECONDS_TO_DELIVER = 2.0
 _LONGEST_MESSAGE = 2000
 
 
-class Farewell(NamedTuple):
+class ExitReport(NamedTuple):
     rank: int
     time: float
     """When the rank began to end, by the host's monotonic clock."""
@@ -37,7 +37,7 @@ class Farewell(NamedTuple):
     """Whether it is a MismatchError, or was raised `from` one."""
 
     @classmethod
-    def of(cls, rank: int, error: BaseException | None) -> "Farewell":
+    def of(cls, rank: int, error: BaseException | None) -> "ExitReport":
         now = time.monotonic()
         chain = _chain(error)
         lost = [r for link in chain if isinstance(link, PeerLostError) for r in link.ranks]
@@ -66,13 +66,13 @@ class Farewell(NamedTuple):
 
 @functools.cache
 def send_at_exit(rank: int, launcher: Endpoint, key: bytes) -> None:
-    """Arrange for this process, but no fork of it, to say farewell. Repeating it is harmless."""
+    """Arrange for this process, but no fork of it, to say exit_report. Repeating it is harmless."""
     owner = os.getpid()
 
     def send() -> None:
         if os.getpid() == owner:
             # The interpreter leaves an uncaught exception here, whoever owns sys.excepthook.
-            Farewell.of(rank, getattr(sys, "last_value", None)).send(launcher, key)
+            ExitReport.of(rank, getattr(sys, "last_value", None)).send(launcher, key)
 
     atexit.register(send)
 
