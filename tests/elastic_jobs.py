@@ -16,7 +16,7 @@ def note(comm, step):
     workers = comm.allgather_object(line.worker)
     facts = dict(
         pid=os.getpid(), host=socket.gethostname(), slot=line.slot, workers=workers,
-        veterans=line.veterans, step=step, local_rank=os.environ["LOCAL_RANK"],
+        survivors=line.survivors, step=step, local_rank=os.environ["LOCAL_RANK"],
     )
     os.symlink(json.dumps(facts), f"draft{line.worker}")
     os.replace(f"draft{line.worker}", f"worker{line.worker}")

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
+from commlib._rpc import Endpoint
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network
 from commlib.rendezvous.interfaces import Local
-from commlib.rendezvous.network import Endpoint
 from commlib.settings import Settings
 
 

@@ -8,6 +8,7 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,9 +17,8 @@ from misleading import BRIDGE, misleading_cluster
 from spawning import python
 
 import commlib
-from commlib.rendezvous import handshake, join, network, routes
-from commlib.rendezvous.frame_server import Server
-from commlib.rendezvous.network import Endpoint
+from commlib._rpc import Endpoint, Server, handshake
+from commlib.rendezvous import join, network, routes
 from commlib.settings import Settings
 
 
@@ -104,22 +104,23 @@ def test_of_two_networks_that_of_master_addr_or_the_setting_is_taken(job, hosts)
         assert addresses(job, prefer_master=True, interface="10.88.0.0/24,10.77.0.0/24") == second
 
 
+def offer_of(port, *addresses):
+    return SimpleNamespace(port=port, addresses=[SimpleNamespace(address=a) for a in addresses])
+
+
 def test_a_slow_answer_does_not_lose_the_better_address():
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         slow = network.listen([Endpoint("127.0.0.2", 0)])
         port = slow.getsockname()[1]
-        servers = []
-        for listener in (slow, network.listen([Endpoint("127.0.0.3", port)])):
-            servers.append(Server(listener, routes._key(b"secret", 0), print, lambda _: None))
-            servers[-1].start()
-            stack.callback(servers[-1].close)
-        offer = {"port": port, "addresses": [("127.0.0.2", "lo"), ("127.0.0.3", "lo")]}
-        servers[1].call(lambda: setattr(servers[1], "accepting", True))
+        key, server = routes._key(b"secret", 0), stack.enter_context(contextlib.closing(Server()))
+        quick = stack.enter_context(contextlib.closing(Server()))
+        quick.listen(network.listen([Endpoint("127.0.0.3", port)]), key)
+        offer = offer_of(port, "127.0.0.2", "127.0.0.3")
         outcomes = pool.submit(routes._try_peers, b"secret", [offer], [0], 0, DEADLINE)
         with pytest.raises(TimeoutError):
             outcomes.result(0.3)
-        servers[0].call(lambda: setattr(servers[0], "accepting", True))
-        assert outcomes.result(DEADLINE) == {"0": ["reached", "reached"]}
+        server.listen(slow, key)
+        assert outcomes.result(DEADLINE) == {0: ["reached", "reached"]}
 
 
 def test_a_network_that_only_some_hosts_have_is_passed_over(job, hosts):
@@ -133,8 +134,8 @@ def test_a_network_that_only_some_hosts_have_is_passed_over(job, hosts):
 def test_a_frozen_host_is_tried_no_longer_than_the_timeout_allows(monkeypatch):
     monkeypatch.setattr(handshake, "TIME_LIMIT", math.inf)
     with network.listen([Endpoint("127.0.0.1", 0)]) as frozen:
-        offer = {"port": frozen.getsockname()[1], "addresses": [("127.0.0.1", "lo")]}
-        assert routes._try_peers(b"secret", [offer], [0], 0, 0.05) == {"0": ["no answer"]}
+        offer = offer_of(frozen.getsockname()[1], "127.0.0.1")
+        assert routes._try_peers(b"secret", [offer], [0], 0, 0.05) == {0: ["no answer"]}
 
 
 def test_every_listener_keeps_to_the_ports(job):

@@ -24,7 +24,7 @@ def test_a_job_grows_and_shrinks_with_its_slots_and_outlasts_a_bad_script(elasti
     elastic_job.generation(0)
     elastic_job.set_hosts("\ufeff# all of them\r\nlocalhost\tslots=2\r\n\r\n127.0.0.1:5\r\n")
     grown = elastic_job.generation(0, 1, 2)
-    assert [(each["slot"], each["veterans"]) for each in grown] == [(0, 1), (1, 1), (2, 1)]
+    assert [(each["slot"], each["survivors"]) for each in grown] == [(0, 1), (1, 1), (2, 1)]
     assert grown[2]["step"] == grown[0]["step"] > 0
 
     elastic_job.set_hosts("<html>502 Bad Gateway</html>\n")
@@ -43,7 +43,7 @@ def test_survivors_go_on_alone_and_a_newcomer_takes_the_free_slot(elastic_job, s
     job = elastic_job.run(f"-np 3 --min-np 2 {NO_COOLDOWN}", BEFORE=hold)
     first = elastic_job.generation(0, 1, 2)
     os.kill(first[0]["pid"], signal.SIGKILL)
-    assert [each["veterans"] for each in elastic_job.generation(1, 2)] == [0, 0]  # No new meeting.
+    assert [each["survivors"] for each in elastic_job.generation(1, 2)] == [0, 0]  # No new meeting.
     elastic_job.touch("come")
     again = elastic_job.generation(1, 2, 3)
     assert [each["pid"] for each in again[:2]] == [each["pid"] for each in first[1:]]
@@ -83,7 +83,7 @@ def test_below_the_minimum_the_job_waits_for_a_replacement(elastic_job):
     elastic_job.run("-np 2 --min-np 2 --blacklist-cooldown-range 1 1")
     os.kill(elastic_job.generation(0, 1)[0]["pid"], signal.SIGKILL)
     elastic_job.wait_for_log("the job has 1 of the 2 workers that it needs, and waits up to 600 s")
-    assert elastic_job.generation(1, 2)[0]["veterans"] == 1
+    assert elastic_job.generation(1, 2)[0]["survivors"] == 1
     assert elastic_job.finish().last_error_line == "commlib: finished with 2 ranks after 1 reset"
 
 

@@ -45,7 +45,7 @@ def test_a_failing_host_rests_for_longer_each_time(elastic_job):
 def test_a_death_that_the_launcher_saw_needs_no_majority(elastic_job):
     job = elastic_job.run(f"-H host1,host2 --min-np 1 {LONG_COOLDOWN}")
     os.kill(elastic_job.generation(0, 1)[0]["pid"], signal.SIGKILL)
-    assert elastic_job.generation(1)[0]["veterans"] == 0  # No new meeting.
+    assert elastic_job.generation(1)[0]["survivors"] == 0  # No new meeting.
     assert elastic_job.finish().lines == ["[1] done 0 1"]
     assert "worker 0 (rank 0) on host1" in job.err
 

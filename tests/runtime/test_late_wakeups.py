@@ -41,8 +41,8 @@ def test_rank_0_is_not_blamed_for_a_word_that_it_posted_in_time(deschedule):
             deschedule(10)
             return word
 
-    with pytest.raises(RuntimeError, match="what rank 0 posted makes no sense"):
-        Bootstrap(Board(), one_host=True).meet(Settings(timeout=5, log_level="error"))
+    with pytest.raises(RuntimeError, match="what rank 0 posted is malformed"):
+        Bootstrap(Board(), one_host=True).join(Settings(timeout=5, log_level="error"))
 
 
 def test_a_pmi_server_is_not_blamed_for_an_answer_that_has_come(monkeypatch, deschedule):

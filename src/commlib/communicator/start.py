@@ -47,7 +47,7 @@ def init(
     _refuse_in_spawned_child()
     mpi = prepare(settings.backend, mpi)
     if mpi is None and (line := elastic.connection()) is not None:
-        return line.meet(settings, partial(connect, settings=settings))
+        return line.join(settings, partial(connect, settings=settings))
     return connect(join(settings) if mpi is None else from_mpi(mpi, settings), settings)
 
 

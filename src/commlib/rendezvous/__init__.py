@@ -12,7 +12,7 @@ __all__ = ["Rendezvous", "from_mpi", "from_store", "is_one_of_several", "join"]
 
 
 def join(settings: Settings) -> Rendezvous:
-    """Wait until every rank of this process's job has come. Outside a job, be a group of one."""
+    """Wait until every rank of this process's job has called it. Alone, return at once."""
     for source in SOURCES:
         if (rendezvous := source(settings)) is not None:
             return rendezvous

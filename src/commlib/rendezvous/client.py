@@ -1,31 +1,35 @@
-"""A rank's side of a meeting at a hub."""
+"""A rank's side of a round at the rendezvous server."""
 
 import enum
 import errno
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TypeVar
 
+from commlib._rpc import Channel, Endpoint, Message, dial, handshake
+from commlib._rpc.client import Occupied, Unreachable, describe
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
-from commlib.rendezvous import handshake, routes
-from commlib.rendezvous.channel import Channel, Frame, Kind, unpack_parts
-from commlib.rendezvous.dial import Occupied, Unreachable, describe, dial
+from commlib.rendezvous import protocol, routes
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.network import LOOPBACK, Endpoint
+from commlib.rendezvous.network import LOOPBACK
+from commlib.rendezvous.protocol import Hello, ServerHello
 from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
-_SECONDS_FOR_VERDICT = 1.0
-# A hub in this very process cannot be frozen or cut off, only slow.
-_SECONDS_FOR_OWN_VERDICT = 30.0
+_M = TypeVar("_M", bound=Message)
+
+_SECONDS_FOR_ANSWER = 1.0
+# A server in this very process cannot be frozen or cut off, only slow.
+_SECONDS_FOR_OWN_ANSWER = 30.0
 _RETRY_SECONDS = 0.02
-_DEAD_ENDS = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAFNOSUPPORT)
+_NOT_THERE = (errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EAFNOSUPPORT)
 
 
 class ServerKind(enum.Enum):
-    """Whose hub a rank visits, and so what it means when that does not answer."""
+    """Who runs the rendezvous server, and so what it means when that does not answer."""
 
     LAUNCHER = enum.auto()
     """It listened before any rank started."""
@@ -38,152 +42,148 @@ class ServerKind(enum.Enum):
 
 
 class RendezvousClient(Rendezvous):
-    """Usable once `host` or `visit` has returned. After an error, only `close` is."""
+    """Usable once `serve` or `connect` has returned. After an error, only `close` is.
+
+    `owner` is what messages call the process that runs the server, unless that is the launcher.
+    """
 
     _channel: Channel
 
     def __init__(
-        self, rank: int, size: int, key: bytes, settings: Settings, generation: int = 0
+        self, hello: Hello | ServerHello, key: bytes, settings: Settings, owner: str = "rank 0"
     ) -> None:
-        self.rank = rank
-        self.size = size
+        self.rank, self.size = hello.rank or 0, 0  # until the server's welcome
         self.secret = b""
         self.address = LOOPBACK
-        self.hub: Endpoint | None = None
-        """The endpoint that proved the secret, once `visit` has found one."""
-        self._key = key
-        self._generation = generation
-        self._settings = settings
+        self.server: Endpoint | None = None
+        """The endpoint that proved the secret, once `connect` has found one."""
+        self._hello, self._key, self._settings, self._owner = hello, key, settings, owner
         self._launched = False
-        self._verdict_seconds = _SECONDS_FOR_VERDICT
+        self._answer_seconds = _SECONDS_FOR_ANSWER
         self._resources = ExitStack()
 
-    def host(self, hub: RendezvousServer) -> None:
-        """As rank 0, run `hub`, and wait there for the others."""
-        self._verdict_seconds = _SECONDS_FOR_OWN_VERDICT
-        channel = hub.serve_once()
-        self._resources.callback(hub.close)
-        self._greet(channel)
+    def serve(self, server: RendezvousServer) -> None:
+        """As rank 0, run `server`, and wait there for the others."""
+        self._answer_seconds = _SECONDS_FOR_OWN_ANSWER
+        self._resources.callback(server.close)
+        self._greet(server.serve_once())
         self._await_start(InitDeadline(self._settings))
 
     def connect(
-        self, endpoints: Sequence[Endpoint], host: ServerKind, begun: InitDeadline | None = None
+        self, endpoints: Sequence[Endpoint], kind: ServerKind, begun: InitDeadline | None = None
     ) -> None:
-        """Wait for the others at the hub that is at one of `endpoints`."""
-        self._launched = host is ServerKind.LAUNCHER
+        """Wait for the others at the server that is at one of `endpoints`."""
+        if kind is ServerKind.LAUNCHER:
+            self._launched, self._owner = True, "the launcher"
         deadline = begun or InitDeadline(self._settings)
         tried = describe(dict.fromkeys(endpoints, TimeoutError("no answer")))
 
         def poll_interval() -> float:
             if deadline.warning_due():
-                deadline.warn(self.rank, f"{self._host} ({tried})")
+                deadline.warn(self.rank, f"{self._owner} ({tried})")
             if deadline.expired:
-                raise self._silent_host(deadline, f" ({tried})")
+                raise self._no_answer(deadline, f" ({tried})")
             return deadline.poll_interval()
 
         while True:
             try:
-                self._take_seat(endpoints, poll_interval)
+                self._enter_round(endpoints, poll_interval)
                 break
             except Unreachable as error:
                 tried = str(error)
-                if all(each.errno in _DEAD_ENDS for each in error.outcomes.values()):
-                    self._give_up_on(host, tried)
+                if all(each.errno in _NOT_THERE for each in error.outcomes.values()):
+                    self._raise_if_gone(kind, tried)
             except Occupied as error:
-                if host is not ServerKind.SCANNED:
+                if kind is not ServerKind.SCANNED:
                     raise
                 tried = error.tried
             except OSError as error:
                 self._resources.close()
-                tried = f"{self.hub}: {error.strerror or error}"
+                tried = f"{self.server}: {error.strerror or error}"
             poll_interval()
             deadline.pause(at_least=_RETRY_SECONDS)
         self._await_start(deadline)
 
     def allgather(self, data: bytes) -> list[bytes]:
-        self._channel.send(Kind.PART, bytes(data))
-        return unpack_parts(self._await(Kind.PARTS, InitDeadline(self._settings)).payload)
+        self._channel.send(protocol.Part(bytes(data)))
+        return self._await(protocol.Parts, InitDeadline(self._settings)).parts
 
     def close(self) -> None:
         self._resources.close()
 
-    @property
-    def _host(self) -> str:
-        return "the launcher" if self._launched else "rank 0"
-
-    def _give_up_on(self, host: ServerKind, tried: str) -> None:
-        """Raise, if `host` is known to have listened: waiting would not help."""
-        cause = f"{self._host} is gone, or {socket.gethostname()} has no route to it ({tried})"
-        if host is ServerKind.LAUNCHER:
+    def _raise_if_gone(self, kind: ServerKind, tried: str) -> None:
+        """Waiting does not help if the server is known to have listened."""
+        cause = f"{self._owner} is gone, or {socket.gethostname()} has no route to it ({tried})"
+        if kind is ServerKind.LAUNCHER:
             advice = "If this process is not one of its ranks, unset COMMLIB_LAUNCHER."
             raise CommError(f"{cause}. {advice}") from None
-        if host is ServerKind.ANNOUNCED:
+        if kind is ServerKind.ANNOUNCED:
             raise PeerLostError(cause, [0]) from None
 
     def _greet(self, channel: Channel) -> None:
         self._channel = channel
         self._resources.callback(channel.close)
-        channel.send_fields(Kind.HELLO, rank=self.rank, size=self.size, generation=self._generation)
+        channel.send(self._hello)
 
-    def _take_seat(self, endpoints: Sequence[Endpoint], poll_interval: Callable[[], float]) -> None:
-        # Until the welcome, a closed connection may be only the last init's hub going away.
+    def _enter_round(
+        self, endpoints: Sequence[Endpoint], poll_interval: Callable[[], float]
+    ) -> None:
+        # Until the welcome, a closed connection may only mean that the last init's server ended.
         self._greet(dial(endpoints, self._key, poll_interval))
-        self.hub = Endpoint(*self._channel.socket.getpeername()[:2])
+        self.server = Endpoint(*self._channel.socket.getpeername()[:2])
         while self._receive() is None:
             self._channel.wait(poll_interval())
 
     def _await_start(self, deadline: InitDeadline) -> None:
-        start = self._await(Kind.START, deadline).fields
-        self.secret = handshake.core_secret(self._key, bytes.fromhex(start["salt"]))
-        if start["one_host"]:
+        start = self._await(protocol.Start, deadline)
+        # Two jobs that share a key file still get different secrets.
+        self.secret = handshake.derive(self._key, b"core", start.salt)
+        if start.one_host:
             self.address = routes.loopback(self._settings)
         else:
             self.address = routes.find_address(self, self._settings)
 
-    def _await(self, kind: Kind, deadline: InitDeadline) -> Frame:
-        verdict: Deadline | None = None
+    def _await(self, kind: type[_M], deadline: InitDeadline) -> _M:
+        answer: Deadline | None = None
         try:
             while True:
-                frame = self._receive()
-                if frame is not None:
-                    # Once we have given up, the hub fails the meeting even if it just completed.
-                    if frame.kind is kind and verdict is None:
-                        return frame
-                    if frame.kind is Kind.MISSING:
-                        deadline.warn(self.rank, frame.fields["who"])
+                if (message := self._receive()) is not None:
+                    # After TimedOut the server fails the round, even if it has just completed.
+                    if isinstance(message, kind) and answer is None:
+                        return message
+                    if isinstance(message, protocol.Missing):
+                        deadline.warn(self.rank, message.description)
                 elif deadline.warning_due():
-                    self._channel.send_fields(Kind.QUERY)
-                elif verdict is None and deadline.expired:
-                    # Only the hub knows who is missing, and it tells all who came.
-                    self._channel.send_fields(Kind.GIVE_UP, seconds=deadline.timeout)
-                    verdict = Deadline(self._verdict_seconds)
-                elif verdict is not None and verdict.expired:
-                    raise self._silent_host(deadline)
+                    self._channel.send(protocol.QueryMissing())
+                elif answer is None and deadline.expired:
+                    # Only the server knows which ranks are missing, and it tells all the others.
+                    self._channel.send(protocol.TimedOut(deadline.timeout))
+                    answer = Deadline(self._answer_seconds)
+                elif answer is not None and answer.expired:
+                    raise self._no_answer(deadline)
                 else:
-                    self._channel.wait((verdict or deadline).poll_interval())
+                    self._channel.wait((answer or deadline).poll_interval())
         except OSError:
-            message = f"{self._host} died or left during init"
-            raise (CommError(message) if self._launched else PeerLostError(message, [0])) from None
+            text = f"{self._owner} died or left during init"
+            raise (CommError(text) if self._launched else PeerLostError(text, [0])) from None
 
-    def _receive(self) -> Frame | None:
-        frame = self._channel.receive()
-        if frame is None or frame.kind is not Kind.FAILURE:
-            return frame
-        failure = frame.fields
-        for blaming in (PeerLostError, CommTimeoutError):
-            if failure["type"] == blaming.__name__:
-                raise blaming(failure["message"], failure["ranks"])
-        raise CommError(failure["message"])
+    def _receive(self) -> Message | None:
+        message = self._channel.receive()
+        if isinstance(message, protocol.Failure):
+            raise message.error()
+        if isinstance(message, protocol.Welcome):
+            self.rank, self.size = message.rank, message.size
+        return message
 
-    def _silent_host(self, deadline: InitDeadline, detail: str = "") -> CommTimeoutError:
-        message = f"{self._host} did not answer init within {deadline.timeout:g} s{detail}"
+    def _no_answer(self, deadline: InitDeadline, detail: str = "") -> CommTimeoutError:
+        message = f"{self._owner} did not answer init within {deadline.timeout:g} s{detail}"
         return CommTimeoutError(message, [] if self._launched else [0])
 
 
 @contextmanager
-def closed_on_error(member: RendezvousClient) -> Iterator[RendezvousClient]:
+def closed_on_error(client: RendezvousClient) -> Iterator[RendezvousClient]:
     try:
-        yield member
+        yield client
     except BaseException:
-        member.close()
+        client.close()
         raise

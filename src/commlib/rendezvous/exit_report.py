@@ -1,6 +1,6 @@
 """What a rank tells its launcher as it ends, so that causes can be told from consequences.
 
-The order of exits does not show it: the peers of a failing rank learn of the loss while that
+The order of exits does not show it: the peers of a failing rank learn of the failure while that
 rank is still shutting down, and often exit first.
 """
 
@@ -11,19 +11,16 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from typing import NamedTuple
 
+from commlib._rpc import Endpoint, Message, dial
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError, MismatchError, PeerLostError
-from commlib.rendezvous.channel import Kind
-from commlib.rendezvous.dial import dial
-from commlib.rendezvous.network import Endpoint
 
 _SECONDS_TO_DELIVER = 2.0
 _LONGEST_MESSAGE = 2000
 
 
-class ExitReport(NamedTuple):
+class ExitReport(Message):
     rank: int
     time: float
     """When the rank began to end, by the host's monotonic clock."""
@@ -32,7 +29,7 @@ class ExitReport(NamedTuple):
     collective: bool
     """Whether that came from a CommError, which another rank may have caused."""
     lost: list[int]
-    """The ranks whose loss it came from."""
+    """The failed ranks that it names."""
     mismatch: bool = False
     """Whether it is a MismatchError, or was raised `from` one."""
 
@@ -49,7 +46,7 @@ class ExitReport(NamedTuple):
         return cls(rank, now, words, collective, lost, mismatch)
 
     def send(self, launcher: Endpoint | Sequence[Endpoint], key: bytes) -> None:
-        """Deliver this if the launcher answers in time. It is never worth an error."""
+        """Deliver this if the launcher answers in time, and otherwise give up silently."""
         deadline = Deadline(_SECONDS_TO_DELIVER)
 
         def poll_interval() -> float:
@@ -58,15 +55,15 @@ class ExitReport(NamedTuple):
             return deadline.poll_interval()
 
         with suppress(OSError, CommError), closing(dial(launcher, key, poll_interval)) as channel:
-            channel.send_fields(Kind.FAREWELL, **self._asdict())
-            # The hub hangs up when it has the frame, so it has it before it sees the exit.
+            channel.send(self)
+            # The server closes the connection on receipt, so it has the report before the exit.
             while channel.receive() is None:
                 channel.wait(poll_interval())
 
 
 @functools.cache
 def send_at_exit(rank: int, launcher: Endpoint, key: bytes) -> None:
-    """Arrange for this process, but no fork of it, to say exit_report. Repeating it is harmless."""
+    """Arrange for this process, but no fork of it, to send its report. Repeating it is harmless."""
     owner = os.getpid()
 
     def send() -> None:

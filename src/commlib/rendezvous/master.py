@@ -5,9 +5,10 @@ import ipaddress
 import socket
 import time
 
+from commlib._rpc import Endpoint
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import interfaces, network, variables
-from commlib.rendezvous.network import LOOPBACK, Endpoint
+from commlib.rendezvous.network import LOOPBACK
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
@@ -21,7 +22,7 @@ def name() -> str:
 
 def route() -> str | None:
     """Return this host's address on the network that MASTER_ADDR chooses, if it does."""
-    # Under our launcher the variable is no choice of the user's.
+    # Under our launcher the variable is not the user's choice.
     is_chosen = name() and variables.text(variables.LAUNCHER) is None
     return network.address_towards(name()) if is_chosen else None
 
@@ -66,7 +67,7 @@ def _is_whole_job_here(size: int) -> bool:
 
 
 def _may_differ_elsewhere(found: list[Endpoint]) -> bool:
-    """A host often knows its own name as loopback, or as every address that it has."""
+    """A host's own name often resolves to loopback, or to all of its addresses."""
     try:
         ipaddress.ip_address(name())
     except ValueError:

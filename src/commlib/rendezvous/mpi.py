@@ -1,4 +1,4 @@
-"""Meeting the processes of an mpi4py communicator."""
+"""Rendezvous through an mpi4py communicator."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ _abandoned: list[object] = []
 
 def from_mpi(comm: Any, settings: Settings) -> Rendezvous:
     """Join the processes of `comm`, with its rank numbers."""
-    # Whoever has a communicator has imported this, and importing it would start MPI.
+    # A program that has a communicator has imported this, and importing it would start MPI.
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is not None and isinstance(comm, mpi.Comm) and comm == mpi.COMM_NULL:
         raise ValueError("mpi is COMM_NULL: this process is not in that communicator")
@@ -39,7 +39,7 @@ def from_mpi(comm: Any, settings: Settings) -> Rendezvous:
 
 
 def _allgather(comm: Any, settings: Settings, data: bytes) -> list[bytes]:
-    # The blocking calls would heed neither the timeout nor Ctrl-C.
+    # The blocking calls would ignore the timeout and Ctrl-C.
     own, sizes = array("q", [len(data)]), array("q", [0] * comm.size)
     _finish(comm.Iallgather(own, sizes), (own, sizes), comm.rank, settings)
     joined = bytearray(sum(sizes))

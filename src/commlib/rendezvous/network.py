@@ -8,27 +8,13 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
+from commlib._rpc import Endpoint
 from commlib.errors import CommError
 
 LOOPBACK = "127.0.0.1"
 
 _DISCARD_PORT = 9
-
-
-class Endpoint(NamedTuple):
-    """A numeric address and a TCP port."""
-
-    host: str
-    port: int
-
-    @property
-    def family(self) -> socket.AddressFamily:
-        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
-
-    def __str__(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def resolve(host: str, port: int) -> list[Endpoint]:

@@ -1,6 +1,6 @@
-"""Where workers and parameter servers meet, by our variables or by BytePS's.
+"""Rendezvous of workers and parameter servers, by our variables or by BytePS's.
 
-The workers meet first as they always do, so servers go with any way of starting those.
+The workers first find each other as in any job, so servers work with every launcher.
 """
 
 import enum
@@ -10,16 +10,15 @@ import os
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from commlib._rpc import Channel, Endpoint, dial
 from commlib.errors import CommError
 from commlib.rendezvous import exit_report, interfaces, network, variables
-from commlib.rendezvous.channel import Channel, Kind
-from commlib.rendezvous.client import ServerKind, closed_on_error
-from commlib.rendezvous.dial import dial
+from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.network import Endpoint
-from commlib.rendezvous.role_server import RoleClient, RoleServer
+from commlib.rendezvous.protocol import Hello, Present, ServerHello
+from commlib.rendezvous.role_server import RoleServer
 from commlib.rendezvous.secret import job_key
 from commlib.rendezvous.single import SingleRank
 from commlib.settings import Settings
@@ -33,7 +32,7 @@ _ROLES = ("worker", "server", "scheduler")
 
 
 class Owner(enum.Enum):
-    """Who runs the role_server."""
+    """Who runs the rendezvous server."""
 
     LAUNCHER = "the launcher"
     RANK_0 = "rank 0"
@@ -80,9 +79,9 @@ def find() -> ServerAddress:
     if endpoints := variables.launcher_endpoints():
         return ServerAddress(Owner.LAUNCHER, "", endpoints)
     if dmlc_role():
-        return _dmlc_site()
+        return _dmlc_address()
     raise ValueError(
-        f"workers and servers need a place to meet: set {ADDRESS} on all of them to rank 0's "
+        f"workers and servers need a rendezvous address: set {ADDRESS} on all of them to rank 0's "
         "HOST:PORT, or use commlib run --servers"
     )
 
@@ -101,40 +100,39 @@ def from_dmlc(settings: Settings) -> Rendezvous | None:
         host, hosts = variables.rank_and_size("DMLC_WORKER_ID", "DMLC_NUM_WORKER")
     if hosts * per_host == 1:
         return SingleRank()
-    return as_worker(_dmlc_site(), host * per_host + local, hosts * per_host, 0, settings)
+    return as_worker(_dmlc_address(), host * per_host + local, hosts * per_host, 0, settings)
 
 
 def as_worker(
-    site: ServerAddress, rank: int, workers: int, servers: int, settings: Settings
-) -> RoleClient:
+    address: ServerAddress, rank: int, workers: int, servers: int, settings: Settings
+) -> Rendezvous:
     key = job_key(settings)
-    if rank == 0 and site.owner is Owner.RANK_0:
-        serve(site, key, os.getpid())
-    hello = {"rank": rank, "size": workers, "servers": servers}
-    visitor = _visit(site, hello, settings, is_open=site.owner is Owner.LAUNCHER)
-    if site.owner is Owner.SCHEDULER:
-        assert visitor.hub is not None
-        with closed_on_error(visitor):
-            _be_present(visitor.hub, key, os.getpid())
-    return visitor
+    if rank == 0 and address.owner is Owner.RANK_0:
+        serve(address, key, os.getpid())
+    client = _connect(address, Hello(rank, workers, servers=servers), settings, is_open=False)
+    if address.owner is Owner.SCHEDULER:
+        assert client.server is not None
+        with closed_on_error(client):
+            _be_present(client.server, key, os.getpid())
+    return client
 
 
-def as_server(site: ServerAddress, settings: Settings, is_again: bool) -> RoleClient:
-    """Wait for the workers' next `init`. If it `is_again`, a closed role_server will not open."""
-    is_launched = site.owner is Owner.LAUNCHER
+def as_server(address: ServerAddress, settings: Settings, is_again: bool) -> Rendezvous:
+    """Wait for the workers' next `init`. If it `is_again`, a closed port will not open."""
+    is_launched = address.owner is Owner.LAUNCHER
     rank = variables.integer(SERVER_RANK, 1) if variables.text(SERVER_RANK) else None
     if is_launched and rank is not None:
-        exit_report.send_at_exit(rank, site.endpoints[0], job_key(settings))
+        exit_report.send_at_exit(rank, address.endpoints[0], job_key(settings))
     # A script may work for long before it needs the servers, and the launcher ends them.
     timeout = math.inf if is_launched else settings.timeout
     quiet = replace(settings, timeout=timeout, log_level="error")
-    return _visit(site, {"role": "server", "rank": rank}, quiet, is_launched or is_again)
+    return _connect(address, ServerHello(rank), quiet, is_open=is_again)
 
 
 @functools.cache
-def serve(site: ServerAddress, key: bytes, pid: int) -> RoleServer:
-    """Run the role_server for as long as this process lives, so that the servers know when to end."""
-    role_server = RoleServer(_listen(site), key)
+def serve(address: ServerAddress, key: bytes, pid: int) -> RoleServer:
+    """Serve rendezvous for this process's lifetime, so that parameter servers know when to end."""
+    role_server = RoleServer(_listen(address), key)
     role_server.serve_job()
     return role_server
 
@@ -142,24 +140,24 @@ def serve(site: ServerAddress, key: bytes, pid: int) -> RoleServer:
 @functools.cache
 def _be_present(scheduler: Endpoint, key: bytes, pid: int) -> Channel:
     """The connection ends with this process, and the scheduler with the last of them."""
-    channel = dial(scheduler, key, lambda: 0.2)
-    channel.send_fields(Kind.HELLO, role="present")
+    channel = dial(scheduler, key)
+    channel.send(Present())
     return channel
 
 
-def _visit(
-    site: ServerAddress, hello: dict[str, Any], settings: Settings, is_open: bool
-) -> RoleClient:
-    host = ServerKind.ANNOUNCED if is_open else ServerKind.MASTER
-    visitor = RoleClient(hello, job_key(settings), settings, site.owner.value)
-    with closed_on_error(visitor):
-        visitor.connect(
-            site.endpoints, ServerKind.LAUNCHER if site.owner is Owner.LAUNCHER else host
-        )
-    return visitor
+def _connect(
+    address: ServerAddress, hello: Hello | ServerHello, settings: Settings, is_open: bool
+) -> RendezvousClient:
+    kind = ServerKind.ANNOUNCED if is_open else ServerKind.MASTER
+    if address.owner is Owner.LAUNCHER:
+        kind = ServerKind.LAUNCHER
+    client = RendezvousClient(hello, job_key(settings), settings, address.owner.value)
+    with closed_on_error(client):
+        client.connect(address.endpoints, kind)
+    return client
 
 
-def _dmlc_site() -> ServerAddress:
+def _dmlc_address() -> ServerAddress:
     port = variables.integer("DMLC_PS_ROOT_PORT", 1, 65535)
     if dmlc_role() == "worker" and not dmlc_is_distributed():
         return _resolved(Owner.RANK_0, network.LOOPBACK, port)
@@ -175,11 +173,11 @@ def _resolved(owner: Owner, host: str, port: int) -> ServerAddress:
     return ServerAddress(owner, host, tuple(endpoints))
 
 
-def _listen(site: ServerAddress) -> socket.socket:
-    endpoints: Sequence[Endpoint] = site.endpoints
+def _listen(address: ServerAddress) -> socket.socket:
+    endpoints: Sequence[Endpoint] = address.endpoints
     first = endpoints[0]
-    # A host often knows its own name as loopback, or as every address that it has.
-    is_own_name = site.name not in (first.host, "localhost")
+    # A host's own name often resolves to loopback, or to all of its addresses.
+    is_own_name = address.name not in (first.host, "localhost")
     if is_own_name and (len(endpoints) > 1 or network.is_loopback(first.host)):
         own = [local.address for local in interfaces.local_addresses()]
         endpoints = [Endpoint(network.wildcard(own), first.port)]
@@ -187,6 +185,6 @@ def _listen(site: ServerAddress) -> socket.socket:
         return network.listen(endpoints)
     except OSError as error:
         raise CommError(
-            f"{site.owner.value} cannot listen on {site.name}, port {first.port}: "
+            f"{address.owner.value} cannot listen on {address.name}, port {first.port}: "
             f"{os.strerror(error.errno or 0)}"
         ) from None

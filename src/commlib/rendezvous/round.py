@@ -1,15 +1,17 @@
-"""The hub's record of one `init`: who has come, and the allgather under way."""
+"""The rendezvous server's record of one `init`: its ranks, and the allgather under way."""
 
 import os
 
-from commlib.errors import CommError
-from commlib.rendezvous.channel import MAX_FRAME_SIZE, Channel, Kind, pack_parts
+from commlib._rpc import Channel
+from commlib._rpc.message import encode
+from commlib.rendezvous.network import is_within_host
+from commlib.rendezvous.protocol import Failure, Parts, Start, Welcome
 
 
 class Round:
     def __init__(self, size: int) -> None:
         self.members: dict[int, Channel] = {}
-        self.failed = False
+        self._failed = False
         self._size = size
         self._parts: dict[int, bytes] = {}
         self._one_host = True
@@ -23,35 +25,28 @@ class Round:
         present = self._parts if self.full else self.members
         return [rank for rank in range(self._size) if rank not in present]
 
-    def admit(self, rank: int, channel: Channel, *, within_host: bool) -> None:
+    def admit(self, rank: int, channel: Channel) -> None:
         self.members[rank] = channel
-        self._one_host &= within_host
-        channel.send_fields(Kind.WELCOME)
+        self._one_host &= is_within_host(channel.socket)
+        channel.send(Welcome(rank, self._size))
 
     def start(self) -> None:
-        salt = os.urandom(32).hex()
-        for channel in self.members.values():
-            channel.send_fields(Kind.START, salt=salt, one_host=self._one_host)
+        self._broadcast(encode(Start(os.urandom(32), self._one_host)))
 
     def contribute(self, rank: int, part: bytes) -> None:
         self._parts[rank] = part
-        if len(self._parts) < self._size or self.failed:
-            return
-        payload = pack_parts([self._parts.pop(rank) for rank in range(self._size)])
-        if len(payload) > MAX_FRAME_SIZE:
-            self.fail(CommError(f"an allgather in init is limited to {MAX_FRAME_SIZE} bytes"))
-            return
+        if len(self._parts) == self._size and not self._failed:
+            try:
+                self._broadcast(encode(Parts([self._parts.pop(r) for r in range(self._size)])))
+            except ValueError as error:
+                self.fail(Failure("other", f"an allgather in init is too large: {error}"))
+
+    def fail(self, failure: Failure) -> None:
+        """Have every member raise an error. Only the first counts, since it causes the rest."""
+        if not self._failed:
+            self._failed = True
+            self._broadcast(encode(failure))
+
+    def _broadcast(self, data: bytes) -> None:
         for channel in self.members.values():
-            channel.send(Kind.PARTS, payload)
-
-    def fail(self, error: CommError) -> None:
-        """Have every member raise `error`. Only the first counts: the rest follow from it."""
-        if not self.failed:
-            self.failed = True
-            for channel in self.members.values():
-                send_failure(channel, error)
-
-
-def send_failure(channel: Channel, error: CommError) -> None:
-    ranks = getattr(error, "ranks", [])
-    channel.send_fields(Kind.FAILURE, type=type(error).__name__, message=str(error), ranks=ranks)
+            channel.write(data)

@@ -1,71 +1,81 @@
 """Choosing for each host an address that the other hosts really reach.
 
-Names and routing tables mislead: a host's name may resolve to loopback, and every host may have a
-container bridge with one address. So the first rank of each host offers its addresses, and those
-of the hosts at distances 1, 2, 4, ... try them all. The handshake is bound to the host, so reaching
-some other host, or oneself, does not count.
+Names and routing tables are not enough: a host's name may resolve to loopback, and every host may
+have a container bridge with one address. So the first rank of each host offers its addresses, and
+those of the hosts at distances 1, 2, 4, ... try them all. The handshake is bound to the host, so
+reaching some other host, or oneself, does not count.
 """
 
-import hmac
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from collections.abc import Sequence
+from contextlib import closing
 
+from commlib._rpc import Endpoint, Message, Server, handshake
+from commlib._rpc.client import ParallelDial, Target, WrongSecret
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.rendezvous import handshake, interfaces, master, network
-from commlib.rendezvous.dial import Race, Target, WrongSecret
-from commlib.rendezvous.frame_server import Server
+from commlib.rendezvous import interfaces, master, network
 from commlib.rendezvous.interface import Rendezvous, share
-from commlib.rendezvous.network import LOOPBACK, Endpoint
+from commlib.rendezvous.interfaces import Local
+from commlib.rendezvous.network import LOOPBACK
 from commlib.settings import Settings
 
 MAX_OFFERED = 16
 """The most addresses of one host that are tried."""
 
 # An address behind a firewall never answers. Once another one of that host has, it gets this long;
-# only if that leaves the hosts with nothing in common do they try again, and wait it out.
+# only if that leaves the hosts with nothing in common do they try again, with the full time limit.
 _GRACES = (0.5, handshake.TIME_LIMIT)
 _REACHED = "reached"
 
 
+class _Offer(Message):
+    """From the first rank of each host: where it answers handshakes, or why it cannot."""
+
+    host: str = ""
+    port: int = 0
+    addresses: tuple[Local, ...] = ()
+    problem: str = ""
+
+
+class _Probes(Message):
+    outcomes: dict[int, list[str]]
+    """For each peer that was tried, what came of each of its addresses."""
+
+
 def find_address(group: Rendezvous, settings: Settings) -> str:
     """Return the address on which this rank should listen. Every rank calls it."""
-    firsts: dict[str, int] = {}
-    places = [each["network"] for each in share(group, network=network.identity())]
+    firsts: dict[bytes, int] = {}
+    places = group.allgather(network.identity().encode())
     for rank, place in enumerate(places):
         firsts.setdefault(place, rank)
     if len(firsts) == 1:
         return loopback(settings)
     leaders, mine = list(firsts.values()), firsts[places[group.rank]]
 
-    with ExitStack() as stack:
-        offer: dict[str, Any] = {}
+    with closing(Server()) as server:
         try:
-            if group.rank == mine:
-                offer = stack.enter_context(_offered(group, settings))
+            offer = _offer(server, group, settings) if group.rank == mine else _Offer()
         except CommError as error:
-            offer = {"problem": str(error)}
-        offers = share(group, **offer)
+            offer = _Offer(problem=str(error))
+        offers = share(group, offer)
         # Every rank raises the same error, so that none is left waiting.
         for rank in leaders:
-            if problem := offers[rank].get("problem"):
-                raise CommError(f"on rank {rank}, {problem}")
+            if offers[rank].problem:
+                raise CommError(f"on rank {rank}, {offers[rank].problem}")
         for grace in _GRACES:
             peers = neighbours(leaders, mine) if group.rank == mine else []
-            # Done before the others time out, so that they blame a frozen host and not its probers.
+            # Done before the others time out, so that they name a frozen host and not its probers.
             found = _try_peers(group.secret, offers, peers, grace, settings.timeout / 2)
-            reports = share(group, **found)
             heard: dict[int, dict[int, list[str]]] = {rank: {} for rank in leaders}
-            for prober in leaders:
-                for rank, outcomes in reports[prober].items():
-                    heard[int(rank)][prober] = outcomes
+            for prober, probes in enumerate(share(group, _Probes(found))):
+                for rank, outcomes in probes.outcomes.items():
+                    heard[rank][prober] = outcomes
             chosen = {rank: _best(offers[rank], heard[rank]) for rank in leaders}
             if None not in chosen.values():
                 return str(chosen[mine])
-    stranded = next(rank for rank in leaders if chosen[rank] is None)
-    raise CommError(_no_route(offers, stranded, heard[stranded]))
+    unreached = next(rank for rank in leaders if chosen[rank] is None)
+    raise CommError(_no_route(offers, unreached, heard[unreached]))
 
 
 def loopback(settings: Settings) -> str:
@@ -81,9 +91,8 @@ def neighbours(leaders: Sequence[int], own: int) -> list[int]:
     return [leaders[(index + (1 << k)) % count] for k in range((count - 1).bit_length())]
 
 
-@contextmanager
-def _offered(group: Rendezvous, settings: Settings) -> Iterator[dict[str, Any]]:
-    """Answer handshakes at this host's addresses, and give what the others need to try them."""
+def _offer(server: Server, group: Rendezvous, settings: Settings) -> _Offer:
+    """Answer handshakes at this host's addresses, and return what the others need to try them."""
     found = interfaces.candidates(settings.interface)
     if not found:
         raise CommError(
@@ -95,55 +104,53 @@ def _offered(group: Rendezvous, settings: Settings) -> Iterator[dict[str, Any]]:
     del found[MAX_OFFERED:]
     listener = network.listen_for_hosts([local.address for local in found], settings.ports)
     port = listener.getsockname()[1]
-    server = Server(listener, _key(group.secret, group.rank), lambda *_: None, lambda _: None)
-    server.accepting = True
-    server.start()
-    with closing(server):
-        addresses = [(local.address, local.interface) for local in found]
-        yield {"host": socket.gethostname(), "port": port, "addresses": addresses}
+    server.listen(listener, _key(group.secret, group.rank))
+    return _Offer(socket.gethostname(), port, tuple(found))
 
 
 def _try_peers(
-    secret: bytes, offers: Sequence[Any], peers: Sequence[int], grace: float, seconds: float
-) -> dict[str, list[str]]:
+    secret: bytes, offers: Sequence[_Offer], peers: Sequence[int], grace: float, seconds: float
+) -> dict[int, list[str]]:
     """Return what came of each address of each peer."""
     targets = {
         peer: [
-            Target(Endpoint(address, offers[peer]["port"]), _key(secret, peer))
-            for address, _ in offers[peer]["addresses"]
+            Target(Endpoint(local.address, offers[peer].port), _key(secret, peer))
+            for local in offers[peer].addresses
         ]
         for peer in peers
     }
-    with closing(Race((target for each in targets.values() for target in each), seconds)) as race:
+    with closing(
+        ParallelDial((target for each in targets.values() for target in each), seconds)
+    ) as dials:
         rest: Deadline | None = None
         # A busy host is waited for, so that its load does not decide which network is used.
-        while not race.over and (not (rest and rest.expired) or race.in_conversation):
-            race.advance(0.05)
-            if not rest and all(race.reached.keys() & each for each in targets.values()):
+        while not dials.over and (not (rest and rest.expired) or dials.has_connected):
+            dials.advance(0.05)
+            if not rest and all(dials.reached.keys() & each for each in targets.values()):
                 rest = Deadline(grace)
 
     def outcome(target: Target) -> str:
-        error = race.failed.get(target, TimeoutError("no answer"))
+        error = dials.failed.get(target, TimeoutError("no answer"))
         if isinstance(error, WrongSecret):
             return "another host"
-        return _REACHED if target in race.reached else error.strerror or str(error)
+        return _REACHED if target in dials.reached else error.strerror or str(error)
 
-    return {str(peer): [outcome(target) for target in each] for peer, each in targets.items()}
+    return {peer: [outcome(target) for target in each] for peer, each in targets.items()}
 
 
-def _best(offer: Any, heard: dict[int, list[str]]) -> str | None:
-    for index, (address, _) in enumerate(offer["addresses"]):
+def _best(offer: _Offer, heard: dict[int, list[str]]) -> str | None:
+    for index, local in enumerate(offer.addresses):
         if all(outcomes[index] == _REACHED for outcomes in heard.values()):
-            return str(address)
+            return local.address
     return None
 
 
-def _no_route(offers: Sequence[Any], rank: int, heard: dict[int, list[str]]) -> str:
+def _no_route(offers: Sequence[_Offer], rank: int, heard: dict[int, list[str]]) -> str:
     offer = offers[rank]
-    lines = [f"no address of {offer['host']} (rank {rank}) is reached by the other hosts"]
-    for index, (address, interface) in enumerate(offer["addresses"]):
-        tried = "; ".join(f"from {offers[r]['host']}: {each[index]}" for r, each in heard.items())
-        lines.append(f"  {Endpoint(address, offer['port'])} ({interface})  {tried}")
+    lines = [f"no address of {offer.host} (rank {rank}) is reached by the other hosts"]
+    for index, local in enumerate(offer.addresses):
+        tried = "; ".join(f"from {offers[r].host}: {each[index]}" for r, each in heard.items())
+        lines.append(f"  {Endpoint(local.address, offer.port)} ({local.interface})  {tried}")
     lines.append(
         "COMMLIB_INTERFACE chooses the addresses to try. If a firewall is in the way, open a range "
         "of ports and name it in COMMLIB_PORTS."
@@ -152,4 +159,4 @@ def _no_route(offers: Sequence[Any], rank: int, heard: dict[int, list[str]]) -> 
 
 
 def _key(secret: bytes, rank: int) -> bytes:
-    return hmac.digest(secret, b"route to %d" % rank, "sha256")
+    return handshake.derive(secret, b"route", b"%d" % rank)

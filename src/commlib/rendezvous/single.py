@@ -1,4 +1,4 @@
-"""The group of one."""
+"""The rendezvous of a job that has one rank."""
 
 import os
 

@@ -1,10 +1,11 @@
-"""The ways in which a job can have been started. Each joins it, or returns None to decline."""
+"""The ways in which a job can have been started. Each function joins it, or returns None."""
 
 from collections.abc import Callable
 
 from commlib.rendezvous import exit_report, master, roles, torchrun, variables
 from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.interface import Rendezvous
+from commlib.rendezvous.protocol import Hello
 from commlib.rendezvous.schedulers import from_other_launcher, from_scheduler
 from commlib.rendezvous.secret import job_key
 from commlib.rendezvous.server import RendezvousServer
@@ -24,12 +25,12 @@ def from_launcher(settings: Settings) -> Rendezvous | None:
     if size == 1:
         return SingleRank()
     key = job_key(settings)
-    with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
+    with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
         try:
-            member.connect(endpoints, ServerKind.LAUNCHER)
+            client.connect(endpoints, ServerKind.LAUNCHER)
         finally:
-            exit_report.send_at_exit(rank, member.hub or endpoints[0], key)
-    return member
+            exit_report.send_at_exit(rank, client.server or endpoints[0], key)
+    return client
 
 
 def from_torchrun(settings: Settings) -> Rendezvous | None:
@@ -61,12 +62,12 @@ def from_variables(settings: Settings) -> Rendezvous | None:
     rank, size = variables.rank_and_size()
     endpoints = master.endpoints(rank, size, settings)
     key = job_key(settings)
-    with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
+    with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
         if rank == 0:
-            member.host(RendezvousServer(master.listen(endpoints, size), key, size))
+            client.serve(RendezvousServer(master.listen(endpoints, size), key, size))
         else:
-            member.connect(endpoints, ServerKind.MASTER)
-    return member
+            client.connect(endpoints, ServerKind.MASTER)
+    return client
 
 
 SOURCES: tuple[Callable[[Settings], Rendezvous | None], ...] = (

@@ -1,18 +1,18 @@
-"""Meeting at a `torch.distributed` store, such as torchrun's."""
+"""Rendezvous through a `torch.distributed` store, such as torchrun's."""
 
 import functools
 import os
 from contextlib import closing, suppress
 from typing import Protocol
 
+from commlib._rpc import Endpoint, dial
+from commlib._rpc.message import encode
 from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import exit_report, variables
-from commlib.rendezvous.channel import pack_parts, unpack_parts
-from commlib.rendezvous.dial import dial
 from commlib.rendezvous.external import ExternalRendezvous
-from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.network import Endpoint
+from commlib.rendezvous.interface import Rendezvous, unpack
+from commlib.rendezvous.protocol import Parts
 from commlib.rendezvous.secret import job_key
 from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
@@ -30,7 +30,7 @@ class Store(Protocol):
 
 
 def from_store(store: Store, rank: int, size: int, settings: Settings) -> Rendezvous:
-    """Join the ranks that share `store`. It may hold the keys of earlier meetings."""
+    """Join the ranks that share `store`. It may hold the keys of earlier calls of `init`."""
     if size == 1:
         return SingleRank()
     if endpoints := variables.launcher_endpoints():
@@ -42,17 +42,17 @@ def from_store(store: Store, rank: int, size: int, settings: Settings) -> Rendez
 
 @functools.cache
 def _arrange_exit_report(endpoints: tuple[Endpoint, ...], key: bytes) -> None:
-    """`commlib run` started this process, and wants to hear how it ends."""
-    with suppress(OSError, CommError), closing(dial(endpoints, key, lambda: 0.1)) as channel:
-        hub = Endpoint(*channel.socket.getpeername()[:2])
-        exit_report.send_at_exit(variables.rank_and_size()[0], hub, key)
+    """`commlib run` started this process, and needs its exit report."""
+    with suppress(OSError, CommError), closing(dial(endpoints, key)) as channel:
+        server = Endpoint(*channel.socket.getpeername()[:2])
+        exit_report.send_at_exit(variables.rank_and_size()[0], server, key)
 
 
 class _Exchange:
     """Allgathers in which rank 0 collects the parts, so that the store serves O(n) requests.
 
     A store outlives an `init`, and torchrun's even a restart of the ranks. So rank 0 names a new
-    session for each meeting, and a rank believes only a result that holds its own nonce.
+    session for each `init`, and a rank accepts only a result that holds its own nonce.
     """
 
     def __init__(self, store: Store, rank: int, size: int, settings: Settings) -> None:
@@ -83,7 +83,7 @@ class _Exchange:
         while not self._store.check(keys):
             self._pause(deadline)
         parts = [self._store.get(key) for key in keys]
-        self._store.set(self._key(_RESULT), pack_parts(parts))
+        self._store.set(self._key(_RESULT), encode(Parts(parts)))
         if self._round:
             # Everyone has read the round before, and the first one may hold the secret.
             with suppress(RuntimeError):  # A store need not be able to delete.
@@ -99,8 +99,8 @@ class _Exchange:
             if self._session != posted:
                 self._store.set(self._key(self._rank), part)
                 posted = self._session
-            parts = unpack_parts(self._read(self._key(_RESULT)))
-            if part in parts:
+            result = self._read(self._key(_RESULT))
+            if result and part in (parts := unpack(Parts, result).parts):
                 return parts
             self._pause(deadline)
 
@@ -116,12 +116,12 @@ class _Exchange:
 
     def _missing(self) -> list[int]:
         absent = [rank for rank in range(self._size) if not self._store.check([self._key(rank)])]
-        # Without rank 0 the others have nowhere to sign in.
+        # Without rank 0 the others have no session to write to.
         return absent if absent and 0 not in absent else [0]
 
     def _key(self, name: int | str, rounds_ago: int = 0) -> str:
         return f"commlib/{self._session}/{self._round - rounds_ago}/{name}"
 
     def _read(self, key: str) -> bytes:
-        # A bare get would wait, deaf to our timeout.
+        # A bare get would wait, and ignore our timeout.
         return self._store.get(key) if self._store.check([key]) else b""

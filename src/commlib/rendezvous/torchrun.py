@@ -4,8 +4,8 @@ import socket
 from collections.abc import Sequence
 from datetime import timedelta
 
+from commlib._rpc import Endpoint
 from commlib.errors import CommError
-from commlib.rendezvous.network import Endpoint
 from commlib.rendezvous.store import Store
 from commlib.settings import Settings
 
@@ -21,7 +21,7 @@ def connect(endpoints: Sequence[Endpoint], settings: Settings) -> Store:
         from torch.distributed import PrefixStore, TCPStore
     except ImportError as error:
         raise ImportError(
-            "torchrun started this process, and its ranks meet through PyTorch: install pytorch "
+            "torchrun started this process, and its store needs PyTorch: install pytorch "
             "(conda) or torch (pip) for this Python too, or use commlib run"
         ) from error
     try:
@@ -33,7 +33,7 @@ def connect(endpoints: Sequence[Endpoint], settings: Settings) -> Store:
 
 
 def _first_open(endpoints: Sequence[Endpoint], seconds: float) -> Endpoint:
-    # PyTorch's client would retry a closed port for minutes, deaf to Ctrl-C.
+    # PyTorch's client would retry a closed port for minutes, and ignore Ctrl-C.
     outcomes = []
     for endpoint in endpoints:
         try:

@@ -3,10 +3,10 @@
 import ipaddress
 import os
 
-from commlib.rendezvous.network import Endpoint
+from commlib._rpc import Endpoint
 
 LAUNCHER = "COMMLIB_LAUNCHER"
-"""Set by `commlib run` to the endpoints of its hub, with commas between them."""
+"""Set by `commlib run` to the endpoints of its rendezvous server, with commas between them."""
 WORKER = "COMMLIB_WORKER"
 """Set only in an elastic job, to the number of the process."""
 
@@ -37,7 +37,7 @@ def worker() -> int | None:
 
 
 def launcher_endpoints() -> tuple[Endpoint, ...]:
-    """Return where the launcher's hub may be reached: nowhere, if none started this process."""
+    """Return where the launcher may be reached. It is empty if none started this process."""
     value = text(LAUNCHER)
     endpoints = []
     for entry in value.split(",") if value else ():

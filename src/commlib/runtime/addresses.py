@@ -7,12 +7,12 @@ import time
 from contextlib import closing, suppress
 from typing import Any, NamedTuple, Self
 
+from commlib._rpc import Endpoint
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network
-from commlib.rendezvous.channel import Channel
-from commlib.rendezvous.dial import Unreachable, dial
-from commlib.rendezvous.network import Endpoint
 from commlib.runtime.link import from_wire, to_wire
+from commlib.runtime.old_channel import Channel
+from commlib.runtime.old_dial import Unreachable, dial
 
 _ATTEMPTS = 10
 _PAUSE = 0.2

@@ -8,13 +8,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import BinaryIO
 
+from commlib._rpc import Endpoint
 from commlib._util.text import name_ranks
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network, variables
-from commlib.rendezvous.server import RendezvousServer
+from commlib.rendezvous.network import LOOPBACK
 from commlib.rendezvous.role_server import RoleServer
-from commlib.rendezvous.network import LOOPBACK, Endpoint
 from commlib.rendezvous.secret import new_secret
+from commlib.rendezvous.server import RendezvousServer
 from commlib.runtime import addresses, environment, servers, signals
 from commlib.runtime.call import Call
 from commlib.runtime.crew import Crew
@@ -47,7 +48,9 @@ def execute(job: Job, call: Call | None = None) -> JobResult:
         listener, endpoints = listen(settings, remote=any(remote), local=not all(remote))
         stack.enter_context(listener)
         secret = settings.secret or new_secret()
-        hub = (RoleServer if job.servers else RendezvousServer)(listener, os.fsencode(secret), job.n)
+        hub = (RoleServer if job.servers else RendezvousServer)(
+            listener, os.fsencode(secret), job.n
+        )
         hub.serve_job()
         stack.callback(hub.close)
 

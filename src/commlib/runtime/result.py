@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from commlib._util.text import name_ranks
@@ -88,7 +89,9 @@ def conclude(
     """Put together what is known of a job that has ended."""
     cause = supervisor.cause
     never_began = cause in (Cause.HOST_FAILED, Cause.HOST_LATE)
-    found = _failures(supervisor, crew, exit_reports, relay.spotters) if cause is Cause.FAILURE else []
+    found = (
+        _failures(supervisor, crew, exit_reports, relay.spotters) if cause is Cause.FAILURE else []
+    )
     notes = [
         f"lost {share.host}: {host.lost}. Its agent kills whatever is left there."
         for share, host in crew.remote.items()
@@ -130,7 +133,7 @@ def _failures(
 ) -> list[WorkerFailure]:
     def failure_of(rank: int) -> WorkerFailure | None:
         if exit_report := exit_reports.get(rank):
-            exit_report = exit_report._replace(time=crew.our_time(rank, exit_report.time))
+            exit_report = replace(exit_report, time=crew.our_time(rank, exit_report.time))
         host, printed = crew.share_of(rank).host, spotters[rank].exception()
         return failures.failure_of(exits[rank], host, exit_report, printed, supervisor.stopped_at)
 

@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
+from commlib._rpc import Endpoint
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
-from commlib.rendezvous.channel import Channel, Frame, Kind
-from commlib.rendezvous.network import Endpoint
 from commlib.runtime import addresses
 from commlib.runtime.environment import SECRET, lent
+from commlib.runtime.old_channel import Channel, Frame, Kind
 from commlib.runtime.setbacks import Setback, attempt
 from commlib.runtime.worker import Raised
 

@@ -22,15 +22,15 @@ from typing import Self
 from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
 from commlib.rendezvous import network
-from commlib.rendezvous.channel import Channel, Frame, Kind
-from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.secret import new_secret
-from commlib.rendezvous.frame_server import Server
+from commlib.rendezvous.server import RendezvousServer
 from commlib.runtime import addresses, environment
 from commlib.runtime.execution import listen
 from commlib.runtime.job import DEFAULT_START_TIMEOUT, Job
 from commlib.runtime.layout import Share
 from commlib.runtime.limits import allow_files
+from commlib.runtime.old_channel import Channel, Frame, Kind
+from commlib.runtime.old_server import Server
 from commlib.runtime.seat import Arrival, Ticket
 from commlib.runtime.setbacks import Inquiry, Setback
 

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from commlib._util.deadline import Deadline
 from commlib.launch import RankError
-from commlib.rendezvous.channel import Channel, Frame
 from commlib.rendezvous.secret import new_secret
-from commlib.rendezvous.frame_server import Server
 from commlib.runtime import addresses
 from commlib.runtime.events import HOST_TROUBLE, Exit
 from commlib.runtime.execution import listen
 from commlib.runtime.failures import failure_of
 from commlib.runtime.job import settings_of
+from commlib.runtime.old_channel import Channel, Frame
+from commlib.runtime.old_server import Server
 from commlib.runtime.tracebacks import TracebackScanner
 from commlib.spark import messages
 from commlib.spark.messages import Ended, Hello, Output, Stop

@@ -3,7 +3,7 @@
 import pickle
 from typing import Any, NamedTuple
 
-from commlib.rendezvous.channel import Channel, Frame, Kind
+from commlib.runtime.old_channel import Channel, Frame, Kind
 
 _PIECE = 1 << 20
 

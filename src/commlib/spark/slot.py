@@ -14,8 +14,8 @@ from pyspark import TaskContext
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.rendezvous.channel import Channel
 from commlib.runtime import addresses
+from commlib.runtime.old_channel import Channel
 from commlib.spark import messages
 from commlib.spark.child import Child
 from commlib.spark.messages import Ended, Hello, Noted, Output, Start, Stop

@@ -46,7 +46,7 @@ class Session:
         # It never changes, since it chooses the GPU, which a survivor cannot give up.
         self.local_rank = line.slot if line else comm.local_rank
         # Whether it has yet to get the state, from ranks that were training when it came.
-        self.is_newcomer = line is not None and 0 < line.veterans <= comm.rank
+        self.is_newcomer = line is not None and 0 < line.survivors <= comm.rank
         self._adopt(comm)
         is_narrowed = isinstance(group, Sequence) and bool(group)
         try:

@@ -18,8 +18,8 @@ from commlib.settings import Settings
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", slurm.SIZE)
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
-# A launcher's channel serves a process once, so later calls of `init` use what the first learnt.
-_venues: dict[int, Bootstrap] = {}
+# PMI and PMIx serve a process once, so later calls of `init` use what the first learnt.
+_bootstraps: dict[int, Bootstrap] = {}
 
 
 def from_scheduler(settings: Settings) -> Rendezvous | None:
@@ -30,37 +30,37 @@ def from_scheduler(settings: Settings) -> Rendezvous | None:
     if size == 1:
         return SingleRank()
     if (world := _mpi_world()) is not None and world.size > 1:
-        # MPI has the launcher's channel now, and may speak another version of its protocol.
+        # MPI has the connection to the launcher now, and may speak another version of its protocol.
         return from_mpi(world, settings)
-    if os.getpid() not in _venues:
+    if os.getpid() not in _bootstraps:
         try:
-            board = _board()
+            store = _store()
         except pmix.Unavailable as error:
             if variables.text("OMPI_COMM_WORLD_SIZE") or not variables.text(slurm.SIZE):
-                raise CommError(f"{error}. {others.WAYS_OUT}") from None
-            board = None
-        if board is None:
-            return slurm.meet(settings)
-        _venues[os.getpid()] = Bootstrap(board, one_host=_on_one_host(board.size))
-    return _venues[os.getpid()].meet(settings)
+                raise CommError(f"{error}. {others.ADVICE}") from None
+            store = None
+        if store is None:
+            return slurm.join(settings)
+        _bootstraps[os.getpid()] = Bootstrap(store, one_host=_on_one_host(store.size))
+    return _bootstraps[os.getpid()].join(settings)
 
 
 def from_other_launcher(settings: Settings) -> Rendezvous | None:
-    """A task of a launcher that has no channel. Only MPI can lead it to its peers."""
-    if (sign := others.sign_of_several()) is None:
+    """A task of a launcher that offers neither PMI nor PMIx. Only MPI can find its peers."""
+    if (evidence := others.evidence_of_peers()) is None:
         return None
     if (world := _mpi_world()) is not None and world.size > 1:
         return from_mpi(world, settings)
     raise CommError(
-        f"{sign} started this process as one of several tasks, and commlib cannot find the "
-        f"others through it. {others.WAYS_OUT}"
+        f"{evidence} started this process as one of several tasks, and commlib cannot find the "
+        f"others through it. {others.ADVICE}"
     )
 
 
 def started_several() -> bool:
     if _started_this_process():
         return _announced_size() != 1
-    return variables.text("WORLD_SIZE") is None and others.sign_of_several() is not None
+    return variables.text("WORLD_SIZE") is None and others.evidence_of_peers() is not None
 
 
 def _started_this_process() -> bool:
@@ -72,8 +72,8 @@ def _started_this_process() -> bool:
     return variables.text("RANK") is None and world in (None, str(size))
 
 
-def _board() -> BootstrapStore | None:
-    """Return the launcher's channel, or None for an srun that has none."""
+def _store() -> BootstrapStore | None:
+    """Return the launcher's store, or None for an srun that has none."""
     if variables.text("OMPI_COMM_WORLD_SIZE"):
         return pmix.Client()
     if pmi.is_offered():
@@ -84,7 +84,7 @@ def _board() -> BootstrapStore | None:
         return None
     raise CommError(
         f"an MPI launcher started this process (PMI_SIZE={variables.text('PMI_SIZE')}), but set "
-        f"neither PMI_FD nor PMI_PORT, so commlib cannot find its peers. {others.WAYS_OUT}"
+        f"neither PMI_FD nor PMI_PORT, so commlib cannot find its peers. {others.ADVICE}"
     )
 
 

@@ -2,7 +2,7 @@
 
 from commlib.rendezvous import variables
 
-WAYS_OUT = (
+ADVICE = (
     "Use commlib run, pass an mpi4py communicator as in commlib.init(mpi=MPI.COMM_WORLD), or set "
     "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each process. To run alone, set "
     "WORLD_SIZE=1."
@@ -22,21 +22,21 @@ _LAUNCHERS = {
 }
 
 
-def sign_of_several() -> str | None:
+def evidence_of_peers() -> str | None:
     """Return the launcher and its variable, if that shows this process to be one of several."""
     for launcher, alone in _LAUNCHERS.items():
         if any(map(variables.text, alone)):
-            return _sign(launcher, alone)
+            return _evidence(launcher, alone)
     # These two do not say how many tasks they start. By default there is one for each slot.
     if variables.text("LSF_PM_TASKID"):
-        return _sign("LSF's blaunch", {"LSF_PM_TASKID": 1, "LSB_DJOB_NUMPROC": 1})
+        return _evidence("LSF's blaunch", {"LSF_PM_TASKID": 1, "LSB_DJOB_NUMPROC": 1})
     if variables.text("PBS_NP") != "1":
         # The batch script is task 1 of node 0. OpenPBS gives other tasks eight hexadecimal digits.
-        return _sign("PBS's pbsdsh", {"PBS_TASKNUM": 1, "PBS_NODENUM": 0, "PBS_VNODENUM": 0})
+        return _evidence("PBS's pbsdsh", {"PBS_TASKNUM": 1, "PBS_NODENUM": 0, "PBS_VNODENUM": 0})
     return None
 
 
-def _sign(launcher: str, alone: dict[str, int]) -> str | None:
+def _evidence(launcher: str, alone: dict[str, int]) -> str | None:
     for name, value in alone.items():
         if variables.text(name) not in (None, str(value)):
             return f"{launcher} ({name}={variables.text(name)})"

@@ -17,7 +17,7 @@ from pathlib import Path
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import variables
-from commlib.rendezvous.schedulers.others import WAYS_OUT
+from commlib.rendezvous.schedulers.others import ADVICE
 
 MAX_LINE = 4096
 
@@ -37,7 +37,7 @@ def _parse(line: bytes) -> dict[str, str]:
 
 
 class Client:
-    """A `BootstrapStore`. It says goodbye only as the process ends, so that MPI can still start."""
+    """A `BootstrapStore`. It finalizes only as the process ends, so that MPI can still start."""
 
     def __init__(self) -> None:
         self._seconds = _LONGEST_REQUEST
@@ -69,7 +69,7 @@ class Client:
         return answer.get("port") if _succeeded(answer) else None
 
     def release(self) -> None:
-        """The connection stays, for the goodbye."""
+        """The connection stays open, to finalize at exit."""
 
     def _introduce(self, identity: int) -> tuple[int, int]:
         self._ask(f"initack pmiid={identity}", "initack")
@@ -118,7 +118,7 @@ class Client:
                 self._received += data
         line, _, self._received = self._received.partition(b"\n")
         if line.endswith(b"not implemented"):  # Flux's server has no name service.
-            raise _failure(f"it cannot tell the tasks where rank 0 is. {WAYS_OUT}")
+            raise _failure(f"it cannot tell the tasks where rank 0 is. {ADVICE}")
         answer = _parse(line)
         if answer.get("cmd") != expected:
             raise _failure(f"it answered {answer.get('cmd')!r} in place of {expected!r}")
@@ -156,7 +156,7 @@ def _failure(cause: str) -> CommError:
 
 
 def _mpi_has_started() -> bool:
-    """If it has, the goodbye is its own to say."""
+    """If it has, it sends `finalize` itself."""
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
     for path in set(re.findall(r"/.*/libmpi[^/\n]*\.so[.\d]*$", maps, re.MULTILINE)):
         started = ctypes.c_int(0)

@@ -1,11 +1,11 @@
 """PMIx, which Open MPI's mpirun and `srun --mpi=pmix` serve.
 
-Its wire protocol is private, so its C library does the talking, in a process of its own. There its
+Its wire protocol is private, so its C library is used, in a process of its own. There its
 calls can be given up on, and its threads and its libevent and hwloc stay out of the rank.
 
-That process says goodbye to the server, but its connection stays open for as long as the rank
-lives, because MPI may yet start. A server that sees a client hang up takes that rank out of the
-barriers under way, and now and then, on the heels of a goodbye, out of all later ones (PMIx 5.0).
+That process finalizes its session, but its connection stays open for as long as the rank
+lives, because MPI may yet start. A server that sees a client disconnect takes that rank out of the
+barriers under way, and now and then, just after it finalizes, out of all later ones (PMIx 5.0).
 MPI_Init and MPI_Finalize then fail or hang.
 """
 
@@ -43,27 +43,27 @@ class Client:
         if not is_offered():
             raise Unavailable("Open MPI's mpirun started this process, but offers it no PMIx")
         program = str(Path(__file__).with_name("pmix_helper.py"))
-        tray, chute = socket.socketpair()
-        with tray, chute:
+        receiver, sender = socket.socketpair()
+        with receiver, sender:
             self._helper = subprocess.Popen(
-                [sys.executable, "-I", "-S", program, str(chute.fileno()), *_libraries()],
+                [sys.executable, "-I", "-S", program, str(sender.fileno()), *_libraries()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                pass_fds=[chute.fileno()],
+                pass_fds=[sender.fileno()],
             )
             self._owner = os.getpid()
             atexit.register(self.release)
             try:
                 self.rank, self.size = map(int, self._await("ready").split())
-                _keep_connections(tray)
+                _keep_connections(receiver)
             except BaseException:
                 self.release()
                 raise
 
     def post(self, word: str) -> None:
         assert self._helper.stdin
-        with suppress(BrokenPipeError):  # Its last words say why.
+        with suppress(BrokenPipeError):  # Its last line says why.
             self._helper.stdin.write(f"{word}\n".encode())
         self._await("posted")
 
@@ -100,11 +100,11 @@ class Client:
         return str(rest)
 
 
-def _keep_connections(tray: socket.socket) -> None:
+def _keep_connections(receiver: socket.socket) -> None:
     # Bare descriptors outlast Python's clean-up, which comes before mpi4py's MPI_Finalize.
-    tray.setblocking(False)
+    receiver.setblocking(False)
     with suppress(BlockingIOError):
-        while descriptors := socket.recv_fds(tray, 1, 1)[1]:
+        while descriptors := socket.recv_fds(receiver, 1, 1)[1]:
             os.set_inheritable(descriptors[0], False)
 
 

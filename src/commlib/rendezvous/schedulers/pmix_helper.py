@@ -22,7 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-_KEY = b"commlib.invitation"
+_KEY = b"commlib.bootstrap"
 _JOB_SIZE = b"pmix.job.size"
 _STRING, _UINT32 = 3, 14
 _GLOBAL = 3
@@ -44,7 +44,7 @@ class _Value(ctypes.Structure):
 _NO_OPTIONS = (None, ctypes.c_size_t(0))
 
 
-def main(chute: socket.socket, paths: list[str]) -> None:
+def main(sender: socket.socket, paths: list[str]) -> None:
     # Ctrl-C is the rank's to handle.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # Whatever the library prints must not pass for an answer.
@@ -56,7 +56,7 @@ def main(chute: socket.socket, paths: list[str]) -> None:
 
     try:
         library, me = _load(paths), _Process()
-        with _through_relay(chute):
+        with _through_relay(sender):
             _check(library, "PMIx_Init", library.PMIx_Init(ctypes.byref(me), *_NO_OPTIONS))
     except OSError as error:
         return say("error", error)
@@ -96,7 +96,7 @@ def _load(paths: list[str]) -> ctypes.CDLL:
 
 
 @contextmanager
-def _through_relay(chute: socket.socket) -> Iterator[None]:
+def _through_relay(sender: socket.socket) -> Iterator[None]:
     """Have the library dial a relay, since PMIx_Finalize shuts down the socket that it uses."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         server = None
@@ -107,21 +107,21 @@ def _through_relay(chute: socket.socket) -> Iterator[None]:
                 server = (found[2], int(found[3]))
                 os.environ[name] = f"{found[1]}127.0.0.1:{listener.getsockname()[1]}"
         if server:
-            _in_background(_accept, listener, server, chute)
+            _in_background(_accept, listener, server, sender)
         yield
         listener.shutdown(socket.SHUT_RDWR)  # A close alone would not end the accept.
 
 
-def _accept(listener: socket.socket, server: tuple[str, int], chute: socket.socket) -> None:
+def _accept(listener: socket.socket, server: tuple[str, int], sender: socket.socket) -> None:
     with suppress(OSError):
         while True:  # The library dials again if the server is busy.
-            _in_background(_relay, listener.accept()[0], server, chute)
+            _in_background(_relay, listener.accept()[0], server, sender)
 
 
-def _relay(inner: socket.socket, server: tuple[str, int], chute: socket.socket) -> None:
+def _relay(inner: socket.socket, server: tuple[str, int], sender: socket.socket) -> None:
     # The library reports a failure, once `inner` is closed.
     with inner, suppress(OSError), socket.create_connection(server) as outer:
-        socket.send_fds(chute, [b"\0"], [outer.fileno()])
+        socket.send_fds(sender, [b"\0"], [outer.fileno()])
         for end in (inner, outer):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while True:

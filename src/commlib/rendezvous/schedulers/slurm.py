@@ -1,4 +1,4 @@
-"""An srun with no channel of its own: the ranks work out from its variables where rank 0 is."""
+"""An srun without PMI or PMIx: the ranks work out from its variables where rank 0 is."""
 
 import errno
 import hashlib
@@ -6,12 +6,14 @@ import os
 import re
 import socket
 
+from commlib._rpc import Endpoint
+from commlib._rpc.handshake import LabelledKey
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, master, network, variables
 from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
-from commlib.rendezvous.handshake import LabelledKey
 from commlib.rendezvous.interface import Rendezvous
-from commlib.rendezvous.network import LOOPBACK, Endpoint
+from commlib.rendezvous.network import LOOPBACK
+from commlib.rendezvous.protocol import Hello
 from commlib.rendezvous.secret import job_key
 from commlib.rendezvous.server import RendezvousServer
 from commlib.settings import Settings
@@ -30,7 +32,7 @@ _RANGES = r"\[(\d+)(?:-\d+)?(?:,\d+(?:-\d+)?)*\]"
 _HOST = rf"(?:[^\[\],\s]|{_RANGES})+"
 
 
-def meet(settings: Settings) -> Rendezvous:
+def join(settings: Settings) -> Rendezvous:
     """Rank 0 takes the first free one of the step's ports, and the others try them all."""
     rank, size = variables.rank_and_size("SLURM_PROCID", SIZE)
     step = f"{variables.integer('SLURM_JOB_ID', 0, 2**32)}.{variables.text('SLURM_STEP_ID')}"
@@ -38,13 +40,13 @@ def meet(settings: Settings) -> Rendezvous:
     key = LabelledKey(job_key(settings), f"slurm {step}")
     ports = step_ports(step, settings.ports or _DEFAULT_PORTS)
     names = _candidates_for_task_0()
-    with closed_on_error(RendezvousClient(rank, size, key, settings)) as member:
+    with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
         if rank == 0:
-            member.host(RendezvousServer(_listen(ports), key, size))
+            client.serve(RendezvousServer(_listen(ports), key, size))
         else:
             endpoints = [Endpoint(host, port) for host in _resolve(names) for port in ports]
-            member.connect(endpoints, ServerKind.SCANNED)
-    return member
+            client.connect(endpoints, ServerKind.SCANNED)
+    return client
 
 
 def is_on_one_host() -> bool:

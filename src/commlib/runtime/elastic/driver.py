@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from commlib._util.deadline import Deadline
 from commlib._util.text import counted
-from commlib.rendezvous.channel import Kind
-from commlib.rendezvous.elastic_server import Answered, ElasticServer, Joined, News, Shrank, Waits
+from commlib.rendezvous import elastic_protocol as protocol
+from commlib.rendezvous.elastic_protocol import Joined, Ping, Shrank, Waiting
+from commlib.rendezvous.elastic_server import ElasticServer
 from commlib.runtime import failures, signals
 from commlib.runtime.elastic import events as ev
 from commlib.runtime.elastic.generations import Generations
@@ -102,7 +103,7 @@ class Driver:
         elif isinstance(event, OutputClosed):
             self._end(Verdict(Cause.CLOSED_OUTPUT))
         elif entry := self._roster.entries.get(event.worker):
-            self._on_news(entry, event)
+            self._on_news(entry, event.message)
 
     def _on_offer(self, hosts: Mapping[str, int]) -> None:
         roster = self._roster
@@ -116,21 +117,21 @@ class Driver:
                 "They stay until a worker is ready on another."
             )
 
-    def _on_news(self, entry: Entry, news: News) -> None:
+    def _on_news(self, entry: Entry, news: Waiting | Ping | Joined | Shrank) -> None:
         generations = self._generations
-        if isinstance(news, Waits) and self._left_to_meet(entry):
+        if isinstance(news, Waiting) and self._left_to_meet(entry):
             entry.enter(Stage.WAITING, self._now)
         elif not entry.active:
             # With a verdict, its signal is on the way, and it must not seem to have succeeded.
-            if isinstance(news, Waits) and self._verdict is None:
-                self._hub.tell(news.worker, Kind.LEAVE, reason="the job goes on without it")
+            if isinstance(news, Waiting) and self._verdict is None:
+                self._hub.send(entry.worker.id, protocol.Leave("the job goes on without it"))
                 if not entry.excused:
                     self._expel(entry, "was dropped by the others", self._grace)
-        elif isinstance(news, Waits):
+        elif isinstance(news, Waiting):
             entry.enter(Stage.WAITING, self._now)
-        elif isinstance(news, Answered):
+        elif isinstance(news, Ping):
             entry.pinged_at, entry.answered_at = math.inf, self._now
-        elif isinstance(news, Joined) and news.generation == generations.seat.generation:
+        elif isinstance(news, Joined) and news.generation == generations.seat.number:
             if generations.join(entry, self._now) and generations.resets:
                 self._announce_reset(len(generations.seat.workers))
         elif isinstance(news, Shrank):
@@ -140,14 +141,14 @@ class Driver:
                 waits = each.stage is Stage.WAITING
                 self._staff.show_out(each, self._now, self._time_to_exit(each))
                 if waits:
-                    self._on_news(each, Waits(each.worker.id))
+                    self._on_news(each, Waiting())
             if dropped is not None and news.going_on:
                 self._announce_reset(len(news.ranks))
 
     def _left_to_meet(self, entry: Entry) -> bool:
         """A death at the commit that announces a meeting can send only some of the ranks to it."""
         dropped = entry.stage is Stage.LEAVING and not entry.excused
-        is_to_come = self._announced == entry.generation == self._generations.seat.generation
+        is_to_come = self._announced == entry.generation == self._generations.seat.number
         return dropped and is_to_come and self._verdict is None
 
     def _time_to_exit(self, entry: Entry) -> float:
@@ -157,7 +158,7 @@ class Driver:
         exit, generations = event.exit, self._generations
         if exit.code != 0 and not exit.lost:
             for each in self._roster.active():
-                self._hub.tell(each.worker.id, Kind.DEAD, worker=exit.rank)
+                self._hub.send(each.worker.id, protocol.WorkerDied(exit.rank))
         if entry.excused or entry.stage is Stage.GONE:
             pass
         elif exit.code != 0:
@@ -240,7 +241,7 @@ class Driver:
             reason = f"the job needs another reset, and its limit is {self._limits.reset_limit}"
             self._end(Verdict(Cause.RESET_LIMIT, reason))
         elif seat := generations.convene(self._now):
-            self._hub.convene(seat)
+            self._hub.start_generation(seat)
             self._said_short = False
         else:
             self._ask_to_meet()
@@ -272,17 +273,17 @@ class Driver:
                 self._expel(entry, f"kept the others waiting for {timeout:g} s, and was killed")
             elif entry.pinged_at == math.inf and self._now - entry.answered_at >= deadline / 4:
                 entry.pinged_at = self._now
-                self._hub.tell(entry.worker.id, Kind.PING)
+                self._hub.send(entry.worker.id, protocol.Ping())
         for entry in self._roster.at(Stage.STARTING) if generations.begun else ():
             if self._now - entry.since >= (limit := max(timeout, self._limits.start_timeout)):
                 self._expel(entry, f"did not reach init within {limit:g} s, and was killed")
 
     def _ask_to_meet(self) -> None:
         seat = self._generations.seat
-        if self._announced < seat.generation and self._generations.change_is_due(self._now):
-            self._announced = seat.generation
+        if self._announced < seat.number and self._generations.change_is_due(self._now):
+            self._announced = seat.number
             for worker in seat.workers:
-                self._hub.tell(worker, Kind.CHANGED)
+                self._hub.send(worker, protocol.HostsChanged())
 
     def _mind_the_minimum(self) -> None:
         roster, generations, limits = self._roster, self._generations, self._limits

@@ -4,7 +4,7 @@ import queue
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from commlib.rendezvous.elastic_server import News
+from commlib.rendezvous.elastic_server import FromWorker
 from commlib.runtime.events import Exit, OutputClosed, Signalled
 
 
@@ -35,5 +35,5 @@ class Released(NamedTuple):
     worker: int
 
 
-Event = Offered | NotOffered | Ended | NotStarted | Released | News | Signalled | OutputClosed
+Event = Offered | NotOffered | Ended | NotStarted | Released | FromWorker | Signalled | OutputClosed
 Events = queue.SimpleQueue[Event]

@@ -2,8 +2,7 @@
 
 import math
 
-from commlib.rendezvous.elastic import Generation
-from commlib.rendezvous.elastic_server import Shrank
+from commlib.rendezvous.elastic_protocol import Generation, Shrank
 from commlib.runtime.elastic.limits import Limits
 from commlib.runtime.elastic.roster import Entry, Stage, WorkerTable
 from commlib.runtime.elastic.verdict import Loss
@@ -77,9 +76,9 @@ class Generations:
             entry.enter(Stage.SEATED, now)
         left = self._limits.reset_limit
         self.seat = Generation(
-            generation=self.seat.generation + 1,
+            number=self.seat.number + 1,
             workers=[entry.worker.id for entry in seated],
-            veterans=len(members),
+            survivors=len(members),
             min_size=self._limits.minimum,
             resets_left=None if left is None else left - self.resets - self.begun,
         )
@@ -95,23 +94,23 @@ class Generations:
             self._make_good(self.seat.workers)
         if entry.stage is Stage.SEATED:
             entry.enter(Stage.RUNNING, now)
-            entry.member, entry.generation = True, self.seat.generation
+            entry.member, entry.generation = True, self.seat.number
         return first
 
     def shrink(self, news: Shrank, now: float) -> list[Entry] | None:
         """Return the members that the survivors have dropped, or None if this is no news."""
-        if news.generation != self.seat.generation or news.shrinks <= self._shrinks:
+        if news.generation != self.seat.number or news.shrinks <= self._shrinks:
             return None
         self._shrinks = news.shrinks
         survivors = [w for rank, w in enumerate(self.seat.workers) if rank in news.ranks]
-        with_veterans = min(news.ranks, default=0) < self.seat.veterans
+        with_veterans = min(news.ranks, default=0) < self.seat.survivors
         dropped = []
         for entry in self._roster.active():
             if entry.worker.id in survivors:
                 self.join(entry, now)
             elif entry.worker.id not in self.seat.workers:
                 continue
-            elif entry.generation == self.seat.generation:
+            elif entry.generation == self.seat.number:
                 dropped.append(entry)
             elif with_veterans:
                 entry.member = False  # Its init failed, and it will come again as a newcomer.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Protocol
 
+from commlib.rendezvous import elastic_protocol as protocol
 from commlib.rendezvous import variables
-from commlib.rendezvous.channel import Kind
 from commlib.rendezvous.elastic_server import ElasticServer
 from commlib.runtime.cooldown import HostCooldown
 from commlib.runtime.elastic.limits import Limits
@@ -74,7 +74,7 @@ class WorkerPool:
         """Let a worker go that has done nothing wrong."""
         entry.excused, entry.member = True, False
         if entry.stage is Stage.WAITING:
-            self._hub.tell(entry.worker.id, Kind.LEAVE, reason=reason)
+            self._hub.send(entry.worker.id, protocol.Leave(reason))
             self.show_out(entry, now, grace)
         else:
             self.release(entry, now, grace)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+from commlib._rpc import handshake
 from commlib._util.deadline import Deadline
-from commlib.rendezvous import handshake
-from commlib.rendezvous.channel import Channel, Frame
+from commlib.runtime.old_channel import Channel, Frame
 
 MAX_PENDING = 128
 """Connections that may be in the handshake at once. One more pushes out the oldest."""
@@ -162,7 +162,7 @@ class Server:
         if not response.startswith(handshake.MAGIC):
             self.drop(channel)
             return
-        verdict = handshake.judge(self._key, self._pending.pop(channel).challenge, response)
+        verdict = handshake.verify(self._key, self._pending.pop(channel).challenge, response)
         channel.write(verdict)
         if verdict == handshake.REFUSAL:
             self.wrong_secrets += 1

@@ -1,32 +1,31 @@
-"""Reaching a hub at any of its addresses, and proving the secret to it."""
+"""Connects to a server at any of its addresses, and proves the secret to it."""
 
 import errno
 import hmac
 import math
 import os
-import select
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from commlib._util.deadline import Deadline
-from commlib.errors import CommError
-from commlib.rendezvous import handshake
-from commlib.rendezvous.channel import Channel
-from commlib.rendezvous.network import Endpoint
+from .._util.deadline import Deadline
+from ..errors import CommError
+from . import handshake
+from .channel import Channel, poll
+from .endpoint import Endpoint
 
 
 class Rejection(ConnectionError):
-    """What answered is not this job's hub."""
+    """What answered is not this job's server."""
 
 
 class WrongSecret(Rejection):
-    """It is a hub, of a job with another secret."""
+    """It is the server of a job with another secret."""
 
 
 class Occupied(CommError):
-    """No endpoint is the hub, and at one of them something else answered."""
+    """No endpoint is the server, and at one of them something else answered."""
 
     def __init__(self, message: str, tried: str = "") -> None:
         super().__init__(message)
@@ -46,7 +45,7 @@ class Target(NamedTuple):
     key: bytes
 
 
-class Race:
+class ParallelDial:
     """Handshakes with many targets at once, each of which ends up in `reached` or in `failed`."""
 
     def __init__(self, targets: Iterable[Target], seconds: float = math.inf) -> None:
@@ -65,16 +64,14 @@ class Race:
         return not self._running
 
     @property
-    def in_conversation(self) -> bool:
-        """Whether a host's kernel has taken a connection whose handshake is not over."""
+    def has_connected(self) -> bool:
+        """Whether a host's kernel has accepted a connection whose handshake is not over."""
         return any(attempt.connected for attempt in self._running.values())
 
     def advance(self, seconds: float) -> None:
         """Sleep for at most `seconds`, and take each handshake as far as it goes."""
-        poller = select.poll()
-        for attempt in self._running.values():
-            poller.register(attempt.channel.socket, attempt.channel.events)
-        poller.poll(seconds * 1000)
+        channels = [attempt.channel for attempt in self._running.values()]
+        poll({each: mask for c in channels for each, mask in c.events.items()}, seconds)
         for target, attempt in list(self._running.items()):
             try:
                 if attempt.advance():
@@ -92,21 +89,24 @@ class Race:
 
 
 def dial(
-    endpoints: Endpoint | Sequence[Endpoint], key: bytes, poll_interval: Callable[[], float]
+    endpoints: Endpoint | Sequence[Endpoint],
+    key: bytes,
+    poll_interval: Callable[[], float] = lambda: 0.2,
 ) -> Channel:
     """Return a channel to whichever endpoint first proves the secret. All are tried at once.
 
-    `poll_interval` gives the length of each sleep, or raises. `Unreachable` means that another attempt may
-    succeed, and a CommError that none will.
+    `poll_interval` gives the length of each sleep, or raises to end the wait, which otherwise lasts
+    at most the handshake's time limit. `Unreachable` means that another attempt may succeed, and a
+    CommError that none will.
     """
     listed = [endpoints] if isinstance(endpoints, Endpoint) else endpoints
     targets = [Target(endpoint, key) for endpoint in listed]
-    with closing(Race(targets)) as race:
-        while not (race.reached or race.over):
-            race.advance(poll_interval())
-        if race.reached:
-            return race.reached.pop(next(each for each in targets if each in race.reached))
-    raise _explain({target.endpoint: race.failed[target] for target in targets})
+    with closing(ParallelDial(targets)) as dials:
+        while not (dials.reached or dials.over):
+            dials.advance(poll_interval())
+        if dials.reached:
+            return dials.reached.pop(next(each for each in targets if each in dials.reached))
+    raise _explain({target.endpoint: dials.failed[target] for target in targets})
 
 
 def describe(outcomes: Mapping[Endpoint, OSError]) -> str:
@@ -163,9 +163,9 @@ class _Attempt:
                 raise Rejection("another program")
             response, self._expected = handshake.respond(self._key, challenge)
             self.channel.write(response)
-        if (verdict := self.channel.read(handshake.VERDICT_SIZE)) is None:
+        if (proof := self.channel.read(handshake.PROOF_SIZE)) is None:
             return False
-        if not hmac.compare_digest(verdict, self._expected):
+        if not hmac.compare_digest(proof, self._expected):
             raise WrongSecret("wrong secret")
         return True
 

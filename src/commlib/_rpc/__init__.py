@@ -1,0 +1,13 @@
+"""The control protocol: typed messages, one server and one handshake, over sockets and pipes.
+
+The package needs only the standard library, and its imports are relative. So a benchmark's worker
+can load it under another name, in a Python that has no commlib.
+"""
+
+from .channel import Channel
+from .client import dial
+from .endpoint import Endpoint
+from .message import Message, ProtocolError
+from .server import Server
+
+__all__ = ["Channel", "Endpoint", "Message", "ProtocolError", "Server", "dial"]

@@ -1,0 +1,187 @@
+"""A thread that serves channels: those that prove the secret to it, and those that it is given."""
+
+import logging
+import queue
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from .._util.deadline import Deadline
+from . import handshake
+from .channel import Channel, poll
+from .message import Message
+
+MAX_PENDING = 128
+"""Connections that may be in the handshake at once. One more drops the oldest."""
+
+_FLUSH_SECONDS = 2.0
+# So that a peer that never pauses does not keep the others waiting.
+_MESSAGES_PER_STEP = 64
+
+
+class _Pending(NamedTuple):
+    challenge: bytes
+    deadline: Deadline
+
+
+class Server:
+    """Calls `on_message` and `on_close` on its own thread, which starts at once.
+
+    If `on_message` raises, that channel is dropped, and its `error` says why. Other threads may use
+    `listen`, `attach`, `call` and `close`, and may send on any channel.
+    """
+
+    def __init__(
+        self,
+        on_message: Callable[[Channel, Message], object] = lambda *_: None,
+        on_close: Callable[[Channel], object] = lambda _: None,
+    ) -> None:
+        self.wrong_secrets = 0
+        """How many connections have been refused for their secret."""
+        self._on_message = on_message
+        self._on_close = on_close
+        self._listener: socket.socket | None = None
+        self._key = b""
+        self._pending: dict[Channel, _Pending] = {}
+        self._trusted: dict[Channel, None] = {}  # Ordered, oldest first.
+        self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._wakeups, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve, name="commlib-rpc", daemon=True)
+        self._thread.start()
+
+    def listen(self, listener: socket.socket, key: bytes) -> None:
+        """Take over `listener`, and serve the connections to it that prove `key`."""
+        listener.setblocking(False)
+        self._key, self._listener = key, listener
+        self._wake()
+
+    def attach(self, channel: Channel) -> Channel:
+        """Serve a channel that needs no handshake, such as a child's pipes, and return it."""
+        self.call(lambda: self._trust(channel))
+        return channel
+
+    def call(self, function: Callable[[], object]) -> None:
+        """Have the server's thread run `function`, once it has read what has arrived."""
+        self._calls.put(function)
+        self._wake()
+
+    def close(self) -> None:
+        """Deliver what is still unsent, and close every channel, with no call of `on_close`."""
+        self.call(self._begin_closing)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def stop_listening(self) -> None:
+        """Free the port, and drop the connections that are still in the handshake."""
+        if self._listener is not None:
+            self._listener.close()
+            self._listener = None
+        for channel in list(self._pending):
+            self.drop(channel)
+
+    def drop(self, channel: Channel) -> None:
+        """Close a channel, and call `on_close` unless it was still in the handshake."""
+        channel.close()
+        self._pending.pop(channel, None)
+        if channel in self._trusted:
+            del self._trusted[channel]
+            self._on_close(channel)
+
+    def _wake(self) -> None:
+        with suppress(OSError):  # Either a wake-up is pending already, or the server has ended.
+            self._waker.send(b"!", socket.MSG_NOSIGNAL)
+
+    def _trust(self, channel: Channel) -> None:
+        channel.on_backlog = self._wake
+        self._trusted[channel] = None
+
+    def _begin_closing(self) -> None:
+        self._closing = True
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing:
+                self._step(1.0 if self._pending else None)
+            self.stop_listening()
+            deadline = Deadline(_FLUSH_SECONDS)
+            while any(c.has_unsent for c in self._trusted) and not deadline.expired:
+                self._step(0.1)
+        finally:
+            self.stop_listening()
+            self._wakeups.close()
+            self._waker.close()
+            for channel in self._trusted:
+                channel.close()
+
+    def _step(self, seconds: float | None) -> None:
+        for channel in [c for c in self._trusted if c.closed]:
+            self.drop(channel)
+        channels, listener = [*self._trusted, *self._pending], self._listener
+        events = {each.fileno(): select.POLLIN for each in (self._wakeups, listener) if each}
+        for channel in channels:
+            events |= channel.events
+        ready = poll(events, seconds)
+
+        for channel in channels:
+            if channel.reader in ready or channel.writer in ready:
+                self._advance(channel)
+        if listener and listener.fileno() in ready:
+            self._accept(listener)
+        if self._wakeups.fileno() in ready:
+            self._wakeups.recv(4096)
+            while not self._calls.empty():
+                self._calls.get()()
+        for channel in [c for c, pending in self._pending.items() if pending.deadline.expired]:
+            self.drop(channel)
+
+    def _accept(self, listener: socket.socket) -> None:
+        if len(self._pending) >= MAX_PENDING:
+            self.drop(next(iter(self._pending)))
+        try:
+            channel = Channel(listener.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:
+            # Out of descriptors. The listener stays readable, so make room or else pause.
+            if self._pending:
+                self.drop(next(iter(self._pending)))
+            else:
+                time.sleep(0.05)
+            return
+        challenge = handshake.challenge()
+        self._pending[channel] = _Pending(challenge, Deadline(handshake.TIME_LIMIT))
+        channel.write(challenge)
+
+    def _advance(self, channel: Channel) -> None:
+        try:
+            channel.flush()
+            if channel in self._pending:
+                self._authenticate(channel)
+            for _ in range(_MESSAGES_PER_STEP):
+                if channel not in self._trusted or (message := channel.receive()) is None:
+                    break
+                self._on_message(channel, message)
+        except Exception as error:
+            # Nothing that one peer sends may stop the server.
+            if not isinstance(error, OSError):
+                logging.getLogger("commlib").exception("a control message could not be handled")
+            channel.error = error
+            self.drop(channel)
+
+    def _authenticate(self, channel: Channel) -> None:
+        response = channel.read(handshake.RESPONSE_SIZE)
+        if response is None:
+            return
+        proof = handshake.verify(self._key, self._pending.pop(channel).challenge, response)
+        channel.write(proof)
+        if proof == handshake.REFUSAL:
+            self.wrong_secrets += 1
+            self.drop(channel)
+        else:
+            self._trust(channel)
