@@ -87,7 +87,7 @@ def check_script(process, folder):
     assert (folder / "without_others").read_text() == (
         "CommTimeoutError [1, 2, 3] ranks 1-3 did not reach init within 0.2 s"
     )
-    assert "warning (rank 3): has waited" in process.err
-    assert "warning (rank 0): has waited" in process.err
+    assert "warning: rank 3 has waited" in process.err
+    assert "warning: rank 0 has waited" in process.err
     assert "CommError  wrong secret" in (folder / "odd_secret").read_text()
     return (folder / "hosts").read_text().split()

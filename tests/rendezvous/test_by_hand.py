@@ -91,7 +91,7 @@ def test_a_missing_rank_is_named_to_all_who_came_and_a_retry_works(spawn):
     )
     second = spawn.by_hand(impatient, 2, 4)
     eventually(lambda: first.out and second.out)
-    assert "(rank 2): has waited" in second.err
+    assert "rank 2 has waited" in second.err
     assert "for ranks 1, 3" in second.err
     for late in [spawn.by_hand(MEET, rank, 4) for rank in (1, 3)]:
         late.finish()

@@ -43,7 +43,7 @@ def meet(store, ranks=(0, 1, 2), late=None, secrets=(None,) * 3, timeout=20.0, *
         return list(threads.map(join, ranks))
 
 
-def test_each_meeting_has_a_secret_of_its_own_whoever_is_late():
+def test_each_init_has_a_secret_of_its_own_whoever_is_late():
     store, secrets = Store(), set()
     for late in (0, 2, 0):
         groups = meet(store, late=late)
@@ -55,13 +55,13 @@ def test_each_meeting_has_a_secret_of_its_own_whoever_is_late():
 
 
 @pytest.mark.parametrize("absent", [0, 2])
-def test_a_missing_rank_is_named_and_a_later_meeting_works(absent, capsys):
+def test_a_missing_rank_is_named_and_a_later_init_works(absent, caplog):
     store = Store()
     meet(store)
     for error in meet(store, [rank for rank in range(3) if rank != absent], timeout=1.0):
         assert isinstance(error, CommTimeoutError)
         assert error.ranks == [absent]
-    assert f"in init for rank {absent}" in capsys.readouterr().err
+    assert f"in init for rank {absent}" in caplog.text
     assert len({group.secret for group in meet(store, late=0)}) == 1
 
 

@@ -16,4 +16,5 @@ class InitDeadline(Deadline):
     def warn(self, rank: int, missing: str) -> None:
         """Log that `rank` is still waiting for `missing`."""
         if not self._is_quiet:
-            log.for_rank(rank).warning("has waited %.1f s in init for %s", self.elapsed, missing)
+            text = "rank %d has waited %.1f s in init for %s"
+            log.logger.warning(text, rank, self.elapsed, missing)
