@@ -1,7 +1,7 @@
 """The control protocol: typed messages, one server and one handshake, over sockets and pipes.
 
-The package needs only the standard library, and its imports are relative. So a benchmark's worker
-can load it under another name, in a Python that has no commlib.
+The package needs only the standard library of Python 3.9, and its imports are relative. So a
+benchmark's worker can load it under another name, in a peer's environment that has no commlib.
 """
 
 from .channel import Channel

@@ -1,5 +1,7 @@
 """A connection that carries messages over a socket or a pair of pipes, and never blocks."""
 
+from __future__ import annotations
+
 import os
 import select
 import socket
@@ -132,8 +134,8 @@ class Channel:
             raise ProtocolError(f"expected {kind.__name__}, not {type(message).__name__}")
         return message
 
-    def wait(self, seconds: float) -> None:
-        """Sleep until there may be something to receive, for at most `seconds`."""
+    def wait(self, seconds: float | None) -> None:
+        """Sleep until there may be something to receive, for at most `seconds` if given."""
         poll(self.events, seconds)
         self.flush()
 

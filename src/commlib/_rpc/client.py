@@ -1,5 +1,7 @@
 """Connects to a server at any of its addresses, and proves the secret to it."""
 
+from __future__ import annotations
+
 import errno
 import hmac
 import math

@@ -7,6 +7,8 @@
 The client proves first, so that an outsider who connects learns nothing to test guesses against.
 """
 
+from __future__ import annotations
+
 import hashlib
 import hmac
 import os

@@ -8,6 +8,8 @@ fields. In the text, every object has one key, which names a type:
 Nothing is unpickled, and only classes that the receiver has declared are constructed.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import enum
 import functools
@@ -24,6 +26,7 @@ HEADER = struct.Struct("!II")
 MAX_SIZE = 64 << 20
 """The most bytes in one message. Send a larger value as several messages."""
 
+_UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
 _classes: dict[str, type["Message"]] = {}
 
 
@@ -33,7 +36,7 @@ class ProtocolError(ConnectionError):
 
 if TYPE_CHECKING:
     from typing import dataclass_transform
-else:  # Python 3.10 lacks it, and may run a benchmark's peer.
+else:  # It is new in Python 3.11.
 
     def dataclass_transform(**_):
         return lambda cls: cls
@@ -107,11 +110,11 @@ def _flatten(value: Any, blob: bytearray) -> Any:
     cls: type = type(value)
     if isinstance(value, enum.Enum):
         return {_name(cls): value.name}
-    if value is None or isinstance(value, bool | str):
+    if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    if isinstance(value, bytes | bytearray | memoryview):
+    if isinstance(value, (bytes, bytearray, memoryview)):
         start = len(blob)
         blob += value
         return {"bytes": [start, len(blob)]}
@@ -129,7 +132,7 @@ def _flatten(value: Any, blob: bytearray) -> Any:
 def _build(wanted: Any, value: Any, blob: memoryview) -> Any:
     """Return the `wanted` type's value for what `_flatten` made of it."""
     origin, arguments = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         # Float comes last, since it also takes an int.
         for choice in sorted(arguments, key=lambda choice: choice is float):
             with suppress(TypeError):
@@ -140,7 +143,7 @@ def _build(wanted: Any, value: Any, blob: memoryview) -> Any:
     elif isinstance(value, list):
         if origin is tuple and arguments and arguments[-1] is not ...:
             if len(arguments) == len(value):
-                return tuple(_build(*pair, blob) for pair in zip(arguments, value, strict=True))
+                return tuple(_build(*pair, blob) for pair in zip(arguments, value))
         elif origin in (list, tuple, Sequence, Any):
             items = [_build(arguments[0] if arguments else Any, item, blob) for item in value]
             return tuple(items) if origin is tuple else items
@@ -168,7 +171,7 @@ def _build_tagged(
     if isinstance(wanted, type) and issubclass(cls, wanted) and tag == _name(cls):
         if issubclass(cls, enum.Enum):
             return cls[content]
-        if (fields := _fields(cls)) is not None:
-            pairs = zip(fields.items(), content, strict=True)
+        if (fields := _fields(cls)) is not None and len(fields) == len(content):
+            pairs = zip(fields.items(), content)
             return cls(**{name: _build(hint, item, blob) for (name, hint), item in pairs})
     raise TypeError(f"expected {wanted}, not {tag}")

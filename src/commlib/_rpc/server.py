@@ -1,5 +1,7 @@
 """A thread that serves channels: those that prove the secret to it, and those that it is given."""
 
+from __future__ import annotations
+
 import logging
 import queue
 import select

@@ -1,5 +1,7 @@
 """Deadlines: when a wait should warn, and when it should give up."""
 
+from __future__ import annotations
+
 import math
 import threading
 import time
