@@ -35,7 +35,7 @@ class LabelledKey(bytes):
 
     label: bytes
 
-    def __new__(cls, key: bytes, job: str) -> "LabelledKey":
+    def __new__(cls, key: bytes, job: str) -> LabelledKey:
         label = hashlib.sha256(job.encode()).digest()[:_LABEL_SIZE]
         self = super().__new__(cls, derive(key, b"job", label))
         self.label = label

@@ -27,7 +27,7 @@ MAX_SIZE = 64 << 20
 """The most bytes in one message. Send a larger value as several messages."""
 
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
-_classes: dict[str, type["Message"]] = {}
+_classes: dict[str, type[Message]] = {}
 
 
 class ProtocolError(ConnectionError):

@@ -23,7 +23,7 @@ class Deadline:
         self._is_extended = False
 
     @classmethod
-    def until(cls, moment: float) -> "Deadline":
+    def until(cls, moment: float) -> Deadline:
         """Start a wait that ends at a reading of the monotonic clock, which may have passed."""
         return cls(moment - time.monotonic())
 
