@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils import backend_registration
 from torch.utils._pytree import tree_leaves, tree_map
 
-from commlib.communicator.borrowed import torch_lender
+from commlib.communicator.backends import torch_backend
 
 calls = []
 """The names of the collectives that the vendor's library has carried."""
@@ -68,7 +68,7 @@ def _held(x):
 
 class _Hccl:
     def __init__(self, store, rank, size, timeout):
-        self._gloo = torch_lender._create("gloo", store, rank, size, "127.0.0.1", timeout)
+        self._gloo = torch_backend._create("gloo", store, rank, size, "127.0.0.1", timeout)
 
     def __getattr__(self, name):
         def call(*args):

@@ -62,10 +62,10 @@ def test_a_rank_that_wakes_inside_an_allreduce_changes_no_survivors_array(new_jo
 def test_a_borrowed_back_end_is_never_given_the_callers_memory_to_write(pool):
     @pool.on_ranks("gloo", 3)
     def _(comm):
-        from commlib.communicator.borrowed import torch_lender
+        from commlib.communicator.backends import torch_backend
 
         x, out = np.ones(3000, "float32"), np.ones(9000, "float32")
-        with mock.patch.object(torch_lender, "_tensor", wraps=torch_lender._tensor) as given:
+        with mock.patch.object(torch_backend, "_tensor", wraps=torch_backend._tensor) as given:
             comm.allreduce(x, out=x)
             comm.allgather(x.copy(), out=out)
             comm.alltoall(out.copy(), out=out)

@@ -17,7 +17,7 @@ from spawning import COMMLIB, state_of
 from commlib.cli import main
 from commlib.status.protocol import local_jobs
 
-PATIENT = ["--timeout", str(DEADLINE / 2)]
+LONG_TIMEOUT = ["--timeout", str(DEADLINE / 2)]
 NOBODY = 65534
 
 
@@ -29,7 +29,7 @@ def hosts(new_cluster):
 @pytest.fixture
 def status(new_job):
     """`status(host, *words)` runs the command there, and gives its status, output and errors."""
-    visitors = {}
+    clients = {}
 
     def run(host, *words):
         def command(_):
@@ -37,19 +37,19 @@ def status(new_job):
             with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 return main(["status", *words]), out.getvalue(), err.getvalue()
 
-        if host not in visitors:
-            visitors[host] = new_job(1, hosts=[host])
-        return visitors[host].run(command, connect=False)[0]
+        if host not in clients:
+            clients[host] = new_job(1, hosts=[host])
+        return clients[host].run(command, connect=False)[0]
 
     return run
 
 
-def ask_until(status, host, condition, patience=PATIENT):
+def ask_until(status, host, condition, timeout=LONG_TIMEOUT):
     """Return the one job on `host`, once `condition` holds for it."""
     seen = []
 
     def holds():
-        seen[:] = json.loads(status(host, "--json", *patience)[1])["jobs"]
+        seen[:] = json.loads(status(host, "--json", *timeout)[1])["jobs"]
         return condition(*seen)
 
     wait_until(holds)
@@ -70,7 +70,7 @@ def test_a_late_rank_is_found_from_any_host(new_job, hosts, status):
         assert not found["deadlock"]
         assert [rank["pid"] for rank in found["ranks"]] == [job.pid(rank) for rank in range(8)]
 
-    command = hosts[2].command(*COMMLIB, "status", "--calls", *PATIENT)
+    command = hosts[2].command(*COMMLIB, "status", "--calls", *LONG_TIMEOUT)
     done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE, check=True)
     lines = [" ".join(line.partition(", for ")[0].split()) for line in done.stdout.splitlines()]
     assert lines[:4] == [
@@ -84,7 +84,7 @@ def test_a_late_rank_is_found_from_any_host(new_job, hosts, status):
 
     job.start(lambda comm: comm.allreduce(np.ones(4, np.float32)), [5])
     job.results()
-    assert status(hosts[0], *PATIENT)[1].endswith("No rank is waiting for another.\n")
+    assert status(hosts[0], *LONG_TIMEOUT)[1].endswith("No rank is waiting for another.\n")
 
 
 def test_waits_are_followed_through_groups_and_messages(new_job, hosts, status):
@@ -104,11 +104,11 @@ def test_waits_are_followed_through_groups_and_messages(new_job, hosts, status):
     found = ask_until(status, hosts[0], lambda job: job["waiting_for"] == [2] and job["waits"][2:])
     waits = {wait["ranks"][0]: wait["waiting_for"] for wait in found["waits"]}
     assert waits == {0: [1, 2, 3], 1: [3], 3: [2]}
-    assert "in #1 barrier with ranks 1, 3" in status(hosts[0], *PATIENT)[1]
+    assert "in #1 barrier with ranks 1, 3" in status(hosts[0], *LONG_TIMEOUT)[1]
 
     job.start(lambda comm: comm.recv(np.empty(1), 3), [2])
     assert ask_until(status, hosts[0], lambda job: job["deadlock"])["waiting_for"] == [2, 3]
-    assert "ranks 2-3 wait for each other" in status(hosts[0], *PATIENT)[1]
+    assert "ranks 2-3 wait for each other" in status(hosts[0], *LONG_TIMEOUT)[1]
 
 
 def test_frozen_and_dead_ranks_show(new_job, hosts, status):
@@ -133,7 +133,7 @@ def test_frozen_and_dead_ranks_show(new_job, hosts, status):
     for rank in (0, 2):
         os.kill(job.pid(rank), signal.SIGKILL)
     ask_until(status, hosts[2], lambda job: states(job) == ["lost", "broken"] * 2)
-    assert "broken in #2 barrier" in status(hosts[2], *PATIENT)[1]
+    assert "broken in #2 barrier" in status(hosts[2], *LONG_TIMEOUT)[1]
 
 
 def test_several_jobs_on_a_host_and_none(new_job, hosts, status):
@@ -143,7 +143,7 @@ def test_several_jobs_on_a_host_and_none(new_job, hosts, status):
 
     for size in (2, 3):
         new_job(size, hosts=[hosts[size - 2]] + [hosts[2]] * (size - 1)).run(assert_works)
-    jobs = json.loads(status(hosts[2], "--json", *PATIENT)[1])["jobs"]
+    jobs = json.loads(status(hosts[2], "--json", *LONG_TIMEOUT)[1])["jobs"]
     assert sorted(job["size"] for job in jobs) == [2, 3]
     name = jobs[1]["job"]
     headings = [line for line in status(hosts[2], name[:9])[1].splitlines() if line[:3] == "job"]
@@ -154,16 +154,16 @@ def test_several_jobs_on_a_host_and_none(new_job, hosts, status):
 
 
 def test_only_the_jobs_user_is_answered(new_job, hosts):
-    def visit(_):
+    def query(_):
         [(name, ranks)] = local_jobs().items()
         address = f"\0commlib-status-{os.geteuid()}-{name}-{ranks[0]}"
 
         def first_line(question):
-            with socket.socket(socket.AF_UNIX) as desk, contextlib.suppress(ConnectionError):
-                desk.settimeout(DEADLINE / 2)
-                desk.connect(address)
-                desk.sendall(question)
-                with desk.makefile("rb") as lines:
+            with socket.socket(socket.AF_UNIX) as client, contextlib.suppress(ConnectionError):
+                client.settimeout(DEADLINE / 2)
+                client.connect(address)
+                client.sendall(question)
+                with client.makefile("rb") as lines:
                     return lines.readline()
             return b""
 
@@ -177,7 +177,7 @@ def test_only_the_jobs_user_is_answered(new_job, hosts):
 
     job = new_job(2, hosts=hosts[:2])
     job.run(assert_works)
-    new_job(1, hosts=hosts[:1]).run(visit, connect=False)
+    new_job(1, hosts=hosts[:1]).run(query, connect=False)
     job.run(assert_works)
 
 

@@ -35,7 +35,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    from commlib.status.jobs import survey
+    from commlib.status.jobs import query_jobs
     from commlib.status.protocol import local_jobs
     from commlib.status.record import VERSION
     from commlib.status.report import describe
@@ -43,7 +43,7 @@ def _status(arguments: argparse.Namespace) -> int:
     try:
         here = local_jobs()
         wanted = {job: ranks for job, ranks in here.items() if job.startswith(arguments.job)}
-        jobs = survey(wanted, _ALL_CALLS if arguments.calls else 1, arguments.timeout)
+        jobs = query_jobs(wanted, _ALL_CALLS if arguments.calls else 1, arguments.timeout)
     except OSError as error:
         print(f"commlib: cannot ask for jobs: {error}", file=sys.stderr)
         return 1

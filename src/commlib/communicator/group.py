@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from commlib import _core
-from commlib.communicator.borrowed.borrower import COLLECTIVES, Borrower
-from commlib.communicator.borrowed.lender import Terms
+from commlib.communicator.backends.dispatcher import COLLECTIVES, Dispatcher
+from commlib.communicator.backends.interface import BackendConfig
+from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
 from commlib.communicator.tensors import dtype_code
-from commlib.communicator.turns import breaking_on_failure, taking_turn_on_failure
 from commlib.errors import CommError
 
 # No user's tensor has this shape, so an object never pairs with one unnoticed.
@@ -27,9 +27,9 @@ _OBJECT_AXES = (1,) * 9
 class Communicator(_core.Communicator):
     """A group of ranks, from `commlib.init` or `split`. All make the same collectives in order."""
 
-    def __init__(self, handle: _core.Handle, terms: Terms | None = None) -> None:
+    def __init__(self, handle: _core.Handle, config: BackendConfig | None = None) -> None:
         super().__init__(handle)
-        self._borrower = Borrower(terms or Terms())
+        self._dispatcher = Dispatcher(config or BackendConfig())
         # Set once the program relies on no result of an aborted call: see `await_devices`.
         self._ignores_abort = False
         _open.add(self)
@@ -49,7 +49,7 @@ class Communicator(_core.Communicator):
     @property
     def backend(self) -> str:
         """The `backend` setting: who carries the collectives of CPU tensors."""
-        return self._borrower.terms.backend
+        return self._dispatcher.config.backend
 
     def close(self) -> None:
         """Leave the group. Requests that are not done fail. Closing again does nothing."""
@@ -57,18 +57,18 @@ class Communicator(_core.Communicator):
         try:
             super().close()
         finally:
-            self._borrower.close()
+            self._dispatcher.close()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
         """Return the group of the ranks with this color, ordered by key and then by rank.
 
         A color of None joins no group, and returns None.
         """
-        with taking_turn_on_failure(self):
+        with rejecting_on_failure(self):
             color = None if color is None else _integer(color, "color")
             key = _integer(key, "key")
         handle = self._split(color, key)
-        return None if handle is None else self._like(handle)
+        return None if handle is None else self._derive(handle)
 
     def shrink(self) -> "Communicator":
         """Close this communicator, and return one of the ranks that are left, in their old order.
@@ -78,13 +78,13 @@ class Communicator(_core.Communicator):
         """
         self._ignores_abort = True
         try:
-            return self._like(self._shrink())
+            return self._derive(self._shrink())
         finally:
-            self._borrower.close()
+            self._dispatcher.close()
 
     def set_streams(self, streams: int) -> None:
         """Change the `streams` setting for this communicator's later collectives, on all ranks."""
-        with taking_turn_on_failure(self):
+        with rejecting_on_failure(self):
             count = _integer(streams, "streams")
             if not 1 <= count <= 16:
                 raise ValueError(f"streams must be from 1 to 16, not {count}")
@@ -92,7 +92,7 @@ class Communicator(_core.Communicator):
 
     def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> NDArray[Any]:
         """Return a new array on each rank, which `allreduce` reduces with no staging copy."""
-        with taking_turn_on_failure(self):
+        with rejecting_on_failure(self):
             extents = shape if isinstance(shape, Iterable) else [shape]
             shape = [_integer(extent, "each extent of shape") for extent in extents]
             code = dtype_code(dtype)
@@ -100,7 +100,7 @@ class Communicator(_core.Communicator):
 
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
         """Return the root's picklable `obj` on every rank."""
-        with taking_turn_on_failure(self):
+        with rejecting_on_failure(self):
             is_root = _integer(root, "root") == self.rank
             pickled = _pickle(obj) if is_root else b""
         # The first call raises ValueError for a root that is out of range.
@@ -112,27 +112,27 @@ class Communicator(_core.Communicator):
 
     def allgather_object(self, obj: Any) -> list[Any]:
         """Return every rank's picklable `obj`, in rank order."""
-        with taking_turn_on_failure(self):
+        with rejecting_on_failure(self):
             pickled = _pickle(obj)
         with breaking_on_failure(self, CommError):
             lengths = self.allgather(np.full(_OBJECT_AXES, len(pickled))).ravel()
             data = self.allgather(np.frombuffer(pickled, np.uint8))
         return [pickle.loads(part.data) for part in np.split(data, lengths.cumsum()[:-1])]
 
-    def _like(self, handle: _core.Handle) -> Self:
+    def _derive(self, handle: _core.Handle) -> Self:
         """Return the communicator of a group that comes from this one."""
-        return type(self)(handle, self._borrower.terms)
+        return type(self)(handle, self._dispatcher.config)
 
     def _borrow(self, method: str, args: Any, kwargs: Any) -> Any:
         """The compiled methods come here with a tensor on a device that has no plugin."""
-        return self._borrower.call(self, method, args, kwargs)
+        return self._dispatcher.call(self, method, args, kwargs)
 
 
-class BorrowingCommunicator(Communicator):
+class DispatchingCommunicator(Communicator):
     """One that offers every collective to a borrowed back end, at the cost of some Python."""
 
 
-def _borrowing(method: str) -> Any:
+def _dispatching(method: str) -> Any:
     @functools.wraps(getattr(_core.Communicator, method))
     def call(self: Communicator, *args: Any, **kwargs: Any) -> Any:
         return self._borrow(method, args, kwargs)
@@ -141,7 +141,7 @@ def _borrowing(method: str) -> Any:
 
 
 for _method in (*COLLECTIVES, *(f"i{name}" for name in COLLECTIVES)):
-    setattr(BorrowingCommunicator, _method, _borrowing(_method))
+    setattr(DispatchingCommunicator, _method, _dispatching(_method))
 
 
 def _integer(value: SupportsIndex, name: str) -> int:

@@ -9,9 +9,9 @@ from typing import Any
 
 from commlib import _core
 from commlib.communicator import nccl, tuning
-from commlib.communicator.borrowed.choice import prepare
-from commlib.communicator.borrowed.lender import Terms
-from commlib.communicator.group import BorrowingCommunicator, Communicator
+from commlib.communicator.backends.interface import BackendConfig
+from commlib.communicator.backends.loading import prepare
+from commlib.communicator.group import Communicator, DispatchingCommunicator
 from commlib.rendezvous import Rendezvous, elastic, from_mpi, is_one_of_several, join
 from commlib.settings import Backend, Kernel, LogLevel, Settings, Transport, misspelt_variables
 
@@ -77,8 +77,8 @@ def connect(
             log_level=_LOG_LEVELS[settings.log_level],
             thresholds=tuning.as_text(thresholds),
         )
-    kind = Communicator if settings.backend == "auto" else BorrowingCommunicator
-    comm = kind(handle, Terms(settings.backend, rendezvous.address, settings.timeout))
+    kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
+    comm = kind(handle, BackendConfig(settings.backend, rendezvous.address, settings.timeout))
     if comm.local_size < comm.size:
         nccl.suggest_network(rendezvous.address, settings.streams)
     return comm

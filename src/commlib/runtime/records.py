@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from commlib import _core, status
-from commlib.status.record import FlightRecord, Track, decode
+from commlib.status.record import CommRecord, FlightRecord, decode
 
 VARIABLE = _core.RECORD_VARIABLE
 """Names a rank's record. It means nothing on another host, or to another rank."""
@@ -75,7 +75,7 @@ def unhandled(records: Mapping[int, FlightRecord], *, mismatch: bool) -> dict[in
     return kept
 
 
-def _was_left(track: Track, record: FlightRecord) -> bool:
+def _was_left(track: CommRecord, record: FlightRecord) -> bool:
     """Tell whether a rank has no call under way here, and has finished a later one elsewhere."""
     if any(call["state"] == "running" for call in track["calls"]):
         return False

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from commlib._util.text import name_ranks
-from commlib.status.record import VERSION, FlightRecord, Track, last_collective, title
+from commlib.status.record import VERSION, CommRecord, FlightRecord, last_collective, title
 
 # The first failure is printed next, and must stay in sight.
 _MOST_COMMUNICATORS = 3
@@ -18,33 +18,33 @@ def divergence(records: Mapping[int, FlightRecord | None]) -> list[str]:
 
     Communicators whose ranks all finished the same calls get none.
     """
-    groups: dict[tuple[str, str], dict[int, Track]] = defaultdict(dict)
+    groups: dict[tuple[str, str], dict[int, CommRecord]] = defaultdict(dict)
     for rank, record in sorted(records.items()):
         if record is not None and record["version"] == VERSION:
-            for track in record["communicators"]:
-                if track["size"] > 1:
-                    groups[track["job"], track["id"]][rank] = track
+            for comm in record["communicators"]:
+                if comm["size"] > 1:
+                    groups[comm["job"], comm["id"]][rank] = comm
     # The records list old communicators first, and an old break may have been survived.
-    accounts = [lines for tracks in groups.values() if (lines := list(_account(tracks)))]
-    lines = [line for account in accounts[-_MOST_COMMUNICATORS:] for line in account]
-    if (more := len(accounts) - _MOST_COMMUNICATORS) > 0:
+    descriptions = [lines for comms in groups.values() if (lines := list(_describe(comms)))]
+    lines = [line for description in descriptions[-_MOST_COMMUNICATORS:] for line in description]
+    if (more := len(descriptions) - _MOST_COMMUNICATORS) > 0:
         lines.append(f"{more} more communicators diverged" if more > 1 else "one more diverged")
     return lines
 
 
-def _account(tracks: Mapping[int, Track]) -> Iterator[str]:
-    lasts = [call for track in tracks.values() if (call := last_collective(track))]
+def _describe(comms: Mapping[int, CommRecord]) -> Iterator[str]:
+    lasts = [call for comm in comms.values() if (call := last_collective(comm))]
     reached = {(call["number"] or 0) + (call["state"] == "done") for call in lasts}
-    parted = len(reached) > 1 or any(call["state"] != "done" for call in lasts)
-    if not parted and not any(map(_stuck_messages, tracks.values())):
+    diverged = len(reached) > 1 or any(call["state"] != "done" for call in lasts)
+    if not diverged and not any(map(_stuck_messages, comms.values())):
         return
 
-    some = next(iter(tracks.values()))
-    who = f"the group of {name_ranks(tracks)}" if some["split"] else "the ranks"
+    some = next(iter(comms.values()))
+    who = f"the group of {name_ranks(comms)}" if some["split"] else "the ranks"
     rows: dict[str, list[int]] = defaultdict(list)
-    for rank, track in tracks.items():
-        rows[_position(track)].append(rank)
-    if not parted:
+    for rank, comm in comms.items():
+        rows[_position(comm)].append(rank)
+    if not diverged:
         yield f"{who} stopped in a send or a receive:"
     else:
         where = f"collective #{min(reached)}" if min(reached) else "start-up"
@@ -55,9 +55,9 @@ def _account(tracks: Mapping[int, Track]) -> Iterator[str]:
     width = max(len(name_ranks(ranks)) for _, ranks in shown)
     for position, ranks in shown:
         yield f"  {name_ranks(ranks):{width}}  {position}"
-    if rest := set(tracks).difference(*map(_ranks_of, shown)):
+    if rest := set(comms).difference(*map(_ranks_of, shown)):
         yield f"  and {name_ranks(rest)} elsewhere"
-    if (unknown := some["size"] - len(tracks)) > 0:
+    if (unknown := some["size"] - len(comms)) > 0:
         yield f"  {unknown} of the {some['size']} left no record"
 
 
@@ -65,15 +65,15 @@ def _ranks_of(row: tuple[str, list[int]]) -> list[int]:
     return row[1]
 
 
-def _position(track: Track) -> str:
-    last = last_collective(track)
+def _position(comm: CommRecord) -> str:
+    last = last_collective(comm)
     parts = [f"{_VERBS[last['state']]} {title(last)}"] if last else []
-    return ", and ".join(parts + _stuck_messages(track)[:1]) or "made no call"
+    return ", and ".join(parts + _stuck_messages(comm)[:1]) or "made no call"
 
 
-def _stuck_messages(track: Track) -> list[str]:
+def _stuck_messages(comm: CommRecord) -> list[str]:
     return [
         f"{_VERBS[call['state']]} {title(call)}"
-        for call in track["calls"]
+        for call in comm["calls"]
         if call["number"] is None and call["state"] in ("running", "failed")
     ]

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 
 from commlib.errors import CommError
 from commlib.status import protocol
-from commlib.status.record import Call, Track, last_collective
+from commlib.status.record import Call, CommRecord, last_collective
 
 State = Literal["in a call", "outside commlib", "broken", "not answering", "lost", "left"]
 
@@ -18,7 +18,7 @@ class RankStatus(TypedDict):
     host: str | None
     pid: int | None
     state: State
-    communicators: list[Track]
+    communicators: list[CommRecord]
 
 
 class Wait(TypedDict):
@@ -42,7 +42,7 @@ class JobStatus(TypedDict):
     error: str | None
 
 
-def survey(jobs: Mapping[str, list[int]], depth: int, timeout: float) -> list[JobStatus]:
+def query_jobs(jobs: Mapping[str, list[int]], depth: int, timeout: float) -> list[JobStatus]:
     """Ask jobs, given with their ranks on this host, for `depth` calls that are over.
 
     They are asked side by side, because each frozen rank costs the whole timeout.
@@ -73,61 +73,61 @@ def _job_status(job: str, local: list[int], depth: int, timeout: float) -> JobSt
 
     ranks: list[RankStatus] = []
     for rank, member in enumerate(answer.members):
-        tracks = answer.reports.get(rank)
-        state = member["fate"] or ("not answering" if tracks is None else _state(tracks))
-        ranks.append(_rank(rank, member["host"], member["pid"], state, tracks or []))
+        comms = answer.reports.get(rank)
+        state = member["fate"] or ("not answering" if comms is None else _state(comms))
+        ranks.append(_rank(rank, member["host"], member["pid"], state, comms or []))
     if not ranks:
         ranks = [_rank(rank, None, None, "not answering", []) for rank in local]
         error = error or "none of its ranks on this host answers: if it has other hosts, ask there"
-    elif answer.is_out:
+    elif answer.is_excluded:
         error = "the job has given up its ranks on this host: ask on another"
 
     waits = list(_waits(answer.reports))
-    culprits, deadlock = _culprits(waits)
+    blockers, deadlock = _blockers(waits)
     return {
         "job": job,
         "size": len(answer.members) or None,
         "ranks": ranks,
         "waits": waits,
-        "waiting_for": culprits,
+        "waiting_for": blockers,
         "deadlock": deadlock,
         "error": error,
     }
 
 
-def running(track: Track) -> list[Call]:
-    return [call for call in track["calls"] if call["state"] == "running"]
+def running(comm: CommRecord) -> list[Call]:
+    return [call for call in comm["calls"] if call["state"] == "running"]
 
 
 def _rank(
-    rank: int, host: str | None, pid: int | None, state: State, tracks: list[Track]
+    rank: int, host: str | None, pid: int | None, state: State, comms: list[CommRecord]
 ) -> RankStatus:
-    return {"rank": rank, "host": host, "pid": pid, "state": state, "communicators": tracks}
+    return {"rank": rank, "host": host, "pid": pid, "state": state, "communicators": comms}
 
 
-def _state(tracks: list[Track]) -> State:
-    states = {call["state"] for track in tracks for call in track["calls"]}
+def _state(comms: list[CommRecord]) -> State:
+    states = {call["state"] for comm in comms for call in comm["calls"]}
     if "running" in states:
         return "in a call"
     return "broken" if "failed" in states else "outside commlib"
 
 
-def _waits(reports: Mapping[int, list[Track]]) -> Iterator[Wait]:
-    groups: dict[str, dict[int, Track]] = defaultdict(dict)
-    for rank, tracks in sorted(reports.items()):
-        for track in tracks:
-            groups[track["id"]][rank] = track
+def _waits(reports: Mapping[int, list[CommRecord]]) -> Iterator[Wait]:
+    groups: dict[str, dict[int, CommRecord]] = defaultdict(dict)
+    for rank, comms in sorted(reports.items()):
+        for comm in comms:
+            groups[comm["id"]][rank] = comm
     for name, group in groups.items():
         reached = {
             rank: last["number"] or 0
-            for rank, track in group.items()
-            if (last := last_collective(track))
+            for rank, comm in group.items()
+            if (last := last_collective(comm))
         }
         some = next(iter(group.values()))
         members = (some["members"] or list(group)) if some["split"] else range(some["size"])
         calls: dict[tuple[int | None, str], dict[int, Call]] = defaultdict(dict)
-        for rank, track in group.items():
-            for call in running(track):
+        for rank, comm in group.items():
+            for call in running(comm):
                 calls[call["number"], call["call"]][rank] = call
         for (number, text), callers in calls.items():
             behind = [] if number is None else [m for m in members if reached.get(m, -1) < number]
@@ -146,7 +146,7 @@ def _waits(reports: Mapping[int, list[Track]]) -> Iterator[Wait]:
             }
 
 
-def _culprits(waits: list[Wait]) -> tuple[list[int], bool]:
+def _blockers(waits: list[Wait]) -> tuple[list[int], bool]:
     """Return who is waited for and waits for nobody; else who waits in a circle, and True."""
     edges: dict[int, set[int]] = defaultdict(set)
     for wait in waits:

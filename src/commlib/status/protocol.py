@@ -14,7 +14,7 @@ from typing import Literal, TypedDict
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
-from commlib.status.record import Track
+from commlib.status.record import CommRecord
 
 # These three are core/control/desk.cpp's too.
 _MAGIC = b"commlib?"
@@ -36,12 +36,12 @@ class Answer:
 
     def __init__(self) -> None:
         self.members: list[Member] = []
-        self.reports: dict[int, list[Track]] = {}
-        self.is_out = False
+        self.reports: dict[int, list[CommRecord]] = {}
+        self.is_excluded = False
         """The job has given that rank up, and so it knows only of itself."""
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return bool(self.members) and all(
             member["fate"] or number in self.reports for number, member in enumerate(self.members)
         )
@@ -64,24 +64,28 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
     """
     deadline = Deadline(timeout)
     untried = ranks[::-1]
-    visits: list[_Visit] = []
+    connections: list[_Connection] = []
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         ask_next_at = 0.0
         while not deadline.expired:
             now = time.monotonic()
-            useful = [v.answer for v in visits if v.answer.members and not v.answer.is_out]
-            if any(answer.is_whole for answer in useful) or not (untried or selector.get_map()):
+            useful = [
+                v.answer for v in connections if v.answer.members and not v.answer.is_excluded
+            ]
+            if any(answer.is_complete for answer in useful) or not (untried or selector.get_map()):
                 break
-            if not untried and all(key.data.answer.is_out for key in selector.get_map().values()):
+            if not untried and all(
+                key.data.answer.is_excluded for key in selector.get_map().values()
+            ):
                 break
             # One that has ended since, or is out, will tell no more.
             working = [key.data.answer for key in selector.get_map().values()]
             needs_more = untried and not any(answer in useful for answer in working)
             if needs_more and (now >= ask_next_at or not working):
-                if visit := _Visit.open(job, untried.pop(), _MAGIC, depth):
-                    visits.append(stack.enter_context(closing(visit)))
-                    selector.register(visit.socket, selectors.EVENT_READ, visit)
+                if connection := _Connection.open(job, untried.pop(), _MAGIC, depth):
+                    connections.append(stack.enter_context(closing(connection)))
+                    selector.register(connection.socket, selectors.EVENT_READ, connection)
                     ask_next_at = now + min(_SECONDS_TO_WAIT_FOR_ONE, timeout / 2 / len(ranks))
                 continue
             for key, _ in selector.select(
@@ -89,8 +93,12 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
             ):
                 if not key.data.read():
                     selector.unregister(key.fileobj)
-        answers = [visit.answer for visit in visits if visit.answer.members or not visit.ended]
-    return max(answers, key=_worth, default=None)
+        answers = [
+            connection.answer
+            for connection in connections
+            if connection.answer.members or not connection.ended
+        ]
+    return max(answers, key=_usefulness, default=None)
 
 
 def confirm_death(job: str, member: int, timeout: float = 1.0) -> bool:
@@ -106,43 +114,43 @@ def confirm_death(job: str, member: int, timeout: float = 1.0) -> bool:
         selector = stack.enter_context(selectors.DefaultSelector())
         # All at once, because any of them may be frozen.
         for rank in local_jobs().get(job, []):
-            if visit := _Visit.open(job, rank, _DEATH_MAGIC, member):
-                stack.enter_context(closing(visit))
-                selector.register(visit.socket, selectors.EVENT_READ, visit)
+            if connection := _Connection.open(job, rank, _DEATH_MAGIC, member):
+                stack.enter_context(closing(connection))
+                selector.register(connection.socket, selectors.EVENT_READ, connection)
         while selector.get_map() and not deadline.expired:
             for key, _ in selector.select(deadline.poll_interval()):
                 is_open, answer = key.data.read(), key.data.answer
-                if answer.members and not answer.is_out:
+                if answer.members and not answer.is_excluded:
                     return True
                 if answer.members or not is_open:
                     selector.unregister(key.fileobj)
     return False
 
 
-def _worth(answer: Answer) -> tuple[bool, bool, int]:
-    return bool(answer.members), not answer.is_out, len(answer.reports)
+def _usefulness(answer: Answer) -> tuple[bool, bool, int]:
+    return bool(answer.members), not answer.is_excluded, len(answer.reports)
 
 
-class _Visit:
-    def __init__(self, connection: socket.socket) -> None:
-        self.socket = connection
+class _Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        self.socket = sock
         self.answer = Answer()
         self.ended = False
         self._unread = b""
 
     @classmethod
-    def open(cls, job: str, rank: int, magic: bytes, subject: int) -> "_Visit | None":
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    def open(cls, job: str, rank: int, magic: bytes, subject: int) -> "_Connection | None":
+        sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            connection.connect(f"\0commlib-status-{os.geteuid()}-{job}-{rank}")
-            peer = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            sock.connect(f"\0commlib-status-{os.geteuid()}-{job}-{rank}")
+            peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             # Any user can take such a name.
             if struct.unpack("iII", peer)[1] == os.geteuid():
-                connection.sendall(struct.pack("8sII", magic, _VERSION, subject))
-                return cls(connection)
+                sock.sendall(struct.pack("8sII", magic, _VERSION, subject))
+                return cls(sock)
         except (ConnectionError, BlockingIOError):
             pass
-        connection.close()
+        sock.close()
         return None
 
     def read(self) -> bool:
@@ -170,6 +178,6 @@ class _Visit:
             if fields["version"] != _VERSION:
                 raise CommError("it runs another version of commlib: ask with that one")
             answer.members = fields["members"]
-            answer.is_out = answer.members[fields["member"]]["fate"] == "lost"
+            answer.is_excluded = answer.members[fields["member"]]["fate"] == "lost"
         except (ValueError, LookupError, TypeError) as error:
             raise CommError(f"its answer makes no sense: {error!r}") from None

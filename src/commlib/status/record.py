@@ -21,7 +21,7 @@ class Call(TypedDict):
     """The member whose data a running call needs next, which may be waiting in its turn."""
 
 
-class Track(TypedDict):
+class CommRecord(TypedDict):
     """The last calls of one communicator, oldest first. A member is a rank of its `init`."""
 
     job: str
@@ -39,7 +39,7 @@ class Track(TypedDict):
 
 class FlightRecord(TypedDict):
     version: int
-    communicators: list[Track]
+    communicators: list[CommRecord]
 
 
 def flight_record() -> FlightRecord:
@@ -52,8 +52,8 @@ def decode(memory: bytes) -> FlightRecord:
     return {"version": VERSION, "communicators": json.loads(_core.read_record(memory))}
 
 
-def last_collective(track: Track) -> Call | None:
-    return next((call for call in reversed(track["calls"]) if call["number"] is not None), None)
+def last_collective(comm: CommRecord) -> Call | None:
+    return next((call for call in reversed(comm["calls"]) if call["number"] is not None), None)
 
 
 def title(call: Call) -> str:

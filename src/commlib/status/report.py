@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from commlib._util.text import counted, name_ranks
 from commlib.status.jobs import JobStatus, RankStatus, running
-from commlib.status.record import Call, Track, title
+from commlib.status.record import Call, CommRecord, title
 
 _MOST_CALLS = 2
 _MOST_HOSTS = 3
@@ -39,7 +39,7 @@ def describe(job: JobStatus, *, calls: bool = False) -> Iterator[str]:
     if job["error"]:
         yield f"This is not the whole picture: {job['error']}."
     elif job["deadlock"]:
-        yield f"Nobody can go on, if this lasts: {_circle(job['waiting_for'])}."
+        yield f"Nobody can go on, if this lasts: {_cycle(job['waiting_for'])}."
     elif job["waiting_for"]:
         yield f"Waiting for {name_ranks(job['waiting_for'])}."
     elif all(any(map(running, rank["communicators"])) for rank in job["ranks"]):
@@ -48,16 +48,16 @@ def describe(job: JobStatus, *, calls: bool = False) -> Iterator[str]:
         yield "No rank is waiting for another."
 
 
-def _circle(ranks: list[int]) -> str:
+def _cycle(ranks: list[int]) -> str:
     return f"{name_ranks(ranks)} {'wait for each other' if ranks[1:] else 'waits for itself'}"
 
 
-def _current(rank: RankStatus) -> list[tuple[Call, Track]]:
+def _current(rank: RankStatus) -> list[tuple[Call, CommRecord]]:
     """Return the calls that run, the oldest first; else the one that broke it, or the last."""
-    tracks = rank["communicators"]
-    if calls := [(call, track) for track in tracks for call in running(track)]:
+    comms = rank["communicators"]
+    if calls := [(call, comm) for comm in comms for call in running(comm)]:
         return sorted(calls, key=lambda each: -each[0]["milliseconds"])
-    calls = [(call, track) for track in tracks for call in reversed(track["calls"])]
+    calls = [(call, comm) for comm in comms for call in reversed(comm["calls"])]
     calls.sort(key=lambda each: (each[0]["state"] != "failed", each[0]["milliseconds"]))
     return calls[:1]
 
@@ -65,7 +65,7 @@ def _current(rank: RankStatus) -> list[tuple[Call, Track]]:
 def _activity(rank: RankStatus) -> str:
     if rank["state"] in _ABSENCES:
         return _ABSENCES[rank["state"]]
-    names = [title(call) + _group(track) for call, track in _current(rank)]
+    names = [title(call) + _group(comm) for call, comm in _current(rank)]
     if rank["state"] == "broken":
         return f"broken in {names[0]}"
     if rank["state"] == "outside commlib":
@@ -74,11 +74,11 @@ def _activity(rank: RankStatus) -> str:
     return f"in {' and '.join(names[:_MOST_CALLS])}{more}"
 
 
-def _group(track: Track) -> str:
-    if not track["split"]:
+def _group(comm: CommRecord) -> str:
+    if not comm["split"]:
         return ""
-    members = track["members"]
-    return f" with {name_ranks(members)}" if members else f" in a group of {track['size']}"
+    members = comm["members"]
+    return f" with {name_ranks(members)}" if members else f" in a group of {comm['size']}"
 
 
 def _duration(ranks: list[RankStatus]) -> str:
@@ -98,7 +98,7 @@ def _place(ranks: list[RankStatus]) -> str:
 
 
 def _history(rank: RankStatus) -> Iterator[str]:
-    for track in rank["communicators"]:
-        yield f"rank {rank['rank']}{_group(track)}:"
-        for call in track["calls"]:
+    for comm in rank["communicators"]:
+        yield f"rank {rank['rank']}{_group(comm)}:"
+        for call in comm["calls"]:
             yield f"  {_seconds(call['milliseconds']):>9} ago  {call['state']:7}  {title(call)}"

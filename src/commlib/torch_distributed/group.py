@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from commlib.communicator.guards import rejecting_on_failure
 from commlib.communicator.start import connect
-from commlib.communicator.turns import taking_turn_on_failure
 from commlib.errors import StillPendingError
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
@@ -322,14 +322,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if self._sequences.has_used_gpu and sequence is not self._sequences.cuda:
             # Or this call could carry an aborted result, or declare a checkpoint of one complete.
             # An async call only checks: the GPU has finished any call whose result is on the host.
-            with taking_turn_on_failure(sequence.comm, wait=False), suppress(StillPendingError):
+            with rejecting_on_failure(sequence.comm, wait=False), suppress(StillPendingError):
                 self._sequences.await_device(0 if getattr(opts, "asyncOp", False) else None)
         # A blocking call runs on this thread, with no hand-off to the core's.
         blocking = not getattr(opts, "asyncOp", True) and self._coalesced is None
         thread = threading.get_ident()
         sequence.awaited[thread] = sequence.count = number = sequence.count + 1
         try:
-            with taking_turn_on_failure(sequence.comm):
+            with rejecting_on_failure(sequence.comm):
                 # First, since this call may read or overwrite their results.
                 sequence.backlog.advance(wait=blocking)
                 planned = plan()

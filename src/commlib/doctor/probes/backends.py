@@ -21,7 +21,7 @@ def of_torch(torch: Any) -> list[TorchBackend]:
     if not hasattr(torch, "distributed"):
         return []
     step("asking torch for its back ends")
-    from commlib.communicator.borrowed.torch_lender import backend_for
+    from commlib.communicator.backends.torch_backend import backend_for
 
     accelerator = torch._C._get_accelerator().type
     kinds = {"cpu": 1}

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from commlib.communicator.borrowed.lender import Flat, Meet, Poll, Terms
+from commlib.communicator.backends.interface import Allgather, BackendConfig, Flat, Poll
 from commlib.errors import CommError
 
 _LONGEST_TIMEOUT = 30 * 86400.0
@@ -28,12 +28,14 @@ def backend_for(device_type: str) -> str:
     return str(name)
 
 
-class TorchLender:
-    def __init__(self, device_type: str, rank: int, meet: Meet, terms: Terms) -> None:
+class TorchBackend:
+    def __init__(
+        self, device_type: str, rank: int, allgather: Allgather, config: BackendConfig
+    ) -> None:
         name = backend_for(device_type)
-        timeout = timedelta(seconds=min(terms.timeout, _LONGEST_TIMEOUT))
-        self._store, size = _connect_store(rank, meet, terms.address, timeout)
-        self._backend = _create(name, self._store, rank, size, terms.address, timeout)
+        timeout = timedelta(seconds=min(config.timeout, _LONGEST_TIMEOUT))
+        self._store, size = _connect_store(rank, allgather, config.address, timeout)
+        self._backend = _create(name, self._store, rank, size, config.address, timeout)
 
     def allreduce(self, data: Flat, op: str) -> Poll:
         options = dist.AllreduceOptions()
@@ -66,12 +68,14 @@ def _built_in(name: str) -> Any:
     return getattr(c10d, f"ProcessGroup{'Gloo' if name == 'gloo' else name.upper()}", None)
 
 
-def _connect_store(rank: int, meet: Meet, address: str, timeout: timedelta) -> tuple[Any, int]:
+def _connect_store(
+    rank: int, allgather: Allgather, address: str, timeout: timedelta
+) -> tuple[Any, int]:
     """Return a store that rank 0 serves on the job's own address, and the number of ranks."""
     if rank != 0:
-        places = meet(b"")
-        host, _, port = places[0].decode().rpartition(" ")
-        return dist.TCPStore(host, int(port), timeout=timeout), len(places)
+        addresses = allgather(b"")
+        host, _, port = addresses[0].decode().rpartition(" ")
+        return dist.TCPStore(host, int(port), timeout=timeout), len(addresses)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = socket.create_server((address, 0), family=family)
     own_port = listener.getsockname()[1]
@@ -84,7 +88,7 @@ def _connect_store(rank: int, meet: Meet, address: str, timeout: timedelta) -> t
         master_listen_fd=listener.detach(),
         use_libuv=torch.__version__ >= "2.10",  # That of 2.7 refuses a socket that is given to it.
     )
-    return store, len(meet(f"{address} {own_port}".encode()))
+    return store, len(allgather(f"{address} {own_port}".encode()))
 
 
 def _create(name: str, store: Any, rank: int, size: int, address: str, timeout: timedelta) -> Any:

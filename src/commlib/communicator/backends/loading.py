@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from commlib.communicator.borrowed.mpi_lender import mpi_world
+from commlib.communicator.backends.mpi_backend import mpi_world
 from commlib.errors import CommError
 from commlib.rendezvous import is_one_of_several
 
@@ -12,7 +12,7 @@ def prepare(backend: str, mpi: Any) -> Any:
     if backend == "torch":
         # Now, since a framework that another thread is importing cannot be asked about tensors.
         try:
-            from commlib.communicator.borrowed.torch_lender import backend_for
+            from commlib.communicator.backends.torch_backend import backend_for
         except ImportError as error:
             raise CommError(f"the back end torch needs PyTorch: {error}") from error
         backend_for("cpu")

@@ -14,14 +14,14 @@ import commlib
 from commlib import CommError, MismatchError, PeerLostError
 from commlib.errors import StillPendingError
 
-LENDERS = ["gloo", "openmpi"]
+BACKENDS = ["gloo", "openmpi"]
 
 
-def lender_class(comm):
+def backend_class(comm):
     if comm.backend == "mpi":
-        from commlib.communicator.borrowed.mpi_lender import MpiLender as kind
+        from commlib.communicator.backends.mpi_backend import MpiBackend as kind
     else:
-        from commlib.communicator.borrowed.torch_lender import TorchLender as kind
+        from commlib.communicator.backends.torch_backend import TorchBackend as kind
     return kind
 
 
@@ -29,20 +29,20 @@ def spying(kind, name):
     return mock.patch.object(kind, name, autospec=True, side_effect=getattr(kind, name))
 
 
-@pytest.mark.parametrize("lender", [*LENDERS, "mpich"])
-def test_the_library_carries_every_collective(pool, lender):
-    @pool.on_ranks(lender, 3)
+@pytest.mark.parametrize("backend", [*BACKENDS, "mpich"])
+def test_the_library_carries_every_collective(pool, backend):
+    @pool.on_ranks(backend, 3)
     def _(comm):
-        kind = lender_class(comm)
+        kind = backend_class(comm)
         for name, times in [("allreduce", 4), ("broadcast", 1), ("allgather", 1), ("alltoall", 3)]:
             with spying(kind, name) as spy:
                 check_every_collective(comm, 10_001, "float32", blocking=times > 1)
             assert spy.call_count == times
 
 
-@pytest.mark.parametrize("lender", LENDERS)
-def test_reductions_that_libraries_get_wrong_stay_with_commlib(pool, lender):
-    @pool.on_ranks(lender, 3)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_reductions_that_libraries_get_wrong_stay_with_commlib(pool, backend):
+    @pool.on_ranks(backend, 3)
     def _(comm):
         assert np.isnan(comm.allreduce(np.full(99, np.nan if comm.rank == 1 else 0.0), "max")).all()
         assert (comm.allreduce(np.full(999, 100, np.int8)) == 44).all()
@@ -56,9 +56,9 @@ def test_a_float16_mean_does_not_overflow(pool):
         assert_same(comm.reduce_scatter(x, "mean"), x[:333])
 
 
-@pytest.mark.parametrize("lender", LENDERS)
-def test_groups_and_requests_side_by_side(pool, lender):
-    @pool.on_ranks(lender, 3)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_groups_and_requests_side_by_side(pool, backend):
+    @pool.on_ranks(backend, 3)
     def _(comm):
         inputs = samples(3, 50_000, "int64")
         x = inputs[comm.rank]
@@ -86,16 +86,16 @@ def test_a_wait_that_runs_out_breaks_nothing(pool):
         assert request.wait() == 3
 
 
-@pytest.mark.parametrize("lender", LENDERS)
-def test_training(pool, lender):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_training(pool, backend):
     pytest.importorskip("torch")
 
-    @pool.on_ranks(lender, 3, connect=False)
+    @pool.on_ranks(backend, 3, connect=False)
     def _(rank):
         import commlib.torch as hvd
 
         hvd.init()
-        kind = lender_class(hvd.global_process_set.negotiator().comm)
+        kind = backend_class(hvd.global_process_set.negotiator().comm)
         with spying(kind, "allreduce") as spy:
             check_training(rank, "cpu")
         assert spy.call_count >= 4
@@ -135,7 +135,7 @@ def check_training(rank, device):
 
 
 @pytest.mark.parametrize(
-    ("fate", "error", "words"),
+    ("failure", "error", "words"),
     [
         ("dies", PeerLostError, "rank 1 died"),
         ("freezes", PeerLostError, "rank 1 .* no sign of life"),
@@ -143,25 +143,25 @@ def check_training(rank, device):
     ],
 )
 @pytest.mark.thorough
-def test_a_rank_that_never_reaches_the_library(new_job, fate, error, words):
+def test_a_rank_that_never_reaches_the_library(new_job, failure, error, words):
     job = new_job(2, "gloo")
 
-    def desert(*_):
-        if fate != "fails":
-            os.kill(os.getpid(), signal.SIGKILL if fate == "dies" else signal.SIGSTOP)
+    def fail(*_):
+        if failure != "fails":
+            os.kill(os.getpid(), signal.SIGKILL if failure == "dies" else signal.SIGSTOP)
         raise OSError("the card is on fire")
 
     def body(comm):
         assert_works(comm)
         if comm.rank == 1:
-            lender_class(comm).allreduce = desert
+            backend_class(comm).allreduce = fail
         wanted = (CommError, "the card is on fire") if comm.rank else (error, words)
         for _ in range(2):
             with pytest.raises(wanted[0], match=wanted[1]):
                 comm.allreduce(np.ones(1000))
 
-    job.start(body, heartbeat_timeout=3 if fate == "freezes" else 60)
-    job.results([0, 1] if fate == "fails" else [0])
+    job.start(body, heartbeat_timeout=3 if failure == "freezes" else 60)
+    job.results([0, 1] if failure == "fails" else [0])
 
 
 def test_mpi_needs_its_own_launcher(new_job):

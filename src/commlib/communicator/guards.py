@@ -10,7 +10,7 @@ from commlib import _core
 
 
 @contextmanager
-def taking_turn_on_failure(comm: _core.Communicator, *, wait: bool = True) -> Iterator[None]:
+def rejecting_on_failure(comm: _core.Communicator, *, wait: bool = True) -> Iterator[None]:
     """For code that comes before a collective. The other ranks get MismatchError."""
     try:
         yield

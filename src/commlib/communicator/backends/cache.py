@@ -10,27 +10,27 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from commlib import _core
-from commlib.communicator.borrowed.lender import Lender, Poll, Terms
+from commlib.communicator.backends.interface import Backend, BackendConfig, Poll
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 
 _TAG = 2**31 - 1
 _BROKEN = "\nThe communicator is broken: shrink or close it."
 # A transfer is polled without pause for this long, and then after this share of the time so far.
-_SPIN, _NAP_SHARE, _LONGEST_NAP = 2e-3, 1 / 64, 0.01
+_SPIN, _POLL_FRACTION, _LONGEST_POLL = 2e-3, 1 / 64, 0.01
 _PROBE_EVERY = 0.25
 # A lender may notice a death before the core can name the rank.
-_NEWS_DELAY = 2.0
+_FAILURE_DELAY = 2.0
 
 
-class Loans:
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
-        self._lenders: dict[str, Lender] = {}
+class BackendCache:
+    def __init__(self, config: BackendConfig) -> None:
+        self._config = config
+        self._backends: dict[str, Backend] = {}
         self._in_use = threading.RLock()
         self._pid = os.getpid()
 
-    def carry_out(
-        self, comm: _core.Communicator, kind: str, steps: Callable[[Lender], Iterator[Poll]]
+    def run(
+        self, comm: _core.Communicator, kind: str, steps: Callable[[Backend], Iterator[Poll]]
     ) -> None:
         """Run an agreed call on the lender for a kind of device, or break the communicator."""
         name = "MPI" if self._is_mpi(kind) else f"PyTorch's back end for {kind}"
@@ -38,19 +38,19 @@ class Loans:
         with self._in_use:
             try:
                 try:
-                    for poll in steps(self._lender(comm, kind)):
+                    for poll in steps(self._backend(comm, kind)):
                         self._await(comm, poll, name)
                 except CommError:
                     raise
                 except Exception as error:
-                    _raise_any_loss(comm, _NEWS_DELAY)
+                    _raise_if_broken(comm, _FAILURE_DELAY)
                     raise CommError(f"{name} failed: {error}{_BROKEN}") from error
             except BaseException as error:
                 # Or the others would wait for this rank inside the lender.
                 if not isinstance(error, PeerLostError):
                     comm._break(str(error) or f"{type(error).__name__} inside a call{_BROKEN}")
-                if lender := self._lenders.pop(kind, None):
-                    lender.close(poll)
+                if backend := self._backends.pop(kind, None):
+                    backend.close(poll)
                 raise
 
     def close(self) -> None:
@@ -59,25 +59,25 @@ class Loans:
         if os.getpid() != self._pid:
             return
         with self._in_use:
-            while self._lenders:
-                self._lenders.popitem()[1].close(None)
+            while self._backends:
+                self._backends.popitem()[1].close(None)
 
     def _is_mpi(self, kind: str) -> bool:
-        return kind == "cpu" and self._terms.backend == "mpi"
+        return kind == "cpu" and self._config.backend == "mpi"
 
-    def _lender(self, comm: _core.Communicator, kind: str) -> Lender:
-        if kind not in self._lenders:
+    def _backend(self, comm: _core.Communicator, kind: str) -> Backend:
+        if kind not in self._backends:
             if self._is_mpi(kind):
-                from commlib.communicator.borrowed.mpi_lender import MpiLender
+                from commlib.communicator.backends.mpi_backend import MpiBackend
 
-                self._lenders[kind] = MpiLender(lambda data: _meet(comm, data))
+                self._backends[kind] = MpiBackend(lambda data: _allgather(comm, data))
             else:
-                from commlib.communicator.borrowed.torch_lender import TorchLender
+                from commlib.communicator.backends.torch_backend import TorchBackend
 
-                self._lenders[kind] = TorchLender(
-                    kind, comm.rank, lambda data: _meet(comm, data), self._terms
+                self._backends[kind] = TorchBackend(
+                    kind, comm.rank, lambda data: _allgather(comm, data), self._config
                 )
-        return self._lenders[kind]
+        return self._backends[kind]
 
     def _await(self, comm: _core.Communicator, poll: Poll, name: str) -> None:
         start = probed = time.monotonic()
@@ -90,17 +90,17 @@ class Loans:
                 continue
             if now - probed > _PROBE_EVERY:
                 probed = now
-                _raise_any_loss(comm, 0)
-            if now - start > self._terms.timeout:
+                _raise_if_broken(comm, 0)
+            if now - start > self._config.timeout:
                 raise CommTimeoutError(
                     f"{name} has not finished a call that all ranks entered {now - start:.0f} s "
                     f"ago{_BROKEN} COMMLIB_TIMEOUT sets the limit."
                 )
             # MPI moves data only while it is polled.
-            time.sleep(0 if name == "MPI" else min((now - start) * _NAP_SHARE, _LONGEST_NAP))
+            time.sleep(0 if name == "MPI" else min((now - start) * _POLL_FRACTION, _LONGEST_POLL))
 
 
-def _raise_any_loss(comm: _core.Communicator, seconds: float) -> None:
+def _raise_if_broken(comm: _core.Communicator, seconds: float) -> None:
     """A message to oneself fails on a broken communicator, and takes no collective's turn."""
     deadline, note = time.monotonic() + seconds, np.zeros(1, np.uint8)
     while True:
@@ -115,7 +115,7 @@ def _raise_any_loss(comm: _core.Communicator, seconds: float) -> None:
         time.sleep(_PROBE_EVERY)
 
 
-def _meet(comm: _core.Communicator, data: bytes) -> list[bytes]:
+def _allgather(comm: _core.Communicator, data: bytes) -> list[bytes]:
     """An allgather made of messages, since later collectives may have their numbers already."""
 
     def send(text: bytes, rank: int) -> None:

@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from commlib.communicator.borrowed.lender import Flat, Lender, Poll
-from commlib.communicator.borrowed.places import Host
+from commlib.communicator.backends.interface import Backend, Flat, Poll
+from commlib.communicator.backends.placement import HostPlacement
 
 
 @dataclass(frozen=True)
-class Steps:
+class Collectives:
     """A collective is a generator, which goes on when the transfer that it yielded is over."""
 
-    lender: Lender
-    place: Host
+    backend: Backend
+    placement: HostPlacement
     rank: int
     rows: Sequence[int]
     """By rank, those that come from it in allgather, gather and alltoall."""
@@ -31,31 +31,31 @@ class Steps:
         only if that `is_new`: the caller does not get such a result unless the call succeeds.
         """
         like = out if x is None else x
-        source = self._flat(x) if x is not None else self.place.empty(0, like)
+        source = self._flat(x) if x is not None else self.placement.empty(0, like)
         if is_new:
             target = out.reshape(-1)
         else:
-            target = self.place.empty(0 if out is None else math.prod(out.shape), like)
+            target = self.placement.empty(0 if out is None else math.prod(out.shape), like)
         yield from getattr(self, name)(source, target, like.shape)
         if out is not None and not is_new:
             out[...] = target.reshape(out.shape)
 
     def allreduce(self, source: Flat, target: Flat, _: Sequence[int]) -> Iterator[Poll]:
-        total = self.place.empty_float32(len(source)) if self.sums_in_float32 else target
+        total = self.placement.empty_float32(len(source)) if self.sums_in_float32 else target
         total[...] = source
         if len(total):
-            yield self.lender.allreduce(total, "sum" if self.op == "mean" else self.op)
+            yield self.backend.allreduce(total, "sum" if self.op == "mean" else self.op)
         if self.op == "mean":
             total /= len(self.rows)
         if total is not target:
             target[...] = total
 
     def reduce(self, source: Flat, target: Flat, shape: Sequence[int]) -> Iterator[Poll]:
-        total = target if self.rank == self.root else self.place.empty(len(source), source)
+        total = target if self.rank == self.root else self.placement.empty(len(source), source)
         yield from self.allreduce(source, total, shape)
 
     def reduce_scatter(self, source: Flat, target: Flat, shape: Sequence[int]) -> Iterator[Poll]:
-        total = self.place.empty(len(source), source)
+        total = self.placement.empty(len(source), source)
         yield from self.allreduce(source, total, shape)
         start = sum(self._shares(shape[0])[: self.rank]) * math.prod(shape[1:])
         target[...] = total[start : start + len(target)]
@@ -65,18 +65,18 @@ class Steps:
             target[...] = source
         data = source if self.rank == self.root else target
         if len(data):
-            yield self.lender.broadcast(self.place.as_bytes(data), self.root)
+            yield self.backend.broadcast(self.placement.as_bytes(data), self.root)
 
     def allgather(self, source: Flat, target: Flat, shape: Sequence[int]) -> Iterator[Poll]:
         counts = [rows * math.prod(shape[1:]) for rows in self.rows]
         longest = max(counts)
         if min(counts) == longest:
             if longest:
-                yield self.lender.allgather(*map(self.place.as_bytes, (source, target)))
+                yield self.backend.allgather(*map(self.placement.as_bytes, (source, target)))
             return
-        mine, padded = (self.place.empty(longest * n, source) for n in (1, len(counts)))
+        mine, padded = (self.placement.empty(longest * n, source) for n in (1, len(counts)))
         mine[: len(source)] = source
-        yield self.lender.allgather(*map(self.place.as_bytes, (mine, padded)))
+        yield self.backend.allgather(*map(self.placement.as_bytes, (mine, padded)))
         at = 0
         for rank, count in enumerate(counts):
             target[at : at + count] = padded[rank * longest : rank * longest + count]
@@ -105,10 +105,10 @@ class Steps:
         shape: Sequence[int],
     ) -> Poll:
         row = math.prod(shape[1:]) * source.itemsize
-        return self.lender.alltoall(
-            self.place.as_bytes(source),
+        return self.backend.alltoall(
+            self.placement.as_bytes(source),
             [rows * row for rows in sent],
-            self.place.as_bytes(target),
+            self.placement.as_bytes(target),
             [rows * row for rows in received],
         )
 
@@ -120,8 +120,8 @@ class Steps:
         return [rows * (rank == self.root) for rank in range(len(self.rows))]
 
     def _flat(self, view: Any) -> Flat:
-        if self.place.is_dense(view):
+        if self.placement.is_dense(view):
             return view.reshape(-1)
-        flat = self.place.empty(math.prod(view.shape), view)
+        flat = self.placement.empty(math.prod(view.shape), view)
         flat.reshape(view.shape)[...] = view
         return flat

@@ -8,12 +8,12 @@ Flat = Any
 """A contiguous array or tensor of one dimension."""
 Poll = Callable[[], bool]
 """Says whether a transfer has finished, or raises if it has failed. It keeps its buffers alive."""
-Meet = Callable[[bytes], list[bytes]]
+Allgather = Callable[[bytes], list[bytes]]
 """An allgather, for a lender's own start-up."""
 
 
 @dataclass(frozen=True)
-class Terms:
+class BackendConfig:
     """What `init` knew, for the lenders of its communicator and of all that come from that one."""
 
     backend: str = "auto"
@@ -21,7 +21,7 @@ class Terms:
     timeout: float = 1800.0
 
 
-class Lender(Protocol):
+class Backend(Protocol):
     """One library's communicator. All but `allreduce` move bytes."""
 
     def allreduce(self, data: Flat, op: str) -> Poll:
@@ -40,7 +40,7 @@ class Lender(Protocol):
         """Release the library's communicator, which may have been left inside a transfer."""
 
 
-def is_lent(dtype: str, op: str, has_halves: bool) -> bool:
+def supports_reduction(dtype: str, op: str, has_halves: bool) -> bool:
     """Tell whether the libraries reduce as commlib promises to.
 
     They differ on NaN in a minimum, on the overflow of narrow integers, and on bool.

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.communicator import tensors
-from commlib.communicator.borrowed.lender import Flat
+from commlib.communicator.backends.interface import Flat
 
 
-class Host:
+class HostPlacement:
     """Any framework's tensors in the host's memory, seen as NumPy arrays."""
 
     kind = "cpu"
 
-    def stand_in(self, x: Any) -> Any:
+    def placeholder(self, x: Any) -> Any:
         """Return what the core can check in the place of an argument."""
         return x
 
@@ -50,17 +50,17 @@ class Host:
         """Return a view of a new result, given the array that the core has made for it."""
         return blank
 
-    def hand_over(self, view: Any, label: int) -> Any:
+    def to_caller(self, view: Any, label: int) -> Any:
         """Return a new result in the caller's type."""
         is_bfloat16 = view.dtype.name == "bfloat16"
         return tensors.restore(view.view(np.uint16) if is_bfloat16 else view, is_bfloat16, label)
 
-    def working(self) -> AbstractContextManager[None]:
+    def ordered(self) -> AbstractContextManager[None]:
         """Come after what the caller has queued, and leave nothing queued."""
         return nullcontext()
 
 
-class Device(Host):
+class DevicePlacement(HostPlacement):
     """PyTorch's tensors on one device. It is made on the caller's thread, and used on any."""
 
     def __init__(self, where: Any) -> None:
@@ -70,7 +70,7 @@ class Device(Host):
         self._stream = self._module.current_stream(where)
         self._ready = self._stream.record_event()
 
-    def stand_in(self, x: Any) -> Any:
+    def placeholder(self, x: Any) -> Any:
         if x is None:
             return None
         if getattr(x, "device", None) != self._where:
@@ -99,12 +99,12 @@ class Device(Host):
         with self._torch.inference_mode(False):
             return self._torch.empty(blank.shape, dtype=dtype, device=self._where)
 
-    def hand_over(self, view: Any, label: int) -> Any:
+    def to_caller(self, view: Any, label: int) -> Any:
         view.record_stream(self._stream)
         return view
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def ordered(self) -> Iterator[None]:
         self._ready.synchronize()
         # Inference mode may write to any tensor, whichever mode its maker was in.
         with self._module.device(self._where), self._torch.inference_mode():

@@ -8,28 +8,28 @@ from typing import Any
 
 from commlib import _core
 from commlib.communicator import devices
-from commlib.communicator.borrowed.lender import Terms, is_lent
-from commlib.communicator.borrowed.loans import Loans
-from commlib.communicator.borrowed.places import Device, Host
-from commlib.communicator.borrowed.requests import Line, Queued, Staged
-from commlib.communicator.borrowed.steps import Steps
-from commlib.communicator.turns import taking_turn_on_failure
+from commlib.communicator.backends.cache import BackendCache
+from commlib.communicator.backends.collectives import Collectives
+from commlib.communicator.backends.interface import BackendConfig, supports_reduction
+from commlib.communicator.backends.placement import DevicePlacement, HostPlacement
+from commlib.communicator.backends.requests import CallQueue, QueuedRequest, StagedRequest
+from commlib.communicator.guards import rejecting_on_failure
 
 COLLECTIVES = [
     name.removeprefix("_agree_") for name in dir(_core.Communicator) if name.startswith("_agree_")
 ]
-_HOST = Host()
+_HOST = HostPlacement()
 _MESSAGES = ("send", "recv")
 Arguments = dict[str, Any]
 
 
-class Borrower:
+class Dispatcher:
     """One for each communicator. It holds no reference to that, which could then not be freed."""
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
-        self._loans = Loans(terms)
-        self._line = Line()
+    def __init__(self, config: BackendConfig) -> None:
+        self.config = config
+        self._cache = BackendCache(config)
+        self._queue = CallQueue()
 
     def call(self, comm: _core.Communicator, method: str, args: Any, kwargs: Any) -> Any:
         """Do what `getattr(comm, method)(*args, **kwargs)` stands for."""
@@ -39,45 +39,56 @@ class Borrower:
             given = _bind(name, args, kwargs)
             if comm.rank != given.get("root", comm.rank) and name in ("reduce", "gather"):
                 given["out"] = None
-            place = self._place_of(given)
-            checked = given | {k: place.stand_in(given[k]) for k in _tensors(given) if place}
-            is_borrowed = (
-                place is not None and name not in _MESSAGES and self._is_lent(place, given)
+            placement = self._placement_of(given)
+            checked = given | {
+                k: placement.placeholder(given[k]) for k in _tensors(given) if placement
+            }
+            is_external = (
+                placement is not None
+                and name not in _MESSAGES
+                and self._is_supported(placement, given)
             )
-        if place is None:
+        if placement is None:
             return own(comm, **given)
-        if not is_borrowed:
-            return own(comm, **given) if place is _HOST else _through_host(comm, method, given)
+        if not is_external:
+            return own(comm, **given) if placement is _HOST else _through_host(comm, method, given)
 
-        def submit() -> Queued:
+        def submit() -> QueuedRequest:
             agreement = getattr(comm, f"_agree_{name}")(**checked)
-            work = functools.partial(self._finish, comm, name, given, place, agreement)
-            return Queued(name, agreement, work)
+            work = functools.partial(self._finish, comm, name, given, placement, agreement)
+            return QueuedRequest(name, agreement, work)
 
-        request = self._line.join(comm, submit, blocking)
+        request = self._queue.submit(comm, submit, blocking)
         return request.wait() if blocking else request
 
     def close(self) -> None:
-        self._loans.close()
+        self._cache.close()
 
-    def _place_of(self, given: Arguments) -> Host | None:
+    def _placement_of(self, given: Arguments) -> HostPlacement | None:
         """Return None for tensors that stay with the core."""
         tensors = [given[key] for key in _tensors(given)]
         for x in tensors:
-            if devices.is_foreign(x) or (self.terms.backend == "torch" and devices.is_torch_gpu(x)):
-                return Device(x.device)
+            if devices.is_foreign(x) or (
+                self.config.backend == "torch" and devices.is_torch_gpu(x)
+            ):
+                return DevicePlacement(x.device)
         on_gpu = any(map(devices.is_on_gpu, tensors))
-        return None if on_gpu or self.terms.backend == "auto" else _HOST
+        return None if on_gpu or self.config.backend == "auto" else _HOST
 
-    def _is_lent(self, place: Host, given: Arguments) -> bool:
+    def _is_supported(self, placement: HostPlacement, given: Arguments) -> bool:
         """Ranks that agree on the call give the same answer."""
         if "op" not in given:
             return True
-        has_halves = place is not _HOST or self.terms.backend == "torch"
-        return is_lent(_dtype_name(given["x"]), given["op"], has_halves)
+        has_halves = placement is not _HOST or self.config.backend == "torch"
+        return supports_reduction(_dtype_name(given["x"]), given["op"], has_halves)
 
     def _finish(
-        self, comm: _core.Communicator, name: str, given: Arguments, place: Host, agreement: Any
+        self,
+        comm: _core.Communicator,
+        name: str,
+        given: Arguments,
+        placement: HostPlacement,
+        agreement: Any,
     ) -> Any:
         blank, label, rows = agreement.wait()
         x, out = given["x"], given.get("out")
@@ -88,28 +99,28 @@ class Borrower:
         splits = given.get("splits")
         result = None
 
-        def steps(lender: Any) -> Any:
+        def steps(backend: Any) -> Any:
             nonlocal result
-            with place.working():
+            with placement.ordered():
                 if blank is not None:
-                    result = place.new_result(blank)
+                    result = placement.new_result(blank)
                 elif out is not None and not (name == "broadcast" and comm.rank == given["root"]):
-                    result = place.view(out)
-                yield from Steps(
-                    lender,
-                    place,
+                    result = placement.view(out)
+                yield from Collectives(
+                    backend,
+                    placement,
                     comm.rank,
                     rows,
                     given.get("op", "sum"),
                     operator.index(given.get("root", 0)),
                     None if splits is None else [operator.index(each) for each in splits],
                     sums_in_float32=given.get("op") == "mean" and _dtype_name(x) == "float16",
-                ).run(name, None if x is None else place.view(x), result, blank is not None)
+                ).run(name, None if x is None else placement.view(x), result, blank is not None)
 
-        self._loans.carry_out(comm, place.kind, steps)
+        self._cache.run(comm, placement.kind, steps)
         if blank is None:
             return out
-        value = place.hand_over(result, label)
+        value = placement.to_caller(result, label)
         if name == "broadcast" and hasattr(x, "assign"):  # a TensorFlow variable
             x.assign(value)
             return x
@@ -119,7 +130,7 @@ class Borrower:
 def _preparing(comm: _core.Communicator, method: str) -> AbstractContextManager[None]:
     if method.removeprefix("i") in _MESSAGES:
         return nullcontext()
-    return taking_turn_on_failure(comm, wait=not method.startswith("i"))
+    return rejecting_on_failure(comm, wait=not method.startswith("i"))
 
 
 @functools.cache
@@ -159,4 +170,4 @@ def _through_host(comm: _core.Communicator, method: str, given: Arguments) -> An
         return out
 
     outcome = getattr(_core.Communicator, method)(comm, **given | copies)
-    return Staged(outcome, finish) if method.startswith("i") else finish(outcome)
+    return StagedRequest(outcome, finish) if method.startswith("i") else finish(outcome)

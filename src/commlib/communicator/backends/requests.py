@@ -7,11 +7,11 @@ from numbers import Real
 from typing import Any
 
 from commlib import _core
-from commlib.communicator.turns import breaking_on_failure
+from commlib.communicator.guards import breaking_on_failure
 from commlib.errors import StillPendingError
 
 
-class Queued:
+class QueuedRequest:
     """A call that waits its turn in a Line."""
 
     def __init__(self, name: str, agreement: Any, work: Callable[[], Any]) -> None:
@@ -50,19 +50,19 @@ class Queued:
     _await_device = wait  # A borrowed call leaves nothing queued on its device.
 
 
-class Line:
+class CallQueue:
     """Runs calls one after another, as every lender needs. It has a thread only while it must."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._calls: deque[Queued] = deque()
+        self._calls: deque[QueuedRequest] = deque()
 
-    def join(
-        self, comm: _core.Communicator, submit: Callable[[], Queued], blocking: bool
-    ) -> Queued:
+    def submit(
+        self, comm: _core.Communicator, start: Callable[[], QueuedRequest], blocking: bool
+    ) -> QueuedRequest:
         """Have `submit` take a place among the core's collectives, and take the same one here."""
         with self._lock:
-            call = submit()
+            call = start()
             self._calls.append(call)
             is_first = len(self._calls) == 1
         if is_first and blocking:
@@ -70,7 +70,9 @@ class Line:
         if is_first:
             try:
                 with breaking_on_failure(comm):
-                    threading.Thread(target=self._drain, name="commlib-borrow", daemon=True).start()
+                    threading.Thread(
+                        target=self._drain, name="commlib-backend", daemon=True
+                    ).start()
             except (RuntimeError, MemoryError):
                 self._drain()  # with no thread, later calls would wait behind these for ever
                 raise
@@ -88,7 +90,7 @@ class Line:
             pass
 
 
-class Staged:
+class StagedRequest:
     """A call of the core on copies in the host's memory, whose result has yet to go back."""
 
     def __init__(self, request: Any, finish: Callable[[Any], Any]) -> None:

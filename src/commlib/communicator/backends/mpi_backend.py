@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from commlib.communicator.borrowed.lender import Flat, Meet, Poll
+from commlib.communicator.backends.interface import Allgather, Flat, Poll
 from commlib.errors import CommError
 
 # Before MPI 4 a count is an int.
@@ -31,15 +31,15 @@ def mpi_world() -> Any:
     return MPI.COMM_WORLD
 
 
-class MpiLender:
-    def __init__(self, meet: Meet) -> None:
+class MpiBackend:
+    def __init__(self, allgather: Allgather) -> None:
         from mpi4py import MPI
 
         self._mpi, world = MPI, MPI.COMM_WORLD
         self._ops = {"sum": MPI.SUM, "min": MPI.MIN, "max": MPI.MAX}
         # The tag keeps apart groups that different threads make at once.
         mine = json.dumps([world.rank, (next(_tags) * world.size + world.rank) % 2**15])
-        ranks, tags = zip(*map(json.loads, meet(mine.encode())), strict=True)
+        ranks, tags = zip(*map(json.loads, allgather(mine.encode())), strict=True)
         self._comm = world.Create_group(world.group.Incl(ranks), tags[0])
 
     def allreduce(self, data: Flat, op: str) -> Poll:

@@ -67,7 +67,7 @@ def test_with_no_thread_for_a_borrowed_request_every_rank_raises(new_job):
     def run(comm):
         comm.iallreduce(np.ones(1)).wait()
         for thread in threading.enumerate():
-            if thread.name == "commlib-borrow":
+            if thread.name == "commlib-backend":
                 thread.join()
         comm.barrier()
         if comm.rank == 1:
@@ -147,9 +147,9 @@ def test_any_failure_of_an_argument_takes_the_turn(pool, method, error):
 def test_any_failure_before_a_borrowed_call_takes_the_turn(pool):
     @pool.on_ranks("gloo", 2)
     def _(comm):
-        from commlib.communicator.borrowed.places import Host
+        from commlib.communicator.backends.placement import HostPlacement
 
-        failing = mock.patch.object(Host, "stand_in", side_effect=MemoryError)
+        failing = mock.patch.object(HostPlacement, "placeholder", side_effect=MemoryError)
         expected = pytest.raises(MemoryError if comm.rank else MismatchError)
         with failing if comm.rank else contextlib.nullcontext(), expected:
             comm.allreduce(np.ones(1))
