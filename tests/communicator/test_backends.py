@@ -1,4 +1,4 @@
-"""What is particular to borrowed back ends. `make test-borrowed` adds the shared suite."""
+"""What is particular to external back ends. `make test-borrowed` adds the shared suite."""
 
 import importlib
 import os

@@ -63,7 +63,7 @@ def test_with_no_thread_for_a_request_every_rank_raises(new_job, first):
     new_job(2).run(run)
 
 
-def test_with_no_thread_for_a_borrowed_request_every_rank_raises(new_job):
+def test_with_no_thread_for_a_back_ends_request_every_rank_raises(new_job):
     def run(comm):
         comm.iallreduce(np.ones(1)).wait()
         for thread in threading.enumerate():
@@ -136,7 +136,7 @@ class Failing:
         ("allgather_object", MemoryError),
     ],
 )
-def test_any_failure_of_an_argument_takes_the_turn(pool, method, error):
+def test_any_failure_of_an_argument_keeps_the_ranks_in_step(pool, method, error):
     @pool.on_ranks("shm", 2)
     def _(comm):
         with pytest.raises(error if comm.rank else MismatchError):
@@ -144,7 +144,7 @@ def test_any_failure_of_an_argument_takes_the_turn(pool, method, error):
         assert_works(comm)
 
 
-def test_any_failure_before_a_borrowed_call_takes_the_turn(pool):
+def test_any_failure_before_a_back_ends_call_keeps_the_ranks_in_step(pool):
     @pool.on_ranks("gloo", 2)
     def _(comm):
         from commlib.communicator.backends.placement import HostPlacement

@@ -81,7 +81,7 @@ def test_a_rank_killed_in_mid_call_is_named_within_a_second(new_job, transport, 
         assert noticed - killed < 1
 
 
-def test_a_loss_inside_split_needs_no_survivor_to_close(new_job, transport):
+def test_a_rank_failure_inside_split_needs_no_survivor_to_close(new_job, transport):
     def split_until_lost(comm):
         with pytest.raises(PeerLostError) as caught:
             all(comm.split(comm.rank % 2) for _ in range(100_000))
@@ -95,7 +95,7 @@ def test_a_loss_inside_split_needs_no_survivor_to_close(new_job, transport):
     assert job.results([0, 1, 2, 4], seconds=5) == [[3]] * 4
 
 
-def test_a_loss_is_named_by_distant_ranks_too(new_job, transport):
+def test_a_rank_failure_is_named_by_distant_ranks_too(new_job, transport):
     job = new_job(16, transport)
     job.run(assert_works)
     survivors = set(range(16)) - {11}
@@ -108,7 +108,7 @@ def test_a_loss_is_named_by_distant_ranks_too(new_job, transport):
         assert noticed - killed < 1
 
 
-def test_a_loss_is_raised_even_while_another_rank_is_late(new_job, transport):
+def test_a_rank_failure_is_raised_even_while_another_rank_is_late(new_job, transport):
     job = new_job(4, transport)
     job.run(assert_works)
     job.start(repeat_until_lost(WORK["small"]), [0, 1])
@@ -127,7 +127,7 @@ def test_a_loss_is_raised_even_while_another_rank_is_late(new_job, transport):
         pytest.param(lambda comm: comm.allgather_object(0), id="object"),
     ],
 )
-def test_every_kind_of_wait_ends_with_a_loss(new_job, transport, wait):
+def test_every_kind_of_wait_ends_with_a_rank_failure(new_job, transport, wait):
     job = new_job(2, transport)
     job.run(assert_works)
     job.start(repeat_until_lost(lambda comm: lambda: wait(comm)), [0])
@@ -199,7 +199,7 @@ def test_a_rank_that_has_finished_its_part_may_leave_at_once(new_job, transport,
         comm.close()
 
 
-def test_a_loss_breaks_only_the_groups_that_held_the_rank(new_job, transport):
+def test_a_rank_failure_breaks_only_the_groups_that_held_the_rank(new_job, transport):
     def work(comm):
         group = comm.split(comm.rank % 2, key=-comm.rank)
         assert_works(group)

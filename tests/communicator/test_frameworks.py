@@ -117,7 +117,7 @@ def test_every_collective(on_ranks, framework, blocking):
 
 @every_framework
 @pytest.mark.parametrize("dtype", [np.dtype("float32"), BFLOAT16], ids=str)
-def test_a_tensor_meets_a_numpy_array(on_ranks, framework, dtype):
+def test_a_tensor_is_matched_with_a_numpy_array(on_ranks, framework, dtype):
     @on_ranks(2)
     def _(comm):
         inputs = samples(2, 1000, dtype)

@@ -62,7 +62,7 @@ def test_a_job_on_one_host_listens_on_no_outside_address(new_job, transport):
         assert all(is_local(*listener) for listener in found), found
 
 
-def test_strangers_are_dropped_and_the_job_goes_on(new_job, transport):
+def test_unauthenticated_clients_are_dropped_and_the_job_goes_on(new_job, transport):
     job = new_job(3, transport)
     targets = [listener for found in job.run(listeners) for listener in found]
     assert targets

@@ -82,7 +82,7 @@ def test_one_survivor_of_four_needs_no_vote(new_job, transport):
     assert job.results([2]) == [(2,)]
 
 
-def test_a_sound_communicator_shrinks_to_the_same_ranks_and_no_call_is_cut_short(
+def test_a_healthy_communicator_shrinks_to_the_same_ranks_and_no_call_is_cut_short(
     new_job, transport
 ):
     def work(comm):

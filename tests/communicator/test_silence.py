@@ -68,7 +68,7 @@ def test_a_frozen_rank_is_named_by_all_and_learns_it_when_it_wakes(new_job, way,
 
 
 @slow
-def test_a_rank_that_wakes_cannot_put_the_others_out(new_job):
+def test_a_rank_that_wakes_cannot_exclude_the_others(new_job):
     def work(comm):
         others = comm.split(None if comm.rank == 1 else 0)
         if comm.rank == 1:
@@ -183,7 +183,7 @@ def test_a_rank_killed_on_another_host_needs_no_heartbeat(new_job, new_cluster):
 
 
 @slow
-def test_a_late_rank_on_another_host_is_a_timeout_and_no_loss(new_job, new_cluster):
+def test_a_late_rank_on_another_host_is_a_timeout_and_no_rank_failure(new_job, new_cluster):
     def wait(comm):
         with pytest.raises(CommTimeoutError, match="barrier") as caught:
             comm.barrier()
@@ -284,7 +284,9 @@ def test_an_outage_shorter_than_the_timeout_is_survived_even_by_a_dial(new_job, 
     job.results()
 
 
-def test_strangers_from_another_host_are_limited_and_the_job_goes_on(new_job, new_cluster):
+def test_unauthenticated_clients_from_another_host_are_limited_and_the_job_goes_on(
+    new_job, new_cluster
+):
     hosts = new_cluster(3).hosts
     job = new_job(2, hosts=hosts[:2])
     port, *_ = job.run(lambda _: tcp_sockets()[0])[1]

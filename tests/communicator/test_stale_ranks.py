@@ -59,7 +59,7 @@ def test_a_rank_that_wakes_inside_an_allreduce_changes_no_survivors_array(new_jo
     job.results([0, 1])
 
 
-def test_a_borrowed_back_end_is_never_given_the_callers_memory_to_write(pool):
+def test_an_external_back_end_is_never_given_the_callers_memory_to_write(pool):
     @pool.on_ranks("gloo", 3)
     def _(comm):
         from commlib.communicator.backends import torch_backend

@@ -13,7 +13,7 @@ from harness import BFLOAT16, assert_same, reduced, samples
 import commlib
 
 
-def test_a_later_call_on_another_communicator_waits_for_its_turn(double_machine):
+def test_a_later_call_on_another_communicator_waits_for_an_earlier_launch(double_machine):
     @double_machine.new_job(3).run
     def _(comm):
         first, second = comm.split(comm.rank == 2), comm.split(comm.rank == 1)
@@ -88,7 +88,7 @@ def test_ranks_that_submit_in_opposite_orders_are_told_and_go_on(machine, blocki
     assert "in different orders" in job.stderr(0) + job.stderr(1)
 
 
-def test_a_call_that_waits_for_its_turn_holds_up_nothing_on_other_ranks(machine):
+def test_a_call_that_waits_for_an_earlier_launch_holds_up_nothing_on_other_ranks(machine):
     @machine.new_job(3).run
     def _(comm):
         first, second = comm.split(comm.rank == 1), comm.split(comm.rank == 2)
@@ -117,7 +117,7 @@ def test_no_call_waits_for_one_that_was_made_before_a_shrink(machine):
             survivors.barrier()  # before rank 0 closes `other`, which would end that request
 
 
-def test_a_call_that_fails_gives_up_its_turn(machine):
+def test_a_call_that_fails_does_not_block_later_launches(machine):
     @machine.new_job(2).run
     def _(comm):
         other = comm.split(0)

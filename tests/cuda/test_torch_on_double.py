@@ -139,7 +139,7 @@ def test_a_barrier_completes_the_calls_of_both_sequences(on_two):
         assert [x.item() for x in (*on_cpu, *on_gpu)] == [1, 2, 1, 2]
 
 
-def test_a_bad_argument_takes_its_turn_in_the_sequence_of_its_tensors(on_two):
+def test_a_bad_argument_is_counted_in_the_sequence_of_its_tensors(on_two):
     @on_two
     def _(rank, group):
         outs = None if rank else [ones()]

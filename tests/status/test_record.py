@@ -136,7 +136,7 @@ def test_ranks_that_are_all_in_one_call_have_not_diverged():
     assert "slow or cut" in list(describe(job | {"waiting_for": []}))[-1]
 
 
-def test_a_long_account_keeps_the_rank_that_is_behind():
+def test_a_long_description_keeps_the_rank_that_is_behind():
     def record(rank):
         number = 1 if rank == 40 else 2 + rank % 20
         call = {"number": number, "call": "barrier", "state": "running"}

@@ -100,7 +100,7 @@ def test_a_fallback_to_tcp_is_explained_once(new_job, machine, reason):
     ("cards", "variables", "reason"),
     [([], {}, "there is no RDMA device"), ([Card("a")], {"UCX_NET_DEVICES": "lo"}, "names no")],
 )
-def test_tcp_is_no_news_where_rdma_was_never_in_question(
+def test_tcp_needs_no_warning_where_there_is_no_rdma_device(
     new_job, machine, cards, variables, reason
 ):
     job = new_job(2, "shm+ucx")

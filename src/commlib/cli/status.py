@@ -16,7 +16,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "status",
         help="ask a running job what its ranks are doing",
         description="Ask your jobs that have a rank on this host what each of their ranks is "
-        "doing, and whom they are waiting for. Exit with status 1 if there is no job to ask.",
+        "doing, and which ranks they are waiting for. Exit with status 1 if there is no job to ask.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -65,7 +65,7 @@ def _why_none(wanted: str, here: list[str]) -> str:
         return f"no job here is named {wanted!r}; yours are {', '.join(here)}"
     return (
         "no job of yours has a rank on this host. A job shows here once its ranks, "
-        "two or more, have met in init(). If they are elsewhere, ask on one of their hosts."
+        "two or more, have connected in init(). If they are elsewhere, ask on one of their hosts."
     )
 
 

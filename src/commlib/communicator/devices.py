@@ -36,7 +36,7 @@ def is_torch_gpu(x: Any) -> bool:
 
 
 def is_foreign(x: Any) -> bool:
-    """Tell whether it is on one that we have no plugin for. ROCm goes by the name of CUDA."""
+    """Tell whether it is on one that we have no plugin for. ROCm reports itself as CUDA."""
     return is_torch_gpu(x) and not (x.is_cuda and sys.modules["torch"].version.hip is None)
 
 

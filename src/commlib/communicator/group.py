@@ -14,18 +14,27 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from commlib import _core
+from commlib._util import checks
 from commlib.communicator.backends.dispatcher import COLLECTIVES, Dispatcher
 from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
 from commlib.communicator.tensors import dtype_code
 from commlib.errors import CommError
 
-# No user's tensor has this shape, so an object never pairs with one unnoticed.
+# No user's tensor has this shape, so an object is never matched with a tensor by mistake.
 _OBJECT_AXES = (1,) * 9
 
 
 class Communicator(_core.Communicator):
-    """A group of ranks, from `commlib.init` or `split`. All make the same collectives in order."""
+    """A group of ranks that exchange tensors. Get one from `commlib.init`, `split` or `shrink`.
+
+    All ranks must make the same collectives in the same order. A tensor is a NumPy array or scalar,
+    a Python number, a PyTorch, TensorFlow or JAX tensor, or any object with DLPack or the buffer
+    protocol. A new result has the type of the input.
+
+    `MismatchError` and `StillPendingError` leave the communicator usable, as does a bad argument.
+    After any other `CommError`, only `shrink` and `close` work. A `with` block closes it.
+    """
 
     def __init__(self, handle: _core.Handle, config: BackendConfig | None = None) -> None:
         super().__init__(handle)
@@ -48,11 +57,15 @@ class Communicator(_core.Communicator):
 
     @property
     def backend(self) -> str:
-        """The `backend` setting: who carries the collectives of CPU tensors."""
+        """The `backend` setting: which library runs the collectives on CPU tensors."""
         return self._dispatcher.config.backend
 
     def close(self) -> None:
-        """Leave the group. Requests that are not done fail. Closing again does nothing."""
+        """Leave the group. Requests that are not done fail. Closing again does nothing.
+
+        Raises:
+            CommError: Calls on a GPU were aborted, and no earlier call has reported it.
+        """
         self._ignores_abort = True
         try:
             super().close()
@@ -60,9 +73,18 @@ class Communicator(_core.Communicator):
             self._dispatcher.close()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
-        """Return the group of the ranks with this color, ordered by key and then by rank.
+        """Divide the ranks into groups. This is a collective.
 
-        A color of None joins no group, and returns None.
+        Args:
+            color: Ranks that pass the same color form one group. None joins no group.
+            key: Orders the ranks of a group. Ties are broken by the rank in this communicator.
+
+        Returns:
+            This rank's group, which may outlive this communicator; None if `color` is None.
+
+        Raises:
+            TypeError, ValueError: `color` or `key` is not a 64-bit integer.
+            CommError: The ranks made different calls, or a rank failed or timed out.
         """
         with rejecting_on_failure(self):
             color = None if color is None else _integer(color, "color")
@@ -71,10 +93,18 @@ class Communicator(_core.Communicator):
         return None if handle is None else self._derive(handle)
 
     def shrink(self) -> "Communicator":
-        """Close this communicator, and return one of the ranks that are left, in their old order.
+        """Close this communicator, and continue with the surviving ranks.
 
-        All living ranks call it, as a rule after a PeerLostError. One that the others have dropped
-        gets ExcludedError. After a further loss the result may be broken, and can shrink in turn.
+        Every surviving rank must call `shrink` or `close`, usually after a `PeerLostError`.
+
+        Returns:
+            A communicator of the survivors, in their old order. If another rank fails meanwhile,
+            it may be broken from the start, and can be shrunk again.
+
+        Raises:
+            ExcludedError: The other ranks continue without this one.
+            CommTimeoutError: A living rank called neither `shrink` nor `close` in time.
+            CommError: The communicator is closed.
         """
         self._ignores_abort = True
         try:
@@ -83,15 +113,33 @@ class Communicator(_core.Communicator):
             self._dispatcher.close()
 
     def set_streams(self, streams: int) -> None:
-        """Change the `streams` setting for this communicator's later collectives, on all ranks."""
+        """Change the `streams` setting for later collectives. This is a collective.
+
+        Args:
+            streams: How many TCP connections carry a large message to one peer, from 1 to 16.
+
+        Raises:
+            TypeError, ValueError: `streams` is not such a number.
+            CommError: The ranks passed different numbers, or a rank failed or timed out.
+        """
         with rejecting_on_failure(self):
-            count = _integer(streams, "streams")
-            if not 1 <= count <= 16:
-                raise ValueError(f"streams must be from 1 to 16, not {count}")
+            count = checks.integer("streams", streams, 1, 16)
         self._set_streams(count)
 
     def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> NDArray[Any]:
-        """Return a new array on each rank, which `allreduce` reduces with no staging copy."""
+        """Allocate an array that `allreduce` reduces with no staging copy. This is a collective.
+
+        Args:
+            shape: The array's shape, the same on all ranks.
+            dtype: Its dtype, the same on all ranks.
+
+        Returns:
+            This rank's own array, in memory that all ranks of its host map.
+
+        Raises:
+            TypeError, ValueError: The shape or dtype is invalid, or too large for this host.
+            CommError: The ranks made different calls, or a rank failed or timed out.
+        """
         with rejecting_on_failure(self):
             extents = shape if isinstance(shape, Iterable) else [shape]
             shape = [_integer(extent, "each extent of shape") for extent in extents]
@@ -99,7 +147,19 @@ class Communicator(_core.Communicator):
         return self._empty(shape, code)
 
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
-        """Return the root's picklable `obj` on every rank."""
+        """Send a picklable object from the root to every rank.
+
+        Args:
+            obj: The object. It is ignored on the other ranks.
+            root: The rank that sends.
+
+        Returns:
+            `obj` itself on the root, and a copy of it elsewhere.
+
+        Raises:
+            TypeError, ValueError: `obj` cannot be pickled, or `root` is not a rank.
+            CommError: The ranks made different calls, or a rank failed or timed out.
+        """
         with rejecting_on_failure(self):
             is_root = _integer(root, "root") == self.rank
             pickled = _pickle(obj) if is_root else b""
@@ -111,7 +171,18 @@ class Communicator(_core.Communicator):
         return obj if is_root else pickle.loads(data.data)
 
     def allgather_object(self, obj: Any) -> list[Any]:
-        """Return every rank's picklable `obj`, in rank order."""
+        """Collect a picklable object from every rank.
+
+        Args:
+            obj: This rank's object.
+
+        Returns:
+            A copy of every rank's object, in rank order.
+
+        Raises:
+            TypeError: `obj` cannot be pickled.
+            CommError: The ranks made different calls, or a rank failed or timed out.
+        """
         with rejecting_on_failure(self):
             pickled = _pickle(obj)
         with breaking_on_failure(self, CommError):
@@ -124,12 +195,12 @@ class Communicator(_core.Communicator):
         return type(self)(handle, self._dispatcher.config)
 
     def _borrow(self, method: str, args: Any, kwargs: Any) -> Any:
-        """The compiled methods come here with a tensor on a device that has no plugin."""
+        """The compiled methods call this for a tensor on a device that has no plugin."""
         return self._dispatcher.call(self, method, args, kwargs)
 
 
 class DispatchingCommunicator(Communicator):
-    """One that offers every collective to a borrowed back end, at the cost of some Python."""
+    """Routes every collective through the dispatcher, which costs some Python on each call."""
 
 
 def _dispatching(method: str) -> Any:
@@ -145,6 +216,7 @@ for _method in (*COLLECTIVES, *(f"i{name}" for name in COLLECTIVES)):
 
 
 def _integer(value: SupportsIndex, name: str) -> int:
+    """Accept what the compiled methods do. That includes a bool, as in `split(rank < 2)`."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -1,6 +1,6 @@
-"""Keeping the ranks in step when Python code fails on the way to a collective.
+"""Keeps the ranks' collectives in step when Python code fails before or between them.
 
-A call that lost its turn would leave the rank's next call to pair with the others' last.
+If one rank skipped a collective, its next call would be matched with the other ranks' current one.
 """
 
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ def rejecting_on_failure(comm: _core.Communicator, *, wait: bool = True) -> Iter
         comm._reject(ascii(str(error) or type(error).__name__)[1:-1], wait)
         raise
     except BaseException as error:
-        comm._reject(type(error).__name__, False)  # Ctrl-C waits for nobody
+        comm._reject(type(error).__name__, False)  # after Ctrl-C, do not wait for the other ranks
         raise
 
 
 @contextmanager
 def breaking_on_failure(comm: _core.Communicator, *harmless: type[BaseException]) -> Iterator[None]:
-    """For code after which the other ranks expect more of the call."""
+    """For code between the collectives of one call. A failure breaks the communicator."""
     try:
         yield
     except harmless:

@@ -1,4 +1,4 @@
-"""Has NCCL use the network that commlib has found to work. Variables are its only way in."""
+"""Points NCCL at the network that commlib uses. NCCL takes that only from the environment."""
 
 import os
 from contextlib import suppress

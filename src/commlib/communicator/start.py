@@ -35,11 +35,36 @@ def init(
     log_level: LogLevel | None = None,
     tuning: str | os.PathLike[str] | None = None,
 ) -> Communicator:
-    """Meet the other ranks of this job. Outside a job, be a group of one.
+    """Connect to the other ranks of this job. Outside a job, make a group of one.
 
-    All ranks call it, and each call gives a new communicator. An argument left out comes from its
-    COMMLIB_* variable, or else its default; docs/settings.md describes them. With `mpi`, an mpi4py
-    communicator, the ranks are its processes, however they were started.
+    All ranks call it. A setting that is None comes from its COMMLIB_* variable, or else has its
+    default. docs/settings.md describes each in full.
+
+    Args:
+        mpi: An mpi4py communicator whose processes are the ranks, however they were started.
+        timeout: Seconds that `init` or a call waits for other ranks; 1800 by default.
+        stall_warning: Seconds after which a wait logs the missing ranks; 60 by default.
+        heartbeat_timeout: Seconds after which an unresponsive rank counts as lost; 60 by default.
+        transport: How data moves: "auto", "shm", "tcp" or "ucx".
+        backend: Which library runs the collectives: "auto" (commlib), "mpi" or "torch".
+        interface: The interfaces or subnets on which other hosts may reach this rank.
+        ports: The TCP ports on which commlib may listen, as "FIRST-LAST" or a range.
+        streams: How many TCP connections carry a large message to one peer, from 1 to 16.
+        secret: The shared secret with which the ranks authenticate each other.
+        host_id: Ranks with different values never share memory.
+        kernel: The vector instructions for reductions: "auto", "avx512", "avx2", "neon" or
+            "portable".
+        log_level: The level of the "commlib" logger: "error", "warning", "info" or "debug".
+        tuning: The path of a file that `commlib bench tune` wrote.
+
+    Returns:
+        A new communicator of all ranks.
+
+    Raises:
+        ValueError: A setting, a variable or the tuning file is invalid.
+        MismatchError: The ranks differ in their version, or in a setting that they must share.
+        CommTimeoutError: Some ranks did not call `init` in time.
+        CommError: A rank failed during start-up, or the ranks cannot reach each other.
     """
     settings = Settings.load(**{name: value for name, value in locals().items() if name != "mpi"})
     for variable, meant in misspelt_variables().items():
@@ -54,7 +79,7 @@ def init(
 def connect(
     rendezvous: Rendezvous, settings: Settings, thresholds: Mapping[str, int] | None = None
 ) -> Communicator:
-    """Make a communicator of ranks that have met, and end their meeting."""
+    """Make a communicator of the ranks of `rendezvous`, and close the rendezvous."""
     with rendezvous:
         # Only now, so that the others hear at once of a rank that cannot read its file.
         if thresholds is None:

@@ -30,7 +30,7 @@ class Label(IntEnum):
 
 
 class ForeignDeviceError(TypeError):
-    """A tensor is on a device that only a borrowed back end reaches."""
+    """A tensor is on a device that only an external back end reaches."""
 
 
 class View(NamedTuple):
@@ -163,7 +163,7 @@ def _torch_view(torch: Any, tensor: Any, name: str, writable: bool) -> View:
     if not tensor.is_cpu and devices.is_foreign(tensor):
         raise ForeignDeviceError(f"{name} is on {tensor.device}, which commlib has no plugin for")
     if writable and not tensor.is_inference():
-        # Or a backward pass that saved this tensor would use its new values without a word.
+        # Or a backward pass that saved this tensor would use its new values silently.
         torch.autograd.graph.increment_version(tensor)
     tensor = tensor.detach()
     # DLPack knows neither lazy bit, and would export the memory with the wrong sign.

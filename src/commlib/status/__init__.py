@@ -1,4 +1,8 @@
-"""What the ranks of a job are doing, and what they did last. docs/status.md is the manual."""
+"""The flight record: each communicator's latest calls, for finding out why a job failed.
+
+Save `flight_record()` on each rank, and pass the records to `divergence`. For a running job, use
+the command `commlib status`. docs/status.md describes both.
+"""
 
 from commlib.status.divergence import divergence
 from commlib.status.record import flight_record

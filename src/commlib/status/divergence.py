@@ -1,4 +1,4 @@
-"""Saying where the ranks of a failed job parted, from their flight records."""
+"""Finds where the ranks of a failed job diverged, from their flight records."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,9 +14,15 @@ _VERBS = {"running": "was in", "done": "finished", "refused": "was refused", "fa
 
 
 def divergence(records: Mapping[int, FlightRecord | None]) -> list[str]:
-    """Return lines that show how far each rank came, from the records by rank.
+    """Describe how far each rank got in each communicator.
 
-    Communicators whose ranks all finished the same calls get none.
+    Args:
+        records: Each rank's `flight_record()`, by rank. Records that are None, or of another
+            version, are skipped.
+
+    Returns:
+        Lines of text, for the last three communicators whose ranks did not all finish the same
+        calls. It is empty if there are none.
     """
     groups: dict[tuple[str, str], dict[int, CommRecord]] = defaultdict(dict)
     for rank, record in sorted(records.items()):
@@ -50,7 +56,7 @@ def _describe(comms: Mapping[int, CommRecord]) -> Iterator[str]:
         where = f"collective #{min(reached)}" if min(reached) else "start-up"
         yield f"{who} {'diverged at' if len(rows) > 1 else 'stopped in'} {where}:"
 
-    # The odd ones out are the likely cause, so they are the last to be left out.
+    # The smallest groups are the likely cause, so they are always shown.
     shown = sorted(sorted(rows.items(), key=lambda row: len(row[1]))[:_MOST_ROWS], key=_ranks_of)
     width = max(len(name_ranks(ranks)) for _, ranks in shown)
     for position, ranks in shown:

@@ -1,4 +1,4 @@
-"""The state of a running job: what each rank is doing, and who holds up the others."""
+"""The state of a running job: what each rank is doing, and which ranks the others wait for."""
 
 import threading
 from collections import defaultdict
@@ -43,7 +43,7 @@ class JobStatus(TypedDict):
 
 
 def query_jobs(jobs: Mapping[str, list[int]], depth: int, timeout: float) -> list[JobStatus]:
-    """Ask jobs, given with their ranks on this host, for `depth` calls that are over.
+    """Ask jobs, given with their ranks on this host, for `depth` calls that have finished.
 
     They are asked side by side, because each frozen rank costs the whole timeout.
     """
@@ -80,7 +80,7 @@ def _job_status(job: str, local: list[int], depth: int, timeout: float) -> JobSt
         ranks = [_rank(rank, None, None, "not answering", []) for rank in local]
         error = error or "none of its ranks on this host answers: if it has other hosts, ask there"
     elif answer.is_excluded:
-        error = "the job has given up its ranks on this host: ask on another"
+        error = "the job has excluded its ranks on this host: ask on another host"
 
     waits = list(_waits(answer.reports))
     blockers, deadlock = _blockers(waits)
@@ -147,7 +147,7 @@ def _waits(reports: Mapping[int, list[CommRecord]]) -> Iterator[Wait]:
 
 
 def _blockers(waits: list[Wait]) -> tuple[list[int], bool]:
-    """Return who is waited for and waits for nobody; else who waits in a circle, and True."""
+    """Return the ranks at the ends of the chains of waits; else the ranks in a cycle, and True."""
     edges: dict[int, set[int]] = defaultdict(set)
     for wait in waits:
         for rank in wait["ranks"]:

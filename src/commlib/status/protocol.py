@@ -21,7 +21,7 @@ _MAGIC = b"commlib?"
 _DEATH_MAGIC = b"commlib!"
 _VERSION = 1
 
-# A frozen rank takes the connection, and says nothing. After this long the next is asked too.
+# A frozen rank accepts the connection, but never replies. After this long the next is asked too.
 _SECONDS_TO_WAIT_FOR_ONE = 0.1
 
 
@@ -38,7 +38,7 @@ class Answer:
         self.members: list[Member] = []
         self.reports: dict[int, list[CommRecord]] = {}
         self.is_excluded = False
-        """The job has given that rank up, and so it knows only of itself."""
+        """The job has excluded that rank, so it can report only on itself."""
 
     @property
     def is_complete(self) -> bool:
@@ -79,7 +79,7 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
                 key.data.answer.is_excluded for key in selector.get_map().values()
             ):
                 break
-            # One that has ended since, or is out, will tell no more.
+            # A rank that has ended or is excluded will send no more reports.
             working = [key.data.answer for key in selector.get_map().values()]
             needs_more = untried and not any(answer in useful for answer in working)
             if needs_more and (now >= ask_next_at or not working):
@@ -180,4 +180,4 @@ class _Connection:
             answer.members = fields["members"]
             answer.is_excluded = answer.members[fields["member"]]["fate"] == "lost"
         except (ValueError, LookupError, TypeError) as error:
-            raise CommError(f"its answer makes no sense: {error!r}") from None
+            raise CommError(f"its answer is malformed: {error!r}") from None

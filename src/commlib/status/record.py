@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 from commlib import _core
 
 VERSION = 1
-"""Of these values. The core's layout in memory has a version of its own."""
+"""The version of this format. The core's layout in memory has a version of its own."""
 
 
 class Call(TypedDict):
@@ -18,7 +18,7 @@ class Call(TypedDict):
     milliseconds: int
     """Since it started if it is running, and else since it ended."""
     awaited: int | None
-    """The member whose data a running call needs next, which may be waiting in its turn."""
+    """The member whose data a running call needs next, and which may itself be waiting."""
 
 
 class CommRecord(TypedDict):
@@ -43,7 +43,12 @@ class FlightRecord(TypedDict):
 
 
 def flight_record() -> FlightRecord:
-    """Return the last calls of this process's communicators, broken and closed ones included."""
+    """Read the latest calls of this process's communicators, broken and closed ones included.
+
+    Returns:
+        A dict that `json.dumps` accepts, with the keys "version" and "communicators". Each
+        communicator lists up to 32 collectives and 16 sends and receives, oldest first.
+    """
     return {"version": VERSION, "communicators": json.loads(_core.own_record())}
 
 

@@ -1,4 +1,4 @@
-"""Collectives that another library carries out. docs/borrowed.md is the manual.
+"""External back ends: collectives that MPI or torch.distributed runs. See docs/borrowed.md.
 
-The core still checks that the ranks agree, and watches over them. Only the data takes another way.
+The core still checks that the ranks agree, and detects failed ranks. The back end moves the data.
 """

@@ -1,4 +1,4 @@
-"""A communicator's lenders, and the watch that it keeps while they work."""
+"""Caches the external back ends, and aborts their calls when a rank fails."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _BROKEN = "\nThe communicator is broken: shrink or close it."
 # A transfer is polled without pause for this long, and then after this share of the time so far.
 _SPIN, _POLL_FRACTION, _LONGEST_POLL = 2e-3, 1 / 64, 0.01
 _PROBE_EVERY = 0.25
-# A lender may notice a death before the core can name the rank.
+# A back end may notice a death before the core can name the rank.
 _FAILURE_DELAY = 2.0
 
 
@@ -32,7 +32,7 @@ class BackendCache:
     def run(
         self, comm: _core.Communicator, kind: str, steps: Callable[[Backend], Iterator[Poll]]
     ) -> None:
-        """Run an agreed call on the lender for a kind of device, or break the communicator."""
+        """Run an agreed call on the back end for a kind of device, or break the communicator."""
         name = "MPI" if self._is_mpi(kind) else f"PyTorch's back end for {kind}"
         poll = None
         with self._in_use:
@@ -46,7 +46,7 @@ class BackendCache:
                     _raise_if_broken(comm, _FAILURE_DELAY)
                     raise CommError(f"{name} failed: {error}{_BROKEN}") from error
             except BaseException as error:
-                # Or the others would wait for this rank inside the lender.
+                # Or the others would wait for this rank inside the back end.
                 if not isinstance(error, PeerLostError):
                     comm._break(str(error) or f"{type(error).__name__} inside a call{_BROKEN}")
                 if backend := self._backends.pop(kind, None):
@@ -55,7 +55,7 @@ class BackendCache:
 
     def close(self) -> None:
         """Call it after the core's `close`, which ends any wait here."""
-        # A forked child has no thread that would release the lock, and owns no lender.
+        # A forked child has no thread that would release the lock, and owns no back end.
         if os.getpid() != self._pid:
             return
         with self._in_use:
@@ -101,7 +101,7 @@ class BackendCache:
 
 
 def _raise_if_broken(comm: _core.Communicator, seconds: float) -> None:
-    """A message to oneself fails on a broken communicator, and takes no collective's turn."""
+    """A message to oneself fails on a broken communicator, and does not count as a collective."""
     deadline, note = time.monotonic() + seconds, np.zeros(1, np.uint8)
     while True:
         try:

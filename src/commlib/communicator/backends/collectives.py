@@ -1,4 +1,4 @@
-"""Each collective in terms of a lender's four, once the ranks have agreed on it."""
+"""Each collective in terms of a back end's four primitives, once the ranks have agreed on it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -27,8 +27,8 @@ class Collectives:
     def run(self, name: str, x: Any, out: Any, is_new: bool) -> Iterator[Poll]:
         """`x` and `out` are views of any layout, or None where this rank has none.
 
-        A library cannot be called back, and may write on after an error. So it is given `out`
-        only if that `is_new`: the caller does not get such a result unless the call succeeds.
+        A back end's transfer cannot be cancelled, and may keep writing after an error. So it gets
+        `out` only if that `is_new`: the caller sees a new result only if the call succeeds.
         """
         like = out if x is None else x
         source = self._flat(x) if x is not None else self.placement.empty(0, like)

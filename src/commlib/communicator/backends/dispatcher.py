@@ -1,4 +1,4 @@
-"""Takes a call whose tensors the core does not move, and sees it through."""
+"""Sends each call to an external back end, or to the core if no back end supports it."""
 
 import functools
 import inspect
@@ -24,7 +24,7 @@ Arguments = dict[str, Any]
 
 
 class Dispatcher:
-    """One for each communicator. It holds no reference to that, which could then not be freed."""
+    """One for each communicator. It holds no reference to the communicator, to avoid a cycle."""
 
     def __init__(self, config: BackendConfig) -> None:
         self.config = config
@@ -32,7 +32,7 @@ class Dispatcher:
         self._queue = CallQueue()
 
     def call(self, comm: _core.Communicator, method: str, args: Any, kwargs: Any) -> Any:
-        """Do what `getattr(comm, method)(*args, **kwargs)` stands for."""
+        """Make the call `getattr(comm, method)(*args, **kwargs)`."""
         name, blocking = method.removeprefix("i"), not method.startswith("i")
         own = getattr(_core.Communicator, method)
         with _preparing(comm, method):

@@ -1,4 +1,4 @@
-"""What a library must offer to carry collectives."""
+"""The interface of an external back end."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ Flat = Any
 Poll = Callable[[], bool]
 """Says whether a transfer has finished, or raises if it has failed. It keeps its buffers alive."""
 Allgather = Callable[[bytes], list[bytes]]
-"""An allgather, for a lender's own start-up."""
+"""An allgather, for a back end's own start-up."""
 
 
 @dataclass(frozen=True)
 class BackendConfig:
-    """What `init` knew, for the lenders of its communicator and of all that come from that one."""
+    """The settings from `init` that back ends need. Derived communicators inherit them."""
 
     backend: str = "auto"
     address: str = "127.0.0.1"
@@ -37,7 +37,7 @@ class Backend(Protocol):
     ) -> Poll: ...
 
     def close(self, abandoned: Poll | None) -> None:
-        """Release the library's communicator, which may have been left inside a transfer."""
+        """Release the library's communicator, perhaps with an unfinished transfer, `abandoned`."""
 
 
 def supports_reduction(dtype: str, op: str, has_halves: bool) -> bool:

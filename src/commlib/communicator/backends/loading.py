@@ -1,4 +1,4 @@
-"""What the `backend` setting needs before the ranks meet."""
+"""Loads the library that the `backend` setting names, before the rendezvous."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from commlib.rendezvous import is_one_of_several
 
 
 def prepare(backend: str, mpi: Any) -> Any:
-    """Load the library, and return the MPI communicator whose processes are to meet, if any."""
+    """Load the library, and return the MPI communicator to use for the rendezvous, if any."""
     if backend == "torch":
         # Now, since a framework that another thread is importing cannot be asked about tensors.
         try:

@@ -1,4 +1,4 @@
-"""Where the tensors of a borrowed call lie, and the few things that it does to them there."""
+"""The tensor operations that an external back end's call needs, on the host or on a device."""
 
 import sys
 from collections.abc import Iterator
@@ -56,7 +56,7 @@ class HostPlacement:
         return tensors.restore(view.view(np.uint16) if is_bfloat16 else view, is_bfloat16, label)
 
     def ordered(self) -> AbstractContextManager[None]:
-        """Come after what the caller has queued, and leave nothing queued."""
+        """Wait for the caller's queued work on entry, and for this call's on exit."""
         return nullcontext()
 
 

@@ -1,18 +1,18 @@
-"""The requests of borrowed calls, which have the methods of the core's own."""
+"""Requests for calls on an external back end. They have the methods of `commlib.Request`."""
 
 import threading
 from collections import deque
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
 from commlib import _core
+from commlib._util import checks
 from commlib.communicator.guards import breaking_on_failure
 from commlib.errors import StillPendingError
 
 
 class QueuedRequest:
-    """A call that waits its turn in a Line."""
+    """A call in a CallQueue."""
 
     def __init__(self, name: str, agreement: Any, work: Callable[[], Any]) -> None:
         self._name, self._agreement = name, agreement
@@ -34,11 +34,10 @@ class QueuedRequest:
         return self._over.is_set()
 
     def wait(self, timeout: float | None = None) -> Any:
-        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
-            kind = ValueError if isinstance(timeout, Real) else TypeError
-            raise kind("timeout must be None or a number of seconds that is not negative")
+        if timeout is not None:
+            timeout = checks.number("timeout", timeout, at_least=0)
         if not self._over.wait(None if timeout is None else min(timeout, threading.TIMEOUT_MAX)):
-            self._agreement.wait(0)  # which names the ranks that have not come
+            self._agreement.wait(0)  # which names the ranks that have not made the call
             raise StillPendingError(
                 f"{self._name} is not done after {timeout:g} s\n"
                 "It goes on, and can be waited for again."
@@ -47,11 +46,11 @@ class QueuedRequest:
             raise self._error
         return self._value
 
-    _await_device = wait  # A borrowed call leaves nothing queued on its device.
+    _await_device = wait  # The back end's call leaves nothing queued on its device.
 
 
 class CallQueue:
-    """Runs calls one after another, as every lender needs. It has a thread only while it must."""
+    """Runs calls one after another, as every back end needs. Its thread ends when it is empty."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -60,7 +59,7 @@ class CallQueue:
     def submit(
         self, comm: _core.Communicator, start: Callable[[], QueuedRequest], blocking: bool
     ) -> QueuedRequest:
-        """Have `submit` take a place among the core's collectives, and take the same one here."""
+        """Call `start` under the lock, so that this queue has the core's order of collectives."""
         with self._lock:
             call = start()
             self._calls.append(call)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from commlib.communicator.backends import _compat
 from commlib.communicator.backends.interface import Allgather, BackendConfig, Flat, Poll
 from commlib.errors import CommError
 
@@ -22,7 +23,7 @@ _abandoned: list[object] = []
 def backend_for(device_type: str) -> str:
     """Return the name of the back end that PyTorch has for a kind of device."""
     name = dist.Backend.default_device_backend_map.get(device_type) if dist.is_available() else None
-    if name is None or not (name.upper() in dist.Backend._plugins or _built_in(name)):
+    if name is None or not (_compat.registered_backend(name) or _built_in(name)):
         wanted = f"{name} back end" if name else "torch.distributed back end"
         raise CommError(f"this PyTorch has no {wanted}, which tensors on {device_type} need")
     return str(name)
@@ -48,8 +49,8 @@ class TorchBackend:
         return _poll(self._backend.broadcast([_tensor(data)], options))
 
     def allgather(self, source: Flat, target: Flat) -> Poll:
-        options = c10d.AllgatherOptions()
-        return _poll(self._backend._allgather_base(_tensor(target), _tensor(source), options))
+        tensors, options = (_tensor(target), _tensor(source)), c10d.AllgatherOptions()
+        return _poll(_compat.allgather_base(self._backend, *tensors, options))
 
     def alltoall(
         self, source: Flat, sent: Sequence[int], target: Flat, received: Sequence[int]
@@ -92,20 +93,15 @@ def _connect_store(
 
 
 def _create(name: str, store: Any, rank: int, size: int, address: str, timeout: timedelta) -> Any:
-    if plugin := dist.Backend._plugins.get(name.upper()):
+    if plugin := _compat.registered_backend(name):
         if not plugin.extended_api:
             return plugin.creator_fn(store, rank, size, timeout)
-        given = c10d._DistributedBackendOptions()
+        given = _compat.extended_options()
         given.store, given.group_rank, given.group_size, given.timeout = store, rank, size, timeout
         given.group_id = f"commlib-{store.port}"
         return plugin.creator_fn(given, None)
     kind = _built_in(name)
-    options = kind._Options() if name == "gloo" else kind.Options()
-    options._timeout = timeout
-    if name == "gloo":
-        # Left to itself it would take whatever the host's name resolves to.
-        options._devices = [kind.create_device(hostname=address)]
-    return kind(store, rank, size, options)
+    return kind(store, rank, size, _compat.built_in_options(kind, name, address, timeout))
 
 
 def _tensor(data: Flat) -> torch.Tensor:
