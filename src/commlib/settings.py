@@ -109,7 +109,7 @@ class Settings:
     ports: range | None = field(default=None, metadata={"rule": _PORTS})
     streams: int | None = field(default=None, metadata={"rule": _STREAMS})
     secret: str | None = field(default=None, metadata={"rule": _TEXT}, repr=False)
-    log_level: LogLevel = field(default="warning", metadata={"rule": _one_of(LogLevel)})
+    log_level: LogLevel | None = field(default=None, metadata={"rule": _one_of(LogLevel)})
     host_id: str | None = field(default=None, metadata={"rule": _TEXT})
     kernel: Kernel = field(default="auto", metadata={"rule": _one_of(Kernel)})
     tuning: str | None = field(default=None, metadata={"rule": _PATH})

@@ -1,13 +1,18 @@
-"""The logger that every diagnostic goes through.
+"""The logger that every diagnostic goes through. docs/settings.md describes it.
 
 A program that configures `logging` gets the records in its own handlers. Otherwise they are
 printed on stderr.
 """
 
 import logging
+import os
 import sys
+from collections.abc import Iterator
 
 logger = logging.getLogger("commlib")
+
+_LEVELS = {name: getattr(logging, name.upper()) for name in ("error", "warning", "info", "debug")}
+_setting = logging.NOTSET  # the level that `set_level` last gave the logger
 
 
 def for_rank(rank: int) -> logging.LoggerAdapter[logging.Logger]:
@@ -15,11 +20,23 @@ def for_rank(rank: int) -> logging.LoggerAdapter[logging.Logger]:
     return logging.LoggerAdapter(logger, {"rank": rank})
 
 
-class _StderrUnlessConfigured(logging.Handler):
+def set_level(name: str | None) -> None:
+    """Apply the `log_level` setting, unless it is unset or the program has set a level itself."""
+    global _setting
+    if name in _LEVELS and logger.level in (logging.NOTSET, _setting):
+        _setting = _LEVELS[name]
+        logger.setLevel(_setting)
+
+
+class _StderrFallback(logging.Handler):
     """Replaces `logging.lastResort`, which drops levels below WARNING and has no prefix."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers):
+        handlers = list(self._other_handlers())
+        if any(record.levelno >= handler.level for handler in handlers):
+            return
+        # A handler's own level may hide a record, but not one that `log_level` asks for.
+        if handlers and not (_setting and logger.level == _setting):
             return
         rank = f" (rank {record.rank})" if hasattr(record, "rank") else ""
         try:
@@ -29,5 +46,13 @@ class _StderrUnlessConfigured(logging.Handler):
         except Exception:
             self.handleError(record)
 
+    def _other_handlers(self) -> Iterator[logging.Handler]:
+        yield from (each for each in logger.handlers if each is not self)
+        if logger.propagate:
+            # A NullHandler on the root comes from some library, and is not meant to silence ours.
+            yield from (h for h in logging.root.handlers if not isinstance(h, logging.NullHandler))
 
-logger.addHandler(_StderrUnlessConfigured())
+
+logger.addHandler(_StderrFallback())
+# For processes that never call `init`. `Settings` reports a bad value.
+set_level(os.environ.get("COMMLIB_LOG_LEVEL", "").strip().lower())

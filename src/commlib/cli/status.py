@@ -16,7 +16,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "status",
         help="ask a running job what its ranks are doing",
         description="Ask your jobs that have a rank on this host what each of their ranks is "
-        "doing, and which ranks they are waiting for. Exit with status 1 if there is no job to ask.",
+        "doing, and which ranks they wait for. Exit with status 1 if there is no job to ask.",
         allow_abbrev=False,
     )
     parser.add_argument(

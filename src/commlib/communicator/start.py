@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from commlib import _core
+from commlib._util import log
 from commlib.communicator import nccl, tuning
 from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.backends.loading import prepare
@@ -67,6 +68,7 @@ def init(
         CommError: A rank failed during start-up, or the ranks cannot reach each other.
     """
     settings = Settings.load(**{name: value for name, value in locals().items() if name != "mpi"})
+    log.set_level(settings.log_level)
     for variable, meant in misspelt_variables().items():
         warnings.warn(f"{variable} has no effect: did you mean {meant}?", stacklevel=2)
     _refuse_in_spawned_child()
@@ -80,6 +82,7 @@ def connect(
     rendezvous: Rendezvous, settings: Settings, thresholds: Mapping[str, int] | None = None
 ) -> Communicator:
     """Make a communicator of the ranks of `rendezvous`, and close the rendezvous."""
+    log.set_level(settings.log_level)
     with rendezvous:
         # Only now, so that the others hear at once of a rank that cannot read its file.
         if thresholds is None:
@@ -99,7 +102,7 @@ def connect(
             first_port=settings.ports[0] if settings.ports else 0,
             last_port=settings.ports[-1] if settings.ports else 0,
             streams=settings.streams or 0,
-            log_level=_LOG_LEVELS[settings.log_level],
+            log_level=_LOG_LEVELS[settings.log_level or "warning"],
             thresholds=tuning.as_text(thresholds),
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
