@@ -1,4 +1,4 @@
-"""For each Python example of the manual: what it takes for granted, and what must come of it.
+"""For each Python example of the manual: the code that it needs first, and the checks after it.
 
 An example runs on three ranks, between `before` and `after`.
 """
@@ -34,7 +34,7 @@ def train(model, optimizer):
 """
 DISTRIBUTED = TORCH + "optimizer = hvd.DistributedOptimizer(optimizer)\n"
 STEP = "train(model, optimizer)\n"
-LEARNT = """
+TRAINED = """
 weights = hvd.allgather_object(next(model.parameters()).detach())
 assert all(each.equal(weights[0]) and not each.equal(first) for each in weights)
 """
@@ -64,25 +64,25 @@ SETTINGS = {
         Setting(COMM + "compute_something_else = int", "assert (gradient == 3).all()"),
     ],
     "algorithms": [
-        with_torch(TORCH + "epochs, evaluate = 2, id", LEARNT),
+        with_torch(TORCH + "epochs, evaluate = 2, id", TRAINED),
         with_torch(
             TORCH,
             "optimizer = hvd.DistributedOptimizer(optimizer, algorithm=SignVote(1))\n"
             + STEP
-            + LEARNT,
+            + TRAINED,
         ),
     ],
     "compression": [
-        with_torch(TORCH, STEP + LEARNT),
-        with_torch(TORCH + DDP, STEP + LEARNT),
+        with_torch(TORCH, STEP + TRAINED),
+        with_torch(TORCH + DDP, STEP + TRAINED),
         with_torch(
             TORCH + "compression = hvd.Compression.onebit()\n"
             "optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)\n" + STEP,
-            STEP + LEARNT,
+            STEP + TRAINED,
         ),
         Setting(COMM, "assert (mean == 1).all() and (values == x).all()"),
     ],
-    "elastic": [with_torch(TORCH + "DataLoader = torch.utils.data.DataLoader", LEARNT)],
+    "elastic": [with_torch(TORCH + "DataLoader = torch.utils.data.DataLoader", TRAINED)],
     "errors": [
         # Rank 0 leaves, and goes on in a group of its own.
         Setting(
@@ -107,11 +107,11 @@ SETTINGS = {
         )
     ],
     "pytorch": [
-        with_torch(TORCH + "this_ranks_batches = [(inputs, targets)]", LEARNT),
+        with_torch(TORCH + "this_ranks_batches = [(inputs, targets)]", TRAINED),
         with_torch(
             DISTRIBUTED + "scaler = torch.amp.GradScaler('cpu')\n"
             "loss = loss_of(model(inputs), targets)",
-            LEARNT,
+            TRAINED,
         ),
     ],
     "servers": [
@@ -137,7 +137,7 @@ SETTINGS = {
         "needs a GPU",
     ],
     "torch-distributed": [
-        with_torch(TORCH, STEP + LEARNT),
+        with_torch(TORCH, STEP + TRAINED),
         Setting(
             "import lightning",
             "assert trainer.strategy.process_group_backend == 'commlib'",

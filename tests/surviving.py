@@ -1,4 +1,4 @@
-"""Losing ranks, and what the others do to outlive them."""
+"""Making ranks fail, and what the survivors do to go on."""
 
 import os
 import signal
@@ -31,7 +31,7 @@ def shrink_after_failure(comm, count=1000):
 
 
 def shrink_until(comm, size):
-    """Shrink after each loss until `size` ranks are left, and return every membership."""
+    """Shrink after each rank failure until `size` ranks are left, and return every membership."""
     series = [comm.members]
     while comm.size > size:
         comm = shrink_after_failure(comm)

@@ -6,7 +6,7 @@ import pytest
 from harness import wait_until
 
 
-def test_a_late_rank_shows_where_its_threads_are(new_job, tmp_path):
+def test_a_late_rank_shows_the_stacks_of_its_threads(new_job, tmp_path):
     stuck = tmp_path / "stuck"
 
     def stuck_in_a_thread():

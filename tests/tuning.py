@@ -1,4 +1,4 @@
-"""Autotuning by a clock that makes its outcome certain, on a machine of any load."""
+"""Autotuning with a fake clock, so that its choice does not depend on the load."""
 
 import contextlib
 import io

@@ -1,4 +1,4 @@
-"""Several hosts on one machine, for tests and benchmarks: network namespaces around a switch.
+"""Several hosts on one machine, for tests and benchmarks: network namespaces on a bridge.
 
 Nothing in them has a route to anywhere else, and they end with the process that made them.
 """
@@ -21,7 +21,7 @@ def _program(name: str) -> str:
 
 
 def problem() -> str | None:
-    """Say why this machine cannot make a cluster, if it cannot."""
+    """Return why this machine cannot make a cluster, or None if it can."""
     for name in ("ip", "tc", "nsenter", "unshare"):
         if not shutil.which(name, path=_PATH):
             return f"network namespaces need {name}, from iproute2 or util-linux"
@@ -42,29 +42,29 @@ class Namespace:
         )
         self.pid = self._holder.pid
         assert self._holder.stdout
-        # Until it speaks, to enter it would be to change the machine's own network.
+        # Before it prints its line, entering it would change the machine's own network.
         ready = select.select([self._holder.stdout], [], [], _SECONDS)[0]
         if not (ready and self._holder.stdout.readline()):
             self.close()
             raise RuntimeError(problem() or "unshare did not make a namespace")
 
     def command(self, *words: str | Path, folder: str | Path = ".") -> list[str]:
-        """Return a command line that becomes `words` inside, with the same process id."""
+        """Return a command line that executes `words` inside, with the same process id."""
         enter = [f"--target={self.pid}", "--net", "--uts", "--mount", f"--wd={folder}", "--"]
         return [_program("nsenter"), *enter, *map(str, words)]
 
-    def run(self, *words: str | Path, given: str = "") -> str:
+    def run(self, *words: str | Path, stdin: str = "") -> str:
         """Run a short command inside, and return its output."""
         command = self.command(_program(str(words[0])), *words[1:])
         done = subprocess.run(
-            command, input=given, capture_output=True, text=True, timeout=_SECONDS
+            command, input=stdin, capture_output=True, text=True, timeout=_SECONDS
         )
         if done.returncode:
-            raise RuntimeError(f"{words} {given!r} failed: {done.stderr}")
+            raise RuntimeError(f"{words} {stdin!r} failed: {done.stderr}")
         return done.stdout
 
     def ip(self, *lines: str) -> None:
-        self.run("ip", "-batch", "-", given="".join(f"{line}\n" for line in lines))
+        self.run("ip", "-batch", "-", stdin="".join(f"{line}\n" for line in lines))
 
     def shape(self, interface: str, megabits: float) -> None:
         """Limit what leaves `interface`, with the burst and the queue of a small switch."""
@@ -72,7 +72,7 @@ class Namespace:
         self.run("tc", "qdisc", "replace", "dev", interface, "root", "tbf", *limits.split())
 
     def processes(self) -> list[int]:
-        """Return what is alive inside."""
+        """Return the ids of the processes inside."""
         inside = os.readlink(f"/proc/{self.pid}/ns/net")
         found = []
         for entry in Path("/proc").glob("[0-9]*"):
@@ -123,10 +123,10 @@ class Host(Namespace):
             f"filter add {device} parent 1: protocol ip u32 match ip dst {other.address} "
             "flowid 1:1",
         ]
-        self.run("tc", "-batch", "-", given="".join(f"{line}\n" for line in lines))
+        self.run("tc", "-batch", "-", stdin="".join(f"{line}\n" for line in lines))
 
     def cut(self) -> None:
-        """Drop the link's packets in silence: the host's own interface stays up."""
+        """Drop the link's packets silently: the host's own interface stays up."""
         self._switch.ip(f"link set {self._port} nomaster")
 
     def reconnect(self) -> None:

@@ -32,7 +32,7 @@ test -d /var/empty || {
 
 
 def problem() -> str | None:
-    """Say why this machine cannot run ssh in a cluster, if it cannot."""
+    """Return why this machine cannot run ssh in a cluster, or None if it can."""
     for name in ("ssh", "sshd", "ssh-keygen"):
         if not shutil.which(name, path=_PATH):
             return f"jobs on several hosts need {name}, from OpenSSH"
@@ -63,7 +63,7 @@ class Servers:
             raise
 
     def leftovers(self) -> list[int]:
-        """Return what is alive on the hosts, but for the servers that listen."""
+        """Return the ids of the processes on the hosts, except for the listening servers."""
         own = {server.pid for server in self._servers}
         return [pid for host in self._hosts for pid in host.processes() if pid not in own]
 

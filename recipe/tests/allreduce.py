@@ -8,7 +8,7 @@ import commlib
 
 with commlib.init() as comm:
     assert (comm.size, comm.transport) == (2, sys.argv[1]), (comm.size, comm.transport)
-    # One size that rides in the first exchange, and one that is sent in pieces.
+    # One size that is sent inline with the first exchange, and one that is sent in pieces.
     for count in (3, 1 << 20):
         values = np.arange(count, dtype=np.float32)
         np.testing.assert_array_equal(comm.allreduce(values * (comm.rank + 1)), 3 * values)

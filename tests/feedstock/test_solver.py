@@ -1,4 +1,4 @@
-"""What a solver picks from the channel, by dry runs with a pretended driver."""
+"""What a solver picks from the channel, by dry runs with a simulated driver."""
 
 import functools
 import json

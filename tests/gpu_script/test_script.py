@@ -20,17 +20,17 @@ def script(folder, *words, python=sys.executable, prefix=(), env=os.environ):
     return subprocess.run(command, env=env | own, cwd=folder, capture_output=True, text=True)
 
 
-def verdicts(done):
+def results_of(done):
     return dict(re.findall(r"^(\w+)(?: +\d+){5}  (.*)", done.stdout, re.M))
 
 
 def test_each_stage_fails_and_says_that_there_is_no_gpu(tmp_path):
     done = script(tmp_path, *TESTING_STAGES)
     assert done.returncode == 1
-    assert list(verdicts(done)) == TESTING_STAGES
-    for stage, verdict in verdicts(done).items():
-        assert verdict.startswith("FAILED: there is no GPU: ")
-        assert verdict in (tmp_path / f"out/{stage}.log").read_text()
+    assert list(results_of(done)) == TESTING_STAGES
+    for stage, status in results_of(done).items():
+        assert status.startswith("FAILED: there is no GPU: ")
+        assert status in (tmp_path / f"out/{stage}.log").read_text()
 
 
 def test_an_unknown_stage(tmp_path):
@@ -43,7 +43,7 @@ def test_a_python_that_cannot_build(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     done = script(tmp_path, "build", python=tmp_path / "bare/bin/python", env=env)
-    assert (done.returncode, verdicts(done)) == (1, {"build": "FAILED: the build failed"})
+    assert (done.returncode, results_of(done)) == (1, {"build": "FAILED: the build failed"})
     assert "lacks nanobind and scikit-build-core" in done.stdout
 
 
@@ -71,10 +71,10 @@ def test_it_builds_with_no_network_in_a_plain_venv(tmp_path, nanobind):
     # Nothing of conda's: its variables name its compilers and its libraries.
     env = {"PATH": "/usr/bin:/bin", "HOME": str(tmp_path)}
     done = script(tmp_path, python=python, prefix=offline, env=env)
-    found = verdicts(done)
+    found = results_of(done)
     assert found.pop("build") == "ok", done.stdout + done.stderr
     assert list(found) == TESTING_STAGES
-    assert all("there is no GPU" in verdict for verdict in found.values())
+    assert all("there is no GPU" in status for status in found.values())
     assert f"nanobind {nanobind}." in done.stdout
     assert "architectures 90-real\n" in done.stdout
     assert re.search(f"loads {re.escape(str(venv))}/.*/nvidia/nccl/lib/libnccl.so.2", done.stdout)

@@ -22,7 +22,7 @@ esac
 
 
 @dataclass
-class Outcome:
+class CommandResult:
     succeeded: bool
     output: str  # on one line, since CMake wraps its errors
 
@@ -74,11 +74,13 @@ class Machine:
         (prefix / "bin/nvcc").chmod(0o755)
         return prefix
 
-    def configure(self, source: Path = ROOT, env: dict | None = None, **options: object) -> Outcome:
+    def configure(
+        self, source: Path = ROOT, env: dict | None = None, **options: object
+    ) -> CommandResult:
         defines = [f"-D{name}={value}" for name, value in (self.options | options).items()]
         return self.run("cmake", "-GNinja", "-S", source, "-B", self.build, *defines, env=env)
 
-    def run(self, *command: object, env: dict | None = None) -> Outcome:
+    def run(self, *command: object, env: dict | None = None) -> CommandResult:
         done = subprocess.run(
             [str(word) for word in command],
             env=self.env | {name: str(value) for name, value in (env or {}).items()},
@@ -87,7 +89,7 @@ class Machine:
             text=True,
             timeout=150,
         )
-        return Outcome(done.returncode == 0, " ".join(done.stdout.split()))
+        return CommandResult(done.returncode == 0, " ".join(done.stdout.split()))
 
     def _write(self, path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,12 +6,12 @@ import pytest
 
 
 def test_with_nothing_installed_the_core_is_built_and_every_reason_given(machine):
-    outcome = machine.configure()
-    assert outcome.choice("UCX").startswith("no UCX was not found: install libucx-dev")
-    assert "rdma-core was not found" in outcome.choice("UCX")
-    assert outcome.choice("CUDA").startswith("no CUDA 11.8")
-    assert "is too old: 12.0 or later" in outcome.choice("CUDA")
-    assert "NCCL was not found" in outcome.choice("CUDA")
+    result = machine.configure()
+    assert result.choice("UCX").startswith("no UCX was not found: install libucx-dev")
+    assert "rdma-core was not found" in result.choice("UCX")
+    assert result.choice("CUDA").startswith("no CUDA 11.8")
+    assert "is too old: 12.0 or later" in result.choice("CUDA")
+    assert "NCCL was not found" in result.choice("CUDA")
 
 
 def test_what_is_installed_is_found_until_a_setting_says_otherwise(machine):
@@ -19,8 +19,8 @@ def test_what_is_installed_is_found_until_a_setting_says_otherwise(machine):
     assert machine.configure().choice("UCX") == f"yes UCX 1.18 in {usr} rdma-core in {usr}"
 
     other = machine.rdma(machine.ucx(machine.folder / "with a space", minor=19))
-    outcome = machine.configure(UCX_ROOT=other, RDMA_ROOT=other)
-    assert outcome.choice("UCX") == f"yes UCX 1.19 in {other} rdma-core in {other}"
+    result = machine.configure(UCX_ROOT=other, RDMA_ROOT=other)
+    assert result.choice("UCX") == f"yes UCX 1.19 in {other} rdma-core in {other}"
 
     assert machine.configure(COMMLIB_UCX="off").choice("UCX") == "no COMMLIB_UCX is OFF"
 
@@ -28,8 +28,8 @@ def test_what_is_installed_is_found_until_a_setting_says_otherwise(machine):
 def test_the_environment_is_remembered_and_an_option_overrides_it(machine):
     assert "is OFF" in machine.configure(env={"COMMLIB_UCX": "0"}).choice("UCX")
     assert "is OFF" in machine.configure().choice("UCX")
-    outcome = machine.configure(env={"COMMLIB_UCX": "0"}, COMMLIB_UCX="AUTO")
-    assert "was not found" in outcome.choice("UCX")
+    result = machine.configure(env={"COMMLIB_UCX": "0"}, COMMLIB_UCX="AUTO")
+    assert "was not found" in result.choice("UCX")
 
 
 def test_a_required_plugin_that_is_missing_stops_the_build(machine):
@@ -55,15 +55,15 @@ def test_a_wrong_location_is_never_replaced_by_an_installed_one(machine, setting
 
 
 def test_the_locations_of_a_plugin_that_is_off_do_not_matter(machine):
-    outcome = machine.configure(COMMLIB_CUDA="OFF", NCCL_ROOT=machine.folder / "absent")
-    assert outcome.choice("CUDA") == "no COMMLIB_CUDA is OFF"
+    result = machine.configure(COMMLIB_CUDA="OFF", NCCL_ROOT=machine.folder / "absent")
+    assert result.choice("CUDA") == "no COMMLIB_CUDA is OFF"
 
 
 def test_old_versions_are_refused(machine):
     usr = machine.nccl(machine.ucx(machine.usr, minor=9), minor=9)
-    outcome = machine.configure()
-    assert f"UCX 1.9 in {usr} is too old" in outcome.choice("UCX")
-    assert f"NCCL 2.9.5 in {usr} is too old: 2.18 or later" in outcome.choice("CUDA")
+    result = machine.configure()
+    assert f"UCX 1.9 in {usr} is too old" in result.choice("UCX")
+    assert f"NCCL 2.9.5 in {usr} is too old: 2.18 or later" in result.choice("CUDA")
     assert "NCCL_ROOT cannot be used: NCCL 2.9.5" in machine.configure(NCCL_ROOT=usr).error
 
 
@@ -93,8 +93,8 @@ def test_a_toolkit_that_cannot_compile_stops_the_build_only_if_it_was_named(mach
 
 def test_a_compiler_from_another_toolkit_than_the_one_named_is_refused(machine):
     named, other = (machine.toolkit(machine.folder / name) for name in ("named", "other"))
-    outcome = machine.configure(env={"CUDACXX": other / "bin/nvcc"}, CUDAToolkit_ROOT=named)
-    assert "is outside CUDAToolkit_ROOT" in outcome.error
+    result = machine.configure(env={"CUDACXX": other / "bin/nvcc"}, CUDAToolkit_ROOT=named)
+    assert "is outside CUDAToolkit_ROOT" in result.error
 
 
 def test_a_real_toolkit_compiles_for_the_capabilities_given(machine):
@@ -118,5 +118,5 @@ def test_a_real_toolkit_compiles_for_the_capabilities_given(machine):
 def test_a_compiler_that_is_too_old_is_refused(machine):
     # CMake takes the version from these macros.
     old = "-U__GNUC__ -D__GNUC__=10 -U__clang_major__ -D__clang_major__=13"
-    outcome = machine.configure(env={"CXXFLAGS": old})
-    assert "commlib needs GCC 11 or Clang 14, or later" in outcome.error
+    result = machine.configure(env={"CXXFLAGS": old})
+    assert "commlib needs GCC 11 or Clang 14, or later" in result.error

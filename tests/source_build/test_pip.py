@@ -24,18 +24,18 @@ def pip_wheel(machine):
 
 
 def test_settings_arrive_from_options_and_from_the_environment(machine, pip_wheel):
-    outcome = pip_wheel(
+    result = pip_wheel(
         "-Ccmake.define.CMAKE_CUDA_ARCHITECTURES=8.0;9.0",
         f"-Ccmake.define.NCCL_ROOT={machine.nccl(machine.folder / 'nccl')}",
         env={"CUDAToolkit_ROOT": machine.toolkit(machine.folder / "toolkit")},
     )
-    assert "cannot build for compute capability 9.0. It has 7.5 8.0 10.0." in outcome.error
+    assert "cannot build for compute capability 9.0. It has 7.5 8.0 10.0." in result.error
 
 
 def test_the_choice_is_printed_and_kept_in_the_package(machine, pip_wheel):
     only_choices = ["-Cbuild.targets=help", "-Cinstall.components=choices"]
-    outcome = pip_wheel("--verbose", *only_choices, env={"COMMLIB_CUDA": "OFF"})
-    assert outcome.choice("CUDA") == "no COMMLIB_CUDA is OFF"
+    result = pip_wheel("--verbose", *only_choices, env={"COMMLIB_CUDA": "OFF"})
+    assert result.choice("CUDA") == "no COMMLIB_CUDA is OFF"
     (wheel,) = machine.folder.glob("*.whl")
     (metadata,) = (path for path in zipfile.Path(wheel).iterdir() if path.suffix == ".dist-info")
     assert "CUDA plugin: no\n  COMMLIB_CUDA is OFF\n" in (metadata / "plugins.txt").read_text()

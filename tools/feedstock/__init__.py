@@ -1,4 +1,4 @@
-"""What build-locally.py is made of. It needs only the standard library, of Python 3.9 or later."""
+"""The code of build-locally.py. It needs only the standard library, of Python 3.9 or later."""
 
 from pathlib import Path
 

@@ -20,8 +20,8 @@ CONDA_BUILDERS = {"conda-build": ("feedstock", "conda-build"), "boa": ("boa", "c
 
 
 @dataclass(frozen=True)
-class Order:
-    """What all the builds of a run have in common. `source` is a copy of the checkout."""
+class BuildRequest:
+    """The options that all builds of a run share. `source` is a copy of the checkout."""
 
     workspace: Workspace
     source: Path
@@ -37,22 +37,24 @@ class Order:
         return path
 
 
-def build_with_conda(builder: str, order: Order, config: Config, runner: Runner) -> list[Path]:
+def build_with_conda(
+    builder: str, request: BuildRequest, config: Config, runner: Runner
+) -> list[Path]:
     environment, program = CONDA_BUILDERS[builder]
-    channel = order.workspace.scratch / "conda-bld"
+    channel = request.workspace.scratch / "conda-bld"
     # The conda-build under boa would write .tar.bz2, and has no option to say otherwise.
-    settings = order.workspace.scratch / "condarc.yaml"
+    settings = request.workspace.scratch / "condarc.yaml"
     settings.write_text("conda_build:\n  pkg_format: 2\n")
     variables = {
         "CONDARC": str(settings),
         # Apart from other checkouts, whose packages have the same names and other contents.
-        "CONDA_PKGS_DIRS": str(order.workspace.home / "conda-pkgs"),
+        "CONDA_PKGS_DIRS": str(request.workspace.home / "conda-pkgs"),
         # Or each of some fifty solves would fetch conda-forge's index again.
         "CONDA_LOCAL_REPODATA_TTL": "3600",
         # It checks every file of every package in the cache, each time one is linked.
         "CONDA_SAFETY_CHECKS": "disabled",
         **os.environ,
-        "COMMLIB_SOURCE": "release" if order.release else "",
+        "COMMLIB_SOURCE": "release" if request.release else "",
         # The solves must not depend on whether this machine has a driver.
         "CONDA_OVERRIDE_CUDA": config.cuda or "",
         "CONDA_REGISTER_ENVS": "false",
@@ -62,12 +64,12 @@ def build_with_conda(builder: str, order: Order, config: Config, runner: Runner)
 
     def run(*arguments: str | Path) -> None:
         common = [f"--croot={channel}", "--override-channels", "--channel=conda-forge"]
-        command = order.workspace.command(
+        command = request.workspace.command(
             environment, program, *common, "--no-anaconda-upload", *arguments
         )
-        runner.run(command, variables, order.source)
+        runner.run(command, variables, request.source)
 
-    pins = order.pins(config, order.source)
+    pins = request.pins(config, request.source)
     if builder == "boa":
         runner.announce("boa has no stable ABI, so its packages serve only Python 3.11 and 3.12")
         # Its conda-build crashes on a package that uses only some keys of a zipped group. Within
@@ -75,7 +77,7 @@ def build_with_conda(builder: str, order: Order, config: Config, runner: Runner)
         pins.write_text(re.sub(r"(?m)^zip_keys:\n([- ] .*\n)+", "", pins.read_text()))
     earlier = _packages(channel, config)
     run(
-        order.source / "recipe",
+        request.source / "recipe",
         f"--variant-config-files={pins}",
         "--error-overlinking",
         "--no-test",
@@ -83,7 +85,7 @@ def build_with_conda(builder: str, order: Order, config: Config, runner: Runner)
         # step of their own, because conda-build would run those of a skipped package again.
         *(["--skip-existing"] if earlier else []),
     )
-    built = _require(order, config, _packages(channel, config) - earlier)
+    built = _check_and_sort(request, config, _packages(channel, config) - earlier)
     run("--test", *built)
     return built
 
@@ -100,16 +102,16 @@ def require_docker() -> None:
         raise BuildError(f"the Docker engine cannot be used: {done.stderr.strip()}\n{advice}")
 
 
-def build_with_docker(order: Order, config: Config, runner: Runner) -> list[Path]:
+def build_with_docker(request: BuildRequest, config: Config, runner: Runner) -> list[Path]:
     # conda-smithy's scripts mount the recipe away from the checkout, and build inside the
     # feedstock, which conda-build then refuses to copy. So the sources get a folder of their own.
-    feedstock = order.workspace.scratch / config.name
-    snapshot(order.source, feedstock)
-    snapshot(order.source, feedstock / "checkout")
-    order.pins(config, feedstock)
+    feedstock = request.workspace.scratch / config.name
+    snapshot(request.source, feedstock)
+    snapshot(request.source, feedstock / "checkout")
+    request.pins(config, feedstock)
     variables = {
         "CONFIG": config.name,
-        "COMMLIB_SOURCE": "release" if order.release else "/home/conda/feedstock_root/checkout",
+        "COMMLIB_SOURCE": "release" if request.release else "/home/conda/feedstock_root/checkout",
         "CONDA_OVERRIDE_CUDA": config.cuda or "",
         "CONDA_FORGE_DOCKER_RUN_ARGS": "--rm --init -e COMMLIB_SOURCE -e CONDA_OVERRIDE_CUDA "
         + os.environ.get("CONDA_FORGE_DOCKER_RUN_ARGS", ""),
@@ -121,7 +123,7 @@ def build_with_docker(order: Order, config: Config, runner: Runner) -> list[Path
         "sha": os.environ.get("sha") or "local",  # noqa: SIM112
     }
     runner.run(["bash", ".scripts/run_docker_build.sh"], variables, feedstock)
-    return _require(order, config, _packages(feedstock / "build_artifacts", config))
+    return _check_and_sort(request, config, _packages(feedstock / "build_artifacts", config))
 
 
 def _packages(channel: Path, config: Config) -> set[Path]:
@@ -129,10 +131,10 @@ def _packages(channel: Path, config: Config) -> set[Path]:
     return {package for pattern in patterns for package in channel.glob(pattern)}
 
 
-def _require(order: Order, config: Config, packages: set[Path]) -> list[Path]:
+def _check_and_sort(request: BuildRequest, config: Config, packages: set[Path]) -> list[Path]:
     """Put the packages in the order of building, and fail if a cell was skipped."""
     names = {package.name.rsplit("-", 2)[0] for package in packages}
-    for framework in [order.framework] if order.framework else config.frameworks:
+    for framework in [request.framework] if request.framework else config.frameworks:
         if f"commlib-{framework}" not in names:
             raise BuildError(
                 f"{config.name} made no commlib-{framework}. If conda-forge or conda's local "

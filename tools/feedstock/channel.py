@@ -19,7 +19,7 @@ def publish(
     for package in packages:
         path = channel / package.parent.name / package.name
         path.parent.mkdir(parents=True, exist_ok=True)
-        # Under another name first, so that an interruption leaves no half of a package.
+        # Under another name first, so that an interruption leaves no partial package.
         partial = path.with_name(f".{path.name}.partial")
         shutil.copyfile(package, partial)
         published.append(partial.replace(path))

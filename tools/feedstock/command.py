@@ -133,10 +133,10 @@ def _build(chosen: Sequence[Config], options: argparse.Namespace) -> None:
     workspace = Workspace(ROOT)
     output = options.output.resolve()
     published: list[Path] = []
-    with workspace.claimed():
+    with workspace.locked():
         source = workspace.scratch / "source"
         checkout.snapshot(ROOT, source)
-        order = builders.Order(workspace, source, options.release, options.framework)
+        request = builders.BuildRequest(workspace, source, options.release, options.framework)
         try:
             for config in chosen:
                 runner = Runner(
@@ -147,10 +147,10 @@ def _build(chosen: Sequence[Config], options: argparse.Namespace) -> None:
                 )
                 runner.announce(f"logging to {runner.log}")
                 if options.docker:
-                    tested = builders.build_with_docker(order, config, runner)
+                    tested = builders.build_with_docker(request, config, runner)
                 else:
                     builder = options.builder or "conda-build"
-                    tested = builders.build_with_conda(builder, order, config, runner)
+                    tested = builders.build_with_conda(builder, request, config, runner)
                 published += channel.publish(tested, output, workspace, runner)
                 runner.announce(f"{len(tested)} packages in {minutes(runner.elapsed)}")
         finally:
@@ -162,7 +162,7 @@ def _build(chosen: Sequence[Config], options: argparse.Namespace) -> None:
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    # The builder is in a session of its own, so we must live to stop it.
+    # The builder is in a session of its own, so this process must survive the signal to stop it.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))

@@ -50,10 +50,10 @@ class Runner:
     def elapsed(self) -> float:
         return time.monotonic() - self._started
 
-    def announce(self, news: str) -> None:
-        if news not in self._announced:
-            self._announced.add(news)
-            print(f"{minutes(self.elapsed):>6}  {self._label}: {news}", flush=True)
+    def announce(self, message: str) -> None:
+        if message not in self._announced:
+            self._announced.add(message)
+            print(f"{minutes(self.elapsed):>6}  {self._label}: {message}", flush=True)
 
     def run(self, command: Sequence[str], variables: Mapping[str, str], cwd: Path) -> None:
         self._tail.clear()
@@ -95,7 +95,7 @@ class Runner:
             in_traceback = frame or line.startswith("Traceback (")
             if line and not in_traceback:
                 self._tail.append(line)
-            # If our reader has gone, the build's output must still be drained.
+            # If our stdout is closed, the build's output must still be drained.
             with suppress(BrokenPipeError):
                 self._show(line)
 
@@ -103,9 +103,9 @@ class Runner:
         if self._verbose:
             print(line, flush=True)
             return
-        for pattern, news in _MILESTONES:
+        for pattern, message in _MILESTONES:
             if found := pattern.match(line):
-                self.announce(news.format(*found.groups()))
+                self.announce(message.format(*found.groups()))
 
 
 def _stop(process: subprocess.Popen[str]) -> None:

@@ -22,17 +22,17 @@ Then put it on PATH, or set DEV_TOOL to the program."""
 class Workspace:
     def __init__(self, root: Path) -> None:
         self._script = root / "scripts" / "environment"
-        if self._ask("tool") == "venv":
+        if self._query("tool") == "venv":
             raise BuildError(_NO_CONDA)
-        self.home = Path(self._ask("home"))
+        self.home = Path(self._query("home"))
         if any(character.isspace() for character in str(self.home)):
             raise BuildError(
                 f"conda cannot build in {str(self.home)!r}: set DEV_CACHE to a path without spaces"
             )
         self.scratch = self.home / "packaging"
 
-    def _ask(self, question: str) -> str:
-        done = subprocess.run([self._script, question], capture_output=True, timeout=60)
+    def _query(self, subcommand: str) -> str:
+        done = subprocess.run([self._script, subcommand], capture_output=True, timeout=60)
         if done.returncode:
             raise BuildError(os.fsdecode(done.stderr).strip().removeprefix("error: "))
         return os.fsdecode(done.stdout).rstrip("\n")
@@ -42,7 +42,7 @@ class Workspace:
         return [str(word) for word in (self._script, "run", environment, *words)]
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """Start with an empty scratch folder, and keep it only if the build fails."""
         self.home.mkdir(parents=True, exist_ok=True)
         with open(self.home / "packaging.lock", "w") as lock:

@@ -42,7 +42,7 @@ def folder_in(parent: Path) -> Path:
 
 
 def build_variables(architectures: Sequence[str]) -> dict[str, str]:
-    """Return the settings of the build. The user's own take their place."""
+    """Return the settings of the build. The user's variables override the defaults."""
     defaults = {"CUDAARCHS": " ".join(sorted(set(architectures))) or _WITHOUT_A_GPU}
     defaults["COMMLIB_UCX"] = "OFF"
     if nccl := host.nccl_wheel():

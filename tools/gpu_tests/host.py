@@ -22,18 +22,18 @@ def gpu_architectures() -> list[str]:
     except OSError:
         raise NoGpuError("NVIDIA's driver, libcuda.so.1, is not installed") from None
 
-    def ask(function: str, *arguments: int) -> int:
+    def query(function: str, *arguments: int) -> int:
         if status := getattr(driver, function)(ctypes.byref(answer := ctypes.c_int()), *arguments):
             raise NoGpuError(f"{function} failed with CUDA error {status}")
         return answer.value
 
     if status := driver.cuInit(0):
         raise NoGpuError(f"cuInit failed with CUDA error {status}")
-    devices = [ask("cuDeviceGet", index) for index in range(ask("cuDeviceGetCount"))]
+    devices = [query("cuDeviceGet", index) for index in range(query("cuDeviceGetCount"))]
     if not devices:
         raise NoGpuError("the driver lists no device")
     return [
-        "sm_" + "".join(str(ask("cuDeviceGetAttribute", part, device)) for part in _CAPABILITY)
+        "sm_" + "".join(str(query("cuDeviceGetAttribute", part, device)) for part in _CAPABILITY)
         for device in devices
     ]
 

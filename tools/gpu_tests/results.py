@@ -1,4 +1,4 @@
-"""What came of each stage, and the table of that."""
+"""The result of each stage, and the table that summarises them."""
 
 import json
 from collections import Counter
@@ -21,7 +21,7 @@ class Result:
     seconds: float = 0.0
 
     def read(self, path: Path) -> None:
-        """Take in what `recorder` wrote. A failure stands, whatever else is said of that test."""
+        """Read what `recorder` wrote. A failure overrides any other outcome of that test."""
         for line in path.read_text().split("\n")[:-1]:
             test, outcome, reason = json.loads(line)
             known = self.tests.get(test, ("unfinished",))[0]
@@ -45,13 +45,13 @@ def summary(results: Sequence[Result]) -> str:
     lines += ["", _row("stage", [*_OUTCOMES, "seconds"], "result")]
     for result in results:
         cells = [*map(result.count, _OUTCOMES), round(result.seconds)]
-        verdict = f"FAILED: {result.failure}" if result.failure else "ok"
-        lines.append(_row(result.stage, cells, verdict))
+        status = f"FAILED: {result.failure}" if result.failure else "ok"
+        lines.append(_row(result.stage, cells, status))
     return "\n".join(lines) + "\n"
 
 
-def _row(stage: str, cells: Sequence[object], verdict: str) -> str:
-    return f"{stage:<10}{''.join(f'{cell:>11}' for cell in cells)}  {verdict}"
+def _row(stage: str, cells: Sequence[object], status: str) -> str:
+    return f"{stage:<10}{''.join(f'{cell:>11}' for cell in cells)}  {status}"
 
 
 def _details(result: Result) -> list[str]:

@@ -10,7 +10,7 @@ class Stage:
     #: Patterns for its test files. A file belongs to the last stage that has a pattern for it.
     patterns: tuple[str, ...] = ()
     #: Tests that run at once. Starting ranks takes most of their time, and that overlaps well.
-    #: More would not help, since processes take turns on a GPU, and each holds about 1 GB of it.
+    #: More would not help, since processes time-share a GPU, and each holds about 1 GB of it.
     workers: int = 1
     #: Modules to compile during the build, so that no test spends its minute on that.
     imports: tuple[str, ...] = ()

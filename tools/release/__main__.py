@@ -12,22 +12,22 @@ from .pull_request import propose
 from .release import release
 
 
-def _bump(given: argparse.Namespace) -> None:
-    message = bump(given.repository, given.url)
+def _bump(args: argparse.Namespace) -> None:
+    message = bump(args.repository, args.url)
     print(message or "Up to date: nothing changed.")
-    if message and given.pull_request:
+    if message and args.pull_request:
         print(propose(message))
 
 
-def _release(given: argparse.Namespace) -> None:
-    options = [f"--framework={given.framework}"] if given.framework else []
-    options += ["--", *given.configs] if given.configs else ["--all"]
-    release(channels.named(given.channel), given.branch, options)
+def _release(args: argparse.Namespace) -> None:
+    options = [f"--framework={args.framework}"] if args.framework else []
+    options += ["--", *args.configs] if args.configs else ["--all"]
+    release(channels.named(args.channel), args.branch, options)
 
 
-def _publish(given: argparse.Namespace) -> None:
-    channel = channels.named(given.channel)
-    found = packages.find(given.folder)
+def _publish(args: argparse.Namespace) -> None:
+    channel = channels.named(args.channel)
+    found = packages.find(args.folder)
     channel.check()
     channels.publish(found, channel)
 
@@ -62,19 +62,19 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("folder", type=_folder, help="what build-locally.py wrote")
 
     command = commands.add_parser("plan", help="print what the build workflow builds")
-    command.set_defaults(action=lambda given: print(plan(given.base)))
+    command.set_defaults(action=lambda args: print(plan(args.base)))
     command.add_argument("--base", default="", help="the commit that this one is compared with")
     return parser
 
 
 def main() -> int:
-    given = _parser().parse_args()
+    args = _parser().parse_args()
     # So that a cancelled job or a closed terminal cleans up as Ctrl-C does.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:
-        given.action(given)
+        args.action(args)
     except (ReleaseError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -17,7 +17,7 @@ class Channel(Protocol):
     def check(self) -> None:
         """Raise now if publishing would fail, and not after hours of building."""
 
-    def holds(self, version: Version) -> bool: ...
+    def has_version(self, version: Version) -> bool: ...
 
     def add(self, packages: Sequence[Package]) -> list[Package]:
         """Add those that are not there yet, and return them. No build is ever replaced."""

@@ -25,21 +25,21 @@ class FolderChannel:
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
             raise ReleaseError(f"cannot publish to {self}: {nearest} is not a writable folder")
 
-    def holds(self, version: Version) -> bool:
+    def has_version(self, version: Version) -> bool:
         return any(self._folder.glob(f"*/libcommlib-{version}-*"))
 
     def add(self, packages: Sequence[Package]) -> list[Package]:
         with locked(self._folder, seconds=600):
             new = [package for package in packages if not (self._folder / package.key).exists()]
             for package in new:
-                _copy_whole(package.path, self._folder / package.key)
+                _copy_atomically(package.path, self._folder / package.key)
             # Even with nothing new: an earlier run may have ended before it got here.
             run(sys.executable, "-m", "conda_index", self._folder, minutes=30, capture=True)
         return new
 
 
-def _copy_whole(source: Path, target: Path) -> None:
-    # A file cut short under its final name would be kept for good.
+def _copy_atomically(source: Path, target: Path) -> None:
+    # A truncated file under its final name would never be replaced.
     target.parent.mkdir(exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
     try:

@@ -29,7 +29,7 @@ class HostedChannel:
         if not self._exists("user", self._owner):
             raise ReleaseError(f"{self._api.domain} has no user or organisation {self._owner}")
 
-    def holds(self, version: Version) -> bool:
+    def has_version(self, version: Version) -> bool:
         return self._exists("release", self._owner, "libcommlib", str(version))
 
     def add(self, packages: Sequence[Package]) -> list[Package]:
@@ -59,7 +59,7 @@ class HostedChannel:
         except ImportError:
             raise ReleaseError(f"{self} needs anaconda-client, which `make` provides") from None
         api = get_server_api()
-        # It would wait for ever.
+        # Its requests have no timeout.
         api.session.request = functools.partial(api.session.request, timeout=60)
         return api
 

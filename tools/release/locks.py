@@ -11,7 +11,7 @@ from . import ReleaseError
 
 @contextmanager
 def locked(folder: Path, *, seconds: float) -> Iterator[None]:
-    """Make `folder` if need be, and wait up to `seconds` to have it alone."""
+    """Make `folder` if need be, and wait up to `seconds` for an exclusive lock on it."""
     folder.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + seconds
     with open(folder / ".release.lock", "a") as file:

@@ -14,7 +14,7 @@ class Package:
 
     @property
     def key(self) -> str:
-        """Its place in a channel, which stands for one build for good."""
+        """Its path in a channel, which identifies one build permanently."""
         return f"{self.path.parent.name}/{self.path.name}"
 
 

@@ -1,9 +1,9 @@
-"""The pins in .ci_support/, and how they move."""
+"""The pins in .ci_support/, and how they change."""
 
 from collections import defaultdict
 from pathlib import Path
 
-from .programs import ENVIRONMENT, ask, run
+from .programs import ENVIRONMENT, output_of, run
 
 RENDERED = (".ci_support", ".scripts")
 
@@ -28,12 +28,12 @@ def read(root: Path) -> Pins:
     return {name: values for name, values in pins.items() if name not in _NOT_PINS}
 
 
-def moves(old: Pins, new: Pins) -> list[str]:
+def changes(old: Pins, new: Pins) -> list[str]:
     """A line for each pin that differs in some configuration."""
     lines = []
     for name in sorted(old | new):
         before, after = old.get(name, {}), new.get(name, {})
-        was, now = _in_short(before), _in_short(after)
+        was, now = _summary(before), _summary(after)
         if was != now:
             lines.append(f"{name}: {was} -> {now}")
             continue
@@ -44,7 +44,7 @@ def moves(old: Pins, new: Pins) -> list[str]:
     return lines
 
 
-def _in_short(by_configuration: dict[str, list[str]]) -> str:
+def _summary(by_configuration: dict[str, list[str]]) -> str:
     distinct = {value for values in by_configuration.values() for value in values}
     return ", ".join(sorted(distinct)) or "none"
 
@@ -52,7 +52,7 @@ def _in_short(by_configuration: dict[str, list[str]]) -> str:
 def rerender_with_the_newest() -> None:
     # The environment may be months old, and rendering with it would move the pins back.
     prefix = run(ENVIRONMENT, "path", "feedstock", minutes=60, capture=True)
-    tool = ask(ENVIRONMENT, "tool")
+    tool = output_of(ENVIRONMENT, "tool")
     options = ["--yes", "--quiet", "--prefix", prefix, "--override-channels", "-c", "conda-forge"]
     run(tool, "update", *options, "conda-forge-pinning", minutes=30, capture=True)
     run(ENVIRONMENT, "run", "feedstock", "scripts/rerender", minutes=30, capture=True)

@@ -3,7 +3,7 @@
 import json
 
 from . import ROOT, ReleaseError
-from .recipe import RECIPE, Record
+from .recipe import RECIPE, RecordedRelease
 from .repository import git
 from .versions import NO_RELEASE
 
@@ -31,11 +31,13 @@ def _runner(config: str) -> str:
 
 def _is_new(base: str) -> bool:
     """Whether the recipe records another release, or another build of it, than at `base`."""
-    now = Record.read((ROOT / RECIPE).read_text())
+    now = RecordedRelease.read((ROOT / RECIPE).read_text())
     if now.version == NO_RELEASE:
         return False
     try:
-        return not base or now != Record.read(git("show", "--end-of-options", f"{base}:{RECIPE}"))
+        return not base or now != RecordedRelease.read(
+            git("show", "--end-of-options", f"{base}:{RECIPE}")
+        )
     except ReleaseError:
         # A first or a forced push. Building again does no harm, since nothing is overwritten.
         return True

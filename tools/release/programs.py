@@ -18,7 +18,7 @@ def run(
     *command: str | Path,
     minutes: float,
     capture: bool = False,
-    given: str = "",
+    stdin: str = "",
     variables: Mapping[str, str] | None = None,
 ) -> str:
     """Run a command, which must succeed. With `capture`, return its output and show none."""
@@ -38,7 +38,7 @@ def run(
     except FileNotFoundError:
         raise ReleaseError(f"{words[0]} is not installed") from None
     try:
-        out, errors = process.communicate(given, timeout=60 * minutes)
+        out, errors = process.communicate(stdin, timeout=60 * minutes)
     except subprocess.TimeoutExpired:
         raise ReleaseError(f"`{shlex.join(words)}` took more than {minutes:g} minutes") from None
     finally:
@@ -50,12 +50,12 @@ def run(
 
 
 def _stop(process: subprocess.Popen[str]) -> None:
-    # Politely first: a build has compilers of its own to stop.
+    # SIGTERM first: a build has compilers of its own to stop.
     process.terminate()
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_SECONDS_TO_STOP)
     process.kill()
 
 
-def ask(*command: str | Path, given: str = "") -> str:
-    return run(*command, minutes=5, capture=True, given=given)
+def output_of(*command: str | Path, stdin: str = "") -> str:
+    return run(*command, minutes=5, capture=True, stdin=stdin)

@@ -2,7 +2,7 @@
 
 from . import repository
 from .bump import WRITTEN
-from .programs import ask
+from .programs import output_of
 from .repository import git
 
 
@@ -14,17 +14,19 @@ def propose(message: str) -> str:
     git("add", "--all", "--", *paths)
     # Named after the change, so that it is proposed once, and nobody's commits are pushed over.
     change = git("diff", "--cached", "--unified=0", "--", *paths)
-    branch = "bump/" + git("patch-id", "--stable", given=change + "\n")[:12]
+    branch = "bump/" + git("patch-id", "--stable", stdin=change + "\n")[:12]
 
-    earlier = ask("gh", "pr", "list", "--head", branch, "--state=all", "--json=url", "--jq=.[].url")
+    earlier = output_of(
+        "gh", "pr", "list", "--head", branch, "--state=all", "--json=url", "--jq=.[].url"
+    )
     if earlier:
         return f"Proposed before: {earlier}"
     if not git("ls-remote", "--heads", "origin", branch):
         git("switch", "--create", branch)
-        git("commit", "--file=-", "--", *paths, given=message)
+        git("commit", "--file=-", "--", *paths, stdin=message)
         git("push", "origin", branch)
     options = [f"--base={base}", f"--head={branch}", f"--title={subject}", "--body-file=-"]
-    url = ask("gh", "pr", "create", *options, given=body)
+    url = output_of("gh", "pr", "create", *options, stdin=body)
     # A pull request from a workflow's own token starts no workflow by itself. A dispatch does.
-    ask("gh", "workflow", "run", "build.yml", "--ref", branch)
+    output_of("gh", "workflow", "run", "build.yml", "--ref", branch)
     return f"Opened {url}"

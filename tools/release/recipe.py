@@ -23,7 +23,7 @@ _BUILD_NUMBERS = 100
 
 
 @dataclass(frozen=True)
-class Record:
+class RecordedRelease:
     version: Version
     build_number: int
     url: str

@@ -9,8 +9,8 @@ from pathlib import Path
 from . import ROOT, ReleaseError, channels, packages, repository, tarball
 from .channels import Channel
 from .locks import locked
-from .programs import ENVIRONMENT, ask, run
-from .recipe import RECIPE, Record
+from .programs import ENVIRONMENT, output_of, run
+from .recipe import RECIPE, RecordedRelease
 from .repository import git
 from .versions import NO_RELEASE, Version
 
@@ -22,7 +22,7 @@ def release(channel: Channel, branch: str, build_options: Sequence[str]) -> None
     version = Version.of_project((ROOT / "pyproject.toml").read_text())
     _check(version, commit, branch, channel)
 
-    scratch = Path(ask(ENVIRONMENT, "home"), "release")
+    scratch = Path(output_of(ENVIRONMENT, "home"), "release")
     with locked(scratch, seconds=0):
         sdist, tested = _build(version, commit, scratch, build_options)
         found = packages.find(tested)
@@ -57,7 +57,7 @@ def _check(version: Version, commit: str, branch: str, channel: Channel) -> bool
         raise ReleaseError(f"origin has {version.tag}, and this clone does not: git fetch --tags")
     if version <= (newest := max(local | remote, default=NO_RELEASE)):
         raise ReleaseError(f"{version} is not newer than {newest}: {advice}")
-    if channel.holds(version):
+    if channel.has_version(version):
         raise ReleaseError(f"{channel} already has {version}, from an unknown commit: {advice}")
     repository.require_identity()
     return False
@@ -73,7 +73,7 @@ def _build(
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
     git("archive", f"--output={archive}", commit)
-    ask("tar", "--extract", f"--file={archive}", f"--directory={tree}")
+    output_of("tar", "--extract", f"--file={archive}", f"--directory={tree}")
 
     print(f"Building the sdist of {version}", flush=True)
     build = ["python", "-m", "build", "--sdist", "--no-isolation", "--skip-dependency-check"]
@@ -81,10 +81,10 @@ def _build(
     sdist = scratch / f"commlib-{version}.tar.gz"
 
     # The recipe's build number counts rebuilds of the release that it records, and no other.
-    recorded = Record.read((tree / RECIPE).read_text())
+    recorded = RecordedRelease.read((tree / RECIPE).read_text())
     number = recorded.build_number if recorded.version == version else 0
     url = sdist.as_uri()
-    Record(version, number, url, tarball.checksum(url, version)).write(tree / RECIPE)
+    RecordedRelease(version, number, url, tarball.checksum(url, version)).write(tree / RECIPE)
     command = [sys.executable, str(tree / "build-locally.py"), "--release", "--output", str(tested)]
     # Inside this checkout's own, so that `make clean` removes the export's environments too.
     run(*command, *options, minutes=24 * 60, variables={"DEV_CACHE": str(scratch / "cache")})

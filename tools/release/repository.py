@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from . import ROOT, ReleaseError
-from .programs import ask
+from .programs import output_of
 from .versions import Version
 
 
-def git(*words: str | Path, given: str = "") -> str:
-    return ask("git", *words, given=given)
+def git(*words: str | Path, stdin: str = "") -> str:
+    return output_of("git", *words, stdin=stdin)
 
 
 def origin() -> str | None:

@@ -14,8 +14,8 @@ from . import ReleaseError
 from .recipe import VERSION_IN_URL
 from .versions import Version
 
-_SECONDS_OF_SILENCE = 60
-_SECONDS_IN_ALL = 600
+_READ_TIMEOUT = 60
+_DOWNLOAD_TIMEOUT = 600
 
 
 def template(given: str) -> str:
@@ -72,13 +72,13 @@ def checksum(url_template: str, version: Version) -> str:
 
 
 def _download(url: str) -> bytes:
-    deadline = time.monotonic() + _SECONDS_IN_ALL
+    deadline = time.monotonic() + _DOWNLOAD_TIMEOUT
     data = bytearray()
-    with urllib.request.urlopen(url, timeout=_SECONDS_OF_SILENCE) as response:
+    with urllib.request.urlopen(url, timeout=_READ_TIMEOUT) as response:
         while chunk := response.read1():
             data += chunk
             if time.monotonic() > deadline:
-                raise TimeoutError(f"it took more than {_SECONDS_IN_ALL} s")
+                raise TimeoutError(f"it took more than {_DOWNLOAD_TIMEOUT} s")
     return bytes(data)
 
 
