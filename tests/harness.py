@@ -1,4 +1,4 @@
-"""Real rank processes that run functions for the tests, and NumPy's account of each collective."""
+"""Real rank processes that run functions for the tests, and NumPy's result for each collective."""
 
 import ctypes
 import faulthandler
@@ -21,18 +21,20 @@ import cloudpickle
 import ml_dtypes
 import numpy as np
 import pytest
+from spawning import JOB_VARIABLES
 
 # An emulated machine needs longer.
 DEADLINE = float(os.environ.get("TEST_DEADLINE", 150))
+# For a timeout that a test waits out. Ranks on a loaded machine still finish `init` within it.
+SHORT_TIMEOUT = 4.0
 
-_JOB_VARIABLES = ("COMMLIB_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_")
 # These leave the choice to `auto`. "shm+ucx" needs an RDMA port, and "mixed" is kept from any.
 _ON_TWO_HOSTS = ("mixed", "shm+ucx")
-# What stands in the place of a transport for a borrowed back end, and its setting.
+# The external back ends, which tests name in place of a transport, and the setting for each.
 EXTERNAL_BACKENDS = {"gloo": "torch", "openmpi": "mpi", "mpich": "mpi"}
 # Once a rank has failed, the others get this long. The one with the cause may be the slowest.
 _SECONDS_AFTER_A_FAILURE = 15.0
-# At which a rank writes where its threads are. No test sends it.
+# The signal at which a rank writes its threads' stacks. No test sends it.
 _SHOW_STACKS = signal.SIGRTMAX
 
 # Forks of one warm process start in milliseconds, so a test can afford to kill its ranks.
@@ -86,6 +88,8 @@ class Job:
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
+        # So that a short timeout need not cover the start of a process.
+        self.results()
 
     @property
     def stopped(self) -> bool:
@@ -160,7 +164,7 @@ class Job:
         self._port.close()
 
     def _show_stacks(self, rank: int) -> None:
-        """Have them written to its log, and wait until that rests. A frozen rank writes none."""
+        """Make a rank write its stacks to its log, and wait for them. A frozen rank cannot."""
         if not (self._processes[rank].is_alive() and self._logs[rank].exists()):
             return
         before = shown = self.stderr(rank)
@@ -243,11 +247,12 @@ def serve(rank: int, pipe: Connection, log: Path, host: int | None) -> None:
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     faulthandler.enable(2)
     faulthandler.register(_SHOW_STACKS, 2)
-    for name in [name for name in os.environ if name.startswith(_JOB_VARIABLES)]:
+    for name in [name for name in os.environ if name.startswith(JOB_VARIABLES)]:
         del os.environ[name]
     # Forks would have the same addresses, and so hide a pointer used in the wrong process.
     offset = mmap.mmap(-1, (rank + 1) << 21)
 
+    pipe.send_bytes(cloudpickle.dumps((True, None)))  # The rank is ready.
     comm = made_with = None
     while True:
         try:

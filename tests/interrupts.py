@@ -1,11 +1,15 @@
-"""Ctrl-C at a chosen place, however slow the machine is."""
+"""Interrupting a rank at a chosen place, however slow the machine is."""
 
+import os
 import signal
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Callable
 
 from harness import wait_until
+from spawning import state_of
 
 
 def interrupt_inside(function: str) -> None:
@@ -22,3 +26,32 @@ def interrupt_inside(function: str) -> None:
         signal.pthread_kill(main, signal.SIGINT)
 
     threading.Thread(target=interrupt, daemon=True).start()
+
+
+def when_blocked(action: Callable[[], object], seconds: float = 0.1) -> threading.Thread:
+    """Call `action` in a new thread, once the main thread has been in one call for `seconds`."""
+    main = threading.main_thread()
+
+    def position() -> tuple[object, int]:
+        frame = sys._current_frames()[main.ident]
+        return frame.f_code, frame.f_lasti
+
+    def is_blocked() -> bool:
+        before = position()
+        time.sleep(seconds)
+        # A thread that only waits for a CPU does not move either, but it is not asleep.
+        return position() == before and state_of(main.native_id) == "S"
+
+    def act() -> None:
+        wait_until(is_blocked)
+        action()
+
+    thread = threading.Thread(target=act, daemon=True)
+    thread.start()
+    return thread
+
+
+def interrupt_when_blocked(seconds: float = 0.1) -> threading.Thread:
+    """Send SIGINT to this process, once the main thread has been in one call for `seconds`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    return when_blocked(lambda: os.kill(os.getpid(), signal.SIGINT), seconds)

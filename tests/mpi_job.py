@@ -56,6 +56,7 @@ class MpiJob(Job):
             ]
             pipes = [Connection(listener.accept()[0].detach()) for _ in range(self.size)]
         self._pipes = sorted(pipes, key=Connection.recv)
+        self.results()
 
     def stop(self):
         for pipe in self._pipes:

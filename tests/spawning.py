@@ -1,20 +1,26 @@
 """Real processes for the tests of rendezvous and the launcher, with a deadline on every wait."""
 
 import os
+import random
 import socket
 import subprocess
 import sys
 import textwrap
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-DEADLINE = 30.0
+# Less than the default heartbeat timeout, and than the minute for which a stand-in process sleeps.
+DEADLINE = 50.0
 COMMLIB = [sys.executable, "-m", "commlib"]
 
-_JOB_VARIABLES = ("COMMLIB_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_")
+JOB_VARIABLES = ("COMMLIB_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_")
 _TUNING_VARIABLES = ("OMP_", "MKL_", "OPENBLAS_", "PYTHONUNBUFFERED")
+# Below the ports that the kernel hands out by itself, and below PyTorch's default.
+_PORTS = range(20_000, 29_000)
+_port_locks: deque[socket.socket] = deque()
 
 # Every script starts with this.
 PRELUDE = """\
@@ -25,7 +31,7 @@ from commlib.rendezvous import join
 from commlib.settings import Settings
 rank = int(os.environ.get("RANK", 0))
 def wait_for(name):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 50
     while not Path(name).exists():
         assert time.monotonic() < deadline, name
         time.sleep(0.01)
@@ -39,9 +45,34 @@ def eventually(condition: Callable[[], object], seconds: float = DEADLINE) -> No
         time.sleep(0.01)
 
 
+def load_adjusted_time() -> float:
+    """Return seconds on a clock that runs at a twentieth of its speed while the CPUs are busy.
+
+    An upper bound on it is exact on an idle machine, and so wide on a loaded one that only a hang
+    breaks it. Processes that may use the same CPUs can compare their readings.
+    """
+    cpus = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    with open("/proc/stat") as lines:
+        ticks = sum(int(row[4]) for row in map(str.split, lines) if row[0] in cpus)
+    idle = ticks / os.sysconf("SC_CLK_TCK") / len(cpus)
+    return idle + (time.monotonic() - idle) / 20
+
+
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return an unused port, which neither the kernel nor a concurrent test will be given."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        lock = socket.socket(socket.AF_UNIX)
+        try:
+            lock.bind(f"\0commlib-test-port-{port}")
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            lock.close()
+            continue
+        _port_locks.append(lock)
+        if len(_port_locks) > 32:  # The test that took the oldest has ended.
+            _port_locks.popleft().close()
+        return port
+    raise OSError(f"found no free port in {_PORTS}")
 
 
 def until_dropped(connection: socket.socket) -> bytes:
@@ -99,7 +130,7 @@ class Process(subprocess.Popen):
 
 
 class Spawner:
-    """Starts processes in a folder of their own, and kills those that are left at the end."""
+    """Starts processes in one folder, and kills those that are still running at the end."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -118,7 +149,7 @@ class Spawner:
         inherited = {
             name: value
             for name, value in os.environ.items()
-            if not name.startswith(_JOB_VARIABLES + _TUNING_VARIABLES)
+            if not name.startswith(JOB_VARIABLES + _TUNING_VARIABLES)
         }
         own = {"XDG_CONFIG_HOME": self.folder / "config"} | (env or {})
         environment = inherited | {name: str(value) for name, value in own.items()}

@@ -142,7 +142,7 @@ def test_a_wait_releases_the_gil(on_ranks, tmp_path, wait):
         if comm.rank == 0:
             threading.Timer(0.05, (tmp_path / "ran").touch).start()
         else:
-            wait_until((tmp_path / "ran").exists, 10)
+            wait_until((tmp_path / "ran").exists)
         WAITS[wait](comm)
         assert (tmp_path / "ran").exists()
 

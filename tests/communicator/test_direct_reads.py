@@ -10,7 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import assert_same, check_every_collective, reduced, sample, samples, wait_until
+from harness import (
+    SHORT_TIMEOUT,
+    assert_same,
+    check_every_collective,
+    reduced,
+    sample,
+    samples,
+    wait_until,
+)
 
 from commlib import CommError
 from commlib.communicator import tuning
@@ -154,8 +162,7 @@ def test_a_send_that_failed_is_read_no_more(new_job, direct, tmp_path):
                 given_up.unlink()
 
     job = new_job(2)
-    job.run(lambda _: None, connect=False)  # so that no rank is late for `init`
-    job.run(work, tuning=direct, timeout=3)
+    job.run(work, tuning=direct, timeout=SHORT_TIMEOUT)
 
 
 def test_ranks_with_one_process_id_do_not_read_themselves(spawn, direct):

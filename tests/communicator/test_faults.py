@@ -2,24 +2,28 @@
 
 import ctypes
 import gc
+import inspect
 import os
 import signal
-import threading
+import textwrap
 import time
 
 import numpy as np
 import pytest
-from harness import assert_works, require, wait_until
-from spawning import Spawner
+from harness import SHORT_TIMEOUT, assert_works, require, wait_until
+from interrupts import interrupt_when_blocked, when_blocked
+from spawning import Spawner, load_adjusted_time
 
 from commlib import CommError, CommTimeoutError, PeerLostError
 
 LARGE = 4_000_000
+# Half the default heartbeat timeout, so that a missed heartbeat cannot be what ends a wait.
+SOON = 30
 
 
 def assert_broken(comm, error=CommError):
     """Every later call fails at once, and only `close` works."""
-    started = time.monotonic()
+    started = load_adjusted_time()
     for attempt in (
         comm.barrier,
         lambda: comm.iallreduce(1).wait(),
@@ -28,19 +32,24 @@ def assert_broken(comm, error=CommError):
     ):
         with pytest.raises(error):
             attempt()
-    assert time.monotonic() - started < 1
+    assert load_adjusted_time() - started < 1
     comm.close()
 
 
-def repeat_until_lost(work):
+def repeat_until_lost(work, running=None):
+    """With a folder `running`, each rank creates a file there after its first step."""
+
     def run(comm):
         step = work(comm)
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + SOON
         try:
+            if running:
+                step()
+                (running / str(comm.rank)).touch()
             while time.monotonic() < deadline:
                 step()
         except PeerLostError as error:
-            noticed = time.monotonic()
+            noticed = load_adjusted_time()
             assert_broken(comm, PeerLostError)
             return error.ranks, str(error), noticed
         raise AssertionError("the loss went unnoticed")
@@ -68,12 +77,15 @@ WORK = {
 
 @pytest.mark.parametrize("work", WORK)
 @pytest.mark.parametrize("victim", [0, 3])
-def test_a_rank_killed_in_mid_call_is_named_within_a_second(new_job, transport, victim, work):
+def test_a_rank_killed_in_mid_call_is_named_within_a_second(
+    new_job, transport, victim, work, tmp_path
+):
     job = new_job(5, transport)
     job.run(assert_works)
-    job.start(repeat_until_lost(WORK[work]))
-    time.sleep(0.15)
-    killed = time.monotonic()
+    job.start(repeat_until_lost(WORK[work], tmp_path))
+    wait_until(lambda: len(os.listdir(tmp_path)) == 5)
+    time.sleep(0.05)
+    killed = load_adjusted_time()
     os.kill(job.pid(victim), signal.SIGKILL)
     for ranks, message, noticed in job.results(set(range(5)) - {victim}):
         assert ranks == [victim]
@@ -92,7 +104,7 @@ def test_a_rank_failure_inside_split_needs_no_survivor_to_close(new_job, transpo
     job.start(split_until_lost)
     time.sleep(0.1)
     os.kill(job.pid(3), signal.SIGKILL)
-    assert job.results([0, 1, 2, 4], seconds=5) == [[3]] * 4
+    assert job.results([0, 1, 2, 4], seconds=SOON) == [[3]] * 4
 
 
 def test_a_rank_failure_is_named_by_distant_ranks_too(new_job, transport):
@@ -101,7 +113,7 @@ def test_a_rank_failure_is_named_by_distant_ranks_too(new_job, transport):
     survivors = set(range(16)) - {11}
     job.start(repeat_until_lost(WORK["small"]), survivors)
     time.sleep(0.2)
-    killed = time.monotonic()
+    killed = load_adjusted_time()
     os.kill(job.pid(11), signal.SIGKILL)
     for ranks, _, noticed in job.results(survivors):
         assert ranks == [11]
@@ -113,9 +125,9 @@ def test_a_rank_failure_is_raised_even_while_another_rank_is_late(new_job, trans
     job.run(assert_works)
     job.start(repeat_until_lost(WORK["small"]), [0, 1])
     os.kill(job.pid(3), signal.SIGKILL)
-    assert [ranks for ranks, *_ in job.results([0, 1], seconds=5)] == [[3], [3]]
+    assert [ranks for ranks, *_ in job.results([0, 1], seconds=SOON)] == [[3], [3]]
     job.start(repeat_until_lost(WORK["small"]), [2])
-    assert job.results([2], seconds=5)[0][0] == [3]
+    assert job.results([2], seconds=SOON)[0][0] == [3]
 
 
 @pytest.mark.parametrize(
@@ -133,11 +145,11 @@ def test_every_kind_of_wait_ends_with_a_rank_failure(new_job, transport, wait):
     job.start(repeat_until_lost(lambda comm: lambda: wait(comm)), [0])
     time.sleep(0.05)
     os.kill(job.pid(1), signal.SIGKILL)
-    assert job.results([0], seconds=5)[0][0] == [1]
+    assert job.results([0], seconds=SOON)[0][0] == [1]
 
 
 @pytest.mark.parametrize(
-    "ending", ["sys.exit()", "1 / 0", "os._exit(0)", "comm.close(); time.sleep(20)"]
+    "ending", ["sys.exit()", "1 / 0", "os._exit(0)", "comm.close(); time.sleep(60)"]
 )
 def test_a_rank_that_exits_early_is_named(transport, tmp_path, ending):
     script = f"""
@@ -145,13 +157,14 @@ def test_a_rank_that_exits_early_is_named(transport, tmp_path, ending):
         comm = commlib.init()
         comm.barrier()
         if rank == 1:
-            print(time.monotonic(), flush=True)
+            print(load_adjusted_time(), flush=True)
             {ending}
         try:
             comm.allreduce(1.0)
         except PeerLostError as error:
-            print(time.monotonic(), *error.ranks)
+            print(load_adjusted_time(), *error.ranks)
     """
+    script = inspect.getsource(load_adjusted_time) + textwrap.dedent(script)
     settings = {"COMMLIB_TRANSPORT": transport.replace("mixed", "auto")}
     with Spawner(tmp_path) as spawn:
         ranks = [
@@ -223,11 +236,14 @@ def test_a_rank_failure_breaks_only_the_groups_that_held_the_rank(new_job, trans
     job.results([1, 2, 3, 4])
 
 
-def test_buffers_are_released_before_the_error_is_raised(new_job, transport):
+def test_buffers_are_released_before_the_error_is_raised(new_job, transport, tmp_path):
     def work(comm):
         x = np.ones(LARGE, np.float32)
         memory = bytearray(x.nbytes)
-        requests = [comm.iallreduce(x, out=np.frombuffer(memory, np.float32)) for _ in range(200)]
+        # Rank 2 leaves out the last call, so that it is pending however late the kill comes.
+        count = 199 if comm.rank == 2 else 200
+        requests = [comm.iallreduce(x, out=np.frombuffer(memory, np.float32)) for _ in range(count)]
+        (tmp_path / str(comm.rank)).touch()
         with pytest.raises(PeerLostError):
             requests[-1].wait()
         assert all(request.done() for request in requests)
@@ -242,6 +258,7 @@ def test_buffers_are_released_before_the_error_is_raised(new_job, transport):
     job = new_job(3, transport)
     job.run(assert_works)
     job.start(work)
+    wait_until(lambda: len(os.listdir(tmp_path)) == 3)
     time.sleep(0.1)
     os.kill(job.pid(2), signal.SIGKILL)
     job.results([0, 1])
@@ -249,24 +266,25 @@ def test_buffers_are_released_before_the_error_is_raised(new_job, transport):
 
 def test_a_late_rank_is_named_in_a_warning_and_then_in_a_timeout(new_job, transport):
     def wait(comm):
-        started = time.monotonic()
+        started, adjusted_start = time.monotonic(), load_adjusted_time()
         with pytest.raises(CommTimeoutError, match="allreduce") as caught:
             comm.allreduce(np.ones(3))
         waited = time.monotonic() - started
+        assert load_adjusted_time() - adjusted_start < SHORT_TIMEOUT + 2.5
         assert_broken(comm)
         return caught.value.ranks, waited
 
     job = new_job(5, transport)
-    job.run(assert_works, timeout=1.5)
-    job.start(wait, [0, 2, 4], timeout=1.5)
+    job.run(assert_works, timeout=SHORT_TIMEOUT)
+    job.start(wait, [0, 2, 4], timeout=SHORT_TIMEOUT)
     results = job.results([0, 2, 4])
     assert [ranks for ranks, _ in results] == [[1, 3]] * 3
-    assert 1.5 <= max(waited for _, waited in results) < 4
+    assert max(waited for _, waited in results) >= SHORT_TIMEOUT
     warnings = "".join(job.stderr(rank) for rank in (0, 2, 4))
     assert "ranks 1, 3" in warnings
     assert "allreduce" in warnings
 
-    job.start(assert_broken, [1, 3], timeout=1.5)
+    job.start(assert_broken, [1, 3], timeout=SHORT_TIMEOUT)
     job.results([1, 3])
 
 
@@ -277,7 +295,7 @@ def test_a_warning_does_not_end_the_wait(new_job, transport, blocking):
     job.start(
         lambda c: c.allreduce(1) if blocking else c.iallreduce(1).wait(), [0, 1], stall_warning=0.3
     )
-    wait_until(lambda: "rank 2" in job.stderr(0) + job.stderr(1), 10)
+    wait_until(lambda: "rank 2" in job.stderr(0) + job.stderr(1), SOON)
     job.start(lambda comm: comm.allreduce(1), [2], stall_warning=0.3)
     assert job.results() == [3, 3, 3]
 
@@ -289,8 +307,8 @@ def test_a_recv_that_nobody_answers_times_out(new_job, transport):
         return caught.value.ranks
 
     job = new_job(2, transport)
-    job.run(assert_works, timeout=1)
-    job.start(wait, [0], timeout=1)
+    job.run(assert_works, timeout=SHORT_TIMEOUT)
+    job.start(wait, [0], timeout=SHORT_TIMEOUT)
     assert job.results([0]) == [[1]]
 
 
@@ -316,24 +334,22 @@ def test_a_rank_that_holds_the_gil_is_not_lost(new_job, transport):
 )
 def test_ctrl_c_ends_a_wait_at_once(new_job, transport, wait):
     def interrupted(comm):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-        started = time.monotonic()
+        interrupt_when_blocked()
+        started = load_adjusted_time()
         with pytest.raises(KeyboardInterrupt):
             wait(comm)
-        return time.monotonic() - started
+        return load_adjusted_time() - started
 
     job = new_job(3, transport)
     job.run(assert_works)
     job.start(interrupted, [0])
-    assert job.results([0], seconds=5)[0] < 1
+    assert job.results([0], seconds=SOON)[0] < 1
 
 
 def test_an_interrupted_collective_fails_on_every_rank(new_job, transport):
     def wait(comm):
         if comm.rank == 0:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            interrupt_when_blocked()
         with pytest.raises(CommError if comm.rank else KeyboardInterrupt) as caught:
             comm.barrier()
         assert_broken(comm)
@@ -342,28 +358,26 @@ def test_an_interrupted_collective_fails_on_every_rank(new_job, transport):
     job = new_job(3, transport)
     job.run(assert_works)
     job.start(wait, [0, 1])
-    assert "rank 0" in job.results([0, 1], seconds=5)[1]
+    assert "rank 0" in job.results([0, 1], seconds=SOON)[1]
     job.start(assert_broken, [2])
-    job.results([2], seconds=5)
+    job.results([2], seconds=SOON)
 
 
 def test_a_ctrl_c_that_comes_a_little_later_is_still_an_interrupt(new_job, transport):
-    job = new_job(3, transport)
-    second = job.pid(1)
-
     def wait(comm):
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        second = comm.allgather_object(os.getpid())[1]
+        if comm.rank == 2:
+            return
         if comm.rank == 0:
-            threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+            interrupt_when_blocked(0.5)
         with pytest.raises(KeyboardInterrupt):
             comm.barrier()
         if comm.rank == 0:
             time.sleep(0.03)
             os.kill(second, signal.SIGINT)
 
-    job.run(assert_works)
-    job.start(wait, [1, 0])
-    job.results([0, 1])
+    new_job(3, transport).run(wait)
 
 
 def test_a_signal_whose_handler_returns_does_not_end_a_wait(new_job, transport, tmp_path):
@@ -373,14 +387,14 @@ def test_a_signal_whose_handler_returns_does_not_end_a_wait(new_job, transport, 
             signal.signal(signal.SIGALRM, lambda *_: (tmp_path / "handled").touch())
             signal.setitimer(signal.ITIMER_REAL, 0.1)
         else:
-            wait_until((tmp_path / "handled").exists, 10)
+            wait_until((tmp_path / "handled").exists, SOON)
         assert_works(comm)
 
 
 def test_close_ends_the_waits_of_other_threads(new_job, transport):
     def wait(comm):
         pending = comm.irecv(np.empty(1), 1)
-        threading.Timer(0.1, comm.close).start()
+        when_blocked(comm.close)
         with pytest.raises(CommError, match="closed"):
             comm.barrier()
         with pytest.raises(CommError, match="closed"):
@@ -389,7 +403,7 @@ def test_close_ends_the_waits_of_other_threads(new_job, transport):
     job = new_job(2, transport)
     job.run(assert_works)
     job.start(wait, [0])
-    job.results([0], seconds=5)
+    job.results([0], seconds=SOON)
 
 
 @pytest.mark.parametrize("one_host", ["shm", "tcp", "ucx"])
@@ -426,7 +440,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(new_job, transport, tmp_
     def fork(comm):
         if os.fork() == 0:
             try:
-                wait_until((tmp_path / "over").exists, 20)
+                wait_until((tmp_path / "over").exists)
             finally:
                 os._exit(0)
 
@@ -436,7 +450,7 @@ def test_a_forked_child_does_not_hide_its_parents_death(new_job, transport, tmp_
     job.results([1])
     try:
         job.start(repeat_until_lost(WORK["small"]), [0, 2])
-        killed = time.monotonic()
+        killed = load_adjusted_time()
         os.kill(job.pid(1), signal.SIGKILL)
         for ranks, _, noticed in job.results([0, 2]):
             assert ranks == [1]

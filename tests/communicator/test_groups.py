@@ -202,7 +202,7 @@ def test_init_works_again_and_nothing_is_left_behind(new_job, transport):
                 assert_works(group)
                 assert_works(comm)
         del comm, group
-        wait_until(lambda: resources() == before, 5)
+        wait_until(lambda: resources() == before)
 
     new_job(3, transport).run(cycles, connect=False)
 

@@ -71,7 +71,7 @@ def test_unauthenticated_clients_are_dropped_and_the_job_goes_on(new_job, transp
         def connect(family, address):
             assert is_local(family, address)
             stranger = connections.enter_context(socket.socket(family))
-            stranger.settimeout(5)
+            stranger.settimeout(30)
             stranger.connect(address)
             return stranger
 

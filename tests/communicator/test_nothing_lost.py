@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import assert_same, assert_works, sample, wait_until
+from harness import SHORT_TIMEOUT, assert_same, assert_works, sample, wait_until
 from spawning import Spawner
 
 from commlib import CommTimeoutError, MismatchError, StillPendingError
@@ -35,7 +35,7 @@ def test_sends_outlive_a_sender_that_closes_long_before_they_are_read(
 def test_a_polling_loop_can_tell_the_real_timeout_from_its_own(new_job, transport):
     def poll(comm):
         if comm.rank:
-            return time.sleep(2)
+            return None
         request, polls = comm.ibarrier(), 0
         while polls < 1000:
             try:
@@ -45,7 +45,7 @@ def test_a_polling_loop_can_tell_the_real_timeout_from_its_own(new_job, transpor
             except CommTimeoutError as error:
                 return polls > 0, error.ranks
 
-    assert new_job(2, transport).run(poll, timeout=1)[0] == (True, [1])
+    assert new_job(2, transport).run(poll, timeout=SHORT_TIMEOUT)[0] == (True, [1])
 
 
 def test_a_mismatch_in_a_dropped_request_is_printed(new_job):

@@ -4,14 +4,14 @@ import gc
 import os
 import random
 import signal
-import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import assert_works, check_every_collective, wait_until
+from harness import SHORT_TIMEOUT, assert_works, check_every_collective, wait_until
+from interrupts import interrupt_when_blocked, when_blocked
 from spawning import state_of
 from surviving import shrink_after_failure, shrink_until
 
@@ -247,25 +247,21 @@ def test_a_rank_that_never_shrinks_is_a_timeout_and_goes_on_alone_if_it_comes(ne
         return caught.value.ranks
 
     job = new_job(3)
-    job.run(assert_works, timeout=3)
-    job.start(wait, [0, 1], timeout=3)
+    job.run(assert_works, timeout=SHORT_TIMEOUT)
+    job.start(wait, [0, 1], timeout=SHORT_TIMEOUT)
     assert job.results([0, 1]) == [[2], [2]]
     assert "still waiting for rank 2 in shrink" in job.stderr(0)
-    job.start(lambda comm: comm.shrink().members, [2], timeout=3)
+    job.start(lambda comm: comm.shrink().members, [2], timeout=SHORT_TIMEOUT)
     assert job.results([2]) == [(2,)]
 
 
 @pytest.mark.parametrize("how", ["interrupt", "close"])
 def test_the_wait_can_be_ended_and_the_others_go_on(new_job, how):
     def give_up(comm):
-        if how == "interrupt":
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-            timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
-        else:
-            timer = threading.Timer(0.2, comm.close)
+        thread = interrupt_when_blocked() if how == "interrupt" else when_blocked(comm.close)
         with pytest.raises(KeyboardInterrupt if how == "interrupt" else CommError):
-            timer.start() or comm.shrink()
-        timer.join()
+            comm.shrink()
+        thread.join()
 
     job = new_job(3)
     # This keeps the process in the job, so that only its withdrawal tells the others.

@@ -4,12 +4,12 @@ import os
 import signal
 
 import pytest
-from harness import assert_works
+from harness import SHORT_TIMEOUT, assert_works
 from surviving import expect_exclusion, freeze, shrink_until
 
 from commlib.status.protocol import confirm_death
 
-QUICK = {"heartbeat_timeout": 2.0}
+QUICK = {"heartbeat_timeout": SHORT_TIMEOUT}
 slow = pytest.mark.silence
 
 

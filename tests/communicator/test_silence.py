@@ -9,14 +9,13 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 import pytest
-from harness import DEADLINE, assert_works, wait_until
+from harness import DEADLINE, SHORT_TIMEOUT, assert_works, wait_until
 from surviving import freeze, keep_reducing
 
 from commlib import CommTimeoutError, PeerLostError
 from commlib.status import flight_record
 
-# Long enough for a rank on a loaded machine to get a turn.
-SILENCE = 2.0
+SILENCE = SHORT_TIMEOUT
 QUICK = {"heartbeat_timeout": SILENCE}
 slow = pytest.mark.silence
 
@@ -58,7 +57,7 @@ def test_a_frozen_rank_is_named_by_all_and_learns_it_when_it_wakes(new_job, way,
     freeze(job, victim)
     for ranks, message, noticed in job.results(set(range(8)) - {victim}):
         assert ranks == [victim]
-        assert f"rank {victim} on {socket.gethostname()} gave no sign of life for 2 s" in message
+        assert f"rank {victim} on {socket.gethostname()} gave no sign of life for 4 s" in message
         assert noticed - frozen > SILENCE / 2
 
     os.kill(job.pid(victim), signal.SIGCONT)

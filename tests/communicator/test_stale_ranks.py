@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from harness import assert_same, call, sample, wait_until
+from harness import SHORT_TIMEOUT, assert_same, call, sample, wait_until
 from spawning import state_of
 
 from commlib import CommError, PeerLostError
@@ -55,7 +55,7 @@ def test_a_rank_that_wakes_inside_an_allreduce_changes_no_survivors_array(new_jo
         assert (survivors.allreduce(out, out=out) == 200).all()
 
     job = new_job(3)
-    job.start(reduce, heartbeat_timeout=2)
+    job.start(reduce, heartbeat_timeout=SHORT_TIMEOUT)
     job.results([0, 1])
 
 

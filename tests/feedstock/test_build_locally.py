@@ -237,8 +237,8 @@ def test_a_bad_timeout(feedstock, text):
 
 
 def test_a_build_that_hangs_is_stopped(feedstock):
-    message = feedstock.run("--timeout=0.1", HANG="build cpu", status=1)
-    assert "was stopped after 0.1 minutes" in message
+    message = feedstock.run("--timeout=0.25", HANG="build cpu", status=1)
+    assert "was stopped after 0.25 minutes" in message
     (hung,) = feedstock.calls("pids")
     wait_until(lambda: all(map(has_ended, hung["pids"])))
 

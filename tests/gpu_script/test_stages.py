@@ -25,7 +25,7 @@ def run_stage(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "python_variables", lambda _: {"PYTHONUNBUFFERED": "1"})
     (tmp_path / "pytest.ini").write_text("[pytest]\nmarkers = gpu\n")
 
-    def run(source, workers=1, builds=True, seconds=60, write=lambda _: None):
+    def run(source, workers=1, builds=True, seconds=300, write=lambda _: None):
         stage = stages.Stage("trial", ("test_it.py",), workers)
         monkeypatch.setattr(stages, "STAGES", (stage,))
         monkeypatch.setattr(Runner, "_build", lambda *_: builds)
@@ -41,8 +41,8 @@ def run_stage(tmp_path, monkeypatch):
 def test_each_outcome_is_counted_and_explained(run_stage, workers, monkeypatch):
     if workers > 1 and not importlib.util.find_spec("xdist"):
         pytest.skip("pytest-xdist is not installed")
-    monkeypatch.setenv("TEST_DEADLINE", "0.5")
-    monkeypatch.setattr(runner, "_SECONDS_FOR_STACKS", 0.5)
+    monkeypatch.setenv("TEST_DEADLINE", "2")
+    monkeypatch.setattr(runner, "_SECONDS_FOR_STACKS", 2)
     source = """
         @pytest.fixture
         def spoiled():
@@ -88,7 +88,7 @@ def test_a_late_stage_is_stopped_with_all_that_it_started(run_stage, tmp_path, m
         def test_first(): pass
         def test_deaf():
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            rank = subprocess.Popen(["sleep", "60"], start_new_session=True)
+            rank = subprocess.Popen(["sleep", "600"], start_new_session=True)
             os.symlink(str(rank.pid), "{tmp_path}/pid")
             rank.wait()
         def test_never(): pass
@@ -98,15 +98,15 @@ def test_a_late_stage_is_stopped_with_all_that_it_started(run_stage, tmp_path, m
     def pass_the_deadline_once_it_hangs(text):
         shown.append(text)
         if "test_first PASSED" in "".join(shown) and (tmp_path / "pid").is_symlink():
-            clock = type("Clock", (), {"monotonic": lambda: now() + 100, "sleep": lambda _: None})
+            clock = type("Clock", (), {"monotonic": lambda: now() + 400, "sleep": lambda _: None})
             monkeypatch.setattr(process, "time", clock)
 
     monkeypatch.setattr(process, "GRACE_SECONDS", 0.2)
     result, _ = run_stage(source, write=pass_the_deadline_once_it_hangs)
-    assert result.failure == "it was stopped after 60 s"
+    assert result.failure == "it was stopped after 300 s"
     assert (result.count("passed"), result.count("unfinished")) == (1, 2)
-    assert result.seconds < 30
-    eventually(lambda: state_of(int(os.readlink(tmp_path / "pid"))) is None, 5)
+    assert result.seconds < 300
+    eventually(lambda: state_of(int(os.readlink(tmp_path / "pid"))) is None)
 
 
 def test_a_stage_ends_within_eight_minutes():

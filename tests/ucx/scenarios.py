@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 from harness import assert_same, assert_works, reduced, samples
+from spawning import load_adjusted_time
 
 from commlib import PeerLostError
 
@@ -32,13 +33,13 @@ def every_collective(comm, count):
 
 
 def kill_in_mid_call(job, victim):
-    """Return the seconds that the survivors took to name `victim` and give back their buffers."""
+    """Return the load-adjusted seconds that the survivors took to name `victim`."""
 
     def reduce_until_lost(comm):
         x = np.zeros(1_000_000, np.int32)
         with pytest.raises(PeerLostError) as caught:
             all(comm.allreduce(x, out=x) is x for _ in range(100_000))
-        noticed = time.monotonic()
+        noticed = load_adjusted_time()
         x[:] = 7
         time.sleep(0.3)
         assert (x == 7).all()
@@ -48,7 +49,7 @@ def kill_in_mid_call(job, victim):
     job.run(assert_works)
     job.start(reduce_until_lost)
     time.sleep(0.5)
-    killed = time.monotonic()
+    killed = load_adjusted_time()
     os.kill(job.pid(victim), signal.SIGKILL)
     results = job.results(set(range(job.size)) - {victim})
     assert [ranks for ranks, _ in results] == [[victim]] * (job.size - 1)

@@ -2,13 +2,13 @@
 
 import os
 import signal
-import threading
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import assert_same, assert_works, sample, wait_until
+from interrupts import when_blocked
 from spawning import Spawner
 from ucx.scenarios import every_collective, kill_in_mid_call
 
@@ -90,7 +90,7 @@ def test_credit_comes_back(ucx_job, tmp_path):
                     comm.send(x, 1)
                 (tmp_path / str(burst)).touch()
             else:
-                wait_until((tmp_path / str(burst)).exists, 10)
+                wait_until((tmp_path / str(burst)).exists)
                 for _ in range(10):
                     assert_same(comm.recv(np.empty_like(x), 0), x)
             comm.barrier()
@@ -105,7 +105,7 @@ def test_a_first_send_needs_no_call_of_its_receiver(ucx_job, tmp_path):
             comm.close()
             (tmp_path / "closed").touch()
         if comm.rank == 3:
-            wait_until((tmp_path / "closed").exists, 10)
+            wait_until((tmp_path / "closed").exists)
             assert comm.recv(np.empty((), np.int64), 0) == 7
 
 
@@ -117,8 +117,7 @@ def test_closing_takes_back_a_buffer_from_a_frozen_peer(ucx_job):
         request = comm.irecv(out, 1)
         wait_until(lambda: out[0])
         os.kill(sender, signal.SIGSTOP)
-        closing = threading.Timer(0.1, comm.close)
-        closing.start()
+        closing = when_blocked(comm.close)
         with pytest.raises(CommError, match="closed"):
             request.wait()
         arrived = np.count_nonzero(out)
