@@ -14,10 +14,10 @@ from commlib.training.requirements import require
 require("jax", "0.6", conda="commlib-jax", pip="jax")
 
 from commlib.jax import elastic  # noqa: E402
+from commlib.jax.byteps import push_pull  # noqa: E402
 from commlib.jax.compression import Compression  # noqa: E402
 from commlib.jax.host import in_order, join  # noqa: E402
 from commlib.jax.optimizers import DistributedOptimizer, allreduce_gradients  # noqa: E402
-from commlib.jax.push_pulls import push_pull  # noqa: E402
 from commlib.jax.trees import allgather, allreduce, alltoall, broadcast, reducescatter  # noqa: E402
 from commlib.training import basics  # noqa: E402
 from commlib.training.basics import *  # noqa: E402, F403

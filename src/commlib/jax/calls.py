@@ -21,7 +21,7 @@ Arrays = list[NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """What all calls have. JAX caches by it, so it holds the numbers that shapes depend on."""
 
     name: str | None
@@ -39,7 +39,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Scaling:
+class ReduceOptions:
     op: ReduceOp = ReduceOp.Sum
     prescale: float = 1.0
     postscale: float = 1.0
@@ -48,7 +48,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Call(ABC):
-    site: Site
+    site: CallSite
 
     @abstractmethod
     def run(self, arrays: Arrays) -> Arrays:
@@ -78,28 +78,28 @@ class Call(ABC):
 
 
 @dataclass(frozen=True)
-class _Reducing(Call):
-    scaling: Scaling
+class _ReduceCall(Call):
+    options: ReduceOptions
 
     def batched(self) -> Self:
-        if self.scaling.op == ReduceOp.Adasum:
+        if self.options.op == ReduceOp.Adasum:
             raise NotImplementedError("Adasum weighs whole arrays, so it cannot be used under vmap")
         return self
 
     def linear(self, indices: Sequence[int]) -> Self:
-        if self.scaling.op not in (ReduceOp.Average, ReduceOp.Sum):
+        if self.options.op not in (ReduceOp.Average, ReduceOp.Sum):
             raise NotImplementedError(
-                f"{self.site.leaf(indices[0])} is reduced with {self.scaling.op.name}, which has "
+                f"{self.site.leaf(indices[0])} is reduced with {self.options.op.name}, which has "
                 "no derivative: use Sum or Average, or pass it through jax.lax.stop_gradient"
             )
         return super().linear(indices)
 
 
 @dataclass(frozen=True)
-class Allreduce(_Reducing):
+class Allreduce(_ReduceCall):
     def run(self, arrays: Arrays) -> Arrays:
         return collectives.allreduce(
-            arrays, names=self.site.leaves, **vars(self.scaling), **self.site.keywords
+            arrays, names=self.site.leaves, **vars(self.options), **self.site.keywords
         ).wait()
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
@@ -107,7 +107,7 @@ class Allreduce(_Reducing):
 
 
 @dataclass(frozen=True)
-class LossyAllreduce(_Reducing):
+class LossyAllreduce(_ReduceCall):
     """The residuals are on the host. The ordered effect keeps their updates in order."""
 
     compressor: LossyCompressor
@@ -116,7 +116,7 @@ class LossyAllreduce(_Reducing):
     def run(self, arrays: Arrays) -> Arrays:
         names = self.site.leaves
         keys = [f"{self.label}/{name}" for name in names]
-        options = {**vars(self.scaling), **self.site.keywords}
+        options = {**vars(self.options), **self.site.keywords}
         return lossy.allreduce(
             arrays, compressor=self.compressor, keys=keys, names=names, **options
         ).wait()
@@ -132,26 +132,26 @@ class LossyAllreduce(_Reducing):
 
 
 @dataclass(frozen=True)
-class Reducescatter(_Reducing):
+class Reducescatter(_ReduceCall):
     def run(self, arrays: Arrays) -> Arrays:
-        return collectives.reducescatter(arrays, **vars(self.scaling), **self.site.keywords).wait()
+        return collectives.reducescatter(arrays, **vars(self.options), **self.site.keywords).wait()
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         rank, size = self.site.rank, self.site.size
         return [(rows // size + (rank < rows % size), *rest) for rows, *rest in shapes]
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
-        factor = self.scaling.prescale * self.scaling.postscale
-        if self.scaling.op == ReduceOp.Average:
+        factor = self.options.prescale * self.options.postscale
+        if self.options.op == ReduceOp.Average:
             factor /= self.site.size
-        return _Unscatter(self.site, tuple(shapes), factor)
+        return _UnevenAllgather(self.site, tuple(shapes), factor)
 
 
 @dataclass(frozen=True)
-class _Unscatter(Call):
+class _UnevenAllgather(Call):
     """The transpose of a reducescatter: an allgather whose rows are uneven, but known."""
 
-    wholes: tuple[Shape, ...]
+    full_shapes: tuple[Shape, ...]
     factor: float
 
     def run(self, arrays: Arrays) -> Arrays:
@@ -159,13 +159,17 @@ class _Unscatter(Call):
         return collectives.allgather(scaled, **self.site.keywords).wait()
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        return [(whole[0], *shape[1:]) for whole, shape in zip(self.wholes, shapes, strict=True)]
+        return [
+            (whole[0], *shape[1:]) for whole, shape in zip(self.full_shapes, shapes, strict=True)
+        ]
 
     def linear(self, indices: Sequence[int]) -> Self:
-        return replace(super().linear(indices), wholes=tuple(self.wholes[i] for i in indices))
+        return replace(
+            super().linear(indices), full_shapes=tuple(self.full_shapes[i] for i in indices)
+        )
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
-        return Reducescatter(self.site, Scaling(postscale=self.factor))
+        return Reducescatter(self.site, ReduceOptions(postscale=self.factor))
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,7 @@ class Allgather(Call):
         return replace(self, is_even=True)
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
-        return Reducescatter(self.site, Scaling())
+        return Reducescatter(self.site, ReduceOptions())
 
 
 @dataclass(frozen=True)
@@ -208,7 +212,7 @@ class _SumToRoot(Call):
     root: int
 
     def run(self, arrays: Arrays) -> Arrays:
-        sums = Allreduce(self.site, Scaling()).run(arrays)
+        sums = Allreduce(self.site, ReduceOptions()).run(arrays)
         is_root = self.site.process_set.index(self.root, "root_rank") == self.site.rank
         return sums if is_root else [np.zeros_like(x) for x in sums]
 
@@ -248,7 +252,7 @@ class UnevenAlltoall(Call):
         return self.traced()
 
 
-def _exchange(site: Site, index: int, x: NDArray[Any], splits: Sequence[int] | None) -> Arrays:
+def _exchange(site: CallSite, index: int, x: NDArray[Any], splits: Sequence[int] | None) -> Arrays:
     name = site.name and site.leaf(index)
     return collectives.alltoall(x, splits, name=name, process_set=site.process_set).wait()
 

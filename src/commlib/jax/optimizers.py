@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from commlib.jax import replicas
+from commlib.jax.byteps import add_step
 from commlib.jax.compression import Compression, Narrowing
 from commlib.jax.primitive import is_tracing
-from commlib.jax.push_pulls import add_step
 from commlib.jax.trees import PyTree, allreduce, lossy_allreduce
 from commlib.training import lossy
 from commlib.training.collectives import choose_op
@@ -72,7 +72,7 @@ def _reducer(
     own = None if is_tracing() else ReplicaCheck(name or "gradients", process_set)
 
     def reduce_and_count(gradients: PyTree) -> tuple[PyTree, replicas.Comparer]:
-        check = own or _lasting_check(
+        check = own or _cached_check(
             name or "gradients", process_set, tuple(map(np.shape, jax.tree.leaves(gradients)))
         )
         return replicas.count_step(check, lambda: reduce(gradients))
@@ -81,7 +81,7 @@ def _reducer(
 
 
 @functools.cache
-def _lasting_check(name: str, process_set: ProcessSet, shapes: object) -> ReplicaCheck:
+def _cached_check(name: str, process_set: ProcessSet, shapes: object) -> ReplicaCheck:
     """For an optimizer that is made anew in each trace, since ranks trace at different steps."""
     return ReplicaCheck(name, process_set)
 
@@ -116,7 +116,7 @@ def DistributedOptimizer(
         if weights.is_asynchronous(process_set):
             weights.check(dtype is not None or compression is not Compression.none, op)
             updates, state = inner.update(gradients, state, params, **extra)
-            return _towards_newest(shared, params, updates), state
+            return _asynchronous_updates(shared, params, updates), state
         if op == ReduceOp.Adasum:
             updates, state = inner.update(gradients, state, params, **extra)
             updates, compare = reduce(updates)
@@ -132,7 +132,7 @@ def DistributedOptimizer(
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _towards_newest(shared: weights.SharedWeights, params: PyTree, updates: PyTree) -> PyTree:
+def _asynchronous_updates(shared: weights.SharedWeights, params: PyTree, updates: PyTree) -> PyTree:
     """Add this rank's updates to the servers' weights, and return those that lead to the result."""
     if params is None:
         raise ValueError("the asynchronous mode needs the parameters: update(grads, state, params)")

@@ -92,12 +92,14 @@ def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, call: Call) -> Any:
-    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
-    linear = call.linear(moving) if moving else None  # first, since it may refuse
+    nonzero = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    linear = call.linear(nonzero) if nonzero else None  # first, since it may refuse
     results = bind(call.traced(), primals)
     derivatives = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if linear:
-        for i, derivative in zip(moving, bind(linear, [tangents[i] for i in moving]), strict=True):
+        for i, derivative in zip(
+            nonzero, bind(linear, [tangents[i] for i in nonzero]), strict=True
+        ):
             derivatives[i] = derivative
     return results, derivatives
 

@@ -28,16 +28,16 @@ def count_step(check: ReplicaCheck, reduce: Callable[[], T]) -> tuple[T, Compare
     That function returns the result again, tied to the comparison. Update the weights from this
     one, or XLA copies them in every step so that the comparison can still read them.
     """
-    counted: list[tuple[calls.Site, Array]] = []
+    counted: list[tuple[calls.CallSite, Array]] = []
 
     def bind_counting(call: calls.Call, arrays: Sequence[Array]) -> list[Array]:
         if counted or not check.is_on:
             return bind(call, arrays)
-        *results, is_due = bind(_Counting(call.site, call, check), [*arrays, np.False_])
+        *results, is_due = bind(_CountStep(call.site, call, check), [*arrays, np.False_])
         counted.append((call.site, is_due))
         return results
 
-    with trees.binding_by(bind_counting):
+    with trees.using_binder(bind_counting):
         result = reduce()
 
     def compare(weights: Iterable[tuple[str, Any]]) -> Any:
@@ -55,12 +55,14 @@ def count_step(check: ReplicaCheck, reduce: Callable[[], T]) -> tuple[T, Compare
     return result, compare
 
 
-def _compare(site: calls.Site, check: ReplicaCheck, weights: Iterable[tuple[str, Any]]) -> Array:
+def _compare(
+    site: calls.CallSite, check: ReplicaCheck, weights: Iterable[tuple[str, Any]]
+) -> Array:
     """Return True, which XLA cannot know in advance."""
     named = [(name, x) for name, x in weights if _is_float(x)]
     site = replace(site, leaves=tuple(name for name, _ in named))
     arrays = [jax.lax.stop_gradient(jnp.asarray(x)) for _, x in named]
-    return bind(_Comparing(site, check), [np.True_, *arrays])[0]
+    return bind(_CompareWeights(site, check), [np.True_, *arrays])[0]
 
 
 def _is_float(leaf: Any) -> bool:
@@ -69,7 +71,7 @@ def _is_float(leaf: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class _Counting(calls.Call):
+class _CountStep(calls.Call):
     """Another call, with one more input for the place of one more result: whether to compare."""
 
     inner: calls.Call
@@ -89,7 +91,7 @@ class _Counting(calls.Call):
 
 
 @dataclass(frozen=True)
-class _Comparing(calls.Call):
+class _CompareWeights(calls.Call):
     """Its first input is there for the place of its only result. The others are the weights."""
 
     check: ReplicaCheck

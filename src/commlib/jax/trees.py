@@ -28,7 +28,7 @@ _binder: ContextVar[Binder] = ContextVar("binder", default=bind)
 
 
 @contextmanager
-def binding_by(binder: Binder) -> Iterator[None]:
+def using_binder(binder: Binder) -> Iterator[None]:
     """Have the collectives in the block go through `binder`, which can add to them."""
     token = _binder.set(binder)
     try:
@@ -49,8 +49,8 @@ def allreduce(
 ) -> PyTree:
     """Return the reduction of each leaf over the ranks."""
     leaves = _Leaves(tree, name, process_set)
-    scaling = leaves.scaling(op, prescale_factor, postscale_factor, priority)
-    return leaves.through(calls.Allreduce(leaves.site, scaling))
+    options = leaves.options(op, prescale_factor, postscale_factor, priority)
+    return leaves.apply(calls.Allreduce(leaves.site, options))
 
 
 @_rejects_on_failure("allreduce")
@@ -69,8 +69,8 @@ def lossy_allreduce(
     leaves = _Leaves(tree, name, process_set)
     for index, array in enumerate(leaves.arrays):
         checks.real_floats(leaves.site.leaf(index), array.dtype.name)
-    scaling = leaves.scaling(op, prescale_factor, postscale_factor, priority)
-    return leaves.through(calls.LossyAllreduce(leaves.site, scaling, compressor, label))
+    options = leaves.options(op, prescale_factor, postscale_factor, priority)
+    return leaves.apply(calls.LossyAllreduce(leaves.site, options, compressor, label))
 
 
 @_rejects_on_failure("reducescatter")
@@ -84,11 +84,11 @@ def reducescatter(
 ) -> PyTree:
     """Return this rank's rows of each leaf's reduction, divided as `numpy.array_split` does."""
     leaves = _Leaves(tree, name, process_set)
-    scaling = leaves.scaling(op, prescale_factor, postscale_factor)
-    if scaling.op == ReduceOp.Adasum:
+    options = leaves.options(op, prescale_factor, postscale_factor)
+    if options.op == ReduceOp.Adasum:
         raise ValueError("reducescatter cannot use Adasum")
     leaves.require_rows()
-    return leaves.through(calls.Reducescatter(leaves.site, scaling))
+    return leaves.apply(calls.Reducescatter(leaves.site, options))
 
 
 @_rejects_on_failure("allgather")
@@ -97,7 +97,7 @@ def allgather(
 ) -> PyTree:
     """Join the ranks' leaves along axis 0, whose length may differ by rank unless it is traced."""
     leaves = _Leaves(tree, name, process_set, jnp.atleast_1d)
-    return leaves.through(calls.Allgather(leaves.site))
+    return leaves.apply(calls.Allgather(leaves.site))
 
 
 @_rejects_on_failure("broadcast")
@@ -109,7 +109,7 @@ def broadcast(
 ) -> PyTree:
     """Return the tree of `root_rank`, which is a rank of the job whatever the process set."""
     leaves = _Leaves(tree, name, process_set)
-    return leaves.through(calls.Broadcast(leaves.site, operator.index(root_rank)))
+    return leaves.apply(calls.Broadcast(leaves.site, operator.index(root_rank)))
 
 
 def _first_leaf(arguments: Arguments) -> str | None:
@@ -134,7 +134,7 @@ def alltoall(
     leaves = _Leaves(tree, name, process_set)
     if splits is None:
         leaves.require_rows(multiple=leaves.site.size)
-        return leaves.through(calls.Alltoall(leaves.site))
+        return leaves.apply(calls.Alltoall(leaves.site))
     if not leaves.arrays:
         raise ValueError("alltoall with splits needs a tree that holds an array")
     leaves.require_rows()
@@ -155,7 +155,7 @@ class _Leaves:
         # The gradient of an integer is a float0, which holds nothing.
         self._sent = [i for i, leaf in enumerate(self._leaves) if not _is_float0(leaf)]
         paths = tuple(jax.tree_util.keystr(pairs[i][0]) for i in self._sent)
-        self.site = calls.Site(name, paths, process_set, negotiator.rank, negotiator.size)
+        self.site = calls.CallSite(name, paths, process_set, negotiator.rank, negotiator.size)
         self.arrays = [self._array(n, self._leaves[i], convert) for n, i in enumerate(self._sent)]
 
     def _array(self, index: int, leaf: Any, convert: Any) -> Array:
@@ -168,17 +168,19 @@ class _Leaves:
         check_dtype(HOST.describe(array)[0], self.site.leaf(index))
         return array
 
-    def scaling(
+    def options(
         self, op: int, prescale: float, postscale: float, priority: int = 0
-    ) -> calls.Scaling:
-        scaling = calls.Scaling(choose_op(op, None), float(prescale), float(postscale), priority)
+    ) -> calls.ReduceOptions:
+        options = calls.ReduceOptions(
+            choose_op(op, None), float(prescale), float(postscale), priority
+        )
         specs = []
         for index, (i, array) in enumerate(zip(self._sent, self.arrays, strict=True)):
             if _is_key(self._leaves[i]):
                 raise TypeError(f"{self.site.leaf(index)} is a random key, and cannot be reduced")
             specs.append((self.site.leaf(index), *HOST.describe(array)))
-        Reduction(scaling.op, scaling.prescale, scaling.postscale, HOST).check(specs)
-        return scaling
+        Reduction(options.op, options.prescale, options.postscale, HOST).check(specs)
+        return options
 
     def require_rows(self, multiple: int = 1) -> None:
         for index, i in enumerate(self._sent):
@@ -189,7 +191,7 @@ class _Leaves:
                     f"among {self.site.size} ranks"
                 )
 
-    def through(self, call: calls.Call) -> PyTree:
+    def apply(self, call: calls.Call) -> PyTree:
         return self.rebuild(_binder.get()(call, self.arrays) if self.arrays else [])
 
     def rebuild(self, results: Sequence[Array]) -> PyTree:

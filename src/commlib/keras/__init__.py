@@ -9,10 +9,10 @@ require("keras", "3.5", conda="commlib-keras", pip="keras")
 
 # ruff: noqa: E402
 from commlib.keras import callbacks, elastic
+from commlib.keras.byteps import push_pull
 from commlib.keras.compression import Compression
 from commlib.keras.loading import load_model
 from commlib.keras.optimizer import DistributedOptimizer, PartialDistributedOptimizer
-from commlib.keras.push_pulls import push_pull
 from commlib.keras.values import (
     allgather,
     allreduce,

@@ -86,7 +86,7 @@ def _raise_divergence_after_steps() -> None:
 
 def _train(model: Any, function: Callable[..., Any], *args: Any) -> Any:
     is_jax = keras.backend.backend() == "jax"
-    with replicas.holding_errors() as errors:
+    with replicas.deferring_errors() as errors:
         result = function(*args)
         if is_jax:
             from commlib.jax.primitive import finish_queued

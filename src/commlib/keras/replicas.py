@@ -7,7 +7,7 @@ from typing import Any
 from commlib.errors import DivergenceError
 from commlib.training.variable_checks import VariableCheck
 
-_holders: list[list[DivergenceError]] = []
+_deferred: list[list[DivergenceError]] = []
 
 
 class OptimizerCheck(VariableCheck):
@@ -15,16 +15,16 @@ class OptimizerCheck(VariableCheck):
         try:
             super().compare(*args, **kwargs)
         except DivergenceError as error:
-            if not _holders:
+            if not _deferred:
                 raise
-            _holders[-1].append(error.with_traceback(None))
+            _deferred[-1].append(error.with_traceback(None))
 
 
 @contextmanager
-def holding_errors() -> Iterator[list[DivergenceError]]:
+def deferring_errors() -> Iterator[list[DivergenceError]]:
     """Have the checks put their errors in a list, on whichever thread they run."""
-    _holders.append([])
+    _deferred.append([])
     try:
-        yield _holders[-1]
+        yield _deferred[-1]
     finally:
-        _holders.pop()
+        _deferred.pop()

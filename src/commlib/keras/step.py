@@ -8,8 +8,8 @@ from typing import Any
 import keras
 from keras import ops
 
+from commlib.keras.byteps import pushing_step
 from commlib.keras.compression import Compression
-from commlib.keras.push_pulls import pushing_step
 from commlib.keras.reducers import Options, make_reducer
 from commlib.keras.replicas import OptimizerCheck
 from commlib.training import local_state
@@ -30,7 +30,9 @@ class DistributedApply:
         self.reducer = make_reducer(options)
         self.check = OptimizerCheck("weights", options.process_set)
         local_state.declare(optimizer._iterations, self._local_state)
-        self._least = make_reducer(Options(f"{options.name} are finite", Min, options.process_set))
+        self._min_reducer = make_reducer(
+            Options(f"{options.name} are finite", Min, options.process_set)
+        )
 
     def __call__(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
         optimizer, grads = self._optimizer, list(grads)
@@ -53,7 +55,7 @@ class DistributedApply:
     def on_all_ranks(self, flag: Tensor) -> Tensor:
         if self._is_asynchronous():
             return flag  # nobody waits for a rank that skips its step
-        return self._least([ops.cast(flag, "float32")], [None])[0] > 0
+        return self._min_reducer([ops.cast(flag, "float32")], [None])[0] > 0
 
     def _is_asynchronous(self) -> bool:
         return weights.is_asynchronous(self._options.process_set)
@@ -126,16 +128,18 @@ class DistributedApply:
         optimizer = self._optimizer
         optimizer._check_variables_are_known(variables)
         passes, is_due = optimizer.gradient_accumulation_steps, self._is_due()
-        stores = [
+        accumulators = [
             optimizer._accumulated_gradients[optimizer._get_variable_index(v)] for v in variables
         ]
-        grads = [_dense(grad, store) for grad, store in zip(grads, stores, strict=True)]
+        grads = [
+            _dense(grad, accumulator) for grad, accumulator in zip(grads, accumulators, strict=True)
+        ]
         scale = optimizer.loss_scale_factor or 1  # Keras has unscaled what it stored
 
         def reduce_totals() -> list[Tensor]:
             totals = [
-                None if grad is None else grad + store * scale
-                for grad, store in zip(grads, stores, strict=True)
+                None if grad is None else grad + accumulator * scale
+                for grad, accumulator in zip(grads, accumulators, strict=True)
             ]
             # The ranks send no more than the update needs, which may just fit in float16.
             if not self._sums_passes:
@@ -145,8 +149,10 @@ class DistributedApply:
 
         results = ops.cond(is_due, reduce_totals, lambda: grads)
         _order_after(optimizer._iterations, results)
-        for store in stores:
-            store.assign(ops.where(is_due, ops.zeros_like(store.value), store.value))
+        for accumulator in accumulators:
+            accumulator.assign(
+                ops.where(is_due, ops.zeros_like(accumulator.value), accumulator.value)
+            )
         return list(results)
 
 
@@ -164,15 +170,15 @@ def _order_after(counter: Any, grads: Sequence[Tensor | None]) -> None:
             counter.assign_add(0)
 
 
-def _dense(grad: Tensor | None, store: Any) -> Tensor | None:
+def _dense(grad: Tensor | None, accumulator: Any) -> Tensor | None:
     backend = keras.backend.backend()
     if grad is not None and backend == "tensorflow":
         import tensorflow as tf
 
         return tf.convert_to_tensor(grad)
     # Only PyTorch can have a gradient in one pass and none in the next.
-    if grad is None and backend == "torch" and ops.any(store):
-        return ops.zeros_like(store)
+    if grad is None and backend == "torch" and ops.any(accumulator):
+        return ops.zeros_like(accumulator)
     return grad
 
 

@@ -62,18 +62,18 @@ def broadcast_variables(
 ) -> None:
     """Overwrite Keras variables with those of `root_rank`."""
     variables = list(variables)
-    olds = [as_array(variable) for variable in variables]
-    operation = collectives.broadcast(olds, root_rank, name="variables", process_set=process_set)
+    current = [as_array(variable) for variable in variables]
+    operation = collectives.broadcast(current, root_rank, name="variables", process_set=process_set)
     with labelled([label_of(variable) for variable in variables]):
-        news = operation.wait()
+        received = operation.wait()
     variable_checks.after_broadcast(variables, process_set)
     if basics.rank() == root_rank:
         return
     counters = local_state.counters_of(variables)
-    kept = {own for own, counter in counters.items() if olds[counter] == news[counter]}
+    kept = {own for own, counter in counters.items() if current[counter] == received[counter]}
     for position, variable in enumerate(variables):
         if position not in kept:
-            variable.assign(news[position])
+            variable.assign(received[position])
 
 
 def broadcast_global_variables(root_rank: int) -> None:

@@ -1,5 +1,11 @@
 """Horovod's API for MXNet: `import commlib.mxnet as hvd`. docs/mxnet.md is the manual."""
 
+from commlib.mxnet.byteps import (
+    byteps_declare_tensor,
+    byteps_push_pull,
+    push_pull,
+    push_pull_inplace,
+)
 from commlib.mxnet.compression import Compression
 from commlib.mxnet.operations import (
     allgather,
@@ -16,12 +22,6 @@ from commlib.mxnet.operations import (
 )
 from commlib.mxnet.optimizers import DistributedOptimizer, DistributedTrainer
 from commlib.mxnet.parameters import broadcast_parameters
-from commlib.mxnet.push_pulls import (
-    byteps_declare_tensor,
-    byteps_push_pull,
-    push_pull,
-    push_pull_inplace,
-)
 from commlib.training import basics
 from commlib.training.basics import *  # noqa: F403
 from commlib.training.byteps import declare, resume, suspend

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from commlib.mxnet.arrays import Array, to_host
+from commlib.mxnet.byteps import pushing_step, read_compression
 from commlib.mxnet.compression import Compression
 from commlib.mxnet.framework import mx
 from commlib.mxnet.gradients import Averager
 from commlib.mxnet.parameters import broadcast_parameters
-from commlib.mxnet.push_pulls import pushing_step, read_compression
 from commlib.rendezvous import roles
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.replicas import ReplicaCheck
@@ -169,6 +169,6 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
 
 
 def _is_asynchronous(averager: Averager) -> bool:
-    if is_so := weights.is_asynchronous(averager.process_set):
+    if is_asynchronous := weights.is_asynchronous(averager.process_set):
         weights.check(averager.compression is not Compression.none)
-    return is_so
+    return is_asynchronous

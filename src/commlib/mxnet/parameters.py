@@ -30,14 +30,15 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
     values = {name: _value(name, param) for name, param in named.items()}
     shapes = {name: value.shape for name, value in values.items() if value is not None}
     # They differ where only the root has loaded a checkpoint.
-    everyones = basics.allgather_object(shapes, label)
-    roots = everyones[global_process_set.index(root_rank, "root_rank")]
-    deferred = sorted(named.keys() - roots.keys() - shapes.keys())
-    _check_root_has_all(everyones, root_rank)
+    gathered = basics.allgather_object(shapes, label)
+    root_shapes = gathered[global_process_set.index(root_rank, "root_rank")]
+    deferred = sorted(named.keys() - root_shapes.keys() - shapes.keys())
+    _check_root_has_all(gathered, root_rank)
 
-    names = [name for name in named if name in roots]
+    names = [name for name in named if name in root_shapes]
     tensors = [
-        values[name] if name in shapes else _blank(named[name], roots[name]) for name in names
+        values[name] if name in shapes else _zeros_for(named[name], root_shapes[name])
+        for name in names
     ]
     with collectives.rejecting_on_failure("broadcast", label, global_process_set):
         views = HostViews(tensors, writable=True, names=names)
@@ -61,13 +62,13 @@ def _value(name: str, param: Any) -> Array | None:
         return None
 
 
-def _blank(param: Any, shape: tuple[int, ...]) -> Array:
+def _zeros_for(param: Any, shape: tuple[int, ...]) -> Array:
     return (mx.np if mx.util.is_np_array() else mx.nd).zeros(shape, dtype=param.dtype)
 
 
-def _check_root_has_all(everyones: list[dict[str, Any]], root: int) -> None:
-    for rank, shapes in enumerate(everyones):
-        if extra := sorted(shapes.keys() - everyones[root].keys()):
+def _check_root_has_all(gathered: list[dict[str, Any]], root: int) -> None:
+    for rank, shapes in enumerate(gathered):
+        if extra := sorted(shapes.keys() - gathered[root].keys()):
             raise MismatchError(
                 f"rank {rank} has the parameter {extra[0]!r}, which the root, rank {root}, lacks "
                 "or has not initialized"

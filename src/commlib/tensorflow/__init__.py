@@ -7,6 +7,7 @@ require("tensorflow", "2.18", conda="commlib-tensorflow", pip="tensorflow")
 # ruff: noqa: E402
 from commlib.tensorflow import elastic, retracing  # noqa: F401
 from commlib.tensorflow.batch_norm import SyncBatchNormalization
+from commlib.tensorflow.byteps import push_pull
 from commlib.tensorflow.collectives import (
     allgather,
     allreduce,
@@ -20,7 +21,6 @@ from commlib.tensorflow.collectives import (
 )
 from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.optimizer import DistributedOptimizer
-from commlib.tensorflow.push_pulls import push_pull
 from commlib.tensorflow.queries import (
     local_rank_op,
     local_size_op,

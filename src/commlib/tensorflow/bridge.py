@@ -9,9 +9,9 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from commlib.communicator.tensors import Label, restore
-from commlib.tensorflow import errors, gpu, ordering, sessions, waiting
+from commlib.tensorflow import errors, gpu, ordering, session_waits, sessions
 from commlib.tensorflow.errors import P, T
-from commlib.tensorflow.waiting import Work
+from commlib.tensorflow.session_waits import Work
 from commlib.training.device_ops import HOST, DeviceOps, Tensor
 
 Body = Callable[[list[Tensor], DeviceOps, str | None], Work]
@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 _SHARED_BYTES = 128 << 10
 
 
-def unconverted(function: Callable[P, T]) -> Callable[P, T]:
+def no_autograph(function: Callable[P, T]) -> Callable[P, T]:
     """Keep AutoGraph out of a function that calls none of the program's own.
 
     Converting takes seconds, slows down an op's Python, and warns of syntax that it does not know.
@@ -33,7 +33,7 @@ def unconverted(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
-@unconverted
+@no_autograph
 def call(
     body: Body,
     tensors: Sequence[Tensor],
@@ -83,11 +83,11 @@ def call(
 
     dtypes = [result.dtype for result in results]
     if not sessions.is_building():
-        outputs = ordering.in_turn(lambda: add_op(run, inputs, dtypes))
+        outputs = ordering.in_trace_order(lambda: add_op(run, inputs, dtypes))
     elif is_step and sessions.claim_thread():
         outputs = add_op(run, inputs, dtypes)
     else:
-        outputs = waiting.add_ops(add_op, start_at, [sessions.call_site(), *inputs], dtypes)
+        outputs = session_waits.add_ops(add_op, start_at, [sessions.call_site(), *inputs], dtypes)
     for output, result in zip(outputs, results, strict=True):
         output.set_shape(result.shape)
     return outputs

@@ -14,7 +14,7 @@ from commlib.tensorflow import bridge, gpu, primitives, slices
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.rejection import rejects_on_failure
-from commlib.tensorflow.waiting import Work
+from commlib.tensorflow.session_waits import Work
 from commlib.training import collectives
 from commlib.training.basics import Average, Sum
 from commlib.training.collectives import choose_op

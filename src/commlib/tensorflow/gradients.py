@@ -95,7 +95,7 @@ class GradientReducer:
             for i in trained
         )
         is_eager = tf.executing_eagerly()
-        step = replicas.Step(check, compared, process_set) if check and not is_eager else None
+        step = replicas.StepCheck(check, compared, process_set) if check and not is_eager else None
         names = [numbers[index] for index in shared]
         call = replace(self._call, labels=labels, names=names, step=step)
         if places and not shared:

@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from commlib.tensorflow.bridge import unconverted
+from commlib.tensorflow.bridge import no_autograph
+from commlib.tensorflow.byteps import add_step
 from commlib.tensorflow.compression import Compression, Compressor
 from commlib.tensorflow.gradients import GradientReducer
-from commlib.tensorflow.push_pulls import add_step
 from commlib.training import local_state
 from commlib.training.basics import Adasum, Average
 from commlib.training.device_ops import Tensor
@@ -58,12 +58,12 @@ def DistributedOptimizer(
         weights.check(compression is not Compression.none, op)
         if backward_passes_per_step > 1:
             raise ValueError("in the asynchronous mode this optimizer takes one pass for each step")
-        return _PushesSteps(*common)
+        return _AsynchronousOptimizer(*common)
     if op == Adasum:
-        return _CombinesSteps(*common)
+        return _AdasumOptimizer(*common)
     if backward_passes_per_step > 1:
-        return _Accumulates(*common, is_averaged=average_aggregated_gradients)
-    return _Reduces(*common)
+        return _AccumulatingOptimizer(*common, is_averaged=average_aggregated_gradients)
+    return _ReducingOptimizer(*common)
 
 
 class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
@@ -101,7 +101,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         return self._reducer(grads, variables, check, weights)
 
 
-class _Reduces(_Wrapper):
+class _ReducingOptimizer(_Wrapper):
     """Reduces early, so that a caller who clips in between clips the ranks' average."""
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +109,7 @@ class _Reduces(_Wrapper):
         return list(zip(self._reduce(grads, variables), variables, strict=True))
 
 
-class _PushesSteps(_Wrapper):
+class _AsynchronousOptimizer(_Wrapper):
     """Steps by its own gradients, and then trades that step for the servers' newest weights."""
 
     def __init__(self, *args: Any) -> None:
@@ -127,7 +127,7 @@ class _PushesSteps(_Wrapper):
         return tf.group([each.assign(x) for each, x in zip(variables, newest, strict=True)])
 
 
-class _Periodic(_Wrapper):
+class _PeriodicOptimizer(_Wrapper):
     """Communicates once in several passes, and keeps a total for each variable meanwhile."""
 
     def apply_gradients(
@@ -140,10 +140,10 @@ class _Periodic(_Wrapper):
         with tf.init_scope():
             totals = [self._zeros_slot(variable, "total", self._name) for variable in variables]
             count = self._create_non_slot_variable(tf.constant(0, tf.int64), "passes", variables[0])
-        self._declare(count, totals)
+        self._declare_local_state(count, totals)
 
-        def settle() -> Tensor:
-            with tf.control_dependencies(self._settle(totals, variables)):
+        def apply_totals() -> Tensor:
+            with tf.control_dependencies(self._apply_totals(totals, variables)):
                 cleared = [total.assign(tf.zeros_like(total)) for total in totals]
             with tf.control_dependencies(cleared):
                 return tf.constant(True)
@@ -151,27 +151,27 @@ class _Periodic(_Wrapper):
         # A session has no order but this.
         with tf.control_dependencies(self._add(grads, totals, variables)):
             is_due = tf.equal(count.assign_add(1) % self._passes, 0)
-        with tf.control_dependencies([tf.cond(is_due, settle, lambda: tf.constant(False))]):
+        with tf.control_dependencies([tf.cond(is_due, apply_totals, lambda: tf.constant(False))]):
             return tf.no_op(name) if global_step is None else global_step.assign_add(1, name=name)
 
-    @unconverted
-    def _declare(self, count: Any, totals: Any) -> None:
+    @no_autograph
+    def _declare_local_state(self, count: Any, totals: Any) -> None:
         """Say what a broadcast must leave alone."""
 
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
         raise NotImplementedError
 
-    def _settle(self, totals: Any, variables: Any) -> list[Any]:
+    def _apply_totals(self, totals: Any, variables: Any) -> list[Any]:
         raise NotImplementedError
 
 
-class _Accumulates(_Periodic):
+class _AccumulatingOptimizer(_PeriodicOptimizer):
     def __init__(self, *args: Any, is_averaged: bool) -> None:
         super().__init__(*args)
         self._divisor = self._passes if is_averaged else 1
         self._totals: dict[int, Any] = {}
 
-    def _declare(self, count: Any, totals: Any) -> None:
+    def _declare_local_state(self, count: Any, totals: Any) -> None:
         self._totals.update((id(total), total) for total in totals)
         local_state.declare(count, self._totals.values)
 
@@ -183,14 +183,14 @@ class _Accumulates(_Periodic):
             for total, grad in pairs
         ]
 
-    def _settle(self, totals: Any, variables: Any) -> list[Any]:
+    def _apply_totals(self, totals: Any, variables: Any) -> list[Any]:
         sums = [total.read_value() for total in totals]
         means = [x if x.dtype == tf.float16 else x / self._divisor for x in sums]
         grads = self._reduce(means, variables)
         return _ops(self._inner.apply_gradients(zip(grads, variables, strict=True)))
 
 
-class _CombinesSteps(_Periodic):
+class _AdasumOptimizer(_PeriodicOptimizer):
     """Adasum works on the steps that the ranks' own optimizers took, and not on gradients."""
 
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
@@ -201,7 +201,7 @@ class _CombinesSteps(_Periodic):
             triples = zip(totals, variables, starts, strict=True)
             return [total.assign_add(now.read_value() - start) for total, now, start in triples]
 
-    def _settle(self, totals: Any, variables: Any) -> list[Any]:
+    def _apply_totals(self, totals: Any, variables: Any) -> list[Any]:
         own = [total.read_value() for total in totals]
         starts = [now.read_value() - step for now, step in zip(variables, own, strict=True)]
         steps = self._reduce(own, variables, starts)

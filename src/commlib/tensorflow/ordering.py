@@ -15,21 +15,21 @@ from tensorflow.python.ops import gradients_util
 _LAST = "_commlib_last_collective"
 
 
-def in_turn(make_op: Callable[[], list[Any]]) -> list[Any]:
+def in_trace_order(make_op: Callable[[], list[Any]]) -> list[Any]:
     """Add a collective to the current graph, and return its outputs."""
     graph = tf.compat.v1.get_default_graph()
-    baton = _baton().handle
+    handle = _order_variable().handle
     if graph.is_control_flow_graph:
         # The gradient of a branch cannot capture an eager tensor itself.
-        baton = _outside_control_flow().capture(baton)
+        handle = _outside_control_flow().capture(handle)
     # tf.function orders the users of a variable, even across nested functions, branches and loops.
     # It does not do so in the gradient of a function, so each graph also has a chain of its own.
     with tf.control_dependencies(getattr(graph, _LAST, [])):
-        turn = tf.raw_ops.ReadVariableOp(resource=baton, dtype=tf.bool)
-    with tf.control_dependencies([turn]):
+        read = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.bool)
+    with tf.control_dependencies([read]):
         outputs = make_op()
     with tf.control_dependencies(outputs):
-        done = [tf.raw_ops.AssignVariableOp(resource=baton, value=False)]
+        done = [tf.raw_ops.AssignVariableOp(resource=handle, value=False)]
     setattr(graph, _LAST, done)
     # Such a gradient would also lose a collective on the ranks that do not need its result.
     with tf.control_dependencies(done):
@@ -46,7 +46,7 @@ def _outside_control_flow() -> Any:
 
 
 @functools.cache
-def _baton() -> Any:
+def _order_variable() -> Any:
     _order_gradients()
     with tf.init_scope(), tf.device("CPU"):
         return tf.Variable(False, trainable=False, name="commlib_order")
@@ -64,7 +64,9 @@ def _order_gradients() -> None:
         gradients = differentiate(*args, **kwargs)
         graph = tf.compat.v1.get_default_graph()
         if graph.building_function and not graph._add_control_dependencies:
-            handles = [inner for outer, inner in graph.captures if outer is _baton().handle]
+            handles = [
+                inner for outer, inner in graph.captures if outer is _order_variable().handle
+            ]
             users = sorted({op for x in handles for op in x.consumers()}, key=lambda op: op._id)
             for earlier, later in itertools.pairwise(users):
                 later._add_control_input(earlier)

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from commlib.tensorflow import bridge
 from commlib.tensorflow.queries import rank_in, rank_op, size_in
-from commlib.tensorflow.replicas import Step
+from commlib.tensorflow.replicas import StepCheck
+from commlib.tensorflow.session_waits import Work
 from commlib.tensorflow.sessions import traced_name
-from commlib.tensorflow.waiting import Work
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import DeviceOps, Tensor
@@ -26,7 +26,7 @@ from commlib.training.reduction import ReduceOp
 Tensors = list[Tensor]
 
 _NUMBER, _FLAG = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.bool)
-_FOLDS = {
+_NONLINEAR_OPS = {
     ReduceOp.Min: tf.reduce_min,
     ReduceOp.Max: tf.reduce_max,
     ReduceOp.Product: tf.reduce_prod,
@@ -55,7 +55,7 @@ class Call:
     names: Sequence[str] = ()  # of the tensors, on which the ranks must agree
     keys: Sequence[str] = ()  # under which a lossy compressor keeps their residuals
     priority: int = 0
-    step: Step | None = None  # of training, which a graph's first op of this call counts
+    step: StepCheck | None = None  # of training, which a graph's first op of this call counts
     number: Tensor | None = None  # that is added to the name when the call runs
     _forward: _Forward = field(default_factory=_Forward, init=False)
 
@@ -65,7 +65,7 @@ class Call:
         number = self._forward.number if self.number is None else self.number
         return replace(self, name=name, number=number, names=(), step=None, **changes)
 
-    @bridge.unconverted
+    @bridge.no_autograph
     def run(
         self,
         submit: Callable[..., Any],
@@ -123,11 +123,11 @@ def allreduce(tensors: Tensors, call: Call, compressor: LossyCompressor | None =
         submit = functools.partial(lossy.allreduce, compressor=compressor, keys=call.keys)
 
     def forward(xs: Tensors) -> Tensors:
-        return call.run(submit, xs, _alike(xs), names=call.names, **call.reduction)
+        return call.run(submit, xs, _same_specs(xs), names=call.names, **call.reduction)
 
     def backward(xs: Tensors, grads: Tensors) -> Tensors:
-        if call.op in _FOLDS:
-            return _fold_gradients(xs, grads, call)
+        if call.op in _NONLINEAR_OPS:
+            return _nonlinear_gradients(xs, grads, call)
         return allreduce(grads, call.backward())
 
     return _differentiable(forward, backward, tensors)
@@ -135,12 +135,12 @@ def allreduce(tensors: Tensors, call: Call, compressor: LossyCompressor | None =
 
 def reducescatter(tensors: Tensors, call: Call) -> Tensors:
     def forward(xs: Tensors) -> Tensors:
-        return call.run(collectives.reducescatter, xs, _with_any_rows(xs), **call.reduction)
+        return call.run(collectives.reducescatter, xs, _specs_with_any_rows(xs), **call.reduction)
 
     def backward(xs: Tensors, grads: Tensors) -> Tensors:
         whole = allgather(grads, call.backward())
-        if call.op in _FOLDS:
-            return _fold_gradients(xs, whole, call, are_summed=True)
+        if call.op in _NONLINEAR_OPS:
+            return _nonlinear_gradients(xs, whole, call, are_summed=True)
         factor = call.prescale * call.postscale
         if call.op == ReduceOp.Sum:
             ranks = size_in(call.process_set, tf.float64)
@@ -152,14 +152,14 @@ def reducescatter(tensors: Tensors, call: Call) -> Tensors:
 
 def allgather(tensors: Tensors, call: Call) -> Tensors:
     def forward(xs: Tensors) -> Tensors:
-        return call.run(collectives.allgather, xs, _with_any_rows(xs), names=call.names)
+        return call.run(collectives.allgather, xs, _specs_with_any_rows(xs), names=call.names)
 
     def backward(xs: Tensors, grads: Tensors) -> Tensors:
         plain = call.backward(op=ReduceOp.Average, prescale=1.0, postscale=1.0)
         # A scalar is gathered as one row.
         rows = tf.stack([tf.concat([tf.shape(x, tf.int64), [1]], 0)[0] for x in xs])
-        (everyones,) = allgather([rows[tf.newaxis]], plain)
-        starts = tf.reduce_sum(everyones[: rank_in(call.process_set)], 0)
+        (gathered,) = allgather([rows[tf.newaxis]], plain)
+        starts = tf.reduce_sum(gathered[: rank_in(call.process_set)], 0)
         return [
             tf.reshape(grad[starts[i] : starts[i] + rows[i]], tf.shape(x))
             for i, (x, grad) in enumerate(zip(xs, allreduce(grads, plain), strict=True))
@@ -170,7 +170,7 @@ def allgather(tensors: Tensors, call: Call) -> Tensors:
 
 def broadcast(tensors: Tensors, root: int, call: Call) -> Tensors:
     def forward(xs: Tensors) -> Tensors:
-        return call.run(collectives.broadcast, xs, _alike(xs), root=root)
+        return call.run(collectives.broadcast, xs, _same_specs(xs), root=root)
 
     def backward(_: Tensors, grads: Tensors) -> Tensors:
         means = allreduce(grads, call.backward())
@@ -191,7 +191,7 @@ def alltoall(tensor: Tensor, splits: Tensor | None, call: Call) -> Tensors:
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def exchange(x: Tensor, *counts: Tensor) -> tuple[Tensors, Any]:
-        results = [*_with_any_rows([x]), tf.TensorSpec([None], tf.int64)]
+        results = [*_specs_with_any_rows([x]), tf.TensorSpec([None], tf.int64)]
         arrived, rows = call.run(submit, [x, *counts], results)
 
         def backward(grad: Tensor, _: Tensor) -> Tensors:
@@ -203,7 +203,7 @@ def alltoall(tensor: Tensor, splits: Tensor | None, call: Call) -> Tensors:
     return list(exchange(tensor) if splits is None else exchange(tensor, splits))
 
 
-@bridge.unconverted
+@bridge.no_autograph
 def _differentiable(
     forward: Callable[[Tensors], Tensors],
     backward: Callable[[Tensors, Tensors], Tensors],
@@ -231,21 +231,25 @@ def _differentiable(
     return list(run(*tensors))
 
 
-def _fold_gradients(xs: Tensors, grads: Tensors, call: Call, are_summed: bool = False) -> Tensors:
+def _nonlinear_gradients(
+    xs: Tensors, grads: Tensors, call: Call, are_summed: bool = False
+) -> Tensors:
     """Those of Min, Max and Product depend on every rank's input."""
     plain = call.backward(op=ReduceOp.Sum, prescale=1.0, postscale=1.0)
     stacks = allgather([x[tf.newaxis] for x in xs], plain)
     totals = grads if are_summed else allreduce(grads, plain)
     with tf.GradientTape() as tape:
         tape.watch(stacks)
-        folded = [_FOLDS[call.op](stack * call.prescale, 0) * call.postscale for stack in stacks]
+        reduced = [
+            _NONLINEAR_OPS[call.op](stack * call.prescale, 0) * call.postscale for stack in stacks
+        ]
     rank = rank_in(call.process_set)
-    return [grad[rank] for grad in tape.gradient(folded, stacks, totals)]
+    return [grad[rank] for grad in tape.gradient(reduced, stacks, totals)]
 
 
-def _alike(tensors: Tensors) -> list[tf.TensorSpec]:
+def _same_specs(tensors: Tensors) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(x.shape, x.dtype) for x in tensors]
 
 
-def _with_any_rows(tensors: Tensors) -> list[tf.TensorSpec]:
+def _specs_with_any_rows(tensors: Tensors) -> list[tf.TensorSpec]:
     return [tf.TensorSpec(tf.TensorShape([None]) + x.shape[1:], x.dtype) for x in tensors]

@@ -12,7 +12,7 @@ from tensorflow.python.framework.auto_control_deps import register_acd_resource_
 
 from commlib.tensorflow import bridge, sessions
 from commlib.tensorflow.errors import translating
-from commlib.tensorflow.waiting import Work
+from commlib.tensorflow.session_waits import Work
 from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
 from commlib.training.variable_checks import VariableCheck
@@ -22,7 +22,7 @@ Weights = Iterable[tuple[str, Any]]
 _CHECKS, _READS = "_commlib_replica_checks", "_commlib_reads"
 
 
-class Step:
+class StepCheck:
     """One reduction of gradients in a graph. Its op counts it, since a further op would be slow.
 
     That op also compares the weights if it can reach them. Otherwise a branch does.
@@ -57,7 +57,7 @@ class Step:
             reads[output.op.name] = [graph.capture(each.handle) for _, each in self._weights]
             setattr(graph, _READS, reads)
 
-    @bridge.unconverted
+    @bridge.no_autograph
     def finish(self, grads: list[Tensor]) -> list[Tensor]:
         """Add the branch if one is needed. Return the gradients, for use after it."""
         if self._compares_in_op or not self._weights:
@@ -137,7 +137,7 @@ class TapeCheck(VariableCheck):
             self.restart()
 
 
-@bridge.unconverted
+@bridge.no_autograph
 def check_of(variables: Iterator[Any], process_set: ProcessSet) -> VariableCheck | None:
     """Return the check for tapes of these variables, which outlasts each tape and each trace."""
     if (first := next(variables, None)) is None:

@@ -16,7 +16,7 @@ from commlib.training.process_sets import ProcessSet, global_process_set
 
 _COUNTS = "_commlib_names"
 _HAS_BLOCKING_OP = "_commlib_has_blocking_op"
-_MOST_SITES = 1_000_003  # calls of one function, or iterations that can be under way at once
+_MAX_SITES = 1_000_003  # calls of one function, or iterations that can be under way at once
 
 
 def is_building() -> bool:
@@ -73,7 +73,7 @@ def _site_in(graph: Any) -> Tensor:
         return tf.constant(0, tf.int64)
     if isinstance(graph, WhileBodyFuncGraph):
         iteration = graph.get_operations()[0].outputs[0]
-        return _site_in(graph.outer_graph) * _MOST_SITES + tf.cast(iteration, tf.int64)
+        return _site_in(graph.outer_graph) * _MAX_SITES + tf.cast(iteration, tf.int64)
     if graph.is_control_flow_graph:
         return _site_in(graph.outer_graph)
     calls = itertools.count()
@@ -82,7 +82,7 @@ def _site_in(graph: Any) -> Tensor:
     # The public way to give each call a value of its own refuses a session's graph.
     graph._function_captures.add_or_replace(
         key=object(),
-        external=lambda: call_site() * _MOST_SITES + next(calls),
+        external=lambda: call_site() * _MAX_SITES + next(calls),
         internal=site,
         tracetype=tf.TensorSpec([], tf.int64),
         is_by_ref=True,

@@ -119,14 +119,16 @@ def _assign(
     # Through the host, since this is rare and a GPU may have no room for a second model.
     call = primitives.Call(name, process_set, "CPU", labels=labels)
     values = [tf.stop_gradient(tf.convert_to_tensor(variable)) for variable in variables]
-    news = primitives.broadcast(values, root, call)
+    received = primitives.broadcast(values, root, call)
     if tf.executing_eagerly() and variables:
         variable_checks.after_broadcast(variables, process_set)
     for own, counter in local_state.counters_of(variables).items():
-        news[own] = tf.where(tf.equal(values[counter], news[counter]), values[own], news[own])
+        received[own] = tf.where(
+            tf.equal(values[counter], received[counter]), values[own], received[own]
+        )
     # A session could otherwise overwrite a counter before it has compared it.
-    with tf.control_dependencies(news):
-        return [_assigned(variable, new) for variable, new in zip(variables, news, strict=True)]
+    with tf.control_dependencies(received):
+        return [_assigned(variable, new) for variable, new in zip(variables, received, strict=True)]
 
 
 def _assigned(variable: Any, value: Tensor) -> Tensor:

@@ -9,17 +9,17 @@ require("torch", "2.5", conda="commlib-pytorch", pip="torch")
 
 from commlib.errors import CommError as HorovodInternalError
 from commlib.torch import elastic, handles, operations, parallel
-from commlib.torch.compression import Compression
-from commlib.torch.handles import *
-from commlib.torch.operations import *
-from commlib.torch.optimizer import DistributedOptimizer
-from commlib.torch.push_pulls import (
+from commlib.torch.byteps import (
     byteps_push_pull,
     push_pull,
     push_pull_async,
     push_pull_async_inplace,
     push_pull_inplace,
 )
+from commlib.torch.compression import Compression
+from commlib.torch.handles import *
+from commlib.torch.operations import *
+from commlib.torch.optimizer import DistributedOptimizer
 from commlib.torch.sparse import sparse_allreduce_async
 from commlib.torch.state import broadcast_optimizer_state, broadcast_parameters
 from commlib.torch.sync_batch_norm import SyncBatchNorm

@@ -26,7 +26,7 @@ class Listener(Protocol):
         """Return False if that has to be postponed, because another rank waits for this one."""
 
 
-class _Ending:
+class _EndOfPass:
     def __init__(self) -> None:
         self.listeners: set[Listener] = set()
 
@@ -34,7 +34,7 @@ class _Ending:
     def __call__(self) -> None:
         # Reentrant checkpointing runs a backward pass within a node of the program's own.
         if (node := torch._C._current_autograd_node()) is not None:
-            node.register_hook(self._hand_to_outer_pass)
+            node.register_hook(self._defer_to_outer_pass)
             return
         for listener in self.listeners:
             listener.end_pass()
@@ -43,19 +43,19 @@ class _Ending:
         while waiting and (left := [x for x in waiting if not x.try_to_reduce()]) != waiting:
             waiting = left
 
-    def _hand_to_outer_pass(self, *_: object) -> None:
+    def _defer_to_outer_pass(self, *_: object) -> None:
         while self.listeners:
             call_at_end(self.listeners.pop())
 
 
 # Only autograd holds them, so a pass that fails leaves nothing behind.
-_endings: weakref.WeakValueDictionary[int, _Ending] = weakref.WeakValueDictionary()
+_callbacks: weakref.WeakValueDictionary[int, _EndOfPass] = weakref.WeakValueDictionary()
 
 
 def call_at_end(listener: Listener) -> None:
     """From within a backward pass. Repeating it there changes nothing."""
     number = current_pass()
-    if (ending := _endings.get(number)) is None:
-        ending = _endings[number] = _Ending()
-        torch.autograd.Variable._execution_engine.queue_callback(ending)
-    ending.listeners.add(listener)
+    if (callback := _callbacks.get(number)) is None:
+        callback = _callbacks[number] = _EndOfPass()
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    callback.listeners.add(listener)

@@ -9,28 +9,32 @@ from typing import Any
 import torch
 
 from commlib.torch import submission
-from commlib.torch.submission import Reducing, Splits, Tensors
+from commlib.torch.submission import ReduceOptions, Splits, Tensors
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
 
-def allreduce(tensors: Tensors, name: str | None, how: Reducing) -> list[torch.Tensor]:
-    results = submission.allreduce(tensors, name, how).tensors()
+def allreduce(tensors: Tensors, name: str | None, options: ReduceOptions) -> list[torch.Tensor]:
+    results = submission.allreduce(tensors, name, options).tensors()
     if not _is_recorded(tensors):
         return results
-    return _record(tensors, results, lambda grads: allreduce(grads, _back(name), _linear(how)))
+    return _record(
+        tensors, results, lambda grads: allreduce(grads, _gradient_name(name), _linear(options))
+    )
 
 
-def reducescatter(tensors: Tensors, name: str | None, how: Reducing) -> list[torch.Tensor]:
-    results = submission.reducescatter(tensors, name, how).tensors()
+def reducescatter(tensors: Tensors, name: str | None, options: ReduceOptions) -> list[torch.Tensor]:
+    results = submission.reducescatter(tensors, name, options).tensors()
     if not _is_recorded(tensors):
         return results
 
     def backward(grads: Tensors) -> Tensors:
-        factor = how.prescale * how.postscale
-        if _linear(how).op == ReduceOp.Sum:
-            factor *= how.process_set.negotiator().size
-        return allgather([grad * factor for grad in grads], _back(name), how.process_set)
+        factor = options.prescale * options.postscale
+        if _linear(options).op == ReduceOp.Sum:
+            factor *= options.process_set.negotiator().size
+        return allgather(
+            [grad * factor for grad in grads], _gradient_name(name), options.process_set
+        )
 
     return _record(tensors, results, backward)
 
@@ -44,9 +48,9 @@ def allgather(tensors: Tensors, name: str | None, process_set: ProcessSet) -> li
     def backward(grads: Tensors) -> Tensors:
         rows = [shape[0] if shape else 1 for shape in shapes]
         mine = torch.tensor([rows], device="cpu")
-        (everyones,) = allgather([mine], _back(name), process_set)
-        starts = everyones[: process_set.rank()].sum(0).tolist()
-        means = allreduce(grads, _back(name), _averaging(process_set))
+        (gathered,) = allgather([mine], _gradient_name(name), process_set)
+        starts = gathered[: process_set.rank()].sum(0).tolist()
+        means = allreduce(grads, _gradient_name(name), _average_over(process_set))
         return [
             mean.narrow(0, start, count).reshape(shape)
             for mean, start, count, shape in zip(means, starts, rows, shapes, strict=True)
@@ -63,7 +67,7 @@ def broadcast(
         return results[0]
 
     def backward(grads: Tensors) -> Tensors:
-        (mean,) = allreduce(grads, _back(name), _averaging(process_set))
+        (mean,) = allreduce(grads, _gradient_name(name), _average_over(process_set))
         is_root = process_set.index(root, "root_rank") == process_set.rank()
         # Not new zeros: every rank's graph must hold the allreduce, for a second derivative.
         return [mean.masked_fill(mean.new_full((), not is_root, dtype=torch.bool), 0)]
@@ -79,7 +83,7 @@ def alltoall(
         (result,) = _record(
             [tensor],
             [result],
-            lambda grads: alltoall(grads[0], received, _back(name), process_set)[:1],
+            lambda grads: alltoall(grads[0], received, _gradient_name(name), process_set)[:1],
         )
     return result, received
 
@@ -91,18 +95,18 @@ def _is_recorded(tensors: Tensors) -> bool:
     return False
 
 
-def _back(name: str | None) -> str | None:
+def _gradient_name(name: str | None) -> str | None:
     return f"gradient of {name}" if name else None
 
 
-def _averaging(process_set: ProcessSet) -> Reducing:
-    return Reducing(ReduceOp.Average, 1.0, 1.0, process_set)
+def _average_over(process_set: ProcessSet) -> ReduceOptions:
+    return ReduceOptions(ReduceOp.Average, 1.0, 1.0, process_set)
 
 
-def _linear(how: Reducing) -> Reducing:
-    if how.op in (ReduceOp.Min, ReduceOp.Max, ReduceOp.Product):
-        raise NotImplementedError(f"a reduction with {how.op.name} has no gradient: detach it")
-    return how
+def _linear(options: ReduceOptions) -> ReduceOptions:
+    if options.op in (ReduceOp.Min, ReduceOp.Max, ReduceOp.Product):
+        raise NotImplementedError(f"a reduction with {options.op.name} has no gradient: detach it")
+    return options
 
 
 def _record(

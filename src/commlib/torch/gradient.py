@@ -15,13 +15,13 @@ from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
 
-def _read_reference_count(address: int) -> int:
+def _read_refcount(address: int) -> int:
     """In the releases that need this, it follows the pointer to the virtual functions."""
     return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
 
 
 # How many tensors view a storage. PyTorch has no public way to ask, and 2.5 one only with CUDA.
-_count_uses = getattr(torch._C, "_storage_Use_Count", _read_reference_count)
+_count_uses = getattr(torch._C, "_storage_Use_Count", _read_refcount)
 # Where a storage is plain memory, so that a slice of it is a storage too. On other devices the
 # program gets copies of what is in the buckets.
 _DEVICES_WITH_ADDRESSES = "cpu", "cuda"
@@ -107,7 +107,7 @@ class ParameterGradient:
             else:
                 self.slot.copy_(grad.detach())
             if self._is_viewed and not (grad.requires_grad or self.sparse_axes()):
-                self._hand_out()
+                self._set_grad_to_view()
         rescale(self.parameter, self.slot)
         return True
 
@@ -121,7 +121,7 @@ class ParameterGradient:
             self.slot.copy_(grad)
         elif grad.data_ptr() != self._address:
             self.slot.copy_(grad)
-            self._hand_out()
+            self._set_grad_to_view()
 
     def publish(self, sparse_axes: int) -> None:
         grad = self.parameter.grad
@@ -133,7 +133,7 @@ class ParameterGradient:
             if not self._is_viewed:
                 grad.data.copy_(self.slot)
         elif self._is_viewed:
-            self._hand_out()
+            self._set_grad_to_view()
         else:
             # Not a view, with which a small gradient that is kept would keep a whole bucket.
             self.parameter.grad = self.slot.clone()
@@ -164,6 +164,6 @@ class ParameterGradient:
     def _is_in_bucket(self, grad: torch.Tensor) -> bool:
         return not grad.is_sparse and grad.data_ptr() == self._address
 
-    def _hand_out(self) -> None:
+    def _set_grad_to_view(self) -> None:
         # An alias, because `Module.to` and `grad.data = ...` point a tensor at other memory.
         self.parameter.grad = self.slot.data

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from commlib.torch import submission
-from commlib.torch.submission import Handle, Reducing, Splits
+from commlib.torch.submission import Handle, ReduceOptions, Splits
 from commlib.torch.tensors import as_group
 from commlib.training.collectives import choose_op
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -24,7 +24,7 @@ __all__ = [
     "synchronize",
 ]  # fmt: skip
 
-_only = itemgetter(0)
+_first = itemgetter(0)
 
 
 def poll(handle: Handle) -> bool:
@@ -53,8 +53,8 @@ def allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return submission.allreduce([tensor], name, how).in_background(_only)
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return submission.allreduce([tensor], name, options).in_background(_first)
 
 
 @rejects_on_failure("allreduce")
@@ -67,8 +67,8 @@ def allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return submission.allreduce([tensor], name, how, in_place=True).in_background(_only)
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return submission.allreduce([tensor], name, options, in_place=True).in_background(_first)
 
 
 @rejects_on_failure("allreduce")
@@ -81,8 +81,8 @@ def grouped_allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return submission.allreduce(as_group(tensors), name, how).in_background(list)
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return submission.allreduce(as_group(tensors), name, options).in_background(list)
 
 
 @rejects_on_failure("allreduce")
@@ -95,8 +95,8 @@ def grouped_allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return submission.allreduce(as_group(tensors), name, how, in_place=True).in_background(list)
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return submission.allreduce(as_group(tensors), name, options, in_place=True).in_background(list)
 
 
 @rejects_on_failure("reducescatter")
@@ -108,8 +108,8 @@ def reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
-    how = Reducing(choose_op(op, None), prescale_factor, postscale_factor, process_set)
-    return submission.reducescatter([tensor], name, how).in_background(_only)
+    options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
+    return submission.reducescatter([tensor], name, options).in_background(_first)
 
 
 @rejects_on_failure("reducescatter")
@@ -121,15 +121,15 @@ def grouped_reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
-    how = Reducing(choose_op(op, None), prescale_factor, postscale_factor, process_set)
-    return submission.reducescatter(as_group(tensors), name, how).in_background(list)
+    options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
+    return submission.reducescatter(as_group(tensors), name, options).in_background(list)
 
 
 @rejects_on_failure("allgather")
 def allgather_async(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
-    return submission.allgather([tensor], name, process_set).in_background(_only)
+    return submission.allgather([tensor], name, process_set).in_background(_first)
 
 
 @rejects_on_failure("allgather")
@@ -148,7 +148,7 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    return submission.broadcast([tensor], root_rank, name, process_set).in_background(_only)
+    return submission.broadcast([tensor], root_rank, name, process_set).in_background(_first)
 
 
 @rejects_on_failure("broadcast")
@@ -159,7 +159,7 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     handle = submission.broadcast([tensor], root_rank, name, process_set, in_place=True)
-    return handle.in_background(_only)
+    return handle.in_background(_first)
 
 
 @rejects_on_failure("alltoall")

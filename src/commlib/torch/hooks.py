@@ -9,13 +9,13 @@ import torch
 from commlib.torch.gradient import ParameterGradient
 
 # Takes a parameter and its position in the list.
-Describer = Callable[[torch.Tensor, int], ParameterGradient]
+GradientFactory = Callable[[torch.Tensor, int], ParameterGradient]
 
 
-class Hooks:
+class GradientHooks:
     """The hooks end with this object, so that an optimizer that is dropped leaves no trace."""
 
-    def __init__(self, describe: Describer) -> None:
+    def __init__(self, describe: GradientFactory) -> None:
         self._describe = describe
         # Everything here goes by a parameter's id, since hashing a tensor calls Python.
         self._gradients: dict[int, ParameterGradient] = {}  # which keep their parameters alive
@@ -26,11 +26,11 @@ class Hooks:
         """A backward pass has added to this gradient."""
         raise NotImplementedError
 
-    def overlaps(self, other: "Hooks") -> bool:
+    def overlaps(self, other: "GradientHooks") -> bool:
         shared = self._gradients.keys() & other._gradients.keys()
         return any(self._gradients[key].is_expected() for key in shared)
 
-    def follow(
+    def track(
         self, parameters: Iterable[torch.Tensor], checked: Container[ParameterGradient] = ()
     ) -> list[ParameterGradient]:
         """Catch up with parameters that were added or moved, and return the gradients.

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from commlib.torch import differentiable, submission
+from commlib.torch.accelerator import current_accelerator_ops
 from commlib.torch.compression import Compression
 from commlib.torch.cuda import cuda_ops
-from commlib.torch.foreign import current_foreign_ops
-from commlib.torch.submission import Reducing, Splits
+from commlib.torch.submission import ReduceOptions, Splits
 from commlib.torch.tensors import as_group
 from commlib.training import collectives
 from commlib.training.collectives import choose_op
@@ -43,8 +43,8 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Return the reduction of the ranks' tensors, which is their average unless `op` is given."""
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return _compressed(differentiable.allreduce, [tensor], name, how, compression)[0]
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return _compressed(differentiable.allreduce, [tensor], name, options, compression)[0]
 
 
 @rejects_on_failure("allreduce")
@@ -57,8 +57,8 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return submission.allreduce([tensor], name, how, in_place=True).tensors()[0]
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return submission.allreduce([tensor], name, options, in_place=True).tensors()[0]
 
 
 @rejects_on_failure("allreduce")
@@ -72,8 +72,8 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return _compressed(differentiable.allreduce, as_group(tensors), name, how, compression)
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return _compressed(differentiable.allreduce, as_group(tensors), name, options, compression)
 
 
 @rejects_on_failure("allreduce")
@@ -86,8 +86,8 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
-    how = Reducing(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return submission.allreduce(as_group(tensors), name, how, in_place=True).tensors()
+    options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return submission.allreduce(as_group(tensors), name, options, in_place=True).tensors()
 
 
 @rejects_on_failure("reducescatter")
@@ -101,8 +101,8 @@ def reducescatter(
     postscale_factor: float = 1.0,
 ) -> torch.Tensor:
     """Return this rank's rows of the reduction. The first ranks get those that are left over."""
-    how = Reducing(choose_op(op, None), prescale_factor, postscale_factor, process_set)
-    return _compressed(differentiable.reducescatter, [tensor], name, how, compression)[0]
+    options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
+    return _compressed(differentiable.reducescatter, [tensor], name, options, compression)[0]
 
 
 @rejects_on_failure("reducescatter")
@@ -115,8 +115,8 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[torch.Tensor]:
-    how = Reducing(choose_op(op, None), prescale_factor, postscale_factor, process_set)
-    return _compressed(differentiable.reducescatter, as_group(tensors), name, how, compression)
+    options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
+    return _compressed(differentiable.reducescatter, as_group(tensors), name, options, compression)
 
 
 @rejects_on_failure("allgather")
@@ -180,10 +180,10 @@ def join(device: int = -1) -> int:
     reduce tensors on GPUs.
     """
     ops_by_device: Mapping[str, DeviceOps] = {}
-    if device_ops := current_foreign_ops(device):
+    if device_ops := current_accelerator_ops(device):
         ops_by_device = {device_ops.device: device_ops}
     elif device >= 0 or torch.cuda.is_initialized():
-        ops_by_device = _OnDemand(device if device >= 0 else torch.cuda.current_device())
+        ops_by_device = _LazyCudaOps(device if device >= 0 else torch.cuda.current_device())
     negotiator = global_process_set.negotiator()
     before = negotiator.uneven_joins
     last = collectives.join(ops_by_device).wait()
@@ -193,7 +193,7 @@ def join(device: int = -1) -> int:
     return last
 
 
-class _OnDemand(Mapping[str, DeviceOps]):
+class _LazyCudaOps(Mapping[str, DeviceOps]):
     """A GPU's DeviceOps, which starts CUDA only if it is needed."""
 
     def __init__(self, index: int) -> None:
@@ -212,14 +212,14 @@ class _OnDemand(Mapping[str, DeviceOps]):
 
 
 def _compressed(
-    reduce: Callable[[list[torch.Tensor], str | None, Reducing], list[torch.Tensor]],
+    reduce: Callable[[list[torch.Tensor], str | None, ReduceOptions], list[torch.Tensor]],
     tensors: list[torch.Tensor],
     name: str | None,
-    how: Reducing,
+    options: ReduceOptions,
     compression: Any,
 ) -> list[torch.Tensor]:
     if compression is Compression.none:
-        return reduce(tensors, name, how)
+        return reduce(tensors, name, options)
     pairs = [compression.compress(tensor) for tensor in tensors]
-    results = reduce([tensor for tensor, _ in pairs], name, how)
+    results = reduce([tensor for tensor, _ in pairs], name, options)
     return [compression.decompress(x, ctx) for x, (_, ctx) in zip(results, pairs, strict=True)]

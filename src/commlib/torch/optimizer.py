@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from commlib.torch.catching_up import keep_up
+from commlib.torch.algorithm_wrappers import LocalAlgorithmWrapper, wrap_with_algorithm
 from commlib.torch.compression import Compression
-from commlib.torch.following import LocalFollower, follow
 from commlib.torch.gradient import ParameterGradient
+from commlib.torch.joining import sync_after_join
 from commlib.torch.tensors import export, restore
-from commlib.torch.wrappers import Adasumming, GradientAveraging, Wrapper
+from commlib.torch.wrappers import AdasumWrapper, AveragingWrapper, Wrapper
 from commlib.training import basics, lossy
 from commlib.training.algorithms import Algorithm
 from commlib.training.buckets import Bucket
@@ -69,29 +69,33 @@ def DistributedOptimizer(
 
     if algorithm is None and is_asynchronous(process_set):
         algorithm = AsynchronousMode()
-    follower = None
+    with_algorithm = None
     if algorithm is not None:
-        follower = follow(algorithm, optimizer, name_of, compression, op, process_set)
-    is_checked = follower is None or follower.algorithm.keeps_weights_equal
+        with_algorithm = wrap_with_algorithm(
+            algorithm, optimizer, name_of, compression, op, process_set
+        )
+    is_checked = with_algorithm is None or with_algorithm.algorithm.keeps_weights_equal
     check = ReplicaCheck(process_set=process_set) if is_checked else None
 
-    def with_arguments(wrapper: Adasumming | GradientAveraging | LocalFollower) -> Wrapper:
+    def with_arguments(
+        wrapper: AdasumWrapper | AveragingWrapper | LocalAlgorithmWrapper,
+    ) -> Wrapper:
         wrapper.gradient_predivide_factor = gradient_predivide_factor
         wrapper.sparse_as_dense, wrapper.process_set = sparse_as_dense, process_set
         wrapper._name_of, wrapper._check = name_of, check
         wrapper.set_backward_passes_per_step(backward_passes_per_step)
-        if process_set is global_process_set and not isinstance(wrapper, LocalFollower):
-            keep_up(wrapper)
+        if process_set is global_process_set and not isinstance(wrapper, LocalAlgorithmWrapper):
+            sync_after_join(wrapper)
         return wrapper
 
-    if isinstance(follower, LocalFollower):
-        return with_arguments(follower)
+    if isinstance(with_algorithm, LocalAlgorithmWrapper):
+        return with_arguments(with_algorithm)
 
     has_peers = process_set.included() and process_set.size() != 1
     if op == ReduceOp.Adasum and (has_peers or may_grow):
-        adasumming = Adasumming.around(optimizer)
-        adasumming.distribute(compression, process_set)
-        return with_arguments(adasumming)
+        adasum = AdasumWrapper.wrap(optimizer)
+        adasum.distribute(compression, process_set)
+        return with_arguments(adasum)
 
     compressor = compression if isinstance(compression, LossyCompressor) else None
     is_encoded = compression is not Compression.none and compressor is None
@@ -118,7 +122,7 @@ def DistributedOptimizer(
             process_set=process_set,
         )
 
-    averaging = follower or GradientAveraging.around(optimizer)
+    averaging = with_algorithm or AveragingWrapper.wrap(optimizer)
     averaging.distribute(reducer, describe, check)
     return with_arguments(averaging)
 

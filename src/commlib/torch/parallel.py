@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from commlib.torch.averaging import Averaging
 from commlib.torch.backward import not_traced
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.state import broadcast_parameters
+from commlib.torch.synchronizer import GradientSynchronizer
 from commlib.torch.tensors import to_host
 from commlib.training import basics
 from commlib.training.process_sets import global_process_set
@@ -36,26 +36,26 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
             raise ValueError(f"device_ids must name this rank's one device, not {device_ids}")
         self.module, self.device_ids, self.broadcast_buffers = module, device_ids, broadcast_buffers
         self.require_backward_grad_sync = True
-        self._averaging = _ModuleAveraging(module)
+        self._synchronizer = _ModuleSynchronizer(module)
         broadcast_parameters(module.state_dict(), 0)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_syncing = self.require_backward_grad_sync
-        if not torch.is_grad_enabled() or self._averaging.is_inherited:
+        if not torch.is_grad_enabled() or self._synchronizer.is_inherited:
             return self.module(*args, **kwargs)
-        self._averaging.prepare(is_syncing)
+        self._synchronizer.prepare(is_syncing)
         buffers = [(name, x.data) for name, x in self.module.named_buffers()]
         # Not in evaluation, which one rank may do alone.
         if self.training and self.broadcast_buffers and is_syncing and buffers:
             broadcast_parameters(buffers, 0)
         result = self.module(*args, **kwargs)
         if is_syncing:
-            self._averaging.resume_at(result)
+            self._synchronizer.resume_at(result)
         return result
 
     def synchronize(self) -> None:
         """Finish the reduction of a backward pass that failed. Any other has finished its own."""
-        self._averaging.settle()
+        self._synchronizer.end_step()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -67,7 +67,7 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
             self.require_backward_grad_sync = before
 
 
-class _ModuleAveraging(Averaging):
+class _ModuleSynchronizer(GradientSynchronizer):
     """It sees no optimizer, so each backward pass that it averages counts as a step."""
 
     def __init__(self, module: torch.nn.Module) -> None:

@@ -48,7 +48,7 @@ def broadcast_optimizer_state(
     `model` only supplies the names for an error.
     """
     if isinstance(optimizer, Wrapper):
-        optimizer.settle()  # which loading would do on all ranks but the root
+        optimizer.end_step()  # which loading would do on all ranks but the root
     names = {} if model is None else {p: name for name, p in model.named_parameters()}
     parameters = [
         (names.get(parameter, f"parameter {position} of group {number}"), parameter)
@@ -68,10 +68,10 @@ def broadcast_optimizer_state(
         if value.is_sparse:
             return value.cpu()
         tensors.append(value)
-        return _Blank(value.shape, value.dtype, value.is_cpu, strides_like(value))
+        return _Placeholder(value.shape, value.dtype, value.is_cpu, strides_like(value))
 
     def make(value: Any) -> Any:
-        if not isinstance(value, _Blank):
+        if not isinstance(value, _Placeholder):
             return value
         device = "cpu" if value.is_cpu else gpu
         tensors.append(
@@ -80,17 +80,17 @@ def broadcast_optimizer_state(
         return tensors[-1]
 
     is_root = basics.rank() == root_rank
-    outline: Any = read_optimizer(optimizer, take) if is_root else None
-    outline = basics.broadcast_object(outline, root_rank, "optimizer state", process_set)
-    state = None if is_root else map_leaves(make, outline.state_dict)
+    skeleton: Any = read_optimizer(optimizer, take) if is_root else None
+    skeleton = basics.broadcast_object(skeleton, root_rank, "optimizer state", process_set)
+    state = None if is_root else map_leaves(make, skeleton.state_dict)
     named = [(f"tensor {index}", tensor) for index, tensor in enumerate(tensors)]
     _broadcast(named, root_rank, "optimizer state", process_set)
     if not is_root:
-        write_optimizer(optimizer, outline._replace(state_dict=state))
+        write_optimizer(optimizer, skeleton._replace(state_dict=state))
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _Placeholder:
     shape: torch.Size
     dtype: torch.dtype
     is_cpu: bool

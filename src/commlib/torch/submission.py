@@ -20,27 +20,27 @@ Splits = Any  # None, or integers in a sequence, an array or a tensor
 class Handle:
     """An operation that is under way, for `poll` and `synchronize`."""
 
-    __slots__ = ("_outs", "_present", "operation")
+    __slots__ = ("_make_result", "_outs", "operation")
 
     def __init__(self, operation: Operation[list[Any]], outs: Tensors | None = None) -> None:
         self.operation, self._outs = operation, outs
-        self._present: Callable[[list[torch.Tensor]], Any] = list
+        self._make_result: Callable[[list[torch.Tensor]], Any] = list
 
     def tensors(self) -> list[torch.Tensor]:
         results = self.operation.wait()
         return list(map(restore, results) if self._outs is None else self._outs)
 
-    def in_background(self, present: Callable[[list[torch.Tensor]], Any]) -> Self:
-        """Let it advance while the caller computes. `present` will make the caller's result."""
-        self._present = present
+    def in_background(self, make_result: Callable[[list[torch.Tensor]], Any]) -> Self:
+        """Let it advance while the caller computes. `make_result` will make the caller's result."""
+        self._make_result = make_result
         self.operation.in_background()
         return self
 
     def result(self) -> Any:
-        return self._present(self.tensors())
+        return self._make_result(self.tensors())
 
 
-class Reducing(NamedTuple):
+class ReduceOptions(NamedTuple):
     op: ReduceOp
     prescale: float
     postscale: float
@@ -48,31 +48,33 @@ class Reducing(NamedTuple):
     priority: int = 0
 
 
-def allreduce(tensors: Tensors, name: str | None, how: Reducing, in_place: bool = False) -> Handle:
-    views, device_ops = _export("allreduce", tensors, name, how.process_set, in_place)
+def allreduce(
+    tensors: Tensors, name: str | None, options: ReduceOptions, in_place: bool = False
+) -> Handle:
+    views, device_ops = _export("allreduce", tensors, name, options.process_set, in_place)
     operation = collectives.allreduce(
         views,
         outs=views if in_place else None,
-        priority=how.priority,
+        priority=options.priority,
         name=name,
-        op=how.op,
-        prescale=how.prescale,
-        postscale=how.postscale,
-        process_set=how.process_set,
+        op=options.op,
+        prescale=options.prescale,
+        postscale=options.postscale,
+        process_set=options.process_set,
         device_ops=device_ops,
     )
     return Handle(operation, tensors if in_place else None)
 
 
-def reducescatter(tensors: Tensors, name: str | None, how: Reducing) -> Handle:
-    views, device_ops = _export("reducescatter", tensors, name, how.process_set)
+def reducescatter(tensors: Tensors, name: str | None, options: ReduceOptions) -> Handle:
+    views, device_ops = _export("reducescatter", tensors, name, options.process_set)
     operation = collectives.reducescatter(
         views,
         name=name,
-        op=how.op,
-        prescale=how.prescale,
-        postscale=how.postscale,
-        process_set=how.process_set,
+        op=options.op,
+        prescale=options.prescale,
+        postscale=options.postscale,
+        process_set=options.process_set,
         device_ops=device_ops,
     )
     return Handle(operation)

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 
 from commlib.communicator.devices import is_foreign
+from commlib.torch.accelerator import accelerator_ops
 from commlib.torch.arrays import dtype_name, from_array, to_array
 from commlib.torch.cuda import cuda_ops
-from commlib.torch.foreign import foreign_ops
 from commlib.training.device_ops import HOST, DeviceOps, Tensor, check_dtype
 
 
@@ -25,7 +25,7 @@ def device_ops_of(tensor: torch.Tensor, name: str | None = None) -> DeviceOps:
     if tensor.is_cpu:
         return HOST
     if is_foreign(tensor):
-        return foreign_ops(tensor.device)
+        return accelerator_ops(tensor.device)
     if tensor.is_cuda:
         return cuda_ops(tensor.get_device())
     raise TypeError(f"{name} is on {tensor.device}, where it has no data to send")

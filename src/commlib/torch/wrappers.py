@@ -11,9 +11,9 @@ import torch
 
 from commlib.errors import DivergenceError
 from commlib.torch import operations
-from commlib.torch.averaging import Averaging, leave_local
 from commlib.torch.backward import not_traced
-from commlib.torch.hooks import Describer
+from commlib.torch.hooks import GradientFactory
+from commlib.torch.synchronizer import GradientSynchronizer, keep_gradients_local
 from commlib.torch.tensors import to_host
 from commlib.training import basics
 from commlib.training.process_sets import ProcessSet
@@ -41,7 +41,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     _steps_since_join = 0
 
     @classmethod
-    def around(cls, optimizer: torch.optim.Optimizer) -> Self:
+    def wrap(cls, optimizer: torch.optim.Optimizer) -> Self:
         # Its own __init__ is not run again: nothing tells what arguments it would need.
         self: Any = object.__new__(_subclass(cls, type(optimizer)))
         vars(self).update(vars(optimizer), _wrapped=optimizer)
@@ -60,7 +60,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
     def finish(self) -> None:
         """Leave all ranks with the same weights. Unless an algorithm lets them differ, they are."""
 
-    def settle(self) -> None:
+    def end_step(self) -> None:
         """End the step that has begun, so that either `step` or a new backward pass may follow."""
 
     def _all_parameters(self) -> list[torch.Tensor]:
@@ -89,12 +89,16 @@ def _subclass(wrapper: type[Wrapper], wrapped: type) -> type:
     return type(wrapped.__name__, bases, {"__module__": __name__})
 
 
-class GradientAveraging(Wrapper):
+class AveragingWrapper(Wrapper):
     """Has each step's last backward pass reduce the gradients, or else does so before it steps."""
 
-    def distribute(self, reducer: Reducer, describe: Describer, check: ReplicaCheck | None) -> None:
+    def distribute(
+        self, reducer: Reducer, describe: GradientFactory, check: ReplicaCheck | None
+    ) -> None:
         self._reducer = reducer
-        self._averaging = Averaging(reducer, describe, self._all_parameters, self._compare, check)
+        self._synchronizer = GradientSynchronizer(
+            reducer, describe, self._all_parameters, self._compare, check
+        )
         self._is_skipping = False
 
     @property
@@ -117,7 +121,7 @@ class GradientAveraging(Wrapper):
     def _step_supports_amp_scaling(self) -> bool:
         """`GradScaler.step` asks this before it looks for an overflow, on which all must agree."""
         if not self._is_skipping:
-            self._averaging.close()
+            self._synchronizer.close()
         self._await_devices()  # or an abort would pass for an overflow
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 
@@ -129,19 +133,19 @@ class GradientAveraging(Wrapper):
     @not_traced
     def synchronize(self) -> None:
         """Reduce the gradients, unless `backward` has just done so."""
-        self._averaging.close(again=self._averaging.is_synchronized)
-        self._averaging.note_synchronize()
+        self._synchronizer.close(again=self._synchronizer.is_synchronized)
+        self._synchronizer.note_synchronize()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._averaging.refresh()
+        self._synchronizer.refresh()
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.settle()
+        self.end_step()
         super().load_state_dict(*args, **kwargs)
 
-    def settle(self) -> None:
-        self._averaging.settle()
+    def end_step(self) -> None:
+        self._synchronizer.end_step()
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -161,22 +165,22 @@ class GradientAveraging(Wrapper):
 
     @not_traced
     def _before_step(self, closure: Closure | None) -> Closure | None:
-        averaging = self._averaging
+        synchronizer = self._synchronizer
         if not self._is_skipping:
-            is_repeat = closure is None and averaging.is_synchronized and averaging.is_final
+            is_repeat = closure is None and synchronizer.is_synchronized and synchronizer.is_final
             if is_repeat and self._reducer.is_idempotent:
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() after "
                     "optimizer.synchronize(): the gradients are averaged a second time",
                     stacklevel=5,  # past `step`, and the two frames of `not_traced`
                 )
-                averaging.close(again=True)
+                synchronizer.close(again=True)
             elif closure is None or self._reducer.is_due:
-                averaging.close()
+                synchronizer.close()
             closure = closure and functools.partial(self._evaluate, closure)
         self._await_devices()
         try:
-            averaging.compare_if_due()
+            synchronizer.compare_if_due()
         except DivergenceError:
             self._after_step()
             raise
@@ -184,14 +188,14 @@ class GradientAveraging(Wrapper):
 
     @not_traced
     def _after_step(self) -> None:
-        self._averaging.note_step()
+        self._synchronizer.note_step()
         self._steps_since_join += 1
 
     @not_traced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        if self._reducer.is_due and not self._averaging.is_inherited:
+        if self._reducer.is_due and not self._synchronizer.is_inherited:
             raise AssertionError(_UNFINISHED)  # of the type that Horovod raises
-        self._averaging.forget()
+        self._synchronizer.forget()
         self._reducer.forget_passes()
         super().zero_grad(*args, **kwargs)
 
@@ -211,10 +215,10 @@ class GradientAveraging(Wrapper):
 
     @not_traced
     def _after_closure(self, loss: Any) -> Any:
-        self._averaging.close()
-        self._averaging.forget()
+        self._synchronizer.close()
+        self._synchronizer.forget()
         self._await_devices()
-        self._averaging.compare_if_due()
+        self._synchronizer.compare_if_due()
         if isinstance(self, torch.optim.LBFGS) and self.process_set.included():
             # It steers by the loss, and ranks that saw different ones would part ways.
             name, op = f"{self._reducer.name}: loss", self._reducer.op
@@ -224,16 +228,16 @@ class GradientAveraging(Wrapper):
         return loss
 
 
-class LocalGradients(Wrapper):
+class LocalWrapper(Wrapper):
     """Leaves each rank its own gradients. Nothing is sent before `step`."""
 
     # Or `GradScaler` would skip `step` on a rank that overflowed, while the others wait for it.
     _step_supports_amp_scaling = True
 
     @classmethod
-    def around(cls, optimizer: torch.optim.Optimizer) -> Self:
-        self = super().around(optimizer)
-        leave_local(self._all_parameters())
+    def wrap(cls, optimizer: torch.optim.Optimizer) -> Self:
+        self = super().wrap(optimizer)
+        keep_gradients_local(self._all_parameters())
         return self
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -267,7 +271,7 @@ class LocalGradients(Wrapper):
             self._check.compare(self._trained(), to_host)
 
 
-class Adasumming(LocalGradients):
+class AdasumWrapper(LocalWrapper):
     """Steps, and then combines the ranks' changes to the weights with Adasum."""
 
     op = ReduceOp.Adasum

@@ -26,7 +26,7 @@ def test_ranks_see_horovods_variables(horovodrun):
         assert {f"[{rank}] HOROVOD_{k}={v}" for k, v in expected.items()} <= set(job.lines)
 
 
-def test_an_elastic_job_takes_in_a_host(site, start, tmp_path):
+def test_an_elastic_job_adds_a_host(site, start, tmp_path):
     elastic_job = ElasticJob(tmp_path, lambda argv, _: start(*argv))
     elastic_job.set_hosts("localhost")
     flags = f"-np 1 --min-np 1 --max-np 2 {DISCOVER} --slots-per-host 1 --elastic-timeout 60"

@@ -151,7 +151,7 @@ def test_untraced_calls_come_after_queued_ones(on_jax):
             assert total == 3
 
 
-def test_join_stands_in_for_a_jitted_step(on_jax):
+def test_a_joined_rank_adds_zeros_to_a_jitted_step(on_jax):
     @on_jax
     def _(rank):
         step = jax.jit(lambda x: hvd.allreduce({"w": x}, hvd.Sum)["w"])
@@ -232,7 +232,7 @@ def test_the_job_goes_on_after_a_mismatch_in_a_queued_function(on_jax):
 
 @MODES
 @pytest.mark.parametrize("name", [None, "x"])
-def test_an_argument_that_one_rank_rejects_takes_its_turn(on_jax, mode, name):
+def test_an_argument_that_one_rank_rejects_fails_the_call_on_all(on_jax, mode, name):
     @on_jax
     def _(rank):
         x = jnp.ones(3)

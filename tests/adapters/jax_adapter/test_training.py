@@ -99,7 +99,7 @@ def test_the_optimizer_keeps_its_state_and_extra_arguments(on_jax):
         assert optimizer.update(2.0 * rank, optimizer.init(0), 1, by=10) == (21, "state")
 
 
-def test_gradients_can_travel_in_a_narrower_type(on_jax):
+def test_gradients_can_be_sent_in_a_narrower_type(on_jax):
     @on_jax
     def _(rank):
         reduction = hvd.allreduce_gradients(hvd.Sum, dtype=jnp.bfloat16)

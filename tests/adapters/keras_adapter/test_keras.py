@@ -88,7 +88,7 @@ def test_on_pytorch_an_aborted_gpu_call_is_raised_before_the_step(on_keras, back
 
 
 @pytest.mark.gpu
-def test_they_do_on_gpus(backend, new_job):
+def test_ranks_on_gpus_reach_the_weights_of_one_process(backend, new_job):
     require_gpu()
 
     def has_run(rank):

@@ -133,7 +133,7 @@ def test_errors_leave_the_job_working(on_mxnet):
 
 
 @pytest.mark.parametrize("name", [None, "x"])
-def test_an_argument_that_one_rank_rejects_takes_its_turn(on_mxnet, name):
+def test_an_argument_that_one_rank_rejects_fails_the_call_on_all(on_mxnet, name):
     @on_mxnet
     def _(rank):
         x = nd([[1], [1], [1]])

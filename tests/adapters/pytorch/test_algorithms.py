@@ -244,7 +244,7 @@ def test_qadam(on_cpus):
     assert_close(results, sim.x)
 
 
-def test_qadam_does_not_fling_a_weight_that_was_idle_in_the_warm_up(on_cpus):
+def test_qadam_takes_no_huge_step_for_a_weight_unused_in_the_warm_up(on_cpus):
     @on_cpus
     def _(rank):
         model, optimizer = distribute(algorithms.QAdam(warmup_steps=1), adam)

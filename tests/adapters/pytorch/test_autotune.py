@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 
 
 @pytest.mark.parametrize("way", ["plain", "onebit", "accumulating"])
-def test_no_step_suffers(torch_pool, way):
+def test_every_step_is_exact_while_tuning(torch_pool, way):
     """Gradients are whole numbers, so sums in any order have the bits of an untuned job."""
 
     def train(rank):

@@ -136,7 +136,7 @@ def test_a_rank_that_has_joined_still_sums_its_shard(everywhere):
         assert rank == 0 or weight[:4].tolist() == [0, -1, -2, 0]
 
 
-def test_one_rank_has_the_momentum_and_no_loss(on_cpus):
+def test_a_single_rank_applies_the_momentum_and_compresses_nothing(on_cpus):
     @on_cpus
     def _(rank):
         alone = [hvd.add_process_set([each]) for each in range(3)][rank]

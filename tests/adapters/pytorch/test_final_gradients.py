@@ -81,7 +81,7 @@ def three_optimizers_of_two_parts(run):
     return model
 
 
-def a_thawed_and_an_added_layer(run):
+def an_unfrozen_and_an_added_layer(run):
     model = layers(3)
     model[1:].requires_grad_(False)
     optimizer = run.optimizer(model[:2])
@@ -270,7 +270,7 @@ def compiled_functions(run):
     [
         optimizers_that_share_a_trunk,
         three_optimizers_of_two_parts,
-        a_thawed_and_an_added_layer,
+        an_unfrozen_and_an_added_layer,
         a_pass_that_the_module_drops,
         a_pass_that_the_module_zeroes,
         summed_gradients_that_the_module_zeroes,
@@ -364,7 +364,7 @@ def test_adding_to_a_summed_gradient_that_was_replaced_raises(on_cpus):
             parameter.grad = parameter.grad.clamp(-1, 1)
         with pytest.raises(AssertionError, match="which has been reduced"):
             run.backward(model, 1)
-        optimizer.settle()
+        optimizer.end_step()
 
 
 def separate_calls(run, model, optimizer, step):

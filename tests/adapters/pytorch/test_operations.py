@@ -261,7 +261,7 @@ def test_calls_follow_the_current_stream_and_do_not_wait_for_it(on_cuda):
 
 
 @pytest.mark.parametrize("name", [None, "x"])
-def test_an_argument_that_one_rank_rejects_takes_its_turn(on_cpus, name):
+def test_an_argument_that_one_rank_rejects_fails_the_call_on_all(on_cpus, name):
     @on_cpus
     def _(rank):
         x = torch.ones(3)

@@ -32,7 +32,7 @@ def squared(model, x, rank, step):
     return (model(x) - 1).square().mean()
 
 
-class Twins:
+class PairedRuns:
     """A model that the ranks train together, and a copy that each trains alone on all the data."""
 
     def __init__(self, model, make=sgd, loss=squared, shape=(5, 4), ranks=(0, 1, 2), **options):
@@ -78,13 +78,13 @@ class Twins:
 def test_the_ranks_reach_the_weights_of_one_process(everywhere):
     @everywhere
     def weights(rank):
-        twins = Twins(network(), lambda parameters: torch.optim.AdamW(parameters, 0.01))
-        before = copy.deepcopy(twins.model[0].weight)
-        twins.train(5)
-        twins.train(3, set_to_none=False)
-        assert not torch.allclose(twins.model[0].weight, before)
-        assert isinstance(twins.optimizer, torch.optim.AdamW)
-        return [parameter.tolist() for parameter in twins.model.parameters()]
+        runs = PairedRuns(network(), lambda parameters: torch.optim.AdamW(parameters, 0.01))
+        before = copy.deepcopy(runs.model[0].weight)
+        runs.train(5)
+        runs.train(3, set_to_none=False)
+        assert not torch.allclose(runs.model[0].weight, before)
+        assert isinstance(runs.optimizer, torch.optim.AdamW)
+        return [parameter.tolist() for parameter in runs.model.parameters()]
 
     assert weights[0] == weights[1] == weights[2]
 
@@ -96,51 +96,53 @@ def test_the_options(everywhere):
 
     @everywhere
     def _(rank):
-        Twins(network(), backward_passes_per_step=3).train(passes=3)
-        Twins(network(), backward_passes_per_step=3).train(passes=2, set_to_none=False)
-        Twins(network(), gradient_predivide_factor=7).train()
-        Twins(network(), compression=Negated).train()
-        Twins(network(), groups=4).train()
+        PairedRuns(network(), backward_passes_per_step=3).train(passes=3)
+        PairedRuns(network(), backward_passes_per_step=3).train(passes=2, set_to_none=False)
+        PairedRuns(network(), gradient_predivide_factor=7).train()
+        PairedRuns(network(), compression=Negated).train()
+        PairedRuns(network(), groups=4).train()
         model = network()
-        Twins(model, groups=[[model[0].bias, model[4].weight], model[2].parameters()]).train()
+        PairedRuns(model, groups=[[model[0].bias, model[4].weight], model[2].parameters()]).train()
         with pytest.warns(DeprecationWarning, match="num_groups"):
-            Twins(network(), num_groups=100).train()
-        Twins(network(torch.bfloat16)).train(rtol=0, atol=0.03)
+            PairedRuns(network(), num_groups=100).train()
+        PairedRuns(network(torch.bfloat16)).train(rtol=0, atol=0.03)
 
-        twins = Twins(network(), compression=hvd.Compression.fp16)
-        twins.train(rtol=0, atol=2e-3)
-        assert all((p.grad == p.grad.half()).all() for p in twins.model.parameters())
+        runs = PairedRuns(network(), compression=hvd.Compression.fp16)
+        runs.train(rtol=0, atol=2e-3)
+        assert all((p.grad == p.grad.half()).all() for p in runs.model.parameters())
 
-        twins = Twins(network(), lambda parameters: torch.optim.SGD(parameters, 0.01), op=hvd.Sum)
-        twins.plain.param_groups[0]["lr"] *= 3
-        twins.train()
+        runs = PairedRuns(
+            network(), lambda parameters: torch.optim.SGD(parameters, 0.01), op=hvd.Sum
+        )
+        runs.plain.param_groups[0]["lr"] *= 3
+        runs.train()
 
 
 def test_clipping_and_schedulers(everywhere):
     @everywhere
     def _(rank):
-        twins = Twins(network())
-        twins.model = model = copy.deepcopy(twins.alone)
+        runs = PairedRuns(network())
+        runs.model = model = copy.deepcopy(runs.alone)
         wrapped, hooked = sgd(model.parameters()), []
         early = torch.optim.lr_scheduler.ExponentialLR(wrapped, 0.5)
         optimizer = hvd.DistributedOptimizer(wrapped)
         late = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-        both = torch.optim.lr_scheduler.ExponentialLR(twins.plain, 0.4)
+        both = torch.optim.lr_scheduler.ExponentialLR(runs.plain, 0.4)
         optimizer.load_state_dict(optimizer.state_dict())
         optimizer.register_step_post_hook(lambda *_: hooked.append(1))
         with warnings.catch_warnings(action="error"):
             for _ in range(3):
                 model.zero_grad()
-                twins.plain.zero_grad()
-                twins.backward()
+                runs.plain.zero_grad()
+                runs.backward()
                 optimizer.synchronize()
-                for each in (model, twins.alone):
+                for each in (model, runs.alone):
                     assert nn.utils.clip_grad_norm_(each.parameters(), 0.1) > 0.1
                 with optimizer.skip_synchronize():
                     optimizer.step()
-                for each in (twins.plain, early, late, both):
+                for each in (runs.plain, early, late, both):
                     each.step()
-        twins.check()
+        runs.check()
         assert len(hooked) == 3
         optimizer.synchronize()
         with pytest.warns(UserWarning, match="without optimizer.skip_synchronize"):
@@ -157,17 +159,19 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(everywhere, fused):
     @everywhere
     def _(rank):
         for recipe in ("step", "unscale and clip", "synchronize"):
-            twins = Twins(network(torch.float32), lambda p: torch.optim.SGD(p, 0.1, fused=fused))
-            twins.loss = overflowing
+            runs = PairedRuns(
+                network(torch.float32), lambda p: torch.optim.SGD(p, 0.1, fused=fused)
+            )
+            runs.loss = overflowing
             scalers = [torch.amp.GradScaler(torch.ones(1).device.type, 64.0) for _ in range(2)]
-            models, optimizers = (twins.model, twins.alone), (twins.optimizer, twins.plain)
+            models, optimizers = (runs.model, runs.alone), (runs.optimizer, runs.plain)
             for _ in range(4):
                 for scaler, loss, model, optimizer in zip(
-                    scalers, twins.losses(), models, optimizers, strict=True
+                    scalers, runs.losses(), models, optimizers, strict=True
                 ):
                     scaler.scale(loss).backward()
                     with contextlib.ExitStack() as stack:
-                        if recipe == "synchronize" and model is twins.model:
+                        if recipe == "synchronize" and model is runs.model:
                             optimizer.synchronize()
                             stack.enter_context(optimizer.skip_synchronize())
                         if recipe != "step":
@@ -177,7 +181,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(everywhere, fused):
                     scaler.update()
                     model.zero_grad(set_to_none=fused)
             assert scalers[0].get_scale() == 32
-            twins.check(rtol=0, atol=0.01)
+            runs.check(rtol=0, atol=0.01)
 
 
 @pytest.mark.parametrize("groups", [None, 3])
@@ -189,10 +193,10 @@ def test_parameters_that_some_ranks_or_steps_do_not_use(everywhere, groups):
 
     @everywhere
     def _(rank):
-        twins = Twins(nn.ModuleList(network() for _ in range(6)), loss=routed, groups=groups)
-        twins.train(8)
-        assert twins.model[5][0].weight.grad is None
-        twins.train(3, set_to_none=False)
+        runs = PairedRuns(nn.ModuleList(network() for _ in range(6)), loss=routed, groups=groups)
+        runs.train(8)
+        assert runs.model[5][0].weight.grad is None
+        runs.train(3, set_to_none=False)
 
 
 def test_a_model_that_changes(everywhere):
@@ -200,9 +204,9 @@ def test_a_model_that_changes(everywhere):
     def _(rank):
         model = network()
         model[2].requires_grad_(False)
-        twins = Twins(model, lambda parameters: sgd(list(parameters)[2:]))
-        pairs = (twins.model, twins.optimizer), (twins.alone, twins.plain)
-        twins.train()
+        runs = PairedRuns(model, lambda parameters: sgd(list(parameters)[2:]))
+        pairs = (runs.model, runs.optimizer), (runs.alone, runs.plain)
+        runs.train()
         for change in [
             lambda model, _: model[2].requires_grad_(True),
             lambda model, _: model[4].requires_grad_(False),
@@ -212,19 +216,19 @@ def test_a_model_that_changes(everywhere):
         ]:
             for pair in pairs:
                 change(*pair)
-            twins.train()
+            runs.train()
         # Its gradients move out of their buckets.
         for model, _ in pairs:
             model.double().float()
-        twins.train(set_to_none=False)
+        runs.train(set_to_none=False)
 
 
 def test_channels_last(everywhere):
     @everywhere
     def _(rank):
         model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Conv2d(4, 2, 1)).double()
-        twins = Twins(model.to(memory_format=torch.channels_last), shape=(2, 3, 4, 4))
-        twins.train()
+        runs = PairedRuns(model.to(memory_format=torch.channels_last), shape=(2, 3, 4, 4))
+        runs.train()
         assert model[0].weight.grad.stride() == model[0].weight.stride() == (12, 1, 6, 3)
 
 
@@ -237,9 +241,11 @@ def test_sparse_gradients(everywhere, as_dense):
     @everywhere
     def _(rank):
         model = nn.Sequential(nn.Embedding(10, 4, sparse=True), network()).double()
-        twins = Twins(model, lambda p: torch.optim.SGD(p, 0.1), looked_up, sparse_as_dense=as_dense)
-        twins.train(4)
-        twins.train(set_to_none=False)
+        runs = PairedRuns(
+            model, lambda p: torch.optim.SGD(p, 0.1), looked_up, sparse_as_dense=as_dense
+        )
+        runs.train(4)
+        runs.train(set_to_none=False)
         assert model[0].weight.grad.is_sparse != as_dense
 
 
@@ -251,10 +257,10 @@ def test_closures_and_gradients_made_by_hand(on_cpus):
 
         x = torch.randn(3, 5, 4).double()
         for make in (sgd, lbfgs):
-            twins = Twins(network(), make)
+            runs = PairedRuns(network(), make)
             for model, optimizer, rows in [
-                (twins.model, twins.optimizer, x[rank]),
-                (twins.alone, twins.plain, x),
+                (runs.model, runs.optimizer, x[rank]),
+                (runs.alone, runs.plain, x),
             ] * 2:
 
                 def closure(model=model, optimizer=optimizer, rows=rows):
@@ -264,19 +270,19 @@ def test_closures_and_gradients_made_by_hand(on_cpus):
                     return loss
 
                 optimizer.step(closure)
-            twins.check()
+            runs.check()
 
-        twins = Twins(network())
+        runs = PairedRuns(network())
         for keeps_graph in (False, True, False):
-            for model, loss in zip((twins.model, twins.alone), twins.losses(), strict=True):
+            for model, loss in zip((runs.model, runs.alone), runs.losses(), strict=True):
                 parameters = list(model.parameters())
                 grads = torch.autograd.grad(loss, parameters, create_graph=keeps_graph)
                 for parameter, grad in zip(parameters, grads, strict=True):
                     parameter.grad = grad
-            twins.optimizer.step()
-            twins.plain.step()
-            assert twins.model[0].weight.grad.requires_grad == keeps_graph
-        twins.check()
+            runs.optimizer.step()
+            runs.plain.step()
+            assert runs.model[0].weight.grad.requires_grad == keeps_graph
+        runs.check()
 
 
 def test_ranks_that_run_out_of_data(everywhere):
@@ -300,39 +306,39 @@ def test_ranks_that_run_out_of_data(everywhere):
 def test_several_optimizers_sets_and_jobs(on_cpus):
     @on_cpus
     def _(rank):
-        first, second = Twins(network()), Twins(network())
+        first, second = PairedRuns(network()), PairedRuns(network())
         for _ in range(3):
-            for twins in (first, second):
-                twins.optimizer.zero_grad()
-                twins.plain.zero_grad()
-                twins.backward()
-            for twins in (second, first):
-                twins.optimizer.step()
-                twins.plain.step()
+            for runs in (first, second):
+                runs.optimizer.zero_grad()
+                runs.plain.zero_grad()
+                runs.backward()
+            for runs in (second, first):
+                runs.optimizer.step()
+                runs.plain.step()
         first.check()
         second.check()
 
         # The old optimizer is still alive, and its hooks with it.
-        Twins(first.model).train()
+        PairedRuns(first.model).train()
         del first.optimizer
         for _ in range(2):
             first.backward()
 
         pair = hvd.add_process_set([0, 2])
-        Twins(network(), ranks=(0, 2) if pair.included() else (1,), process_set=pair).train()
+        PairedRuns(network(), ranks=(0, 2) if pair.included() else (1,), process_set=pair).train()
 
         if rank != 1:
-            Twins(network())
+            PairedRuns(network())
         hvd.shutdown()
         with pytest.raises(ValueError, match="call init"):
             second.optimizer.step()
         hvd.init()
         torch.manual_seed(0)
-        # Rank 1 has made fewer optimizers, which a new job must not hold against it.
-        third = Twins(network())
-        for twins in (second, third) * 2:
-            twins.train()
-        assert [twins.optimizer._reducer.name[-1] for twins in (third, second)] == ["1", "2"]
+        # Rank 1 has made fewer optimizers, which must not matter in a new job.
+        third = PairedRuns(network())
+        for runs in (second, third) * 2:
+            runs.train()
+        assert [runs.optimizer._reducer.name[-1] for runs in (third, second)] == ["1", "2"]
 
 
 def test_adasum_combines_the_ranks_steps(everywhere):
@@ -347,7 +353,7 @@ def test_adasum_combines_the_ranks_steps(everywhere):
         assert (apart.tolist(), alike.tolist()) == ([-1, -2, -3], [-1, -1, -1])
 
 
-def test_buckets_leave_during_the_backward_pass(everywhere):
+def test_buckets_are_reduced_during_the_backward_pass(everywhere):
     @everywhere
     def _(rank):
         early, late = nn.Parameter(torch.ones(1 << 20)), nn.Parameter(torch.ones(1 << 20))
@@ -379,7 +385,7 @@ def test_timing_does_not_change_the_bits(everywhere):
         torch.testing.assert_close(train(0), train(2), rtol=0, atol=0)
 
 
-def test_gradients_stay_in_shared_memory_and_nothing_piles_up(on_cpus):
+def test_gradients_stay_in_shared_memory_and_nothing_leaks(on_cpus):
     @on_cpus
     def _(rank):
         model = network()
@@ -399,7 +405,7 @@ def test_gradients_stay_in_shared_memory_and_nothing_piles_up(on_cpus):
         assert all(any(low <= at < high for low, high in shared) for at in seen[0][0])
 
 
-def test_ranks_with_different_models_hear_which_parameter(on_cpus):
+def test_a_mismatch_of_models_names_the_parameter(on_cpus):
     @on_cpus
     def _(rank):
         odd = nn.Conv2d(2, 2, 2)
@@ -413,7 +419,7 @@ def test_ranks_with_different_models_hear_which_parameter(on_cpus):
             with pytest.raises(RuntimeError, match=message):
                 model(torch.ones(1, 1, 2, 2)).sum().backward()
             del optimizer
-        Twins(network()).train()
+        PairedRuns(network()).train()
 
 
 def test_misuse(on_cpus):
@@ -435,20 +441,20 @@ def test_misuse(on_cpus):
             with pytest.raises(ValueError, match=message):
                 hvd.DistributedOptimizer(plain, **options)
 
-        twins = Twins(network())
+        runs = PairedRuns(network())
         with pytest.raises(ValueError, match="already"):
-            hvd.DistributedOptimizer(twins.optimizer)
+            hvd.DistributedOptimizer(runs.optimizer)
         for _ in range(2):  # before there are buckets, and after
-            hidden = twins.model[:2](torch.ones(4).double())
+            hidden = runs.model[:2](torch.ones(4).double())
             hidden.register_hook(lambda _: 1 / 0)
             with pytest.raises(ZeroDivisionError):
-                twins.model[2:](hidden).backward()
+                runs.model[2:](hidden).backward()
             with pytest.raises(AssertionError, match="still being reduced"):
-                twins.optimizer.zero_grad()
+                runs.optimizer.zero_grad()
             with pytest.raises(AssertionError, match=r"4\.bias .* backward_passes_per_step=1"):
-                twins.backward()
-            twins.optimizer.synchronize()
-            twins.train(1)
+                runs.backward()
+            runs.optimizer.synchronize()
+            runs.train(1)
 
 
 def test_a_closure_that_only_returns_the_loss_reduces_once(on_cpus):
@@ -477,16 +483,16 @@ def test_gradients_are_final_when_backward_returns(everywhere):
     @everywhere
     def _(rank):
         for change, passes in [(clamp, 1), (replace, 1), (clip, 1), (clamp, 2)]:
-            twins = Twins(network(), backward_passes_per_step=passes)
+            runs = PairedRuns(network(), backward_passes_per_step=passes)
             for _ in range(3):
                 for _ in range(passes):
-                    twins.backward()
-                twins.check_gradients()
-                for model, optimizer in (twins.model, twins.optimizer), (twins.alone, twins.plain):
+                    runs.backward()
+                runs.check_gradients()
+                for model, optimizer in (runs.model, runs.optimizer), (runs.alone, runs.plain):
                     change(model)
                     optimizer.step()
                     optimizer.zero_grad()
-            twins.check()
+            runs.check()
 
 
 def count_reductions(optimizer):
@@ -507,20 +513,20 @@ def test_a_nested_backward_pass_does_not_end_the_step(on_cpus):
     @on_cpus
     def _(rank):
         for passes in (1, 2):
-            twins = Twins(network(), loss=checkpointed, backward_passes_per_step=passes)
-            twins.train(1, passes)
-            reductions = count_reductions(twins.optimizer)
+            runs = PairedRuns(network(), loss=checkpointed, backward_passes_per_step=passes)
+            runs.train(1, passes)
+            reductions = count_reductions(runs.optimizer)
             for _ in range(passes):
-                twins.backward()
-            twins.check_gradients()
-            twins.optimizer.step()
+                runs.backward()
+            runs.check_gradients()
+            runs.optimizer.step()
             assert len(reductions) == 1
 
 
 def test_further_passes_in_a_step(everywhere):
     @everywhere
     def _(rank):
-        Twins(network()).train(passes=3)
+        PairedRuns(network()).train(passes=3)
 
         # A sum must not be summed again.
         first, second, third = (nn.Parameter(torch.zeros(2)) for _ in range(3))
@@ -544,14 +550,14 @@ def test_a_rank_with_no_backward_pass_may_call_other_collectives_before_step(eve
 
     @everywhere
     def _(rank):
-        twins = Twins(network(), loss=idle_on_one_rank, groups=2)
+        runs = PairedRuns(network(), loss=idle_on_one_rank, groups=2)
         for _ in range(5):
-            twins.backward()
+            runs.backward()
             assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 3
-            for optimizer in (twins.optimizer, twins.plain):
+            for optimizer in (runs.optimizer, runs.plain):
                 optimizer.step()
                 optimizer.zero_grad()
-        twins.check()
+        runs.check()
 
 
 def test_a_backward_pass_that_reaches_other_optimizers_on_each_rank(on_cpus):
@@ -576,9 +582,9 @@ def test_a_backward_pass_that_reaches_other_optimizers_on_each_rank(on_cpus):
 def test_an_older_optimizer_of_the_same_parameters_changes_nothing(on_cpus):
     @on_cpus
     def _(rank):
-        old = Twins(network())
+        old = PairedRuns(network())
         old.train(2)
-        new = Twins(old.model)
+        new = PairedRuns(old.model)
         for optimizer in (new.optimizer, new.plain):
             optimizer.zero_grad()
         new.backward()
@@ -600,28 +606,28 @@ def test_a_gradient_that_the_program_kept_keeps_its_values(everywhere):
         for keep, options in itertools.product(
             ways + on_host, ({}, {"compression": hvd.Compression.fp16})
         ):
-            twins = Twins(network(), backward_passes_per_step=2, **options)
+            runs = PairedRuns(network(), backward_passes_per_step=2, **options)
             kept = []
             for step in range(4):
-                twins.train(1, passes=2, rtol=0, atol=2e-3 if options else 1e-12)
+                runs.train(1, passes=2, rtol=0, atol=2e-3 if options else 1e-12)
                 if rank == 1 or step == 2:
-                    grad = twins.model[2].weight.grad
+                    grad = runs.model[2].weight.grad
                     kept.append((keep(grad), keep(grad.clone())))
                     del grad
             torch.testing.assert_close(*zip(*kept, strict=True), rtol=0, atol=0)
 
         # As in one process, a gradient that is zeroed in place stays the same tensor.
-        twins = Twins(network())
-        twins.train(2)
-        address = twins.model[0].bias.grad.data_ptr()
-        live = twins.model[0].bias.grad.data
-        twins.train(2, set_to_none=False)
-        torch.testing.assert_close(live, twins.alone[0].bias.grad)
-        twins.train(1)
-        assert twins.model[0].bias.grad.untyped_storage().nbytes() == 8 * 8
+        runs = PairedRuns(network())
+        runs.train(2)
+        address = runs.model[0].bias.grad.data_ptr()
+        live = runs.model[0].bias.grad.data
+        runs.train(2, set_to_none=False)
+        torch.testing.assert_close(live, runs.alone[0].bias.grad)
+        runs.train(1)
+        assert runs.model[0].bias.grad.untyped_storage().nbytes() == 8 * 8
         del live
-        twins.train(1)
-        assert twins.model[0].bias.grad.data_ptr() == address
+        runs.train(1)
+        assert runs.model[0].bias.grad.data_ptr() == address
 
 
 def test_a_forked_child_has_gradients_of_its_own(on_cpus):
@@ -685,7 +691,9 @@ def test_sparse_adam_with_sparse_as_dense(on_cpus):
     @on_cpus
     def _(rank):
         model = nn.Embedding(10, 4, sparse=True).double()
-        Twins(model, lambda p: torch.optim.SparseAdam(p), looked_up, sparse_as_dense=True).train()
+        PairedRuns(
+            model, lambda p: torch.optim.SparseAdam(p), looked_up, sparse_as_dense=True
+        ).train()
 
 
 def test_join_brings_the_ranks_that_missed_steps_up_to_date(on_cpus):
@@ -726,13 +734,13 @@ def test_adasum_goes_on_when_one_rank_overflows(on_cpus):
 def test_loading_a_state_ends_the_step_that_has_begun(on_cpus):
     @on_cpus
     def _(rank):
-        twins = Twins(network(), op=hvd.Sum, backward_passes_per_step=2, sparse_as_dense=True)
-        twins.plain.register_step_pre_hook(
-            lambda *_: [p.grad.mul_(3) for p in twins.alone.parameters()] and None
+        runs = PairedRuns(network(), op=hvd.Sum, backward_passes_per_step=2, sparse_as_dense=True)
+        runs.plain.register_step_pre_hook(
+            lambda *_: [p.grad.mul_(3) for p in runs.alone.parameters()] and None
         )
-        for optimizer in (twins.optimizer, twins.plain):
+        for optimizer in (runs.optimizer, runs.plain):
             optimizer.param_groups[0]["lr"] = 0.01
-        optimizer = twins.optimizer
+        optimizer = runs.optimizer
         assert (optimizer.gradient_predivide_factor, optimizer.sparse_as_dense) == (1, True)
         for load in (
             lambda: optimizer.load_state_dict(optimizer.state_dict()),
@@ -740,14 +748,14 @@ def test_loading_a_state_ends_the_step_that_has_begun(on_cpus):
         ):
             for before, after in [(1, 2), (2, 2), (2, 1), (2, 0)]:
                 for _ in range(before):
-                    twins.backward()
+                    runs.backward()
                 load()
                 if after:
-                    twins.model.zero_grad()
-                    twins.plain.zero_grad()
+                    runs.model.zero_grad()
+                    runs.plain.zero_grad()
                 for _ in range(after):
-                    twins.backward()
-                for each in (optimizer, twins.plain):
+                    runs.backward()
+                for each in (optimizer, runs.plain):
                     each.step()
                     each.zero_grad()
-                twins.check()
+                runs.check()

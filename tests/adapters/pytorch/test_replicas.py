@@ -69,7 +69,7 @@ def test_different_learning_rates_and_a_corrupted_value(on_cpus):
             run.train(200)
 
 
-def test_what_is_no_divergence(on_cpus):
+def test_what_may_differ_is_not_compared(on_cpus):
     @on_cpus
     def _(rank):
         late = Run(seed=rank)

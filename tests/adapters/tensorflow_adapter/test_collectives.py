@@ -277,7 +277,7 @@ def test_a_bad_argument_is_also_tensorflows_invalid_argument(on_tf):
 
 
 @pytest.mark.parametrize("name", [None, "x"])
-def test_an_argument_that_one_rank_rejects_takes_its_turn(on_tf, mode, name):
+def test_an_argument_that_one_rank_rejects_fails_the_call_on_all(on_tf, mode, name):
     @on_tf
     def _(tf, hvd, rank):
         x = tf.ones(3)

@@ -6,14 +6,14 @@ import pytest
 
 @pytest.mark.parametrize("framework", ["tensorflow", "keras"])
 @pytest.mark.parametrize(
-    ("stand_in", "cause"),
+    ("fake", "cause"),
     [
         ("None", "is not installed"),
         ("types.SimpleNamespace(__version__='2.1', __spec__=None)", "but found 2.1"),
     ],
 )
-def test_a_missing_or_old_framework_names_the_package(framework, stand_in, cause):
-    code = f"import sys, types; sys.modules['{framework}'] = {stand_in}; import commlib.{framework}"
+def test_a_missing_or_old_framework_names_the_package(framework, fake, cause):
+    code = f"import sys, types; sys.modules['{framework}'] = {fake}; import commlib.{framework}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=150)
     error = done.stderr.splitlines()[-1]
     assert error.startswith("ImportError")

@@ -64,7 +64,7 @@ def test_a_tape_reaches_the_weights_of_one_process_on_the_whole_batch(on_tf, mod
 
 @pytest.mark.parametrize(("passes", "is_averaged"), [(1, False), (2, False), (2, True)])
 @pytest.mark.parametrize("kind", ["keras", "v1"])
-def test_an_optimizer_does_too(on_tf, mode, kind, passes, is_averaged):
+def test_an_optimizer_reaches_the_weights_of_one_process(on_tf, mode, kind, passes, is_averaged):
     @on_tf
     def _(tf, hvd, rank):
         make = (

@@ -31,7 +31,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     def on_train_begin(self, logs: Any = None) -> None:
         if self.broadcast_done:
             return
-        self._broadcast_what_exists()
+        self._broadcast_if_built()
         VariableCheck.is_deferred = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -39,7 +39,7 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
             self._broadcast()
             self.broadcast_done = True
 
-    def _broadcast_what_exists(self) -> None:
+    def _broadcast_if_built(self) -> None:
         model = self.model
         is_built = getattr(model.optimizer, "built", False)
         states = basics.allgather_object((len(model.weights), is_built), "state of the model")

@@ -20,9 +20,9 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         filepath: str | os.PathLike[str] | None = None,
     ) -> None:
         # Keras checks the suffix at once.
-        stand_in = "unset.weights.h5" if save_weights_only else "unset.keras"
+        placeholder = "unset.weights.h5" if save_weights_only else "unset.keras"
         super().__init__(
-            filepath or stand_in,
+            filepath or placeholder,
             monitor=monitor,
             verbose=verbose,
             save_best_only=True,

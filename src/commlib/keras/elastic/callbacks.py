@@ -48,7 +48,7 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, state: Any) -> None:
         super().__init__()
-        self.state = _having(state, "batch")
+        self.state = _require_counter(state, "batch")
         self._skipped = 0
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -64,7 +64,7 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.state.batch = 0
         if isinstance(self.model.stop_training, _EndOfEpoch):
             self.model.stop_training = False
-            _end_the_datas_epoch()
+            _end_dataset_epoch()
 
 
 class UpdateEpochStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -72,7 +72,7 @@ class UpdateEpochStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, state: Any) -> None:
         super().__init__()
-        self.state = _having(state, "epoch")
+        self.state = _require_counter(state, "epoch")
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.state.epoch += 1
@@ -82,7 +82,7 @@ class _EndOfEpoch:
     """`stop_training` is the only way to end an epoch. This tells ours from an early stop."""
 
 
-def _end_the_datas_epoch() -> None:
+def _end_dataset_epoch() -> None:
     """A PyDataset must hear of it before the next epoch, and only `fit`'s frame can reach it."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
@@ -91,7 +91,7 @@ def _end_the_datas_epoch() -> None:
             return
 
 
-def _having(state: Any, name: str) -> Any:
+def _require_counter(state: Any, name: str) -> Any:
     if not isinstance(getattr(state, name, None), int):
         raise ValueError(f"this callback needs a state that was made with {name}=0")
     return state

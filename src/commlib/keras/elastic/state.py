@@ -48,9 +48,9 @@ def _write(value: Any, arrays: list[Any]) -> None:
             variable.value.grad = None
 
 
-def _is_ours(value: Any) -> bool:
+def _is_keras_object(value: Any) -> bool:
     return isinstance(value, keras.Layer | keras.optimizers.Optimizer | keras.Variable)
 
 
 # On PyTorch a layer is a torch.nn.Module too, whose keys differ with the layers' names.
-frameworks.handlers.append(StateHandler(_is_ours, _read, _write, priority=1))
+frameworks.handlers.append(StateHandler(_is_keras_object, _read, _write, priority=1))

@@ -9,22 +9,22 @@ import torch
 
 from commlib.torch.compression import Compression
 from commlib.torch.replica import TorchReplica
-from commlib.torch.wrappers import Closure, GradientAveraging, LocalGradients, Wrapper
+from commlib.torch.wrappers import AveragingWrapper, Closure, LocalWrapper, Wrapper
 from commlib.training.algorithms import Algorithm
 from commlib.training.algorithms.runner import AlgorithmRunner
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
 
-def follow(
+def wrap_with_algorithm(
     choice: Algorithm | str,
     optimizer: torch.optim.Optimizer,
     name_of: Callable[[torch.Tensor, int], str],
     compression: Any,
     op: ReduceOp,
     process_set: ProcessSet,
-) -> "AveragingFollower | LocalFollower":
-    """Return the wrapper for an algorithm. An `AveragingFollower` has yet to be distributed."""
+) -> "AveragingAlgorithmWrapper | LocalAlgorithmWrapper":
+    """Return the wrapper for an algorithm. One that averages still needs its `distribute`."""
     replica = TorchReplica(optimizer, name_of)
 
     def check(algorithm: Algorithm) -> None:
@@ -42,13 +42,13 @@ def follow(
                 raise TypeError(f"{name} needs real parameters, and {parameter} is {dtype}")
 
     run = AlgorithmRunner(choice, replica, process_set, check)
-    kind = AveragingFollower if run.algorithm.averages_gradients else LocalFollower
-    follower = kind.around(optimizer)
-    follower._run, follower._replica = run, replica
-    return follower
+    kind = AveragingAlgorithmWrapper if run.algorithm.averages_gradients else LocalAlgorithmWrapper
+    wrapper = kind.wrap(optimizer)
+    wrapper._run, wrapper._replica = run, replica
+    return wrapper
 
 
-class Follower(Wrapper):
+class AlgorithmWrapper(Wrapper):
     _run: AlgorithmRunner
     _replica: TorchReplica
 
@@ -60,7 +60,7 @@ class Follower(Wrapper):
         """Give all ranks the same weights, to evaluate or save them. Training may go on."""
         self._run.finish()
 
-    def settle(self) -> None:
+    def end_step(self) -> None:
         self._run.restart()
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class Follower(Wrapper):
         super().load_state_dict(rest)
         self._run.load(saved)
 
-    def _follow(self, take_step: Callable[[], None]) -> None:
+    def _run_algorithm(self, take_step: Callable[[], None]) -> None:
         # Or a scheduler warns, if the algorithm changes the weights itself.
         self._wrapped._opt_called = True
         self._replica.take_step = take_step
@@ -87,24 +87,24 @@ class Follower(Wrapper):
             self._replica.take_step = None
 
 
-class AveragingFollower(GradientAveraging, Follower):
+class AveragingAlgorithmWrapper(AveragingWrapper, AlgorithmWrapper):
     """Reduces the gradients as if there were no algorithm, and leaves the step to it."""
 
     def distribute(self, *args: Any) -> None:
         super().distribute(*args)
-        self._averaging.before_reducing = self._run.agree
+        self._synchronizer.before_reducing = self._run.agree
 
-    def settle(self) -> None:
-        super().settle()
+    def end_step(self) -> None:
+        super().end_step()
         self._run.restart()
 
     def _step_locally(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
         step, losses = super()._step_locally, [None]
-        self._follow(lambda: losses.append(step(closure, *args, **kwargs)))
+        self._run_algorithm(lambda: losses.append(step(closure, *args, **kwargs)))
         return losses[-1]
 
 
-class LocalFollower(LocalGradients, Follower):
+class LocalAlgorithmWrapper(LocalWrapper, AlgorithmWrapper):
     """Hands the algorithm this rank's own gradients."""
 
     op = ReduceOp.Average
@@ -126,7 +126,7 @@ class LocalFollower(LocalGradients, Follower):
             if not has_overflowed or any(p.grad is not None for p in self._all_parameters()):
                 self._step_locally(closure and (lambda: loss), *args, **kwargs)
 
-        self._follow(take_step)
+        self._run_algorithm(take_step)
         self._check_replicas()
         return loss
 

@@ -9,7 +9,7 @@ from commlib.torch.cuda import CudaOps
 from commlib.training.device_ops import Shape, Tensor
 
 
-class ForeignOps(CudaOps):
+class AcceleratorOps(CudaOps):
     """Its streams are like CUDA's, but PyTorch's kernels do the packing."""
 
     def __init__(self, where: torch.device) -> None:
@@ -33,11 +33,11 @@ class ForeignOps(CudaOps):
 
 
 @functools.cache
-def foreign_ops(where: torch.device) -> ForeignOps:
-    return ForeignOps(where)
+def accelerator_ops(where: torch.device) -> AcceleratorOps:
+    return AcceleratorOps(where)
 
 
-def current_foreign_ops(index: int) -> ForeignOps | None:
+def current_accelerator_ops(index: int) -> AcceleratorOps | None:
     """Return that of such a device, if this process uses one. A negative index is the current."""
     kind = torch._C._get_accelerator().type
     if kind == "cpu" or (kind == "cuda" and torch.version.hip is None):
@@ -45,4 +45,4 @@ def current_foreign_ops(index: int) -> ForeignOps | None:
     module = torch.get_device_module(kind)
     if index < 0 and not module.is_initialized():
         return None
-    return foreign_ops(torch.device(kind, module.current_device() if index < 0 else index))
+    return accelerator_ops(torch.device(kind, module.current_device() if index < 0 else index))

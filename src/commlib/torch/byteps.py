@@ -11,7 +11,7 @@ import torch
 from commlib.torch import submission
 from commlib.torch.compression import Compression
 from commlib.torch.differentiable import allreduce
-from commlib.torch.submission import Handle, Reducing
+from commlib.torch.submission import Handle, ReduceOptions
 from commlib.torch.tensors import export
 from commlib.training import byteps, lossy
 from commlib.training.collectives import choose_op
@@ -30,11 +30,11 @@ def push_pull(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Return the average or the sum over the ranks. It has a gradient, unless it is lossy."""
-    how = _reducing(average, priority, compression, process_set)
+    options = _reducing(average, priority, compression, process_set)
     if byteps.lossy_for(name, compression):
-        return _submit(tensor, name, how, compression, in_place=False).tensors()[0]
+        return _submit(tensor, name, options, compression, in_place=False).tensors()[0]
     sent, context = compression.compress(tensor)
-    return compression.decompress(allreduce([sent], name, how)[0], context)
+    return compression.decompress(allreduce([sent], name, options)[0], context)
 
 
 @rejects_on_failure("allreduce")
@@ -62,8 +62,8 @@ def push_pull_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Return a handle for `poll` and `synchronize`."""
-    how = _reducing(average, priority, compression, process_set)
-    return _start(tensor, name, how, compression, in_place=False)
+    options = _reducing(average, priority, compression, process_set)
+    return _start(tensor, name, options, compression, in_place=False)
 
 
 @rejects_on_failure("allreduce")
@@ -76,41 +76,43 @@ def push_pull_async_inplace(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    how = _reducing(average, priority, compression, process_set)
-    return _start(tensor, name, how, compression, in_place=True)
+    options = _reducing(average, priority, compression, process_set)
+    return _start(tensor, name, options, compression, in_place=True)
 
 
 byteps_push_pull = push_pull_async_inplace
 
 
-def _reducing(average: bool, priority: int, compression: Any, process_set: ProcessSet) -> Reducing:
+def _reducing(
+    average: bool, priority: int, compression: Any, process_set: ProcessSet
+) -> ReduceOptions:
     op = choose_op(None, average)
     lossy.check(compression, op)
-    return Reducing(op, 1.0, 1.0, process_set, int(priority))
+    return ReduceOptions(op, 1.0, 1.0, process_set, int(priority))
 
 
 def _start(
-    tensor: torch.Tensor, name: str | None, how: Reducing, compression: Any, in_place: bool
+    tensor: torch.Tensor, name: str | None, options: ReduceOptions, compression: Any, in_place: bool
 ) -> Handle:
     if compression is Compression.none or byteps.lossy_for(name, compression):
-        return _submit(tensor, name, how, compression, in_place).in_background(itemgetter(0))
+        return _submit(tensor, name, options, compression, in_place).in_background(itemgetter(0))
     sent, context = compression.compress(tensor)
 
-    def present(results: list[torch.Tensor]) -> torch.Tensor:
+    def make_result(results: list[torch.Tensor]) -> torch.Tensor:
         result = compression.decompress(results[0], context)
         if not in_place:
             return result
         tensor.detach().copy_(result)
         return tensor
 
-    return submission.allreduce([sent], name, how).in_background(present)
+    return submission.allreduce([sent], name, options).in_background(make_result)
 
 
 def _submit(
-    tensor: torch.Tensor, name: str | None, how: Reducing, compression: Any, in_place: bool
+    tensor: torch.Tensor, name: str | None, options: ReduceOptions, compression: Any, in_place: bool
 ) -> Handle:
     if not (compressor := byteps.lossy_for(name, compression)):
-        return submission.allreduce([tensor], name, how, in_place)
+        return submission.allreduce([tensor], name, options, in_place)
     views, device_ops = export([tensor], name, in_place)
     operation = lossy.allreduce(
         views,
@@ -119,9 +121,9 @@ def _submit(
         keys=[byteps.residual_key(name)],
         name=str(name),
         names=[""],
-        op=how.op,
-        priority=how.priority,
-        process_set=how.process_set,
+        op=options.op,
+        priority=options.priority,
+        process_set=options.process_set,
         device_ops=device_ops,
     )
     return Handle(operation, [tensor] if in_place else None)

@@ -46,7 +46,7 @@ def push_pull(
 def add_step(shared: SharedWeights, before: Sequence[Array], after: Sequence[Array]) -> list[Array]:
     """`shared.step` for arrays, which may be traced."""
     negotiator = global_process_set.negotiator()
-    site = calls.Site(None, (), global_process_set, negotiator.rank, negotiator.size)
+    site = calls.CallSite(None, (), global_process_set, negotiator.rank, negotiator.size)
     pairs = [jnp.stack([x, y.astype(x.dtype)]) for x, y in zip(before, after, strict=True)]
     return bind(_AddStep(site, shared), pairs) if pairs else []
 

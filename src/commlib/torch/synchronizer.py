@@ -16,7 +16,7 @@ import torch
 from commlib.errors import CommError
 from commlib.torch.backward import call_at_end, current_pass
 from commlib.torch.gradient import ParameterGradient
-from commlib.torch.hooks import Describer, Hooks
+from commlib.torch.hooks import GradientFactory, GradientHooks
 from commlib.torch.rescaling import Rescaling, cancel_rescaling
 from commlib.torch.snapshot import Snapshot
 from commlib.training.gradient_usage import RankFlags, UsageSummary
@@ -32,17 +32,17 @@ _CHANGED = (
 )
 _SKIPPED = "some ranks have dropped their gradients, while others were to step with them"
 
-_clock = itertools.count()
-_all: weakref.WeakSet["Averaging"] = weakref.WeakSet()
+_serials = itertools.count()
+_instances: weakref.WeakSet["GradientSynchronizer"] = weakref.WeakSet()
 
 
-class Averaging(Hooks):
+class GradientSynchronizer(GradientHooks):
     """It serves an optimizer or a module, whose methods it holds weakly."""
 
     def __init__(
         self,
         reducer: Reducer,
-        describe: Describer,
+        describe: GradientFactory,
         parameters: Callable[[], Iterable[torch.Tensor]],
         compare: Callable[[], None],
         check: ReplicaCheck | None,
@@ -54,38 +54,39 @@ class Averaging(Hooks):
             weakref.WeakMethod(parameters),
             weakref.WeakMethod(compare),
         )
-        self._serial = self._last_used = next(_clock)
+        self._serial = self._last_used = next(_serials)
         self.before_reducing: Callable[[], None] = lambda: None
         self.is_paused = False  # so that a backward pass leaves the gradients on their rank
         self.is_inherited = False  # by a forked child
         self.is_synchronized = False  # by the program's own call, with no pass or step since
-        self._is_displaced = False
+        self._is_superseded = False
         self._is_comparison_due = False
 
         # Of the latest backward pass.
         self._pass = -1
         self._checked: set[ParameterGradient] = set()  # that arrived, and went to the reducer
         self._arrived: list[ParameterGradient] = []  # the others
-        self._rivals: weakref.WeakSet[Averaging] = weakref.WeakSet()  # which share parameters
-        self._is_in_charge = self._is_last_pass = False
+        # The other instances that share parameters with this one.
+        self._overlapping: weakref.WeakSet[GradientSynchronizer] = weakref.WeakSet()
+        self._is_primary = self._is_last_pass = False
 
         # Of the step.
         self._snapshot = Snapshot()  # after the latest pass or reduction
         self._is_reduced = self._is_unfinished = False  # which of the two that was, if either
         self._is_open = False
         self._is_uneven = False  # some ranks closed it while others were in a backward pass
-        self._is_spoilt = False  # some rank changed gradients that were not final
+        self._has_early_change = False  # some rank changed gradients that were not final
         # Gradients that have been reduced, and that another reduction would spoil.
         self._protected: set[ParameterGradient] = set()
         self._rescalings: list[Rescaling] = []
 
         # Since the last census.
         self._has_stepped, self._has_discarded_step = True, False
-        _all.add(self)
+        _instances.add(self)
         self.refresh()
 
     def refresh(self, checked: Container[ParameterGradient] = ()) -> list[ParameterGradient]:
-        return self.follow(parameters() if (parameters := self._parameters()) else (), checked)
+        return self.track(parameters() if (parameters := self._parameters()) else (), checked)
 
     @property
     def is_final(self) -> bool:
@@ -113,11 +114,11 @@ class Averaging(Hooks):
             self._reduce(is_closing=True, has_changed=matters and self._snapshot.is_changed())
             if not self._is_open:
                 break
-        if self._is_spoilt:
-            self._is_spoilt = False
+        if self._has_early_change:
+            self._has_early_change = False
             raise RuntimeError(_CHANGED)
 
-    def settle(self) -> None:
+    def end_step(self) -> None:
         """End the step that has begun, so that either `step` or a new backward pass may follow."""
         self.reducer.forget_passes()
         if self.reducer.is_due:
@@ -140,11 +141,11 @@ class Averaging(Hooks):
         self._has_discarded_step |= self._is_open
         self._snapshot = Snapshot()
         self.is_synchronized = self._is_reduced = self._is_unfinished = False
-        self._is_open = self._is_uneven = self._is_spoilt = False
+        self._is_open = self._is_uneven = self._has_early_change = False
 
     def note_step(self) -> None:
         self.forget()
-        self._has_stepped, self._is_displaced, self._last_used = True, False, next(_clock)
+        self._has_stepped, self._is_superseded, self._last_used = True, False, next(_serials)
 
     def compare_if_due(self) -> None:
         """Call it before stepping. In a backward pass the weights may be perturbed, as by SAM."""
@@ -167,22 +168,24 @@ class Averaging(Hooks):
             has_changed=has_changed,
             has_discarded_step=self._has_discarded_step,
         )
-        aside = {g: grad for g in self._protected if (grad := g.parameter.grad) is not None}
-        for gradient in aside:
+        hidden = {g: grad for g in self._protected if (grad := g.parameter.grad) is not None}
+        for gradient in hidden:
             gradient.parameter.grad = None
         try:
             summary = self.reducer.finish(gradients, flags, may_postpone)
         finally:
-            for gradient, grad in aside.items():
+            for gradient, grad in hidden.items():
                 if gradient.parameter.grad is None:
                     gradient.parameter.grad = grad
         self._has_stepped = self._has_discarded_step = self._is_open = False
         if summary is not None:
-            self._take_in(summary, gradients)
+            self._apply_summary(summary, gradients)
 
-    def _take_in(self, summary: UsageSummary, gradients: list[ParameterGradient]) -> None:
+    def _apply_summary(self, summary: UsageSummary, gradients: list[ParameterGradient]) -> None:
         ranks = summary.ranks
-        self._is_spoilt |= bool(ranks.has_changed and (ranks.has_new_gradients or self._is_uneven))
+        self._has_early_change |= bool(
+            ranks.has_changed and (ranks.has_new_gradients or self._is_uneven)
+        )
         have_all_closed = ranks.is_closing == ranks.present
         self._is_uneven = not have_all_closed and (self._is_uneven or ranks.is_closing > 0)
         self._is_open = not have_all_closed and (self._is_uneven or ranks.could_add > 0)
@@ -190,8 +193,8 @@ class Averaging(Hooks):
         self._snapshot, self._is_unfinished = Snapshot(gradients), not self._is_reduced
         if self._is_unfinished or self._is_uneven:
             self._measure(gradients)
-        for rival in self._rivals:
-            rival._snapshot.retake(self._gradients)
+        for other in self._overlapping:
+            other._snapshot.retake(self._gradients)
         if summary.is_complete and not self.reducer.is_idempotent:
             self._protected = {each for each in gradients if each.parameter.grad is not None}
         elif self.reducer.is_idempotent and ranks.has_new_gradients and summary.active_fraction < 1:
@@ -213,7 +216,7 @@ class Averaging(Hooks):
 
     def _measure(self, gradients: list[ParameterGradient]) -> None:
         """Prepare to notice any write to gradients that are not final, unless it could be ours."""
-        if not any(rival.reducer.is_due for rival in self._rivals):
+        if not any(other.reducer.is_due for other in self._overlapping):
             self._snapshot.measure(each for each in gradients if not self.reducer.has_sent(each))
 
     # The rest runs within a backward pass.
@@ -224,7 +227,7 @@ class Averaging(Hooks):
 
         One that does not reduce must see what the others have made final.
         """
-        return not self._is_last_pass, not self._is_in_charge, self._serial
+        return not self._is_last_pass, not self._is_primary, self._serial
 
     def on_gradient(self, gradient: ParameterGradient) -> None:
         if self.is_paused:
@@ -239,7 +242,7 @@ class Averaging(Hooks):
                 f"after backward_passes_per_step={self.reducer.passes_per_step} passes: raise "
                 "that, or call the optimizer's step() or zero_grad() between the passes"
             )
-        if self._is_in_charge and gradient.is_current():
+        if self._is_primary and gradient.is_current():
             self._checked.add(gradient)
             self.reducer.on_gradient(gradient, may_send=not self._protected)
         else:
@@ -256,54 +259,56 @@ class Averaging(Hooks):
         self._snapshot, self._checked = Snapshot(), set()
         # Where optimizers share parameters there is no telling which will step. If a second
         # reduction does no harm, the one that was used last takes charge of those.
-        if len(_all) > 1 or self._rivals:
-            self._rivals = weakref.WeakSet(x for x in _all if x is not self and self.overlaps(x))
-        self._is_in_charge = self._may_reduce() and not self._newer_rivals()
+        if len(_instances) > 1 or self._overlapping:
+            self._overlapping = weakref.WeakSet(
+                x for x in _instances if x is not self and self.overlaps(x)
+            )
+        self._is_primary = self._may_reduce() and not self._newer_overlapping()
         call_at_end(self)
 
     def _may_reduce(self) -> bool:
-        is_harmless = all(self.reducer.can_precede(rival.reducer) for rival in self._rivals)
-        return is_harmless and not self._is_displaced
+        is_safe = all(self.reducer.can_precede(other.reducer) for other in self._overlapping)
+        return is_safe and not self._is_superseded
 
-    def _newer_rivals(self) -> list["Averaging"]:
-        return [rival for rival in self._rivals if rival._last_used > self._last_used]
+    def _newer_overlapping(self) -> list["GradientSynchronizer"]:
+        return [other for other in self._overlapping if other._last_used > self._last_used]
 
     def end_pass(self) -> None:
         arrived, self._arrived = self._arrived, []
         self._is_last_pass = self.reducer.end_pass() and (
-            self._is_in_charge or (self._may_reduce() and self._has_own(arrived))
+            self._is_primary or (self._may_reduce() and self._has_unshared(arrived))
         )
 
-    def _has_own(self, gradients: list[ParameterGradient]) -> bool:
-        """Tell whether any of these is of a parameter that no newer rival has."""
+    def _has_unshared(self, gradients: list[ParameterGradient]) -> bool:
+        """Tell whether any of these belongs to a parameter that no newer optimizer shares."""
         keys = {id(gradient.parameter) for gradient in gradients}
-        return bool(keys.difference(*(rival._gradients for rival in self._newer_rivals())))
+        return bool(keys.difference(*(other._gradients for other in self._newer_overlapping())))
 
     def try_to_reduce(self) -> bool:
         if not self.reducer.has_peers():
             return True
-        if self._is_last_pass and not any(rival.reducer.is_due for rival in self._rivals):
+        if self._is_last_pass and not any(other.reducer.is_due for other in self._overlapping):
             with suppress(Postponed):
                 self._reduce(may_postpone=True)
                 return True
-        # What a rival has reduced is final, and the program may change it.
-        final = [rival._snapshot for rival in self._rivals if rival._is_reduced]
+        # What an overlapping optimizer has reduced is final, and the program may change it.
+        final = [other._snapshot for other in self._overlapping if other._is_reduced]
         local = [g for g in self._gradients.values() if not any(g.parameter in x for x in final)]
         self._snapshot, self._is_unfinished = Snapshot(local), True
         self._measure(local)
         return not self._is_last_pass
 
 
-def leave_local(parameters: Iterable[torch.Tensor]) -> None:
+def keep_gradients_local(parameters: Iterable[torch.Tensor]) -> None:
     """Keep older optimizers from reducing these gradients in `backward`, until they step again."""
     keys = set(map(id, parameters))
-    for averaging in _all:
-        averaging._is_displaced |= not keys.isdisjoint(averaging._gradients)
+    for synchronizer in _instances:
+        synchronizer._is_superseded |= not keys.isdisjoint(synchronizer._gradients)
 
 
-def _leave_to_the_parent() -> None:
-    for averaging in _all:
-        averaging.is_paused = averaging.is_inherited = True
+def _disable_after_fork() -> None:
+    for synchronizer in _instances:
+        synchronizer.is_paused = synchronizer.is_inherited = True
 
 
-os.register_at_fork(after_in_child=_leave_to_the_parent)
+os.register_at_fork(after_in_child=_disable_after_fork)

@@ -26,9 +26,9 @@ from commlib.training.operation import Operation
 _WAITS = "_commlib_waits"
 _ON_THIS_THREAD = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
 # In seconds. Work that ends within the first needs no second run.
-_PATIENCE, _LONGEST_PAUSE = 0.005, 0.0005
+_INLINE_WAIT, _MAX_POLL_INTERVAL = 0.005, 0.0005
 # `Unbatch` fails after 2,147 seconds. So it is released before that, and the next op waits on.
-_MOST_MICROSECONDS, _MOST_SECONDS = 2**31 - 1, 2000
+_MAX_MICROSECONDS, _MAX_SECONDS = 2**31 - 1, 2000
 
 
 class Work(NamedTuple):
@@ -67,9 +67,9 @@ class _Waits:
         self.sessions: list[Any] = []  # that are running the graph
         self._numbers = itertools.count(1)
         self._started: dict[int, _Started] = {}
-        self._late: dict[int, _Started] = {}  # for which `Unbatch` waits
+        self._pending: dict[int, _Started] = {}  # for which `Unbatch` waits
         self._lock = threading.Lock()
-        _watch_sessions()
+        _track_sessions()
         with graph.as_default(), tf.control_dependencies(None):
             self._inputs = [tf.compat.v1.placeholder(tf.int64) for _ in range(3)]
             self._release_op = _unbatch(*self._inputs).op
@@ -80,30 +80,30 @@ class _Waits:
         work = _Started(finish, is_done, set(self.sessions), time.monotonic())
         self._started[number] = work
         # While another is late, the ranks may be starting them in different orders.
-        while not (self._late or is_done()) and time.monotonic() < work.time + _PATIENCE:
-            _pause(work.time)
+        while not (self._pending or is_done()) and time.monotonic() < work.time + _INLINE_WAIT:
+            _poll_delay(work.time)
         if is_done() or not work.sessions:
             return _arguments(number, [number])
         with self._lock:
-            if not self._late:
-                _start_thread(self._release_late)
-            self._late[number] = work
+            if not self._pending:
+                _start_thread(self._release_pending)
+            self._pending[number] = work
         return _arguments(number, [])
 
     def finish(self, number: Tensor) -> list[Tensor]:
         return self._started.pop(int(number[0])).finish()
 
-    def _release_late(self) -> None:
+    def _release_pending(self) -> None:
         is_more = True
         while is_more:
             with self._lock:
-                now, late = time.monotonic(), self._late
-                ends = [n for n, x in late.items() if x.is_done() or now > x.time + _MOST_SECONDS]
-                newest = next(reversed(late.values()))
-                sessions = {session for number in ends for session in late.pop(number).sessions}
-                is_more = bool(late)
+                now, pending = time.monotonic(), self._pending
+                ends = [n for n, x in pending.items() if x.is_done() or now > x.time + _MAX_SECONDS]
+                newest = next(reversed(pending.values()))
+                sessions = {session for number in ends for session in pending.pop(number).sessions}
+                is_more = bool(pending)
             if not ends:
-                _pause(newest.time)
+                _poll_delay(newest.time)
                 continue
             # This run must wait for a number too, so it delivers one to itself.
             feeds = dict(zip(self._inputs, _arguments(-ends[0], [-ends[0], *ends]), strict=True))
@@ -130,8 +130,8 @@ def _in_background(work: Work) -> tuple[Callable[[], list[Tensor]], Callable[[],
     return future.result, future.done
 
 
-def _pause(since: float) -> None:
-    time.sleep(min((time.monotonic() - since) / 20, _LONGEST_PAUSE))
+def _poll_delay(since: float) -> None:
+    time.sleep(min((time.monotonic() - since) / 20, _MAX_POLL_INTERVAL))
 
 
 def _start_thread(function: Callable[[], None]) -> None:
@@ -145,7 +145,7 @@ def _unbatch(number: Tensor, delivered: Tensor, index: Tensor) -> Tensor:
             batched_tensor=delivered,
             batch_index=index,
             id=number,
-            timeout_micros=_MOST_MICROSECONDS,
+            timeout_micros=_MAX_MICROSECONDS,
             shared_name=_WAITS,
         )
 
@@ -157,12 +157,12 @@ def _arguments(number: int, delivered: list[int]) -> list[Tensor]:
 
 
 @functools.cache
-def _watch_sessions() -> None:
+def _track_sessions() -> None:
     """TensorFlow does not tell an op which session runs it."""
     run = BaseSession._call_tf_sessionrun
 
     @functools.wraps(run)
-    def run_watched(session: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_tracked(session: Any, *args: Any, **kwargs: Any) -> Any:
         waits = getattr(session.graph, _WAITS, None)
         running = waits.sessions if waits else []
         running.append(session)
@@ -171,4 +171,4 @@ def _watch_sessions() -> None:
         finally:
             running.remove(session)
 
-    BaseSession._call_tf_sessionrun = run_watched
+    BaseSession._call_tf_sessionrun = run_tracked

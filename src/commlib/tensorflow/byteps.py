@@ -12,7 +12,7 @@ from commlib.tensorflow.collectives import reduce_group
 from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.rejection import rejects_on_failure
-from commlib.tensorflow.waiting import Work
+from commlib.tensorflow.session_waits import Work
 from commlib.training import byteps, lossy
 from commlib.training.collectives import choose_op
 from commlib.training.device_ops import Tensor

@@ -47,18 +47,20 @@ def pushing_step(shared: SharedWeights, variables: Sequence[Any]) -> Iterator[No
     before = [keras.ops.copy(variable) for variable in variables]
     yield
     after = [keras.ops.convert_to_tensor(variable) for variable in variables]
-    for variable, newest in zip(variables, _adder()(shared, before, after), strict=True):
+    for variable, newest in zip(variables, _backend_add_step()(shared, before, after), strict=True):
         variable.assign(newest)
 
 
-def _adder() -> Callable[[SharedWeights, Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
+def _backend_add_step() -> Callable[
+    [SharedWeights, Sequence[Tensor], Sequence[Tensor]], list[Tensor]
+]:
     backend = keras.backend.backend()
     if backend == "tensorflow":
-        from commlib.tensorflow import push_pulls as of_tensorflow
+        from commlib.tensorflow import byteps as of_tensorflow
 
         return of_tensorflow.add_step
     if backend == "jax":
-        from commlib.jax import push_pulls as of_jax
+        from commlib.jax import byteps as of_jax
 
         return of_jax.add_step
     import torch
