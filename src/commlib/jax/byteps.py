@@ -53,7 +53,7 @@ def add_step(shared: SharedWeights, before: Sequence[Array], after: Sequence[Arr
 
 @dataclass(frozen=True)
 class _AddStep(calls.Call):
-    """Each input is a weight before the step, on top of the same after it."""
+    """Each input is a stack of two: a weight before the step, and after it."""
 
     shared: SharedWeights
 

@@ -22,7 +22,7 @@ Arrays = list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class CallSite:
-    """What all calls have. JAX caches by it, so it holds the numbers that shapes depend on."""
+    """What all calls have. JAX caches by it, so it holds the rank and size that shapes need."""
 
     name: str | None
     leaves: tuple[str, ...]  # the path of each in its tree

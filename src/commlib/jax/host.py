@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 def in_order(call: Callable[P, T]) -> Callable[P, T]:
-    """Or `call` could overtake a jitted function's collectives on some ranks, and not on others."""
+    """Have `call` wait for queued collectives, which it might overtake on only some ranks."""
 
     @functools.wraps(call)
     def ordered(*args: P.args, **kwargs: P.kwargs) -> T:

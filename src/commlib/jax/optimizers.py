@@ -82,7 +82,7 @@ def _reducer(
 
 @functools.cache
 def _cached_check(name: str, process_set: ProcessSet, shapes: object) -> ReplicaCheck:
-    """For an optimizer that is made anew in each trace, since ranks trace at different steps."""
+    """Return a check that outlives an optimizer made in a trace: ranks trace at different steps."""
     return ReplicaCheck(name, process_set)
 
 

@@ -62,7 +62,7 @@ def finish_queued() -> None:
 
 
 def _run_now(*arrays: Array, call: Call) -> list[Array]:
-    """With no compilation, and with errors of their own type."""
+    """Run a call outside `jit`: nothing is compiled, and errors keep their types."""
     finish_queued()
     results = call.run([np.asarray(x) for x in arrays])
     # A result that is committed where its input was not would have jit compile again.

@@ -72,7 +72,7 @@ def _is_float(leaf: Any) -> bool:
 
 @dataclass(frozen=True)
 class _CountStep(calls.Call):
-    """Another call, with one more input for the place of one more result: whether to compare."""
+    """Wraps a call, and adds a placeholder input and one result: whether to compare."""
 
     inner: calls.Call
     check: ReplicaCheck
@@ -92,7 +92,7 @@ class _CountStep(calls.Call):
 
 @dataclass(frozen=True)
 class _CompareWeights(calls.Call):
-    """Its first input is there for the place of its only result. The others are the weights."""
+    """Its first input is a placeholder for its only result. The others are the weights."""
 
     check: ReplicaCheck
 

@@ -1,6 +1,6 @@
-"""What a model does without asking the optimizer.
+"""Changes to how Keras compiles and runs a training step, outside the optimizer.
 
-Keras has no public way to reach it, so some of its methods are wrapped.
+Keras has no public hooks for these, so some of its methods are wrapped.
 """
 
 import functools
@@ -70,7 +70,7 @@ def _may_communicate(model: Any) -> bool:
 
 
 def _raise_divergence_after_steps() -> None:
-    """Inside a step it would lose its attributes, and on JAX its type and the donated weights."""
+    """Raised inside a step, it would lose its attributes, and on JAX its type and the weights."""
     make = keras.Model.make_train_function
 
     @functools.wraps(make)

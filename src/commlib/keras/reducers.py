@@ -48,7 +48,7 @@ class Reducer(Protocol):
         check: VariableCheck | None = None,
         weights: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
-        """`check` compares the ranks' trained sources, or the `weights` that stand for them."""
+        """`check` compares the ranks' trained sources, or `weights` in their place."""
 
 
 def make_reducer(options: Options) -> Reducer:
@@ -168,8 +168,9 @@ class _JaxReducer(_DenseReducer):
 
 
 def _common_path(variable: Any) -> str:
-    """An error comes from compiled code, where we cannot add a name. So a tree's keys carry the
-    part of each path on which the ranks agree, however they came by their models.
+    """Return the part of a variable's path that is equal on all ranks, for use as a tree's key.
+
+    A mismatch is raised in compiled code, where only the keys can name the variable.
     """
     return re.sub(r"_\d+/", "/", "/".join(getattr(variable, "path", "").split("/")[-2:]))
 

@@ -11,7 +11,7 @@ from commlib.training.rejection import P, T
 def rejects_on_failure(
     kind: str, name: str | None = None
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """As the engine's, with the back end's errors. `name` is for a function that takes none."""
+    """The engine's decorator, plus the back end's error types. `name` is the default name."""
     if keras.backend.backend() == "tensorflow":
         from commlib.tensorflow.rejection import rejects_on_failure
 

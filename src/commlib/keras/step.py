@@ -62,11 +62,11 @@ class DistributedApply:
 
     def _combine(self, grads: list[Tensor], variables: list[Any]) -> list[Tensor]:
         if self._is_asynchronous() or self._options.op == Adasum:
-            return grads  # it is the step that gets combined
+            return grads  # these modes combine the steps, not the gradients
         return self.reducer(grads, variables, self.check)
 
     def _local_state(self) -> list[Any]:
-        """Return the optimizer's variables that hold what this rank's own gradients came to."""
+        """Return the optimizer's variables that depend on this rank's own gradients."""
         optimizer = self._optimizer
         if self._options.op != Adasum:
             return list(getattr(optimizer, "_accumulated_gradients", ()))
@@ -157,7 +157,7 @@ class DistributedApply:
 
 
 def _is_trained(variable: Any) -> bool:
-    """A float8 layer passes its own rank's scales off as gradients."""
+    """A float8 layer's scales come as gradients, but are local to their rank."""
     return not getattr(variable, "overwrite_with_gradient", False)
 
 
@@ -183,7 +183,7 @@ def _dense(grad: Tensor | None, accumulator: Any) -> Tensor | None:
 
 
 def distributed_apply(optimizer: Any) -> DistributedApply | None:
-    """Return that of an optimizer, or of the one whose loss it scales, if it is distributed."""
+    """Return the `apply` of an optimizer or of its inner one, or None if not distributed."""
     apply = getattr(innermost(optimizer), "apply", None)
     return apply if isinstance(apply, DistributedApply) else None
 

@@ -74,7 +74,7 @@ def _on_host(tensor: Array) -> Array:
 
 
 class _Memory:
-    """It keeps the NDArray alive for as long as NumPy's view is."""
+    """Exposes an NDArray's memory to NumPy, and keeps the NDArray alive."""
 
     def __init__(self, owner: Array, address: int, writable: bool) -> None:
         self._owner = owner
@@ -87,7 +87,7 @@ class _Memory:
 
 
 def _view(tensor: Array, writable: bool) -> NDArray[Any]:
-    """Through MXNet's C API, since NumPy 1.23 makes all that comes by DLPack read-only."""
+    """Return a view through MXNet's C API, since NumPy 1.23 imports DLPack as read-only."""
     if not tensor.size:
         return np.empty(tensor.shape, tensor.dtype)
     library, check, address = mx.base._LIB, mx.base.check_call, ctypes.c_void_p()

@@ -42,12 +42,12 @@ class Averager:
             self.compression, LossyCompressor
         ):
             return
-        # By count and not by size, so that ranks whose shapes differ still meet, and are told.
+        # By count and not by size, so that ranks whose shapes differ still match, and get an error.
         groups = min(self.num_groups, len(gradients)) or default_groups
         ends = [len(gradients) * number // groups for number in range(groups + 1)]
-        # Even after an error, nothing may be left writing to an array behind MXNet's back.
+        # Even after an error, nothing may still be writing to an array without MXNet's knowledge.
         with ExitStack() as in_flight:
-            for number in reversed(range(groups)):  # as the backward pass goes
+            for number in reversed(range(groups)):  # the order of the backward pass
                 label = f"{name}, group {number}" if groups > 1 else name
                 in_flight.callback(self._start(label, gradients[ends[number] : ends[number + 1]]))
 

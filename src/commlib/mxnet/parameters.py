@@ -76,7 +76,7 @@ def _check_root_has_all(gathered: list[dict[str, Any]], root: int) -> None:
 
 
 def _broadcast_when_initialized(param: Any, root_rank: int, name: str) -> None:
-    """Gluon has no hook for it, so this stands in for the method that makes the data, once."""
+    """Gluon has no hook for this, so the method that makes the data is wrapped for one call."""
 
     def initialize(*args: Any, **kwargs: Any) -> None:
         del param._init_impl

@@ -16,7 +16,7 @@ from commlib.training.device_ops import HOST, DeviceOps, Tensor
 
 Body = Callable[[list[Tensor], DeviceOps, str | None], Work]
 
-# XLA may meet a function that was traced without it. Its own error then shows this name.
+# XLA may be given a function that was traced without it. Its own error then shows this name.
 _OP_NAME = "commlib_needs_jit_compile_False"
 # TensorFlow aborts on memory that is aligned to less.
 _ALIGNMENT = 64
@@ -25,7 +25,7 @@ _SHARED_BYTES = 128 << 10
 
 
 def no_autograph(function: Callable[P, T]) -> Callable[P, T]:
-    """Keep AutoGraph out of a function that calls none of the program's own.
+    """Keep AutoGraph out of a function that calls no user code.
 
     Converting takes seconds, slows down an op's Python, and warns of syntax that it does not know.
     """

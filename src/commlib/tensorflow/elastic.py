@@ -36,7 +36,7 @@ def TensorFlowKerasState(
     model: Any, optimizer: Any = None, backend: object = None, **values: Any
 ) -> elastic.ObjectState:
     """Return a `commlib.keras.elastic.KerasState`."""
-    # Horovod's API has it here too, and it is the layer above's business.
+    # Horovod's API has it here too, though commlib.keras implements it.
     from commlib.tensorflow.keras.elastic import KerasState
 
     return KerasState(model, optimizer, **values)
@@ -53,7 +53,7 @@ class _Variables(list[Any]):
     def write(self, arrays: list[Any]) -> None:
         for variable, array in variables.paired(self, arrays):
             if self.session:
-                # Which adds no op to a graph that may be final.
+                # This adds no op to the graph, which may be finalized.
                 self.session.run(variable.initializer, {variable.initializer.inputs[1]: array})
             else:
                 variable.assign(array)

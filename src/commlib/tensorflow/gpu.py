@@ -59,7 +59,7 @@ class GpuOps(DeviceOps):
 
 @functools.cache
 def own_gpu_ops() -> GpuOps | None:
-    """Return the space of this rank's GPU, unless tensors have to go through the host."""
+    """Return the operations of this rank's GPU, or None if tensors must go through the host."""
     # With several in view, each rank would take the first.
     if len(tf.config.list_logical_devices("GPU")) == 1 and basics.cuda_built():
         return GpuOps("GPU:0")
@@ -67,7 +67,7 @@ def own_gpu_ops() -> GpuOps | None:
 
 
 def gpu_ops_for(tensors: Sequence[Tensor], device: str) -> GpuOps | None:
-    """Decide from what all ranks know while tracing, when no tensor has a place yet."""
+    """Return None to use the host. It decides by dtype: a traced tensor has no device yet."""
     # TensorFlow keeps some other types in the host's memory, whatever their device.
     if "cpu" in device.lower() or not all(x.dtype.is_floating for x in tensors):
         return None

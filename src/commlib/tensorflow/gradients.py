@@ -23,7 +23,7 @@ from commlib.training.variable_checks import VariableCheck
 
 
 class GradientReducer:
-    """Sends them as one group, since a blocking op for each could not overlap with the others."""
+    """Reduces all gradients as one group, since blocking ops could not overlap each other."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class GradientReducer:
         self.process_set = process_set
         self._device_sparse, self._compression = device_sparse, compression
         self._sparse_as_dense, self._scale_local = sparse_as_dense, scale_local
-        self._local: dict[int, Any] = {}  # holds each, so that its id stays its own
+        self._local: dict[int, Any] = {}  # holds each, so that its id is not reused
 
     def keep_local(self, source: Any) -> None:
         self._local[_identity(source)] = source
@@ -54,7 +54,7 @@ class GradientReducer:
         return _identity(source) in self._local
 
     def check_of(self, sources: Sequence[Any]) -> VariableCheck | None:
-        """Return the replica check for a caller that does not last from step to step itself."""
+        """Return the replica check for a caller that lives for only one step, such as a tape."""
         variables = (_variable(source) for source in sources if not self.is_local(source))
         trained = (each for each in variables if each is not None and each.trainable)
         return replicas.check_of(trained, self.process_set)
@@ -66,7 +66,7 @@ class GradientReducer:
         check: VariableCheck | None = None,
         weights: Sequence[Tensor] | None = None,
     ) -> list[Tensor]:
-        """`check` compares the ranks' trained sources, or the `weights` that stand for them."""
+        """`check` compares the ranks' trained sources, or `weights` in their place."""
         results = list(grads)
         process_set = self.process_set
         # The global set is not asked, or each change of the ranks would need a new trace.
@@ -84,7 +84,7 @@ class GradientReducer:
         if self._sparse_as_dense:
             tensors = [tf.convert_to_tensor(grad) for grad in tensors]
         labels = [label_of(sources[index]) for index in shared]
-        # Or ranks that lack different gradients could add those of different variables.
+        # Otherwise ranks that lack different gradients could add those of different variables.
         places = [index for index, source in enumerate(sources) if not self.is_local(source)]
         numbers = {index: f"gradient {number}" for number, index in enumerate(places)}
         trained = [i for i in shared if getattr(sources[i], "trainable", False)]
@@ -99,7 +99,7 @@ class GradientReducer:
         names = [numbers[index] for index in shared]
         call = replace(self._call, labels=labels, names=names, step=step)
         if places and not shared:
-            # A rank that has no gradient still takes its turn, and fails if another has one.
+            # A rank that has no gradient still takes part, and fails if another rank has one.
             primitives.allreduce([tf.zeros(0)], replace(call, names=["no gradient"]))
         if isinstance(self._compression, LossyCompressor):
             # By variable, since a tape and its reducer last for only one step.
@@ -117,7 +117,7 @@ class GradientReducer:
 
 
 def _variable(source: Any) -> Any:
-    """Return None for a tensor. A Keras variable stands for the TensorFlow one in its `value`."""
+    """Return None for a tensor. For a Keras variable, return the TensorFlow one inside."""
     candidates = getattr(source, "value", None), source
     return next((each for each in candidates if isinstance(each, tf.Variable)), None)
 

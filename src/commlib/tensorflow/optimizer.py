@@ -36,7 +36,7 @@ def DistributedOptimizer(
 ) -> Any:
     """Return an optimizer that reduces the gradients over the ranks before it applies them."""
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
-        # Horovod's API takes a Keras optimizer here too, and that is the layer above's business.
+        # Horovod's API takes a Keras optimizer here too, which commlib.keras implements.
         from commlib.tensorflow import keras
 
         return keras.DistributedOptimizer(
@@ -102,7 +102,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
 
 
 class _ReducingOptimizer(_Wrapper):
-    """Reduces early, so that a caller who clips in between clips the ranks' average."""
+    """Reduces in `compute_gradients`, so that a caller who clips next clips the average."""
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
         grads, variables = zip(*super().compute_gradients(*args, **kwargs), strict=True)
@@ -110,7 +110,7 @@ class _ReducingOptimizer(_Wrapper):
 
 
 class _AsynchronousOptimizer(_Wrapper):
-    """Steps by its own gradients, and then trades that step for the servers' newest weights."""
+    """Applies its own gradients, pushes that step to the servers, and pulls their weights."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -148,7 +148,7 @@ class _PeriodicOptimizer(_Wrapper):
             with tf.control_dependencies(cleared):
                 return tf.constant(True)
 
-        # A session has no order but this.
+        # A session orders ops only by their dependencies.
         with tf.control_dependencies(self._add(grads, totals, variables)):
             is_due = tf.equal(count.assign_add(1) % self._passes, 0)
         with tf.control_dependencies([tf.cond(is_due, apply_totals, lambda: tf.constant(False))]):
@@ -156,7 +156,7 @@ class _PeriodicOptimizer(_Wrapper):
 
     @no_autograph
     def _declare_local_state(self, count: Any, totals: Any) -> None:
-        """Say what a broadcast must leave alone."""
+        """Declare the variables that a broadcast must not overwrite."""
 
     def _add(self, grads: Any, totals: Any, variables: Any) -> list[Any]:
         raise NotImplementedError

@@ -35,7 +35,7 @@ _NONLINEAR_OPS = {
 
 @dataclass
 class _Forward:
-    """How the ranks knew a call that has run: by its name, or else by its number."""
+    """What identified a call that has run: its name, or else its number."""
 
     name: str | None = None
     number: Tensor | None = None
@@ -55,12 +55,12 @@ class Call:
     names: Sequence[str] = ()  # of the tensors, on which the ranks must agree
     keys: Sequence[str] = ()  # under which a lossy compressor keeps their residuals
     priority: int = 0
-    step: StepCheck | None = None  # of training, which a graph's first op of this call counts
+    step: StepCheck | None = None  # a training step, counted by this call's first op
     number: Tensor | None = None  # that is added to the name when the call runs
     _forward: _Forward = field(default_factory=_Forward, init=False)
 
     def backward(self, **changes: Any) -> Self:
-        """Name it after this call, since the order of a backward pass may differ by rank."""
+        """Return the gradient's call, named after this one: backward order may differ by rank."""
         name = f"gradient of {self._forward.name or 'unnamed operation'}"
         number = self._forward.number if self.number is None else self.number
         return replace(self, name=name, number=number, names=(), step=None, **changes)
@@ -174,7 +174,7 @@ def broadcast(tensors: Tensors, root: int, call: Call) -> Tensors:
 
     def backward(_: Tensors, grads: Tensors) -> Tensors:
         means = allreduce(grads, call.backward())
-        # Or a graph could drop the allreduce on the ranks that do not use its result.
+        # Otherwise a graph could drop the allreduce on the ranks that do not use its result.
         with tf.control_dependencies(means):
             is_root = tf.equal(rank_op(), root)
             return [tf.where(is_root, mean, tf.zeros_like(mean)) for mean in means]
@@ -234,7 +234,7 @@ def _differentiable(
 def _nonlinear_gradients(
     xs: Tensors, grads: Tensors, call: Call, are_summed: bool = False
 ) -> Tensors:
-    """Those of Min, Max and Product depend on every rank's input."""
+    """Return the gradients of Min, Max or Product, which depend on every rank's input."""
     plain = call.backward(op=ReduceOp.Sum, prescale=1.0, postscale=1.0)
     stacks = allgather([x[tf.newaxis] for x in xs], plain)
     totals = grads if are_summed else allreduce(grads, plain)

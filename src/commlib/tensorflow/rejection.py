@@ -11,7 +11,7 @@ from commlib.training.process_sets import global_process_set
 def rejects_on_failure(
     kind: str, name: str | None = None
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """As the engine's, with TensorFlow's errors. `name` is for a function that takes none."""
+    """The engine's decorator, plus TensorFlow's error types. `name` is the default name."""
 
     def name_of(arguments: rejection.Arguments) -> str | None:
         process_set = arguments.get("process_set", global_process_set)

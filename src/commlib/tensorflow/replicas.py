@@ -23,7 +23,7 @@ _CHECKS, _READS = "_commlib_replica_checks", "_commlib_reads"
 
 
 class StepCheck:
-    """One reduction of gradients in a graph. Its op counts it, since a further op would be slow.
+    """The replica check of one step in a graph. The reduction's op counts it, to save an op.
 
     That op also compares the weights if it can reach them. Otherwise a branch does.
     """
@@ -88,7 +88,7 @@ def step_now(check: VariableCheck, weights: Weights) -> None:
 
 
 def _is_eager(weight: Any) -> bool:
-    """Not a tensor, nor a session's variable, nor one that is an argument of the function."""
+    """Tell whether this is a variable that is neither a session's nor a function's argument."""
     is_variable = isinstance(weight, tf.Variable) and not sessions.is_building()
     return is_variable and not tf.is_symbolic_tensor(weight.handle)
 
@@ -104,7 +104,7 @@ def _commlib_reads(op: Any, reads: Any, writes: Any) -> bool:
 class TapeCheck(VariableCheck):
     """A step may be made of many tapes, and the broadcast may follow it.
 
-    So the comparison is put off for as long as the weights are those that the first tape saw.
+    So the comparison is deferred for as long as the weights are those that the first tape saw.
     """
 
     def __init__(self, name: str, process_set: ProcessSet) -> None:

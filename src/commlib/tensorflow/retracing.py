@@ -10,9 +10,9 @@ _has_trace_read = False
 
 
 def drop_traces() -> None:
-    """Drop those of all functions, since one's graph may hold another's. They are not listed."""
+    """Drop every function's traces, since one graph may hold another. TensorFlow has no list."""
     for each in gc.get_objects():
-        # Not isinstance, which would wake lazy modules and proxies.
+        # Not isinstance, which would load lazy modules and proxies.
         if tf.types.experimental.PolymorphicFunction in type(each).__mro__:
             cache = vars(each).get("_function_cache")
             if cache is not None:

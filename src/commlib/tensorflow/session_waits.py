@@ -25,14 +25,14 @@ from commlib.training.operation import Operation
 
 _WAITS = "_commlib_waits"
 _ON_THIS_THREAD = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
-# In seconds. Work that ends within the first needs no second run.
+# In seconds. Work that ends within _INLINE_WAIT needs no second run.
 _INLINE_WAIT, _MAX_POLL_INTERVAL = 0.005, 0.0005
 # `Unbatch` fails after 2,147 seconds. So it is released before that, and the next op waits on.
 _MAX_MICROSECONDS, _MAX_SECONDS = 2**31 - 1, 2000
 
 
 class Work(NamedTuple):
-    """`finish` waits, and returns the results. If there is an `operation`, it waits for no more."""
+    """`finish` waits, and returns the results. With an `operation`, it waits only for that."""
 
     finish: Callable[[], list[Tensor]]
     operation: Operation[Any] | None = None
@@ -79,7 +79,7 @@ class _Waits:
         finish, is_done = _in_background(function(*values))
         work = _Started(finish, is_done, set(self.sessions), time.monotonic())
         self._started[number] = work
-        # While another is late, the ranks may be starting them in different orders.
+        # While other work is pending, the ranks may be starting in different orders: do not wait.
         while not (self._pending or is_done()) and time.monotonic() < work.time + _INLINE_WAIT:
             _poll_delay(work.time)
         if is_done() or not work.sessions:
@@ -113,7 +113,7 @@ class _Waits:
 
 
 def _in_background(work: Work) -> tuple[Callable[[], list[Tensor]], Callable[[], bool]]:
-    """Return how to get the results, and how to tell that this will not wait."""
+    """Return a function that gets the results, and one that tells whether they are ready."""
     if work.operation:
         # With a thread for each, every operation that ended would wake all of those threads.
         operation = work.operation.in_background()
@@ -151,7 +151,7 @@ def _unbatch(number: Tensor, delivered: Tensor, index: Tensor) -> Tensor:
 
 
 def _arguments(number: int, delivered: list[int]) -> list[Tensor]:
-    """Return those of `_unbatch`."""
+    """Return the arguments of `_unbatch`."""
     index = np.array([(each, i, i + 1) for i, each in enumerate(delivered)], np.int64)
     return [np.int64(number), np.array(delivered, np.int64), index.reshape(-1, 3)]
 

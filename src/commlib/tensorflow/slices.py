@@ -33,7 +33,7 @@ def divided(x: Tensor, divisor: Tensor, prescale: float = 1, postscale: float = 
     """Divide a tensor or `IndexedSlices` by an integer, in the same dtype. Integers truncate."""
     is_sparse = isinstance(x, tf.IndexedSlices)
     values, indices, positions = (x.values, x.indices, None) if is_sparse else (x, None, None)
-    # Rounding each row by itself would spoil the sum of the rows that have the same index.
+    # Rounding each row by itself would change the sum of the rows that have the same index.
     if is_sparse and (x.dtype.is_integer or x.dtype.size == 2):
         indices, positions = tf.unique(indices)
 
@@ -48,7 +48,7 @@ def divided(x: Tensor, divisor: Tensor, prescale: float = 1, postscale: float = 
     elif x.dtype.is_integer:
         wide = tf.uint64 if x.dtype.is_unsigned else tf.int64
         values, divisor = _scaled(tf.cast(values, wide), prescale), tf.cast(divisor, wide)
-        # The quotients and the remainders are added apart, since the sum may not fit in 64 bits.
+        # Quotients and remainders are added separately, since the sum may not fit in 64 bits.
         remainder = total(values % divisor)
         floor = total(values // divisor) + remainder // divisor
         is_too_low = (tf.cast(floor, tf.float32) < 0) & tf.cast(remainder % divisor, tf.bool)

@@ -1,4 +1,4 @@
-"""The engine's DeviceOps for a device whose collectives go to a borrowed back end."""
+"""The engine's DeviceOps for an accelerator that an external back end serves, such as ROCm."""
 
 import functools
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def accelerator_ops(where: torch.device) -> AcceleratorOps:
 
 
 def current_accelerator_ops(index: int) -> AcceleratorOps | None:
-    """Return that of such a device, if this process uses one. A negative index is the current."""
+    """Return None unless this process uses such a device. A negative index is the current one."""
     kind = torch._C._get_accelerator().type
     if kind == "cpu" or (kind == "cuda" and torch.version.hip is None):
         return None

@@ -1,4 +1,4 @@
-"""The classes that `DistributedOptimizer` uses when it is given an algorithm to follow."""
+"""The classes that `DistributedOptimizer` uses when it is given an `algorithm`."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -78,7 +78,7 @@ class AlgorithmWrapper(Wrapper):
         self._run.load(saved)
 
     def _run_algorithm(self, take_step: Callable[[], None]) -> None:
-        # Or a scheduler warns, if the algorithm changes the weights itself.
+        # Otherwise a scheduler warns, if the algorithm changes the weights itself.
         self._wrapped._opt_called = True
         self._replica.take_step = take_step
         try:
@@ -88,7 +88,7 @@ class AlgorithmWrapper(Wrapper):
 
 
 class AveragingAlgorithmWrapper(AveragingWrapper, AlgorithmWrapper):
-    """Reduces the gradients as if there were no algorithm, and leaves the step to it."""
+    """Reduces the gradients as if there were no algorithm, and lets the algorithm step."""
 
     def distribute(self, *args: Any) -> None:
         super().distribute(*args)
@@ -105,7 +105,7 @@ class AveragingAlgorithmWrapper(AveragingWrapper, AlgorithmWrapper):
 
 
 class LocalAlgorithmWrapper(LocalWrapper, AlgorithmWrapper):
-    """Hands the algorithm this rank's own gradients."""
+    """Gives the algorithm this rank's own gradients, unreduced."""
 
     op = ReduceOp.Average
 
@@ -122,7 +122,7 @@ class LocalAlgorithmWrapper(LocalWrapper, AlgorithmWrapper):
         has_overflowed = self._unscale()
 
         def take_step() -> None:
-            # The algorithm may have replaced the gradients that an overflow took away.
+            # The algorithm may have replaced the gradients that were dropped for an overflow.
             if not has_overflowed or any(p.grad is not None for p in self._all_parameters()):
                 self._step_locally(closure and (lambda: loss), *args, **kwargs)
 

@@ -16,7 +16,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_array(tensor: torch.Tensor) -> NDArray[Any]:
-    """The tensor must be detached, and have no lazy conjugation or negation."""
+    """Return a view. The tensor must be detached, and have no lazy conjugation or negation."""
     array: NDArray[Any]
     if tensor.dtype is torch.bfloat16:
         array = tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))

@@ -18,12 +18,12 @@ not_traced: Callable[[F], F] = torch._disable_dynamo
 class Listener(Protocol):
     @property
     def order(self) -> tuple[bool, bool, int]:
-        """The ranks must wait for each other in one order. It is asked after `end_pass`."""
+        """The sort key that has all ranks reduce in one order. It is read after `end_pass`."""
 
     def end_pass(self) -> None: ...
 
     def try_to_reduce(self) -> bool:
-        """Return False if that has to be postponed, because another rank waits for this one."""
+        """Reduce, or return False to postpone that because another rank waits for this one."""
 
 
 class _EndOfPass:
@@ -32,7 +32,7 @@ class _EndOfPass:
 
     @not_traced
     def __call__(self) -> None:
-        # Reentrant checkpointing runs a backward pass within a node of the program's own.
+        # Reentrant checkpointing runs a backward pass within a node of the outer pass.
         if (node := torch._C._current_autograd_node()) is not None:
             node.register_hook(self._defer_to_outer_pass)
             return
@@ -53,7 +53,7 @@ _callbacks: weakref.WeakValueDictionary[int, _EndOfPass] = weakref.WeakValueDict
 
 
 def call_at_end(listener: Listener) -> None:
-    """From within a backward pass. Repeating it there changes nothing."""
+    """Notify `listener` once, when the running backward pass ends."""
     number = current_pass()
     if (callback := _callbacks.get(number)) is None:
         callback = _callbacks[number] = _EndOfPass()

@@ -73,7 +73,7 @@ class CudaOps(DeviceOps):
         stream = self._module.current_stream(self._where)
         stream.wait_event(event)
         for tensor in tensors:
-            # Or the allocator would hand its memory out again while this stream still uses it.
+            # Otherwise the allocator would reuse its memory while this stream still uses it.
             if isinstance(tensor, torch.Tensor):
                 tensor.record_stream(stream)
 

@@ -116,7 +116,7 @@ def _record(
 
 
 class _Collective(torch.autograd.Function):  # type: ignore[misc]
-    """Ties results that exist already to their inputs."""
+    """Connects results that are already computed to their inputs, in autograd's graph."""
 
     @staticmethod
     def forward(ctx: Any, results: Tensors, backward: Any, *_: torch.Tensor) -> Tensors:

@@ -38,7 +38,7 @@ class ElasticSampler(elastic.ElasticSampler, torch.utils.data.Sampler[int]):  # 
 
 
 def _on_host(value: Any) -> Any:
-    """Loading moves it back, and so a GPU never needs room for a second model."""
+    """Move a tensor to the CPU, so that a GPU never needs room for a second model."""
     return value.cpu() if isinstance(value, torch.Tensor) else value
 
 
@@ -64,7 +64,7 @@ def _write_parameter(parameter: torch.Tensor, content: torch.Tensor) -> None:
 
 
 def _drop_gradients(parameters: Iterable[torch.Tensor]) -> None:
-    """They are of a step that was undone, and a failed reduction has left them undefined."""
+    """Drop the gradients of a step that was rolled back: a failed reduction left them undefined."""
     for parameter in parameters:
         parameter.grad = None
 
@@ -87,7 +87,7 @@ def _rebuild(
     device: torch.device,
     process: uuid.UUID,
 ) -> torch.Tensor:
-    # Another rank's GPU stands for this rank's current one.
+    # A tensor from another rank's GPU goes to this rank's current GPU.
     place = device if process == _THIS_PROCESS else device.type
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place)
     if data.size:

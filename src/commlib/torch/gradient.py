@@ -1,4 +1,4 @@
-"""One parameter's gradient, which lives in its bucket once it has one."""
+"""One parameter's gradient, which is stored in a bucket once the buckets are laid out."""
 
 import ctypes
 from collections.abc import Callable
@@ -28,7 +28,7 @@ _DEVICES_WITH_ADDRESSES = "cpu", "cuda"
 
 
 class ParameterGradient:
-    """The engine's `Gradient`. It serves until the parameter changes its type, shape or device."""
+    """The engine's `Gradient`. It is valid until the parameter's type, shape or device changes."""
 
     def __init__(
         self,
@@ -44,9 +44,9 @@ class ParameterGradient:
         self.dtype, self.shape = dtype_name(parameter.dtype), tuple(parameter.shape)
         self.group = group
         self.slot: Any = None
-        self._own_slot: Any = None  # in the bucket, while `slot` may be diverted
-        self._storage: Any = None  # of that, if the program may view it
-        self._is_viewed = False  # `slot`, by the parameter's gradient
+        self._own_slot: Any = None  # in the bucket, even while `slot` is redirected
+        self._storage: Any = None  # of `_own_slot`, if the program may view it
+        self._is_viewed = False  # whether `parameter.grad` is a view of `slot`
         self._address = self._own_uses = 0
         self.parameter = parameter
         self._form = parameter.dtype, parameter.device, parameter.shape, parameter.stride()
@@ -155,7 +155,7 @@ class ParameterGradient:
         return restore(slot).as_strided(self.shape, self._strides)
 
     def _with_own_storage(self, slot: Tensor) -> torch.Tensor:
-        """Give it a storage of its own over the same memory, whose users can be counted."""
+        """Return the slot with a storage of its own, so that its views can be counted."""
         flat = restore(slot)
         start = flat.storage_offset() * flat.element_size()
         storage = flat.untyped_storage()[start : start + flat.nbytes]

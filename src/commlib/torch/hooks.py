@@ -1,4 +1,4 @@
-"""Following a changing list of parameters, and hearing when their gradients arrive."""
+"""Hooks that report each new gradient, for a list of parameters that may change."""
 
 import weakref
 from collections.abc import Callable, Container, Iterable
@@ -13,17 +13,17 @@ GradientFactory = Callable[[torch.Tensor, int], ParameterGradient]
 
 
 class GradientHooks:
-    """The hooks end with this object, so that an optimizer that is dropped leaves no trace."""
+    """The hooks are removed when this object is collected, so a dropped optimizer leaves none."""
 
     def __init__(self, describe: GradientFactory) -> None:
         self._describe = describe
-        # Everything here goes by a parameter's id, since hashing a tensor calls Python.
+        # The keys are the parameters' ids, since hashing a tensor calls Python.
         self._gradients: dict[int, ParameterGradient] = {}  # which keep their parameters alive
         self._hooks: dict[int, Any] = {}
         weakref.finalize(self, _remove, self._hooks, self._hooks.keys())
 
     def on_gradient(self, gradient: ParameterGradient) -> None:
-        """A backward pass has added to this gradient."""
+        """Handle a gradient that a backward pass has just added to."""
         raise NotImplementedError
 
     def overlaps(self, other: "GradientHooks") -> bool:
@@ -33,7 +33,7 @@ class GradientHooks:
     def track(
         self, parameters: Iterable[torch.Tensor], checked: Container[ParameterGradient] = ()
     ) -> list[ParameterGradient]:
-        """Catch up with parameters that were added or moved, and return the gradients.
+        """Register the parameters that were added or moved, and return all the gradients.
 
         Those in `checked` have just been found to be current.
         """
@@ -58,7 +58,7 @@ class GradientHooks:
             if (hooks := owner()) is not None:
                 hooks.on_gradient(hooks._gradients[key])
 
-        # A frozen parameter too, since the program may thaw it just before a backward pass.
+        # A frozen parameter too, since the program may unfreeze it just before a backward pass.
         was_trained = parameter.requires_grad
         self._hooks[key] = parameter.requires_grad_().register_post_accumulate_grad_hook(hook)
         parameter.requires_grad_(was_trained)

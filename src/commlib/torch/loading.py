@@ -17,7 +17,7 @@ from commlib.torch.wrappers import Wrapper
 
 class OptimizerContent(NamedTuple):
     state_dict: dict[str, Any]
-    # By a parameter's position, the keys of its state that the dict has as the optimizer does.
+    # By a parameter's position, the keys of its state that `state_dict` holds unchanged.
     # A subclass may save the others in another form, which only it can load.
     verbatim: dict[int, list[Any]]
 
@@ -54,7 +54,7 @@ def write_optimizer(optimizer: torch.optim.Optimizer, content: OptimizerContent)
     groups[:], entries = new_groups, dict(new_state)
     state.clear()
     state.update(entries)
-    with suppress(AttributeError):  # of one that only shows another optimizer's
+    with suppress(AttributeError):  # read-only, in a proxy for another optimizer
         optimizer.param_groups, optimizer.state = groups, state
     if isinstance(optimizer, Wrapper):
         optimizer.share_with_wrapped()
@@ -116,7 +116,7 @@ def _refill_tensor(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     if old.layout != new.layout or old.is_inference():
         return new
     is_dense = old.layout is torch.strided
-    # An expanded tensor has fewer places than elements.
+    # An expanded tensor has fewer memory locations than elements.
     if is_dense and (old.dtype, old.shape) == (new.dtype, new.shape) and all(old.stride()):
         old.detach().copy_(new)  # which also reaches the views that others hold
     else:

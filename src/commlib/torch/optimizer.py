@@ -1,4 +1,4 @@
-"""`DistributedOptimizer`: its arguments, and putting its parts together."""
+"""`DistributedOptimizer`: its arguments, and the choice of its wrapper class."""
 
 import functools
 import warnings
@@ -109,7 +109,7 @@ def DistributedOptimizer(
         process_set=process_set,
     )
 
-    # It refuses a dense gradient, and would not find in one the rows whose gradient is zero.
+    # SparseAdam refuses a dense gradient, which would also hide the rows whose gradient is zero.
     needs_sparse = isinstance(optimizer, torch.optim.SparseAdam)
 
     def describe(parameter: torch.Tensor, position: int) -> ParameterGradient:
@@ -130,7 +130,7 @@ def DistributedOptimizer(
 def _read_names(
     optimizer: torch.optim.Optimizer, named_parameters: Iterable[tuple[str, torch.Tensor]] | None
 ) -> Callable[[torch.Tensor, int], str]:
-    """Return what names a parameter, given also its position in the optimizer."""
+    """Return a function that names a parameter, given it and its position in the optimizer."""
     pairs = [] if named_parameters is None else list(named_parameters)
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ValueError("named_parameters must hold pairs, as model.named_parameters() does")

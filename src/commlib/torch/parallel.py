@@ -68,7 +68,7 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
 
 
 class _ModuleSynchronizer(GradientSynchronizer):
-    """It sees no optimizer, so each backward pass that it averages counts as a step."""
+    """Averages a module's gradients. With no optimizer in view, each backward pass is a step."""
 
     def __init__(self, module: torch.nn.Module) -> None:
         self._names = names = {parameter: name for name, parameter in module.named_parameters()}
@@ -105,7 +105,7 @@ class _ModuleSynchronizer(GradientSynchronizer):
     def try_to_reduce(self) -> bool:
         # It is never postponed, since there is no `step` that would finish it.
         self._reduce()
-        basics.await_devices()  # nor one that would notice an abort
+        basics.await_devices()  # nor is there a `step` that would notice an aborted call
         self.compare_if_due()
         return True
 
@@ -114,7 +114,7 @@ class _ModuleSynchronizer(GradientSynchronizer):
         self.is_paused = self.is_inherited
 
     def _forget_values(self) -> None:
-        """The next backward pass may add to the gradients."""
+        """Keep them, since the next backward pass may add to the gradients."""
 
     def _all_parameters(self) -> list[torch.Tensor]:
         return list(self._names)

@@ -14,7 +14,7 @@ from commlib.torch.backward import not_traced
 
 
 class Rescaling:
-    """It applies once, before the gradient is added to or sent, unless it has been dropped."""
+    """A factor that is applied once, just before the gradient is added to or sent."""
 
     def __init__(self, parameter: torch.Tensor, factor: float) -> None:
         self.parameter, self.factor = parameter, factor
@@ -32,13 +32,13 @@ _pending: weakref.WeakValueDictionary[int, Rescaling] = weakref.WeakValueDiction
 
 
 def rescale(parameter: torch.Tensor, values: torch.Tensor) -> None:
-    """`values` is the parameter's gradient, or the copy of it that is about to be averaged."""
+    """Apply a pending factor to `values`: the gradient, or its copy that is to be averaged."""
     if (rescaling := _pending.pop(id(parameter), None)) is not None:
         values.mul_(rescaling.factor)
 
 
 def cancel_rescaling(keys: Iterable[int]) -> None:
-    """The gradients of the parameters with these ids have been used or dropped."""
+    """Cancel it for the parameters with these ids, whose gradients were used or dropped."""
     for key in keys if _pending else ():
         _pending.pop(key, None)
 

@@ -9,7 +9,7 @@ from commlib.torch.gradient import ParameterGradient
 
 
 class Snapshot:
-    """It keeps no gradient alive."""
+    """The identity and version of each gradient. It keeps no gradient alive."""
 
     def __init__(self, gradients: Iterable[ParameterGradient] = ()) -> None:
         self._entries: dict[int, tuple[torch.Tensor, weakref.ref[torch.Tensor], int]] = {}
@@ -25,25 +25,26 @@ class Snapshot:
         self._norms = {id(p): _norm(p.grad) for p in parameters if p in self}
 
     def retake(self, keys: Iterable[int]) -> None:
-        """Take the parameters with these ids anew, if it has them, and without their norms."""
+        """Record again the known parameters among these ids, and forget their norms."""
         parameters = [self._entries[key][0] for key in keys if key in self._entries]
         self._note(parameters)
         for parameter in parameters:
             self._norms.pop(id(parameter), None)
 
     def holds(self, parameter: torch.Tensor, grad: torch.Tensor) -> bool:
-        """Tell whether that is the same tensor as before."""
+        """Tell whether `grad` is the tensor that was recorded for `parameter`."""
         return (entry := self._entries.get(id(parameter))) is not None and entry[1]() is grad
 
     def is_dropped(self) -> bool:
-        """Tell whether it has gradients, and all of them are gone."""
+        """Tell whether gradients were recorded, and all of them are now None."""
         entries = self._entries.values()
         return bool(entries) and all(parameter.grad is None for parameter, _, _ in entries)
 
     def cleared(self, reached: torch.Tensor) -> set[int]:
         """Return the ids of the parameters whose gradients were dropped or zeroed in place.
 
-        A backward pass has since added to that of `reached`, which is judged by the others.
+        A backward pass has since added to the gradient of `reached`, so that one counts as
+        cleared only if another does too.
         """
         found, written = set(), {}
         for key, (parameter, _, version) in self._entries.items():

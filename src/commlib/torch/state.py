@@ -58,7 +58,7 @@ def broadcast_optimizer_state(
     specs = [(name, dtype_name(p.dtype), tuple(p.shape)) for name, p in parameters]
     collectives.agree("the optimizer's parameters", specs, process_set).wait()
 
-    # The root's tensors travel apart from the rest, so that none is copied into a pickle.
+    # The root's tensors are sent separately, so that none is copied into a pickle.
     tensors: list[torch.Tensor] = []
     gpu = next((p.device for _, p in parameters if not p.is_cpu), "cuda")
 
@@ -98,7 +98,7 @@ class _Placeholder:
 
 
 def strides_like(tensor: torch.Tensor) -> Any:
-    """Fused optimizers want state to be laid out as its parameter is."""
+    """Return dense strides in the tensor's order: fused optimizers need the parameter's layout."""
     return torch.empty_like(tensor, device="meta").stride()
 
 

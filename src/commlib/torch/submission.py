@@ -31,7 +31,7 @@ class Handle:
         return list(map(restore, results) if self._outs is None else self._outs)
 
     def in_background(self, make_result: Callable[[list[torch.Tensor]], Any]) -> Self:
-        """Let it advance while the caller computes. `make_result` will make the caller's result."""
+        """Run it while the caller computes. `make_result` turns its tensors into the result."""
         self._make_result = make_result
         self.operation.in_background()
         return self
@@ -111,7 +111,7 @@ def broadcast(
 def alltoall(
     tensor: torch.Tensor, splits: Splits, name: str | None, process_set: ProcessSet
 ) -> Handle:
-    """Its tensors are the result, and the number of rows that came from each rank."""
+    """The handle's tensors are the result, and the number of rows that came from each rank."""
     with collectives.rejecting_on_failure("alltoall", name, process_set):
         (view,), device_ops = export([tensor], name)
         splits = None if splits is None else _integers(splits)

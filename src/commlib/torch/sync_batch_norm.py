@@ -99,7 +99,7 @@ class _Normalize(torch.autograd.Function):  # type: ignore[misc]
         input, count, mean, scale, gain = ctx.saved_tensors
         x, grad = _widened(input), _widened(grad)
         normal = (x - _by_channel(mean, x)).mul_(_by_channel(scale, x))
-        # These two stay this rank's own, for the optimizer to reduce with the other gradients.
+        # These two stay unreduced, for the optimizer to reduce with the other gradients.
         of_weight, of_bias = (grad * normal).sum(_other_axes(x)), grad.sum(_other_axes(x))
         slope, shift = allreduce_(torch.stack([of_weight, of_bias]), op=ReduceOp.Sum) / count
         of_input = normal.mul_(_by_channel(-slope, x)).add_(grad).sub_(_by_channel(shift, x))

@@ -1,8 +1,9 @@
 """When a model's gradients are reduced: at the end of `backward()`, or else when the step closes.
 
-A step closes in `step` or `synchronize`. As a rule the last backward pass has done all, and closing
-sends nothing. But if some gradient had not had its last pass, a rank may yet run another. The step
-is then *open*, and a rank that closes it takes part in further reductions until all ranks close.
+A step closes in `step` or `synchronize`. Usually the last backward pass has reduced every gradient,
+and closing sends nothing. But if some gradient is still short of its passes, a rank may run one
+more. The step is then *open*, and a rank that closes it takes part in further reductions until all
+ranks have closed it.
 """
 
 import itertools
@@ -28,7 +29,7 @@ _CHANGED = (
     "gradients were clipped or changed before they were final: backward() cannot finish them if a "
     "step's passes are not a multiple of backward_passes_per_step, or if the ranks' passes differ. "
     "Call optimizer.synchronize() on all ranks before you change or unscale them. The weights are "
-    "as they were."
+    "unchanged."
 )
 _SKIPPED = "some ranks have dropped their gradients, while others were to step with them"
 
@@ -37,7 +38,7 @@ _instances: weakref.WeakSet["GradientSynchronizer"] = weakref.WeakSet()
 
 
 class GradientSynchronizer(GradientHooks):
-    """It serves an optimizer or a module, whose methods it holds weakly."""
+    """Reduces the gradients of one optimizer or module, to which it has only weak references."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class GradientSynchronizer(GradientHooks):
         compare: Callable[[], None],
         check: ReplicaCheck | None,
     ) -> None:
-        """`check` counts the steps, and `compare` is called when it says so."""
+        """`check` counts the steps, and tells when to call `compare`."""
         super().__init__(describe)
         self.reducer, self._check = reducer, check
         self._parameters, self._compare = (
@@ -62,25 +63,25 @@ class GradientSynchronizer(GradientHooks):
         self._is_superseded = False
         self._is_comparison_due = False
 
-        # Of the latest backward pass.
+        # The state of the latest backward pass.
         self._pass = -1
-        self._checked: set[ParameterGradient] = set()  # that arrived, and went to the reducer
-        self._arrived: list[ParameterGradient] = []  # the others
+        self._checked: set[ParameterGradient] = set()  # gradients handed to the reducer
+        self._arrived: list[ParameterGradient] = []  # gradients that were not handed to it
         # The other instances that share parameters with this one.
         self._overlapping: weakref.WeakSet[GradientSynchronizer] = weakref.WeakSet()
         self._is_primary = self._is_last_pass = False
 
-        # Of the step.
+        # The state of the step.
         self._snapshot = Snapshot()  # after the latest pass or reduction
-        self._is_reduced = self._is_unfinished = False  # which of the two that was, if either
+        self._is_reduced = self._is_unfinished = False  # what the snapshot shows
         self._is_open = False
         self._is_uneven = False  # some ranks closed it while others were in a backward pass
         self._has_early_change = False  # some rank changed gradients that were not final
-        # Gradients that have been reduced, and that another reduction would spoil.
+        # Gradients that have been reduced, and that another reduction would make wrong.
         self._protected: set[ParameterGradient] = set()
         self._rescalings: list[Rescaling] = []
 
-        # Since the last census.
+        # What has happened since the ranks last exchanged their flags.
         self._has_stepped, self._has_discarded_step = True, False
         _instances.add(self)
         self.refresh()
@@ -122,14 +123,14 @@ class GradientSynchronizer(GradientHooks):
         """End the step that has begun, so that either `step` or a new backward pass may follow."""
         self.reducer.forget_passes()
         if self.reducer.is_due:
-            self.close()  # buckets that have left cannot be called back
+            self.close()  # a bucket's reduction cannot be cancelled once it has started
         self._protected, self._is_comparison_due = set(), False
 
     def note_synchronize(self) -> None:
         self.is_synchronized, self._protected = True, set()
 
     def forget(self) -> None:
-        """The gradients have been used or dropped."""
+        """Reset the step's state, because the gradients have been used or dropped."""
         self._forget_step()
         self._forget_values()
 
@@ -156,7 +157,7 @@ class GradientSynchronizer(GradientHooks):
     def _reduce(
         self, *, is_closing: bool = False, has_changed: bool = False, may_postpone: bool = False
     ) -> None:
-        """Take one census, and reduce if any rank has gradients that are not reduced."""
+        """Exchange the ranks' flags once, and reduce if any rank has unreduced gradients."""
         if self.is_inherited:
             raise CommError("this process is a fork of a rank, and cannot reduce its gradients")
         self.before_reducing()
@@ -223,9 +224,9 @@ class GradientSynchronizer(GradientHooks):
 
     @property
     def order(self) -> tuple[bool, bool, int]:
-        """One that is not in charge must wait for the buckets of the one that is.
+        """The sort key at the end of a pass: first the instances that reduce, the primary first.
 
-        One that does not reduce must see what the others have made final.
+        The others must wait for the primary's buckets, and see which gradients are final.
         """
         return not self._is_last_pass, not self._is_primary, self._serial
 
@@ -236,11 +237,11 @@ class GradientSynchronizer(GradientHooks):
             self._pass = number
             self._begin_pass(gradient)
         if gradient in self._protected:
-            # Of the type that Horovod raises.
+            # Horovod raises this type.
             raise AssertionError(
                 f"a backward pass added to the gradient of {gradient.name}, which has been reduced "
                 f"after backward_passes_per_step={self.reducer.passes_per_step} passes: raise "
-                "that, or call the optimizer's step() or zero_grad() between the passes"
+                "that number, or call the optimizer's step() or zero_grad() between the passes"
             )
         if self._is_primary and gradient.is_current():
             self._checked.add(gradient)
@@ -257,8 +258,8 @@ class GradientSynchronizer(GradientHooks):
         self.is_synchronized = self._is_reduced = False
         # If this pass fails, what it has written must not be taken for the program's changes.
         self._snapshot, self._checked = Snapshot(), set()
-        # Where optimizers share parameters there is no telling which will step. If a second
-        # reduction does no harm, the one that was used last takes charge of those.
+        # Where optimizers share parameters we cannot know which will step. If a second
+        # reduction is harmless, the most recently used one is the primary, and reduces them.
         if len(_instances) > 1 or self._overlapping:
             self._overlapping = weakref.WeakSet(
                 x for x in _instances if x is not self and self.overlaps(x)

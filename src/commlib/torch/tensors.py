@@ -50,7 +50,7 @@ def export(
                 )
             tensor = tensor.resolve_conj().resolve_neg()
         if in_place and not tensor.is_inference():
-            # Or a backward pass that saved this tensor would use its new values without a word.
+            # Otherwise a backward pass that saved this tensor would silently use its new values.
             torch.autograd.graph.increment_version(tensor)
         if device_ops is not HOST:
             views.append(tensor.detach())

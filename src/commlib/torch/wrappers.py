@@ -42,7 +42,7 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
 
     @classmethod
     def wrap(cls, optimizer: torch.optim.Optimizer) -> Self:
-        # Its own __init__ is not run again: nothing tells what arguments it would need.
+        # Its own __init__ is not run again: we cannot know what arguments it needs.
         self: Any = object.__new__(_subclass(cls, type(optimizer)))
         vars(self).update(vars(optimizer), _wrapped=optimizer)
         # A scheduler that came first has put a method here, which is bound to the other object.
@@ -54,11 +54,11 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         self.share_with_wrapped()
 
     def share_with_wrapped(self) -> None:
-        """After loading has replaced the groups, which a scheduler of that one must reach."""
+        """Give the wrapped optimizer the groups that were just loaded, for its schedulers."""
         self._wrapped.__dict__.update(param_groups=self.param_groups, state=self.state)
 
     def finish(self) -> None:
-        """Leave all ranks with the same weights. Unless an algorithm lets them differ, they are."""
+        """Give all ranks the same weights. Without an algorithm they already have them."""
 
     def end_step(self) -> None:
         """End the step that has begun, so that either `step` or a new backward pass may follow."""
@@ -72,18 +72,18 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
 
     @not_traced
     def _await_devices(self) -> None:
-        """Raise, while the weights are as they were, if a collective on a GPU was aborted."""
+        """Raise if a collective on a GPU was aborted. Call it before the weights change."""
         basics.await_devices()
 
     def _step_locally(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
-        # Or that scheduler warns that it was called before the optimizer.
+        # Otherwise a scheduler of the wrapped optimizer warns that it stepped first.
         self._wrapped._opt_called = True
         arguments = args if closure is None and not args else (closure, *args)
         return super().step(*arguments, **kwargs)
 
 
 def _subclass(wrapper: type[Wrapper], wrapped: type) -> type:
-    # Or PyTorch would have this step run the optimizer's step hooks, as the wrapped one does.
+    # Otherwise PyTorch would run the step hooks twice: here, and in the wrapped optimizer.
     wrapper.step.hooked = True
     bases = (wrapper,) if issubclass(wrapper, wrapped) else (wrapper, wrapped)
     return type(wrapped.__name__, bases, {"__module__": __name__})
@@ -122,7 +122,7 @@ class AveragingWrapper(Wrapper):
         """`GradScaler.step` asks this before it looks for an overflow, on which all must agree."""
         if not self._is_skipping:
             self._synchronizer.close()
-        self._await_devices()  # or an abort would pass for an overflow
+        self._await_devices()  # or an abort would look like an overflow
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -194,13 +194,13 @@ class AveragingWrapper(Wrapper):
     @not_traced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         if self._reducer.is_due and not self._synchronizer.is_inherited:
-            raise AssertionError(_UNFINISHED)  # of the type that Horovod raises
+            raise AssertionError(_UNFINISHED)  # Horovod raises this type
         self._synchronizer.forget()
         self._reducer.forget_passes()
         super().zero_grad(*args, **kwargs)
 
     def _compare(self) -> None:
-        """The rates by themselves, since their effect on the weights can pass for rounding."""
+        """Compare the weights, and also the learning rates, whose effect can look like rounding."""
         assert self._check is not None
         self._check.compare(self._trained(), to_host)
         rates = [
@@ -220,7 +220,7 @@ class AveragingWrapper(Wrapper):
         self._await_devices()
         self._synchronizer.compare_if_due()
         if isinstance(self, torch.optim.LBFGS) and self.process_set.included():
-            # It steers by the loss, and ranks that saw different ones would part ways.
+            # Its line search reads the loss, so ranks with different losses would diverge.
             name, op = f"{self._reducer.name}: loss", self._reducer.op
             loss = torch.as_tensor(loss).detach()
             loss = operations.allreduce(loss, name=name, op=op, process_set=self.process_set)
@@ -231,7 +231,7 @@ class AveragingWrapper(Wrapper):
 class LocalWrapper(Wrapper):
     """Leaves each rank its own gradients. Nothing is sent before `step`."""
 
-    # Or `GradScaler` would skip `step` on a rank that overflowed, while the others wait for it.
+    # Otherwise `GradScaler` would skip `step` on a rank that overflowed, while the others wait.
     _step_supports_amp_scaling = True
 
     @classmethod
@@ -253,7 +253,7 @@ class LocalWrapper(Wrapper):
         return loss
 
     def _unscale(self) -> bool:
-        """Do what `GradScaler` has left to us. After an overflow, drop the gradients."""
+        """Unscale the gradients for `GradScaler`. After an overflow, drop them and return True."""
         scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if found is None:
             return False

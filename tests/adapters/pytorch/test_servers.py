@@ -178,7 +178,7 @@ def test_the_asynchronous_mode_applies_each_stale_step(on_cpus):
                 optimizer.step()
                 return weight.detach().unique().item()
 
-            optimizer.step()  # the ranks meet in the first
+            optimizer.step()  # the first step is collective
             bps.barrier()
             assert in_rank_order(rank, 3, step) == [56, 48, 40][rank]
             assert rank or step() == 40 - 56 / 8

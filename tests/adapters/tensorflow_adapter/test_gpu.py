@@ -6,7 +6,7 @@ from gpus import require_gpu, take_gpu
 
 
 def check_collectives(tf, hvd, rank, size, device):
-    """Cover what GpuOps does itself: scaling, fusing, Adasum and standing in."""
+    """Cover what GpuOps does itself: scaling, fusing, Adasum and joined ranks."""
     ones = tf.ones((2 * size, 2))
     weight = tf.Variable(2.0)
 

@@ -22,7 +22,7 @@ class CommitStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._batches = self._first = 0  # since the last commit; of the current call
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._batches = 0  # as on a newcomer
+        self._batches = 0  # as on a rank that has just joined
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._first = batch
@@ -83,7 +83,7 @@ class _EndOfEpoch:
 
 
 def _end_dataset_epoch() -> None:
-    """A PyDataset must hear of it before the next epoch, and only `fit`'s frame can reach it."""
+    """Call a PyDataset's `on_epoch_end`, which Keras skips after `stop_training`."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
             adapter = frame.f_locals["epoch_iterator"].data_adapter

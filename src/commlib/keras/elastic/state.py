@@ -19,7 +19,7 @@ class KerasState(ObjectState):
         if not model.built:
             raise ValueError("the model has no weights yet: call model.build(input_shape) first")
         optimizer = optimizer or getattr(model, "optimizer", None)
-        # A newcomer needs variables to take the values of ranks that have stepped.
+        # A new rank needs variables to receive the values of ranks that have stepped.
         if optimizer is not None and not optimizer.built:
             optimizer.build(model.trainable_variables)
         super().__init__(model=model, optimizer=optimizer, **values)
@@ -30,7 +30,7 @@ def _variables(value: Any) -> list[Any]:
         return [value]
     if isinstance(value, keras.optimizers.Optimizer):
         return list(value.variables)
-    # On JAX, `fit` keeps the newest values to itself until it is asked.
+    # On JAX, `fit` writes the newest values to the variables only on request.
     if hasattr(value, "jax_state_sync"):
         value.jax_state_sync()
     # Not its variables, whose seeds would have all ranks drop out the same units.
