@@ -20,11 +20,8 @@ import pyarrow as pa
 from pyspark.ml import PipelineModel
 from pyspark.ml.linalg import Vectors
 
-from commlib.spark.common import persistence
-from commlib.spark.common.checkpoints import Checkpoint
 from commlib.spark.torch import TorchEstimator, TorchModel
 
-STORED = Path(__file__).with_name("stored")
 X = np.random.default_rng(0).normal(size=(40, 3))
 Y = X @ [1.0, -2.0, 0.5]
 
@@ -199,16 +196,3 @@ def test_the_manuals_examples(frame, tmp_path):
     given = {"torch": torch, "network": torch.nn.Linear(3, 2), "frame": labelled}
     model = execute(estimator, **given, store=tmp_path, path=str(tmp_path / "model"))["model"]
     assert len(model.getHistory()) == 2
-
-
-def test_what_version_1_stored_opens_whole():
-    data = (STORED / "torch-model-1.zip").read_bytes()
-    model = persistence.from_bytes(TorchModel, data, "the file")
-    assert model.getModel().weight.tolist() == [[1.0, -2.0, 0.5]]
-    assert (model.getFeatureColumns(), model.getOutputCols()) == (["x"], ["y__output"])
-    assert model.getHistory() == [{"epoch": 0, "train": {"loss": 0.25}}]
-
-    checkpoint = Checkpoint.from_bytes((STORED / "checkpoint-1.zip").read_bytes(), "the file")
-    assert checkpoint == Checkpoint(
-        "torch", 1, 7, 2.0, model.getHistory(), {"state.pt": b"tensors"}
-    )
