@@ -238,7 +238,7 @@ def test_each_host_tries_and_is_tried_by_a_logarithm_of_the_hosts(count):
 def test_meeting_takes_far_fewer_connections_than_there_are_pairs(new_cluster, new_job):
     hosts = new_cluster(16).hosts
 
-    def meet(rank):
+    def address_of(rank):
         with join(Settings.load()) as group:
             return group.address
 
@@ -247,7 +247,9 @@ def test_meeting_takes_far_fewer_connections_than_there_are_pairs(new_cluster, n
         names, counts = (row.split() for row in rows if row.startswith("Tcp:"))
         return int(counts[names.index("PassiveOpens")])
 
-    assert new_job(16, hosts=hosts).run(meet, connect=False) == [host.address for host in hosts]
+    assert new_job(16, hosts=hosts).run(address_of, connect=False) == [
+        host.address for host in hosts
+    ]
     # A rank that is too slow connects again. Every host trying every other would make 240.
     needed = 15 + 16 * 4
     assert needed <= sum(map(accepted, hosts)) <= 2 * needed

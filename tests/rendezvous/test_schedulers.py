@@ -216,7 +216,7 @@ def test_steps_with_one_key_file_and_the_same_ports_stay_apart(spawn, new_cluste
         env = STEP | place | {"COMMLIB_PORTS": "21000-21001", "COMMLIB_STALL_WARNING": 0.3}
         return spawn.start(host.command(*python(code)), env)
 
-    # Step 1's rank 1 finds only step 0's hub, which has a seat for a rank 1.
+    # Step 1's rank 1 finds only step 0's server, which waits for a rank 1.
     early = [task(0, 0)]
     eventually(lambda: "for rank 1" in early[0].err)
     early.append(task(1, 1))

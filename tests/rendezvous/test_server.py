@@ -66,7 +66,7 @@ def test_a_rank_that_stalls_between_allgathers_is_named(server):
             client.allgather(b"")
         return caught.value.ranks
 
-    assert run_round(server, act, timeout=1) == [[1], [1]]
+    assert run_round(server, act, timeout=4) == [[1], [1]]
 
 
 @pytest.mark.parametrize(

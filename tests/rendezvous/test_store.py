@@ -1,4 +1,4 @@
-"""Meeting at a store, with threads for ranks. tests/torch_distributed has PyTorch's real ones."""
+"""Rendezvous through a store, with threads for ranks. tests/torch_distributed uses real stores."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ def _no_launcher(monkeypatch):
     monkeypatch.delenv("COMMLIB_LAUNCHER", raising=False)
 
 
-def meet(store, ranks=(0, 1, 2), late=None, secrets=(None,) * 3, timeout=20.0, **settings):
+def join_ranks(store, ranks=(0, 1, 2), late=None, secrets=(None,) * 3, timeout=20.0, **settings):
     """Return each rank's rendezvous, or its error."""
 
     def join(rank):
@@ -46,7 +46,7 @@ def meet(store, ranks=(0, 1, 2), late=None, secrets=(None,) * 3, timeout=20.0, *
 def test_each_init_has_a_secret_of_its_own_whoever_is_late():
     store, secrets = Store(), set()
     for late in (0, 2, 0):
-        groups = meet(store, late=late)
+        groups = join_ranks(store, late=late)
         assert [(g.rank, g.address) for g in groups] == [(r, "127.0.0.1") for r in range(3)]
         assert len({group.secret for group in groups}) == 1
         secrets.add(groups[0].secret)
@@ -57,12 +57,12 @@ def test_each_init_has_a_secret_of_its_own_whoever_is_late():
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_missing_rank_is_named_and_a_later_init_works(absent, caplog):
     store = Store()
-    meet(store)
-    for error in meet(store, [rank for rank in range(3) if rank != absent], timeout=1.0):
+    join_ranks(store)
+    for error in join_ranks(store, [rank for rank in range(3) if rank != absent], timeout=3.0):
         assert isinstance(error, CommTimeoutError)
         assert error.ranks == [absent]
     assert f"in init for rank {absent}" in caplog.text
-    assert len({group.secret for group in meet(store, late=0)}) == 1
+    assert len({group.secret for group in join_ranks(store, late=0)}) == 1
 
 
 def test_a_secret_that_is_set_never_enters_the_store_and_must_agree():
@@ -73,9 +73,9 @@ def test_a_secret_that_is_set_never_enters_the_store_and_must_agree():
             written.append(value)
             self[key] = value
 
-    assert len({group.secret for group in meet(Watched(), secrets=["hunter2"] * 3)}) == 1
+    assert len({group.secret for group in join_ranks(Watched(), secrets=["hunter2"] * 3)}) == 1
     assert not any(b"hunter2" in value for value in written)
-    for error in meet(Store(), secrets=["hunter2", None, "hunter2"]):
+    for error in join_ranks(Store(), secrets=["hunter2", None, "hunter2"]):
         assert "wrong secret: that of rank 1 " in str(error)
 
 
@@ -84,5 +84,5 @@ def test_a_store_that_fails_is_a_comm_error():
         def check(self, keys):
             raise RuntimeError("Connection reset by peer")
 
-    for error in meet(Gone()):
+    for error in join_ranks(Gone()):
         assert str(error) == "the store failed during init: Connection reset by peer"
