@@ -21,6 +21,9 @@ def test_it_builds_with_no_warning_and_has_the_reference(tmp_path):
     assert done.returncode == 0, done.stderr
     for page, name in [("commlib", "Communicator.allreduce"), ("torch", "torch.push_pull")]:
         assert f'id="commlib.{name}"' in (tmp_path / "reference" / f"{page}.html").read_text()
+    elastic = (tmp_path / "reference" / "elastic.html").read_text()
+    assert "<strong>root_rank</strong>" in elastic  # Google-style sections become field lists
+    assert "Args:" not in elastic
 
 
 def test_every_page_is_in_the_readme():
