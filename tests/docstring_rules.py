@@ -11,6 +11,8 @@ from pathlib import Path
 
 _ARGUMENT = re.compile(r"^    ([\w*, ]+?)(?: \(.*\))?:(?: |$)", re.M)
 _NO_RESULT = ("None", "NoReturn", "Never")
+# Programs get these from the library, as they do exceptions, and never call their constructors.
+_NOT_CONSTRUCTED = ("Communicator", "Peers")
 
 
 def problems_of(module):
@@ -39,7 +41,7 @@ def _of_class(label, kind, is_ours):
     doc = inspect.cleandoc(vars(kind).get("__doc__") or "")
     if not doc or doc.startswith(f"{kind.__name__}("):  # the second is a dataclass's default
         yield f"{label}: no docstring"
-    elif not issubclass(kind, BaseException | enum.Enum):  # which programs do not construct
+    elif not (issubclass(kind, BaseException | enum.Enum) or kind.__name__ in _NOT_CONSTRUCTED):
         yield from _of_constructor(label, kind, ours)
 
     for name in dict.fromkeys(name for base in ours for name in vars(base)):
@@ -100,7 +102,11 @@ def _of_function(label, function):
 
 
 def _parameters(function):
-    return [name for name in inspect.signature(function).parameters if name not in ("self", "cls", "_cls")]
+    return [
+        name
+        for name in inspect.signature(function).parameters
+        if name not in ("self", "cls", "_cls")
+    ]
 
 
 def _named(doc, section):

@@ -23,7 +23,24 @@ def allreduce(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray[Any]:
-    """Return the reduction over the current ranks, by default the average."""
+    """Reduce an array over the current ranks.
+
+    Args:
+        array: This rank's values, of the same shape and dtype on all ranks.
+        op: `Average`, `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        name: Matches the call with the other ranks'. Calls without a name match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The result, in a new array.
+
+    Raises:
+        TypeError: The dtype cannot be sent, or does not allow this `op`.
+        ValueError: `op` is not valid.
+        MismatchError: The ranks disagree on the call, or another rank passed a bad argument.
+        PeerLostError: A rank has died or left.
+        CommTimeoutError: A rank did not make the call in time.
+    """
     op = collectives.choose_op(op, None)
     call = collectives.allreduce([np.asarray(array)], op=op, name=name, process_set=process_set)
     return np.asarray(call.wait()[0])
@@ -33,7 +50,22 @@ def allreduce(
 def allgather(
     array: ArrayLike, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> NDArray[Any]:
-    """Join every rank's array along axis 0, whose length may differ by rank."""
+    """Concatenate every rank's array along axis 0.
+
+    Args:
+        array: This rank's values. The length of axis 0 may differ between ranks.
+        name: Matches the call with the other ranks'. Calls without a name match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The ranks' arrays in rank order, as one new array.
+
+    Raises:
+        TypeError: The dtype cannot be sent.
+        MismatchError: The ranks disagree on the call, or another rank passed a bad argument.
+        PeerLostError: A rank has died or left.
+        CommTimeoutError: A rank did not make the call in time.
+    """
     call = collectives.allgather([np.asarray(array)], name=name, process_set=process_set)
     return np.asarray(call.wait()[0])
 
@@ -45,6 +77,23 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray[Any]:
-    """Return a copy of the root's array."""
+    """Send an array from one rank to all.
+
+    Args:
+        array: An array of the same shape and dtype on all ranks. It is not changed.
+        root_rank: The sender's rank in the job, whatever the process set.
+        name: Matches the call with the other ranks'. Calls without a name match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A copy of the root's array.
+
+    Raises:
+        TypeError: The dtype cannot be sent.
+        ValueError: The root is not in the process set.
+        MismatchError: The ranks disagree on the call, or another rank passed a bad argument.
+        PeerLostError: A rank has died or left.
+        CommTimeoutError: A rank did not make the call in time.
+    """
     call = collectives.broadcast([np.asarray(array)], root_rank, name=name, process_set=process_set)
     return np.asarray(call.wait()[0])

@@ -34,6 +34,7 @@ _lock = threading.RLock()
 
 
 def session() -> Session:
+    """Return the current session, or raise `ValueError` before `init`."""
     if _session is None:
         raise ValueError(NOT_INITIALIZED)
     note_query()
@@ -54,12 +55,20 @@ def init(
     comm: Sequence[int] | Any = None,
     process_sets: Sequence[ProcessSet] | Literal["dynamic"] | None = None,
 ) -> None:
-    """Meet the other ranks. Calling it again does nothing, until `shutdown`.
+    """Connect to the other ranks. Calling it again does nothing, until `shutdown`.
 
-    `comm` narrows the job to a list of its ranks, or names an mpi4py communicator.
+    Args:
+        comm: A list of ranks or an mpi4py communicator, to train on only those ranks. With a list,
+            every rank of the job calls `init`, each with a list that contains itself.
+        process_sets: Process sets to add at once, the same on all ranks. "dynamic" is accepted
+            and has no effect, since sets can always be added later.
+
+    Raises:
+        ValueError: An argument or an environment variable is not valid.
+        CommError: The ranks could not connect.
     """
     global _session
-    # Sets can always be added later, which Horovod wants to be told.
+    # Horovod needs "dynamic" to add sets later. Here that always works.
     sets = () if process_sets is None or process_sets == "dynamic" else list(process_sets)
     if not all(isinstance(each, ProcessSet) for each in sets):
         raise ValueError(f"process_sets must be 'dynamic' or ProcessSets, not {process_sets!r}")
@@ -80,7 +89,11 @@ def init(
 
 @atexit.register
 def shutdown() -> None:
-    """Leave the job. Operations that are not done fail."""
+    """Leave the job. Operations that have not finished fail. It also runs at exit.
+
+    Raises:
+        CommError: An operation on a GPU was aborted, and no earlier call has reported that.
+    """
     global _session
     with _lock:
         ending, _session = _session, None
@@ -90,41 +103,86 @@ def shutdown() -> None:
 
 
 def is_initialized() -> bool:
+    """Return whether `init` has been called, with no `shutdown` since."""
     return _session is not None
 
 
 def rank() -> int:
+    """Return this process's rank, from 0 to `size() - 1`.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().rank
 
 
 def size() -> int:
+    """Return the number of ranks. Parameter servers do not count.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().size
 
 
 def local_rank() -> int:
+    """Return this rank's number on its host. An elastic reset does not change it.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().local_rank
 
 
 def local_size() -> int:
+    """Return the number of ranks on this host.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().local_size
 
 
 def cross_rank() -> int:
-    """Return this rank's number among those with its local rank."""
+    """Return this rank's number among the ranks that have the same local rank.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().cross_rank
 
 
 def cross_size() -> int:
+    """Return the number of ranks that have this rank's local rank.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().cross_size
 
 
 def is_homogeneous() -> bool:
-    """Tell whether every host has the same number of ranks."""
+    """Return whether every host has the same number of ranks.
+
+    Raises:
+        ValueError: `init` has not been called.
+    """
     return session().is_homogeneous
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """All ranks of the job call it, with the same ranks."""
+    """Add a process set. All ranks of the job must call it, with the same ranks.
+
+    Args:
+        process_set: A `ProcessSet`, or the ranks for a new one.
+
+    Returns:
+        The process set, ready for use.
+
+    Raises:
+        ValueError: A rank is repeated or does not exist, or a set of these ranks exists already.
+        MismatchError: The ranks passed different sets.
+    """
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     session().sets.add(process_set)
@@ -132,11 +190,30 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """All ranks of the job call it. Return False for the global set, or one that was not added."""
+    """Remove a process set. All ranks of the job must call it.
+
+    Args:
+        process_set: The set to remove. Its unfinished operations fail.
+
+    Returns:
+        Whether it was removed: False for the global set, and for one that was not added.
+
+    Raises:
+        MismatchError: The ranks passed different sets.
+    """
     return session().sets.remove(process_set)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every rank of the process set has called `barrier`.
+
+    Args:
+        process_set: The ranks that take part.
+
+    Raises:
+        PeerLostError: A rank has died or left.
+        CommTimeoutError: A rank did not make the call in time.
+    """
     collectives.barrier(process_set).wait()
 
 
@@ -147,37 +224,84 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
+    """Send a Python object from one rank to all.
+
+    Args:
+        obj: A picklable object. Only the root's is used.
+        root_rank: The sender's rank in the job, whatever the process set.
+        name: Matches the call with the other ranks'. Calls without a name match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's object.
+
+    Raises:
+        TypeError: On the root, if the object cannot be pickled.
+        ValueError: The root is not in the process set.
+        MismatchError: The ranks disagree on the call, or another rank passed a bad argument.
+        PeerLostError: A rank has died or left.
+        CommTimeoutError: A rank did not make the call in time.
+    """
     return collectives.broadcast_object(obj, root_rank, name, process_set).wait()
 
 
 def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
+    """Collect a Python object from every rank.
+
+    Args:
+        obj: This rank's object, which must be picklable.
+        name: Matches the call with the other ranks'. Calls without a name match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        Every rank's object, in rank order.
+
+    Raises:
+        TypeError: The object cannot be pickled.
+        MismatchError: The ranks disagree on the call, or another rank passed a bad argument.
+        PeerLostError: A rank has died or left.
+        CommTimeoutError: A rank did not make the call in time.
+    """
     return collectives.allgather_object(obj, name, process_set).wait()
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Have rank 0 write a trace of its operations."""
+    """Have rank 0 write a trace of its operations, in Chrome's JSON format.
+
+    Args:
+        file_path: The file to write. A timeline that is being written is closed first.
+        mark_cycles: Whether to mark each negotiation round in the trace.
+
+    Raises:
+        OSError: On rank 0, if the file cannot be written.
+    """
     if session().rank == 0:
         session().timeline.open(file_path, mark_cycles)
 
 
 def stop_timeline() -> None:
+    """Finish and close the timeline's file, if one is being written."""
     session().timeline.close()
 
 
 def cuda_built() -> bool:
-    """Tell whether the CUDA plugin is installed, and loads."""
+    """Return whether the CUDA plugin is installed and can be loaded."""
     return _core.check_plugin("cuda")[0] is not None
 
 
 def mpi_threads_supported() -> bool:
-    """Tell whether a script may use mpi4py beside commlib, which it always may."""
+    """Return True: a script may always use mpi4py beside commlib."""
     return True
 
 
 def _not_used(verbose: bool = False) -> bool:
-    """commlib does not use this library."""
+    """Return False: the training API does not use this library.
+
+    Args:
+        verbose: Accepted for compatibility with Horovod, and ignored.
+    """
     return False
 
 

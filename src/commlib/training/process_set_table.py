@@ -70,7 +70,7 @@ class ProcessSetTable(dict[int, ProcessSet]):
         """Give this rank the sets that were `declared` on another, each with its present ranks."""
         self.close_subsets(CommError("the ranks have changed"))
         for number in self.declared().keys() - declared.keys():
-            self.pop(number).attach(None, None)
+            self.pop(number)._attach(None, None)
         for number, ranks in declared.items():
             process_set = self.get(number) or ProcessSet(ranks)
             process_set.declared = ranks
@@ -84,7 +84,7 @@ class ProcessSetTable(dict[int, ProcessSet]):
     def _attach(self, number: int, process_set: ProcessSet, negotiator: Negotiator | None) -> None:
         size = global_process_set.negotiator().size
         process_set.ranks = [rank for rank in process_set.declared if rank < size]
-        process_set.attach(number, negotiator)
+        process_set._attach(number, negotiator)
         self[number] = process_set
 
     def _drop(self, process_set: ProcessSet) -> int:
@@ -93,7 +93,7 @@ class ProcessSetTable(dict[int, ProcessSet]):
         self._from_before_reset = [
             each for each in self._from_before_reset if each is not process_set
         ]
-        self.pop(number).attach(None, None)
+        self.pop(number)._attach(None, None)
         return number
 
     def _check(self, ranks: list[int], size: int) -> None:

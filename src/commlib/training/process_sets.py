@@ -20,7 +20,20 @@ def note_query() -> None:
 
 
 class ProcessSet:
-    """Some of the job's ranks. Pass it to `init` or `add_process_set` before using it."""
+    """A subset of the job's ranks, which can run collectives of its own.
+
+    Pass it to `init` or `add_process_set` before using it.
+
+    Args:
+        ranks_or_comm: Ranks of the job, in any order, or an mpi4py communicator.
+
+    Attributes:
+        ranks: The sorted ranks. For a communicator, None until the set is added.
+        process_set_id: Its number, which is 0 for the global set, or None until it is added.
+
+    Raises:
+        ValueError: The argument is neither a list of ranks nor a communicator.
+    """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
         is_mpi = hasattr(ranks_or_comm, "Get_group")
@@ -46,30 +59,36 @@ class ProcessSet:
         return self  # a model that holds one can still be copied
 
     def size(self) -> int | None:
-        """Return its number of ranks, or None until it is added."""
+        """Return the number of ranks in the set, or None until it is added."""
         note_query()
         return None if self.process_set_id is None else len(self.ranks or ())
 
     def rank(self) -> int | None:
-        """Return this process's number in it: -1 outside it, and None until it is added."""
+        """Return this process's rank in the set: -1 outside it, and None until it is added."""
         note_query()
         if self.process_set_id is None:
             return None
         return self._negotiator.rank if self._negotiator else -1
 
     def included(self) -> bool | None:
+        """Return whether this process is in the set, or None until it is added."""
         note_query()
         return None if self.process_set_id is None else self._negotiator is not None
 
     # The rest is for the engine.
 
-    def attach(self, number: int | None, negotiator: Negotiator | None) -> None:
+    def _attach(self, number: int | None, negotiator: Negotiator | None) -> None:
         self.process_set_id, self._negotiator = number, negotiator
         if number is not None:
             for callback in on_change:
                 callback()
 
     def negotiator(self) -> Negotiator:
+        """Return the engine's negotiator for this set. Adapters use it, and programs need not.
+
+        Raises:
+            ValueError: The set has not been added, or this rank is not in it.
+        """
         if self._negotiator:
             return self._negotiator
         if self is global_process_set:
@@ -79,7 +98,15 @@ class ProcessSet:
         raise ValueError(f"this rank is not in {self}")
 
     def index(self, rank: int, name: str) -> int:
-        """Return its own number for a rank of the job."""
+        """Return the rank in this set of a rank of the job.
+
+        Args:
+            rank: A rank of the job.
+            name: What to call that argument in an error.
+
+        Raises:
+            ValueError: The rank is not in the set.
+        """
         if not self.ranks or rank not in self.ranks:
             raise ValueError(f"{name} must be one of the ranks {self.ranks}, not {rank!r}")
         return self.ranks.index(rank)

@@ -62,7 +62,7 @@ class Session:
         with ExitStack() as stack:  # which goes on if a channel raises
             stack.callback(self.timeline.close)
             for process_set in self.sets.values():
-                stack.callback(process_set.attach, None, None)
+                stack.callback(process_set._attach, None, None)
             for _, negotiator in self.sets.negotiators():
                 stack.callback(negotiator.close, error)
 
@@ -144,7 +144,7 @@ class Session:
             self._world.halt(CommError(_BEFORE_RUN))
         self.sets.is_before_run = is_before_run
         global_process_set.ranks = list(range(comm.size))
-        global_process_set.attach(0, self._world)
+        global_process_set._attach(0, self._world)
 
     def _negotiator_for(self, comm: Communicator) -> Negotiator:
         return Negotiator(comm, self.options, self.timeline)

@@ -19,9 +19,15 @@ class _Round:
 
 @dataclass(frozen=True, kw_only=True)
 class AsyncModelAverage(Algorithm):
-    """A rank offers its weights and trains on. When the mean is there, it adds mean - offered.
+    """Averages the weights in the background, so that no step waits for another rank.
 
-    So no step is lost, and the sum of the ranks' weights is kept. Warm-up averages gradients.
+    A rank sends a snapshot of its weights, and trains on. When the mean arrives, the rank adds the
+    difference between the mean and its snapshot. So no step is lost, and the sum of the ranks'
+    weights stays the same.
+
+    Args:
+        sync_interval_ms: The pause between the end of one averaging round and the next one's start.
+        warmup_steps: The number of steps at the start in which gradients are averaged instead.
     """
 
     sync_interval_ms: float = 500

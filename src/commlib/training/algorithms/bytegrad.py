@@ -8,7 +8,10 @@ from commlib.training.algorithms.peers import Peers
 
 @dataclass(frozen=True)
 class ByteGrad(Algorithm):
-    """Min-max rounding of each rank's gradients, and again of their mean."""
+    """Averages the gradients, and sends each value as one byte.
+
+    Each rank's gradients are rounded with the min-max codec, and so is their mean.
+    """
 
     keeps_weights_equal = True
 
@@ -17,4 +20,4 @@ class ByteGrad(Algorithm):
         replica.update()
 
     def finish(self, replica: Replica, peers: Peers) -> None:
-        """The ranks never part."""
+        """Do nothing, since the weights are always equal."""

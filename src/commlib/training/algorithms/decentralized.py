@@ -9,7 +9,13 @@ from commlib.training.algorithms.peers import Peers
 
 @dataclass(frozen=True, kw_only=True)
 class Decentralized(Algorithm):
-    """Average the weights with "all" ranks or with one ("shift_one"), then step by own gradient."""
+    """Averages the weights with other ranks, and then steps by this rank's own gradient.
+
+    Args:
+        peer_selection_mode: "all" to average with all ranks, or "shift_one" to average with one
+            partner, which changes with each exchange.
+        communication_interval: The number of steps from one exchange to the next.
+    """
 
     peer_selection_mode: str = "all"
     communication_interval: int = 1
@@ -31,7 +37,7 @@ class Decentralized(Algorithm):
 
 
 def partners(rank: int, size: int, shift: int) -> list[int]:
-    """Pair the lower half with the upper, which shifts by one each turn. An odd rank out rests."""
+    """Pair the lower half of the ranks with the upper, rotated by `shift`. One may be left out."""
     half = (size + 1) // 2
     partner = half + (rank + shift) % half if rank < half else (rank - shift) % half
     return [partner] if partner < size else []

@@ -8,7 +8,7 @@ from commlib.training.algorithms.peers import Peers
 
 @dataclass(frozen=True)
 class GradientAllReduce(Algorithm):
-    """What an optimizer does when it is given no algorithm."""
+    """Steps by the mean of the ranks' gradients, as an optimizer with no algorithm does."""
 
     averages_gradients = True
     keeps_weights_equal = True
@@ -17,4 +17,4 @@ class GradientAllReduce(Algorithm):
         replica.update()
 
     def finish(self, replica: Replica, peers: Peers) -> None:
-        """The ranks never part."""
+        """Do nothing, since the weights are always equal."""

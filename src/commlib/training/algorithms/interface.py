@@ -11,29 +11,46 @@ from commlib.training.signatures import Spec
 class Replica(ABC):
     """One rank's model and optimizer. An adapter implements it for its framework.
 
-    A vector holds all the trained parameters, end to end, in a new NumPy array.
+    A vector is a new NumPy array of all the trained parameters, end to end.
+
+    Attributes:
+        optimizer_name: The wrapped optimizer's class, such as "SGD" or "AdamW".
+        steps: The number of steps that have ended.
+        state: Vectors and numbers that are saved with the optimizer. Keep them the same on all
+            ranks, so that one rank's checkpoint serves all.
+        scratch: Values for this rank only, which are never saved.
     """
 
-    optimizer_name: str  # such as "SGD" or "AdamW"
+    optimizer_name: str
 
     def __init__(self) -> None:
-        self.steps = 0  # that have ended
-        # Saved with the optimizer, and the same on all ranks, so that any rank's serves them all.
-        self.state: dict[str, Any] = {}  # vectors and numbers
-        self.scratch: dict[str, Any] = {}  # this rank's own, and never saved
+        self.steps = 0
+        self.state: dict[str, Any] = {}
+        self.scratch: dict[str, Any] = {}
 
     @abstractmethod
-    def weights(self) -> Vector: ...
+    def weights(self) -> Vector:
+        """Return a copy of the weights, as a vector."""
 
     @abstractmethod
-    def set_weights(self, weights: Vector) -> None: ...
+    def set_weights(self, weights: Vector) -> None:
+        """Replace the weights.
+
+        Args:
+            weights: A vector of the new values.
+        """
 
     @abstractmethod
     def gradients(self) -> Vector:
-        """Return the gradients, with zeros for a parameter that has none."""
+        """Return a copy of the gradients, with zeros for a parameter that has none."""
 
     @abstractmethod
-    def set_gradients(self, gradients: Vector) -> None: ...
+    def set_gradients(self, gradients: Vector) -> None:
+        """Replace the gradients.
+
+        Args:
+            gradients: A vector of the new values.
+        """
 
     @abstractmethod
     def update(self) -> None:
@@ -49,28 +66,55 @@ class Replica(ABC):
 
 
 class Algorithm:
-    """An update rule. Its attributes are its options, which must be the same on all ranks.
+    """The base class of update rules. A subclass implements `step`.
 
-    What changes belongs in the replica, so that one object can serve several optimizers.
+    Its attributes are its options, which must be the same on all ranks. Keep whatever changes in
+    the replica, so that one object can serve several optimizers.
+
+    Attributes:
+        averages_gradients: Whether the gradients are averaged during the backward pass, before
+            `step` sees them.
+        keeps_weights_equal: Whether all ranks have the same weights after each step. If so, the
+            replica check tests that.
     """
 
-    # Whether the gradients are averaged during the backward pass, before `step` sees them.
     averages_gradients: ClassVar[bool] = False
-    # Whether all ranks have the same weights after each step, which the replica check then tests.
     keeps_weights_equal: ClassVar[bool] = False
 
     def check(self, replica: Replica) -> None:
-        """Raise a ValueError for a bad option. Every rank will hear of it."""
+        """Check the options, when the optimizer is made.
+
+        Args:
+            replica: This rank's model and optimizer.
+
+        Raises:
+            ValueError: An option is not valid. The other ranks get a `MismatchError`.
+        """
 
     def start(self, replica: Replica, peers: Peers) -> None:
-        """Prepare for the first step: of the job, after `finish`, or after state was loaded."""
+        """Prepare for the first step: of the job, after `finish`, or after state was loaded.
+
+        Args:
+            replica: This rank's model and optimizer.
+            peers: The other ranks.
+        """
 
     def step(self, replica: Replica, peers: Peers) -> None:
-        """Change the weights, once the backward pass has left the gradients."""
+        """Update the weights, after the backward pass has computed the gradients.
+
+        Args:
+            replica: This rank's model and optimizer.
+            peers: The other ranks.
+        """
         raise NotImplementedError(f"{type(self).__name__} must implement step(replica, peers)")
 
     def finish(self, replica: Replica, peers: Peers) -> None:
-        """Leave every rank with the same weights, and nothing in flight."""
+        """Leave every rank with the same weights, and nothing in flight. By default, average them.
+
+        Args:
+            replica: This rank's model and optimizer.
+            peers: The other ranks.
+        """
         replica.set_weights(peers.mean(replica.weights()))
 
     def __repr__(self) -> str:

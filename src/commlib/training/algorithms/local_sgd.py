@@ -11,9 +11,15 @@ from commlib.training.algorithms.peers import Peers
 
 @dataclass(frozen=True, kw_only=True)
 class LocalSGD(Algorithm):
-    """Ranks train alone for an interval. Their mean change is then the outer SGD's gradient.
+    """Ranks train alone for an interval. Their mean change is then the gradient of an outer SGD.
 
-    With `outer_lr=1` and `outer_momentum=0` that is a plain average of the weights.
+    With `outer_lr=1` and `outer_momentum=0`, that is a plain average of the weights.
+
+    Args:
+        communication_interval: The number of steps from one exchange to the next.
+        outer_lr: The outer optimizer's learning rate.
+        outer_momentum: The outer optimizer's momentum, at least 0 and below 1.
+        nesterov: Whether that momentum is Nesterov's.
     """
 
     communication_interval: int = 500

@@ -12,9 +12,13 @@ _CODEC = MinMax()
 
 @dataclass(frozen=True, kw_only=True)
 class LowPrecisionDecentralized(Algorithm):
-    """A rank averages with its copies of its neighbours' weights, and sends its change in bytes.
+    """Averages with copies of the two neighbours' weights, and sends its change in 8 bits.
 
-    It takes the rounded change itself too, so that the neighbours' copies of it stay exact.
+    A rank applies the rounded change to its own weights too, so that its neighbours' copies of
+    them stay exact.
+
+    Args:
+        communication_interval: The number of steps from one exchange to the next.
     """
 
     communication_interval: int = 1

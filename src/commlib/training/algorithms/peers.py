@@ -17,9 +17,14 @@ Vector = NDArray[Any]
 
 
 class Peers:
-    """All ranks make the same calls, and those that wait are made in the same step.
+    """An algorithm's way to communicate with the other ranks of the optimizer's process set.
 
-    None is an `allreduce` to the engine, or a rank that has joined would add zeros to the weights.
+    All ranks must make the same calls, and except for `start_mean` in the same step. A rank that
+    has called `join` does not take part, since it would add zeros to the weights.
+
+    Attributes:
+        rank: This rank's number in the process set.
+        size: The number of ranks in the process set.
     """
 
     def __init__(self, negotiator: Negotiator, name: str, steps: Callable[[], int]) -> None:
@@ -30,21 +35,55 @@ class Peers:
         self._bytes = LossyCompressor(MinMax(), error_feedback=False, min_bytes=0)
 
     def mean(self, x: Vector) -> Vector:
-        """Return the mean of the ranks' vectors."""
+        """Return the mean of the ranks' vectors.
+
+        Args:
+            x: This rank's vector, of the same shape and dtype on all ranks.
+
+        Raises:
+            MismatchError: The ranks made different calls, or are in different steps.
+        """
         return self._call("mean", x, lambda comm: comm.allreduce(x, "mean"))
 
     def mean_in_bytes(self, x: Vector) -> Vector:
-        """Return about the mean, with the same bits on all ranks. A value travels as one byte."""
+        """Return an approximate mean, the same on all ranks. Each value is sent as one byte.
+
+        Args:
+            x: This rank's vector, of the same shape and dtype on all ranks.
+
+        Raises:
+            MismatchError: The ranks made different calls, or are in different steps.
+        """
         return self._call("mean_in_bytes", x, lambda comm: self._bytes.allreduce(comm, x))
 
     def start_mean(self, x: Vector) -> Operation[Vector]:
-        """Begin a `mean`, whatever step the others are in. The result has `done` and `wait()`."""
+        """Start a `mean` in the background. The other ranks may be in any step.
+
+        Args:
+            x: This rank's vector, of the same shape and dtype on all ranks.
+                Do not change it until the mean is done.
+
+        Returns:
+            A handle with the attribute `done`, whose `wait()` returns the mean.
+        """
         key = f"{self._name}: background mean #{next(self._rounds)}"
         signature = Signature(key, 0, "mean", "cpu", (), (("", x.dtype.name, x.shape),))
         return self._negotiator.submit(signature, lambda c: c.allreduce(x, "mean")).in_background()
 
     def exchange(self, x: Vector, partners: Iterable[int]) -> list[Vector]:
-        """Send `x` to each partner, and return theirs. A rank is a partner of its partners."""
+        """Send a vector to each partner, and receive each partner's.
+
+        Args:
+            x: This rank's vector, of the same shape and dtype on all ranks.
+            partners: The ranks to exchange with, which may be none. Each must name this rank too.
+
+        Returns:
+            The partners' vectors, in the order of `partners`.
+
+        Raises:
+            MismatchError: The ranks made different calls, or are in different steps.
+            ValueError: On all ranks, if a partner is repeated, does not exist or is not mutual.
+        """
         ranks = list(partners)
 
         def body(comm: Communicator) -> list[Vector]:

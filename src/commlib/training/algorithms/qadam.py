@@ -12,9 +12,13 @@ from commlib.training.algorithms.peers import Peers
 
 @dataclass(frozen=True, kw_only=True)
 class QAdam(Algorithm):
-    """Adam during the warm-up. Then the variance is frozen, and the momentum travels in bytes.
+    """Adam during the warm-up. Then the variance is frozen, and the momentum is sent in 8 bits.
 
-    It reads the wrapped optimizer's hyperparameters, and changes the weights itself.
+    The wrapped optimizer must be Adam or AdamW. QAdam reads its hyperparameters, and updates the
+    weights itself.
+
+    Args:
+        warmup_steps: The number of steps in which gradients are averaged, at least 1.
     """
 
     warmup_steps: int = 100
@@ -67,4 +71,4 @@ class QAdam(Algorithm):
         replica.set_weights(weights - rate * direction)
 
     def finish(self, replica: Replica, peers: Peers) -> None:
-        """The ranks never part."""
+        """Do nothing, since the weights are always equal."""

@@ -32,7 +32,10 @@ def as_floats(x: NDArray[Any]) -> Floats:
 
 
 class Codec(ABC):
-    """`kernel` is as in `commlib.init`. Every kernel gives the same bits."""
+    """The base class of codecs, which turn an array into a smaller message and back.
+
+    A codec keeps no state. Most work on blocks of 512 consecutive values.
+    """
 
     name: ClassVar[str]
     is_biased: ClassVar[bool] = True
@@ -40,13 +43,28 @@ class Codec(ABC):
     shares_seed: ClassVar[bool] = False
 
     def size(self, count: int) -> int:
-        """Return the bytes in a message of `count` values."""
+        """Return the size of a message, in bytes.
+
+        Args:
+            count: The number of values that it encodes.
+        """
         return _native(*self._arguments(count), "auto").size(count)
 
     def encode(
         self, x: NDArray[Any], *, seed: int = 0, out: Message | None = None, kernel: str = "auto"
     ) -> Message:
-        """Return the message for x, of any shape and real float type."""
+        """Return the message for an array, as a uint8 array.
+
+        Args:
+            x: An array of real floats, of any shape.
+            seed: The seed for a codec that draws random numbers, below 2**32.
+            out: A uint8 array of `size(x.size)` bytes, to write the message to.
+            kernel: The vector kernel, as in `commlib.init`. Every kernel gives the same bits.
+
+        Raises:
+            TypeError: `x` does not hold real floats.
+            ValueError: `out` has another size or overlaps `x`, or `seed` or `kernel` is not valid.
+        """
         x = np.asarray(x)
         if x.dtype != np.float32:
             checks.real_floats("x", x.dtype.name)
@@ -56,7 +74,16 @@ class Codec(ABC):
         return out
 
     def decode(self, message: Message, count: int, *, kernel: str = "auto") -> Floats:
-        """Return the `count` values of a message. All are NaN if any was not finite."""
+        """Return a message's values, as a flat float32 array. All are NaN if any was not finite.
+
+        Args:
+            message: What `encode` returned.
+            count: The number of values that were encoded.
+            kernel: The vector kernel, as in `commlib.init`. Every kernel gives the same bits.
+
+        Raises:
+            ValueError: The message does not fit this codec and `count`.
+        """
         out = np.empty(count, np.float32)
         self.decode_into(out, message, kernel=kernel)
         return out
@@ -70,11 +97,28 @@ class Codec(ABC):
         add: bool = False,
         kernel: str = "auto",
     ) -> None:
-        """Store `weight` times the values in a flat float32 array, or `add` that to it."""
+        """Decode a message into an existing array.
+
+        Args:
+            out: A flat float32 array, with as many elements as were encoded.
+            message: What `encode` returned.
+            weight: A factor for the decoded values.
+            add: Whether to add them to `out`, instead of overwriting it.
+            kernel: The vector kernel, as in `commlib.init`. Every kernel gives the same bits.
+
+        Raises:
+            ValueError: The message does not fit this codec and the size of `out`.
+        """
         _native(*self._arguments(out.size), kernel).decode(message, out, weight, add)
 
     def for_part(self, start: int, stop: int, count: int) -> Self:
-        """Return the codec for the values from `start` to `stop`, in a tensor of `count`."""
+        """Return the codec for a part of a tensor. A sparse codec divides its `k` among the parts.
+
+        Args:
+            start: The index of the part's first value.
+            stop: The index after its last value.
+            count: The number of values in the whole tensor.
+        """
         return self
 
     @abstractmethod
@@ -87,7 +131,11 @@ class Codec(ABC):
 
 @dataclass(frozen=True)
 class OneBit(Codec):
-    """The signs, times their block's mean magnitude if `scaled`."""
+    """Sends the sign of each value.
+
+    Args:
+        scaled: Whether a value decodes to its sign times its block's mean magnitude, or to ±1.
+    """
 
     name = "onebit"
     scaled: bool = True
@@ -115,6 +163,11 @@ class _Sparse(Codec):
         self._set(k=k if k < 1 else int(k))
 
     def kept(self, count: int) -> int:
+        """Return how many values are sent.
+
+        Args:
+            count: The number of values in the tensor.
+        """
         return max(1, min(count, math.floor(self.k * count + 0.5) if self.k < 1 else int(self.k)))
 
     def for_part(self, start: int, stop: int, count: int) -> Self:
@@ -125,7 +178,15 @@ class _Sparse(Codec):
 
 @dataclass(frozen=True)
 class TopK(_Sparse):
-    """The k values of the largest magnitude. Below 1, k is a fraction."""
+    """Sends the `k` values of the largest magnitude, and their indices.
+
+    Args:
+        k: How many values of a tensor to send: a count, or a fraction if it is below 1.
+
+    Raises:
+        TypeError: `k` is not a number.
+        ValueError: `k` is neither a fraction between 0 and 1 nor a whole number from 1.
+    """
 
     name = "topk"
 
@@ -135,7 +196,15 @@ class TopK(_Sparse):
 
 @dataclass(frozen=True)
 class RandomK(_Sparse):
-    """A random value from each of k even stretches. Below 1, k is a fraction."""
+    """Cuts a tensor into `k` equal parts, and sends one random value of each.
+
+    Args:
+        k: How many values of a tensor to send: a count, or a fraction if it is below 1.
+
+    Raises:
+        TypeError: `k` is not a number.
+        ValueError: `k` is neither a fraction between 0 and 1 nor a whole number from 1.
+    """
 
     name = "randomk"
     shares_seed = True  # so that the ranks' sum is as sparse as each one's part
@@ -146,7 +215,17 @@ class RandomK(_Sparse):
 
 @dataclass(frozen=True)
 class Dithering(Codec):
-    """Each magnitude rounded at random, with no bias, to a fraction of its block's norm."""
+    """Rounds each magnitude at random, without bias, to a fraction of its block's norm.
+
+    Args:
+        levels: The number of magnitudes above zero, from 1 to 127.
+        partition: "linear" for evenly spaced levels, or "natural" for powers of two.
+        norm: The block's norm that is the highest level: "max" or "l2".
+
+    Raises:
+        TypeError: `levels` is not an integer.
+        ValueError: An argument is out of range.
+    """
 
     name = "dithering"
     is_biased = False
@@ -168,7 +247,7 @@ class Dithering(Codec):
 
 @dataclass(frozen=True)
 class MinMax(Codec):
-    """The nearest of 256 even steps from a block's least value to its greatest."""
+    """Sends the nearest of 256 even steps between a block's least and greatest value."""
 
     name = "minmax"
 

@@ -19,10 +19,21 @@ from commlib.training.compression.residuals import ResidualStore
 
 
 class LossyCompressor:
-    """A codec, with this rank's residuals and momentum for each tensor that has had a name.
+    """A codec, with this rank's residuals and momentum for each named tensor.
 
-    `error_feedback` is on by default for a biased codec. `momentum` is Nesterov's, in place of the
-    optimizer's own. A tensor of under `min_bytes` goes uncompressed.
+    Make it once and keep it, since the residuals carry over from step to step.
+
+    Args:
+        codec: How to encode a tensor.
+        error_feedback: Whether what a step leaves out, the residual, is added to the next step. By
+            default it is on for a biased codec, which is any but `Dithering`.
+        momentum: Nesterov momentum to apply before encoding, in place of the optimizer's own.
+        min_bytes: A smaller tensor is sent uncompressed.
+        seed: The seed for a codec that draws random numbers.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: An argument is out of range.
     """
 
     def __init__(
@@ -49,12 +60,17 @@ class LossyCompressor:
 
     @property
     def has_state(self) -> bool:
+        """Whether it has reduced any tensor, or has loaded the state of one."""
         return bool(self._store)
 
     def label(self, owner: object) -> str:
-        """Number variables or optimizers as they first appear, for use in `names`.
+        """Return a stable name for an object, for use in the `names` of `grouped_allreduce`.
 
-        Their own names may be missing or repeated, and may differ in the next run.
+        Objects are numbered in the order in which they first appear. Their own names may be
+        missing or repeated, and may differ in the next run.
+
+        Args:
+            owner: A variable or an optimizer. The compressor keeps it alive.
         """
         return self._labels.setdefault(id(owner), (str(len(self._labels)), owner))[0]
 
@@ -67,9 +83,20 @@ class LossyCompressor:
         name: str = "tensor",
         out: Array | None = None,
     ) -> Array:
-        """Return about the "mean" or "sum" of x over the ranks, with the same bits on all.
+        """Return the approximate mean or sum of an array, with the same bits on all ranks.
 
-        What is left out now is sent by later calls with this `name`.
+        Args:
+            comm: The ranks to reduce over.
+            x: A NumPy array of real floats.
+            op: "mean" or "sum".
+            name: Identifies the tensor's residuals, which later calls with this name send.
+            out: An array like `x` for the result. It may be `x`.
+
+        Raises:
+            TypeError: An array does not hold real floats.
+            ValueError: Another argument is not valid.
+            MismatchError: The ranks differ in compressor, shapes or `op`, or another rank passed a
+                bad argument.
         """
         outs = None if out is None else [out]
         return self.grouped_allreduce(comm, [x], op, names=[name], outs=outs)[0]
@@ -85,7 +112,26 @@ class LossyCompressor:
         factor: float = 1.0,
         server_sum: exchange.ServerSum | None = None,
     ) -> list[Array]:
-        """Do `allreduce` for several arrays in one exchange, and multiply by `factor`."""
+        """Do `allreduce` for several arrays in one exchange.
+
+        Args:
+            comm: The ranks to reduce over.
+            tensors: NumPy arrays of real floats.
+            op: "mean" or "sum".
+            names: A different name for each array, which identifies its residuals.
+            outs: An array for each result. They may be `tensors`.
+            factor: A factor for the results.
+            server_sum: For the training engine, which passes it to sum on parameter servers.
+
+        Returns:
+            The results, in the order of `tensors`.
+
+        Raises:
+            TypeError: An array does not hold real floats.
+            ValueError: Another argument is not valid.
+            MismatchError: The ranks differ in compressor, shapes or `op`, or another rank passed a
+                bad argument.
+        """
         try:
             op, factor = checks.one_of("op", op, "mean", "sum"), float(factor)
             _check(tensors, names, outs)
@@ -106,17 +152,42 @@ class LossyCompressor:
         return self._store.save()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take what this rank has saved. Residuals of another rank or size will be dropped."""
+        """Replace this rank's state.
+
+        Residuals that were saved by another rank, or in a job of another size, are dropped with a
+        warning when they are next used.
+
+        Args:
+            state: What `state_dict` returned, or `numpy.load` of a file with it.
+
+        Raises:
+            ValueError: The state is damaged, or has another version. Nothing is changed.
+        """
         self._store.load(state)
 
     def compress(self, tensor: Any) -> NoReturn:
-        """Horovod's compressors return a tensor that can be summed, which a message cannot."""
+        """Refuse to act as one of Horovod's compressors, whose results must be summable.
+
+        Args:
+            tensor: Ignored.
+
+        Raises:
+            TypeError: Always.
+        """
         raise TypeError(
             f"Compression.{self.method.codec.name}() is for gradients that are averaged or summed: "
             "pass it to an optimizer, or call its own allreduce(comm, array)"
         )
 
     def decompress(self, tensor: Any, ctx: Any) -> NoReturn:
+        """Refuse, as `compress` does.
+
+        Args:
+            tensor, ctx: Ignored.
+
+        Raises:
+            TypeError: Always.
+        """
         self.compress(tensor)
 
 
@@ -148,31 +219,82 @@ class _Options(TypedDict, total=False):
 
 
 class Lossy:
-    """The part of `Compression` that all adapters share. `options` are `LossyCompressor`'s."""
+    """Makes the lossy compressors. Every adapter's `Compression` inherits these methods."""
 
     @staticmethod
     def onebit(scaled: bool = True, **options: Unpack[_Options]) -> LossyCompressor:
-        """Send the signs, and if `scaled` the mean magnitude of every 512 values."""
+        """Return a compressor that sends the sign of each value.
+
+        Args:
+            scaled: Whether to also send the mean magnitude of every 512 values.
+            **options: `error_feedback`, `momentum`, `min_bytes` and `seed`, as for
+                `LossyCompressor`.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is out of range.
+        """
         return LossyCompressor(OneBit(scaled), **options)
 
     @staticmethod
     def topk(k: float, **options: Unpack[_Options]) -> LossyCompressor:
-        """Send the k largest values of each tensor. Below 1, k is a fraction."""
+        """Return a compressor that sends each tensor's `k` values of the largest magnitude.
+
+        Args:
+            k: How many values of a tensor to send: a count, or a fraction if it is below 1.
+            **options: `error_feedback`, `momentum`, `min_bytes` and `seed`, as for
+                `LossyCompressor`.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is out of range.
+        """
         return LossyCompressor(TopK(k), **options)
 
     @staticmethod
     def randomk(k: float, **options: Unpack[_Options]) -> LossyCompressor:
-        """Send k random values of each tensor, the same on all ranks. Below 1, k is a fraction."""
+        """Return a compressor that sends `k` random values of each tensor, the same on all ranks.
+
+        Args:
+            k: How many values of a tensor to send: a count, or a fraction if it is below 1.
+            **options: `error_feedback`, `momentum`, `min_bytes` and `seed`, as for
+                `LossyCompressor`.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is out of range.
+        """
         return LossyCompressor(RandomK(k), **options)
 
     @staticmethod
     def dithering(
         levels: int, partition: str = "linear", norm: str = "max", **options: Unpack[_Options]
     ) -> LossyCompressor:
-        """Round at random to "linear" or "natural" fractions of the "max" or "l2" norm."""
+        """Return a compressor that rounds each magnitude at random, without bias, to a few levels.
+
+        Args:
+            levels: The number of magnitudes above zero, from 1 to 127.
+            partition: "linear" for evenly spaced levels, or "natural" for powers of two.
+            norm: The block's norm that is the highest level: "max" or "l2".
+            **options: `error_feedback`, `momentum`, `min_bytes` and `seed`, as for
+                `LossyCompressor`.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is out of range.
+        """
         return LossyCompressor(Dithering(levels, partition, norm), **options)
 
     @staticmethod
     def minmax(**options: Unpack[_Options]) -> LossyCompressor:
-        """Send a byte for each value."""
+        """Return a compressor that sends one byte for each value.
+
+        Args:
+            **options: `error_feedback`, `momentum`, `min_bytes` and `seed`, as for
+                `LossyCompressor`.
+
+        Raises:
+            TypeError: An argument has the wrong type.
+            ValueError: An argument is out of range.
+        """
         return LossyCompressor(MinMax(), **options)

@@ -1,4 +1,4 @@
-"""The exceptions of elastic training, and telling a loss from a program's own error."""
+"""The exceptions of elastic training, and telling a rank failure from a program's own error."""
 
 from commlib.errors import CommError
 
@@ -16,10 +16,11 @@ class StateLostError(CommError):
 
 
 def is_caused_by(error: BaseException, failure: BaseException) -> bool:
-    """Tell whether `error` is how the program learnt of the engine's `failure`.
+    """Return whether `error` is the form in which the engine's `failure` reached the program.
 
-    A compiled graph turns what a call raised into an error of its own, which quotes it. An error
-    that the program raised while it handled the failure is the program's.
+    A compiled graph replaces an exception with one of the framework's own, and keeps only its
+    type's name and its text. An error that the program raised while it handled the failure does
+    not count.
     """
     kind = type(failure)
     if isinstance(error, kind):

@@ -22,10 +22,18 @@ T = TypeVar("T")
 
 
 def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
-    """Decorate a training function, whose first argument is a `State`.
+    """Decorate a training function, so that it goes on when ranks fail, join or leave.
 
-    It starts with rank 0's state on all ranks. When ranks are lost, join or leave, it is called
-    again with the state of the last commit. Any other exception is the caller's.
+    The function starts with rank 0's state on all ranks. After each change of the ranks it is
+    called again, with the state of the last commit. Any other exception reaches the caller.
+
+    Args:
+        func: The training function, whose first argument is a `State`.
+
+    Returns:
+        A function with the same arguments, which returns once `func` has returned on all ranks.
+        It raises `StateLostError` if every rank that held the state has failed, `TypeError` if
+        its first argument is not a `State`, and `ValueError` in a job with parameter servers.
     """
 
     name = getattr(func, "__name__", type(func).__name__)

@@ -27,10 +27,19 @@ def _stateful_inside(value: Any, depth: int = 4) -> Any:
 
 
 class ObjectState(State):
-    """Each keyword becomes an attribute, which is committed, restored and synchronized.
+    """A state of named values. Each is an attribute that is committed, restored and synchronized.
 
     A model, an optimizer or anything else with `state_dict` and `load_state_dict` is restored in
     place. Any other value must be picklable, and is replaced by a copy.
+
+    Args:
+        bcast_object, get_rank: Accepted for compatibility with Horovod, and ignored.
+        **values: The attributes, with their initial values.
+
+    Raises:
+        TypeError: A value cannot be pickled, or is a container of objects that can only be
+            restored in place.
+        ValueError: A name is already an attribute of the class, such as `commit`.
     """
 
     def __init__(self, bcast_object: object = None, get_rank: object = None, **values: Any) -> None:

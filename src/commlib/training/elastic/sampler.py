@@ -12,10 +12,20 @@ _VERSION = 1
 
 
 class ElasticSampler:
-    """Yields this rank's indices into `dataset`. Put it in the state, and `record_batch`.
+    """Yields this rank's indices into a dataset, and divides the rest anew when the ranks change.
 
-    The ranks take the epoch's samples in turn, so those that were used are always the first of its
-    order, and one number says which. The last turn is padded with samples that were left.
+    Put it in the state, and call `record_batch` after each batch. The epoch's samples are dealt to
+    the ranks round-robin, so the used ones are always a prefix of the epoch's order. The last round
+    is padded with repeated samples, so that all ranks get the same number.
+
+    Args:
+        dataset: Anything that has a length.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: The seed of that order, the same on all ranks.
+
+    Raises:
+        TypeError: `seed` is not an integer.
+        ValueError: `seed` is negative, or `init` has not been called.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -25,13 +35,30 @@ class ElasticSampler:
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin an epoch. The one that has just been restored goes on where it was."""
+        """Begin an epoch. If that epoch has just been restored, go on from where it was saved.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Raises:
+            TypeError: `epoch` is not an integer.
+            ValueError: `epoch` is negative.
+        """
         if _count("epoch", epoch) != self.epoch or not self._is_resuming:
             self.epoch, self.processed_num = int(epoch), 0
         self.reset()
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Note that every rank has used `batch_size` more samples. Call it before the commit."""
+        """Record that every rank has used one more batch. Call it before the commit.
+
+        Args:
+            batch_idx: Accepted for compatibility with Horovod, and ignored.
+            batch_size: The number of samples that each rank has used, the same on all ranks.
+
+        Raises:
+            TypeError: `batch_size` is not an integer.
+            ValueError: `batch_size` is negative.
+        """
         used = _count("batch_size", batch_size) * self.num_replicas
         self.processed_num = min(self.processed_num + used, len(self.dataset))
 
@@ -54,6 +81,7 @@ class ElasticSampler:
         return iter(padded[self.rank :: self.num_replicas].tolist())
 
     def state_dict(self) -> dict[str, int]:
+        """Return the epoch, the seed and the number of used samples, the same on all ranks."""
         return {
             "version": _VERSION,
             "epoch": self.epoch,
@@ -63,7 +91,14 @@ class ElasticSampler:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from there, with any number of ranks."""
+        """Go on from a saved position, with any number of ranks.
+
+        Args:
+            state_dict: What `state_dict` returned.
+
+        Raises:
+            ValueError: It has another version, or is from the middle of a dataset of another size.
+        """
         if (version := state_dict.get("version")) != _VERSION:
             raise ValueError(
                 f"the sampler's state has version {version!r}, but this commlib reads {_VERSION}"

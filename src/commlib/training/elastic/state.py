@@ -17,9 +17,13 @@ from commlib.training.process_sets import global_process_set
 
 
 class State:
-    """What training goes back to after a failure. A subclass has `save`, `restore` and `sync`.
+    """The base class of what training rolls back to after a rank failure.
 
-    `bcast_object` and `get_rank` are Horovod's, and are not needed.
+    A subclass implements `save`, `restore` and `sync`. Most programs use `ObjectState`, or their
+    framework's subclass of it.
+
+    Args:
+        bcast_object, get_rank: Accepted for compatibility with Horovod, and ignored.
     """
 
     def __init__(self, bcast_object: object = None, get_rank: object = None) -> None:
@@ -28,7 +32,17 @@ class State:
         self._snapshot: Any = None  # what `save` has made, if a subclass of ours made it
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Have these called when the ranks have changed, before newcomers get the state."""
+        """Add functions to call whenever the ranks have changed.
+
+        They run on the surviving ranks, before new ranks get the state. So they cannot
+        communicate when there are new ranks.
+
+        Args:
+            callbacks: Functions that take no arguments.
+
+        Raises:
+            TypeError: One of them is not callable.
+        """
         callbacks = list(callbacks)
         for callback in callbacks:
             if not callable(callback):
@@ -36,38 +50,47 @@ class State:
         self._reset_callbacks += callbacks
 
     def commit(self) -> None:
-        """Save the state on all ranks, and then `check_host_updates`.
+        """Save the state in memory on all ranks, and check for host updates.
 
-        It first waits for this process's collectives on a GPU, and raises if one was aborted.
-        Once this has returned on any rank, no failure takes training further back.
+        Once it has returned on any rank, no failure rolls training back further.
+
+        Raises:
+            HostsUpdatedInterrupt: Hosts are waiting to join, or must leave. The commit counts.
+            CommError: A rank has failed, or one of this process's collectives on a GPU was aborted.
         """
         if self._commit():
             raise HostsUpdatedInterrupt
 
     def check_host_updates(self) -> None:
-        """Raise `HostsUpdatedInterrupt` on all ranks, if hosts wait to join or must leave."""
+        """Check for hosts that are waiting to join, or must leave. All ranks must call it.
+
+        Raises:
+            HostsUpdatedInterrupt: On all ranks, if there are such hosts.
+            CommError: A rank has failed.
+        """
         if _have_hosts_changed("state.check_host_updates()"):
             raise HostsUpdatedInterrupt
 
     def on_reset(self) -> None:
+        """Call `reset` and the reset callbacks. `run` does so when the ranks have changed."""
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def save(self) -> None:
-        """Copy the values, on this rank alone."""
+        """Copy the current values, on this rank only."""
         raise NotImplementedError(f"{type(self).__name__} must implement save()")
 
     def restore(self) -> None:
-        """Go back to what was last saved, on this rank alone."""
+        """Go back to the values that were last saved, on this rank only."""
         raise NotImplementedError(f"{type(self).__name__} must implement restore()")
 
     def sync(self) -> None:
-        """Give every rank the values of rank 0."""
+        """Give every rank the values of rank 0. All ranks must call it."""
         raise NotImplementedError(f"{type(self).__name__} must implement sync()")
 
     def reset(self) -> None:
-        """A subclass's own reset callback."""
+        """Do nothing. A subclass may override it, to react to a change of the ranks."""
 
     # The rest is for `run`.
 
