@@ -15,20 +15,20 @@ from commlib.runtime.setbacks import SECONDS_TO_REPORT, Inquiry, Setback, attemp
 from commlib.runtime.worker import Returned
 
 
-class Task(NamedTuple):
+class Call(NamedTuple):
     """A call for every worker."""
 
     fn: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    role: Literal["function", "maker", "visitor"]
-    """A maker's result is kept as the executable, which a visitor gets as its first argument."""
-    mailbox: Any = None
+    role: Literal["function", "constructor", "method"]
+    """A constructor's result is kept as the executable, which is a method's first argument."""
+    log_queue: Any = None
     """The actor that takes what `ray_logger.log` is given."""
 
     def do(self, executable: Any) -> Any:
-        ray_logger.deliver_to(self.mailbox)
-        args = (executable, *self.args) if self.role == "visitor" else self.args
+        ray_logger.deliver_to(self.log_queue)
+        args = (executable, *self.args) if self.role == "method" else self.args
         return self.fn(*args, **self.kwargs)
 
 
@@ -55,15 +55,15 @@ class CommlibWorker:
         node = ray.get_runtime_context().get_node_id()
         self._seat = Seat(ticket, index, node=node, gpus=_own_gpus())
 
-    def attempt(self, task: Task) -> Returned | Setback:
+    def attempt(self, task: Call) -> Returned | Setback:
         outcome = attempt(task.do, self._executable)
         _flush()
-        if task.role == "maker" and isinstance(outcome, Returned):
+        if task.role == "constructor" and isinstance(outcome, Returned):
             self._executable = outcome.value
             return Returned(None)
         return outcome
 
-    def perform(self, task: Task, name: str) -> Any:
+    def perform(self, task: Call, name: str) -> Any:
         """For `run_remote`, where no driver weighs the failures."""
         outcome = self.attempt(task)
         if isinstance(outcome, Returned):

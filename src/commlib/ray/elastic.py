@@ -11,9 +11,9 @@ import ray
 from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
 from commlib.ray import placement
-from commlib.ray.actor import Task, do_assignment
-from commlib.ray.offers import Offers
-from commlib.ray.options import Needs
+from commlib.ray.actor import Call, do_assignment
+from commlib.ray.discovery import NodeDiscovery
+from commlib.ray.options import WorkerResources
 from commlib.runtime.elastic import Limits, Worker, run_on
 from commlib.runtime.venue import shared_variables
 
@@ -30,25 +30,32 @@ class ElasticWorkers:
     def __init__(
         self,
         limits: Limits,
-        needs: Needs,
-        offers: Offers,
+        resources: WorkerResources,
+        nodes: NodeDiscovery,
         env: Mapping[str, str],
-        maker: Task | None,
-        room_timeout: float,
+        constructor: Call | None,
+        placement_timeout: float,
     ) -> None:
-        self._limits, self._needs, self._offers, self._maker = limits, needs, offers, maker
+        self._limits, self._resources, self._nodes, self._constructor = (
+            limits,
+            resources,
+            nodes,
+            constructor,
+        )
         self._env = shared_variables(env) | dict(env)
-        deadline = Deadline(room_timeout)
-        while sum(offers.slots().values()) < limits.n:
+        deadline = Deadline(placement_timeout)
+        while sum(nodes.slots().values()) < limits.n:
             if deadline.expired:
-                shape = placement.Shape(limits.n, None)
-                raise CommTimeoutError(placement.shortage(shape, needs, room_timeout))
+                layout = placement.WorkerLayout(limits.n, None)
+                raise CommTimeoutError(
+                    placement.describe_shortage(layout, resources, placement_timeout)
+                )
             deadline.pause(at_least=0.05)
 
-    def call(self, task: Task, poll: Callable[[], None]) -> list[Any]:
+    def call(self, task: Call, poll: Callable[[], None]) -> list[Any]:
         # Through Ray's store, where a node's workers share it, and ObjectRefs inside stay valid.
-        tasks = [ray.put(each) for each in (self._maker, task) if each is not None]
-        pool = _Pool(self._needs, self._offers, tasks)
+        tasks = [ray.put(each) for each in (self._constructor, task) if each is not None]
+        pool = _Pool(self._resources, self._nodes, tasks)
         with _in_background(poll):
             return run_on(pool, do_assignment, self._limits, env=self._env)
 
@@ -65,8 +72,8 @@ class _Placed(NamedTuple):
 class _Pool:
     """Each worker has a placement group of its own, so that it can come and go alone."""
 
-    def __init__(self, needs: Needs, offers: Offers, tasks: list[Any]) -> None:
-        self._needs, self._offers, self._tasks = needs, offers, tasks
+    def __init__(self, resources: WorkerResources, nodes: NodeDiscovery, tasks: list[Any]) -> None:
+        self._resources, self._nodes, self._tasks = resources, nodes, tasks
         self._placed: dict[int, _Placed] = {}
 
     def discover(self) -> dict[str, int]:
@@ -74,7 +81,7 @@ class _Pool:
             ours = [each for each in list(self._placed.values()) if each.worker.host == host]
             return [each.worker.slot for each in ours if placement.is_placed(each.group)]
 
-        return self._offers.slots(held)
+        return self._nodes.slots(held)
 
     def start(
         self, worker: Worker, call: bytes, done: Callable[[bytes | BaseException], None]
@@ -82,12 +89,12 @@ class _Pool:
         def finish(future: Future[bytes]) -> None:
             done(future.exception() or future.result())
 
-        node = self._offers.nodes[worker.host]
+        node = self._nodes.nodes[worker.host]
         there = [{"ray.io/node-id": node["NodeID"]}]
-        group = ray.util.placement_group([self._needs.bundle()], bundle_label_selector=there)
+        group = ray.util.placement_group([self._resources.bundle()], bundle_label_selector=there)
         self._placed[worker.id] = _Placed(worker, group, None)
-        options = {"runtime_env": _ALL_GPUS} if self._needs.gpus else {}
-        actor = placement.new_actor(self._needs, group, 0, **options)
+        options = {"runtime_env": _ALL_GPUS} if self._resources.gpus else {}
+        actor = placement.new_actor(self._resources, group, 0, **options)
         self._placed[worker.id] = _Placed(worker, group, actor)
         gpus = int(node["Resources"].get("GPU", 0))
         actor.serve.remote(worker, call, self._tasks, gpus).future().add_done_callback(finish)

@@ -7,13 +7,13 @@ from typing import Any, Self, TypeVar, cast
 import ray
 
 from commlib.errors import CommError
-from commlib.ray.actor import Task
+from commlib.ray.actor import Call
+from commlib.ray.discovery import NodeDiscovery
 from commlib.ray.elastic import ElasticWorkers
 from commlib.ray.fixed import FixedWorkers
-from commlib.ray.offers import Offers
-from commlib.ray.options import Needs, RaySettings
-from commlib.ray.placement import Shape
-from commlib.ray.ray_logger import Callback, Post
+from commlib.ray.options import RaySettings, WorkerResources
+from commlib.ray.placement import WorkerLayout
+from commlib.ray.ray_logger import Callback, CallbackDispatcher
 from commlib.runtime.elastic import Limits
 from commlib.runtime.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT, check_count
 from commlib.runtime.job import DEFAULT_START_TIMEOUT
@@ -48,12 +48,12 @@ class RayExecutor:
         if not isinstance(settings, RaySettings | None):
             raise TypeError(f"settings must come from create_settings, not be {settings!r}")
         self.settings = settings or RaySettings()
-        self._needs = Needs.checked(cpus_per_worker, use_gpu, gpus_per_worker)
-        self._plan: Shape | Limits
+        self._resources = WorkerResources.checked(cpus_per_worker, use_gpu, gpus_per_worker)
+        self._plan: WorkerLayout | Limits
         if min_workers is None:
             if (max_workers, reset_limit, cooldown_range) != (None, None, None):
                 raise ValueError("max_workers, reset_limit and cooldown_range need min_workers")
-            self._plan = _shape(num_workers, num_hosts, num_workers_per_host)
+            self._plan = _layout(num_workers, num_hosts, num_workers_per_host)
         else:
             if (num_hosts, num_workers_per_host) != (None, 1):
                 raise ValueError("an elastic job takes no num_hosts or num_workers_per_host")
@@ -105,22 +105,27 @@ class RayExecutor:
         """
         if self._workers is not None and self._workers.alive:
             raise CommError("this executor has been started already; call shutdown() first")
-        maker = None
+        constructor = None
         if executable_cls is not None:
             args, kwargs = _arguments(executable_cls, executable_args, executable_kwargs)
-            maker = Task(executable_cls, args, kwargs, "maker")
+            constructor = Call(executable_cls, args, kwargs, "constructor")
         extra = {name: str(value) for name, value in (extra_env_vars or {}).items()}
         env = self.settings.variables() | extra
         if not ray.is_initialized():
             ray.init()
         if isinstance(self._plan, Limits):
-            offers, seconds = Offers(self._needs, self._discovery), self.settings.room_timeout
-            self._workers = ElasticWorkers(self._plan, self._needs, offers, env, maker, seconds)
+            nodes, seconds = (
+                NodeDiscovery(self._resources, self._discovery),
+                self.settings.placement_timeout,
+            )
+            self._workers = ElasticWorkers(
+                self._plan, self._resources, nodes, env, constructor, seconds
+            )
             return
-        self._workers = FixedWorkers(self._plan, self._needs, self.settings, env, self._borrow)
+        self._workers = FixedWorkers(self._plan, self._resources, self.settings, env, self._borrow)
         try:
-            if maker is not None:
-                self._call(maker, None)
+            if constructor is not None:
+                self._call(constructor, None)
         except BaseException:
             self.shutdown()
             raise
@@ -136,7 +141,7 @@ class RayExecutor:
 
         The first failure raises RankError. `callbacks` get what workers give `ray_logger.log`.
         """
-        return self._call(Task(fn, *_arguments(fn, args, kwargs), "function"), callbacks)
+        return self._call(Call(fn, *_arguments(fn, args, kwargs), "function"), callbacks)
 
     def run_remote(
         self,
@@ -145,18 +150,18 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """Begin what `run` does, and return an ObjectRef for each rank's result."""
-        task = Task(fn, *_arguments(fn, args, kwargs), "function")
+        task = Call(fn, *_arguments(fn, args, kwargs), "function")
         return self._fixed("run_remote").submit(task)
 
     def execute(
         self, fn: Callable[[Any], _T], callbacks: Iterable[Callback] | None = None
     ) -> list[_T]:
         """As `run`, with each worker's executable as the argument."""
-        return self._call(Task(fn, *_arguments(fn), "visitor"), callbacks)
+        return self._call(Call(fn, *_arguments(fn), "method"), callbacks)
 
     def execute_single(self, fn: Callable[[Any], _T]) -> _T:
         """As `execute`, on rank 0 alone."""
-        task = Task(fn, *_arguments(fn), "visitor")
+        task = Call(fn, *_arguments(fn), "method")
         result: _T = self._fixed("execute_single").call(task, lambda: None, first_only=True)[0]
         return result
 
@@ -172,10 +177,10 @@ class RayExecutor:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _call(self, task: Task, callbacks: Iterable[Callback] | None) -> list[Any]:
+    def _call(self, task: Call, callbacks: Iterable[Callback] | None) -> list[Any]:
         workers = self._started()
-        with closing(Post(callbacks)) as post:
-            return workers.call(task._replace(mailbox=post.mailbox), post.deliver)
+        with closing(CallbackDispatcher(callbacks)) as dispatcher:
+            return workers.call(task._replace(log_queue=dispatcher.log_queue), dispatcher.deliver)
 
     def _fixed(self, method: str) -> FixedWorkers:
         if isinstance(workers := self._started(), ElasticWorkers):
@@ -188,15 +193,15 @@ class RayExecutor:
         return self._workers
 
 
-def _shape(workers: int | None, hosts: int | None, per_host: int) -> Shape:
+def _layout(workers: int | None, hosts: int | None, per_host: int) -> WorkerLayout:
     if (workers is None) == (hosts is None):
         raise ValueError("give one of num_workers, num_hosts and min_workers")
     if hosts is not None:
         each = check_count("num_workers_per_host", per_host)
-        return Shape(check_count("num_hosts", hosts) * each, each)
+        return WorkerLayout(check_count("num_hosts", hosts) * each, each)
     if per_host != 1:
         raise ValueError("num_workers_per_host goes with num_hosts")
-    return Shape(check_count("num_workers", workers), None)
+    return WorkerLayout(check_count("num_workers", workers), None)
 
 
 def _arguments(

@@ -9,8 +9,8 @@ from ray.exceptions import RayError, RayTaskError
 
 from commlib.errors import CommError, CommTimeoutError
 from commlib.ray import placement
-from commlib.ray.actor import Task
-from commlib.ray.options import Needs, RaySettings
+from commlib.ray.actor import Call
+from commlib.ray.options import RaySettings, WorkerResources
 from commlib.runtime.setbacks import SECONDS_TO_REPORT, Inquiry, Setback
 from commlib.runtime.venue import Venue
 from commlib.runtime.worker import Raised, Returned
@@ -23,8 +23,8 @@ class FixedWorkers:
 
     def __init__(
         self,
-        shape: placement.Shape,
-        needs: Needs,
+        layout: placement.WorkerLayout,
+        resources: WorkerResources,
         settings: RaySettings,
         env: Mapping[str, str],
         borrow: bool,
@@ -36,13 +36,15 @@ class FixedWorkers:
         borrowed = ray.util.get_current_placement_group() if borrow else None
         try:
             if borrowed is None:
-                self._own_group = shape.new_group(needs)
-                placement.await_room(self._own_group, shape, needs, settings.room_timeout)
-            self._venue = Venue(shape.size, env=env, start_timeout=settings.timeout_s)
+                self._own_group = layout.new_group(resources)
+                placement.wait_until_placed(
+                    self._own_group, layout, resources, settings.placement_timeout
+                )
+            self._venue = Venue(layout.size, env=env, start_timeout=settings.timeout_s)
             self._held.callback(self._venue.close)
-            for index in range(shape.size):
-                where = (borrowed, -1) if borrowed else (self._own_group, shape.bundle_of(index))
-                self._actors.append(placement.new_actor(needs, *where))
+            for index in range(layout.size):
+                where = (borrowed, -1) if borrowed else (self._own_group, layout.bundle_of(index))
+                self._actors.append(placement.new_actor(resources, *where))
             self._seat()
         except BaseException as error:
             self.kill()
@@ -57,7 +59,7 @@ class FixedWorkers:
     def alive(self) -> bool:
         return bool(self._actors)
 
-    def call(self, task: Task, poll: Callable[[], None], *, first_only: bool = False) -> list[Any]:
+    def call(self, task: Call, poll: Callable[[], None], *, first_only: bool = False) -> list[Any]:
         """Return the results in rank order. Unless every worker answers, all are killed."""
         sent = ray.put(task)
         actors = self._actors[:1] if first_only else self._actors
@@ -82,7 +84,7 @@ class FixedWorkers:
             raise error
         return [outcomes[rank][0] for rank in range(len(actors))]
 
-    def submit(self, task: Task) -> list[Any]:
+    def submit(self, task: Call) -> list[Any]:
         sent, names = ray.put(task), self._venue.workers
         return [actor.perform.remote(sent, names[r]) for r, actor in enumerate(self._actors)]
 

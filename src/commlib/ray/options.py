@@ -25,10 +25,10 @@ class RaySettings:
 
     def __post_init__(self) -> None:
         positive("timeout_s", self.timeout_s)
-        positive("placement_group_timeout_s", self.room_timeout)
+        positive("placement_group_timeout_s", self.placement_timeout)
 
     @property
-    def room_timeout(self) -> float:
+    def placement_timeout(self) -> float:
         given = self.placement_group_timeout_s
         return self.timeout_s if given is None else given
 
@@ -40,14 +40,14 @@ class RaySettings:
         return {"COMMLIB_INTERFACE": ",".join(sorted(names) if isinstance(names, set) else names)}
 
 
-class Needs(NamedTuple):
+class WorkerResources(NamedTuple):
     """The resources of one worker."""
 
     cpus: float
     gpus: int
 
     @classmethod
-    def checked(cls, cpus: float, use_gpu: bool, gpus: int | None) -> "Needs":
+    def checked(cls, cpus: float, use_gpu: bool, gpus: int | None) -> "WorkerResources":
         positive("cpus_per_worker", cpus)
         if gpus and not use_gpu:
             raise ValueError("gpus_per_worker needs use_gpu=True")
@@ -58,15 +58,15 @@ class Needs(NamedTuple):
     def bundle(self, workers: int = 1) -> dict[str, float]:
         return {"CPU": self.cpus * workers} | ({"GPU": self.gpus * workers} if self.gpus else {})
 
-    def fit(self, resources: Mapping[str, float]) -> int:
-        """Return the number of workers that `resources` can hold."""
+    def capacity(self, available: Mapping[str, float]) -> int:
+        """Return the number of workers that `available` can hold."""
         # Ray counts in ten-thousandths, which floats do not hold exactly.
-        shares = (resources.get(name, 0) / amount for name, amount in self.bundle().items())
+        shares = (available.get(name, 0) / amount for name, amount in self.bundle().items())
         return math.floor(min(shares) + 1e-6)
 
-    def describe(self, resources: Mapping[str, float]) -> str:
-        """Name as much of `resources` as matters to these workers."""
-        return " and ".join(f"{resources.get(name, 0):g} {name}" for name in self.bundle())
+    def describe(self, available: Mapping[str, float]) -> str:
+        """Name as much of `available` as matters to these workers."""
+        return " and ".join(f"{available.get(name, 0):g} {name}" for name in self.bundle())
 
 
 def positive(name: str, value: object) -> None:

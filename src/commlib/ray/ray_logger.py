@@ -12,51 +12,51 @@ __all__ = ["log"]
 
 Callback = Callable[[Any], object]
 
-_mailbox: Any = None
+_log_queue: Any = None
 
 
 def log(info: Any) -> None:
     """On a worker: have the driver call each callback with `info`. With none, it does nothing."""
-    if _mailbox is not None:
+    if _log_queue is not None:
         # Waiting puts it there before the function's result can reach the driver.
-        ray.get(_mailbox.put.remote([info]))
+        ray.get(_log_queue.put.remote([info]))
 
 
-def deliver_to(mailbox: Any) -> None:
-    global _mailbox
-    _mailbox = mailbox
+def deliver_to(log_queue: Any) -> None:
+    global _log_queue
+    _log_queue = log_queue
 
 
-class CommlibMailbox:
+class CommlibLogQueue:
     def __init__(self) -> None:
-        self._letters: list[Any] = []
+        self._entries: list[Any] = []
 
-    def put(self, letters: list[Any]) -> None:
-        self._letters += letters
+    def put(self, entries: list[Any]) -> None:
+        self._entries += entries
 
     def take(self) -> list[Any]:
-        letters, self._letters = self._letters, []
-        return letters
+        entries, self._entries = self._entries, []
+        return entries
 
 
-class Post:
+class CallbackDispatcher:
     """The driver's end, for the length of one call."""
 
     def __init__(self, callbacks: Iterable[Callback] | None) -> None:
         self._callbacks = list(callbacks or ())
         if not all(map(callable, self._callbacks)):
             raise TypeError(f"callbacks must be a list of functions, not {callbacks!r}")
-        self.mailbox: Any = None
+        self.log_queue: Any = None
         if self._callbacks:
             # Beside the driver, so that it outlives any other node.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
-            actor = ray.remote(CommlibMailbox).options(num_cpus=0, scheduling_strategy=here)
-            self.mailbox = actor.remote()
+            actor = ray.remote(CommlibLogQueue).options(num_cpus=0, scheduling_strategy=here)
+            self.log_queue = actor.remote()
 
     def deliver(self) -> None:
-        if self.mailbox is None:
+        if self.log_queue is None:
             return
-        for info in ray.get(self.mailbox.take.remote()):
+        for info in ray.get(self.log_queue.take.remote()):
             for callback in self._callbacks:
                 try:
                     callback(info)
@@ -64,5 +64,5 @@ class Post:
                     say([f"warning: a callback raised {error!r}"])
 
     def close(self) -> None:
-        if self.mailbox is not None:
-            ray.kill(self.mailbox)
+        if self.log_queue is not None:
+            ray.kill(self.log_queue)

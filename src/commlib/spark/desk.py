@@ -21,7 +21,7 @@ from commlib.runtime.old_server import Server
 from commlib.runtime.tracebacks import TracebackScanner
 from commlib.spark import messages
 from commlib.spark.messages import Ended, Hello, Output, Stop
-from commlib.spark.options import Options
+from commlib.spark.options import RunOptions
 from commlib.spark.output import Display
 
 _NAP = 0.05
@@ -55,7 +55,7 @@ def failure(task: Task, rank: int, end: Ended | Gone) -> RankError:
 class Desk:
     """`rank_of` gives the number that tags a worker's output."""
 
-    def __init__(self, options: Options, rank_of: Callable[[int], int] = int) -> None:
+    def __init__(self, options: RunOptions, rank_of: Callable[[int], int] = int) -> None:
         self.tasks: list[Task] = []
         """Those that are there, as of the last `next`."""
         self._rank_of = rank_of

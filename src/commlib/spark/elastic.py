@@ -9,7 +9,7 @@ from commlib.runtime.elastic.limits import default_timeout
 from commlib.runtime.function import check_callable
 from commlib.runtime.lost_output import unless_lost
 from commlib.runtime.venue import shared_variables
-from commlib.spark.options import Options
+from commlib.spark.options import RunOptions
 from commlib.spark.pool import TaskPool
 
 _T = TypeVar("_T")
@@ -41,7 +41,7 @@ def run_elastic(
     `max_np` are their older names. It raises as `run` does.
     """
     check_callable(fn)
-    options = Options.of(num_proc, start_timeout, env, stdout, stderr, verbose, nics)
+    options = RunOptions.of(num_proc, start_timeout, env, stdout, stderr, verbose, nics)
     most = max_np if max_num_proc is None else max_num_proc
     limits = Limits(
         n=options.num_proc,

@@ -15,7 +15,7 @@ _SECONDS_TO_FINISH = 2.0
 _SECONDS_TO_CANCEL = 30.0
 
 
-class Jobs:
+class SparkJobs:
     def __init__(self, context: SparkContext, description: str) -> None:
         self.error: Exception | None = None
         """That of the last action to fail."""

@@ -15,7 +15,7 @@ _START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     context: SparkContext
     num_proc: int
     start_timeout: float

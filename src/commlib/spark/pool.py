@@ -16,9 +16,9 @@ from commlib.errors import CommError
 from commlib.runtime.elastic import Worker, work
 from commlib.runtime.elastic.pool import unanswered
 from commlib.spark.desk import Desk, Gone, Task
-from commlib.spark.jobs import Jobs
+from commlib.spark.jobs import SparkJobs
 from commlib.spark.messages import Ended, Hello, Reply, Start, Stop
-from commlib.spark.options import Options
+from commlib.spark.options import RunOptions
 from commlib.spark.slot import Slot
 
 _NAP = 0.05
@@ -46,10 +46,10 @@ class _Post:
 class TaskPool:
     """The `Pool` of an elastic job. It keeps asking Spark for tasks until it has `most`."""
 
-    def __init__(self, options: Options, most: int) -> None:
+    def __init__(self, options: RunOptions, most: int) -> None:
         self._options, self._most = options, most
         self._exit_timeout = options.exit_timeout
-        self._jobs = Jobs(options.context, "commlib: an elastic rank")
+        self._jobs = SparkJobs(options.context, "commlib: an elastic rank")
         self._desk = Desk(options)
         self.lost_output = self._desk.lost_output
         self._posts: dict[str, _Post] = {}

@@ -19,9 +19,9 @@ from commlib.runtime.sinks import say
 from commlib.runtime.venue import Venue
 from commlib.spark import task
 from commlib.spark.desk import Desk, Task
-from commlib.spark.jobs import Jobs
+from commlib.spark.jobs import SparkJobs
 from commlib.spark.messages import Start
-from commlib.spark.options import Options
+from commlib.spark.options import RunOptions
 from commlib.spark.slot import Slot
 from commlib.spark.watch import Watch
 
@@ -31,7 +31,7 @@ _SECONDS_BETWEEN_QUERIES = 0.5
 _SECONDS_TO_LOAD = 120.0
 
 
-class NoTasks(CommError):
+class NoTasksError(CommError):
     """Spark ended the job with too few tasks, as it does for a DataFrame that has no rows."""
 
 
@@ -57,12 +57,12 @@ def run(
     `fn` calls `init` itself. The first failure raises RankError, and a cluster that cannot run
     all the tasks within `start_timeout` seconds CommTimeoutError. docs/spark.md has the rest.
     """
-    options = Options.of(num_proc, start_timeout, env, stdout, stderr, verbose, nics)
+    options = RunOptions.of(num_proc, start_timeout, env, stdout, stderr, verbose, nics)
     return launch(options, fn, args, kwargs)
 
 
 def launch(
-    options: Options,
+    options: RunOptions,
     fn: Callable[..., _T],
     args: Iterable[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -78,7 +78,7 @@ def launch(
     # Spark refuses barrier stages under dynamic allocation. The ranks wait for each other anyway.
     barrier = not options.allocates_dynamically
     with ExitStack() as stack:
-        jobs = stack.enter_context(closing(Jobs(options.context, f"commlib: {n} ranks")))
+        jobs = stack.enter_context(closing(SparkJobs(options.context, f"commlib: {n} ranks")))
         deadline = Deadline(options.start_timeout)
         if barrier:
             _await_slots(jobs, options, deadline)
@@ -116,7 +116,7 @@ def _on_rank(ticket: Ticket) -> bytes | None:
             return None
 
 
-def _await_slots(jobs: Jobs, options: Options, deadline: Deadline) -> None:
+def _await_slots(jobs: SparkJobs, options: RunOptions, deadline: Deadline) -> None:
     """Spark would try a barrier stage again for ten minutes, in which it cannot be cancelled."""
     n, has_said = options.num_proc, options.verbose < 1
     while (slots := jobs.slots()) < n:
@@ -129,13 +129,15 @@ def _await_slots(jobs: Jobs, options: Options, deadline: Deadline) -> None:
         deadline.pause(_SECONDS_BETWEEN_QUERIES)
 
 
-def _await_tasks(desk: Desk, jobs: Jobs, options: Options, deadline: Deadline) -> dict[int, Task]:
+def _await_tasks(
+    desk: Desk, jobs: SparkJobs, options: RunOptions, deadline: Deadline
+) -> dict[int, Task]:
     n, asked_at = options.num_proc, 0.0
     while len(tasks := {each.number: each for each in desk.tasks}) < n:
         if desk.next() is not None:
             continue
         if not jobs.running:
-            raise jobs.error or NoTasks(f"Spark ran {len(tasks)} of the {n} tasks")
+            raise jobs.error or NoTasksError(f"Spark ran {len(tasks)} of the {n} tasks")
         # The stages that compute a DataFrame may take hours, and are not a wait for room.
         if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or deadline.expired:
             asked_at = time.monotonic()

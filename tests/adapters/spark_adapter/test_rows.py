@@ -13,9 +13,9 @@ pytest.importorskip("pyspark", "4.1")
 import pyarrow as pa
 
 from commlib.spark.common import arrays, fingerprint, spool
+from commlib.spark.common.dataset import RankDataset
 from commlib.spark.common.errors import InputError
-from commlib.spark.common.plan import Plan
-from commlib.spark.common.share import Share
+from commlib.spark.common.plan import FitPlan
 
 VECTOR = pa.struct(
     [
@@ -36,9 +36,9 @@ def sparse(size, entries):
 
 
 def plan(**given):
-    usual = dict.fromkeys(field.name for field in dataclasses.fields(Plan))
+    usual = dict.fromkeys(field.name for field in dataclasses.fields(FitPlan))
     usual |= {"feature_cols": ["x"], "label_cols": ["x"], "batch_size": 4, "seed": 7}
-    return Plan(**usual | given)
+    return FitPlan(**usual | given)
 
 
 def numbered(first, count, held_out=0):
@@ -116,9 +116,11 @@ def test_ranks_take_the_same_steps_and_every_row_is_used(pool, counts):
     def results(comm):
         spool.CHUNK_BYTES = 1 << 10
         batch = numbered(sum(counts[: comm.rank]), counts[comm.rank])
-        with closing(Share(plan(shuffle=True), [batch])) as share:
-            share.even_out(comm)
-            return share.training_sizes, *(rows_of(share.training_batches(e)) for e in (0, 0, 1))
+        with closing(RankDataset(plan(shuffle=True), [batch])) as dataset:
+            dataset.rebalance(comm)
+            return dataset.training_sizes, *(
+                rows_of(dataset.training_batches(e)) for e in (0, 0, 1)
+            )
 
     sizes, first, again, second = zip(*results, strict=True)
     assert sizes[0] == sizes[1] == sizes[2]
@@ -133,9 +135,9 @@ def test_validation_rows_are_used_once_and_never_trained_on(pool):
     @pool.on_ranks("shm", 3)
     def results(comm):
         batches = [numbered(0, 20, held_out=2)] if comm.rank == 2 else []
-        with closing(Share(plan(validation="flag"), batches)) as share:
-            share.even_out(comm)
-            return rows_of(share.training_batches(0)), rows_of(share.validation_batches())
+        with closing(RankDataset(plan(validation="flag"), batches)) as dataset:
+            dataset.rebalance(comm)
+            return rows_of(dataset.training_batches(0)), rows_of(dataset.validation_batches())
 
     training, validation = (sorted(itertools.chain(*each)) for each in zip(*results, strict=True))
     assert (training, validation) == (list(range(2, 20)), [0, 1])
@@ -157,10 +159,10 @@ def test_every_rank_refuses_what_only_all_can_see(pool, batches, validation, wor
     @pool.on_ranks("shm", 3)
     def messages(comm):
         with closing(
-            Share(plan(validation=validation), filter(None, [batches[comm.rank]]))
-        ) as share:
+            RankDataset(plan(validation=validation), filter(None, [batches[comm.rank]]))
+        ) as dataset:
             try:
-                share.even_out(comm)
+                dataset.rebalance(comm)
             except InputError as error:
                 return str(error)
 
@@ -171,10 +173,10 @@ def test_short_epochs_without_shuffling_go_on_where_the_last_ended(pool):
     @pool.on_ranks("shm", 1)
     def results(comm):
         with closing(
-            Share(plan(train_steps_per_epoch=1), [numbered(0, 6), numbered(6, 4)])
-        ) as share:
-            share.even_out(comm)
-            return [rows_of(share.training_batches(epoch)) for epoch in range(3)]
+            RankDataset(plan(train_steps_per_epoch=1), [numbered(0, 6), numbered(6, 4)])
+        ) as dataset:
+            dataset.rebalance(comm)
+            return [rows_of(dataset.training_batches(epoch)) for epoch in range(3)]
 
     assert results == [[[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 0, 1]]]
 
@@ -193,9 +195,11 @@ def test_a_transformation_makes_numbers_of_any_column(pool):
 
     @pool.on_ranks("shm", 1)
     def results(comm):
-        with closing(Share(plan(label_cols=["y"], transformation_fn=encode), [texts])) as share:
-            share.even_out(comm)
-            return share.sample()
+        with closing(
+            RankDataset(plan(label_cols=["y"], transformation_fn=encode), [texts])
+        ) as dataset:
+            dataset.rebalance(comm)
+            return dataset.sample()
 
     assert results[0].features[0].tolist() == [[2, 0], [0, 0]]
     assert results[0].labels[0].tolist() == [1, 5]

@@ -6,8 +6,8 @@ import pytest
 
 pytest.importorskip("pyspark", "4.1")
 
-from commlib.spark.common.archive import Damaged
-from commlib.spark.common.checkpoints import FORMAT, Checkpoint, Checkpoints
+from commlib.spark.common.archive import DamagedArchiveError
+from commlib.spark.common.checkpoints import FORMAT, Checkpoint, CheckpointManager
 from commlib.spark.common.store import DBFSLocalStore, LocalStore, Store
 
 
@@ -21,19 +21,19 @@ def store(request, tmp_path):
 
 
 def test_the_last_two_checkpoints_are_kept(store):
-    run = Checkpoints(store, "run")
+    run = CheckpointManager(store, "run")
     assert run.latest() is None
     run.check_writable()
     for epochs in range(1, 12):
         run.save(checkpoint(epochs))
-    assert Checkpoints(store, "run").latest() == checkpoint(11)
-    assert Checkpoints(store, "other").latest() is None
+    assert CheckpointManager(store, "run").latest() == checkpoint(11)
+    assert CheckpointManager(store, "other").latest() is None
     files = store.fs.ls(store.get_checkpoint_path("run"), detail=False)
     assert sorted(path[-16:] for path in files) == ["epoch-000010.zip", "epoch-000011.zip"]
 
 
 def test_a_torn_checkpoint_gives_way_to_the_one_before(store):
-    run = Checkpoints(store, "run")
+    run = CheckpointManager(store, "run")
     run.save(checkpoint(1))
     store.write(
         f"{store.get_checkpoint_path('run')}/epoch-000002.zip", checkpoint(2).to_bytes()[:-9]
@@ -47,19 +47,19 @@ def test_a_torn_checkpoint_gives_way_to_the_one_before(store):
 def test_no_cut_and_no_changed_byte_reads_as_another_checkpoint():
     data = checkpoint(3).to_bytes()
     for at in range(len(data)):
-        with pytest.raises(Damaged):
+        with pytest.raises(DamagedArchiveError):
             Checkpoint.from_bytes(data[:at], "it")
         try:
             read = Checkpoint.from_bytes(
                 data[:at] + bytes([data[at] ^ 0x41]) + data[at + 1 :], "it"
             )
-        except Damaged:
+        except DamagedArchiveError:
             continue
         assert read == checkpoint(3)
 
 
 def test_a_newer_checkpoint_is_refused_and_not_passed_over(store):
-    run = Checkpoints(store, "run")
+    run = CheckpointManager(store, "run")
     run.save(checkpoint(1))
     newer = FORMAT._replace(version=FORMAT.version + 1).write({}, {})
     store.write(f"{store.get_checkpoint_path('run')}/epoch-000002.zip", newer)

@@ -15,7 +15,7 @@ _MANIFEST = "manifest.json"
 Parts = dict[str, bytes]
 
 
-class Damaged(ValueError):
+class DamagedArchiveError(ValueError):
     """The bytes are not a whole archive."""
 
 
@@ -52,4 +52,4 @@ def _members(data: bytes, names: list[str], origin: str) -> Parts:
     except MemoryError:
         raise
     except Exception as error:  # zipfile has a different one for each field that may be wrong.
-        raise Damaged(f"{origin} is incomplete or damaged ({error})") from None
+        raise DamagedArchiveError(f"{origin} is incomplete or damaged ({error})") from None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TextIO, TypeVar
 
 from commlib.spark import runner
-from commlib.spark.options import Options
+from commlib.spark.options import RunOptions
 
 __all__ = ["SparkBackend"]
 
@@ -46,6 +46,6 @@ class SparkBackend:
 
     def options(
         self, env: Mapping[str, str] | None = None, start_timeout: float | None = None
-    ) -> Options:
+    ) -> RunOptions:
         timeout = start_timeout or self._start_timeout
-        return Options.of(self._num_proc, timeout, {**self._env, **(env or {})}, *self._rest)
+        return RunOptions.of(self._num_proc, timeout, {**self._env, **(env or {})}, *self._rest)

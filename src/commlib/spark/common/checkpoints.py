@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any, NamedTuple, Self
 
-from commlib.spark.common.archive import Damaged, Format, Parts
+from commlib.spark.common.archive import DamagedArchiveError, Format, Parts
 from commlib.spark.common.store import Store
 
 FORMAT = Format("commlib.spark checkpoint", 1)
@@ -40,7 +40,7 @@ class Checkpoint(NamedTuple):
         return cls(**{name: fields[name] for name in cls._fields if name in fields})
 
 
-class Checkpoints:
+class CheckpointManager:
     def __init__(self, store: Store, run_id: str) -> None:
         self._store = store
         self._folder = store.get_checkpoint_path(run_id)
@@ -50,7 +50,7 @@ class Checkpoints:
         for _, path in sorted(self._files(), reverse=True):
             try:
                 return Checkpoint.from_bytes(self._store.read(path), f"{path} in {self._store}")
-            except Damaged as error:
+            except DamagedArchiveError as error:
                 warnings.warn(f"{error}, so that epoch is trained again", stacklevel=2)
         return None
 

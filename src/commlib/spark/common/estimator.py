@@ -15,16 +15,16 @@ from commlib.launch import LostOutputError, RankError
 from commlib.spark import runner
 from commlib.spark.common import columns, fitting, frameworks, params
 from commlib.spark.common.backend import SparkBackend
-from commlib.spark.common.checkpoints import Checkpoint, Checkpoints
+from commlib.spark.common.checkpoints import Checkpoint, CheckpointManager
 from commlib.spark.common.errors import InputError
 from commlib.spark.common.model import Model
-from commlib.spark.common.params import Setting, at_least
+from commlib.spark.common.params import CheckedParam, at_least
 from commlib.spark.common.persistence import Persistent
-from commlib.spark.common.plan import Plan, Trained
+from commlib.spark.common.plan import FitPlan, FitResult
 from commlib.spark.common.store import Store, check_run_id
 
 # A param map that changes only these still means the same run.
-_OF_THE_SAME_RUN = frozenset(
+_PARAMS_THAT_KEEP_THE_RUN = frozenset(
     ["backend", "backend_env", "epochs", "num_proc", "start_timeout", "store", "use_gpu", "verbose"]
 )
 _NO_EFFECT = "a setting of Horovod's that has no effect"
@@ -47,54 +47,60 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
     _objects: ClassVar[tuple[str, ...]]
     """The params that the ranks get through the framework's `pack`."""
 
-    model = Setting("the model to train, which is left as it is")
-    optimizer = Setting("the optimizer")
-    loss = Setting("the loss, or a list with one for each label column")
-    loss_weights = Setting("the factor of each loss")
-    metrics = Setting("what to record in the history besides the loss")
-    gradient_compression = Setting("the optimizer's compressor")
-    scale_lr = Setting("whether to multiply the learning rate by num_proc", params.flag, True)
+    model = CheckedParam("the model to train, which is left as it is")
+    optimizer = CheckedParam("the optimizer")
+    loss = CheckedParam("the loss, or a list with one for each label column")
+    loss_weights = CheckedParam("the factor of each loss")
+    metrics = CheckedParam("what to record in the history besides the loss")
+    gradient_compression = CheckedParam("the optimizer's compressor")
+    scale_lr = CheckedParam("whether to multiply the learning rate by num_proc", params.flag, True)
 
-    feature_cols = Setting("the columns that are the model's inputs", params.names)
-    label_cols = Setting("the columns that its outputs should match", params.names)
-    sample_weight_col = Setting("the column with each row's weight", params.text)
-    input_shapes = Setting("the shape of each feature column", params.shapes)
-    label_shapes = Setting("the shape of each label column", params.shapes)
-    validation = Setting("the fraction of rows to hold out, or a column that says so", _validation)
-    transformation_fn = Setting("a function of each batch, in pandas", params.function)
+    feature_cols = CheckedParam("the columns that are the model's inputs", params.names)
+    label_cols = CheckedParam("the columns that its outputs should match", params.names)
+    sample_weight_col = CheckedParam("the column with each row's weight", params.text)
+    input_shapes = CheckedParam("the shape of each feature column", params.shapes)
+    label_shapes = CheckedParam("the shape of each label column", params.shapes)
+    validation = CheckedParam(
+        "the fraction of rows to hold out, or a column that says so", _validation
+    )
+    transformation_fn = CheckedParam("a function of each batch, in pandas", params.function)
 
-    epochs = Setting("the number of epochs, those of a checkpoint included", at_least(1), 1)
-    batch_size = Setting("the rows in a rank's batch", at_least(1), 32)
-    val_batch_size = Setting("the rows in a batch of validation", at_least(1))
-    train_steps_per_epoch = Setting("the batches in an epoch", at_least(1))
-    validation_steps_per_epoch = Setting("the most batches of validation", at_least(1))
-    shuffle = Setting("whether to shuffle for each epoch", params.flag, True)
-    shuffle_buffer_size = Setting("the rows to shuffle at a time", at_least(0))
-    random_seed = Setting("the seed of the split, the shuffling and the framework", at_least(0))
+    epochs = CheckedParam("the number of epochs, those of a checkpoint included", at_least(1), 1)
+    batch_size = CheckedParam("the rows in a rank's batch", at_least(1), 32)
+    val_batch_size = CheckedParam("the rows in a batch of validation", at_least(1))
+    train_steps_per_epoch = CheckedParam("the batches in an epoch", at_least(1))
+    validation_steps_per_epoch = CheckedParam("the most batches of validation", at_least(1))
+    shuffle = CheckedParam("whether to shuffle for each epoch", params.flag, True)
+    shuffle_buffer_size = CheckedParam("the rows to shuffle at a time", at_least(0))
+    random_seed = CheckedParam(
+        "the seed of the split, the shuffling and the framework", at_least(0)
+    )
 
-    store = Setting("the Store for checkpoints, or its address", _store)
-    run_id = Setting("the run's name in the store", lambda _, value: check_run_id(value))
+    store = CheckedParam("the Store for checkpoints, or its address", _store)
+    run_id = CheckedParam("the run's name in the store", lambda _, value: check_run_id(value))
 
-    num_proc = Setting("the number of ranks", at_least(1))
-    backend = Setting("how to start the ranks", params.instance_of(SparkBackend, "a SparkBackend"))
-    backend_env = Setting("variables for the ranks", params.mapping)
-    start_timeout = Setting("how long to wait for Spark's tasks", params.seconds)
-    use_gpu = Setting("whether to train on GPUs, where there are any", params.flag, True)
-    verbose = Setting("how much rank 0 prints, from 0 to 2", lambda _, value: int(value), 1)
+    num_proc = CheckedParam("the number of ranks", at_least(1))
+    backend = CheckedParam(
+        "how to start the ranks", params.instance_of(SparkBackend, "a SparkBackend")
+    )
+    backend_env = CheckedParam("variables for the ranks", params.mapping)
+    start_timeout = CheckedParam("how long to wait for Spark's tasks", params.seconds)
+    use_gpu = CheckedParam("whether to train on GPUs, where there are any", params.flag, True)
+    verbose = CheckedParam("how much rank 0 prints, from 0 to 2", lambda _, value: int(value), 1)
 
-    inmemory_cache_all = Setting(_NO_EFFECT)
-    mp_start_method = Setting(_NO_EFFECT)
-    partitions_per_process = Setting(_NO_EFFECT)
-    reader_pool_type = Setting(_NO_EFFECT)
-    train_reader_num_workers = Setting(_NO_EFFECT)
-    val_reader_num_workers = Setting(_NO_EFFECT)
+    inmemory_cache_all = CheckedParam(_NO_EFFECT)
+    mp_start_method = CheckedParam(_NO_EFFECT)
+    partitions_per_process = CheckedParam(_NO_EFFECT)
+    reader_pool_type = CheckedParam(_NO_EFFECT)
+    train_reader_num_workers = CheckedParam(_NO_EFFECT)
+    val_reader_num_workers = CheckedParam(_NO_EFFECT)
 
     def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
         """A param map that makes another model gets a run of its own, unless it names one."""
         other: Self = super().copy(extra)
         # In a pipeline, another stage's params change the rows.
         changed = {param.name if param.parent == self.uid else "rows" for param in extra or ()}
-        if changed - _OF_THE_SAME_RUN and "run_id" not in changed and self.getRunId():
+        if changed - _PARAMS_THAT_KEEP_THE_RUN and "run_id" not in changed and self.getRunId():
             other.setRunId(_new_run_id(self.getRunId()))
         return other
 
@@ -117,7 +123,7 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
         if values["backend"] is not None and values["num_proc"] is not None:
             raise ValueError("give num_proc to the backend or to the estimator, but not to both")
 
-    def _model(self, trained: Trained, **params: Any) -> Model:
+    def _model(self, trained: FitResult, **params: Any) -> Model:
         raise NotImplementedError
 
     def _fit(self, dataset: DataFrame) -> Model:
@@ -138,7 +144,7 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
         try:
             trained, *_ = runner.launch(options, fitting.on_rank, [plan], None, frame, save)
             assert trained is not None
-        except runner.NoTasks:
+        except runner.NoTasksError:
             raise InputError("the DataFrame has no rows") from None
         except RankError as error:
             if isinstance(error.__cause__, InputError):
@@ -149,7 +155,7 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
             raise
         return self._fitted(dataset, plan, trained)
 
-    def _fitted(self, dataset: DataFrame, plan: Plan, trained: Trained) -> Model:
+    def _fitted(self, dataset: DataFrame, plan: FitPlan, trained: FitResult) -> Model:
         label_types = [columns.type_of(dataset, name) for name in plan.label_cols]
         return self._model(
             trained,
@@ -163,10 +169,10 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
             run_id=plan.run_id,
         )
 
-    def _plan(self, values: dict[str, Any]) -> tuple[Plan, Checkpoints | None]:
+    def _plan(self, values: dict[str, Any]) -> tuple[FitPlan, CheckpointManager | None]:
         self._check(values)
         run_id, store = values["run_id"] or _new_run_id(self._framework), values["store"]
-        checkpoints = Checkpoints(store, run_id) if store and store.saving_runs() else None
+        checkpoints = CheckpointManager(store, run_id) if store and store.saving_runs() else None
         resumed = checkpoints.latest() if checkpoints else None
         seed = secrets.randbits(31) if values["random_seed"] is None else values["random_seed"]
         if resumed is not None:
@@ -181,7 +187,7 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
             "seed": seed if resumed is None else resumed.seed,
         }
         known = values | own
-        return Plan(**{f.name: known[f.name] for f in dataclasses.fields(Plan)}), checkpoints
+        return FitPlan(**{f.name: known[f.name] for f in dataclasses.fields(FitPlan)}), checkpoints
 
     def _check_resumable(self, resumed: Checkpoint, run_id: str, epochs: int) -> None:
         if resumed.framework != self._framework:

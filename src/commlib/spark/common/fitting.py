@@ -16,17 +16,21 @@ from commlib.spark.common import frameworks
 from commlib.spark.common.archive import Parts
 from commlib.spark.common.arrays import Array
 from commlib.spark.common.checkpoints import Checkpoint
+from commlib.spark.common.dataset import RankDataset
 from commlib.spark.common.errors import InputError
-from commlib.spark.common.plan import Plan, Trained
-from commlib.spark.common.share import Share
+from commlib.spark.common.plan import FitPlan, FitResult
 from commlib.training import basics
 
 
-class Fit:
+class FitContext:
     def __init__(
-        self, plan: Plan, share: Share, comm: Communicator, save: Callable[[Checkpoint], None]
+        self,
+        plan: FitPlan,
+        dataset: RankDataset,
+        comm: Communicator,
+        save: Callable[[Checkpoint], None],
     ) -> None:
-        self.plan, self.share, self.comm = plan, share, comm
+        self.plan, self.dataset, self.comm = plan, dataset, comm
         self.history = list(plan.resumed.history) if plan.resumed else []
         self.first_epoch = plan.resumed.epochs if plan.resumed else 0
         self.lr_scale = float(comm.size if plan.scale_lr else 1)
@@ -62,7 +66,7 @@ class Fit:
         if self.comm.rank == 0 and plan.saves_checkpoints:
             done, history = len(self.history), list(self.history)
             about = plan.framework, done, plan.seed, self.lr_scale, history
-            self._save(Checkpoint(*about, state(), self.share.fingerprint))
+            self._save(Checkpoint(*about, state(), self.dataset.fingerprint))
 
     def output_sizes(self, outputs: list[Array]) -> list[int]:
         if len(outputs) != len(self.plan.label_cols):
@@ -71,34 +75,34 @@ class Fit:
             )
         return [math.prod(output.shape[1:]) for output in outputs]
 
-    def foreign_checkpoint(self, error: Exception) -> InputError:
+    def checkpoint_mismatch(self, error: Exception) -> InputError:
         return InputError(
             f"the checkpoint of the run {self.plan.run_id!r} is of another model or optimizer: "
             f"choose a new run_id, or delete that run from the store. {error}"
         )
 
 
-def on_rank(plan: Plan) -> Trained | None:
+def on_rank(plan: FitPlan) -> FitResult | None:
     if not plan.use_gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return fit_partition(plan, task.partition(), task.report)
 
 
 def fit_partition(
-    plan: Plan, partition: Iterable[pa.RecordBatch], save: Callable[[Checkpoint], None]
-) -> Trained | None:
-    with closing(Share(plan, partition)) as share, commlib.init() as comm:
-        share.even_out(comm)
-        if plan.resumed and plan.resumed.rows not in (None, share.fingerprint):
+    plan: FitPlan, partition: Iterable[pa.RecordBatch], save: Callable[[Checkpoint], None]
+) -> FitResult | None:
+    with closing(RankDataset(plan, partition)) as dataset, commlib.init() as comm:
+        dataset.rebalance(comm)
+        if plan.resumed and plan.resumed.rows not in (None, dataset.fingerprint):
             raise InputError(
                 f"the run {plan.run_id!r} is of another model or of other rows: it was trained on "
                 f"{plan.resumed.rows}, and the columns {plan.columns} now have "
-                f"{share.fingerprint}. Choose a new run_id, or delete that run from the store."
+                f"{dataset.fingerprint}. Choose a new run_id, or delete that run from the store."
             )
         framework = frameworks.load(plan.framework)
         basics.init()
         try:
-            trained = framework.train(Fit(plan, share, comm, save))
+            trained = framework.train(FitContext(plan, dataset, comm, save))
             comm.barrier()
         finally:
             basics.shutdown()

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from commlib.spark.common.archive import Parts
 from commlib.spark.common.arrays import Array
-from commlib.spark.common.plan import Trained
+from commlib.spark.common.plan import FitResult
 
 if TYPE_CHECKING:
-    from commlib.spark.common.fitting import Fit
+    from commlib.spark.common.fitting import FitContext
 
 Predict = Callable[[list[Array]], list[Array]]
 
@@ -25,7 +25,7 @@ class Framework(Protocol):
     def variables(self) -> dict[str, str]:
         """Return what another process must set before its import, to be like this one."""
 
-    def train(self, fit: "Fit") -> Trained | None:
+    def train(self, fit: "FitContext") -> FitResult | None:
         """Run on every rank. Rank 0 has the result."""
 
     def predictor(self, parts: Parts) -> Predict: ...

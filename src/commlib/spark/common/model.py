@@ -15,11 +15,11 @@ from pyspark.sql import DataFrame, functions
 from commlib.spark.common import arrays, columns, frameworks, params
 from commlib.spark.common.archive import Parts
 from commlib.spark.common.arrays import Array
+from commlib.spark.common.dataset import shaped
 from commlib.spark.common.errors import InputError
-from commlib.spark.common.params import Setting
+from commlib.spark.common.params import CheckedParam
 from commlib.spark.common.persistence import Persistent
 from commlib.spark.common.predictor import predicting
-from commlib.spark.common.share import shaped
 
 _MOST_ROWS = 1024
 _MOST_VALUES = 1 << 21
@@ -28,15 +28,15 @@ _MOST_VALUES = 1 << 21
 class Model(SparkModel, Persistent):  # type: ignore[misc]
     _kind = "Model"
 
-    model = Setting("the trained model")
-    history = Setting("the losses and metrics of each epoch")
-    run_id = Setting("the run's name in the store", params.text)
-    feature_columns = Setting("the columns that are the model's inputs", params.names)
-    label_columns = Setting("the columns that it was trained to match", params.names)
-    input_shapes = Setting("the shape of each feature column", params.shapes)
-    output_cols = Setting("the columns to add, by default LABEL__output", params.names)
-    output_sizes = Setting("the size of each output's vectors, or 0 for plain numbers")
-    batch_size = Setting("the rows to predict at a time", params.at_least(1))
+    model = CheckedParam("the trained model")
+    history = CheckedParam("the losses and metrics of each epoch")
+    run_id = CheckedParam("the run's name in the store", params.text)
+    feature_columns = CheckedParam("the columns that are the model's inputs", params.names)
+    label_columns = CheckedParam("the columns that it was trained to match", params.names)
+    input_shapes = CheckedParam("the shape of each feature column", params.shapes)
+    output_cols = CheckedParam("the columns to add, by default LABEL__output", params.names)
+    output_sizes = CheckedParam("the size of each output's vectors, or 0 for plain numbers")
+    batch_size = CheckedParam("the rows to predict at a time", params.at_least(1))
 
     def getOutputCols(self) -> list[str]:
         given: list[str] | None = self.getOrDefault("output_cols")

@@ -10,7 +10,7 @@ Check = Callable[[str, Any], Any]
 """Takes the param's name and a value, and returns the value to keep."""
 
 
-class Setting(Param):  # type: ignore[misc]
+class CheckedParam(Param):  # type: ignore[misc]
     def __init__(self, doc: str, check: Check | None = None, default: Any = None) -> None:
         super().__init__(Params._dummy(), "", doc)
         self.default = default
@@ -42,7 +42,7 @@ class Stage(Params):  # type: ignore[misc]
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
-        self._setDefault(**{param.name: param.default for param in self._settings()})
+        self._setDefault(**{param.name: param.default for param in self._checked_params()})
         self.setParams(**params)
 
     def setParams(self, **params: Any) -> Self:
@@ -52,11 +52,11 @@ class Stage(Params):  # type: ignore[misc]
         self._set(**params)
         return self
 
-    def _settings(self) -> list[Setting]:
-        return [param for param in self.params if isinstance(param, Setting)]
+    def _checked_params(self) -> list[CheckedParam]:
+        return [param for param in self.params if isinstance(param, CheckedParam)]
 
     def _values(self) -> dict[str, Any]:
-        given = {param: self.getOrDefault(param) for param in self._settings()}
+        given = {param: self.getOrDefault(param) for param in self._checked_params()}
         return {p.name: p.default if value is None else value for p, value in given.items()}
 
 

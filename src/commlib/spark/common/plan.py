@@ -9,7 +9,7 @@ from commlib.spark.common.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class FitPlan:
     """Fields without a remark are the estimator's params of that name."""
 
     framework: str
@@ -43,7 +43,7 @@ class Plan:
         return list(dict.fromkeys([*self.feature_cols, *self.label_cols, *weights]))
 
 
-class Trained(NamedTuple):
+class FitResult(NamedTuple):
     """Rank 0's answer."""
 
     objects: Parts

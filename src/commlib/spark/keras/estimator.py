@@ -7,8 +7,8 @@ import keras
 from commlib.spark.common import params
 from commlib.spark.common.estimator import Estimator
 from commlib.spark.common.model import Model
-from commlib.spark.common.params import Setting
-from commlib.spark.common.plan import Trained
+from commlib.spark.common.params import CheckedParam
+from commlib.spark.common.plan import FitResult
 from commlib.spark.keras import framework
 
 _model = params.instance_of(keras.Model, "a keras.Model")
@@ -22,8 +22,8 @@ class KerasModel(Model):
 
     _framework = "keras"
 
-    model = Setting("the trained model", _model)
-    custom_objects = Setting(_CUSTOM, params.mapping)
+    model = CheckedParam("the trained model", _model)
+    custom_objects = CheckedParam(_CUSTOM, params.mapping)
 
 
 class KerasEstimator(Estimator):
@@ -35,13 +35,13 @@ class KerasEstimator(Estimator):
         "gradient_compression", "callbacks", "checkpoint_callback",
     )  # fmt: skip
 
-    model = Setting("the model to train, which is left as it is", _model)
-    optimizer = Setting("the optimizer, by default that of a compiled model", _optimizer)
-    custom_objects = Setting(_CUSTOM, params.mapping)
-    callbacks = Setting(
+    model = CheckedParam("the model to train, which is left as it is", _model)
+    optimizer = CheckedParam("the optimizer, by default that of a compiled model", _optimizer)
+    custom_objects = CheckedParam(_CUSTOM, params.mapping)
+    callbacks = CheckedParam(
         "Keras callbacks, for every rank", params.instance_of(list | tuple, "a list")
     )
-    checkpoint_callback = Setting("the callback that picks the epoch to return", _checkpoint)
+    checkpoint_callback = CheckedParam("the callback that picks the epoch to return", _checkpoint)
 
     def _check(self, values: dict[str, Any]) -> None:
         super()._check(values)
@@ -57,7 +57,7 @@ class KerasEstimator(Estimator):
                     f"the model has {len(tensors)} {side}, but {name} is {values[name]}"
                 )
 
-    def _model(self, trained: Trained, **params: Any) -> KerasModel:
+    def _model(self, trained: FitResult, **params: Any) -> KerasModel:
         history: dict[str, list[Any]] = {}
         for record in trained.history:
             for name, value in record.items():

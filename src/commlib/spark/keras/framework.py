@@ -3,7 +3,7 @@
 import keras
 
 from commlib.keras import Compression
-from commlib.spark.keras.feeding import predictor
+from commlib.spark.keras.batches import predictor
 from commlib.spark.keras.packing import pack, unpack
 from commlib.spark.keras.training import train
 

@@ -31,7 +31,7 @@ def pack(objects: Mapping[str, Any], *, stored: bool = False) -> Parts:
     with warnings.catch_warnings():
         # The ranks build it from the first batch.
         warnings.filterwarnings("ignore", "You are saving a model that has not yet been built")
-        parts = {} if model is None else {_MODEL: written(model.save, _MODEL)}
+        parts = {} if model is None else {_MODEL: saved_bytes(model.save, _MODEL)}
     return parts | {_CUSTOM: dumps(custom), _REST: dumps(rest)}
 
 
@@ -46,7 +46,7 @@ def unpack(parts: Parts, *, compile: bool = True) -> dict[str, Any]:
     return objects | {"custom_objects": custom}
 
 
-def written(save: Callable[[str], object], name: str) -> bytes:
+def saved_bytes(save: Callable[[str], object], name: str) -> bytes:
     with as_file(name) as path:
         save(path)
         return Path(path).read_bytes()

@@ -12,27 +12,27 @@ import numpy as np
 import commlib.keras as hvd
 from commlib.keras.step import innermost
 from commlib.spark.common.archive import Parts
-from commlib.spark.common.fitting import Fit
-from commlib.spark.common.plan import Trained
-from commlib.spark.keras import feeding, packing
+from commlib.spark.common.fitting import FitContext
+from commlib.spark.common.plan import FitResult
+from commlib.spark.keras import batches, packing
 
 _WEIGHTS, _DETAILS = "state.weights.h5", "state.json"
 
 
-def train(fit: Fit) -> Trained | None:
-    plan, share, is_root = fit.plan, fit.share, fit.comm.rank == 0
+def train(fit: FitContext) -> FitResult | None:
+    plan, dataset, is_root = fit.plan, fit.dataset, fit.comm.rank == 0
     _choose_gpu(fit)
     keras.utils.set_random_seed(fit.seed(fit.first_epoch))
     objects = packing.unpack(plan.objects)
-    model, sample = objects["model"], share.sample()
+    model, sample = objects["model"], dataset.sample()
     # This also builds a model that has no weights yet.
-    outputs = model(feeding.inputs(model, sample.features, plan.feature_cols))
+    outputs = model(batches.inputs(model, sample.features, plan.feature_cols))
     outputs = keras.tree.map_structure(keras.ops.convert_to_numpy, outputs)
     sizes = fit.output_sizes(keras.tree.flatten(outputs))
     _compile(model, objects)
 
     def example(batch: Any) -> tuple[Any, ...]:
-        return feeding.example(model, batch, plan.feature_cols, outputs)
+        return batches.example(model, batch, plan.feature_cols, outputs)
 
     with ExitStack() as stack:
         best = objects["checkpoint_callback"] if is_root else None
@@ -43,19 +43,23 @@ def train(fit: Fit) -> Trained | None:
             _restore(fit, plan.resumed.parts, model, best)
         _scale_rate(model.optimizer, fit.lr_change)
 
-        training = feeding.Batches(
-            len(share.training_sizes), lambda: map(example, share.training_batches(means.epoch))
+        training = batches.Batches(
+            len(dataset.training_sizes), lambda: map(example, dataset.training_batches(means.epoch))
         )
-        means = _Means(fit, training)
+        means = _AverageLogs(fit, training)
         validation = None
-        if share.validation_sizes:
-            validation = feeding.Batches(
-                len(share.validation_sizes), lambda: map(example, share.validation_batches())
+        if dataset.validation_sizes:
+            validation = batches.Batches(
+                len(dataset.validation_sizes), lambda: map(example, dataset.validation_batches())
             )
         elif plan.validation:  # This rank has no rows of it, so its result will not count.
-            validation = feeding.Batches(1, lambda: iter([example(sample)]))
+            validation = batches.Batches(1, lambda: iter([example(sample)]))
         callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), means]
-        callbacks += [*(objects["callbacks"] or ()), *filter(None, [best]), _Saving(fit, best)]
+        callbacks += [
+            *(objects["callbacks"] or ()),
+            *filter(None, [best]),
+            _SaveCheckpoint(fit, best),
+        ]
         if fit.first_epoch < plan.epochs:
             model.fit(
                 training,
@@ -73,13 +77,13 @@ def train(fit: Fit) -> Trained | None:
         return None
     _scale_rate(model.optimizer, 1 / fit.lr_scale)
     parts = packing.pack({"model": model, "custom_objects": objects["custom_objects"]})
-    return Trained(parts, fit.history, sizes)
+    return FitResult(parts, fit.history, sizes)
 
 
-class _Means(keras.callbacks.Callback):  # type: ignore[misc]
+class _AverageLogs(keras.callbacks.Callback):  # type: ignore[misc]
     """Gives the callbacks after it the logs of all ranks' rows, so that they decide alike."""
 
-    def __init__(self, fit: Fit, training: feeding.Batches) -> None:
+    def __init__(self, fit: FitContext, training: batches.Batches) -> None:
         super().__init__()
         self.epoch = fit.first_epoch
         self._fit, self._training = fit, training
@@ -89,15 +93,15 @@ class _Means(keras.callbacks.Callback):  # type: ignore[misc]
         self._training.rewind()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        values, share = _numbers(logs), self._fit.share
+        values, dataset = _numbers(logs), self._fit.dataset
         of_validation = {name: values.pop(name) for name in list(values) if name.startswith("val_")}
-        logs.update(self._fit.mean(values, sum(share.training_sizes)))
+        logs.update(self._fit.mean(values, sum(dataset.training_sizes)))
         if self._fit.plan.validation:
-            logs.update(self._fit.mean(of_validation, sum(share.validation_sizes)))
+            logs.update(self._fit.mean(of_validation, sum(dataset.validation_sizes)))
 
 
-class _Saving(keras.callbacks.Callback):  # type: ignore[misc]
-    def __init__(self, fit: Fit, best: Any) -> None:
+class _SaveCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
+    def __init__(self, fit: FitContext, best: Any) -> None:
         super().__init__()
         self._fit, self._best = fit, best
 
@@ -105,7 +109,7 @@ class _Saving(keras.callbacks.Callback):  # type: ignore[misc]
         self._fit.end_epoch(_numbers(logs), self._state)
 
     def _state(self) -> Parts:
-        parts = {_WEIGHTS: packing.written(self.model.save_weights, _WEIGHTS)}
+        parts = {_WEIGHTS: packing.saved_bytes(self.model.save_weights, _WEIGHTS)}
         details = {"structure": _structure(self.model)}
         if self._best is not None and (file := Path(self._best.filepath)).exists():
             parts[file.name], details["best"] = file.read_bytes(), self._best.best
@@ -134,7 +138,7 @@ def _compile(model: Any, objects: dict[str, Any]) -> None:
         model.optimizer.build(model.trainable_variables)
 
 
-def _restore(fit: Fit, parts: Parts, model: Any, best: Any) -> None:
+def _restore(fit: FitContext, parts: Parts, model: Any, best: Any) -> None:
     details = json.loads(parts[_DETAILS])
     try:
         # Keras would pass over layers that the file has and the model lacks.
@@ -143,7 +147,7 @@ def _restore(fit: Fit, parts: Parts, model: Any, best: Any) -> None:
         with packing.as_file(_WEIGHTS, parts[_WEIGHTS]) as path:
             model.load_weights(path)
     except ValueError as error:
-        raise fit.foreign_checkpoint(error) from None
+        raise fit.checkpoint_mismatch(error) from None
     if best is not None and (file := Path(best.filepath)).name in parts:
         file.write_bytes(parts[file.name])
         best.best = details["best"]
@@ -166,7 +170,7 @@ def _numbers(logs: dict[str, Any]) -> dict[str, Any]:
     return {name: value.tolist() for name, value in values.items() if value.dtype.kind in "biuf"}
 
 
-def _choose_gpu(fit: Fit) -> None:
+def _choose_gpu(fit: FitContext) -> None:
     backend = keras.backend.backend()
     if backend == "tensorflow":
         import tensorflow as tf

@@ -8,8 +8,8 @@ import torch
 from commlib.spark.common import params
 from commlib.spark.common.estimator import Estimator
 from commlib.spark.common.model import Model
-from commlib.spark.common.params import Setting
-from commlib.spark.common.plan import Trained
+from commlib.spark.common.params import CheckedParam
+from commlib.spark.common.plan import FitResult
 from commlib.spark.torch import framework
 from commlib.spark.torch.objective import Objective
 from commlib.torch.wrappers import Wrapper
@@ -23,8 +23,8 @@ class TorchModel(Model):
 
     _framework = "torch"
 
-    model = Setting("the trained module", _module)
-    optimizer = Setting("its optimizer, as training left it", _optimizer)
+    model = CheckedParam("the trained module", _module)
+    optimizer = CheckedParam("its optimizer, as training left it", _optimizer)
 
 
 class TorchEstimator(Estimator):
@@ -36,10 +36,10 @@ class TorchEstimator(Estimator):
         "gradient_compression", "train_minibatch_fn",
     )  # fmt: skip
 
-    model = Setting("the module to train, which is left as it is", _module)
-    optimizer = Setting("an optimizer of the module's parameters", _optimizer)
-    loss_constructors = Setting("functions that make the losses, in place of loss")
-    train_minibatch_fn = Setting("a function that returns the training step", params.function)
+    model = CheckedParam("the module to train, which is left as it is", _module)
+    optimizer = CheckedParam("an optimizer of the module's parameters", _optimizer)
+    loss_constructors = CheckedParam("functions that make the losses, in place of loss")
+    train_minibatch_fn = CheckedParam("a function that returns the training step", params.function)
 
     def _check(self, values: dict[str, Any]) -> None:
         super()._check(values)
@@ -52,7 +52,7 @@ class TorchEstimator(Estimator):
         Objective.check(values, values["label_cols"])
         values["optimizer"] = _bound(values["optimizer"], values["model"])
 
-    def _model(self, trained: Trained, **params: Any) -> TorchModel:
+    def _model(self, trained: FitResult, **params: Any) -> TorchModel:
         return TorchModel(history=trained.history, **framework.unpack(trained.objects), **params)
 
 

@@ -11,7 +11,7 @@ from commlib.spark.common.frameworks import Predict
 from commlib.spark.torch.packing import unpack
 
 
-class Feed:
+class TensorConverter:
     """Makes tensors that suit a module: on its device, and floats of its own width."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -39,7 +39,7 @@ def as_list(outputs: Any) -> list[torch.Tensor]:
 
 def predict(model: torch.nn.Module, features: list[Array]) -> list[Array]:
     with torch.no_grad():
-        outputs = as_list(model.eval()(*Feed(model).inputs(features)))
+        outputs = as_list(model.eval()(*TensorConverter(model).inputs(features)))
     return [each.cpu().double().numpy() for each in outputs]
 
 

@@ -9,9 +9,9 @@ import torch
 
 import commlib.torch as hvd
 from commlib.spark.common.archive import Parts
-from commlib.spark.common.fitting import Fit
-from commlib.spark.common.plan import Trained
-from commlib.spark.common.share import Batch
+from commlib.spark.common.dataset import Batch
+from commlib.spark.common.fitting import FitContext
+from commlib.spark.common.plan import FitResult
 from commlib.spark.torch import packing, tensors
 from commlib.spark.torch.objective import Objective
 from commlib.torch.loading import OptimizerContent, read_optimizer, write_optimizer
@@ -19,8 +19,8 @@ from commlib.torch.loading import OptimizerContent, read_optimizer, write_optimi
 _STATE = "state.pt"
 
 
-def train(fit: Fit) -> Trained | None:
-    plan, share, is_root = fit.plan, fit.share, fit.comm.rank == 0
+def train(fit: FitContext) -> FitResult | None:
+    plan, dataset, is_root = fit.plan, fit.dataset, fit.comm.rank == 0
     objects = packing.unpack(plan.objects)
     model, optimizer = objects["model"], objects["optimizer"]
     device = _device(fit)
@@ -28,22 +28,26 @@ def train(fit: Fit) -> Trained | None:
     if plan.resumed is not None:
         _restore(fit, plan.resumed.parts, model, optimizer)
     _scale_rates(optimizer, fit.lr_change)
-    sizes = fit.output_sizes(tensors.predict(model, share.sample().features))
+    sizes = fit.output_sizes(tensors.predict(model, dataset.sample().features))
 
     _swap_class(model, torch.nn.SyncBatchNorm, hvd.SyncBatchNorm)
     compression = objects["gradient_compression"] or hvd.Compression.none
     distributed = hvd.DistributedOptimizer(optimizer, compression=compression)
-    objective, feed = Objective(objects, plan.label_cols, device), tensors.Feed(model)
+    objective, converter = (
+        Objective(objects, plan.label_cols, device),
+        tensors.TensorConverter(model),
+    )
     make_step = objects["train_minibatch_fn"]
 
     def run(step: Callable[..., Any], batches: Iterable[Batch]) -> dict[str, Any]:
         totals: Any = 0.0
         rows = 0
         for features, columns, weights in batches:
-            labels = [feed.tensor(each) for each in columns]
+            labels = [converter.tensor(each) for each in columns]
             outputs, loss = step(
-                model, distributed, objective.match, objective.loss, feed.inputs(features), labels,
-                None if weights is None else feed.tensor(weights),
+                model, distributed, objective.match, objective.loss,
+                converter.inputs(features), labels,
+                None if weights is None else converter.tensor(weights),
             )  # fmt: skip
             values = loss.item(), *objective.metrics(*objective.match(outputs, labels))
             totals, rows = totals + np.array(values) * len(labels[0]), rows + len(labels[0])
@@ -53,13 +57,13 @@ def train(fit: Fit) -> Trained | None:
     for epoch in range(fit.first_epoch, plan.epochs):
         torch.manual_seed(fit.seed(epoch))
         model.train()
-        record = {"epoch": epoch, "train": run(train_step, share.training_batches(epoch))}
+        record = {"epoch": epoch, "train": run(train_step, dataset.training_batches(epoch))}
         # So that all validate the model that is saved, running statistics included.
         hvd.broadcast_parameters(model.named_buffers(), root_rank=0)
         if plan.validation:
             model.eval()
             with torch.no_grad():
-                record["validation"] = run(_evaluate, share.validation_batches())
+                record["validation"] = run(_evaluate, dataset.validation_batches())
         fit.end_epoch(record, lambda: _state(model, optimizer))
         if is_root and plan.verbose:
             print(_summary(record, plan.epochs))
@@ -67,7 +71,7 @@ def train(fit: Fit) -> Trained | None:
         return None
     _swap_class(model, hvd.SyncBatchNorm, torch.nn.SyncBatchNorm)
     _scale_rates(optimizer, 1 / fit.lr_scale)
-    return Trained(
+    return FitResult(
         packing.pack({"model": model.eval(), "optimizer": optimizer}), fit.history, sizes
     )
 
@@ -87,7 +91,7 @@ def _train_step(model: Any, optimizer: Any, *rest: Any) -> tuple[Any, torch.Tens
     return outputs, loss
 
 
-def _device(fit: Fit) -> torch.device:
+def _device(fit: FitContext) -> torch.device:
     gpu = fit.gpu(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     if gpu is None:
         return torch.device("cpu")
@@ -113,7 +117,7 @@ def _state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Parts:
     return {_STATE: file.getvalue()}
 
 
-def _restore(fit: Fit, parts: Parts, model: torch.nn.Module, optimizer: Any) -> None:
+def _restore(fit: FitContext, parts: Parts, model: torch.nn.Module, optimizer: Any) -> None:
     state = torch.load(io.BytesIO(parts[_STATE]), map_location="cpu", weights_only=True)
     try:
         if state["optimizer_class"] != type(optimizer).__name__:
@@ -121,7 +125,7 @@ def _restore(fit: Fit, parts: Parts, model: torch.nn.Module, optimizer: Any) -> 
         model.load_state_dict(state["model"])
         write_optimizer(optimizer, OptimizerContent(state["optimizer"], state.get("verbatim", {})))
     except (RuntimeError, ValueError) as error:
-        raise fit.foreign_checkpoint(error) from None
+        raise fit.checkpoint_mismatch(error) from None
 
 
 def _scale_rates(optimizer: torch.optim.Optimizer, factor: float) -> None:

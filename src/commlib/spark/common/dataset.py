@@ -12,7 +12,7 @@ from commlib.communicator import Communicator
 from commlib.spark.common import arrays, fingerprint, spool
 from commlib.spark.common.arrays import Array, Shape
 from commlib.spark.common.errors import InputError
-from commlib.spark.common.plan import Plan
+from commlib.spark.common.plan import FitPlan
 
 
 class Batch(NamedTuple):
@@ -21,10 +21,10 @@ class Batch(NamedTuple):
     weights: Array | None
 
 
-class Share:
+class RankDataset:
     """Takes in `partition`, whose columns are those of the plan and then the validation flag."""
 
-    def __init__(self, plan: Plan, partition: Iterable[pa.RecordBatch]) -> None:
+    def __init__(self, plan: FitPlan, partition: Iterable[pa.RecordBatch]) -> None:
         self._plan = plan
         self._training, self._validation = spool.Spool(), spool.Spool()
         self._shapes: dict[str, Shape] = {}
@@ -37,13 +37,13 @@ class Share:
         self.validation_sizes: list[int] = []
         for batch in partition:
             if len(batch):
-                self._take_in(batch)
+                self._add_batch(batch)
 
     def close(self) -> None:
         self._training.close()
         self._validation.close()
 
-    def even_out(self, comm: Communicator) -> None:
+    def rebalance(self, comm: Communicator) -> None:
         """Collective: move rows until the ranks' counts differ by one at most."""
         plan, self._rank = self._plan, comm.rank
         mine = self._training.rows, self._validation.rows, self._shapes, self._checksum
@@ -51,7 +51,7 @@ class Share:
         count = sum(training + validation)
         self.fingerprint = f"{count} rows with the checksum {fingerprint.total(checksums):016x}"
         for name, shape in itertools.chain(*(each.items() for each in shapes)):
-            self._note_shape(name, shape)
+            self._record_shape(name, shape)
         if sum(training) < comm.size:
             raise InputError(
                 f"the DataFrame has {sum(training)} rows to train on, and each of the "
@@ -61,8 +61,8 @@ class Share:
             raise InputError(
                 f"validation={plan.validation!r} selects none of the {sum(training)} rows"
             )
-        _level(self._training, training, comm)
-        _level(self._validation, validation, comm)
+        _move_rows(self._training, training, comm)
+        _move_rows(self._validation, validation, comm)
         # A rank that is a row short repeats one.
         self.training_sizes = _sizes(math.ceil(sum(training) / comm.size), plan.batch_size)
         if plan.train_steps_per_epoch:
@@ -88,12 +88,12 @@ class Share:
         """Return a batch from which to learn the shapes."""
         return self._convert(next(self._training.in_order(self.training_sizes[:1])))
 
-    def _take_in(self, batch: pa.RecordBatch) -> None:
+    def _add_batch(self, batch: pa.RecordBatch) -> None:
         *columns, flags = batch.columns
         table = pa.table(columns, names=self._plan.columns)
         if self._plan.transformation_fn is None:
             for name, column in zip(self._plan.columns, columns, strict=True):
-                self._note_shape(name, arrays.row_shape(column, name))
+                self._record_shape(name, arrays.row_shape(column, name))
         is_validation = arrays.to_numpy(flags, str(self._plan.validation))
         if self._plan.saves_checkpoints:
             # Spark draws a fraction anew for each partition, so that split is not part of the rows.
@@ -102,7 +102,7 @@ class Share:
         self._training.append(table.filter(~is_validation))
         self._validation.append(table.filter(is_validation))
 
-    def _note_shape(self, name: str, shape: Shape) -> None:
+    def _record_shape(self, name: str, shape: Shape) -> None:
         if self._shapes.setdefault(name, shape) != shape:
             raise arrays.uneven(name, *sorted([list(self._shapes[name]), list(shape)]))
 
@@ -137,25 +137,25 @@ def _sizes(rows: int, batch_size: int) -> list[int]:
     return [batch_size] * whole + [rest] * (rest > 0)
 
 
-def _level(rows: spool.Spool, counts: tuple[int, ...], comm: Communicator) -> None:
+def _move_rows(rows: spool.Spool, counts: tuple[int, ...], comm: Communicator) -> None:
     each, extra = divmod(sum(counts), comm.size)
     surplus = [count - each - (rank < extra) for rank, count in enumerate(counts)]
-    givers = [rank for rank in range(comm.size) if surplus[rank] > 0]
-    takers = [rank for rank in range(comm.size) if surplus[rank] < 0]
+    senders = [rank for rank in range(comm.size) if surplus[rank] > 0]
+    receivers = [rank for rank in range(comm.size) if surplus[rank] < 0]
     # All ranks go through the same pairs in the same order, so no two wait for each other.
-    for giver, taker in itertools.product(givers, takers):
-        left = min(surplus[giver], -surplus[taker])
-        surplus[giver] -= left
-        surplus[taker] += left
-        while left and comm.rank in (giver, taker):
-            if comm.rank == giver:
+    for sender, receiver in itertools.product(senders, receivers):
+        left = min(surplus[sender], -surplus[receiver])
+        surplus[sender] -= left
+        surplus[receiver] += left
+        while left and comm.rank in (sender, receiver):
+            if comm.rank == sender:
                 table = rows.pop(left)
                 data = np.frombuffer(spool.encode(table), np.uint8)
-                comm.send(np.array([len(data)]), taker)
-                comm.send(data, taker)
+                comm.send(np.array([len(data)]), receiver)
+                comm.send(data, receiver)
             else:
-                (size,) = comm.recv(np.empty(1, int), giver)
-                table = spool.decode(comm.recv(np.empty(size, np.uint8), giver).tobytes())
+                (size,) = comm.recv(np.empty(1, int), sender)
+                table = spool.decode(comm.recv(np.empty(size, np.uint8), sender).tobytes())
                 rows.append(table)
             left -= len(table)
 

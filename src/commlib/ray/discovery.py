@@ -6,16 +6,16 @@ from typing import Any
 from ray._private.state import available_resources_per_node
 
 from commlib.ray import placement
-from commlib.ray.options import Needs
+from commlib.ray.options import WorkerResources
 
 
-class Offers:
+class NodeDiscovery:
     """`discovery` narrows the nodes to those that it names, by address or by host name."""
 
-    def __init__(self, needs: Needs, discovery: Any) -> None:
+    def __init__(self, resources: WorkerResources, discovery: Any) -> None:
         self.nodes: dict[str, Any] = {}
         """Every node ever seen, by the name that the job knows it under."""
-        self._needs = needs
+        self._resources = resources
         self._discovery = discovery
         self._names: dict[str, str] = {}
 
@@ -28,9 +28,11 @@ class Offers:
         for node in placement.living_nodes():
             host = self._name(node)
             ours = held(host)
-            room = len(ours) + self._needs.fit(free.get(node["NodeID"], {}))
+            room = len(ours) + self._resources.capacity(free.get(node["NodeID"], {}))
             # Slots are numbered, and an offer that left out a living worker's would dismiss it.
-            room = min(max(room, max(ours, default=-1) + 1), self._needs.fit(node["Resources"]))
+            room = min(
+                max(room, max(ours, default=-1) + 1), self._resources.capacity(node["Resources"])
+            )
             if room := room if wanted is None else min(room, _allowed(wanted, node)):
                 found[host] = room
         return found

@@ -11,9 +11,9 @@ import numpy as np
 from commlib.spark.common import arrays
 from commlib.spark.common.archive import Parts
 from commlib.spark.common.arrays import Array
+from commlib.spark.common.dataset import Batch
 from commlib.spark.common.errors import InputError
 from commlib.spark.common.frameworks import Predict
-from commlib.spark.common.share import Batch
 from commlib.spark.keras.packing import unpack
 
 
