@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ray._private.state import available_resources_per_node
-
-from commlib.ray import placement
+from commlib.ray import _compat, placement
 from commlib.ray.options import WorkerResources
 
 
@@ -23,7 +21,7 @@ class NodeDiscovery:
         """Count the room that other jobs leave. `held` gives the slots that we have on a host."""
         wanted = self._discovery and self._discovery.find_available_hosts_and_slots()
         # Read before `held`, so that a worker placed in between counts twice rather than never.
-        free = available_resources_per_node()
+        free = _compat.free_resources_by_node()
         found = {}
         for node in placement.living_nodes():
             host = self._name(node)

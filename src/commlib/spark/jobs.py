@@ -10,6 +10,7 @@ from pyspark import SparkContext
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
+from commlib.spark import _compat
 
 _SECONDS_TO_FINISH = 2.0
 _SECONDS_TO_CANCEL = 30.0
@@ -20,7 +21,7 @@ class SparkJobs:
         self.error: Exception | None = None
         """That of the last action to fail."""
         self._context = context
-        self._scala = context._jsc.sc()
+        self._scala = _compat.scala_context(context)
         self._description = description
         # A tag and not a group, so that the caller's group, as of a notebook's cell, still holds.
         self._tag = f"commlib-{uuid.uuid4().hex}"
@@ -44,9 +45,7 @@ class SparkJobs:
             except Exception as error:
                 self.error = error
             finally:
-                # Each thread has a connection to the JVM, and a thread there.
-                with suppress(AttributeError):
-                    self._context._gateway._gateway_client.get_thread_connection().close()
+                _compat.close_thread_connection(self._context)
 
         thread = threading.Thread(target=perform, name="commlib-spark", daemon=True)
         thread.start()
@@ -64,7 +63,7 @@ class SparkJobs:
         stages = map(tracker.getStageInfo, {each for job in jobs if job for each in job.stageIds})
         return sum(stage.numActiveTasks for stage in stages if stage)
 
-    def shortage(self, started: int, wanted: int, timeout: float) -> CommTimeoutError:
+    def shortage_error(self, started: int, wanted: int, timeout: float) -> CommTimeoutError:
         slots = self.slots()
         advice = (
             "Other jobs may be using that."
@@ -85,7 +84,7 @@ class SparkJobs:
         grace, deadline = Deadline(_SECONDS_TO_FINISH), Deadline(_SECONDS_TO_CANCEL)
         while self.running and not deadline.expired:
             if grace.expired:
-                # Again and again, since a query submits a job for each of its stages.
+                # Repeatedly, since a query submits a job for each of its stages.
                 self._cancel(self._tag)
             deadline.pause(0.01)
 

@@ -10,6 +10,7 @@ from pyspark import SparkContext
 
 from commlib.runtime.job import Job
 from commlib.settings import Settings
+from commlib.spark import _compat
 
 _START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"
 
@@ -35,7 +36,7 @@ class RunOptions:
         verbose: int = 1,
         nics: str | Iterable[str] | None = None,
     ) -> Self:
-        context = SparkContext._active_spark_context
+        context = _compat.active_context()
         if context is None:
             raise RuntimeError(
                 "there is no active SparkContext: start a SparkSession first. One of Spark "

@@ -71,7 +71,7 @@ class TaskPool:
             if self._jobs.error is not None:
                 raise self._jobs.error
             if deadline.expired:
-                raise self._jobs.shortage(count, self._options.num_proc, deadline.timeout)
+                raise self._jobs.shortage_error(count, self._options.num_proc, deadline.timeout)
             deadline.pause(_NAP)
 
     def discover(self) -> dict[str, int]:

@@ -121,7 +121,7 @@ def _await_slots(jobs: SparkJobs, options: RunOptions, deadline: Deadline) -> No
     n, has_said = options.num_proc, options.verbose < 1
     while (slots := jobs.slots()) < n:
         if deadline.expired:
-            raise jobs.shortage(0, n, deadline.timeout)
+            raise jobs.shortage_error(0, n, deadline.timeout)
         if not has_said:
             has_said = True
             shortage = f"{n} ranks need {n} Spark tasks, but the cluster has room for {slots}"
@@ -144,5 +144,5 @@ def _await_tasks(
             if jobs.running_tasks() > len(tasks):
                 deadline = Deadline(options.start_timeout)
             elif deadline.expired:
-                raise jobs.shortage(len(tasks), n, deadline.timeout)
+                raise jobs.shortage_error(len(tasks), n, deadline.timeout)
     return tasks

@@ -129,3 +129,10 @@ def test_what_is_missing_is_named_before_anything_starts():
         linear(loss=None).fit(None)
     with pytest.raises(ValueError, match="the model has 1 inputs"):
         linear().setFeatureCols(["x", "w"]).fit(None)
+
+
+def test_a_saved_optimizer_holds_no_bytecode():
+    data = persistence.to_bytes(linear())
+    assert b"keras_saveable.py" not in data  # Each code object names its file.
+    optimizer = persistence.from_bytes(KerasEstimator, data, "it").getOptimizer()
+    assert float(optimizer.learning_rate) == pytest.approx(0.05)

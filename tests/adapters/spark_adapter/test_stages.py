@@ -113,13 +113,13 @@ def test_transform_leaves_sparks_workers_as_they_were(spark, frame):
 
 @pytest.mark.spark
 @pytest.mark.parametrize(
-    ("fate", "words"),
+    ("fail", "words"),
     [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: os._exit(9), "ended with status 9")],
 )
-def test_a_model_that_fails_to_predict_says_why(frame, fate, words):
+def test_a_model_that_fails_to_predict_says_why(frame, fail, words):
     class Failing(torch.nn.Module):
         def forward(self, x):
-            return fate()
+            return fail()
 
     model = TorchModel(model=Failing(), feature_columns=["x"], output_cols=["y2"], output_sizes=[0])
     with pytest.raises(Exception, match=words):
@@ -181,7 +181,7 @@ def test_keras(frame, tmp_path):
         (lambda frame: frame.limit(1), "1 rows to train on"),
     ],
 )
-def test_a_frame_that_cannot_serve_is_named(frame, change, words):
+def test_an_unusable_frame_is_refused_with_the_reason(frame, change, words):
     with pytest.raises(ValueError, match=words):
         linear().fit(change(frame))
 

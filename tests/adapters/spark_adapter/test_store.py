@@ -32,7 +32,7 @@ def test_the_last_two_checkpoints_are_kept(store):
     assert sorted(path[-16:] for path in files) == ["epoch-000010.zip", "epoch-000011.zip"]
 
 
-def test_a_torn_checkpoint_gives_way_to_the_one_before(store):
+def test_a_truncated_checkpoint_falls_back_to_the_one_before(store):
     run = CheckpointManager(store, "run")
     run.save(checkpoint(1))
     store.write(
@@ -44,7 +44,7 @@ def test_a_torn_checkpoint_gives_way_to_the_one_before(store):
     assert run.latest() == checkpoint(2)
 
 
-def test_no_cut_and_no_changed_byte_reads_as_another_checkpoint():
+def test_every_truncation_and_changed_byte_is_detected():
     data = checkpoint(3).to_bytes()
     for at in range(len(data)):
         with pytest.raises(DamagedArchiveError):
@@ -58,7 +58,7 @@ def test_no_cut_and_no_changed_byte_reads_as_another_checkpoint():
         assert read == checkpoint(3)
 
 
-def test_a_newer_checkpoint_is_refused_and_not_passed_over(store):
+def test_a_newer_checkpoint_is_refused_and_not_skipped(store):
     run = CheckpointManager(store, "run")
     run.save(checkpoint(1))
     newer = FORMAT._replace(version=FORMAT.version + 1).write({}, {})

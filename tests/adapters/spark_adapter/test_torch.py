@@ -70,7 +70,7 @@ def test_training_is_gradient_descent_on_all_rows(fit_on_ranks, scale_lr, weight
     assert not estimator.getModel().weight.any()
 
 
-def test_a_resumed_run_gives_the_bits_of_an_unbroken_one(fit_on_ranks, tmp_path):
+def test_a_resumed_run_is_bitwise_equal_to_an_uninterrupted_one(fit_on_ranks, tmp_path):
     whole = fit_on_ranks(classifier(epochs=4, random_seed=3), UNEVEN)
     fit_on_ranks(classifier(epochs=3, random_seed=3, store=tmp_path, run_id="a"), UNEVEN)
     last = tmp_path / "runs/a/checkpoints/epoch-000003.zip"
@@ -207,7 +207,7 @@ def test_a_param_map_that_makes_another_model_has_a_run_of_its_own():
         ({"epoch": 1}, TypeError, "no param 'epoch'"),
         ({"epochs": 0}, ValueError, "epochs must be at least 1"),
         ({"batch_size": 1.5}, TypeError, "batch_size must be an integer"),
-        ({"validation": 1.0}, ValueError, "fraction below 1"),
+        ({"validation": 1.0}, ValueError, "validation must be at least 0 and below 1"),
         ({"feature_cols": []}, TypeError, "names of columns"),
         ({"label_cols": None}, ValueError, "needs label_cols"),
         ({"input_shapes": [-1, 3]}, TypeError, "a shape for each column"),

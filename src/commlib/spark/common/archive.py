@@ -1,7 +1,7 @@
 """The container of checkpoints and saved stages: a ZIP file with a versioned manifest.
 
-Its directory comes last and each member has a checksum, so a torn or damaged one never reads as
-whole. That needs no rename, which object stores lack.
+Its directory comes last and each member has a checksum, so a partly written or damaged file
+is always detected. That needs no rename, which object stores lack.
 """
 
 import io
@@ -16,7 +16,7 @@ Parts = dict[str, bytes]
 
 
 class DamagedArchiveError(ValueError):
-    """The bytes are not a whole archive."""
+    """The bytes are not a complete archive."""
 
 
 class Format(NamedTuple):

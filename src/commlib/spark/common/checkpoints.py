@@ -46,7 +46,7 @@ class CheckpointManager:
         self._folder = store.get_checkpoint_path(run_id)
 
     def latest(self) -> Checkpoint | None:
-        """Return the last one that is whole. One that cannot be fetched raises."""
+        """Return the newest one that is intact. An error of the store propagates."""
         for _, path in sorted(self._files(), reverse=True):
             try:
                 return Checkpoint.from_bytes(self._store.read(path), f"{path} in {self._store}")

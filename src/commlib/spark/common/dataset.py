@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
 
 class RankDataset:
-    """Takes in `partition`, whose columns are those of the plan and then the validation flag."""
+    """Reads `partition`, whose columns are those of the plan and then the validation flag."""
 
     def __init__(self, plan: FitPlan, partition: Iterable[pa.RecordBatch]) -> None:
         self._plan = plan

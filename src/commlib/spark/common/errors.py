@@ -1,5 +1,5 @@
-"""Faults in what the caller gave, which only a rank can find."""
+"""Errors in the caller's input that only a rank can find."""
 
 
 class InputError(ValueError):
-    """`fit` raises it as it is, and not as a rank's failure: a traceback would tell nothing."""
+    """`fit` raises it directly and not as a RankError, since its traceback would not help."""

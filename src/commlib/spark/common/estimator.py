@@ -1,7 +1,6 @@
 """What the two estimators share: their params, and the driver's part in a fit."""
 
 import dataclasses
-import numbers
 import secrets
 import time
 import warnings
@@ -11,6 +10,7 @@ from typing import Any, ClassVar, Self
 from pyspark.ml import Estimator as SparkEstimator
 from pyspark.sql import DataFrame
 
+from commlib._util import checks
 from commlib.launch import LostOutputError, RankError
 from commlib.spark import runner
 from commlib.spark.common import columns, fitting, frameworks, params
@@ -35,11 +35,8 @@ def _store(name: str, value: Any) -> Store:
 
 
 def _validation(name: str, value: Any) -> float | str:
-    if isinstance(value, str):
-        return value
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
-        raise ValueError(f"{name} must be a column's name or a fraction below 1, not {value!r}")
-    return float(value)
+    """Accept a column's name or a fraction."""
+    return value if isinstance(value, str) else checks.number(name, value, at_least=0, below=1)
 
 
 class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
@@ -96,7 +93,12 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
     val_reader_num_workers = CheckedParam(_NO_EFFECT)
 
     def copy(self, extra: Mapping[Any, Any] | None = None) -> Self:
-        """A param map that makes another model gets a run of its own, unless it names one."""
+        """Return a copy of this estimator.
+
+        Args:
+            extra: A param map to apply to the copy. If it changes the model that would be trained,
+                and sets no `run_id`, the copy gets a new run, so that it resumes no checkpoint.
+        """
         other: Self = super().copy(extra)
         # In a pipeline, another stage's params change the rows.
         changed = {param.name if param.parent == self.uid else "rows" for param in extra or ()}
@@ -107,6 +109,15 @@ class Estimator(SparkEstimator, Persistent):  # type: ignore[misc]
     def fitMultiple(
         self, dataset: DataFrame, paramMaps: Sequence[Mapping[Any, Any]]
     ) -> Iterator[tuple[int, Model]]:
+        """Fit one model for each param map, each as a run of its own.
+
+        Args:
+            dataset: The rows to train on.
+            paramMaps: The params to change for each model.
+
+        Returns:
+            An iterator of (index into `paramMaps`, model), which trains as it is advanced.
+        """
         # The folds of a cross-validation differ only in their rows, and must not resume each other.
         if run_id := self.getRunId():
             paramMaps = [{self.run_id: _new_run_id(run_id), **each} for each in paramMaps]

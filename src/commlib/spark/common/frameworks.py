@@ -1,4 +1,4 @@
-"""What a framework gives the estimators. It goes by name, to be imported as late as can be."""
+"""The interface between the estimators and a framework, which is imported only when it is used."""
 
 import importlib
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ class Framework(Protocol):
     def unpack(self, parts: Parts) -> dict[str, Any]: ...
 
     def variables(self) -> dict[str, str]:
-        """Return what another process must set before its import, to be like this one."""
+        """Return the variables that make the framework in another process match this one's."""
 
     def train(self, fit: "FitContext") -> FitResult | None:
         """Run on every rank. Rank 0 has the result."""

@@ -39,6 +39,7 @@ class Model(SparkModel, Persistent):  # type: ignore[misc]
     batch_size = CheckedParam("the rows to predict at a time", params.at_least(1))
 
     def getOutputCols(self) -> list[str]:
+        """Return the names of the columns that `transform` adds."""
         given: list[str] | None = self.getOrDefault("output_cols")
         return given or [f"{label}__output" for label in self.getLabelColumns() or ()]
 

@@ -1,18 +1,29 @@
 """Declaring a Spark ML param in one line, with its check, its default, its getter and setter."""
 
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from pyspark.ml.param import Param, Params
 
+from commlib._util import checks
+from commlib.spark import _compat
+
 Check = Callable[[str, Any], Any]
 """Takes the param's name and a value, and returns the value to keep."""
+
+_SETTER_DOC = """Set {}.
+
+Args:
+    value: The new value, or None for the default.
+
+Returns:
+    This stage.
+"""
 
 
 class CheckedParam(Param):  # type: ignore[misc]
     def __init__(self, doc: str, check: Check | None = None, default: Any = None) -> None:
-        super().__init__(Params._dummy(), "", doc)
+        super().__init__(_compat.placeholder_parent(), "", doc)
         self.default = default
         self._check = check
 
@@ -23,16 +34,17 @@ class CheckedParam(Param):  # type: ignore[misc]
             value if check is None or value is None else check(name, value)
         )
 
-        def getter(stage: Any) -> Any:
-            value = stage.getOrDefault(name)
+        def getter(self: Any) -> Any:
+            value = self.getOrDefault(name)
             return default if value is None else value
 
-        def setter(stage: Any, value: Any) -> Any:
-            return stage._set(**{name: value})
+        def setter(self: Any, value: Any) -> Any:
+            return self.setParams(**{name: value})
 
+        getter.__doc__ = f"Return {self.doc}."
+        setter.__doc__ = _SETTER_DOC.format(self.doc)
         for verb, method in ("get", getter), ("set", setter):
             method.__name__ = verb + name.title().replace("_", "")
-            method.__doc__ = f"{verb.title()} {self.doc}."
             if method.__name__ not in vars(owner):
                 setattr(owner, method.__name__, method)
 
@@ -42,14 +54,26 @@ class Stage(Params):  # type: ignore[misc]
 
     def __init__(self, **params: Any) -> None:
         super().__init__()
-        self._setDefault(**{param.name: param.default for param in self._checked_params()})
+        _compat.set_defaults(self, {param.name: param.default for param in self._checked_params()})
         self.setParams(**params)
 
     def setParams(self, **params: Any) -> Self:
+        """Set several params at once.
+
+        Args:
+            **params: The new values by name. None means the default.
+
+        Returns:
+            This stage.
+
+        Raises:
+            TypeError: There is no such param, or a value has the wrong type.
+            ValueError: A value is out of range.
+        """
         known = {param.name for param in self.params}
         if unknown := sorted(params.keys() - known):
             raise TypeError(f"{type(self).__name__} has no param {unknown[0]!r}")
-        self._set(**params)
+        _compat.set_params(self, params)
         return self
 
     def _checked_params(self) -> list[CheckedParam]:
@@ -61,14 +85,7 @@ class Stage(Params):  # type: ignore[misc]
 
 
 def at_least(lowest: int) -> Check:
-    def check(name: str, value: Any) -> int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{name} must be an integer, not {value!r}")
-        if int(value) < lowest:
-            raise ValueError(f"{name} must be at least {lowest}, not {value}")
-        return int(value)
-
-    return check
+    return lambda name, value: checks.integer(name, value, lowest)
 
 
 def instance_of(kind: Any, words: str) -> Check:
@@ -87,9 +104,7 @@ mapping = instance_of(Mapping, "a dict")
 
 
 def seconds(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not float(value) > 0:
-        raise ValueError(f"{name} must be a positive number of seconds, not {value!r}")
-    return float(value)
+    return checks.number(name, value, above=0)
 
 
 def names(name: str, value: Any) -> list[str]:

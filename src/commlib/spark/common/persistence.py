@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from pyspark.ml.util import DefaultParamsWriter, MLReadable, MLReader, MLWritable, MLWriter
 from pyspark.sql import SparkSession
 
+from commlib.spark import _compat
 from commlib.spark.common import frameworks
 from commlib.spark.common.archive import Format
 from commlib.spark.common.params import Stage
@@ -32,10 +33,12 @@ class Persistent(Stage, MLWritable, MLReadable):  # type: ignore[misc]
     """Estimator or Model."""
 
     def write(self) -> MLWriter:
+        """Return the writer that `save` uses."""
         return _Writer(self)
 
     @classmethod
     def read(cls) -> MLReader:
+        """Return the reader that `load` uses."""
         return _Reader(cls)
 
     @classmethod
@@ -45,7 +48,8 @@ class Persistent(Stage, MLWritable, MLReadable):  # type: ignore[misc]
 
 def to_bytes(stage: Persistent) -> bytes:
     framework = frameworks.load(stage._framework)
-    values = {p.name: v for p, v in stage._paramMap.items() if v is not None}
+    given = {param.name: stage.getOrDefault(param) for param in stage.params if stage.isSet(param)}
+    values = {name: value for name, value in given.items() if value is not None}
     unsaved = [name for name in _NEVER_SAVED if values.pop(name, None) is not None]
     if (store := values.pop("store", None)) is not None:
         if store.public_arguments is None:
@@ -85,7 +89,7 @@ def from_bytes(kind: type[Persistent], data: bytes, origin: str) -> Persistent:
         name = values["gradient_compression"]
         values["gradient_compression"] = getattr(framework.Compression, name)
     stage = kind()
-    stage._resetUid(manifest["uid"])
+    _compat.set_uid(stage, manifest["uid"])
     return stage.setParams(**values | objects)
 
 
@@ -95,7 +99,7 @@ class _Writer(MLWriter):  # type: ignore[misc]
         self._stage = stage
 
     def save(self, path: str) -> None:
-        # First, so that a stage which cannot be saved does not cost the one that it overwrites.
+        # First, so that a stage which cannot be saved does not delete the one at that path.
         self._data = to_bytes(self._stage)
         super().save(str(path))
 
@@ -127,8 +131,7 @@ class _Reader(MLReader):  # type: ignore[misc]
 
 def _locate(spark: SparkSession, folder: str) -> tuple[Any, Any]:
     """Through Hadoop and not fsspec, so that a path means what it does to the other stages."""
-    file = spark._jvm.org.apache.hadoop.fs.Path(posixpath.join(folder, _FILE))
-    return file.getFileSystem(spark._jsparkSession.sessionState().newHadoopConf()), file
+    return _compat.hadoop_file(spark, posixpath.join(folder, _FILE))
 
 
 def _is_json(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Pickling users' models and functions so that the result outlives commlib's internals."""
+"""Pickling users' models and functions so that any later commlib can load them."""
 
 import types
 from typing import Any
@@ -16,4 +16,10 @@ class StoredPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 f"{value.__qualname__} is part of commlib, so it cannot be saved with a stage: "
                 "unset the param that holds it, and set it again after loading"
             )
+        # Keras pickles its objects through a class method. cloudpickle would store its bytecode,
+        # which only the same version of Python can run.
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, type):
+            owner, name = value.__self__, value.__name__
+            if getattr(owner, name, None) == value:
+                return getattr, (owner, name)
         return super().reducer_override(value)

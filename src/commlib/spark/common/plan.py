@@ -1,4 +1,4 @@
-"""What the driver tells the ranks of a fit, and what they answer."""
+"""What the driver sends to the ranks of a fit, and what rank 0 returns."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from commlib.spark.common.checkpoints import Checkpoint
 
 @dataclass(frozen=True, kw_only=True)
 class FitPlan:
-    """Fields without a remark are the estimator's params of that name."""
+    """Fields without a docstring are the estimator's params of that name."""
 
     framework: str
     objects: Parts
@@ -44,7 +44,7 @@ class FitPlan:
 
 
 class FitResult(NamedTuple):
-    """Rank 0's answer."""
+    """What rank 0 returns."""
 
     objects: Parts
     history: list[dict[str, Any]]

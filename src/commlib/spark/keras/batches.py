@@ -14,6 +14,7 @@ from commlib.spark.common.arrays import Array
 from commlib.spark.common.dataset import Batch
 from commlib.spark.common.errors import InputError
 from commlib.spark.common.frameworks import Predict
+from commlib.spark.keras import _compat
 from commlib.spark.keras.packing import unpack
 
 
@@ -56,7 +57,7 @@ def inputs(model: Any, features: list[Array], names: Sequence[str] = ()) -> Any:
             name = names[index] if names else tensor.name
             array = arrays.reshaped(array, [-1, *shape[1:]], name)
         listed.append(array.astype(tensor.dtype))
-    return _structured(getattr(model, "_inputs_struct", None), listed)
+    return _structured(_compat.input_structure(model), listed)
 
 
 def example(model: Any, batch: Batch, names: Sequence[str], outputs: Any) -> tuple[Any, ...]:

@@ -18,7 +18,15 @@ _CUSTOM = "the classes and functions that Keras needs to load the model, by name
 
 
 class KerasModel(Model):
-    """Adds a Keras model's predictions to a DataFrame. `getModel` returns that model."""
+    """Adds a Keras model's predictions to a DataFrame. `getModel` returns that model.
+
+    Args:
+        **params: Initial values of the params, which `explainParams()` lists.
+
+    Raises:
+        TypeError: There is no such param, or a value has the wrong type.
+        ValueError: A value is out of range.
+    """
 
     _framework = "keras"
 
@@ -27,7 +35,19 @@ class KerasModel(Model):
 
 
 class KerasEstimator(Estimator):
-    """Trains a copy of `model` on a DataFrame with `num_proc` ranks, and returns a KerasModel."""
+    """Trains a copy of `model` on a DataFrame with `num_proc` ranks, and returns a KerasModel.
+
+    `fit` raises ValueError for params or rows that cannot be used, and otherwise as
+    `commlib.spark.run` does.
+
+    Args:
+        **params: Initial values of the params, which `explainParams()` lists. `fit` needs `model`,
+            `feature_cols` and `label_cols`, and `optimizer` and `loss` unless it is compiled.
+
+    Raises:
+        TypeError: There is no such param, or a value has the wrong type.
+        ValueError: A value is out of range.
+    """
 
     _framework = "keras"
     _objects = (

@@ -15,8 +15,11 @@ import keras
 
 from commlib.spark.common.archive import Parts
 from commlib.spark.common.pickling import StoredPickler
+from commlib.spark.keras import _compat
 
 _MODEL, _CUSTOM, _REST = "model.keras", "custom_objects.pkl", "objects.pkl"
+# A layer's attributes that may hold the user's functions.
+_PLUGGABLE = ("activation", "constraint", "initializer", "regularizer")
 
 
 def pack(objects: Mapping[str, Any], *, stored: bool = False) -> Parts:
@@ -26,7 +29,7 @@ def pack(objects: Mapping[str, Any], *, stored: bool = False) -> Parts:
         return file.getvalue()
 
     rest = dict(objects)
-    custom = _own_objects(rest) | dict(rest.pop("custom_objects", None) or {})
+    custom = _user_objects(rest) | dict(rest.pop("custom_objects", None) or {})
     model = rest.pop("model", None)
     with warnings.catch_warnings():
         # The ranks build it from the first batch.
@@ -54,31 +57,24 @@ def saved_bytes(save: Callable[[str], object], name: str) -> bytes:
 
 @contextmanager
 def as_file(name: str, data: bytes = b"") -> Iterator[str]:
-    """Keras tells a format by its name."""
+    """Yield the path of a temporary file called `name`, from which Keras infers the format."""
     with tempfile.TemporaryDirectory(prefix="commlib-") as folder:
         if data:
             Path(folder, name).write_bytes(data)
         yield str(Path(folder, name))
 
 
-def _own_objects(objects: Mapping[str, Any]) -> dict[str, Any]:
+def _user_objects(objects: Mapping[str, Any]) -> dict[str, Any]:
     """Find the user's classes and functions, which another process has not registered."""
     found = [objects.get(name) for name in ("optimizer", "loss", "metrics")]
     if (model := objects.get("model")) is not None:
-        for layer in model._flatten_layers():
+        for layer in _compat.all_layers(model):
             found += [layer, *(v for k, v in vars(layer).items() if k.endswith(_PLUGGABLE))]
-        found += [model.optimizer, model.loss, user_metrics(model)] if model.compiled else []
+        compiled = _compat.compile_arguments(model) if model.compiled else {}
+        found += map(compiled.get, ["optimizer", "loss", "metrics", "weighted_metrics"])
     named = {}
     for each in keras.tree.flatten(found):
         kind = each if isinstance(each, types.FunctionType) else type(each)
         if kind.__module__.partition(".")[0] not in ("builtins", "keras"):
             named[keras.saving.get_registered_name(kind)] = named[kind.__name__] = kind
     return named
-
-
-_PLUGGABLE = ("activation", "constraint", "initializer", "regularizer")
-
-
-def user_metrics(model: Any, kind: str = "_user_metrics") -> Any:
-    """Return the metrics as they were given to `compile`, for which Keras has no public way."""
-    return getattr(model._compile_metrics, kind, None)

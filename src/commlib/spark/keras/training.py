@@ -14,7 +14,7 @@ from commlib.keras.step import innermost
 from commlib.spark.common.archive import Parts
 from commlib.spark.common.fitting import FitContext
 from commlib.spark.common.plan import FitResult
-from commlib.spark.keras import batches, packing
+from commlib.spark.keras import _compat, batches, packing
 
 _WEIGHTS, _DETAILS = "state.weights.h5", "state.json"
 
@@ -44,9 +44,10 @@ def train(fit: FitContext) -> FitResult | None:
         _scale_rate(model.optimizer, fit.lr_change)
 
         training = batches.Batches(
-            len(dataset.training_sizes), lambda: map(example, dataset.training_batches(means.epoch))
+            len(dataset.training_sizes),
+            lambda: map(example, dataset.training_batches(averaging.epoch)),
         )
-        means = _AverageLogs(fit, training)
+        averaging = _AverageLogs(fit, training)
         validation = None
         if dataset.validation_sizes:
             validation = batches.Batches(
@@ -54,7 +55,7 @@ def train(fit: FitContext) -> FitResult | None:
             )
         elif plan.validation:  # This rank has no rows of it, so its result will not count.
             validation = batches.Batches(1, lambda: iter([example(sample)]))
-        callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), means]
+        callbacks = [hvd.callbacks.BroadcastGlobalVariablesCallback(0), averaging]
         callbacks += [
             *(objects["callbacks"] or ()),
             *filter(None, [best]),
@@ -81,7 +82,7 @@ def train(fit: FitContext) -> FitResult | None:
 
 
 class _AverageLogs(keras.callbacks.Callback):  # type: ignore[misc]
-    """Gives the callbacks after it the logs of all ranks' rows, so that they decide alike."""
+    """Averages the logs over the ranks, so that later callbacks decide the same on each."""
 
     def __init__(self, fit: FitContext, training: batches.Batches) -> None:
         super().__init__()
@@ -117,17 +118,8 @@ class _SaveCheckpoint(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 def _compile(model: Any, objects: dict[str, Any]) -> None:
-    """The estimator's params go before what the model was compiled with."""
-    arguments = {}
-    if model.compiled:
-        arguments = {
-            "optimizer": model.optimizer,
-            "loss": model.loss,
-            "loss_weights": getattr(model._compile_loss, "_user_loss_weights", None),
-            "metrics": packing.user_metrics(model),
-            "weighted_metrics": packing.user_metrics(model, "_user_weighted_metrics"),
-            "run_eagerly": model.run_eagerly,
-        }
+    """The estimator's params override what the model was compiled with."""
+    arguments = _compat.compile_arguments(model) if model.compiled else {}
     for name in "optimizer", "loss", "loss_weights", "metrics":
         if objects[name] is not None:
             arguments[name] = objects[name]
@@ -141,7 +133,7 @@ def _compile(model: Any, objects: dict[str, Any]) -> None:
 def _restore(fit: FitContext, parts: Parts, model: Any, best: Any) -> None:
     details = json.loads(parts[_DETAILS])
     try:
-        # Keras would pass over layers that the file has and the model lacks.
+        # Keras would skip layers that the file has and the model lacks.
         if details["structure"] != _structure(model):
             raise ValueError(f"It has {details['structure']}.")
         with packing.as_file(_WEIGHTS, parts[_WEIGHTS]) as path:
@@ -161,7 +153,7 @@ def _structure(model: Any) -> dict[str, Any]:
 def _scale_rate(optimizer: Any, factor: float) -> None:
     inner = innermost(optimizer)
     # A schedule is left as it is.
-    if factor != 1 and isinstance(inner._learning_rate, keras.Variable):
+    if factor != 1 and isinstance(_compat.raw_learning_rate(inner), keras.Variable):
         inner.learning_rate = inner.learning_rate * factor
 
 

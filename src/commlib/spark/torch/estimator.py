@@ -19,7 +19,15 @@ _optimizer = params.instance_of(torch.optim.Optimizer, "a torch.optim.Optimizer"
 
 
 class TorchModel(Model):
-    """Adds a module's predictions to a DataFrame. `getModel` returns the module."""
+    """Adds a module's predictions to a DataFrame. `getModel` returns the module.
+
+    Args:
+        **params: Initial values of the params, which `explainParams()` lists.
+
+    Raises:
+        TypeError: There is no such param, or a value has the wrong type.
+        ValueError: A value is out of range.
+    """
 
     _framework = "torch"
 
@@ -28,7 +36,19 @@ class TorchModel(Model):
 
 
 class TorchEstimator(Estimator):
-    """Trains a copy of `model` on a DataFrame with `num_proc` ranks, and returns a TorchModel."""
+    """Trains a copy of `model` on a DataFrame with `num_proc` ranks, and returns a TorchModel.
+
+    `fit` raises ValueError for params or rows that cannot be used, and otherwise as
+    `commlib.spark.run` does.
+
+    Args:
+        **params: Initial values of the params, which `explainParams()` lists. `fit` needs `model`,
+            `optimizer`, `feature_cols`, `label_cols`, and `loss` or `loss_constructors`.
+
+    Raises:
+        TypeError: There is no such param, or a value has the wrong type.
+        ValueError: A value is out of range.
+    """
 
     _framework = "torch"
     _objects = (

@@ -17,7 +17,7 @@ _PART = "objects.pt"
 
 class _StoredPickler(StoredPickler):
     def reducer_override(self, value: Any) -> Any:
-        # As PyTorch's own, which the estimator trains as it does ours.
+        # Store it as PyTorch's class, which the estimator swaps for ours while it trains.
         if type(value) is SyncBatchNorm:
             state = vars(value) | {"process_group": None}
             return object.__new__, (torch.nn.SyncBatchNorm,), state
