@@ -123,7 +123,7 @@ def test_ctrl_c_ends_a_wait_on_every_rank(new_job):
     def run(rank):
         basics.init()
         if rank == 0:
-            interrupt_inside("_round")
+            interrupt_inside("_negotiate")
         with pytest.raises(commlib.CommError if rank else KeyboardInterrupt):
             total(f"only on {rank}").wait()
 

@@ -65,7 +65,7 @@ def DistributedOptimizer(
         warnings.warn("num_groups is deprecated: pass groups", DeprecationWarning, stacklevel=2)
     bucket_count, group_of = _read_groups(num_groups or None if groups is None else groups)
     name_of = _read_names(optimizer, named_parameters)
-    may_grow = basics.session().line is not None  # which also explains a missing init()
+    may_grow = basics.session().driver is not None  # which also explains a missing init()
 
     if algorithm is None and is_asynchronous(process_set):
         algorithm = AsynchronousMode()

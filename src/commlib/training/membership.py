@@ -17,7 +17,7 @@ from commlib.training.options import EngineOptions
 class Membership:
     def __init__(self, group: Any, options: EngineOptions) -> None:
         """`group` is None for the whole job, some of its ranks, or an mpi4py communicator."""
-        self.line = elastic.connection()
+        self.driver = elastic.connection()
         # The engine warns of stalls itself, with the tensors' names.
         self._settings: dict[str, Any] = {
             "stall_warning": math.inf,
@@ -33,14 +33,14 @@ class Membership:
             raise ValueError(
                 f"comm must be a list of ranks or an mpi4py communicator, not {group!r}"
             )
-        if self.line and (self._ranks or "mpi" in self._settings):
+        if self.driver and (self._ranks or "mpi" in self._settings):
             raise ValueError("the ranks of an elastic job change, so init() cannot take a comm")
 
     def connect_ranks(self) -> Communicator:
         """In an elastic job, this waits for its next generation of ranks."""
         world, ranks = commlib.init(**self._settings), self._ranks
-        if self.line:
-            self.line.watch(partial(confirm_death, world.job))
+        if self.driver:
+            self.driver.watch(partial(confirm_death, world.job))
         if not ranks:
             return world
         with world:
@@ -58,13 +58,13 @@ class Membership:
         """Close `comm`, and return the ranks that go on. After a loss they need no launcher."""
         # These no longer explain why the process ends, whenever it does.
         PeerLostError._latest_ranks = []
-        if self.line is None:
+        if self.driver is None:
             return comm.shrink()
         # Where the ranks cannot settle it among themselves, the launcher does.
         with suppress(CommError):
             if after_failure:
                 comm = comm.shrink()
-                if self.line.report(comm.members):
+                if self.driver.report(comm.members):
                     return comm
         with suppress(CommError):
             comm.close()

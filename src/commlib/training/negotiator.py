@@ -232,7 +232,7 @@ class Negotiator:
 
     def _run_round(self) -> None:
         try:
-            self._round()
+            self._negotiate()
         except Exception as error:
             self._break(
                 self._with_pending_keys(self.servers.explain(error) if self.servers else error)
@@ -273,7 +273,7 @@ class Negotiator:
 
     # One round.
 
-    def _round(self) -> None:
+    def _negotiate(self) -> None:
         with self._lock:
             new, self._unannounced = self._unannounced, []
         announcing = [operation.signature for operation in new]

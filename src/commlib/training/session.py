@@ -41,16 +41,16 @@ class Session:
         self.sets = ProcessSetTable(self._negotiator_for)
         self.is_running = False  # inside elastic.run
         self._membership = Membership(group, self.options)
-        self.line = line = self._membership.line
+        self.driver = driver = self._membership.driver
         comm = self._membership.connect_ranks()
         # It never changes, since it chooses the GPU, which a survivor cannot give up.
-        self.local_rank = line.slot if line else comm.local_rank
+        self.local_rank = driver.slot if driver else comm.local_rank
         # Whether it has yet to get the state, from ranks that were training when it came.
-        self.is_newcomer = line is not None and 0 < line.survivors <= comm.rank
+        self.is_newcomer = driver is not None and 0 < driver.survivors <= comm.rank
         self._adopt(comm)
         is_narrowed = isinstance(group, Sequence) and bool(group)
         try:
-            if line is None:
+            if driver is None:
                 self._world.servers = find_servers(comm, self.options.timeout, is_narrowed)
         except BaseException:
             self.close()
@@ -120,7 +120,7 @@ class Session:
         try:
             everyone = comm.allgather_object(_RankInfo(*mine))
         except PeerLostError:
-            if not (self.line or self.is_running):
+            if not (self.driver or self.is_running):
                 raise
             return self._adopt(self._membership.reconnect(comm, after_failure=True))
         self.rank, self.size, self.local_size = comm.rank, comm.size, comm.local_size

@@ -66,7 +66,7 @@ def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T
             try:
                 results.append(train())
             except HostsUpdatedInterrupt:
-                if session.line is None:
+                if session.driver is None:
                     raise
                 state._commit()  # nothing has failed, so nothing need be lost
             else:
@@ -76,10 +76,10 @@ def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T
         except Exception as error:
             if (failure := _failure_behind(error, session)) is None:
                 raise
-            if session.line and isinstance(failure, CommTimeoutError):
+            if session.driver and isinstance(failure, CommTimeoutError):
                 # With the same ranks and no progress, it is the program that waits.
                 commit = state._commits.completed
-                before, stalled = stalled, (session.line.workers, commit and commit.number)
+                before, stalled = stalled, (session.driver.workers, commit and commit.number)
                 if before == stalled:
                     raise
         _regroup(session, failure)
@@ -88,7 +88,7 @@ def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T
 
 def _failure_behind(error: Exception, session: Session) -> CommError | None:
     """A rank that is alive but never comes can be removed only by a launcher."""
-    kinds = (PeerLostError, CommTimeoutError) if session.line else (PeerLostError,)
+    kinds = (PeerLostError, CommTimeoutError) if session.driver else (PeerLostError,)
     failures = (each for each in session.failures() if isinstance(each, kinds))
     return next((each for each in failures if is_caused_by(error, each)), None)
 

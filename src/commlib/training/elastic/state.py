@@ -132,5 +132,5 @@ def _await_devices() -> None:
 def _have_hosts_changed(name: str, **agreed: Any) -> bool:
     """The launcher's news reaches each rank at another moment, so they must agree on it."""
     session = basics.session()
-    has_news = np.array(bool(session.is_running and session.line and session.line.changed))
-    return bool(run_collective(name, lambda comm: comm.allreduce(has_news, "max"), **agreed))
+    has_changed = np.array(bool(session.is_running and session.driver and session.driver.changed))
+    return bool(run_collective(name, lambda comm: comm.allreduce(has_changed, "max"), **agreed))

@@ -24,8 +24,8 @@ _LEFT = " exited or closed the communicator"  # as the core says of ranks that h
 
 def serve() -> None:
     """Serve each `init` of one job's workers, and return when that job has ended."""
-    settings, site = Settings.load(), roles.find()
-    rendezvous = roles.as_server(site, settings, is_again=False)
+    settings, address = Settings.load(), roles.find()
+    rendezvous = roles.as_server(address, settings, is_again=False)
     while True:
         world = connect_all(rendezvous, settings)
         try:
@@ -35,7 +35,7 @@ def serve() -> None:
             if _LEFT not in str(error):
                 raise
         try:
-            rendezvous = roles.as_server(site, settings, is_again=True)
+            rendezvous = roles.as_server(address, settings, is_again=True)
         except CommError:
             return
 
