@@ -53,7 +53,7 @@ def test_bad_arguments_are_named():
         elastic.run(print)({})
     with pytest.raises(TypeError, match="must be callable"):
         elastic.ObjectState().register_reset_callbacks([1])
-    with pytest.raises(ValueError, match="batch_size must not be negative"):
+    with pytest.raises(ValueError, match="batch_size must be at least 0"):
         elastic.ElasticSampler([]).record_batch(0, -1)
 
 
@@ -74,6 +74,8 @@ def test_version_1_of_a_samplers_state():
     sampler.load_state_dict(saved)
     assert list(sampler) == np.random.RandomState([0, 7, 3]).permutation(10)[4:].tolist()
     assert sampler.state_dict() == saved
+    sampler.load_state_dict({key: np.array(value) for key, value in saved.items()})  # as np.load's
+    assert json.loads(json.dumps(sampler.state_dict())) == saved
     for change, message in [({"version": 2}, "version 2"), ({"length": 11}, "of 11 samples")]:
         with pytest.raises(ValueError, match=message):
             sampler.load_state_dict(saved | change)

@@ -78,6 +78,19 @@ def test_shifting_partners_are_mutual_and_reach_the_whole_other_half(size):
         assert sorted(other for _, other in met) == list(others)
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "words"),
+    [
+        (algorithms.QAdam(warmup_steps=1.5), "warmup_steps of QAdam must be an integer"),
+        (algorithms.LocalSGD(nesterov=1), "nesterov of LocalSGD must be True or False"),
+        (algorithms.LocalSGD(outer_lr=np.inf), "outer_lr of LocalSGD must be positive and finite"),
+    ],
+)
+def test_any_bad_option_is_a_value_error(algorithm, words):
+    with pytest.raises(ValueError, match=words):
+        algorithm.check(Bowl(0))
+
+
 def test_four_ranks_shift_their_partners(on_engine):
     @on_engine(4)
     def results(rank):

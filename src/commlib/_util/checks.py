@@ -6,18 +6,23 @@ number here, though NumPy's integers and floats are.
 
 import math
 import operator
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     """Return `value` as an int from `low` to `high`, both included."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
+    # Not `Integral`, which an array or a tensor of one integer is not.
+    try:
+        result = None if _is_boolean(value) else operator.index(value)
+    except TypeError:
+        result = None
+    if result is None:
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not low <= int(value) <= high:
+    if not low <= result <= high:
         wanted = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {wanted}, not {value}")
-    return int(value)
+    return result
 
 
 def number(
@@ -50,3 +55,14 @@ def one_of(name: str, value: Any, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
     return str(value)
+
+
+def boolean(name: str, value: Any) -> bool:
+    """Return `value` as a bool, if it is one of Python's or NumPy's."""
+    if not _is_boolean(value):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _is_boolean(value: Any) -> bool:
+    return type(value).__name__ in ("bool", "bool_")  # by name, so as not to import NumPy

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from commlib.jax import calls
 from commlib.jax.primitive import Array, bind, finish_queued
 from commlib.training.collectives import choose_op
-from commlib.training.compression import LossyCompressor, checks
+from commlib.training.compression import LossyCompressor
+from commlib.training.compression.codecs import check_real_floats
 from commlib.training.device_ops import HOST, check_dtype
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp, Reduction
@@ -68,7 +69,7 @@ def lossy_allreduce(
     """For optimizers. The compressor knows a leaf by `label` and its path."""
     leaves = _Leaves(tree, name, process_set)
     for index, array in enumerate(leaves.arrays):
-        checks.real_floats(leaves.site.leaf(index), array.dtype.name)
+        check_real_floats(leaves.site.leaf(index), array.dtype.name)
     options = leaves.options(op, prescale_factor, postscale_factor, priority)
     return leaves.apply(calls.LossyAllreduce(leaves.site, options, compressor, label))
 

@@ -7,9 +7,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from commlib._util import checks
 from commlib.rendezvous import variables
 from commlib.training import basics
-from commlib.training.compression import Lossy, LossyCompressor, checks
+from commlib.training.compression import Lossy, LossyCompressor
 
 _KEYS = ("compressor", "k", "scaling", "ef", "momentum", "seed", "partition", "normalize", "fp16")
 # What `declare` calls them. Its values may all be text.

@@ -7,7 +7,8 @@ from typing import Any
 
 from commlib.communicator import Communicator
 from commlib.training import collectives
-from commlib.training.compression import LossyCompressor, checks
+from commlib.training.compression import LossyCompressor
+from commlib.training.compression.codecs import check_real_floats
 from commlib.training.device_ops import HOST, DeviceOps, Tensor
 from commlib.training.negotiator import Negotiator
 from commlib.training.operation import Operation
@@ -61,7 +62,7 @@ def allreduce(
             (each, *device_ops.describe(x)) for each, x in zip(names, tensors, strict=True)
         )
         for each, dtype, _ in specs:
-            checks.real_floats(each or name, dtype)
+            check_real_floats(each or name, dtype)
         # Sums are made in float32, which needs no prescaling to stay in range.
         factor = float(prescale * postscale)
     _warn_if_always_new(negotiator, name, compressor)

@@ -21,22 +21,23 @@ def mismatch(by_rank: Mapping[int, Signature]) -> MismatchError:
     longest = max(len(signature.specs) for signature in signatures)
     differing = (i for i in range(longest) if len({s.specs[i : i + 1] for s in signatures}) > 1)
     position = next(differing, None)
-    rows: dict[str, list[int]] = {}
-    for rank in sorted(by_rank):
-        rows.setdefault(_describe(by_rank[rank], position or 0, longest > 1), []).append(rank)
-    width = max(len(name_ranks(ranks)) for ranks in rows.values())
-    message = "\n".join(
-        [
-            f"the ranks disagree on {signatures[0].key}",
-            *(f"  {name_ranks(ranks):{width}}  {text}" for text, ranks in rows.items()),
-            "No tensor was changed, and the job can go on.",
-        ]
-    )
+    calls = {rank: _describe(each, position or 0, longest > 1) for rank, each in by_rank.items()}
+    message = disagreement(signatures[0].key, calls)
     if position is None or len({signature.kind for signature in signatures}) > 1:
         return MismatchError(message)
     error = TensorMismatchError(message)
     error.position = position
     return error
+
+
+def disagreement(subject: str, calls: Mapping[int, str]) -> str:
+    """Return a mismatch's message, which lists each different call with its ranks."""
+    rows: dict[str, list[int]] = {}
+    for rank in sorted(calls):
+        rows.setdefault(calls[rank], []).append(rank)
+    width = max(len(name_ranks(ranks)) for ranks in rows.values())
+    table = "".join(f"  {name_ranks(ranks):{width}}  {call}\n" for call, ranks in rows.items())
+    return f"the ranks disagree on {subject}\n{table}No tensor was changed, and the job can go on."
 
 
 def label_of(variable: Any) -> str:

@@ -141,18 +141,13 @@ class Negotiator:
     def fail(self, error: CommError) -> None:
         """Break the channel with an error that was found outside its rounds."""
         self._break(error)
-        with self._lock:
-            self._has_work.notify()
-            if not self._running:
-                self._fail_pending()
+        self._stop_rounds()
 
     def halt(self, error: BaseException) -> None:
         """Fail all calls from now on, and leave the communicator to the caller."""
         with self._lock:
             self.failure, self._is_halted = self.failure or error, True
-            self._has_work.notify()
-            if not self._running:
-                self._fail_pending()
+        self._stop_rounds()
 
     def close(self, error: BaseException) -> None:
         """Fail what is pending, and leave. Peers that still need this rank hear of it."""
@@ -164,10 +159,7 @@ class Negotiator:
                 self.servers.close()
             self.comm.close()  # which raises if results on a GPU were aborted unnoticed
         finally:
-            with self._lock:
-                # A round that is under way ends at once now, and then comes here too.
-                if not self._running:
-                    self._fail_pending()
+            self._stop_rounds()
             if self._thread and self._thread is not threading.current_thread():
                 self._thread.join(5)
 
@@ -259,6 +251,13 @@ class Negotiator:
             self.comm.close()
         if self.servers:
             self.servers.close()
+
+    def _stop_rounds(self) -> None:
+        """Call it after setting `failure`. A round in progress fails the rest when it ends."""
+        with self._lock:
+            self._has_work.notify()
+            if not self._running:
+                self._fail_pending()
 
     def _fail_pending(self) -> None:
         while self.pending:

@@ -2,8 +2,9 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
+
+from commlib._util.deadline import join_all
 
 # A receive may wait for hours and a callback for another future, so one thread is too few.
 _MOST_THREADS = 64
@@ -41,10 +42,7 @@ class DaemonThreadPool:
             self._closed = True
         for _ in self._threads:
             self._tasks.put(None)
-        deadline = time.monotonic() + _SECONDS_TO_END
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+        join_all(set(self._threads) - {threading.current_thread()}, _SECONDS_TO_END)
 
     def _serve(self) -> None:
         while task := self._tasks.get():

@@ -1,11 +1,12 @@
 """Asynchronous model averaging: the weights are averaged in the background, and no step waits."""
 
+import math
 import time
 from dataclasses import dataclass
 
 import numpy as np
 
-from commlib.training.algorithms.checks import check_count, check_number
+from commlib._util import checks
 from commlib.training.algorithms.interface import Algorithm, Replica
 from commlib.training.algorithms.peers import Peers, Vector
 from commlib.training.operation import Operation
@@ -34,8 +35,8 @@ class AsyncModelAverage(Algorithm):
     warmup_steps: int = 0
 
     def check(self, replica: Replica) -> None:
-        check_number(self, "sync_interval_ms")
-        check_count(self, "warmup_steps", 0)
+        self._check_option("sync_interval_ms", checks.number, at_least=0, below=math.inf)
+        self._check_option("warmup_steps", checks.integer, 0)
 
     def start(self, replica: Replica, peers: Peers) -> None:
         replica.scratch["due"] = 0.0

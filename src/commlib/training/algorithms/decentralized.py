@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from commlib.training.algorithms.checks import bad_option, check_count
+from commlib._util import checks
 from commlib.training.algorithms.interface import Algorithm, Replica
 from commlib.training.algorithms.peers import Peers
 
@@ -21,9 +21,8 @@ class Decentralized(Algorithm):
     communication_interval: int = 1
 
     def check(self, replica: Replica) -> None:
-        if self.peer_selection_mode not in ("all", "shift_one"):
-            raise bad_option(self, "peer_selection_mode", "'all' or 'shift_one'")
-        check_count(self, "communication_interval", 1)
+        self._check_option("peer_selection_mode", checks.one_of, "all", "shift_one")
+        self._check_option("communication_interval", checks.integer, 1)
 
     def step(self, replica: Replica, peers: Peers) -> None:
         shift, rest = divmod(replica.steps, self.communication_interval)

@@ -1,7 +1,7 @@
 """What an algorithm implements, and the model as it sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from commlib.training.algorithms.peers import Peers, Vector
@@ -116,6 +116,15 @@ class Algorithm:
             peers: The other ranks.
         """
         replica.set_weights(peers.mean(replica.weights()))
+
+    def _check_option(
+        self, name: str, check: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> None:
+        """Apply one of `_util.checks`. Any bad option is a `ValueError`, as `check` promises."""
+        try:
+            check(f"{name} of {type(self).__name__}", getattr(self, name), *args, **kwargs)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in sorted(vars(self).items()))

@@ -1,10 +1,11 @@
 """Local SGD with an outer optimizer: DiLoCo (Douillard et al., 2023)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from commlib.training.algorithms.checks import bad_option, check_count, check_number
+from commlib._util import checks
 from commlib.training.algorithms.interface import Algorithm, Replica
 from commlib.training.algorithms.peers import Peers
 
@@ -28,13 +29,10 @@ class LocalSGD(Algorithm):
     nesterov: bool = True
 
     def check(self, replica: Replica) -> None:
-        check_count(self, "communication_interval", 1)
-        check_number(self, "outer_lr")
-        if not self.outer_lr:
-            raise bad_option(self, "outer_lr", "positive")
-        check_number(self, "outer_momentum", below=1)
-        if not isinstance(self.nesterov, bool):
-            raise bad_option(self, "nesterov", "True or False")
+        self._check_option("communication_interval", checks.integer, 1)
+        self._check_option("outer_lr", checks.number, above=0, below=math.inf)
+        self._check_option("outer_momentum", checks.number, at_least=0, below=1)
+        self._check_option("nesterov", checks.boolean)
 
     def start(self, replica: Replica, peers: Peers) -> None:
         if not replica.state:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from commlib.training.algorithms.checks import check_count
+from commlib._util import checks
 from commlib.training.algorithms.interface import Algorithm, Replica
 from commlib.training.algorithms.peers import Peers
 from commlib.training.compression import MinMax
@@ -24,7 +24,7 @@ class LowPrecisionDecentralized(Algorithm):
     communication_interval: int = 1
 
     def check(self, replica: Replica) -> None:
-        check_count(self, "communication_interval", 1)
+        self._check_option("communication_interval", checks.integer, 1)
 
     def start(self, replica: Replica, peers: Peers) -> None:
         # Its own first, as the neighbours know them: a model of 16 bits would round them again.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from commlib.training.algorithms.checks import check_count
+from commlib._util import checks
 from commlib.training.algorithms.interface import Algorithm, Replica
 from commlib.training.algorithms.peers import Peers
 
@@ -26,7 +26,7 @@ class QAdam(Algorithm):
     keeps_weights_equal = True
 
     def check(self, replica: Replica) -> None:
-        check_count(self, "warmup_steps", 1)
+        self._check_option("warmup_steps", checks.integer, 1)
         if replica.optimizer_name not in ("Adam", "AdamW"):
             raise ValueError(f"QAdam needs Adam or AdamW, not {replica.optimizer_name}")
         for option in ("amsgrad", "maximize"):

@@ -4,14 +4,13 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from commlib import _core
-from commlib.training.compression import checks
+from commlib._util import checks
 
 Floats = NDArray[np.float32]
 Message = NDArray[np.uint8]
@@ -22,6 +21,11 @@ _UNSCALED, _NATURAL, _L2 = 1, 2, 4
 _LARGEST_SEED = (1 << 32) - 1
 
 _native = functools.lru_cache(1024)(_core.Codec)
+
+
+def check_real_floats(name: str, dtype: str) -> None:
+    if dtype not in ("float16", "bfloat16", "float32", "float64"):
+        raise TypeError(f"only real floats can be compressed, but {name} is {dtype}")
 
 
 def as_floats(x: NDArray[Any]) -> Floats:
@@ -67,7 +71,7 @@ class Codec(ABC):
         """
         x = np.asarray(x)
         if x.dtype != np.float32:
-            checks.real_floats("x", x.dtype.name)
+            check_real_floats("x", x.dtype.name)
         native = _native(*self._arguments(x.size), kernel)
         out = np.empty(native.size(x.size), np.uint8) if out is None else out
         native.encode(as_floats(x), out, checks.integer("seed", seed, 0, _LARGEST_SEED))
@@ -152,10 +156,7 @@ class _Sparse(Codec):
     k: float
 
     def __post_init__(self) -> None:
-        k: Any = self.k
-        if isinstance(k, bool) or not isinstance(k, Real):
-            raise TypeError(f"k must be a number, not {k!r}")
-        k = float(k)
+        k = checks.number("k", self.k)
         if not (0 < k < 1 or (k >= 1 and k.is_integer())):
             raise ValueError(
                 f"k must be a fraction between 0 and 1, or a whole number from 1, not {self.k}"

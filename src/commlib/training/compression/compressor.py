@@ -8,11 +8,19 @@ from typing import Any, NoReturn, TypedDict, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from commlib._util import checks
 from commlib.communicator import Communicator
 from commlib.errors import MismatchError
-from commlib.training.compression import checks, exchange
-from commlib.training.compression.agreement import agree
-from commlib.training.compression.codecs import Codec, Dithering, MinMax, OneBit, RandomK, TopK
+from commlib.training.compression import exchange
+from commlib.training.compression.codecs import (
+    Codec,
+    Dithering,
+    MinMax,
+    OneBit,
+    RandomK,
+    TopK,
+    check_real_floats,
+)
 from commlib.training.compression.exchange import Array
 from commlib.training.compression.method import Method
 from commlib.training.compression.residuals import ResidualStore
@@ -138,7 +146,7 @@ class LossyCompressor:
         except (TypeError, ValueError) as error:
             # So that the other ranks hear of it, and do not pair with this one's next call.
             with contextlib.suppress(MismatchError):
-                agree(comm, f"a bad argument: {error}")
+                exchange.agree(comm, f"a bad argument: {error}")
             raise
         outs = [np.empty(x.shape, x.dtype) for x in tensors] if outs is None else list(outs)
         pairs = zip(names, tensors, strict=True)
@@ -201,7 +209,7 @@ def _check(tensors: Sequence[Array], names: Sequence[str], outs: Sequence[Array]
     for i, (name, x) in enumerate(zip(names, tensors, strict=True)):
         if not isinstance(x, np.ndarray | np.generic):
             raise TypeError(f"{name} must be a NumPy array, not {type(x).__name__}")
-        checks.real_floats(name, x.dtype.name)
+        check_real_floats(name, x.dtype.name)
         if outs is None:
             continue
         out = outs[i]

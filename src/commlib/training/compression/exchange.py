@@ -1,5 +1,6 @@
 """The compressed allreduce of a group: shards go to their owners, and the owners' sums to all."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,12 @@ from numpy.typing import NDArray
 
 from commlib import _core
 from commlib.communicator import Communicator
-from commlib.training.compression.agreement import agree
+from commlib.errors import MismatchError
 from commlib.training.compression.codecs import Floats, Message, as_floats
 from commlib.training.compression.method import Method
 from commlib.training.compression.residuals import TensorRecord
 from commlib.training.compression.shards import ShardedTensor
+from commlib.training.mismatch import disagreement
 
 Array = NDArray[Any]
 
@@ -75,6 +77,21 @@ def allreduce(
             (ShardedTensor(method, record, i, comm.kernel), x, out) for record, i, x, out in large
         ]
         _compressed(comm, group, weight, factor)
+
+
+def agree(
+    comm: Communicator, call: str, step: int = 0, is_nonfinite: bool = False
+) -> tuple[int, bool]:
+    """Check that all ranks make this `call`, before anything is changed.
+
+    Return the highest of the ranks' steps, and whether any rank has values that are not finite.
+    """
+    digest = int.from_bytes(hashlib.blake2b(call.encode(), digest_size=7).digest(), "little")
+    most = comm.allreduce(np.array([digest, -digest, step, is_nonfinite], np.int64), "max").tolist()
+    if most[0] != -most[1]:
+        calls = dict(enumerate(comm.allgather_object(call)))
+        raise MismatchError(disagreement("a compressed allreduce", calls))
+    return most[2], bool(most[3])
 
 
 def _with_momentum(x: Floats, record: TensorRecord, momentum: float) -> Floats:

@@ -2,10 +2,9 @@
 
 import functools
 from dataclasses import asdict, dataclass
-from numbers import Real
 from typing import Any, Self
 
-from commlib.training.compression import checks
+from commlib._util import checks
 from commlib.training.compression.codecs import Codec, Dithering, MinMax, OneBit, RandomK, TopK
 
 _CODECS = {codec.name: codec for codec in (OneBit, TopK, RandomK, Dithering, MinMax)}
@@ -20,16 +19,11 @@ class Method:
     seed: int
 
     def __post_init__(self) -> None:
-        momentum: Any = self.momentum
         if not isinstance(self.codec, Codec):
             raise TypeError(f"codec must be a Codec such as MinMax(), not {self.codec!r}")
-        if isinstance(momentum, bool) or not isinstance(momentum, Real):
-            raise TypeError(f"momentum must be a number, not {momentum!r}")
-        if not 0 <= float(momentum) < 1:
-            raise ValueError(f"momentum must be at least 0 and below 1, not {momentum}")
         vars(self).update(
             error_feedback=checks.boolean("error_feedback", self.error_feedback),
-            momentum=float(momentum),
+            momentum=checks.number("momentum", self.momentum, at_least=0, below=1),
             min_bytes=checks.integer("min_bytes", self.min_bytes, 0, (1 << 63) - 1),
             seed=checks.integer("seed", self.seed, 0, (1 << 63) - 1),
         )

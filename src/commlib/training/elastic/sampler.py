@@ -1,11 +1,11 @@
 """`ElasticSampler`: dividing what is left of an epoch among the ranks that are there."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
+from commlib._util import checks
 from commlib.training import basics
 
 _VERSION = 1
@@ -29,7 +29,7 @@ class ElasticSampler:
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
-        self.dataset, self.shuffle, self.seed = dataset, shuffle, _count("seed", seed)
+        self.dataset, self.shuffle, self.seed = dataset, shuffle, checks.integer("seed", seed, 0)
         self.epoch = self.processed_num = 0
         self._is_resuming = False
         self.reset()
@@ -44,7 +44,7 @@ class ElasticSampler:
             TypeError: `epoch` is not an integer.
             ValueError: `epoch` is negative.
         """
-        if _count("epoch", epoch) != self.epoch or not self._is_resuming:
+        if checks.integer("epoch", epoch, 0) != self.epoch or not self._is_resuming:
             self.epoch, self.processed_num = int(epoch), 0
         self.reset()
 
@@ -59,7 +59,7 @@ class ElasticSampler:
             TypeError: `batch_size` is not an integer.
             ValueError: `batch_size` is negative.
         """
-        used = _count("batch_size", batch_size) * self.num_replicas
+        used = checks.integer("batch_size", batch_size, 0) * self.num_replicas
         self.processed_num = min(self.processed_num + used, len(self.dataset))
 
     def reset(self) -> None:
@@ -104,7 +104,9 @@ class ElasticSampler:
                 f"the sampler's state has version {version!r}, but this commlib reads {_VERSION}"
             )
         names = ("epoch", "processed_num", "seed", "length")
-        epoch, used, seed, length = (_count(name, state_dict.get(name)) for name in names)
+        epoch, used, seed, length = (
+            checks.integer(name, state_dict.get(name), 0) for name in names
+        )
         if used and length != len(self.dataset):
             raise ValueError(
                 f"the sampler's state is from the middle of a dataset of {length} samples, but "
@@ -112,13 +114,3 @@ class ElasticSampler:
             )
         self.epoch, self.processed_num, self.seed, self._is_resuming = epoch, used, seed, True
         self.reset()
-
-
-def _count(name: str, value: Any) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if number < 0:
-        raise ValueError(f"{name} must not be negative, but is {number}")
-    return number
