@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import types
 from unittest import mock
@@ -10,6 +11,7 @@ from unittest import mock
 @contextlib.contextmanager
 def rigged_autotuner(best_streams, best_threshold, **variables):
     """On a rank, around `init` and `shutdown`: turn tuning on, and have these settings be best."""
+    from commlib._util import log
     from commlib.communicator import Communicator
     from commlib.training import basics
     from commlib.training.autotune import tuner
@@ -30,7 +32,7 @@ def rigged_autotuner(best_streams, best_threshold, **variables):
         mock.patch.dict(os.environ, {"COMMLIB_AUTOTUNE": "1", **variables}),
         mock.patch.object(Communicator, "set_streams", set_streams),
         mock.patch.object(tuner, "time", types.SimpleNamespace(monotonic=clock)),
-        contextlib.redirect_stderr(seen.output),
+        mock.patch.object(log.logger, "handlers", [logging.StreamHandler(seen.output)]),
     ):
         yield seen
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import itertools
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from commlib._util import log
 from commlib.errors import CommError, MismatchError
 from commlib.torch_distributed.calls import PendingCall
 
@@ -83,4 +83,4 @@ def complete(calls: Sequence[PendingCall], deadline: float) -> None:
 def _warn(error: BaseException) -> None:
     # Any other failure breaks the group, and so is not missed.
     if isinstance(error, MismatchError):
-        print(f"commlib warning: a call that nobody waited for failed: {error}", file=sys.stderr)
+        log.logger.warning("a call that nobody waited for failed: %s", error)

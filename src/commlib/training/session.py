@@ -1,6 +1,5 @@
 """All that lives from `init` to `shutdown`."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -134,8 +133,7 @@ class Session:
             # One that replaces a rank which died in `init` has missed nothing.
             self.is_newcomer = is_before_run or all(each.is_newcomer for each in everyone)
         self._open(comm, is_before_run)
-        seconds = math.inf if self.options.log_level == "error" else self.options.stall_warning
-        self._monitor = StallMonitor(comm.rank, seconds, self.sets.negotiators)
+        self._monitor = StallMonitor(comm.rank, self.options.stall_warning, self.sets.negotiators)
 
     def _open(self, comm: Communicator, is_before_run: bool) -> None:
         self._world = self._negotiator_for(comm)

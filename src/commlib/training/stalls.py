@@ -1,12 +1,12 @@
 """Warnings that name the tensors that wait, and the ranks that they wait for."""
 
 import math
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
+from commlib._util import log
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
 from commlib.training.operation import Operation
@@ -41,7 +41,7 @@ class StallMonitor:
         seconds: float,
         sets: Callable[[], Iterable[tuple[Sequence[int], Monitored]]],
     ) -> None:
-        self._rank, self._seconds, self._sets = rank, seconds, sets
+        self._log, self._seconds, self._sets = log.for_rank(rank), seconds, sets
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="commlib-stalls", daemon=True)
         if math.isfinite(seconds):
@@ -80,9 +80,11 @@ class StallMonitor:
                 operation.warned += (ranks,)
                 groups.setdefault(tuple(members[rank] for rank in ranks), []).append(key)
         for missing, keys in groups.items():
-            sys.stderr.write(
-                f"commlib warning (rank {self._rank}): still waiting for {name_ranks(missing)} "
-                f"to submit {list_keys(keys)} after {self._seconds:g} s\n"
+            self._log.warning(
+                "still waiting for %s to submit %s after %g s",
+                name_ranks(missing),
+                list_keys(keys),
+                self._seconds,
             )
 
     def _absent_ranks(self, negotiator: Monitored) -> list[int]:

@@ -1,11 +1,11 @@
 """Trying settings on one channel, between its operations."""
 
-import sys
 import time
 from dataclasses import replace
 
 import numpy as np
 
+from commlib._util import log
 from commlib.communicator import Communicator
 from commlib.settings import variable_name
 from commlib.training.autotune.search import Choice, search
@@ -68,4 +68,5 @@ class Tuner:
 
     def _log(self, text: str) -> None:
         if self._comm.rank == 0 and self._comm.size > 1:
-            print(f"commlib: autotuning on {self._comm.size} ranks {text}", file=sys.stderr)
+            # The user has asked for this result, and a lower level would be hidden by default.
+            log.for_rank(0).warning("autotuning on %d ranks %s", self._comm.size, text)

@@ -1,10 +1,10 @@
 """`run`: calling a training function again after each change of the ranks."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
+from commlib._util import log
 from commlib.communicator.group import ignore_past_aborts
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.training import basics
@@ -94,9 +94,9 @@ def _failure_behind(error: Exception, session: Session) -> CommError | None:
 
 
 def _regroup(session: Session, failure: CommError | None) -> None:
-    if failure and session.options.log_level != "error":
-        reason = str(failure).partition("\n")[0]
-        sys.stderr.write(f"commlib warning (rank {session.rank}): {reason}\n")
+    if failure:
+        # Only the first line, since the advice that follows does not apply to a job that recovers.
+        log.for_rank(session.rank).warning("%s", str(failure).partition("\n")[0])
     session.halt(failure or CommError("the job's hosts changed before the operation finished"))
     # While calls still fail: one that was queued for the old ranks must not reach the new.
     frameworks.drain()

@@ -1,9 +1,9 @@
 """Bringing all ranks to the same commit, as `run` begins and whenever the ranks have changed."""
 
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from commlib._util import log
 from commlib._util.text import counted
 from commlib.errors import CommError
 from commlib.training.elastic import commits
@@ -69,10 +69,10 @@ def resume(
         CommitId(commits.next_reset_count(all_held), commit_id.number if commit_id else 0)
     )
     session.is_newcomer = False
-    if is_reset and session.rank == root and session.options.log_level != "error":
+    if is_reset and session.rank == root:
         ranks = counted(session.size, "rank")
         since = f"commit {commit_id.number}" if commit_id and commit_id.number else "the start"
-        sys.stderr.write(f"commlib: training goes on from {since}, on {ranks}\n")
+        log.for_rank(root).warning("training goes on from %s, on %s", since, ranks)
     return True
 
 
