@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from commlib.communicator import Communicator
-from commlib.torch_distributed.callers import current_batch
+from commlib.torch_distributed._compat import current_batch
 
 
 class Batches(threading.local):

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from commlib.torch_distributed._compat import in_backward, set_unwrap_function
+
 
 class Future(torch.futures.Future):  # type: ignore[misc]
     """Holds `results` once `wait_for_call` has returned.
@@ -86,7 +88,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         with self._publishing:
             if not self.done():
                 if isinstance(outcome, _Failure):
-                    self._set_unwrap_func(_Failure.raise_error)
+                    set_unwrap_function(self, _Failure.raise_error)
                 self.set_result(outcome)
 
 
@@ -104,15 +106,6 @@ class _Failure:
         raise self._error
 
     __reduce__ = raise_error
-
-
-def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
-
-
-def after_backward(wait: Callable[[], object]) -> None:
-    """Get in ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error."""
-    torch.autograd.Variable._execution_engine.queue_callback(wait)
 
 
 @functools.cache

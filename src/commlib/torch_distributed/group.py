@@ -19,7 +19,7 @@ from commlib.communicator.start import connect
 from commlib.errors import StillPendingError
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
-from commlib.torch_distributed import backlog, callers, steps
+from commlib.torch_distributed import _compat, backlog, steps
 from commlib.torch_distributed.batches import Batches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.deadlocks import DeadlockDetector
@@ -62,7 +62,7 @@ def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "Proc
 
 
 def _chosen_devices() -> list[str]:
-    backends = callers.backend_of_each_device() or dict.fromkeys(DEVICES, NAME)
+    backends = _compat.backend_of_each_device() or dict.fromkeys(DEVICES, NAME)
     text = ",".join(f"{device}:{name}" for device, name in backends.items())
     if set(backends.values()) != {NAME}:
         raise ValueError(
@@ -75,6 +75,7 @@ def _chosen_devices() -> list[str]:
     return list(backends)
 
 
+@_compat.with_private_aliases
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """PyTorch's Python and C++ code both find these methods by name."""
 
@@ -226,9 +227,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # The same calls under other names, most of them from before PyTorch 2.13.
     allreduce_coalesced = allreduce
-    _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     gather_into_tensor = gather_single
     alltoall_base = all_to_all_single
@@ -246,12 +245,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError("commlib cannot receive from any source: pass src")
 
-    def _start_coalescing(self, device: torch.device) -> None:
+    def begin_coalesced_block(self, device: torch.device) -> None:
         if self._coalesced is None:  # unless an exception has kept the last block from ending
             self._sequences.cuda.comm._start_batch()
         self._coalesced = []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
+    def end_coalesced_block(self, device: torch.device) -> Work:
         calls, self._coalesced = self._coalesced or [], None
         self._sequences.cuda.comm._end_batch()
         return Work(calls, self._thread_pool, is_collective=False)
@@ -277,10 +276,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._store
 
     @property
-    def _device_types(self) -> list[torch.device]:
+    def served_devices(self) -> list[torch.device]:
         return [torch.device(device) for device in self._devices]
 
-    def _get_backend(self, device: torch.device) -> Self:
+    def backend_for_device(self, device: torch.device) -> Self:
         return self
 
     def shutdown(self) -> None:

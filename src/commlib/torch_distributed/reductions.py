@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from commlib.torch_distributed._compat import premul_factor
+
 
 class ReduceSpec(NamedTuple):
     op: str = "sum"
@@ -24,7 +26,7 @@ class ReduceSpec(NamedTuple):
         if kind in _PLAIN:
             return _PLAIN[kind]
         if kind == ReduceOp.PREMUL_SUM:
-            return cls(factor=op.__getstate__()[1])  # Older releases have no other way to it.
+            return cls(factor=premul_factor(op))
         raise ValueError(f"commlib has no reduction {kind}")
 
     def prepare(self, x: Tensor) -> Tensor:

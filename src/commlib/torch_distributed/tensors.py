@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+from commlib.torch_distributed._compat import async_tensor_type, is_view
 
 # Those in which a value whose bits are all ones is NaN.
 _WITH_NAN = {
@@ -36,11 +37,11 @@ def plain_view(tensor: Tensor) -> Tensor:
 
     Autograd does not see writes to it, just as it does not see those of Gloo and NCCL.
     """
-    if type(tensor) is not Tensor:
-        if isinstance(tensor, AsyncCollectiveTensor):
-            tensor = tensor.wait()
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"a {type(tensor).__name__} has no memory of its own: pass its data")
+    kind = type(tensor)
+    if kind is not Tensor and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if issubclass(kind, async_tensor_type()):
+            return plain_view(tensor.wait())
+        raise TypeError(f"a {kind.__name__} has no memory of its own: pass its data")
     if tensor.layout != torch.strided:
         raise TypeError("only all_reduce takes a sparse tensor, and only in the COO layout")
     return tensor.data
@@ -67,7 +68,7 @@ def shows_abort(result: Tensor) -> bool:
 
 def is_lone_scalar(tensor: Tensor) -> bool:
     """Tell whether holding on to a tensor costs next to no memory."""
-    return tensor.numel() == 1 and not tensor.is_sparse and tensor._base is None
+    return tensor.numel() == 1 and not tensor.is_sparse and not is_view(tensor)
 
 
 def one_for_each_rank(parts: Sequence[Tensor], name: str, size: int, like: Tensor) -> None:

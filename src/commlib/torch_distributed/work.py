@@ -8,11 +8,13 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import Tensor
 
+from commlib.torch_distributed._compat import after_backward, in_backward, with_private_aliases
 from commlib.torch_distributed.calls import PendingCall
-from commlib.torch_distributed.futures import Future, after_backward, in_backward
+from commlib.torch_distributed.futures import Future
 from commlib.training.thread_pool import DaemonThreadPool
 
 
+@with_private_aliases
 class Work(dist.Work):  # type: ignore[misc]
     """One call, or the several of a coalescing block. `source` is the sender of a receive."""
 
@@ -67,6 +69,7 @@ class Work(dist.Work):  # type: ignore[misc]
         )
         is_for_gradients = self._is_collective and in_backward()
         if is_for_gradients:
+            # Ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error.
             after_backward(self._wait_on_host if device else future.wait)
         # A call on a GPU is settled once it is launched, which is too soon to be worth a thread.
         if (is_for_gradients and device) or all(call.is_complete for call in self._calls):
@@ -79,8 +82,6 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._source is None:
             raise RuntimeError("only the work of a receive has a source rank")
         return self._source
-
-    _source_rank = source_rank
 
     def _wait_on_host(self) -> None:
         """An optimizer comes next, and would step with the NaN of an aborted reduction."""

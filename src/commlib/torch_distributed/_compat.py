@@ -1,0 +1,118 @@
+"""Every use of PyTorch's private names by this package.
+
+Each is looked up when it is used. Those on a call's path are read directly inside `try`, which
+costs nothing until one has moved.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed import P2POp, distributed_c10d
+
+from commlib._util.compat import PrivateNames
+
+T = TypeVar("T")
+
+_private = PrivateNames("torch", "2.7 to 2.14")
+_MOST_FRAMES = 10
+
+# PyTorch calls a process group or a work by the names on the left.
+_ALIASES = {
+    "_allgather_base": "all_gather_single",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "_start_coalescing": "begin_coalesced_block",
+    "_end_coalescing": "end_coalesced_block",
+    "_device_types": "served_devices",
+    "_get_backend": "backend_for_device",
+    "_source_rank": "source_rank",
+}
+
+
+def with_private_aliases(kind: type[T]) -> type[T]:
+    """Decorate a class, to give its methods the private names by which PyTorch calls them."""
+    for private, ours in _ALIASES.items():
+        if ours in vars(kind):
+            setattr(kind, private, vars(kind)[ours])
+    return kind
+
+
+def in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
+    try:
+        return bool(torch._C._current_graph_task_id() != -1)
+    except AttributeError as error:
+        raise _private.moved("torch._C._current_graph_task_id") from error
+
+
+def after_backward(callback: Callable[[], object]) -> None:
+    """Have `callback` run at the end of the current backward pass."""
+    try:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+    except AttributeError as error:
+        raise _private.moved("Variable._execution_engine.queue_callback") from error
+
+
+def is_view(tensor: Tensor) -> bool:
+    try:
+        return tensor._base is not None
+    except AttributeError as error:
+        raise _private.moved("Tensor._base") from error
+
+
+@functools.cache
+def async_tensor_type() -> Any:
+    """Return the tensor subclass that functional collectives return. It has `wait`."""
+    return _private.resolve("torch.distributed._functional_collectives:AsyncCollectiveTensor")
+
+
+def set_unwrap_function(future: torch.futures.Future, unwrap: Callable[[Any], object]) -> None:
+    """Have the future call `unwrap` on its value whenever that is read."""
+    _private.get(future, "_set_unwrap_func")(unwrap)
+
+
+def premul_factor(op: Any) -> Any:
+    """Return the factor of a `PREMUL_SUM`, which older releases show only in its pickled state."""
+    try:
+        return op.__getstate__()[1]
+    except (TypeError, LookupError) as error:
+        raise _private.moved("the factor in ReduceOp.__getstate__()") from error
+
+
+# PyTorch does not tell the next two things to a process group that is written in Python. They are
+# read from the frames of its functions that call the group, which changes nothing in PyTorch, and
+# works however the program has imported those functions.
+
+
+def backend_of_each_device() -> dict[str, str] | None:
+    """Return the back-end string of the group that is being made, as {"cpu": "gloo", ...}."""
+    _private.get(distributed_c10d, "_new_process_group_helper")
+    config = _callers_variable("_new_process_group_helper", "backend_config")
+    return None if config is None else dict(_private.get(config, "get_device_backend_map")())
+
+
+def current_batch() -> list[P2POp] | None:
+    """Return the argument of `batch_isend_irecv`, if that is what posts this message.
+
+    Some releases, 2.7 and 2.10 among them, coalesce only for a group that is not of a subclass.
+    """
+    batch: list[P2POp] | None = _callers_variable("batch_isend_irecv", "p2p_op_list")
+    return batch
+
+
+def _callers_variable(function: str, name: str) -> Any:
+    """Return a local variable of one of PyTorch's functions, or None if that is not a caller."""
+    frame = sys._getframe(2)
+    for _ in range(_MOST_FRAMES):
+        if frame.f_code.co_name == function and frame.f_globals is vars(distributed_c10d):
+            try:
+                return frame.f_locals[name]
+            except KeyError:
+                raise _private.moved(f"the variable {name} of {function}") from None
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
+    return None
