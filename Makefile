@@ -131,7 +131,7 @@ bench-network: ## Time allreduce over TCP beside Open MPI and Gloo, and start 64
 bench-compression: ## Time the codecs, train with each compressor, and time them on slow links
 	@$(IN) test python -m benchmarks.compression $(ARGS)
 
-bench-slow-network: ## Race the compressors and algorithms with PyTorch's, on four slow hosts
+bench-slow-network: ## Time the compressors and algorithms beside PyTorch's, on four slow hosts
 	@$(IN) test python -m benchmarks.slow_network $(ARGS)
 
 bench-recovery: ## Time an elastic job's recovery from a kill, beside torchrun's restart
@@ -139,7 +139,7 @@ bench-recovery: ## Time an elastic job's recovery from a kill, beside torchrun's
 
 bench-train: ## Time a training step beside DDP on Gloo, and Horovod
 	@horovod=$$(scripts/environment path horovod) && \
-		$(IN) test commlib bench train --peer "horovod=$$horovod" $(ARGS)
+		$(IN) test python -m benchmarks.training --peer "horovod=$$horovod" $(ARGS)
 
 packages: ## Build and test the CPU conda packages, into build_artifacts/
 	@$(IN) feedstock python build-locally.py $(ARGS)

@@ -1,10 +1,10 @@
-"""`commlib bench train` on four hosts in namespaces, whose links are slow."""
+"""`commlib bench train` on four hosts in namespaces, whose links are slow, and its goals."""
 
 import argparse
 import os
-import subprocess
 import sys
 
+from benchmarks import goals
 from tools import cluster, sshd
 
 _HOSTS = 4
@@ -17,6 +17,7 @@ def main() -> int:
         allow_abbrev=False,
     )
     parser.add_argument("--megabits", type=float, default=200, help="(default: %(default)s)")
+    parser.add_argument("--json", metavar="FILE", help="keep the figures in FILE")
     args, flags = parser.parse_known_args()
     if not args.megabits > 0:
         parser.error(f"--megabits must be positive, not {args.megabits}")
@@ -31,7 +32,7 @@ def main() -> int:
         names = ",".join(host.name for host in network.hosts)
         bench = [sys.executable, "-m", "commlib", "bench", "train", "-H", names, *flags]
         env = {**os.environ, "COMMLIB_SSH_COMMAND": servers.command}
-        return subprocess.call(network.hosts[0].command(*bench), env=env)
+        return goals.run(network.hosts[0].command(*bench), args.json, goals.between_hosts, env)
 
 
 if __name__ == "__main__":

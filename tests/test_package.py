@@ -13,7 +13,7 @@ import pytest
 SKIPPED = ("__main__", "libcommlib", "jax", "keras", "mxnet", "ray", "spark", "tensorflow", "torch")
 
 
-NEED_PYTORCH = ("commlib.bench.train.worker.", "commlib.bench.train.network.")
+NEED_PYTORCH = ("commlib.bench.worker.training.", "commlib.bench.worker.slow_network.")
 
 
 def modules_in(package, skipped=()):

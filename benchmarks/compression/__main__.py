@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from benchmarks.compression import links
-from commlib.bench.peers import KEEP_FREED_MEMORY
+from commlib.bench.mpi_settings import KEEP_FREED_MEMORY
 from tools import cluster
 
 _PARTS = ("codecs", "accuracy", "links")

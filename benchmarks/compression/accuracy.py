@@ -12,7 +12,7 @@ from torch import nn
 import commlib.torch as hvd
 
 _EPOCHS, _BATCH, _HELD_OUT, _SEEDS = 15, 120, 357, 5
-_ALLOWED_LOSS, _LEAST_SHARE = 0.02, 0.95
+_ALLOWED_DROP, _LEAST_SHARE = 0.02, 0.95
 _SETTINGS: dict[str, Callable[[], Any]] = {
     "none": lambda: hvd.Compression.none,
     "fp16": lambda: hvd.Compression.fp16,
@@ -58,7 +58,7 @@ def _rank() -> bool:
         runs = [_train(make(), seed, *data) for seed in range(_SEEDS)]
         accuracies, share = [accuracy for accuracy, _ in runs], runs[0][1]
         means[label] = statistics.mean(accuracies)
-        passed &= means[label] >= means["none"] - _ALLOWED_LOSS and share >= _LEAST_SHARE
+        passed &= means[label] >= means["none"] - _ALLOWED_DROP and share >= _LEAST_SHARE
         if hvd.rank() == 0:
             spread = f"{min(accuracies):.1%} to {max(accuracies):.1%}"
             compressed = "" if label == "none" else f", {share:.1%} of the bytes compressed"

@@ -1,4 +1,4 @@
-"""Allreduce over loopback TCP beside Open MPI, turn by turn in the same two processes.
+"""Allreduce over loopback TCP beside Open MPI, alternating in the same two processes.
 
 On a virtual machine loopback's speed can double between launches, which hides a smaller difference.
 """
@@ -11,11 +11,12 @@ import sys
 from typing import NamedTuple
 
 from benchmarks.network import loopback_rank, ranks
-from commlib.bench import report
 from commlib.bench.candidates import Setting
 from commlib.bench.peers import PEERS
 from commlib.bench.plan import Plan
+from commlib.bench.report import Table
 from commlib.bench.sizes import format_size
+from commlib.bench.workloads.collectives.workload import Collectives
 
 
 class _Figure(NamedTuple):
@@ -30,18 +31,19 @@ def compare(openmpi: str) -> None:
     peer = PEERS["openmpi"].find(plan, openmpi)
     where = "import sysconfig; print(sysconfig.get_path('platlib'))"
     packages = subprocess.check_output([peer.python, "-c", where], text=True, timeout=60).strip()
-    by_setting = [_measure(setting, packages) for setting in peer.settings_for("allreduce")]
+    settings = [each for each in peer.settings if each.only in (None, "allreduce")]
+    by_setting = [_measure(setting, packages) for setting in settings]
     # At each size, the setting over which commlib gains least.
     figures = [min(at_size) for at_size in zip(*by_setting, strict=True)]
 
-    table = report.new_table("size", "commlib", "Open MPI", "setting", "speed-up")
-    for size, (speedup, ours, theirs, setting) in zip(plan.sizes, figures, strict=True):
+    table = Table("size", "commlib", "Open MPI", "setting", "speed-up")
+    for size, (speedup, ours, theirs, setting) in zip(Collectives.sizes, figures, strict=True):
         times = (f"{seconds * 1e6:,.1f}" for seconds in (ours, theirs))
         table.add_row(format_size(size), *times, setting, f"{speedup:.2f}x")
     mean = statistics.geometric_mean(figure.speedup for figure in figures)
     table.add_row("geomean", "", "", "", f"{mean:.2f}x")
     print(f"\nTwo ranks on loopback TCP, microseconds a call; {peer.version}")
-    report.show(table)
+    table.show()
 
 
 def _measure(setting: Setting, packages: str) -> list[_Figure]:

@@ -5,6 +5,6 @@ import sys
 from commlib.cli import main
 
 if __name__ == "__main__":
-    # Last, so that the peer's environment lends nothing else.
+    # Last, so that nothing else comes from the peer's environment.
     sys.path.append(sys.argv[1])
     sys.exit(main(["bench", *sys.argv[2:]]))

@@ -12,7 +12,7 @@ import time
 
 _PORT = 29400
 _SECONDS = 60
-_TURNS = 4
+_PARTS = 4
 
 
 def _connect(address: str) -> socket.socket:
@@ -32,12 +32,12 @@ def main(size: int, addresses: list[str]) -> None:
     with socket.create_server((addresses[rank], _PORT)) as listener:
         outgoing = _connect(addresses[(rank + 1) % len(addresses)])
         incoming = listener.accept()[0]
-    # One unbroken stream, of which the first and the last turn are not timed.
-    sender = threading.Thread(target=outgoing.sendall, args=[bytes(size * (_TURNS + 1))])
+    # One unbroken stream, of which the first and the last part are not timed.
+    sender = threading.Thread(target=outgoing.sendall, args=[bytes(size * (_PARTS + 1))])
     sender.start()
     buffer = memoryview(bytearray(1 << 20))
     ends = []
-    for _ in range(_TURNS + 1):
+    for _ in range(_PARTS + 1):
         left = size
         while left:
             if not (got := incoming.recv_into(buffer[:left])):
@@ -45,7 +45,7 @@ def main(size: int, addresses: list[str]) -> None:
             left -= got
         ends.append(time.perf_counter())
     sender.join()
-    seconds = statistics.median(ends[turn] - ends[turn - 1] for turn in range(1, _TURNS))
+    seconds = statistics.median(ends[part] - ends[part - 1] for part in range(1, _PARTS))
     os.write(1, f"{size / seconds}\n".encode())
 
 

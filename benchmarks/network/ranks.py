@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
-from commlib.bench.processes import stop
+from commlib.runtime import sessions
 from tools.cluster import Host
 
 
@@ -33,7 +33,9 @@ def output_of(command: Sequence[str], seconds: float, env: Mapping[str, str] | N
     try:
         output = process.communicate(timeout=seconds)[0]
     finally:
-        stop(process)
+        if process.poll() is None:
+            sessions.kill({process.pid})
+            process.poll()
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return output.decode()

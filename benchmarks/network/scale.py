@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Sequence
 
 from benchmarks.network import ranks, scale_rank
-from commlib.bench import report
+from commlib.bench.report import Table
 from tools.cluster import Cluster
 
 
 def measure(host_counts: Sequence[int], ranks_on_each: int) -> None:
-    table = report.new_table("ranks", "hosts", "init, s", "sockets", "most", "MiB", "most")
+    table = Table("ranks", "hosts", "init, s", "sockets", "most", "MiB", "most")
     with Cluster(max(host_counts)) as cluster:
         for count in host_counts:
             hosts = ranks.consecutive(cluster.hosts[:count], ranks_on_each)
@@ -23,7 +23,7 @@ def measure(host_counts: Sequence[int], ranks_on_each: int) -> None:
                 raise RuntimeError(f"the job left the processes {left} behind")
             table.add_row(*_row([json.loads(line) for line in output.splitlines()], count))
     print("\nA rank's sockets and added memory after sums of 8 B to 8 MiB: the mean, and the most")
-    report.show(table)
+    table.show()
 
 
 def _row(costs: list[dict[str, float]], hosts: int) -> list[str]:

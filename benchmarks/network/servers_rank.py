@@ -21,7 +21,7 @@ def main(size: int, rounds: int) -> None:
         "servers": lambda x: collectives.allreduce([x], outs=[x], op=basics.Sum).wait(),
     }
     seconds: dict[str, list[float]] = {way: [] for way in ways}
-    # Turn by turn, so that both meet the same machine. The first round opens the connections.
+    # They alternate, so that both see the same load. The first round opens the connections.
     for _ in range(rounds + 1):
         for way, allreduce in ways.items():
             x = pattern * (ring.rank + 1)

@@ -10,7 +10,8 @@ from pathlib import Path
 import gpus
 import pytest
 
-from commlib.bench.report import format_number, new_table, show
+from benchmarks import goals
+from commlib.bench.report import Table, format_number
 from commlib.cli import main
 
 torch = pytest.importorskip("torch")
@@ -51,7 +52,7 @@ def test_host_time_of_each_call(bench, device):
     document = bench("collectives", "--host-time", *pace, *peers)
 
     ours = ["commlib", "torch:commlib"]
-    table = new_table("host time, us", *ours, peer, *(f"{name}\nover {peer}" for name in ours))
+    table = Table("host time, us", *ours, peer, *(f"{name}\nover {peer}" for name in ours))
     missing = []
     for each in document["benchmarks"]:
         found = {one["name"]: one["sizes"][0]["seconds"] for one in each["contenders"]}
@@ -60,7 +61,7 @@ def test_host_time_of_each_call(bench, device):
         cells = [format_number(time, 1e6) for time in times] + list(map(format_number, ratios))
         table.add_row(each["collective"], *cells)
         missing += [] if all(times) else [(each["collective"], each["notes"])]
-    show(table)
+    table.show()
     assert not missing
 
 
@@ -69,5 +70,7 @@ def test_a_training_step(bench, device):
     document = bench("train", *size, "--soak=50", "--timeout=60")
     timed = {each["name"] for each in document["series"] if each["step_rounds"]}
     assert timed >= {"DDP on commlib", "DistributedOptimizer", f"DDP on {PEERS[device]}"}
-    assert all(goal["value"] for goal in document["goals"] if "step over" in goal["what"])
-    assert not any(each["failed"] for each in document["series"]), document["notes"]
+    found = list(goals.on_one_host(document))
+    goals.show(found)
+    assert all(goal.value for goal in found if "step over" in goal.what)
+    assert not [note for note in document["notes"] if " failed: " in note]

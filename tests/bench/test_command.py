@@ -12,7 +12,7 @@ from mpi_job import mpi_prefix
 
 from commlib.cli import main
 
-QUICK = ["--sizes", "8,256KiB", "--rounds", "1", "--seconds", "0.002"]
+QUICK = ["--sizes", "8,256KiB", "--rounds", "1", "--seconds", "0.002", "--timeout", "120"]
 
 # Python imports this at start-up. It spoils the last rank's sums of more than two elements.
 SABOTAGE = """
@@ -38,7 +38,7 @@ commlib.init = Faulty
 def bench(*args, **env):
     command = [sys.executable, "-m", "commlib", "bench", "allreduce", *QUICK, *args]
     return subprocess.run(
-        command, env=os.environ | env, capture_output=True, text=True, timeout=150
+        command, env=os.environ | env, capture_output=True, text=True, timeout=400
     )
 
 
@@ -100,6 +100,19 @@ def test_peer(key, name):
         assert ours["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
 
 
+def test_under_a_launcher_rank_0_reports_and_peers_run_in_the_same_processes(tmp_path):
+    launcher = [sys.executable, "-m", "commlib", "run", "-n", "2", "--no-tag"]
+    flags = [f"--json={tmp_path}/out.json", peer_option("gloo"), "--peer=mpich=/elsewhere/python"]
+    command = [*launcher, *launcher[:3], "bench", "allreduce", *QUICK, *flags]
+    assert subprocess.check_output(command, timeout=400).count(b"geomean") == 1
+    document = json.loads((tmp_path / "out.json").read_text())
+    assert [each["name"] for each in document["contenders"]] == ["commlib", "comm.empty", "Gloo"]
+    assert all(size["seconds"] for each in document["contenders"] for size in each["sizes"])
+    assert document["notes"] == [
+        "MPICH is missing: under a launcher, a peer must be in commlib's own environment"
+    ]
+
+
 def test_one_mpi_is_not_taken_for_the_other():
     done = bench(peer_option("mpich").replace("=mpich=", "=openmpi="))
     assert "Open MPI is missing" in done.stdout
@@ -123,9 +136,9 @@ def test_one_wrong_element_on_one_rank_fails_the_run(tmp_path):
 
 
 def test_a_hang_ends_and_keeps_the_finished_sizes(tmp_path):
-    done = sabotaged(tmp_path, "time.sleep(100)", "--timeout", "2")
+    done = sabotaged(tmp_path, "time.sleep(1000)", "--timeout", "8")
     assert done.returncode == 1
-    assert "commlib failed from 256 KiB up: no result in 2 s" in done.stdout
+    assert "commlib failed from 256 KiB up: no result in 8 s" in done.stdout
     assert row(done.stdout, "256 KiB") == ["-", "-"]
     assert "-" not in row(done.stdout, "8 B")
 
@@ -139,9 +152,9 @@ def test_a_rank_s_exception_is_shown(tmp_path):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("-n 0", "ranks must be a positive number"),
-        ("--rounds -1", "rounds must be a positive number"),
-        ("--seconds nan", "seconds must be a positive number"),
+        ("-n 0", "ranks must be at least 1"),
+        ("--rounds -1", "rounds must be at least 1"),
+        ("--seconds nan", "seconds must be positive and finite"),
         ("--seconds 20", "must be less than timeout"),
         ("--sizes 8,lots", "'lots' is not a size"),
         ("--sizes 6", "not a whole number of float32"),

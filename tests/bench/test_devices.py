@@ -9,11 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from commlib.bench.worker.benchmarks import BENCHMARKS, Role
-from commlib.bench.worker.devices import Arrays
-from commlib.bench.worker.libraries import Library
-from commlib.bench.worker.protocol import WorkerSpec
-from commlib.bench.worker.timing import TimingLoop
+from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, Role
+from commlib.bench.worker.collectives.devices import Arrays
+from commlib.bench.worker.collectives.libraries import Library
+from commlib.bench.worker.collectives.timing import TimingLoop
 from commlib.cli import main
 
 
@@ -44,8 +43,7 @@ def test_host_time_leaves_out_the_devices(monkeypatch, host_time, seconds):
         empty=lambda *shape: Library.empty(None, *shape),
         argument=lambda tensor, _: tensor,
     )
-    spec = WorkerSpec("any", host_time=host_time)
-    loop = TimingLoop(spec, library, device, BENCHMARKS["broadcast"], Role(0, 1), 8)
+    loop = TimingLoop(library, device, BENCHMARKS["broadcast"], Role(0, 1), 8, "float32", host_time)
     assert [loop.batch(4), loop.batch(4), *loop.singles(5)] == [seconds] * 7
     assert device.most_queued == 4
 

@@ -9,13 +9,11 @@ import sys
 import pytest
 
 from benchmarks.network.ranks import consecutive, launcher
-from commlib.bench.candidates import commlib_candidates
+from commlib.bench import progress
 from commlib.bench.harness import Harness
-from commlib.bench.links import report
-from commlib.bench.links.diagnosis import Criteria
-from commlib.bench.links.survey import schedule, survey
 from commlib.bench.plan import Plan
 from commlib.bench.workers import WorkersError
+from commlib.bench.workloads.links.workload import Links, schedule
 from commlib.cli import main
 
 LINKS = [sys.executable, "-m", "commlib", "bench", "links", "--size=512KiB", "--seconds=0.02"]
@@ -23,12 +21,12 @@ FAST, SLOW = 1.25e9, 1.25e8
 
 
 class Scripted:
-    """A rank on each host. `figures(source, target, is_alone)` overrides a sound link's."""
+    """A rank on each host. `figures(source, target, is_alone)` overrides a good link's."""
 
     def __init__(self, hosts, figures):
         self.hosts, self.figures = hosts, figures
 
-    def ask(self, method, timeout, pairs=(), **_):
+    def call(self, method, timeout, pairs=(), **_):
         if method == "hello":
             place = {"size": self.hosts, "local_rank": 0}
             return [{"rank": rank, "host": f"n{rank}", **place} for rank in range(self.hosts)]
@@ -48,11 +46,10 @@ class Scripted:
         return set()
 
 
-def surveyed(hosts, figures, **criteria):
-    plan = Plan(ranks=hosts)
-    workers = Scripted(hosts, figures)
-    with Harness(plan, commlib_candidates(plan), start=lambda *_: workers) as harness:
-        return survey(harness, Criteria(**criteria), lambda *_: None)
+def report(hosts, figures, **options):
+    plan, workload, workers = Plan(ranks=hosts), Links(**options), Scripted(hosts, figures)
+    with Harness(plan, workload.candidates(plan), start_workers=lambda *_: workers) as harness:
+        return workload.report(workload.measure(harness, progress.hidden))
 
 
 def slow_where(condition):
@@ -60,12 +57,12 @@ def slow_where(condition):
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 7, 16])
-def test_every_direction_is_timed_once_in_few_turns(count):
+def test_every_direction_is_timed_once_in_few_steps(count):
     ranks = list(range(0, 3 * count, 3))
-    turns = list(schedule(ranks))
-    assert sorted(itertools.chain(*turns)) == list(itertools.permutations(ranks, 2))
-    assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in turns)
-    assert len(turns) <= 2 * count
+    steps = list(schedule(ranks))
+    assert sorted(itertools.chain(*steps)) == list(itertools.permutations(ranks, 2))
+    assert all(len(set(itertools.chain(*pairs))) == 2 * len(pairs) for pairs in steps)
+    assert len(steps) <= 2 * count
 
 
 @pytest.mark.parametrize(
@@ -79,8 +76,8 @@ def test_every_direction_is_timed_once_in_few_turns(count):
     ],
 )
 def test_the_fault_is_named_and_nothing_else(hosts, condition, named):
-    found = surveyed(hosts, slow_where(condition))
-    assert list(report.findings(found)) == [
+    found = report(hosts, slow_where(condition))
+    assert found.notes == [
         "A usual link: 10.0 Gbit/s, 10.0 microseconds.",
         *(f"Slow {name}: 1.00 Gbit/s, 10.0 microseconds." for name in named),
     ]
@@ -88,20 +85,20 @@ def test_the_fault_is_named_and_nothing_else(hosts, condition, named):
 
 
 def test_a_long_delay_makes_a_link_slow():
-    found = surveyed(4, lambda *link: {"latency": 1e-3 if link[:2] == (0, 1) else 3e-5})
-    assert json.loads(report.to_json(found))["slow_links"] == [["n0", "n1"]]
+    found = report(4, lambda *link: {"latency": 1e-3 if link[:2] == (0, 1) else 3e-5})
+    assert found.document["slow_links"] == [["n0", "n1"]]
 
 
-def test_a_link_that_is_slow_only_beside_others_is_cleared():
-    found = surveyed(6, lambda source, target, alone: source == 2 and not alone and {"latency": 1})
+def test_a_link_that_is_slow_only_beside_others_is_not_slow():
+    found = report(6, lambda source, target, alone: source == 2 and not alone and {"latency": 1})
     assert found.passed
-    assert list(report.findings(found))[1:] == ["No link is slow."]
+    assert found.notes[1:] == ["No link is slow."]
 
 
-def test_links_that_are_all_slow_need_a_figure_to_be_held_to():
+def test_links_that_are_all_slow_show_only_against_min_gbit():
     everywhere = slow_where(lambda *_: True)
-    assert surveyed(3, everywhere).passed
-    assert list(report.findings(surveyed(3, everywhere, least=FAST)))[1:] == ["Every link is slow."]
+    assert report(3, everywhere).passed
+    assert report(3, everywhere, min_gbit=10).notes[1:] == ["Every link is slow."]
 
 
 @pytest.mark.parametrize(
@@ -112,13 +109,13 @@ def test_links_that_are_all_slow_need_a_figure_to_be_held_to():
     ],
 )
 def test_a_broken_link_is_told_from_those_timed_with_it(fault, line):
-    found = surveyed(4, lambda source, target, _: (source, target) == (3, 1) and fault)
-    assert list(report.findings(found))[1:] == [line]
+    found = report(4, lambda source, target, _: (source, target) == (3, 1) and fault)
+    assert found.notes[1:] == [line]
     assert not found.passed
 
 
 def test_many_hosts_get_a_row_each_and_no_matrix(capsys):
-    report.print_tables(surveyed(20, slow_where(lambda source, target: source == 7)))
+    report(20, slow_where(lambda source, target: source == 7)).show()
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["n7", "1.00", "10.0", "10.0"] in rows
     assert ["n8", "10.0", "10.0", "10.0"] in rows

@@ -6,38 +6,35 @@ import json
 import numpy as np
 import pytest
 
-from commlib.bench import export, plot, report
+from commlib.bench import progress
 from commlib.bench.candidates import Candidate, Setting
 from commlib.bench.harness import Harness
 from commlib.bench.plan import Plan
-from commlib.bench.rounds import run_rounds
-from commlib.bench.worker.benchmarks import BENCHMARKS
 from commlib.bench.workers import WorkersError
+from commlib.bench.workloads.collectives.workload import Collectives
 
-PLAN = Plan(ranks=4, sizes=(8, 1024), rounds=3)
-
-
-def candidate(name, *settings):
-    launchers = [Setting(setting, []) for setting in settings]
-    return Candidate(name, name, "python", f"{name} 1.0", launchers, is_peer=name != "ours")
+PLAN = Plan(ranks=4, rounds=3)
+OURS = Candidate("ours", settings=[Setting("own")])
+PEER = Candidate("peer", settings=[Setting("a"), Setting("b")], is_peer=True)
 
 
-OURS, PEER = candidate("ours", "own"), candidate("peer", "a", "b")
+def report(*suite):
+    return Collectives().report(list(suite))
 
 
 class Scripted:
-    """Its slower rank takes each of `times` in turn. When they run out, it fails."""
+    """Its slower rank takes each of `times` in order. When they run out, it fails."""
 
-    def __init__(self, name, times, wrong, singles, turns):
+    def __init__(self, name, times, wrong, singles, order):
         self.name, self.times, self.wrong = name, times, wrong
-        self.singles, self.turns = singles, turns
+        self.singles, self.order = singles, order
 
-    def ask(self, method, timeout, **arguments):
+    def call(self, method, timeout, **arguments):
         if method == "hello":
             return [{"rank": 0, "size": PLAN.ranks}]
         if method != "measure":
             return [self.wrong, 0]
-        self.turns.append(self.name)
+        self.order.append(self.name)
         if not self.times:
             raise WorkersError("too slow")
         slower = {"seconds": self.times.pop(0), "singles": self.singles}
@@ -57,11 +54,11 @@ def run():
     def run(benchmark="allreduce", wrong=(), singles=(1,), **times):
         def start(plan, candidate, setting):
             name = setting.name
-            return Scripted(name, times.get(name, steady(1, 1)), name in wrong, singles, run.turns)
+            return Scripted(name, times.get(name, steady(1, 1)), name in wrong, singles, run.order)
 
-        run.turns = []
-        with Harness(PLAN, [OURS, PEER], start=start) as harness:
-            return run_rounds(harness, BENCHMARKS[benchmark])
+        run.order = []
+        with Harness(PLAN, [OURS, PEER], start_workers=start) as harness:
+            return Collectives((benchmark,), (8, 1024)).measure(harness, progress.hidden)[0]
 
     return run
 
@@ -72,16 +69,16 @@ def steady(*times):
 
 def test_rounds_are_interleaved(run):
     run()
-    assert run.turns == ["own", "a", "b"] * 6
+    assert run.order == ["own", "a", "b"] * 6
 
 
 def test_the_speedup_is_over_the_best_median_at_each_size(run, capsys):
     results = run(own=[1, 9, 1, 1, 9, 1], a=[2, 0.1, 3, 50, 50, 50], b=steady(5, 8))
-    ours, peer = json.loads(export.to_json([results]))["contenders"]
+    ours, peer = json.loads(report(results).to_json())["contenders"]
     assert [(s["setting"], s["seconds"]) for s in peer["sizes"]] == [("a", 2), ("b", 8)]
     assert [s["speedup"] for s in ours["sizes"]] == [2, 8]
     assert ours["mean_speedup"] == pytest.approx(4)
-    report.print_tables([results])
+    report(results).show()
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["1", "KiB", "1,000,000", "8,000,000", "8.00x"] in rows
     assert ["geomean", "4.00x"] in rows
@@ -126,7 +123,7 @@ def test_a_wrong_peer_sets_no_time_and_fails_the_run(run):
 
 def test_a_size_that_timed_out_is_named_and_not_tried_again(run):
     results = run(a=steady(2), b=[])
-    assert (run.turns.count("a"), run.turns.count("b")) == (4, 1)
+    assert (run.order.count("a"), run.order.count("b")) == (4, 1)
     assert results.notes == [
         "peer (b) failed from 8 B up: too slow",
         "peer (a) failed from 1 KiB up: too slow",
@@ -138,7 +135,7 @@ def test_a_size_that_timed_out_is_named_and_not_tried_again(run):
 
 def test_csv_has_a_row_for_each_figure_and_leaves_a_missing_one_empty(run):
     suite = [run(own=steady(1, 2), a=steady(4), b=[]), run("barrier")]
-    rows = csv.DictReader(export.to_csv(suite).splitlines())
+    rows = csv.DictReader(report(*suite).to_csv().splitlines())
     assert [(r["benchmark"], r["library"], r["bytes"], r["seconds"]) for r in rows] == [
         ("allreduce", "ours", "8", "1.0"),
         ("allreduce", "ours", "1024", "2.0"),
@@ -151,7 +148,7 @@ def test_csv_has_a_row_for_each_figure_and_leaves_a_missing_one_empty(run):
 
 def test_the_plot_has_the_libraries_side_by_side(run):
     pytest.importorskip("matplotlib", reason="it is optional")
-    time, bandwidth = plot.draw([run(own=steady(1, 2), a=steady(3, 4), b=[])]).axes
+    time, bandwidth = report(run(own=steady(1, 2), a=steady(3, 4), b=[])).draw().axes
     assert {line.get_label(): list(line.get_ydata()) for line in time.lines} == {
         "ours": [1e6, 2e6],
         "peer": [3e6, 4e6],

@@ -8,27 +8,28 @@ from pathlib import Path
 
 import pytest
 
-from commlib.bench.train import candidates
-from commlib.bench.train.plan import Plan
-from commlib.bench.train.rounds import run_rounds
+from commlib.bench.workloads.training import candidates
 from commlib.cli import main
 
 QUICK = ["--layers", "1", "--rounds", "2", "--steps", "1", "--soak", "20"]
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 
-# Python imports this at start-up. The optimizer then sums its gradients, and leaks in each step.
+# Python imports this at start-up. In a worker, the optimizer then sums its gradients, and leaks in
+# each step.
 SABOTAGE = """
 import sys
 
-if "commlib_bench.train.worker" in sys.orig_argv and "commlib" not in sys.orig_argv:
-    from commlib_bench.train.worker import libraries
+if sys.orig_argv[1].endswith("start_worker.py"):
+    import commlib.torch as hvd
 
-    def distribute(self, model, optimizer, leaked=[]):
-        model.register_forward_hook(lambda *_: leaked.append(b"x" * (1 << 18)))
-        return model, self.hvd.DistributedOptimizer(optimizer, op=self.hvd.Sum)
+    def faulty(optimizer, named_parameters, wrap=hvd.DistributedOptimizer, leaked=[]):
+        optimizer = wrap(optimizer, op=hvd.Sum)
+        last = optimizer.param_groups[0]["params"][-1]
+        last.register_hook(lambda _: leaked.append(b"x" * (1 << 18)))
+        return optimizer
 
-    libraries.CommlibOptimizer.distribute = distribute
+    hvd.DistributedOptimizer = faulty
 """
 
 
@@ -53,12 +54,12 @@ def assert_all_measured(document, names):
 @pytest.mark.thorough
 def test_all_candidates_reach_the_same_weights(tmp_path, monkeypatch, capsys):
     # Each setting is a launch, which takes seconds.
-    monkeypatch.setattr(candidates, "_ddp", lambda plan, all=candidates._ddp: all(plan)[:1])
+    monkeypatch.setattr(candidates, "_ddp", lambda *args, all=candidates._ddp: all(*args)[:1])
     horovod = os.environ.get("TEST_HOROVOD")
     path = tmp_path / "figures.json"
     status = bench("--json", str(path), "--peer", f"horovod={horovod or tmp_path}")
     document = json.loads(path.read_text())
-    missing = f"Horovod is missing: there is no Python at {tmp_path}/bin/python"
+    missing = f"Horovod is missing: {tmp_path}/bin/python: No such file or directory"
     assert document["notes"] == ([] if horovod else [missing])
     assert (missing in capsys.readouterr().out) == (not horovod)
     assert status == 0
@@ -68,23 +69,24 @@ def test_all_candidates_reach_the_same_weights(tmp_path, monkeypatch, capsys):
 
 @needs_torch
 @pytest.mark.thorough
-def test_wrong_weights_a_leak_and_a_broken_peer_are_found(tmp_path, monkeypatch):
+def test_wrong_weights_a_leak_and_a_broken_peer_are_found(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    plan = Plan(layers=1, rounds=1, steps=1, soak=20)
-    _, optimizer = candidates.commlib_candidates(plan)
-    results = run_rounds(plan, [optimizer, candidates.find_peer(plan, "gloo", "false")])
-    wrong, missing = results.notes
-    assert wrong.startswith("DistributedOptimizer missed the weights of one process")
+    ours = candidates.commlib_candidates
+    monkeypatch.setattr(candidates, "commlib_candidates", lambda plan: ours(plan)[1:])
+    assert bench("--json=-", "--peer=gloo=false", "--peer=horovod=false") == 1
+    document = json.loads(capsys.readouterr().out)
+    missing, _, wrong = document["notes"]
     assert missing.startswith("DDP on Gloo is missing: false: exit status 1")
-    (series,) = results.of("optimizer")
-    assert series.wrong
-    assert series.soak[-1] - series.soak[0] == pytest.approx(20 << 18, rel=0.1)
+    assert wrong.startswith("DistributedOptimizer missed the weights of one process")
+    _, series = document["series"]
+    assert series["wrong"]
+    assert series["soak_bytes"][-1] - series["soak_bytes"][0] == pytest.approx(20 << 18, rel=0.1)
 
 
 @needs_torch
 def test_memory_is_measured_where_the_kernel_has_no_rollup(monkeypatch):
-    from commlib.bench.train.worker import memory
+    from commlib.bench.worker.training import memory
 
     monkeypatch.setattr(memory, "Path", lambda name: Path(name.replace("rollup", "missing")))
     before = memory.host_bytes()
@@ -95,18 +97,20 @@ def test_memory_is_measured_where_the_kernel_has_no_rollup(monkeypatch):
 @needs_torch
 def test_cuda_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert bench("--device", "cuda", "-n", "1") == 1
+    assert bench("--device=cuda", "-n", "1", "--peer=nccl=false", "--peer=horovod=false") == 1
     assert "--device cuda needs a GPU for each rank" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ("-n 0", "ranks must be a positive number"),
-        ("--batch 0", "batch must be a positive number"),
-        ("--timeout nan", "timeout must be a positive number"),
+        ("-n 0", "ranks must be at least 1"),
+        ("--batch 0", "batch must be at least 1"),
+        ("--timeout nan", "timeout must be positive and finite"),
         ("--peer nccl", "choose from gloo, horovod"),
         ("--device cuda --peer gloo", "choose from nccl, horovod"),
+        ("--plot figure.svg", "--plot needs -H"),
+        ("-H localhost:2", "--soak does not go with -H"),
         ("--json /", "Is a directory"),
     ],
 )

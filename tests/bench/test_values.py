@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from commlib.bench.plan import DTYPES
-from commlib.bench.worker.values import Values
+from commlib.bench.worker.collectives.values import Values
+from commlib.bench.workloads.collectives.results import DTYPES
 
 
 @pytest.fixture(params=[(dtype, ranks) for dtype in DTYPES for ranks in (1, 2, 3, 64)], ids=str)

@@ -13,6 +13,7 @@ from spawning import DEADLINE, until_dropped
 
 from commlib._rpc import Channel, Endpoint, Message, Server, dial, handshake
 from commlib._rpc.client import ParallelDial, Target
+from commlib._rpc.endpoint import UnixEndpoint
 from commlib._rpc.message import HEADER, MAX_SIZE, encode
 from commlib._rpc.server import MAX_PENDING
 from commlib._util.deadline import Deadline
@@ -57,6 +58,15 @@ def assert_serves(endpoint):
     with closing(dial(endpoint, KEY)) as channel:
         channel.send(Echo(b"hello"))
         assert channel.expect(Echo, Deadline(DEADLINE)) == Echo(b"hello")
+
+
+def test_a_server_on_a_unix_socket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # A socket's path must be short.
+    with closing(Server(Channel.send)) as server:
+        server.listen(socket.create_server("socket", family=socket.AF_UNIX), KEY)
+        assert_serves(UnixEndpoint("socket", 0))
+    with pytest.raises(OSError, match="absent: No such file"):
+        dial(UnixEndpoint("absent", 0), KEY)
 
 
 def test_an_outsider_is_dropped_and_learns_only_a_nonce(server):

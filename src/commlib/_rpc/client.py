@@ -176,7 +176,7 @@ def _connect(connection: socket.socket, endpoint: Endpoint) -> None:
     # While nobody listens, the kernel may pick the very port that is dialled as the local one,
     # and connect the socket to itself. That must not keep rank 0 from binding it.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    code = connection.connect_ex(endpoint)
+    code = connection.connect_ex(endpoint.address)
     if code not in (0, errno.EINPROGRESS):
         raise OSError(code, os.strerror(code))
     if connection.getsockname()[:2] == endpoint:

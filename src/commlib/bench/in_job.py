@@ -1,4 +1,4 @@
-"""The benchmark under another launcher. Every rank runs the schedule, and holds every library."""
+"""The harness under another launcher. Every rank runs the schedule, and loads every library."""
 
 import contextlib
 import dataclasses
@@ -13,33 +13,30 @@ from typing import Any
 
 import commlib
 from commlib.bench import ucx
-from commlib.bench.candidates import Candidate, Setting, commlib_candidates
-from commlib.bench.harness import Harness
-from commlib.bench.peers import Peer, peer, python_in
+from commlib.bench.candidates import Candidate, Setting, UnavailableError
+from commlib.bench.harness import Harness, Workload
+from commlib.bench.peers import Peer
 from commlib.bench.plan import Plan
-from commlib.bench.processes import UnavailableError
-from commlib.bench.worker.protocol import WorkerSpec
-from commlib.bench.worker.rank import RequestHandler, load_library
+from commlib.bench.worker.protocol import WorkerCall
+from commlib.bench.worker.serving import CallHandler
 from commlib.bench.workers import value_of
 from commlib.rendezvous import schedulers
 
-_AS_LAUNCHED = "as launched"
-
 
 class _InJobWorkers:
-    """A workers of the job's own ranks, which exchange their answers."""
+    """The job's own ranks, which each make a call and then exchange the replies."""
 
-    def __init__(self, comm: commlib.Communicator, server: RequestHandler, name: str) -> None:
-        self._comm, self._server, self._name = comm, server, name
+    def __init__(self, comm: "commlib.Communicator", handler: CallHandler, name: str) -> None:
+        self._comm, self._handler, self._name = comm, handler, name
 
-    def ask(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
-        # Nothing can take a rank out of a peer's call, and so all end.
-        watchdog = threading.Timer(timeout, self._give_up, [timeout])
-        watchdog.start()
+    def call(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
+        # A call into a peer cannot be interrupted, so a timeout ends the process.
+        timer = threading.Timer(min(timeout, threading.TIMEOUT_MAX), self._give_up, [timeout])
+        timer.start()
         try:
-            reply = self._server.answer(method, arguments)
+            reply = self._handler.answer(WorkerCall(method, arguments))
         finally:
-            watchdog.cancel()
+            timer.cancel()
         return [value_of(each) for each in self._comm.allgather_object(reply)]
 
     def pause(self) -> None:
@@ -55,62 +52,62 @@ class _InJobWorkers:
 
 
 @contextlib.contextmanager
-def open_harness(plan: Plan, peers: Mapping[str, str]) -> Iterator[Harness]:
-    """Join the job. The harness's plan has its number of ranks."""
+def open_harness(
+    plan: Plan, workload: Workload[Any], peers: Mapping[Peer, str]
+) -> Iterator[Harness]:
+    """Join the job. The harness's plan has the job's number of ranks."""
     os.environ["COMMLIB_TRANSPORT"] = plan.transport
     ucx.restrict_this_process(plan)
     found: dict[str, Candidate | str] = {}
-    servers: dict[str, RequestHandler] = {}
-    for key, location in peers.items():
+    handlers: dict[str, CallHandler] = {}
+    for peer, location in peers.items():
+        as_launched = dataclasses.replace(peer, settings=lambda *_: [Setting("as launched")])
         try:
-            found[key] = candidate = _find(peer(key), plan, location)
-        except (UnavailableError, ImportError, OSError, RuntimeError) as error:
-            found[key] = str(error)
+            found[peer.name] = candidate = as_launched.find(plan, location, _version_here)
+        except UnavailableError as error:
+            found[peer.name] = str(error)
             continue
         if not candidate.library.startswith("torch:"):
             # MPI needs the launcher's channel before commlib takes it.
-            servers[candidate.name] = RequestHandler(plan.worker_spec(candidate.library))
-            servers[candidate.name].answer("hello", {})
+            handlers[peer.name] = CallHandler(candidate.spec(plan, {}))
+            handlers[peer.name].answer(WorkerCall("hello"))
 
     with commlib.init() as comm, tempfile.TemporaryDirectory(prefix="commlib-bench-") as folder:
         plan = dataclasses.replace(plan, ranks=comm.size)
-        candidates, missing = commlib_candidates(plan), []
-        for key, outcome in found.items():
-            reasons = comm.allgather_object(outcome if isinstance(outcome, str) else None)
+        candidates, missing = workload.candidates(plan), []
+        for name, each in found.items():
+            reasons = comm.allgather_object(each if isinstance(each, str) else None)
             if reason := next(filter(None, reasons), None):
-                missing.append(f"{peer(key).name} is missing: {reason}")
-            elif isinstance(outcome, Candidate):
-                candidates.append(outcome)
-        place = [comm.rank, comm.size, comm.local_rank]
+                missing.append(f"{name} is missing: {reason}")
+            elif isinstance(each, Candidate):
+                candidates.append(each)
+        place = comm.rank, comm.size, comm.local_rank
         store = comm.broadcast_object(_store(comm, folder) if comm.rank == 0 else None)
 
         def start(plan: Plan, candidate: Candidate, setting: Setting) -> _InJobWorkers:
-            job = plan.worker_spec(candidate.library, store=store, place=place)
-            return _InJobWorkers(
-                comm, servers.setdefault(candidate.name, RequestHandler(job)), candidate.name
-            )
+            handler = CallHandler(candidate.spec(plan, setting.options, store=store, place=place))
+            return _InJobWorkers(comm, handlers.setdefault(candidate.name, handler), candidate.name)
 
-        harness = Harness(plan, candidates, missing, start)
-        harness.reports = comm.rank == 0
-        yield harness
+        yield Harness(plan, candidates, missing, start, reports=comm.rank == 0)
         comm.barrier()
-        for server in reversed(servers.values()):
-            server.close()
+        for handler in reversed(handlers.values()):
+            handler.answer(WorkerCall("close"))
         comm.barrier()  # Rank 0's folder may hold PyTorch's store.
 
 
-def _find(chosen: Peer, plan: Plan, location: str) -> Candidate:
-    chosen.check(plan)
-    if Path(python_in(location)).parent != Path(sys.executable).parent:
+def _version_here(plan: Plan, candidate: Candidate) -> str:
+    if Path(candidate.python).parent != Path(sys.executable).parent:
         raise UnavailableError("under a launcher, a peer must be in commlib's own environment")
-    if chosen.library == "mpi" and not schedulers.started_several():
+    if candidate.library == "mpi" and not schedulers.started_several():
         raise UnavailableError("start this with its mpirun, or with no launcher")
-    version = load_library(WorkerSpec(chosen.library, device=plan.device))
-    return chosen.candidate(sys.executable, version, lambda: [Setting(_AS_LAUNCHED, [])])
+    reply = CallHandler(candidate.spec(plan, {})).answer(WorkerCall("version"))
+    if reply.error:
+        raise UnavailableError(reply.error)
+    return str(reply.value)
 
 
-def _store(comm: commlib.Communicator, folder: str) -> str:
-    """On rank 0: return where the ranks of `torch.distributed` can meet."""
+def _store(comm: "commlib.Communicator", folder: str) -> str:
+    """On rank 0: return the `init_method` for `torch.distributed`."""
     if comm.local_size == comm.size:
         return Path(folder, "store").as_uri()
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:

@@ -1,23 +1,20 @@
 """The settings worth trying for each MPI, and how its `mpiexec` starts them."""
 
 import os
+import re
 import shlex
 import shutil
+import subprocess
 from collections.abc import Mapping
 
 from commlib.bench import ucx
-from commlib.bench.candidates import Setting, exporting
+from commlib.bench.candidates import Setting, UnavailableError, export_flags
 from commlib.bench.plan import Plan
-from commlib.bench.processes import UnavailableError
 from commlib.bench.worker.protocol import VARIABLE
 
 # Open MPI allocates a scratch buffer in every call. glibc would map a large one afresh each time,
 # and the page faults would take as long as the sum.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-
-
-def usable_cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0))
 
 
 def mpiexec(python: str) -> str:
@@ -27,14 +24,31 @@ def mpiexec(python: str) -> str:
     return found
 
 
+def any_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> list[Setting]:
+    """Return the settings of whichever MPI is beside `python`."""
+    try:
+        command = [mpiexec(python), "--version"]
+        version = subprocess.run(command, capture_output=True, timeout=plan.start_timeout).stdout
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UnavailableError(str(error)) from None
+    # Most others descend from MPICH.
+    return (open_mpi if re.search(b"Open ?(MPI|RTE)", version) else mpich)(plan, python, extra)
+
+
 def open_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> list[Setting]:
     """Return its settings, each with the variables in `extra`."""
-    tcp, crowded = plan.transport == "tcp", _is_crowded(plan)
+    tcp, oversubscribed = plan.transport == "tcp", _is_oversubscribed(plan)
     env = {**_environment(plan), **(extra or {})}
     launcher = [mpiexec(python), "-n", str(plan.ranks), "--allow-run-as-root", "--oversubscribe"]
     common = {"pml": "ob1", "btl": "self,tcp" if tcp else "self,sm", "btl_tcp_if_include": "lo"}
     if plan.hosts:
-        launcher += ["--host", _host_list(plan), "--map-by", "slot", *exporting([*env, VARIABLE])]
+        launcher += [
+            "--host",
+            _host_list(plan),
+            "--map-by",
+            "slot",
+            *export_flags([*env, VARIABLE]),
+        ]
         launcher += ["--mca", "plm_rsh_agent", " ".join(plan.ssh)]
         common = {"pml": "ob1", "btl": "self,sm,tcp"}
     elif plan.device != "cpu":
@@ -43,10 +57,10 @@ def open_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) ->
     def setting(
         name: str, only: str | None = None, variant: str = "", bind: bool = True, **own: str
     ) -> Setting:
-        parameters = {**common, "mpi_yield_when_idle": str(int(crowded)), **own}
+        parameters = {**common, "mpi_yield_when_idle": str(int(oversubscribed)), **own}
         mca = {f"OMPI_MCA_{key}": value for key, value in parameters.items()}
         binding = ["--bind-to", "core:overload-allowed" if bind else "none"]
-        return Setting(name, launcher + binding, env | mca, only=only, variant=variant)
+        return Setting(name, launcher + binding, env | mca, {"variant": variant}, only)
 
     def allreduce(name: str, algorithm: int, **own: str) -> Setting:
         rules = {
@@ -74,7 +88,7 @@ def open_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) ->
     ]
     if not tcp:
         settings.append(setting("ob1, no single copy", smsc="^cma,knem,xpmem"))
-    if crowded:
+    if oversubscribed:
         settings.append(setting("ob1, unbound", bind=False))
     return settings
 
@@ -94,7 +108,7 @@ def mpich(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> li
         cvars = {f"MPIR_CVAR_{key}": value for key, value in variables.items()}
         return Setting(name, launcher, env | cvars)
 
-    if _is_crowded(plan):
+    if _is_oversubscribed(plan):
         # Most builds poll even so, and each step then costs a time slice: one setting will do.
         return [setting("heavy yield", ENABLE_HEAVY_YIELD="1")]
     if plan.transport == "tcp":
@@ -105,8 +119,8 @@ def mpich(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> li
     ]
 
 
-def _is_crowded(plan: Plan) -> bool:
-    return max([host.slots for host in plan.hosts] or [plan.ranks]) > len(usable_cores())
+def _is_oversubscribed(plan: Plan) -> bool:
+    return max([host.slots for host in plan.hosts] or [plan.ranks]) > len(os.sched_getaffinity(0))
 
 
 def _host_list(plan: Plan) -> str:
@@ -116,7 +130,7 @@ def _host_list(plan: Plan) -> str:
 def _environment(plan: Plan) -> dict[str, str]:
     tcp = plan.transport == "tcp"
     if plan.hosts or plan.device != "cpu":
-        # The site's own choice of network and device memory stands, unless TCP is asked for.
+        # The site's own choice of network and device memory applies, unless TCP is asked for.
         layers = {"UCX_TLS": "self,sm,tcp", "FI_PROVIDER": "tcp"} if tcp else {}
     else:
         layers = {

@@ -1,191 +1,194 @@
-"""The ranks of one launch, which stay alive and work when they are asked."""
+"""Starts and stops the workers of one setting: a process for each rank, which waits for calls."""
 
 import contextlib
-import hmac
-import json
 import os
+import queue
 import secrets
-import selectors
 import socket
 import subprocess
-import time
-from collections.abc import Iterable
-from dataclasses import asdict
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from commlib.bench import processes, ucx
-from commlib.bench.candidates import Candidate, Setting
+from commlib._rpc import Channel, Message, Server
+from commlib._util.deadline import Deadline
+from commlib.bench import ucx
+from commlib.bench.candidates import Candidate, Setting, UnavailableError
 from commlib.bench.plan import Plan
 from commlib.bench.worker.protocol import (
-    START_TIMEOUT,
     VARIABLE,
+    Connected,
     ConnectInfo,
+    Pause,
     UnsupportedError,
-    encode,
+    Wake,
+    WorkerCall,
+    WorkerReply,
 )
 from commlib.errors import CommError
+from commlib.runtime.child import ChildProcess
 from commlib.runtime.execution import listen
+from commlib.runtime.layout import lay_out
+from commlib.runtime.watchdog import Watchdog
 from commlib.settings import Settings
 
+_PROGRAM = Path(__file__).with_name("start_worker.py")
 # How often a wait looks whether the launcher has ended. Seldom, to leave the cores to the ranks.
 _POLL_SECONDS = 0.25
 _SECONDS_TO_END = 5
 
 
 class WorkersError(Exception):
-    """The ranks failed, and must not be asked again. The message says why."""
+    """The workers failed, and must not be called again. The message says why."""
 
 
 class Workers(Protocol):
-    def ask(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
-        """Call a method of `worker.rank.Rank` on every rank. The answers come in no order."""
+    def call(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
+        """Call a method of the program's `Rank` on every rank. The results come in no order."""
 
     def pause(self) -> None:
-        """Leave the cores to others until the next request."""
+        """Leave the cores to others until the next call."""
 
     def close(self, *, failed: bool) -> set[str]:
-        """End the ranks, and return what UCX says that they used."""
+        """End the workers, and return what UCX says that they used."""
 
 
-def value_of(reply: dict[str, Any]) -> Any:
-    if "error" in reply:
-        raise WorkersError(reply["error"])
-    if "missing" in reply:
-        raise UnsupportedError(reply["missing"])
-    return reply["value"]
+def value_of(reply: WorkerReply) -> Any:
+    if reply.error:
+        raise WorkersError(reply.error)
+    if reply.unsupported:
+        raise UnsupportedError(reply.unsupported)
+    return reply.value
+
+
+def library_version(plan: Plan, candidate: Candidate) -> str:
+    """Return the name and version of a candidate's library, which is loaded but not started."""
+    try:
+        worker = LaunchedWorkers(replace(plan, ranks=1, hosts=()), candidate, Setting("alone"))
+        try:
+            return str(worker.call("version", plan.start_timeout)[0])
+        finally:
+            worker.close(failed=True)
+    except WorkersError as error:
+        raise UnavailableError(f"{candidate.python}: {error}") from None
 
 
 class LaunchedWorkers:
-    """A workers in processes of its own, which connect back to this one."""
+    """Workers that the setting's launcher starts, and that connect back to this process."""
 
     def __init__(self, plan: Plan, candidate: Candidate, setting: Setting) -> None:
         self._polls = candidate.polls
-        self._links: list[socket.socket] = []
+        self._channels: list[Channel] = []
+        #: Each message as it arrives, and None for a connection that has ended.
+        self._events: queue.SimpleQueue[tuple[Channel, Message | None]] = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:
-            self._folder = folder = stack.enter_context(processes.scratch())
-            listener, connect_info = _listen(plan, folder)
-            stack.enter_context(listener)
-            # A TCP store would listen on every address, which only other hosts need.
-            store = "env://" if plan.hosts else (folder / "store").as_uri()
-            spec = plan.worker_spec(candidate.library, variant=setting.variant, store=store)
-            env = {**setting.env, VARIABLE: json.dumps(asdict(connect_info))}
+            name = stack.enter_context(tempfile.TemporaryDirectory(prefix="commlib-bench-"))
+            self._folder, self._log = Path(name), Path(name, "output.log")
+            watchdog = Watchdog()
+            stack.callback(watchdog.dismiss)
+            self._server = Server(
+                lambda channel, message: self._events.put((channel, message)),
+                lambda channel: self._events.put((channel, None)),
+            )
+            stack.callback(self._server.close)
+            env = {**setting.env, VARIABLE: self._listen(plan).to_text()}
             if plan.transport == "ucx" and not plan.hosts:
-                env |= ucx.logging_into(folder)
-            command = setting.launcher + processes.worker_command(candidate.python, "serve", spec)
-            self._process = processes.start(command, env, folder)
-            stack.callback(processes.stop, self._process)
-            stack.callback(self._hang_up)
-            self._admit(listener, connect_info.token.encode(), plan.ranks)
-            listener.close()
+                env |= ucx.logging_into(self._folder)
+            command = [*setting.launcher, candidate.python, str(_PROGRAM)]
+            self._process = self._start(command, env, watchdog)
+            stack.callback(self._process.stop, _SECONDS_TO_END)
+            # Before that, since a worker ends by itself when its connection does, on any host.
+            stack.callback(self._server.close)
+
+            deadline = Deadline(plan.start_timeout)
+            late = f"its ranks did not start in {plan.start_timeout:g} s"
+            while len(self._channels) < plan.ranks:
+                channel, message = self._receive(deadline, late)
+                if isinstance(message, Connected):
+                    self._channels.append(channel)
+            self._server.call(self._server.stop_listening)
+            # A TCP store would listen on every address, which only other hosts need.
+            store = "env://" if plan.hosts else (self._folder / "store").as_uri()
+            self._send(candidate.spec(plan, setting.options, store=store))
             self._stack = stack.pop_all()
 
-    def ask(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
-        self._tell(encode({"method": method, "arguments": arguments}))
-        deadline = time.monotonic() + timeout
-        unread = dict.fromkeys(self._links, b"")
-        replies: list[dict[str, Any]] = []
-        with selectors.DefaultSelector() as selector:
-            for link in self._links:
-                selector.register(link, selectors.EVENT_READ, link)
-            while len(replies) < len(self._links):
-                for link in self._ready(selector, deadline, f"no result in {timeout:g} s"):
-                    unread[link] += self._receive(link)
-                    if unread[link].endswith(b"\n"):
-                        selector.unregister(link)
-                        replies.append(json.loads(unread[link]))
-                        if "error" in replies[-1]:  # The others may wait for that rank for ever.
-                            value_of(replies[-1])
+    def call(self, method: str, timeout: float, /, **arguments: Any) -> list[Any]:
+        self._send(WorkerCall(method, arguments))
+        deadline = Deadline(timeout)
+        replies: list[WorkerReply] = []
+        while len(replies) < len(self._channels):
+            _, reply = self._receive(deadline, f"no result in {timeout:g} s")
+            if isinstance(reply, WorkerReply):
+                if reply.error:  # At once, since the others may wait for that rank for ever.
+                    raise WorkersError(reply.error)
+                replies.append(reply)
         return [value_of(reply) for reply in replies]
 
     def pause(self) -> None:
         if self._polls:
-            self._tell(encode({"method": "pause"}))
+            self._send(Pause())
 
     def close(self, *, failed: bool) -> set[str]:
         with self._stack:
             if not failed:
-                with contextlib.suppress(WorkersError, subprocess.TimeoutExpired):
-                    self.ask("close", _SECONDS_TO_END)
-                    self._hang_up()
+                with contextlib.suppress(WorkersError):
+                    self.call("close", _SECONDS_TO_END)
+                    self._server.close()
                     self._process.wait(_SECONDS_TO_END)
             return ucx.usage_logged_in(self._folder)
 
-    def _admit(self, listener: socket.socket, token: bytes, ranks: int) -> None:
-        deadline = time.monotonic() + START_TIMEOUT
-        late = f"its ranks did not start in {START_TIMEOUT:g} s"
-        unproven: dict[socket.socket, bytes] = {}
-        with selectors.DefaultSelector() as selector, contextlib.ExitStack() as strangers:
-            strangers.callback(_close_all, unproven)
-            selector.register(listener, selectors.EVENT_READ, listener)
-            while len(self._links) < ranks:
-                for link in self._ready(selector, deadline, late):
-                    if link is listener:
-                        unproven[link := listener.accept()[0]] = b""
-                        selector.register(link, selectors.EVENT_READ, link)
-                        continue
-                    part = b""
-                    with contextlib.suppress(OSError):
-                        part = link.recv(len(token) - len(unproven[link]))
-                    unproven[link] += part
-                    if not part or len(unproven[link]) == len(token):
-                        selector.unregister(link)
-                        if hmac.compare_digest(unproven.pop(link), token):
-                            self._links.append(link)
-                        else:
-                            link.close()
+    def _listen(self, plan: Plan) -> ConnectInfo:
+        secret = secrets.token_hex(16)
+        try:
+            if plan.hosts and any(share.remote for share in lay_out(plan.ranks, plan.hosts)):
+                listener, endpoints = listen(Settings.load(), remote=True, local=True)
+                info = ConnectInfo(secret, endpoints=tuple(endpoints))
+            else:
+                info = ConnectInfo(secret, path=os.fspath(self._folder / "socket"))
+                listener = socket.create_server(
+                    info.path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN
+                )
+        except (OSError, CommError) as error:
+            raise WorkersError(f"cannot listen for the ranks: {error}") from None
+        self._server.listen(listener, secret.encode())
+        return info
 
-    def _ready(
-        self, selector: selectors.BaseSelector, deadline: float, late: str
-    ) -> list[socket.socket]:
-        # Looked at before the sockets, so that a rank's last words are not missed.
-        has_ended, is_late = self._process.poll() is not None, time.monotonic() > deadline
-        if ready := selector.select(_POLL_SECONDS):
-            return [key.data for key, _ in ready]
-        if has_ended:
-            raise self._ended()
-        if is_late:
-            raise WorkersError(late)
-        if self._polls:
-            self._tell(b"\n")  # For a rank that stopped just after its request came.
-        return []
+    def _start(self, command: list[str], env: dict[str, str], watchdog: Watchdog) -> ChildProcess:
+        # Idle BLAS and OpenMP threads would spin on the ranks' cores.
+        env = {**os.environ, "OMP_NUM_THREADS": "1", **env}
+        try:
+            with self._log.open("wb") as log:
+                return ChildProcess(
+                    command, watchdog, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                )
+        except OSError as error:
+            raise UnavailableError(f"{command[0]}: {error.strerror}") from None
 
-    def _receive(self, link: socket.socket) -> bytes:
-        with contextlib.suppress(OSError):
-            if data := link.recv(1 << 20):
-                return data
-        raise self._ended()
+    def _send(self, message: Message) -> None:
+        for channel in self._channels:
+            channel.send(message)
 
-    def _ended(self) -> WorkersError:
-        self._hang_up()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            status = self._process.wait(_SECONDS_TO_END)
-            return WorkersError(f"exit status {status}: {processes.last_line(self._folder)}")
-        return WorkersError("a rank ended")
+    def _receive(self, deadline: Deadline, late: str) -> tuple[Channel, Message]:
+        while True:
+            # Read before the queue, so that a worker's last message is not missed.
+            has_ended, is_late = self._process.exit_code() is not None, deadline.expired
+            with contextlib.suppress(queue.Empty):
+                channel, message = self._events.get(timeout=_POLL_SECONDS)
+                if message is not None:
+                    return channel, message
+                has_ended = True
+            if has_ended:
+                raise WorkersError(self._why_ended())
+            if is_late:
+                raise WorkersError(late)
+            if self._polls:
+                self._send(Wake())
 
-    def _tell(self, line: bytes) -> None:
-        for link in self._links:
-            with contextlib.suppress(OSError):  # Reading then finds that the rank has ended.
-                link.sendall(line)
-
-    def _hang_up(self) -> None:
-        _close_all(self._links)
-
-
-def _close_all(links: Iterable[socket.socket]) -> None:
-    for link in links:
-        link.close()
-
-
-def _listen(plan: Plan, folder: Path) -> tuple[socket.socket, ConnectInfo]:
-    token = secrets.token_hex(16)
-    try:
-        if not plan.hosts:
-            path = os.fspath(folder / "socket")
-            return socket.create_server(path, family=socket.AF_UNIX), ConnectInfo(token, path)
-        listener, endpoints = listen(Settings.load(), remote=True, local=True)
-        return listener, ConnectInfo(
-            token, "", [each.host for each in endpoints], endpoints[0].port
-        )
-    except (OSError, CommError) as error:
-        raise WorkersError(f"cannot listen for the ranks: {error}") from None
+    def _why_ended(self) -> str:
+        self._server.close()
+        if (status := self._process.wait(_SECONDS_TO_END)) is None:
+            return "a rank ended"
+        lines = self._log.read_text(errors="replace").splitlines()
+        last = next((line.strip() for line in reversed(lines) if line.strip("-= \t")), "")
+        return f"exit status {status}: {last}"

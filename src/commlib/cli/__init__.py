@@ -1,19 +1,20 @@
 """The `commlib` command.
 
 Each subcommand is a module whose `add_parser(subparsers)` sets a `handler` default: a function
-from the parsed arguments to the exit status. All are imported for every command, so each leaves
-its heavy imports to its handler.
+from the parsed arguments to the exit status. Only the one that is named is imported, but `--help`
+imports all, so each leaves its heavy imports to its handler.
 """
 
 import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from commlib import __version__
-from commlib.cli import bench, doctor, run, run_flags, server, status
+from commlib.cli import run_flags
 
-_SUBCOMMANDS = (run, server, status, bench, doctor)
+_SUBCOMMANDS = ("run", "server", "status", "bench", "doctor")
 
 
 def parse(words: list[str]) -> argparse.Namespace:
@@ -22,8 +23,8 @@ def parse(words: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action="version", version=f"commlib {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for subcommand in _SUBCOMMANDS:
-        subcommand.add_parser(subparsers)
+    for name in [word for word in words[:1] if word in _SUBCOMMANDS] or _SUBCOMMANDS:
+        import_module(f"commlib.cli.{name}").add_parser(subparsers)
     return run_flags.parse(parser, words) if words[:1] == ["run"] else parser.parse_args(words)
 
 

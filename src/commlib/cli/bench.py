@@ -1,12 +1,16 @@
 """`commlib bench`: checks and times collectives, messages and training, beside other libraries."""
 
 import argparse
-import sys
 
-from commlib.bench.plan import DTYPES, Plan
+from commlib.bench import runner
+from commlib.bench.peers import PEERS, peer
+from commlib.bench.plan import Plan
+from commlib.bench.report import Outputs
 from commlib.bench.sizes import format_size, parse_sizes
-from commlib.bench.worker.benchmarks import BENCHMARKS, GROUPS, Benchmark
-from commlib.cli import bench_links, bench_plan, bench_shared, bench_train, bench_tune
+from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, GROUPS
+from commlib.bench.workloads.collectives.results import DTYPES
+from commlib.bench.workloads.collectives.workload import Collectives
+from commlib.cli import bench_links, bench_shared, bench_train, bench_tune
 
 # As `Communicator` spells it.
 _ALIASES = {"reduce_scatter": "reducescatter"}
@@ -40,11 +44,11 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add("others", nargs="*", metavar="BENCHMARK", help="more benchmarks for the same run")
     add(
         "--sizes",
-        default=",".join(format_size(size).replace(" ", "") for size in Plan.sizes),
+        default=",".join(format_size(size).replace(" ", "") for size in Collectives.sizes),
         help="message sizes, and ranges as MIN:MAX or MIN:MAX:FACTOR (default: %(default)s)",
     )
-    add("--dtype", choices=DTYPES, default=Plan.dtype, help="(default: %(default)s)")
-    bench_plan.add_device_option(parser)
+    add("--dtype", choices=DTYPES, default=Collectives.dtype, help="(default: %(default)s)")
+    bench_shared.add_device_option(parser)
     bench_shared.add_sharing_option(parser)
     add(
         "--host-time",
@@ -56,52 +60,35 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME[=ENV]",
-        help="also time openmpi, mpich, mpi, horovod, gloo, nccl, xccl, hccl or torch:BACKEND, "
-        "from this environment or from ENV, which is another one's folder or Python; may be "
-        "repeated",
+        help=f"also time {', '.join(PEERS)} or torch:BACKEND, from this environment or from ENV, "
+        "which is another one's folder or Python; may be repeated",
     )
     for flag, kind in [("--warmup", "untimed"), ("--iterations", "timed")]:
-        add(flag, type=int, metavar="N", help=f"{kind} calls in a turn (default: fit --seconds)")
-    bench_plan.add_options(parser, _bench, Plan())
+        meaning = f"{kind} calls in one measurement (default: fit --seconds)"
+        add(flag, type=int, metavar="N", help=meaning)
+    bench_shared.add_plan_options(parser, Plan())
+    bench_shared.set_handler(parser, _bench)
     add("--details", action="store_true", help="print every figure of the peers too")
-    bench_plan.add_output_options(parser)
+    bench_shared.add_output_options(parser)
     add("--plot", metavar="FILE", help="draw the libraries side by side, as .png, .svg or .pdf")
 
 
-def _chosen(names: list[str]) -> list[Benchmark]:
+def _chosen(names: list[str]) -> tuple[str, ...]:
     known = {name: (benchmark,) for name, benchmark in BENCHMARKS.items()} | GROUPS
     names = [_ALIASES.get(name, name) for name in names]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"unknown benchmark {unknown[0]!r}: choose from {', '.join(known)}")
-    return list(dict.fromkeys(benchmark for name in names for benchmark in known[name]))
+    return tuple(dict.fromkeys(benchmark.name for name in names for benchmark in known[name]))
 
 
-def _bench(args: argparse.Namespace) -> int:
-    # Imported late, because every other command loads this module.
-    from commlib.bench import export, plot, report
-    from commlib.bench.compare import compare, open_harness
-    from commlib.bench.peers import PEERS
-
-    benchmarks = _chosen([args.benchmark, *args.others])
-    names = ("dtype", "device", "warmup", "iterations", "host_time")
-    own = {name: getattr(args, name) for name in names} | {"share_gpus": bool(args.share_gpus)}
-    plan = bench_plan.plan_from(args, sizes=parse_sizes(args.sizes), **own)
-    peers = bench_shared.parse_peers(args.peer, [*PEERS, "torch:BACKEND"])
-    outputs = bench_plan.distinct(args.json, args.csv, args.plot)
-    if args.plot is not None:
-        plot.check_path(args.plot)
-
-    with open_harness(plan, peers, outputs) as harness:
-        suite = compare(harness, benchmarks)
-    if not harness.reports:
-        return 0  # A launcher would end rank 0 at the first failure, before it has reported.
-    if "-" in outputs:
-        for note in dict.fromkeys(note for results in suite for note in results.notes):
-            print(note, file=sys.stderr)
-    else:
-        report.print_tables(suite, args.details)
-    bench_plan.write(args.json, export.to_json(suite))
-    bench_plan.write(args.csv, export.to_csv(suite))
-    if args.plot is not None:
-        plot.save(suite, args.plot)
-    return 0 if all(results.passed for results in suite) else 1
+def _bench(args: argparse.Namespace) -> bool:
+    names = ("dtype", "warmup", "iterations", "host_time", "details")
+    workload = Collectives(
+        _chosen([args.benchmark, *args.others]),
+        parse_sizes(args.sizes),
+        **{name: getattr(args, name) for name in names},
+    )
+    plan = bench_shared.plan_from(args, device=args.device, share_gpus=bool(args.share_gpus))
+    given = bench_shared.parse_peers(args.peer, [*PEERS, "torch:BACKEND"])
+    peers = {peer(key): location for key, location in given.items()}
+    return runner.run(plan, workload, peers, Outputs(args.json, args.csv, args.plot))

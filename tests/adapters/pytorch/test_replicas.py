@@ -155,7 +155,7 @@ def test_kernels_that_round_differently_raise_nothing(new_job):
 def test_it_costs_under_a_hundredth_of_a_step(on_cpus):
     @on_cpus
     def times(rank):
-        from commlib.bench.train.worker import workload
+        from commlib.bench.worker.training import models
         from commlib.torch.tensors import to_host
         from commlib.training.replicas import ReplicaCheck
 
@@ -167,9 +167,9 @@ def test_it_costs_under_a_hundredth_of_a_step(on_cpus):
         def median(call):
             return statistics.median(seconds(call) for _ in range(9))
 
-        model, check = workload.encoder(12), ReplicaCheck()
-        data = workload.batches([rank], (1, workload.TOKENS, workload.WIDTH), "cpu")
-        trainer = workload.Trainer(model, data, lambda x, y: (x, hvd.DistributedOptimizer(y)))
+        model, check = models.encoder(12), ReplicaCheck()
+        data = models.batches([rank], (1, models.TOKENS, models.WIDTH), "cpu")
+        trainer = models.Trainer(model, data, lambda x, y: (x, hvd.DistributedOptimizer(y)))
         found = [median(lambda: trainer.train(1))]
         for _ in range(2):
             found.append(median(lambda: check.compare(model.named_parameters(), to_host)))

@@ -1,51 +1,90 @@
-"""What the benchmark asks of its ranks, and what they answer: lines of JSON on a socket."""
+"""The messages between the harness and its workers."""
+
+from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import field
+from typing import Any, NamedTuple
 
-#: Seconds for a library to load and find its ranks, and again for it to close.
-START_TIMEOUT = 120.0
+from ..._rpc import Endpoint, Message
 
 #: Holds the `ConnectInfo`. Unlike an argument, a variable is hidden from other users.
 VARIABLE = "COMMLIB_BENCH_CONNECT_INFO"
 
-#: Each device, and the module that teaches PyTorch about it.
+#: The programs, for `WorkerSpec.program`.
+COLLECTIVES = ".collectives.rank"
+TRAINING = ".training.rank"
+SLOW_NETWORK = ".slow_network.rank"
+TUNE = ".tune"
+
+#: Each device, and the module that registers it with PyTorch.
 DEVICES = {"cpu": "torch", "cuda": "torch", "xpu": "torch", "npu": "torch_npu"}
+
+_BACKEND_TITLES = {"gloo": "Gloo", "nccl": "NCCL", "xccl": "XCCL", "hccl": "HCCL"}
 
 
 class UnsupportedError(Exception):
     """The library lacks an operation or a type. Nothing was sent, so it can still be used."""
 
 
-@dataclass(frozen=True)
-class WorkerSpec:
-    """One launch of one library."""
+class ConnectInfo(NamedTuple):
+    """Where the harness listens: on the Unix socket `path`, or else at each of `endpoints`."""
 
-    #: A key of `libraries.LIBRARIES`, with the back end behind a colon for "torch".
-    library: str
-    dtype: str = "float32"
-    device: str = "cpu"
-    #: Selects another of the library's calls for the same operation.
-    variant: str = ""
-    #: Where the ranks of `torch.distributed` meet.
-    store: str = "env://"
-    #: The rank, size and local rank for `torch.distributed`, or None to take them from variables.
-    place: list[int] | None = None
-    #: As in `Plan`.
-    host_time: bool = False
-    share_gpus: bool = False
-
-
-@dataclass(frozen=True)
-class ConnectInfo:
-    #: What a rank sends first. Nothing else is read from a connection that does not.
-    token: str
-    #: A Unix socket. Or else the ranks try each of `addresses`, at `port`.
+    secret: str
     path: str = ""
-    addresses: list[str] = field(default_factory=list)
-    port: int = 0
+    endpoints: tuple[Endpoint, ...] = ()
+
+    def to_text(self) -> str:
+        return json.dumps(self)
+
+    @classmethod
+    def from_text(cls, text: str) -> ConnectInfo:
+        secret, path, endpoints = json.loads(text)
+        return cls(secret, path, tuple(Endpoint(*each) for each in endpoints))
 
 
-def encode(message: dict[str, Any]) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+class Connected(Message):
+    """A worker's first message. Once all have sent it, each gets a `WorkerSpec`."""
+
+
+class WorkerSpec(Message):
+    """What a worker is to run."""
+
+    #: The name of a module, which may be relative to this package.
+    program: str
+    #: A key of the program's `LIBRARIES`, with the back end behind a colon for "torch".
+    library: str = ""
+    device: str = "cpu"
+    share_gpus: bool = False
+    #: What the program needs to know of the setting.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: The `init_method` for `torch.distributed`.
+    store: str = "env://"
+    #: The rank, size and local rank for `torch.distributed`, or nothing to read variables.
+    place: tuple[int, ...] = ()
+
+
+class WorkerCall(Message):
+    """Names a method of the program's `Rank`, or is "version". A `WorkerReply` follows."""
+
+    method: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+class WorkerReply(Message):
+    value: Any = None
+    #: The message of an `UnsupportedError`, and that of any other exception.
+    unsupported: str = ""
+    error: str = ""
+
+
+class Pause(Message):
+    """Stop every thread until the next message."""
+
+
+class Wake(Message):
+    """For a worker that paused just after its call had arrived. It has no other effect."""
+
+
+def backend_title(backend: str) -> str:
+    return _BACKEND_TITLES.get(backend, f"torch:{backend}")

@@ -1,72 +1,107 @@
-"""A rank that the benchmark launched: it sleeps on a socket until its turn comes."""
+"""A worker's main loop: it sleeps until the harness calls, and ends when the harness hangs up."""
 
+from __future__ import annotations
+
+import contextlib
 import fcntl
-import json
+import importlib
 import os
 import select
 import signal
 import socket
 import sys
 import threading
+from typing import Any
 
-from .protocol import VARIABLE, ConnectInfo, WorkerSpec, encode
-from .rank import RequestHandler, load_library
+from ..._rpc import Channel, Message, dial
+from ..._rpc.endpoint import UnixEndpoint
+from ...errors import CommError
+from .protocol import (
+    VARIABLE,
+    Connected,
+    ConnectInfo,
+    Pause,
+    UnsupportedError,
+    WorkerCall,
+    WorkerReply,
+    WorkerSpec,
+)
 
-_SECONDS_TO_CONNECT = 3
+_LONGEST_SLEEP = 3600
 
 
-def main(action: str, spec_as_json: str) -> None:
-    spec = WorkerSpec(**json.loads(spec_as_json))
-    if action == "version":
-        print(load_library(spec))
-        return
-    link = _connect(ConnectInfo(**json.loads(os.environ[VARIABLE])))
-    threading.Thread(target=_end_with_benchmark, args=[link], daemon=True).start()
-    server = RequestHandler(spec)
-    for line in filter(bytes.strip, link.makefile("rb")):
-        request = json.loads(line)
-        if request["method"] == "pause":
-            _stop_until_asked(link)
-            continue
-        link.sendall(encode(server.answer(**request)))
+class CallHandler:
+    """Turns a call into a reply. The library starts with the first call that needs it."""
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._rank: Any = None
+
+    def answer(self, call: WorkerCall) -> WorkerReply:
+        try:
+            return WorkerReply(self._run(call))
+        except UnsupportedError as error:
+            return WorkerReply(unsupported=str(error))
+        except Exception as error:
+            return WorkerReply(error=f"{type(error).__name__}: {error}")
+
+    def _run(self, call: WorkerCall) -> Any:
+        if self._rank is None:
+            if call.method == "close":
+                return None
+            program = importlib.import_module(self._spec.program, __package__)
+            if call.method == "version":
+                return program.load_library(self._spec)
+            self._rank = program.Rank(self._spec)
+        return getattr(self._rank, call.method)(**call.arguments)
+
+
+def main() -> None:
+    channel = _connect(ConnectInfo.from_text(os.environ[VARIABLE]))
+    threading.Thread(target=_exit_on_hang_up, args=[channel.reader], daemon=True).start()
+    channel.send(Connected())
+    with contextlib.suppress(ConnectionError):
+        while True:
+            message = _receive(channel)
+            if isinstance(message, WorkerSpec):
+                handler = CallHandler(message)
+            elif isinstance(message, WorkerCall):
+                channel.send(handler.answer(message))
+            elif isinstance(message, Pause):
+                _stop_until_input(channel.reader)
     # A normal exit could wait in MPI_Finalize for ranks that are waiting for this one.
     os._exit(0)
 
 
-def _connect(connect_info: ConnectInfo) -> socket.socket:
-    reasons = []
-    for address in connect_info.addresses or [connect_info.path]:
-        try:
-            if connect_info.path:
-                link = socket.socket(socket.AF_UNIX)
-                link.connect(address)
-            else:
-                link = socket.create_connection((address, connect_info.port), _SECONDS_TO_CONNECT)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        except OSError as error:
-            reasons.append(f"{address} ({error.strerror or error})")
-            continue
-        link.settimeout(None)
-        link.sendall(connect_info.token.encode())
-        return link
-    sys.exit(f"{socket.gethostname()} cannot reach the benchmark at {', '.join(reasons)}")
+def _connect(info: ConnectInfo) -> Channel:
+    try:
+        channel = dial(info.endpoints or [UnixEndpoint(info.path, 0)], info.secret.encode())
+    except (OSError, CommError) as error:
+        sys.exit(f"{socket.gethostname()} cannot reach the benchmark: {error}")
+    channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return channel
 
 
-def _end_with_benchmark(link: socket.socket) -> None:
-    """End this rank when the benchmark hangs up, even if it is stuck in a collective."""
-    watch = select.poll()
-    watch.register(link, select.POLLRDHUP)
-    watch.poll()
+def _receive(channel: Channel) -> Message:
+    while (message := channel.receive()) is None:
+        channel.wait(_LONGEST_SLEEP)
+    return message
+
+
+def _exit_on_hang_up(connection: int) -> None:
+    """End this worker when the harness hangs up, even if it is stuck in a collective."""
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    poller.poll()
     os._exit(0)
 
 
-def _stop_until_asked(link: socket.socket) -> None:
+def _stop_until_input(connection: int) -> None:
     """Stop the threads of a library that polls. The kernel continues them at the next input."""
-    flags = fcntl.fcntl(link, fcntl.F_GETFL)
-    fcntl.fcntl(link, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(link, fcntl.F_SETSIG, signal.SIGCONT)
-    fcntl.fcntl(link, fcntl.F_SETFL, flags | os.O_ASYNC)
-    # If the request has come already, the blank lines that follow it do that.
+    flags = fcntl.fcntl(connection, fcntl.F_GETFL)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGCONT)
+    fcntl.fcntl(connection, fcntl.F_SETFL, flags | os.O_ASYNC)
+    # If the next call has come already, the `Wake` that follows it does that.
     os.kill(os.getpid(), signal.SIGSTOP)
-    fcntl.fcntl(link, fcntl.F_SETFL, flags)
+    fcntl.fcntl(connection, fcntl.F_SETFL, flags)

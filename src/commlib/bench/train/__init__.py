@@ -1,1 +1,0 @@
-"""Checks and times training with commlib, beside DDP on Gloo or NCCL, and Horovod."""

@@ -1,1 +1,0 @@
-"""Training between hosts: each compressor and algorithm, beside PyTorch's ways to send less."""

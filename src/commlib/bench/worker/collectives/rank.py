@@ -1,0 +1,145 @@
+"""The calls that the harness makes. All ranks of a launch get the same ones."""
+
+from __future__ import annotations
+
+import ctypes
+import socket
+import statistics
+import time
+from collections.abc import Iterator
+from timeit import Timer
+from typing import Any
+
+import numpy as np
+
+from ..protocol import WorkerSpec
+from ..sharing import share_gpu
+from .benchmarks import BENCHMARKS
+from .devices import Arrays, Tensors, count_devices
+from .libraries import adapter
+from .link import LinkTimer
+from .timing import TimingLoop
+
+# Enough in a measurement for their median to ignore one that another process interrupted.
+_BATCHES = 10
+# With more ranks than cores a pass may cost a time slice. This bounds how late a measurement ends.
+_MOST_PASSES = 256
+_MOST_SINGLES = 200
+
+
+def load_library(spec: WorkerSpec) -> str:
+    """Return the library's version, or raise if it or the device is missing."""
+    if spec.device != "cpu":
+        count_devices(spec.device)
+    return adapter(spec.library).load(spec)
+
+
+class Rank:
+    _loop: TimingLoop
+
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        if spec.share_gpus:
+            share_gpu()
+        load_library(spec)
+        start = time.perf_counter()
+        self._library = library = adapter(spec.library)(spec)
+        on_arrays = spec.device == "cpu" and library.takes_arrays
+        self._device = Arrays() if on_arrays else Tensors(spec.device, library.local_rank)
+        exec(library.calls["barrier"], dict(library.names))
+        self._start_up = time.perf_counter() - start
+        self._shared = self._device.place(np.zeros(1, np.float32))
+        names = {**library.names, "x": library.argument(self._shared.tensor, "float32")}
+        self._allreduce_shared = Timer(library.calls["allreduce"], globals=names)
+        self._passes, self._is_short = 0, True
+
+    def hello(self) -> dict[str, Any]:
+        return {
+            "rank": self._library.rank,
+            "size": self._library.size,
+            "local_rank": self._library.local_rank,
+            "host": socket.gethostname(),
+            "device": self._device.name,
+            "seconds": self._start_up,
+        }
+
+    def prepare(self, benchmark: str, size: int, dtype: str, host_time: bool) -> int:
+        """Make the tensors, and return how many elements of a first pass were wrong."""
+        library, chosen = self._library, BENCHMARKS[benchmark]
+        role = chosen.role(library.rank, library.size, size)
+        variant = self._spec.options.get("variant", "")
+        self._loop = TimingLoop(
+            library, self._device, chosen, role, size, dtype, host_time, variant
+        )
+        self._passes = 0
+        return self._loop.check()
+
+    def measure(self, seconds: float, warmup: int | None, iterations: int | None) -> dict[str, Any]:
+        """Time passes for about `seconds`, or `iterations` of them, back to back and singly."""
+        loop = self._loop
+        if warmup:
+            loop.batch(warmup)
+        if iterations:
+            if warmup is None:
+                loop.batch(max(1, iterations // 10))
+            return {"seconds": loop.batch(iterations), "singles": loop.singles(iterations)}
+
+        self._passes = passes = self._passes or self._calibrate(seconds / _BATCHES)
+        # The other candidates have left the caches cold. In a long pass that does not show.
+        if warmup is None and self._is_short:
+            loop.batch(passes)
+        batches = [loop.batch(passes) for _ in self._repeat(seconds * 3 / 4)]
+        singles: list[float] = []
+        for _ in self._repeat(seconds / 4):
+            singles += loop.singles(min(passes, _MOST_SINGLES // 4))
+            if len(singles) >= _MOST_SINGLES:
+                break
+        return {"seconds": statistics.median(batches), "singles": singles}
+
+    def finish(self) -> int:
+        """Free the tensors, and return how many elements were wrong since `prepare`."""
+        # A new check too, since a library may change its path once it has seen a buffer.
+        wrong = self._loop.check_timed() + self._loop.check()
+        del self._loop
+        return wrong
+
+    def link(self, pairs: list[list[int]], size: int, seconds: float) -> dict[str, float]:
+        """Time the link from the first rank of each pair to its second, in all pairs at once."""
+        rank = self._library.rank
+        for source, target in pairs:
+            if rank in (source, target):
+                link = LinkTimer(self._library, self._device, source + target - rank, size)
+                found = link.send(seconds) if rank == source else {"wrong": link.receive()}
+                return {"rank": rank, **found}
+        return {"rank": rank}
+
+    def close(self) -> None:
+        self._library.close()
+        ctypes.CDLL(None).fflush(None)  # UCX's log, which `os._exit` would lose.
+
+    def _calibrate(self, seconds: float) -> int:
+        """Return how many passes take about `seconds`."""
+        passes = 1
+        while True:
+            start = time.perf_counter()
+            self._loop.batch(passes)
+            taken = self._mean(time.perf_counter() - start)
+            self._is_short = taken / passes < seconds * _BATCHES
+            if taken > seconds / 2 or passes >= _MOST_PASSES:
+                return passes
+            passes *= 2
+
+    def _repeat(self, seconds: float) -> Iterator[None]:
+        """Yield at least once, and equally often on all ranks."""
+        start = time.perf_counter()
+        yield
+        while self._mean(time.perf_counter() - start) < seconds:
+            yield
+
+    def _mean(self, value: float) -> float:
+        """Return the mean over the ranks, on which all can base the same decision."""
+        self._shared.host[0] = value / self._library.size
+        self._device.upload(self._shared)
+        self._allreduce_shared.timeit(1)
+        self._device.download(self._shared.tensor, self._shared.host)
+        return float(self._shared.host[0])

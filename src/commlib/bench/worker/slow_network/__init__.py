@@ -1,0 +1,1 @@
+"""The program that trains between hosts, with each method of sending less."""

@@ -1,0 +1,1 @@
+"""The program that checks and times a training step on one host."""

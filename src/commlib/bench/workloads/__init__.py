@@ -1,0 +1,1 @@
+"""What `commlib bench` can measure. Each subclasses `harness.Workload`."""

@@ -1,0 +1,1 @@
+"""The OSU set of collectives and messages, beside MPI and other libraries."""

@@ -1,0 +1,1 @@
+"""`commlib bench train -H`: each compressor and algorithm, beside those of PyTorch."""
