@@ -29,7 +29,7 @@ class Backlog:
             call.on_report, call.earlier = self._forget, self._before
 
     def advance(self, *, wait: bool) -> None:
-        """Complete all the calls, or those that the core has finished, and let go of them."""
+        """Complete all the calls, or those that the core has finished, and forget them."""
         while self._calls and (call := self._oldest()):
             if wait:
                 call.complete()
@@ -46,7 +46,7 @@ class Backlog:
             return [*filter(None, [self._failed]), *self._calls]
 
     def drain(self) -> None:
-        """Wait for the calls, except those whose wait has already run out."""
+        """Wait for the calls, except those whose wait has already timed out."""
         while (call := self._oldest()) and not call.has_timed_out:
             try:
                 call.wait()

@@ -1,4 +1,4 @@
-"""Calls that are under way, which any thread may bring to their end."""
+"""Calls in progress, which any thread may complete."""
 
 import math
 import threading
@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 
 
 class PendingCall:
-    """The steps of one call of PyTorch's. `results` are the tensors that they write.
+    """The steps of one `torch.distributed` call. `results` are the tensors that they write.
 
-    `device` is the GPU, if the call runs on one. `number` is a collective's place in `sequence`.
-    A `deadline` is a time of `time.monotonic`.
+    `device` is the GPU, if the call runs on one. `number` is a collective's position in `sequence`.
+    A `deadline` is a reading of `time.monotonic`.
     """
 
     def __init__(
@@ -55,8 +55,8 @@ class PendingCall:
             self._waits_on_host = not (is_send or all(map(shows_abort, results)))
             if not blocking and any(step.finish for step in steps):
                 self._copies = _CopyOrder(device, results)
-        # A rank that fails in one of several steps may not take its turn in the others, which
-        # would then pair with its next calls.
+        # A rank that fails in one of several steps may never make the others, and the other
+        # ranks' steps would then match its later calls.
         self._has_several_steps = len(steps) > 1
         comm = sequence.comm
         try:

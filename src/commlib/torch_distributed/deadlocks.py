@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_CHECKS = 1.0
 
 
 class DeadlockDetector:
-    """A rank whose main thread waits for long says so in the store, and reads what others say.
+    """A rank whose main thread is blocked records that in the store, and reads others' records.
 
     Other threads do not count: while one waits, the main thread may yet make the missing call.
     """

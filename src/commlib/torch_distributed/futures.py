@@ -54,7 +54,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         self.complete()
 
     def wait(self) -> Any:
-        # PyTorch's own wait is deaf to Ctrl-C, and to an abort that came after the launch.
+        # PyTorch's own wait misses Ctrl-C, and an abort that came after the launch.
         if self.done():
             self._complete()
         else:

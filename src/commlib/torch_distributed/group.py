@@ -46,7 +46,7 @@ _ASYNC = SimpleNamespace(asyncOp=True)
 
 
 def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "ProcessGroup":
-    """Called on the members of each new group, with a store that is theirs alone."""
+    """PyTorch calls this on each rank of a new group, with a store for that group only."""
     devices = _chosen_devices()
     # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
     is_default = timeout == dist.constants.default_pg_timeout
@@ -255,7 +255,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._sequences.cuda.comm._end_batch()
         return Work(calls, self._thread_pool, is_collective=False)
 
-    # ---- What PyTorch's own groups leave to a C++ back end, which this one is not ----
+    # ---- What PyTorch's own groups delegate to a C++ back end ----
 
     def getBackendName(self) -> str:
         return NAME

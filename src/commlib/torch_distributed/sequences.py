@@ -23,7 +23,7 @@ class CallSequence:
 
 
 class Sequences:
-    """They fail together. Without `cuda_comm` they are one.
+    """Both sequences, which fail together. Without `cuda_comm` they are the same one.
 
     Messages belong to `cuda`, since one may go between a CPU and a CUDA tensor.
     """
@@ -56,13 +56,13 @@ class Sequences:
 
     def propagate(self, error: BaseException) -> None:
         """Break both sequences, if `error` has broken one."""
-        # A lost rank breaks both by itself, with an error that names the rank.
+        # A rank failure breaks both by itself, with an error that names the rank.
         if len(self.all) > 1 and breaks_group(error) and not isinstance(error, PeerLostError):
             for sequence in self.all:
                 sequence.comm._break(str(error))
 
     def drain(self) -> None:
-        """Complete all calls, and raise an abort of which the program has not heard."""
+        """Complete all calls, and raise any abort that the program has not seen."""
         is_known = self.has_raised or self.cuda.comm._ignores_abort
         for sequence in self.all:
             sequence.backlog.drain()

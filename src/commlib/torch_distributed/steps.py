@@ -185,7 +185,7 @@ def _with_integer_mean(step: Step, size: int) -> Step:
     if step.arguments["op"] != "mean" or not means.is_integer(x.dtype):
         return step
     limbs = means.to_limbs(x)
-    # All dtypes travel as int64, so axes of length one tell them apart for the agreement check.
+    # All dtypes are sent as int64, so axes of length one tell them apart for the agreement check.
     marks = (1,) * (2 * x.itemsize.bit_length() - x.is_signed())
 
     def finish(sums: Tensor) -> None:

@@ -48,7 +48,7 @@ def plain_view(tensor: Tensor) -> Tensor:
 
 
 def sendable(tensor: Tensor) -> Tensor:
-    """Return `plain_view`, for a call that only moves it. 8-bit floats travel as bytes."""
+    """Return `plain_view`, for a call that does no arithmetic. 8-bit floats become bytes."""
     tensor = plain_view(tensor)
     is_float8 = tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
     return tensor.view(torch.uint8) if is_float8 else tensor

@@ -15,7 +15,7 @@ def adasum(comm: Communicator, x: NDArray[Any]) -> NDArray[Any]:
     """Combine neighbouring ranks' x, then neighbouring pairs, and so on. Any number of ranks works.
 
     The result is a weighted sum whose weights follow from the inputs' inner products. So each rank
-    takes one slice of every input, and the tree is climbed on those few numbers alone.
+    takes one slice of every input, and the tree is computed from those products alone.
     """
     arrived = comm.alltoall(x.reshape(-1))
     slices = arrived.reshape(comm.size, arrived.size // comm.size)

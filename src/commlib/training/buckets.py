@@ -7,8 +7,8 @@ from typing import Protocol
 
 from commlib.training.device_ops import DeviceOps, Shape, Tensor, numpy_dtype
 
-# The bucket that fills last has no computation to hide behind, so it is small. The others grow
-# towards a size at which a call's fixed cost no longer shows.
+# The bucket that fills last cannot overlap any computation, so it is small. The others grow
+# towards a size at which a call's fixed cost is negligible.
 _LAST_BUCKET, _GROWTH, LARGEST_BUCKET = 2 << 20, 4, 24 << 20
 # Vector kernels want each gradient to start on such a boundary.
 _ALIGNMENT = 64
@@ -30,25 +30,25 @@ class Gradient(Protocol):
         """Return its number of sparse axes: 0 if it is dense, and None if there is no gradient."""
 
     def attach(self, slot: Tensor | None) -> None:
-        """Take a flat part of a bucket as its place, or give that up."""
+        """Use this flat part of a bucket as its slot. None gives the slot up."""
 
     def is_aliased(self) -> bool:
-        """Tell whether the program holds a tensor in its place, other than the present gradient."""
+        """Tell whether the program holds a view of the slot, other than the current gradient."""
 
     def redirect(self, slot: Tensor | None) -> None:
-        """Use this place instead, and give the program only copies of it. None ends that."""
+        """Write to this slot instead, and give the program only copies of it. None undoes that."""
 
     def stage(self) -> bool:
-        """Fill its place with the gradient, and return True; or with zeros, if there is none."""
+        """Copy the gradient into its slot and return True. If there is none, write zeros."""
 
     def collect(self) -> None:
         """Do what `stage` does, right after a backward pass has added to it."""
 
     def publish(self, sparse_axes: int) -> None:
-        """Make what is in its place the parameter's gradient."""
+        """Make the slot's contents the parameter's gradient."""
 
     def exchange_sparse(self, name: str, sparse_axes: int) -> Callable[[], None]:
-        """Begin to reduce it outside any bucket, and return what finishes that."""
+        """Start to reduce it outside any bucket, and return a function that finishes that."""
 
 
 class Bucket:
@@ -73,7 +73,7 @@ class Bucket:
             member.attach(slot)
 
     def open(self) -> None:
-        """Prepare for a step's writes. If they would change a kept gradient, they go elsewhere."""
+        """Prepare for a step's writes. Use a new buffer if the program still views this one."""
         if any(member.is_aliased() for member in self.members):
             self.flat = self.device_ops.zeros(self.count, self.dtype)
             for member, slot in zip(self.members, self.slots(), strict=True):
@@ -86,7 +86,7 @@ class Bucket:
                 member.redirect(None)
 
     def slots(self) -> list[Tensor]:
-        """Return each member's flat part."""
+        """Return each member's part of the flat buffer."""
         pairs = zip(self.members, self._starts, strict=True)
         return [self.flat[start : start + math.prod(member.shape)] for member, start in pairs]
 

@@ -1,5 +1,7 @@
-"""Collectives that match by name. Each returns an Operation: `wait` for it, or let it run
-`in_background`. An operation on tensors takes a group of them, and its result is a list.
+"""Collectives that match by name.
+
+Each returns an `Operation`: `wait` for it, or let it run `in_background`. An operation on tensors
+takes a list of them, and its result is a list.
 """
 
 import functools
@@ -23,7 +25,7 @@ _OP_NAMES = {op: op.name for op in ReduceOp}
 
 
 def choose_op(op: int | None, average: bool | None) -> ReduceOp:
-    """Settle Horovod's two ways to ask for a reduction."""
+    """Return the reduction for Horovod's two ways to name one, `op` and `average`."""
     if op is None:
         return ReduceOp.Average if average is None or average else ReduceOp.Sum
     if average is not None:
@@ -34,7 +36,7 @@ def choose_op(op: int | None, average: bool | None) -> ReduceOp:
 
 
 def reject(kind: str, name: str | None, process_set: ProcessSet, error: BaseException) -> None:
-    """Take the turn of an operation with a bad argument, so that the ranks stay in step."""
+    """Tell the other ranks of a bad argument, so that their call fails and does not wait."""
     if process_set.included():
         negotiator = process_set.negotiator()
         negotiator.reject(_key(negotiator, kind, name), error)
@@ -42,7 +44,7 @@ def reject(kind: str, name: str | None, process_set: ProcessSet, error: BaseExce
 
 @contextmanager
 def rejecting_on_failure(kind: str, name: str | None, process_set: ProcessSet) -> Iterator[None]:
-    """`reject` the operation if the block fails, as a rule on a bad argument."""
+    """`reject` the operation if the block raises, which is usually for a bad argument."""
     try:
         yield
     except BaseException as error:
@@ -63,7 +65,7 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
-    """Reduce each tensor, into its entry of `outs` if given. `names` are those in the group.
+    """Reduce each tensor, into its entry of `outs` if given. `names` label the tensors.
 
     Sums and averages go through the parameter servers, if the process set has any.
     """
@@ -181,15 +183,16 @@ def alltoall(
 
 def barrier(process_set: ProcessSet = global_process_set) -> Operation[None]:
     negotiator = process_set.negotiator()
-    # A series of its own, so that it completes while other operations are still unmatched.
+    # Numbered separately, so that it completes while other operations are still unmatched.
     signature = Signature(negotiator.next_key("barrier"), 0, "barrier", "cpu", (), ())
     return negotiator.submit(signature, lambda _: None)
 
 
 def join(ops_by_device: Mapping[str, DeviceOps] | None = None) -> Operation[int]:
-    """Stand in for the others' allreduces until all have joined. The result is the last to join.
+    """Take part in the other ranks' allreduces until all have joined.
 
-    `ops_by_device` has this rank's DeviceOps for "cuda", if the others reduce on GPUs.
+    The result is the last rank to join. If the others reduce on GPUs, `ops_by_device` must have
+    this rank's `DeviceOps` for "cuda".
     """
     return global_process_set.negotiator().join(ops_by_device or {})
 

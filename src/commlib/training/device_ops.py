@@ -1,4 +1,4 @@
-"""The few things that the engine does to tensors itself. An adapter supplies them for a device."""
+"""The tensor operations that the engine needs. An adapter implements them for its devices."""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _DTYPES = frozenset(_core.dtypes())
 
 
 class DeviceOps:
-    """NumPy arrays in the host's memory. A subclass stands for one framework's tensors on a GPU."""
+    """Operates on NumPy arrays in host memory. A subclass does for a framework's GPU tensors."""
 
     device = "cpu"  # or "cuda"
     is_mutable = True
@@ -76,17 +76,17 @@ class DeviceOps:
     # An operation may run on another thread than its caller's, and so on another stream.
 
     def record_event(self) -> object:
-        """Return an event at the end of the current stream."""
+        """Record an event on the current stream, and return it."""
         return None
 
     def side_stream(
         self, event: object, tensors: Sequence[Tensor]
     ) -> AbstractContextManager[object]:
-        """Make a side stream current, which comes after `event` and uses `tensors`."""
+        """Switch to a side stream, which waits for `event` and will use `tensors`."""
         return nullcontext()
 
     def wait_event(self, event: object, tensors: Sequence[Tensor]) -> None:
-        """Have the current stream come after `event`, and use `tensors`."""
+        """Make the current stream wait for `event`, and note that it will use `tensors`."""
 
 
 HOST = DeviceOps()

@@ -1,6 +1,6 @@
-"""The end of a step: which gradients exist on some rank, and whether all ranks are here.
+"""The end of a step: finding which gradients exist on any rank, and how many ranks are active.
 
-It is one allreduce, so a rank that has joined takes part, and counts as absent.
+It is one allreduce, so a rank that has joined takes part and contributes zeros.
 """
 
 import hashlib
@@ -20,28 +20,28 @@ from commlib.training.reduction import ReduceOp
 class RankFlags(NamedTuple):
     """One rank's flags, each 0 or 1. In a `UsageSummary`, their sums over the ranks."""
 
-    present: int = 1  # it has not joined
-    has_new_gradients: int = 1  # or else it only takes part in the reduction of those that have
-    has_stepped: int = 0  # since its last census
+    present: int = 1  # it has not called `join`
+    has_new_gradients: int = 1  # it has gradients that are not reduced yet
+    has_stepped: int = 0  # its optimizer has stepped since the last exchange
     is_closing: int = 0  # it will have no more backward passes in this step
     could_add: int = 0  # some gradient has not had its last pass
     has_changed: int = 0  # the program has changed gradients that were not final
-    has_discarded_step: int = 0  # it dropped its gradients without closing their step
+    has_discarded_step: int = 0  # it dropped its gradients before their step had ended
 
 
 class UsageSummary(NamedTuple):
-    active_fraction: float  # of the ranks that have not joined
+    active_fraction: float  # the fraction of the ranks that have not joined
     ranks: RankFlags
-    # For buckets. Autotuning changes it on another thread, so the ranks may not have read the same.
+    # The bucket size. Autotuning changes it on another thread, so it is averaged over the ranks.
     threshold: int
     # The gradients that some rank has, in their mean order of arrival, each with its number of
     # sparse axes, which is 0 if any rank's is dense.
     used: dict[Gradient, int]
-    is_complete: bool  # no rank has one of those among its `incomplete` gradients
+    is_complete: bool  # no rank could still add to one of those gradients
 
 
 class GradientUsage:
-    """Made anew when the gradients change."""
+    """Tells all ranks which of a fixed list of gradients each of them has."""
 
     def __init__(self, name: str, gradients: Sequence[Gradient], process_set: ProcessSet) -> None:
         self._name, self._process_set = f"{name}: parameters", process_set
@@ -52,7 +52,7 @@ class GradientUsage:
         ]
         self._digest = hashlib.sha256(repr(self._specs).encode()).hexdigest()[:16]
         self._totals: list[int] = []
-        self._usage: tuple[dict[Gradient, int], bool] = {}, True  # that they stand for
+        self._usage: tuple[dict[Gradient, int], bool] = {}, True  # read from `_totals`
 
     def exchange(
         self,
@@ -85,7 +85,7 @@ class GradientUsage:
             users, dense, sparse_axes, positions, lacking = totals[5 * index : 5 * index + 5]
             if users:
                 is_complete &= not lacking
-                # A backward pass tends to meet the parameters in reverse, which breaks the ties.
+                # A backward pass tends to reach the parameters in reverse, which breaks the ties.
                 order = positions / users, -index
                 found.append((order, gradient, 0 if dense else sparse_axes // users))
         return {gradient: count for _, gradient, count in sorted(found)}, is_complete
@@ -101,7 +101,7 @@ class GradientUsage:
                 process_set=self._process_set,
             ).wait()
         except MismatchError:
-            # All ranks come here, and only now pay for an error that names the parameter.
+            # Only now do the ranks exchange the full list, for an error that names the parameter.
             try:
                 collectives.agree(self._name, self._specs, self._process_set).wait()
             except MismatchError as error:

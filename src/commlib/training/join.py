@@ -29,9 +29,9 @@ def take_part(
     compressors: dict[tuple[str, Method], LossyCompressor],
     servers: ServerClient | None,
 ) -> None:
-    """Take part in an operation of one of the kinds FOLLOWED, without changing its result.
+    """Contribute values that leave the result unchanged to an operation of `JOINABLE_KINDS`.
 
-    `compressors` keeps this rank's residuals as the owner of shards, while it has joined.
+    `compressors` keeps the residuals of the shards that this rank sums while it has joined.
     """
     specs: Any = signature.specs
     if signature.kind == "buffer":
@@ -47,7 +47,7 @@ def take_part(
         zeros = [np.zeros(shape, numpy_dtype(dtype)) for _, dtype, shape in specs]
         names = [str(index) for index in range(len(specs))]
         total = "sum" if arguments["op"] == ReduceOp.Sum.name else "mean"
-        with contextlib.suppress(MismatchError):  # the ranks that asked for it have the error too
+        with contextlib.suppress(MismatchError):  # the active ranks raise it
             compressor.grouped_allreduce(
                 comm,
                 zeros,
@@ -62,7 +62,7 @@ def take_part(
     if device_ops is None:
         raise CommError(f"{signature.key} is on a GPU: pass this rank's device to join()")
     op = ReduceOp[arguments["op"]]
-    # Scaling would spoil a neutral value, and nobody here wants the result.
+    # Scaling would change an identity value, and this rank does not need the result.
     reduction = Reduction(op, 1, 1, device_ops, servers)
     with device_ops.side_stream(device_ops.record_event(), ()):
         tensors = [
@@ -74,7 +74,7 @@ def take_part(
                 comm, tensors, specs, [None] * len(specs), options.fusion_threshold
             )
         except (MismatchError, TypeError):
-            return  # the ranks that asked for it have the error too
+            return  # the active ranks raise it
 
 
 def _identity(op: ReduceOp, dtype: str) -> float | int:

@@ -1,7 +1,7 @@
-"""Optimizer state that each rank fills from its own data, such as accumulated gradients.
+"""Optimizer state that is local to each rank, such as accumulated gradients.
 
-A broadcast leaves it alone on the ranks that have made as many passes as the root. On any other
-rank it belongs to another history, as when only the root has loaded a checkpoint.
+A broadcast skips it on the ranks that have made as many backward passes as the root. On any other
+rank it is stale, as when only the root has loaded a checkpoint, and is overwritten.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -11,12 +11,12 @@ _ATTRIBUTE = "_commlib_local_state"
 
 
 def declare(counter: Any, variables: Callable[[], Iterable[Any]]) -> None:
-    """`counter` is the variable that counts the passes, and `variables()` are the rank's own."""
+    """`counter` is the variable that counts the passes, and `variables()` are local."""
     setattr(counter, _ATTRIBUTE, variables)
 
 
 def counters_of(variables: Sequence[Any]) -> dict[int, int]:
-    """Map the position of each variable that is the rank's own to the position of its counter."""
+    """Map the position of each local variable to the position of its counter."""
     counters = {
         id(own): position
         for position, variable in enumerate(variables)

@@ -53,7 +53,7 @@ def allreduce(
 ) -> Operation[list[Tensor]]:
     """As `collectives.allreduce`. A GPU's tensors go through the host.
 
-    The ranks agree on `names`. `keys` stay on this rank, where they find each tensor's residuals.
+    The ranks must agree on `names`. `keys` identify each tensor's residuals, on this rank only.
     """
     negotiator = process_set.negotiator()
     with collectives.rejecting_on_failure("allreduce", name, process_set):
@@ -90,7 +90,7 @@ def allreduce(
 
 
 def _warn_if_always_new(negotiator: Negotiator, name: str, compressor: LossyCompressor) -> None:
-    """A gradient tape is wrapped in every step, and it is easy to make its compressor there too."""
+    """A gradient tape is wrapped in every step, and users may make its compressor there too."""
     streaks = _streaks.setdefault(negotiator, {})
     streaks[name] = 0 if compressor.has_state else streaks.get(name, 0) + 1
     if streaks[name] == _SUSPICIOUS_STREAK:

@@ -1,4 +1,4 @@
-"""Getting a communicator of the job's ranks: at `init`, and again when some are lost."""
+"""Getting a communicator of the job's ranks: at `init`, and again when the ranks change."""
 
 import math
 from collections.abc import Sequence
@@ -55,12 +55,12 @@ class Membership:
             return comm
 
     def reconnect(self, comm: Communicator, after_failure: bool) -> Communicator:
-        """Close `comm`, and return the ranks that go on. After a loss they need no launcher."""
+        """Close `comm`, and return a communicator of the ranks that go on."""
         # These no longer explain why the process ends, whenever it does.
         PeerLostError._latest_ranks = []
         if self.driver is None:
             return comm.shrink()
-        # Where the ranks cannot settle it among themselves, the launcher does.
+        # The survivors of a failure first try to shrink. Otherwise the launcher picks the ranks.
         with suppress(CommError):
             if after_failure:
                 comm = comm.shrink()

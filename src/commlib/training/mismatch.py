@@ -16,7 +16,7 @@ class TensorMismatchError(MismatchError):
 
 
 def mismatch(by_rank: Mapping[int, Signature]) -> MismatchError:
-    """Show who passed what. Of a group, that is the first tensor that differs."""
+    """Return an error that lists each rank's call, with the first tensor that differs."""
     signatures = list(by_rank.values())
     longest = max(len(signature.specs) for signature in signatures)
     differing = (i for i in range(longest) if len({s.specs[i : i + 1] for s in signatures}) > 1)
@@ -46,9 +46,9 @@ def label_of(variable: Any) -> str:
 
 @contextlib.contextmanager
 def labelled(labels: Sequence[str]) -> Iterator[None]:
-    """Add to a mismatch in a group the label of the tensor that it shows.
+    """Add the tensor's label to a `TensorMismatchError` that the block raises.
 
-    Labels stay on their rank. They hold counters, which differ if one rank has made more layers.
+    Labels are not compared between ranks, since they contain counters such as `dense_3`.
     """
     try:
         yield

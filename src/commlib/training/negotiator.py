@@ -1,4 +1,4 @@
-"""Rounds: how the ranks of one process set find the operations that all have submitted."""
+"""Negotiation: how the ranks of a process set find the operations that all have submitted."""
 
 import contextlib
 import itertools
@@ -29,11 +29,11 @@ from commlib.training.timeline import Timeline
 # The priority of an operation that may be withdrawn, to end a deadlock. It then raises `Postponed`.
 POSTPONABLE = -(1 << 62)
 
-_TIMEOUT = "give up"
+_TIMEOUT = "timeout"
 _WITHDRAW = "withdraw"
 _REJECTED = "a bad argument"
 _INTERRUPTED = "an interrupt broke the job: call shutdown()"
-# While all ranks wait and none has news, rounds pause for a tenth of that time, up to this.
+# While no rank announces anything, rounds pause for a tenth of the idle time, up to this.
 _LONGEST_PAUSE = 0.02
 
 
@@ -45,40 +45,40 @@ class _ThreadCounter(threading.local):
     count = 0
 
 
-# By this thread, on any channel.
+# How many operations this thread has submitted, to any negotiator.
 submissions = _ThreadCounter()
 
 
 class Negotiator:
-    """A private communicator, and the operations that wait for it. Any thread may use it.
+    """Runs a process set's operations in the same order on all ranks. Any thread may use it.
 
-    A rank with pending operations enters a round, in which it announces the new ones. A caller that
-    waits runs the rounds itself, and a background thread does when nobody waits.
+    A rank with pending operations enters a round: an allgather, on a private communicator, in which
+    it announces the new ones. A caller that waits runs the rounds itself, and a background thread
+    does when nobody waits.
     """
 
     def __init__(self, comm: Communicator, options: EngineOptions, timeline: Timeline) -> None:
         self.comm, self.options, self._timeline = comm, options, timeline
         self.rank, self.size = comm.rank, comm.size
-        self.servers: ServerClient | None = None  # through which its sums go
+        self.servers: ServerClient | None = None  # if set, sums go through them
         self.blocked_reason = ""  # why nothing may be submitted just now
-        self.may_shrink = False  # for which a loss must leave its communicator open
+        self.may_shrink = False  # if so, a rank failure leaves the communicator open
         self._is_halted = False
         self.tensor_table = TensorTable(comm.size)
         self.pending: dict[str, Operation[Any]] = {}
-        self.rounds = 0  # that have ended
-        self.uneven_joins = 0  # that have ended, and in which some rank missed an operation
-        self._is_join_uneven = False  # any rank, since the last join ended
+        self.rounds = 0  # completed so far
+        self.uneven_joins = 0  # completed joins in which some rank missed an operation
+        self._is_join_uneven = False  # some rank has missed an operation since the last join
         self.optimizer_numbers = itertools.count(1)
-        self._unannounced: list[Operation[Any]] = []  # yet to be announced
+        self._unannounced: list[Operation[Any]] = []
         self._counters: dict[str, int] = {}
-        self._ops_by_device: Mapping[
-            str, DeviceOps
-        ] = {}  # in which a joined rank makes its stand-ins
-        self._compressors: dict[Any, Any] = {}  # with which it stands in
+        # For taking part in the other ranks' operations after `join`.
+        self._ops_by_device: Mapping[str, DeviceOps] = {}
+        self._compressors: dict[Any, Any] = {}
         self.failure: BaseException | None = None
         self._idle_since = math.inf
-        self.training_threads: set[int] = set()  # that would submit a postponable operation
-        self._awaited: Operation[Any] | None = None  # by one of those
+        self.training_threads: set[int] = set()  # those that submit postponable operations
+        self._awaited: Operation[Any] | None = None  # what one of those threads is waiting for
         self._tuner = Tuner(comm, options) if options.autotune else None
 
         self._lock = threading.Lock()
@@ -104,7 +104,7 @@ class Negotiator:
         if self.blocked_reason:
             raise CommError(self.blocked_reason)
         operation = Operation(self, signature, body, device_ops, tensors)
-        submissions.count += 1  # only now, since a failure before this is refused by the caller
+        submissions.count += 1  # only now, since the caller rejects after an earlier failure
         if (earlier := self.pending.get(signature.key)) and earlier.signature.kind == _REJECTED:
             self.run_until_done(earlier)  # its caller has no handle to wait for
         with self._lock:
@@ -120,9 +120,9 @@ class Negotiator:
         return operation
 
     def reject(self, key: str, error: BaseException) -> None:
-        """Have the other ranks' operation `key` fail, and not pair with this rank's next one."""
+        """Make the other ranks' operation `key` fail, and not match this rank's next one."""
         signature = Signature(key, 0, _REJECTED, "cpu", (("error", str(error) or repr(error)),), ())
-        # If the channel is broken or the name is taken, the caller's own error says enough.
+        # If the negotiator has failed or the name is taken, the caller's own error says enough.
         with contextlib.suppress(CommError, ValueError):
             self.submit(signature, lambda _: None).in_background()
 
@@ -139,7 +139,7 @@ class Negotiator:
             raise
 
     def fail(self, error: CommError) -> None:
-        """Break the channel with an error that was found outside its rounds."""
+        """Fail all calls from now on, with an error that was found outside a round."""
         self._break(error)
         self._stop_rounds()
 
@@ -150,7 +150,7 @@ class Negotiator:
         self._stop_rounds()
 
     def close(self, error: BaseException) -> None:
-        """Fail what is pending, and leave. Peers that still need this rank hear of it."""
+        """Fail the pending operations, and close the communicator."""
         with self._lock:
             self.failure = self.failure or error
             self._has_work.notify()
@@ -163,7 +163,7 @@ class Negotiator:
             if self._thread and self._thread is not threading.current_thread():
                 self._thread.join(5)
 
-    # Who runs the rounds.
+    # Running rounds, on a caller's thread or in the background.
 
     def wake(self) -> None:
         try:
@@ -206,7 +206,7 @@ class Negotiator:
                     self._running = True
                 self._run_round()
         except BaseException:
-            # Also between rounds, so that what follows an interrupt does not depend on its moment.
+            # Also between rounds, so that an interrupt's effect does not depend on its timing.
             self._break(CommError(_INTERRUPTED))
             raise
         finally:
@@ -243,7 +243,7 @@ class Negotiator:
     def _break(self, error: BaseException) -> None:
         with self._lock:
             self.failure = self.failure or error
-            # The other ranks hear of a loss by themselves.
+            # Closing is how the other ranks find out, but they detect a rank failure themselves.
             stays_open = self.may_shrink and isinstance(error, PeerLostError) and not self.servers
             if stays_open or self._is_halted:
                 return
@@ -283,7 +283,7 @@ class Negotiator:
         self.rounds += 1
         if self._timeline.is_open:
             self._timeline.mark_cycle()
-        # The usual round: all ranks wait for the same one operation.
+        # The fast path: all ranks announce the same single operation.
         if len(new) == 1 and not self.tensor_table.entries and gathered == mine * self.size:
             self._idle_since = math.inf
             if new[0].signature.key != JOIN:
@@ -301,7 +301,7 @@ class Negotiator:
                     self.tensor_table.record(rank, signature)
                 has_changes = True
         if not has_changes:
-            if timeout:  # which news in the same round would have overtaken
+            if timeout:  # ignored if another rank made progress in the same round
                 raise CommTimeoutError(timeout.key, list(timeout.arguments[0][1]))
             return self._pause()
         self._idle_since = math.inf
@@ -319,7 +319,7 @@ class Negotiator:
                 self._sleep(min((now - self._idle_since) / 10, _LONGEST_PAUSE))
 
     def _withdrawal_requests(self) -> list[Signature]:
-        """Ask for the withdrawal of what other ranks wait for, while this one waits for them."""
+        """Break a deadlock: ask the ranks that this one waits for to postpone their operation."""
         if (awaited := self._awaited) is None or awaited.done:
             return []
         mine = awaited.signature
@@ -329,12 +329,12 @@ class Negotiator:
             for key, entry in self.tensor_table.entries.items()
             if any(entry[rank].priority == POSTPONABLE for rank in late if rank in entry)
             and self.rank in self.tensor_table.missing(key)
-            # Of two that are both postponable, that of the earlier optimizer gives way.
+            # If both are postponable, the earlier optimizer's is withdrawn.
             and (mine.priority != POSTPONABLE or (len(key), key) < (len(mine.key), mine.key))
         ]
 
     def _timeout_notices(self) -> list[Signature]:
-        """The core's timeout misses ranks that all wait, but each for something else."""
+        """The core's timeout never fires if all ranks run rounds, but for different operations."""
         key = next((key for key in list(self.pending) if key != JOIN), None)
         if key is None or time.monotonic() - self._idle_since < self.options.timeout:
             return []
@@ -362,7 +362,7 @@ class Negotiator:
         elif error:
             self._finish(operation, error)
         elif first.key == JOIN:
-            # The ranks that joined early have missed some of the numbers.
+            # The ranks that joined early have not counted the unnamed operations since.
             self._counters.clear()
             self._compressors.clear()
             self.uneven_joins += self._is_join_uneven
@@ -390,7 +390,7 @@ class Negotiator:
         except Exception as error:
             if isinstance(error, CommError | MemoryError) and not isinstance(error, MismatchError):
                 raise
-            # The ranks are still in step. If they are not, the next round finds out.
+            # The ranks should still be synchronized. If not, the next round detects it.
             error.add_note(f"in {operation.signature.key}")
             failure = error
         if self._timeline.is_open:

@@ -20,7 +20,7 @@ class Executor(Protocol):
 
 
 class Operation(Generic[T]):
-    """It is queued when it is made. Follow that with `wait` or `in_background`."""
+    """A submitted call. Follow its submission with `wait` or `in_background`."""
 
     __slots__ = (
         "_body", "_device_ops", "_event", "_executor", "_result", "_tensors",
@@ -45,12 +45,12 @@ class Operation(Generic[T]):
         self._event = device_ops.record_event()
 
     def in_background(self) -> Self:
-        """Have it advance while the caller computes."""
+        """Let it run while the caller computes."""
         self._executor.wake()
         return self
 
     def wait(self) -> T:
-        """Return the result. On a GPU floats may be on their way, ahead of the current stream."""
+        """Return the result. For floats on a GPU, only the current stream waits for the data."""
         if not self.done:
             self._executor.run_until_done(self)
         if self.error:
@@ -65,7 +65,7 @@ class Operation(Generic[T]):
             )
         return self._result
 
-    # The rest is the runner's.
+    # The executor calls the rest.
 
     def run(self, comm: Communicator) -> None:
         assert self._body is not None

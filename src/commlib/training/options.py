@@ -48,13 +48,13 @@ class EngineOptions:
         )
 
     def agreed_with(self, first: Self) -> Self:
-        """Take from rank 0's options those in which the ranks cannot differ."""
+        """Return these options, with rank 0's values for those that all ranks must share."""
         shared = ("fusion_threshold", "autotune", "unpinned", "replica_check")
         return replace(self, **{name: getattr(first, name) for name in shared})
 
 
 def _given(suffix: str) -> str:
-    """Return the name of the variable that decides."""
+    """Return the name of commlib's variable if that is set, and otherwise Horovod's."""
     return f"COMMLIB_{suffix}" if os.environ.get(f"COMMLIB_{suffix}") else f"HOROVOD_{suffix}"
 
 

@@ -1,4 +1,4 @@
-"""The job's process sets by their ids, which outlast a change of its ranks."""
+"""The job's process sets by their ids. They survive an elastic reset."""
 
 import copy
 import itertools
@@ -17,9 +17,10 @@ from commlib.training.signatures import Signature
 class ProcessSetTable(dict[int, ProcessSet]):
     def __init__(self, negotiator_for: Callable[[Communicator], Negotiator]) -> None:
         super().__init__({0: global_process_set})
-        self.is_before_run = False  # a newcomer's, whose sets the others added long ago
+        # True on a new rank before `elastic.run`. The other ranks added their sets long ago.
+        self.is_before_run = False
         self._negotiator_for = negotiator_for
-        # From before a reset. A training function that is called again may add them again.
+        # A training function that is called again after a reset may add these again.
         self._from_before_reset: list[ProcessSet] = []
 
     def negotiators(self) -> list[tuple[Sequence[int], Negotiator]]:
@@ -67,7 +68,7 @@ class ProcessSetTable(dict[int, ProcessSet]):
                     _close(each, error)
 
     def rebuild(self, comm: Communicator, declared: Mapping[int, list[int]]) -> None:
-        """Give this rank the sets that were `declared` on another, each with its present ranks."""
+        """Recreate the sets that another rank has `declared`, with the ranks that exist now."""
         self.close_subsets(CommError("the ranks have changed"))
         for number in self.declared().keys() - declared.keys():
             self.pop(number)._attach(None, None)
@@ -114,7 +115,7 @@ def _agree(kind: str, ranks: list[int], body: Callable[[Communicator], Any]) -> 
 
 
 def _placeholder(ranks: list[int]) -> Negotiator | None:
-    """Return a channel that has the set's numbers and refuses every call, as the job's does."""
+    """Return a copy of the job's halted negotiator, with the set's rank and size."""
     negotiator = copy.copy(global_process_set.negotiator())
     if negotiator.rank not in ranks:
         return None

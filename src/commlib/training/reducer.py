@@ -1,9 +1,9 @@
 """Reducing a model's gradients while the backward pass still runs.
 
 A gradient gets its bucket at the end of the first step in which it exists, and keeps it unless
-autotuning changes the threshold. From then on a bucket leaves as soon as it is full. When it leaves
-is each rank's own affair, but what is in it follows from the census alone, so timing cannot change
-the bits.
+autotuning changes the threshold. From then on a bucket is sent as soon as it is full. Ranks may
+send it at different times, but its contents depend only on `GradientUsage`, so timing cannot change
+the result.
 """
 
 import functools
@@ -21,7 +21,7 @@ from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
 
-# Returns the tensors that travel in a bucket's stead, and what puts their reduction back into it.
+# Returns the tensors to send for a bucket, and a function that writes their reduction back to it.
 Encoder = Callable[[Bucket], tuple[list[Tensor], Callable[[list[Tensor]], None]]]
 
 
@@ -29,17 +29,18 @@ Encoder = Callable[[Bucket], tuple[list[Tensor], Callable[[list[Tensor]], None]]
 class _Step:
     passes: dict[Gradient, int] = field(default_factory=dict)  # in the order of arrival
     awaited: dict[Bucket, set[Gradient]] = field(default_factory=dict)
-    sent: dict[Bucket, Callable[[], object]] = field(default_factory=dict)  # with what waits for it
+    sent: dict[Bucket, Callable[[], object]] = field(default_factory=dict)  # each with its wait
     final: list[Gradient] = field(default_factory=list)  # that have had their last pass
     ended_passes: int = 0
     opened: set[Bucket] = field(default_factory=set)
-    absent: set[Gradient] = field(default_factory=set)  # from the buckets that were sent
+    absent: set[Gradient] = field(default_factory=set)  # sent as zeros
 
 
 class Reducer:
-    """The ranks of a process set make their reducers in the same order.
+    """Reduces one optimizer's gradients, in buckets.
 
-    One that is older than its job, or than its process set, counts from its first `finish` there.
+    Reducers are numbered, so the ranks of a process set must make them in the same order. One that
+    was made before `init`, or before its process set was added, is numbered at its first `finish`.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Reducer:
         self.op, self._prescale, self._postscale = op, prescale, postscale
         self._bucket_count, self._encode, self._process_set = bucket_count, encode, process_set
         self._compressor = compressor
-        # Of a stand-in, which the compressor can hold without keeping the buckets alive.
+        # Not the label of `self`, or the compressor would keep the buckets alive.
         self._label = compressor.label(object()) if compressor else ""
         self._number: int | None = None
         self._usage: GradientUsage | None = None
@@ -66,7 +67,7 @@ class Reducer:
         self._negotiator: Negotiator | None = None
         self._buckets: dict[Bucket, int] = {}  # with their numbers
         self._bucket_of: dict[Gradient, Bucket] = {}
-        self._threshold: int | None = None  # by which they were planned
+        self._threshold: int | None = None  # the one that the buckets were planned with
         self._step = _Step()
         if self.has_peers():
             self._register()
@@ -77,7 +78,7 @@ class Reducer:
 
     @property
     def is_numbered(self) -> bool:
-        """Tell whether its name holds in the present job."""
+        """Tell whether it has been numbered since the last `init` or elastic reset."""
         return self.has_peers() and self._number is not None
 
     @property
@@ -114,7 +115,7 @@ class Reducer:
         step, bucket = self._step, self._bucket_of.get(gradient) if may_send else None
         passes = step.passes[gradient] = step.passes.get(gradient, 0) + 1
         if passes > self.passes_per_step or bucket in step.sent:
-            # Of the type that Horovod raises.
+            # Horovod raises this type.
             raise AssertionError(
                 f"the gradient of {gradient.name} was computed more often than "
                 f"backward_passes_per_step={self.passes_per_step} allows: raise that, or call "
@@ -156,7 +157,7 @@ class Reducer:
         A gradient that exists on some ranks counts as zeros on the others. One that exists on no
         rank stays absent, as it would in a single process.
 
-        If no rank's `flags` has news, nothing is reduced. Nor is anything if the findings are not
+        If no rank has new gradients, nothing is reduced. Nor is anything if the summary is not
         `is_complete`: a rank could still add to a gradient that cannot be reduced twice. The step
         then goes on.
 
@@ -207,7 +208,7 @@ class Reducer:
         incomplete: set[Gradient] = set()
         if not flags.is_closing and len(step.final) < len(gradients):
             incomplete = {each for each in gradients if each.is_expected()}.difference(step.final)
-        if flags.has_new_gradients and not incomplete:  # These can go in the census's round.
+        if flags.has_new_gradients and not incomplete:  # Negotiate them in the same round.
             pairs = zip(gradients, axes, strict=True)
             self._send_buckets_of(gradient for gradient, mine in pairs if mine is not None)
         flags = flags._replace(could_add=bool(incomplete))
@@ -249,7 +250,7 @@ class Reducer:
         axes = gradient.sparse_axes()
         if self._bucket_of.get(gradient) not in self._step.sent:
             return axes
-        # What has left is what counts, whatever has happened to the parameter since.
+        # Report what was sent, whatever has happened to the parameter since.
         return None if gradient in self._step.absent else axes or 0
 
     def has_peers(self) -> bool:

@@ -21,7 +21,7 @@ _FUSED_ON_ONE_HOST, _FUSED_BETWEEN_HOSTS = 4 << 10, 256 << 10
 
 
 class ReduceOp(IntEnum):
-    """With Horovod's numbers."""
+    """The reductions, numbered as in Horovod."""
 
     Average = 0
     Sum = 1
@@ -42,7 +42,7 @@ class Reduction(NamedTuple):
     servers: ServerClient | None = None
 
     def check(self, specs: Sequence[Spec]) -> None:
-        """Raise what the dtypes do not allow."""
+        """Raise `TypeError` for a dtype that this reduction does not allow."""
         for name, dtype, _ in specs:
             if self.op == ReduceOp.Adasum and "float" not in dtype:
                 raise TypeError(f"Adasum needs real floats, but {name or 'the tensor'} is {dtype}")
@@ -75,7 +75,7 @@ class Reduction(NamedTuple):
         if not self._is_integer_mean(dtype):
             op: Any = _CORE_OPS[self.op]
             return self._postscaled(comm.reduce_scatter(x, op))
-        # A tensor with no dimensions goes as it is, for the communicator to refuse.
+        # A tensor with no dimensions is passed on, so that the communicator raises the error.
         totals = comm.reduce_scatter(self._limbs(x, dtype) if len(x.shape) else x)
         return self.device_ops.from_host(self._integer_mean(totals, dtype, comm.size))
 
@@ -96,7 +96,7 @@ class Reduction(NamedTuple):
         return np.stack(integer_mean.limbs(values, dtype), axis=-1)
 
     def _integer_mean(self, totals: NDArray[np.int64], dtype: str, ranks: int) -> NDArray[Any]:
-        """Return it postscaled, and rounded once."""
+        """Return the postscaled mean, rounded only once."""
         if self.postscale == 1:
             return np.asarray(integer_mean.mean(totals, dtype, ranks)).astype(dtype)
         total = totals @ np.array([2.0**32, 1.0][-totals.shape[-1] :])
@@ -133,7 +133,7 @@ class Reduction(NamedTuple):
     def _batches(
         self, comm: Communicator, specs: Sequence[Any], threshold: int
     ) -> Iterator[list[int]]:
-        """Yield the indices that share a call. Timing has no say, so it cannot change the bits."""
+        """Yield the indices of the tensors to fuse into each call. Timing never affects them."""
         limit = threshold
         if self.op == ReduceOp.Adasum:
             limit = 0  # each tensor has weights of its own

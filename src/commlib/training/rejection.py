@@ -1,4 +1,4 @@
-"""A call that fails before it is submitted still takes its turn, or the other ranks would wait."""
+"""Telling the other ranks of a call that fails before it is submitted, or they would wait."""
 
 import functools
 import inspect

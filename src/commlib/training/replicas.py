@@ -34,7 +34,7 @@ _ROUNDING, _ROUNDING_IN_16_BITS = 2.0**-14, 2.0**-5
 # An optimizer can amplify rounding in a few elements, as when it takes the sign of a tiny value.
 # In 16 bits, one rank may round all of an element's updates away while another takes them.
 _OUTLIER, _OUTLIER_IN_16_BITS = 2.0**-6, 0.75
-_PIECE = 1 << 17  # elements, which bounds the memory of a comparison
+_PIECE = 1 << 17  # elements at a time, which bounds the memory of a comparison
 _WORDS_IN_A_ROW = 1023  # odd, so that a change to all their highest bits does not cancel out
 _MOST_VALUES_SHOWN = 4
 
@@ -103,7 +103,7 @@ class ReplicaCheck:
         """Raise `DivergenceError` on every rank if the weights differ by more than rounding.
 
         `weights` are pairs of a name and a tensor, in the same order on all ranks. Leave out
-        those that are each rank's own. The names are only for the error. `to_host` returns a
+        those that are local to a rank. The names are only for the error. `to_host` returns a
         tensor as a NumPy array, which is only read, and is held for one tensor at a time.
         """
         if not self.is_on:
@@ -182,7 +182,7 @@ class ReplicaCheck:
 
     def _error(self, name: str, array: NDArray[Any], position: int, more: int) -> DivergenceError:
         negotiator = self._process_set.negotiator()
-        # As bits, which a NaN cannot spoil.
+        # As bits, since the maximum of floats would spread a NaN.
         table = np.zeros((negotiator.size, 2), np.uint64)
         table[negotiator.rank] = 1, np.float64(_flat(array)[position]).view(np.uint64)
         is_here, bits = self._max(table).T.copy()
@@ -218,7 +218,7 @@ def _flat(array: NDArray[Any]) -> NDArray[Any]:
 
 
 def _checksum(array: NDArray[Any]) -> int:
-    """Only the sums of the rows and columns of a table of its words go through the slower CRC."""
+    """Checksum the row and column sums of the array's 64-bit words, since a full CRC is slow."""
     data = _flat(array).view(np.uint8)
     end = data.size - data.size % (8 * _WORDS_IN_A_ROW)
     checksum = zlib.crc32(data[end:].data)

@@ -1,4 +1,4 @@
-"""All that lives from `init` to `shutdown`."""
+"""The engine's state from `init` to `shutdown`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -42,9 +42,9 @@ class Session:
         self._membership = Membership(group, self.options)
         self.driver = driver = self._membership.driver
         comm = self._membership.connect_ranks()
-        # It never changes, since it chooses the GPU, which a survivor cannot give up.
+        # It never changes, since it chooses the GPU, which a running process cannot switch.
         self.local_rank = driver.slot if driver else comm.local_rank
-        # Whether it has yet to get the state, from ranks that were training when it came.
+        # Whether it joined a running elastic job, and has not received the state yet.
         self.is_newcomer = driver is not None and 0 < driver.survivors <= comm.rank
         self._adopt(comm)
         is_narrowed = isinstance(group, Sequence) and bool(group)
@@ -58,7 +58,7 @@ class Session:
     def close(self) -> None:
         self._monitor.stop()
         error = CommError("shutdown() was called before the operation finished")
-        with ExitStack() as stack:  # which goes on if a channel raises
+        with ExitStack() as stack:  # which goes on if one of them raises
             stack.callback(self.timeline.close)
             for process_set in self.sets.values():
                 stack.callback(process_set._attach, None, None)
@@ -92,7 +92,7 @@ class Session:
                 negotiator.blocked_reason = ""
 
     def failures(self) -> list[BaseException]:
-        """Return what has broken the channels."""
+        """Return the errors with which negotiators have failed."""
         return [
             negotiator.failure for _, negotiator in self.sets.negotiators() if negotiator.failure
         ]
@@ -104,12 +104,12 @@ class Session:
         self.sets.close_subsets(error)
 
     def regroup(self, failure: CommError | None) -> None:
-        """Go on with the ranks that are there now. The process sets have yet to be rebuilt."""
+        """Connect to the current ranks. The caller must then rebuild the process sets."""
         old = self._world
         try:
             comm = self._membership.reconnect(old.comm, isinstance(failure, PeerLostError))
         finally:
-            # Which also waits until its thread has let go of the program's tensors.
+            # This also waits until its thread no longer uses the program's tensors.
             with suppress(CommError):
                 old.close(CommError("the ranks have changed"))
         self._adopt(comm)

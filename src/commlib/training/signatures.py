@@ -1,4 +1,4 @@
-"""What a rank says of an operation in a round, and how it travels."""
+"""The description of an operation that a rank announces in a round, and its encoding."""
 
 import marshal
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 # A tensor's name within its group, its dtype, and its shape, with None where ranks may differ.
 Spec = tuple[str, str, tuple[int | None, ...]]
-# This version shares no objects, so that equal values give equal bytes.
+# This version of marshal has no back-references, so equal values give equal bytes.
 _FORMAT = 2
 
 
 class Signature(NamedTuple):
-    key: str  # by which it is matched, and shown
+    key: str  # matches it between ranks, and names it in messages
     priority: float
     # The ranks must agree on the rest.
     kind: str

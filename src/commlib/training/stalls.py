@@ -13,7 +13,7 @@ from commlib.training.operation import Operation
 from commlib.training.tensor_table import JOIN, TensorTable
 
 _SHOWN = 5
-# The other ranks get a tenth of the time before a warning to answer a roll call, within these.
+# The other ranks get a tenth of `stall_warning` to say where they are, within these bounds.
 _ANSWER_SECONDS = 0.2, 2.0
 
 
@@ -30,9 +30,9 @@ def list_keys(keys: Sequence[str]) -> str:
 
 
 class StallMonitor:
-    """A thread of its own, because the one that runs a stalled round is stuck in it.
+    """Warns of stalls from its own thread, since the thread that runs the round is blocked.
 
-    It warns of an operation again when other ranks are missing, so its last word is the true one.
+    It warns of an operation again when the missing ranks change, so the last warning is up to date.
     """
 
     def __init__(
@@ -72,9 +72,9 @@ class StallMonitor:
             key = operation.signature.key
             ranks = negotiator.tensor_table.missing(key)
             if absent:
-                # The ledger lacks what the others have brought to the round that waits.
+                # The table lacks what the other ranks have announced in the blocked round.
                 ranks = [rank for rank in ranks if rank in absent] or absent
-            # If this rank is among them, the ledger has yet to hear of it, or it is running.
+            # If this rank is among them, the operation is not announced yet, or is running.
             is_new = ranks and negotiator.comm.rank not in ranks and ranks not in operation.warned
             if is_new and not operation.done:
                 operation.warned += (ranks,)
@@ -88,11 +88,11 @@ class StallMonitor:
             )
 
     def _absent_ranks(self, negotiator: Monitored) -> list[int]:
-        """Return the ranks that a round is stuck for, and none while rounds go on."""
+        """Return the ranks that the current round is blocked on, or none if rounds complete."""
         rounds = negotiator.rounds
         negotiator.comm._absent()
         least, most = _ANSWER_SECONDS
         self._stopped.wait(min(max(self._seconds / 10, least), most))
         absent: list[int] = negotiator.comm._absent()
-        # Between two rounds any rank is absent, and has had no time to answer for the next.
+        # If a round has ended meanwhile, the ranks have had no time to answer for the next.
         return absent if negotiator.rounds == rounds else []

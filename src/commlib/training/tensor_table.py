@@ -1,4 +1,4 @@
-"""Who has announced what. All ranks hear the same rounds, so all their ledgers are the same."""
+"""Which ranks have announced which operations. The table is the same on all ranks."""
 
 from commlib.training.signatures import Signature
 
@@ -30,7 +30,7 @@ class TensorTable:
         return [rank for rank in range(self._size) if rank not in present]
 
     def take_ready(self) -> list[dict[int, Signature]]:
-        """Remove and return the entries that wait for nobody, in the order in which they run."""
+        """Remove and return the entries that no rank is missing from, highest priority first."""
         joined = self.entries.get(JOIN, {}).keys()
         ready = [
             key for key, entry in self.entries.items() if len(joined | entry.keys()) == self._size

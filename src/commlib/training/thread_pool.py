@@ -1,4 +1,4 @@
-"""Threads that wait on behalf of futures, since requests and operations have no callbacks."""
+"""Threads that wait for calls and complete their futures, since requests have no callbacks."""
 
 import queue
 import threading
@@ -14,8 +14,8 @@ _SECONDS_TO_END = 2.0
 class DaemonThreadPool:
     """A pool that grows on demand.
 
-    The standard one is joined at exit before the communicator is closed, which would be to wait
-    for every call that nobody is going to answer.
+    `ThreadPoolExecutor` joins its threads at exit, before the communicator is closed, and so would
+    hang on any call that the other ranks never make.
     """
 
     def __init__(self) -> None:

@@ -81,7 +81,7 @@ class Timeline:
                 file.write(b" " * len(_END))
                 file.flush()
                 file.seek(-len(_END), os.SEEK_CUR)
-            file.flush()  # What a killed job leaves can be opened too.
+            file.flush()  # so that the file of a killed job can be opened too
         except OSError as error:
             self._file, self.is_open = None, False
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The replica check of TensorFlow's and Keras's variables, and what a broadcast means to it."""
+"""The replica check of TensorFlow's and Keras's variables, which a broadcast may restart."""
 
 import weakref
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _checks: weakref.WeakSet["VariableCheck"] = weakref.WeakSet()
 
 
 class VariableCheck(ReplicaCheck):
-    # Of all checks, until the next broadcast. A first batch of Keras's may be many steps.
+    # Defers all checks until the next broadcast, since Keras's first batch may be many steps.
     is_deferred = False
 
     def __init__(self, name: str = "weights", process_set: ProcessSet = global_process_set) -> None:
@@ -57,6 +57,6 @@ def after_broadcast(variables: Iterable[Any], process_set: ProcessSet) -> None:
 
 
 def _unwrapped(variable: Any) -> Any:
-    """On TensorFlow, a Keras variable stands for the one in its `value`."""
+    """On TensorFlow, a Keras variable wraps the one in its `value`."""
     value = getattr(variable, "value", None)
     return value if hasattr(value, "assign") else variable

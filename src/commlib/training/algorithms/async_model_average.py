@@ -14,7 +14,7 @@ from commlib.training.operation import Operation
 
 @dataclass
 class _Round:
-    mean: Operation[Vector]  # of the weights, and then of whether each rank is still training
+    mean: Operation[Vector]  # the last element is the fraction of the ranks that still train
     sent: Vector | None  # None if the weights have been replaced since
 
 
@@ -74,7 +74,7 @@ class AsyncModelAverage(Algorithm):
         ended = replica.scratch.pop("round")
         mean = ended.mean.wait()
         if ended.sent is not None:
-            # In this order, a rank that has not stepped since gets the mean's very bits.
+            # In this order, a rank that has not stepped since gets exactly the mean.
             replica.set_weights(mean[:-1] + (replica.weights() - ended.sent))
         replica.scratch["due"] = time.monotonic() + self.sync_interval_ms / 1000
         return bool(mean[-1])

@@ -1,4 +1,4 @@
-"""ByteGrad: every rank steps by the mean of the gradients, whose values travel as bytes."""
+"""ByteGrad: every rank steps by the mean of the gradients, which are sent in 8 bits."""
 
 from dataclasses import dataclass
 

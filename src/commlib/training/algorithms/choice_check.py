@@ -11,9 +11,10 @@ _POLL_SECONDS = 0.002
 
 
 class ChoiceCheck:
-    """A rank that was given no algorithm announces none, and must get the error all the same.
+    """Compares the ranks' algorithms, and detects a rank that was given none.
 
-    So the choice travels under the keys of that rank's first `Census`, which it then fails.
+    Such a rank announces no algorithm. So the choice is submitted under the keys of that rank's
+    first `GradientUsage` exchange, which then fails with a mismatch too.
     """
 
     def __init__(self, negotiator: Negotiator, name: str, choice: str) -> None:
@@ -26,19 +27,19 @@ class ChoiceCheck:
         try:
             self._first.wait()
         except MismatchError:
-            # A census that fails asks again, for a better message.
+            # After a mismatch, `GradientUsage` submits a second operation, for a better message.
             self._second = self._second or self._submit("check")
             self._second.wait()
             raise
 
     def wait_unless_needed(self) -> None:
-        """Give up when a rank waits for something else, as one with no algorithm may at first."""
+        """Wait, but stop if a missing rank is waiting for this one in another operation."""
         while not self._first.done:
             tensor_table, me = self._negotiator.tensor_table, self._negotiator.rank
             absent = set(tensor_table.missing(self._first.signature.key))
             entries = [set(entry.copy()) for entry in list(tensor_table.entries.values())]
             is_needed = any(me not in ranks and ranks & absent for ranks in entries)
-            # Another thread runs the rounds, so the absent ranks may have come and gone on.
+            # Another thread runs the rounds, so the check may have finished meanwhile.
             if is_needed and not self._first.done:
                 return
             time.sleep(_POLL_SECONDS)

@@ -36,11 +36,11 @@ class LocalSGD(Algorithm):
 
     def start(self, replica: Replica, peers: Peers) -> None:
         if not replica.state:
-            # The mean, since ranks that began from different weights would never meet.
+            # The mean, since ranks that began from different weights would never converge.
             weights = peers.mean(replica.weights())
             replica.state.update(weights=weights, momentum=np.zeros_like(weights))
         elif (finished := replica.state.pop("finished", None)) is not None:
-            # Weights that were loaded since are no step, and must not enter the momentum.
+            # Loading weights after `finish` is not a step, and must not enter the momentum.
             replica.state["weights"] += peers.mean(replica.weights() - finished)
 
     def finish(self, replica: Replica, peers: Peers) -> None:

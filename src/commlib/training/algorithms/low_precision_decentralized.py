@@ -27,7 +27,7 @@ class LowPrecisionDecentralized(Algorithm):
         self._check_option("communication_interval", checks.integer, 1)
 
     def start(self, replica: Replica, peers: Peers) -> None:
-        # Its own first, as the neighbours know them: a model of 16 bits would round them again.
+        # The first is this rank's own, as its neighbours know it. A 16-bit model would round it.
         weights = replica.weights()
         replica.scratch["copies"] = [weights, *peers.exchange(weights, _neighbours(peers))]
 
@@ -37,7 +37,7 @@ class LowPrecisionDecentralized(Algorithm):
             return
         copies = replica.scratch["copies"]
         mine = copies[0]
-        # Its own steps since it last sent any, and the way to the mean.
+        # This rank's steps since the last exchange, plus the difference to the mean.
         change = (replica.weights() - mine) + (sum(copies) / len(copies) - mine)
         message = _CODEC.encode(change)
         messages = [message, *peers.exchange(message, _neighbours(peers))]

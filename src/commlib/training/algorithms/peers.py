@@ -31,7 +31,7 @@ class Peers:
         self.rank, self.size = negotiator.rank, negotiator.size
         self._negotiator, self._name, self._steps = negotiator, name, steps
         self._rounds = itertools.count(1)
-        # With no residuals, which would be one rank's own state.
+        # No error feedback, since residuals would be state that differs between ranks.
         self._bytes = LossyCompressor(MinMax(), error_feedback=False, min_bytes=0)
 
     def mean(self, x: Vector) -> Vector:
@@ -87,7 +87,7 @@ class Peers:
         ranks = list(partners)
 
         def body(comm: Communicator) -> list[Vector]:
-            # A rank that waited for a partner that does not know of it would wait in vain.
+            # Check first, or a rank would wait forever for a partner that does not name it.
             links = comm.allgather(np.array([(self.rank, r) for r in ranks], int).reshape(-1, 2))
             _check_links({(a, b) for a, b in links.tolist()}, len(links), self.size)
             receives = [comm.irecv(np.empty_like(x), rank) for rank in ranks]

@@ -45,7 +45,7 @@ class QAdam(Algorithm):
             gradients = peers.mean(gradients)
         variance_steps = state["variance_steps"] + is_warming_up
 
-        # The momentum is sent over its scale, so that rounding errs alike in every weight's step.
+        # The momentum is divided by its scale, so that rounding affects every weight's step alike.
         scale, direction, rate = (np.empty_like(weights) for _ in range(3))
         for part, group in replica.groups():
             lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
@@ -60,7 +60,7 @@ class QAdam(Algorithm):
             momentum = beta1 * state["momentum"][part] + (1 - beta1) * gradient
             direction[part] = momentum / scale[part]
             if not is_warming_up:
-                # Adam's own bound. A weight that was idle in the warm-up would leap by 1 / eps.
+                # Adam's own bound. A weight that was idle in the warm-up would jump by 1 / eps.
                 bound = max(1, (1 - beta1) / math.sqrt(1 - beta2))
                 direction[part] = direction[part].clip(-bound, bound)
             rate[part] = lr / (1 - beta1 ** (replica.steps + 1))

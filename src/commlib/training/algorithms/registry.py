@@ -1,4 +1,4 @@
-"""The algorithms that have names. Bagua's have the names that it gave them."""
+"""The algorithms by name. Those that come from Bagua have Bagua's names."""
 
 from commlib.training.algorithms.async_model_average import AsyncModelAverage
 from commlib.training.algorithms.bytegrad import ByteGrad

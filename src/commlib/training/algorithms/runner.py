@@ -1,4 +1,4 @@
-"""One algorithm at work on one replica: when its methods are called, and its saved state."""
+"""Runs an algorithm on a replica: calls its methods at the right times, and saves its state."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ STATE_VERSION = 1
 
 
 class AlgorithmRunner:
-    """The ranks of a process set make their runs in the same order, as they do reducers."""
+    """Runners are numbered as reducers are, so all ranks must make them in the same order."""
 
     def __init__(
         self,
@@ -31,8 +31,8 @@ class AlgorithmRunner:
         """`check` is the adapter's, and raises if the algorithm does not suit its arguments."""
         self._replica, self._process_set = replica, process_set
         self._negotiator: Negotiator | None = None
-        self._layout: list[Spec] | None = None  # on which the ranks have agreed
-        self._shapes: list[list[int | None]] | None = None  # to which the state belongs
+        self._layout: list[Spec] | None = None  # the last one that the ranks compared
+        self._shapes: list[list[int | None]] | None = None  # of the state's parameters
         self._has_started, self._has_finished = False, True
         try:
             self.algorithm = choose(choice)
@@ -41,7 +41,7 @@ class AlgorithmRunner:
         except (TypeError, ValueError) as error:
             if process_set.included():
                 with suppress(CommError):  # this rank's own error says more
-                    self._announce(f"refused: {error}")
+                    self._announce(f"rejected: {error}")
                     self._choice_check.wait_unless_needed()
             raise
         # A newcomer to an elastic job cannot communicate yet, and announces at its first step.
@@ -76,7 +76,7 @@ class AlgorithmRunner:
         self._has_started, self._has_finished = False, True
 
     def restart(self) -> None:
-        """The weights may be about to be replaced."""
+        """Have `start` called again before the next step, since the weights may be replaced."""
         self._has_started = False
 
     def save(self) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class AlgorithmRunner:
             raise ValueError(f"the state of {name} was saved for other trained parameters")
 
     def load(self, saved: Mapping[str, Any] | None) -> None:
-        """Take what `check_saved` has passed. With None, the algorithm begins anew."""
+        """Load a state that `check_saved` accepts. With None, the algorithm begins anew."""
         saved = copy.deepcopy(saved) or {"shapes": None, "steps": 0, "state": {}}
         self._replica.steps, self._replica.state = saved["steps"], dict(saved["state"])
         self._shapes, self._has_started = saved["shapes"], False
@@ -132,7 +132,7 @@ class AlgorithmRunner:
             if not self._has_finished:
                 raise RuntimeError(
                     f"the parameters that {type(self.algorithm).__name__} trains have changed: "
-                    "call optimizer.finish() before adding, freezing or thawing any"
+                    "call optimizer.finish() before adding, freezing or unfreezing any"
                 )
             replica.steps, replica.state, replica.scratch = 0, {}, {}
         if not self.algorithm.averages_gradients:  # whose buckets have a check of their own

@@ -11,10 +11,10 @@ _LEAST_GAIN = 0.03
 def search(
     default: Choice, candidates: Mapping[str, Sequence[int]]
 ) -> Generator[Choice, float, tuple[Choice, float]]:
-    """Yield each choice to try, and be sent its seconds for a step.
+    """Yield each choice to try. The caller sends back the seconds that a step took with it.
 
-    Return the one to keep, and its time over the default's. The settings barely affect each other,
-    so they are varied one at a time.
+    Return the choice to keep, and the ratio of its time to the default's. The settings barely
+    affect each other, so they are varied one at a time.
     """
     best = default
     shortest = yield default

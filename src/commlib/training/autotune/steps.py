@@ -1,4 +1,4 @@
-"""Finding the training steps in a channel's operations, whichever framework submits them."""
+"""Finding the training steps in a negotiator's operations, whichever framework submits them."""
 
 import math
 from collections import Counter
@@ -7,23 +7,23 @@ from collections.abc import Hashable
 from commlib.training.signatures import Signature
 
 _OF_ALGORITHMS = ("mean", "mean_in_bytes", "exchange")
-# A marker that has missed this many runs of a like operation belongs to an earlier phase.
+# The marker is replaced once an operation of a similar size has run this often without it.
 _MOST_MISSED_RUNS = 20
 # Shapes that change in every step must not fill the memory.
 _MOST_KINDS = 4096
 
 
 class StepDetector:
-    """Every optimizer reduces some group of tensors once in each step, which marks the steps.
+    """Times steps by a marker: a group of tensors that the optimizer reduces once in each step.
 
-    Only signatures decide, so all ranks find the same ones.
+    The marker is chosen from signatures alone, so all ranks find the same steps.
     """
 
     def __init__(self) -> None:
         self.seconds: list[float] = []  # of each step, by this rank's clock
         self._marker: Signature | None = None
         self._marked_at = 0.0
-        self._runs: Counter[Hashable] = Counter()  # since the marker's last
+        self._runs: Counter[Hashable] = Counter()  # since the marker last ran
 
     def note(self, signature: Signature, now: float) -> None:
         """An operation has run."""

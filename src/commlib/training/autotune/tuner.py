@@ -1,4 +1,4 @@
-"""Trying settings on one channel, between its operations."""
+"""Trying settings on one process set, between its operations."""
 
 import time
 from dataclasses import replace
@@ -14,15 +14,14 @@ from commlib.training.options import EngineOptions
 from commlib.training.signatures import Signature
 
 _CANDIDATES = {"streams": (2, 4, 8), "fusion_threshold": (8 << 20, 2 << 20, 512 << 10)}
-# The first step of a trial is part old setting, and opens the new connections.
+# A trial's first step is not timed: it runs partly on the old setting, and opens connections.
 _SETTLING_STEPS, _TIMED_STEPS = 1, 6
 
 
 class Tuner:
-    """All ranks run a channel's operations in one order, those that have joined too.
+    """Changes the settings at the same point on all ranks, while no data is in flight.
 
-    So they come to each change at the same point, when no data is on its way, and it takes no
-    operation of its own.
+    That needs no negotiation, since all ranks run the operations in one order, joined ranks too.
     """
 
     def __init__(self, comm: Communicator, options: EngineOptions) -> None:

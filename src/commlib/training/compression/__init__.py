@@ -1,7 +1,7 @@
 """Lossy compression of gradients, for NumPy arrays. docs/compression.md is the manual.
 
-A `Codec` turns an array into a message and back. A `LossyCompressor` adds what a rank remembers
-between steps, and an allreduce in which only messages travel.
+A `Codec` turns an array into a message and back. A `LossyCompressor` adds error feedback and
+momentum, and an allreduce that sends only encoded messages.
 """
 
 from commlib.training.compression.codecs import Codec, Dithering, MinMax, OneBit, RandomK, TopK

@@ -1,4 +1,4 @@
-"""The object that `Compression.onebit()` and its like return."""
+"""The object that `Compression.onebit()` and the other lossy compressors return."""
 
 import contextlib
 import functools
@@ -57,7 +57,9 @@ class LossyCompressor:
             error_feedback = getattr(codec, "is_biased", True)
         self.method = Method(codec, error_feedback, momentum, min_bytes, seed)
         self._store = ResidualStore()
-        self._labels: dict[int, tuple[str, object]] = {}  # holds each, so that its id stays its own
+        self._labels: dict[
+            int, tuple[str, object]
+        ] = {}  # keeps each alive, so that no id is reused
 
     def __repr__(self) -> str:
         return f"Compression.{self.method}"
@@ -144,7 +146,7 @@ class LossyCompressor:
             op, factor = checks.one_of("op", op, "mean", "sum"), float(factor)
             _check(tensors, names, outs)
         except (TypeError, ValueError) as error:
-            # So that the other ranks hear of it, and do not pair with this one's next call.
+            # So that the other ranks' call fails, and does not match this rank's next one.
             with contextlib.suppress(MismatchError):
                 exchange.agree(comm, f"a bad argument: {error}")
             raise

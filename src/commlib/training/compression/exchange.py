@@ -1,4 +1,4 @@
-"""The compressed allreduce of a group: shards go to their owners, and the owners' sums to all."""
+"""The compressed allreduce of a group: each rank sums one shard, and sends the sum to all."""
 
 import hashlib
 import itertools
@@ -21,7 +21,7 @@ Array = NDArray[Any]
 
 
 class CompressedTensor(NamedTuple):
-    """A tensor that does get compressed."""
+    """A tensor that is large enough to be compressed."""
 
     record: TensorRecord
     position: int  # in its group
@@ -29,7 +29,7 @@ class CompressedTensor(NamedTuple):
     out: Array
 
 
-# What sums the messages in the owners' stead, given each message's weight and the result's factor.
+# Sums on parameter servers instead. It takes each message's weight, and the result's factor.
 ServerSum = Callable[[Method, Sequence[CompressedTensor], float, float], None]
 
 
@@ -48,7 +48,7 @@ def allreduce(
     shapes = ", ".join(f"{x.dtype.name}{list(x.shape)}" for x in tensors)
     call = f"{method}: {factor} times the {op} of {shapes}"
     are_nonfinite = np.array([not _core.all_finite(x) for x in floats])
-    # Ranks that have joined, or have lost their state, take the others' step for their seeds.
+    # Seeds depend on the step, which a rank that has joined or lost its state takes from the rest.
     step = max((record.step for record in records), default=0)
     step, is_any_nonfinite = agree(comm, call, step, bool(are_nonfinite.any()))
     if is_any_nonfinite:

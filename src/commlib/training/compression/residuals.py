@@ -1,4 +1,4 @@
-"""What one rank remembers of each tensor between steps, and the form in which that is saved."""
+"""One rank's residuals and momentum for each tensor, and their saved form."""
 
 import copy
 import warnings
@@ -29,20 +29,20 @@ class TensorRecord:
     may_reshard: bool = False
 
     def reshard(self, size: int) -> None:
-        """Keep all that this rank owes to the result, for when there are `size` ranks."""
+        """Adapt the residuals to a job of `size` ranks, without losing any."""
         is_mean = self.op == "mean"
         if is_mean and _RESIDUAL in self.arrays:
             self.arrays[_RESIDUAL] *= np.float32(size / self.size)
         if (owned := self.arrays.pop(_OWNED, None)) is not None:
-            # Another rank may own that shard now, so it travels again.
+            # Another rank may own that shard now, so it is sent again.
             self.residual()[self.owned_from :][: owned.size] += owned * (size if is_mean else 1)
 
     def residual(self) -> Floats:
-        """What this rank has yet to send."""
+        """Return what this rank has yet to send."""
         return self._array(_RESIDUAL, self.count)
 
     def owned(self, count: int) -> Floats:
-        """What it has yet to pass on of the sum, in the shard that it owns."""
+        """Return the residual of the sum, in the shard that this rank owns."""
         return self._array(_OWNED, count)
 
     def momentum(self) -> Floats:
@@ -113,12 +113,12 @@ Copies = Mapping[ResidualStore, dict[str, TensorRecord]]
 
 
 def copy_all() -> Copies:
-    """For an elastic commit. A program's state cannot list them: wrappers hide compressors."""
+    """Copy every compressor's records, for an elastic commit. Wrappers hide them from a State."""
     return weakref.WeakKeyDictionary({each: copy.deepcopy(each._records) for each in _stores})
 
 
 def restore_all(copies: Copies) -> None:
-    """No other rank has these residuals, so they outlast a change of this one's number."""
+    """No other rank has these residuals, so they are kept even if this one is renumbered."""
     for each in _stores:
         each._records = copy.deepcopy(copies.get(each, {}))
         for record in each._records.values():

@@ -1,4 +1,4 @@
-"""One tensor's way through a compressed allreduce. Each rank owns, and sums, one shard of it."""
+"""The steps of a compressed allreduce for one tensor. Each rank owns, and sums, one shard."""
 
 import functools
 import itertools
@@ -39,7 +39,7 @@ class ShardedTensor:
         self._position, self._kernel = position, kernel
 
     def send(self, x: Floats, messages: list[Message]) -> None:
-        """Write each owner's message."""
+        """Encode each shard into the message for its owner."""
         residual = self._record.residual() if self._method.error_feedback else None
         for owner, (shard, message) in enumerate(zip(self.shards, messages, strict=True)):
             values = x[shard.values]
@@ -48,7 +48,7 @@ class ShardedTensor:
             self._encode(owner, self._record.rank, values, message)
 
     def combine(self, messages: list[Message], weight: float, result: Message) -> None:
-        """Add up the ranks' messages for this rank's shard, and write the sum's."""
+        """Add up the ranks' messages for this rank's shard, and encode the sum."""
         record = self._record
         shard = self.shards[record.rank]
         record.owned_from, count = shard.values.start, shard.values.stop - shard.values.start
@@ -58,7 +58,7 @@ class ShardedTensor:
         self._encode(record.rank, -1, total, result)
 
     def receive(self, messages: list[Message], weight: float, out: Floats) -> None:
-        """Decode the owners' sums. An owner does so too, and so has the others' bits."""
+        """Decode the owners' sums. An owner decodes its own too, to get the same bits."""
         is_finite = True
         for shard, message in zip(self.shards, messages, strict=True):
             values = out[shard.values]
@@ -82,7 +82,7 @@ def encode(
     message: Message,
     kernel: str,
 ) -> None:
-    """With error feedback, leave in `values` what the message lacks.
+    """Encode `values` into `message`. With error feedback, leave the residual in `values`.
 
     `seed_parts` are the step, the tensor's position, the part's number and the sender.
     """

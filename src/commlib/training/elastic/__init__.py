@@ -1,4 +1,4 @@
-"""Training that outlives its ranks, for every adapter. docs/elastic.md is the manual."""
+"""Training that goes on when ranks fail, join or leave. See docs/elastic.md."""
 
 from commlib.errors import CommError as HorovodInternalError
 from commlib.training.elastic.errors import HostsUpdatedInterrupt, StateLostError

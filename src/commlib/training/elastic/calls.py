@@ -1,4 +1,4 @@
-"""Elastic training's own collectives, which take their turn among the program's."""
+"""Elastic training's own collectives, which are negotiated along with the program's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from commlib.training.signatures import Signature
 
 
 def run_collective(name: str, body: Callable[[Communicator], T], **agreed: Any) -> T:
-    """Run `body` once all ranks have come here. A rank that has called `join` cannot stand in."""
+    """Run `body` once all ranks have called this with the same `agreed` values."""
     frameworks.drain()
     signature = Signature(name, 0, name, "cpu", tuple(agreed.items()), ())
     return global_process_set.negotiator().submit(signature, body).wait()

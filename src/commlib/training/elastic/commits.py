@@ -1,7 +1,7 @@
 """The commits that a rank holds, and choosing the one from which all go on.
 
-A rank saves, then waits until all ranks have, and only then drops its older commit. So a death
-can leave some ranks a commit ahead, but never without the last one that any rank saw completed.
+A rank saves, then waits until all ranks have, and only then drops its older commit. So after a rank
+failure some ranks may be a commit ahead, but all have the last one that any rank saw complete.
 """
 
 from collections.abc import Sequence

@@ -70,14 +70,14 @@ def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T
                     raise
                 state._commit()  # nothing has failed, so nothing need be lost
             else:
-                # Or a rank could leave while a loss sends the others back to their last commit.
+                # Or a rank could exit while a failure rolls the others back to their last commit.
                 run_collective("the end of elastic.run", lambda _: None)
                 return results[0]
         except Exception as error:
             if (failure := _failure_behind(error, session)) is None:
                 raise
             if session.driver and isinstance(failure, CommTimeoutError):
-                # With the same ranks and no progress, it is the program that waits.
+                # A second timeout with the same ranks and no progress is the program's own bug.
                 commit = state._commits.completed
                 before, stalled = stalled, (session.driver.workers, commit and commit.number)
                 if before == stalled:
@@ -87,7 +87,7 @@ def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T
 
 
 def _failure_behind(error: Exception, session: Session) -> CommError | None:
-    """A rank that is alive but never comes can be removed only by a launcher."""
+    """Return the failure to recover from, if any. Only a launcher can remove a stalled rank."""
     kinds = (PeerLostError, CommTimeoutError) if session.driver else (PeerLostError,)
     failures = (each for each in session.failures() if isinstance(each, kinds))
     return next((each for each in failures if is_caused_by(error, each)), None)

@@ -1,4 +1,4 @@
-"""`ObjectState`: named values, of which the adapters' states are special cases."""
+"""`ObjectState`: a state of named values, and the base class of the adapters' states."""
 
 import pickle
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -54,7 +54,7 @@ class ObjectState(State):
                     "by a copy that nothing trains: give each such object a keyword of its own"
                 )
             setattr(self, name, value)
-        # A compressor's residuals are one rank's own, and every commit has them anyway.
+        # A compressor's residuals must stay on their rank, and every commit saves them anyway.
         self._names = [name for name, x in values.items() if not isinstance(x, LossyCompressor)]
         self._snapshot = self._capture()
 

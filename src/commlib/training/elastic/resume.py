@@ -51,7 +51,7 @@ def resume(
     if is_reset:
         run_collective("process sets", lambda comm: session.sets.rebuild(comm, reports[root].sets))
     if _is_over(reports):
-        # The others saw the last call end just before the loss, and are here for the next one.
+        # The other ranks left the previous `run` just before the failure, and are in the next one.
         return not has_finished and resume(session, state, function, is_reset, has_finished)
 
     if commit_id in held.ids:
@@ -84,11 +84,11 @@ def _is_over(reports: Sequence[_RankReport]) -> bool:
 def _source(
     reports: Sequence[_RankReport], has_custom_methods: bool
 ) -> tuple[int, CommitId | None]:
-    """Return the rank whose state counts, and its commit: None for the values that it has now."""
+    """Return the rank to take the state from, and its commit, or None for its current values."""
     latest = commits.latest_of_each([each.held for each in reports])
     root: int | None
     if latest:
-        # An opaque state has one copy, so its ranks cannot go back to meet the slowest.
+        # A custom `save` keeps one copy, so ranks cannot roll back to an older commit.
         root = min(latest) if has_custom_methods else min(latest, key=latest.__getitem__)
     else:
         root = next((rank for rank, each in enumerate(reports) if not each.is_newcomer), None)

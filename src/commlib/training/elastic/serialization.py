@@ -1,4 +1,4 @@
-"""A copy of a value that nothing can change, and that can travel to other ranks."""
+"""A serialized copy of a value, which can be restored or sent to other ranks."""
 
 import copyreg
 import io
@@ -13,7 +13,7 @@ from commlib.training.elastic import frameworks
 
 
 class Serialized(NamedTuple):
-    """A pickle whose arrays lie beside it, so that each is copied once."""
+    """A pickle with out-of-band buffers, so that each is copied once."""
 
     pickled: bytes
     buffers: list[NDArray[np.uint8]]
@@ -23,7 +23,7 @@ class Serialized(NamedTuple):
         try:
             return cls._by(pickle.Pickler, value)
         except (pickle.PicklingError, AttributeError):
-            # Second, since it would also copy the classes of the script, which every rank has.
+            # Only as a fallback, since it also copies the script's classes, which every rank has.
             import cloudpickle
 
             return cls._by(cloudpickle.Pickler, value)

@@ -1,4 +1,4 @@
-"""`State`: commits and the check for new hosts, whatever it is that gets saved."""
+"""`State`: commits, and the check for host updates."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -95,7 +95,7 @@ class State:
     # The rest is for `run`.
 
     def _has_custom_methods(self) -> bool:
-        """Tell whether a subclass keeps values where only its own methods reach them."""
+        """Tell whether a subclass has its own `save`, `restore` or `sync`."""
         return True
 
     def _sync_from(self, root: int, receivers: list[int]) -> None:
@@ -124,13 +124,13 @@ def _await_devices() -> None:
     try:
         await_devices()
     except CommError as error:
-        # Of another communicator. `run` recovers from the failures of the job's channels.
+        # It is another communicator's, and `run` recovers only from a negotiator's failure.
         global_process_set.negotiator().fail(error)
         raise
 
 
 def _have_hosts_changed(name: str, **agreed: Any) -> bool:
-    """The launcher's news reaches each rank at another moment, so they must agree on it."""
+    """The launcher's notice reaches the ranks at different times, so they must agree on it."""
     session = basics.session()
     has_changed = np.array(bool(session.is_running and session.driver and session.driver.changed))
     return bool(run_collective(name, lambda comm: comm.allreduce(has_changed, "max"), **agreed))

@@ -1,5 +1,5 @@
 """Parameter servers: processes that only sum. docs/servers.md is the manual.
 
-The workers match an operation among themselves, as ever. Then rank 0 gives the servers an order,
-and the tensor goes to them and back in pieces, over one communicator of workers and servers.
+The workers negotiate an operation among themselves, as usual. Then rank 0 sends the servers a
+command, and the tensor goes to them and back in pieces, over a communicator of workers and servers.
 """

@@ -1,4 +1,4 @@
-"""What a server computes for each kind of order, and what it keeps between them."""
+"""What a server computes for each kind of command, and the state that it keeps."""
 
 import functools
 import threading
@@ -22,7 +22,7 @@ Array = NDArray[Any]
 
 
 class PieceTask(NamedTuple):
-    """One piece: what comes from each sender, and how that becomes the answer to all of them."""
+    """One piece: what comes from each sender, and how to compute the reply to all."""
 
     size: int
     dtype: np.dtype[Any]
@@ -30,7 +30,7 @@ class PieceTask(NamedTuple):
 
 
 class Aggregator:
-    """A method for each `Opcode`, which takes the order's arguments."""
+    """A method for each `Opcode`, which takes the command's arguments."""
 
     def __init__(self, layout: ServerLayout, rank: int, kernel: str) -> None:
         self.layout, self._rank, self._kernel = layout, rank, kernel
@@ -102,7 +102,7 @@ class Aggregator:
 
 
 def _total(weights: Sequence[int], divisor: int, parts: Sequence[Array]) -> Array:
-    """In rank order, whichever came first. 16-bit floats are summed in float32, rounded once."""
+    """Sum in rank order, not in order of arrival. 16-bit floats are summed in float32."""
     dtype = parts[0].dtype
     wide = np.float32 if dtype.name in ("float16", "bfloat16") else dtype
     terms = (part.astype(wide, copy=False) for part in parts)

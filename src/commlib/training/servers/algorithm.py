@@ -1,4 +1,4 @@
-"""The asynchronous mode as an algorithm, for an adapter that can follow one."""
+"""The asynchronous mode as an algorithm, for an adapter that supports algorithms."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ class AsynchronousMode(Algorithm):
 
     def start(self, replica: Replica, peers: Peers) -> None:
         negotiator, scratch = global_process_set.negotiator(), replica.scratch
-        # Under the same name, so that the servers let go of the earlier weights.
+        # Under the same name, so that the servers free the earlier weights.
         name = scratch.get("name") or f"weights {next(negotiator.optimizer_numbers)}"
         shared = SharedVector(negotiator, name, replica.weights(), replica.layout())
         scratch.update(name=name, shared=shared)

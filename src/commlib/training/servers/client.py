@@ -1,4 +1,4 @@
-"""A worker's connection to the servers: the pipeline of pieces, and what happens after a loss."""
+"""A worker's connection to the servers: the pipeline of pieces, and its failures."""
 
 import contextlib
 import math
@@ -24,7 +24,7 @@ from commlib.training.servers import pieces, protocol
 from commlib.training.servers.layout import ServerLayout
 from commlib.training.servers.protocol import Opcode, Tag
 
-# A little more than the core waits before it acts on a loss.
+# A little more than the core waits before it reports a rank failure.
 _PROBE_SECONDS = 0.35
 
 
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
     server: int
     message: NDArray[Any]
     reply: NDArray[Any]
-    """It may be the message's own memory, since no server answers before it has all of that."""
+    """It may share memory with `message`, since a server replies only when it has all of it."""
     unpack: Callable[[], None] | None = None
 
 
@@ -48,15 +48,16 @@ class ServerClient:
         self.layout, self.local_comm, self.is_asynchronous = layout, local_comm, is_asynchronous
         self.rank, self.kernel = world.rank, world.kernel
         self.pushes = world.rank in layout.pushers
-        self.residuals: set[int] = set()  # that the servers keep, by the id of rank 0's own
-        self.released: deque[int] = deque()  # of those, and the servers have yet to hear of it
+        # The tensors whose residuals the servers keep, by the id of rank 0's record.
+        self.residuals: set[int] = set()
+        self.released: deque[int] = deque()  # those that the servers should free next
         self._world, self._timeout = world, timeout
         self._locks = {Tag.COLLECTIVE: threading.Lock(), Tag.WORKER: threading.Lock()}
         self._failure: CommError | None = None
 
     @contextlib.contextmanager
     def using(self, tag: Tag) -> Iterator[None]:
-        """An error in the block leaves pieces on their way, so it ends the connection."""
+        """Lock a tag. An error in the block leaves pieces in flight, so it disconnects."""
         with self._locks[tag]:
             if self._failure:
                 raise self._failure.with_traceback(None)
@@ -81,7 +82,7 @@ class ServerClient:
                 protocol.send_command(self._world, server, tag, opcode, *arguments)
 
     def stream(self, tag: Tag, chunks: Iterable[Chunk]) -> None:
-        """Send each parcel when an earlier one has come back, and wait for them all."""
+        """Send the chunks, with a few in flight to each server, and wait for all the replies."""
         in_flight: deque[tuple[Chunk, Request[Any], Request[Any]]] = deque()
 
         def complete_oldest() -> None:
@@ -94,12 +95,12 @@ class ServerClient:
 
         world, counts = self._world, Counter[int]()
         for chunk in chunks:
-            # No more than the server has asked for, or one would hold up those before it.
+            # No more than the server has posted receives for, or one would block earlier ones.
             while counts[chunk.server] == pieces.MAX_IN_FLIGHT:
                 complete_oldest()
             counts[chunk.server] += 1
             reply = world.irecv(chunk.reply, chunk.server, tag)
-            # A server asks for the next piece as it answers one. A handshake for each would wait
+            # A server posts the next receive as it replies. A handshake for each piece would wait
             # behind the data that flows the other way.
             sent = world._isend_expected(chunk.message, chunk.server, tag)
             in_flight.append((chunk, reply, sent))
@@ -107,7 +108,7 @@ class ServerClient:
             complete_oldest()
 
     def explain(self, error: Exception) -> Exception:
-        """A worker that has lost a server leaves, and the others should not blame it for that."""
+        """Name the failed server, if a worker that `error` names only left because of it."""
         if not isinstance(error, PeerLostError) or error is self._failure:
             return error
         failure = self._failure or self._probe_failure()
@@ -117,10 +118,10 @@ class ServerClient:
         return failure if failure and is_of_server else error
 
     def close(self) -> None:
-        """Tell the servers that nothing more will come, unless something is on its way."""
+        """Tell the servers that nothing more will come, unless pieces are in flight."""
         tags = [Tag.COLLECTIVE, Tag.WORKER] if self.rank == 0 else [Tag.WORKER]
         closed = CommError("the connection to the servers is closed")
-        self._failure = self._failure or closed  # first, so that no exchange starts after the look
+        self._failure = self._failure or closed  # first, so that no new exchange starts
         is_idle = self._failure is closed and not any(x.locked() for x in self._locks.values())
         try:
             with contextlib.suppress(CommError):
@@ -150,14 +151,14 @@ class ServerClient:
 
     def _cause_of(self, error: BaseException) -> CommError:
         if isinstance(error, PeerLostError):
-            # The team's error would count ranks within the team.
+            # An error of `local_comm` would give ranks within the host.
             return self._probe_failure() or error
         if isinstance(error, CommError) and not isinstance(error, MismatchError):
             return error
         return CommError(f"an exchange with the servers was cut short by {error!r}")
 
     def _probe_failure(self) -> PeerLostError | None:
-        """Return the loss that has broken the connection, if one has."""
+        """Return the rank failure that has broken the connection, if there is one."""
         try:
             never = self._world.irecv(np.empty(1), self.layout.workers, Tag.UNUSED)
             never.wait(_PROBE_SECONDS)

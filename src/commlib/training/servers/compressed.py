@@ -1,4 +1,4 @@
-"""A worker's side of a compressed sum. The servers take the place of the shards' owners."""
+"""A worker's side of a compressed sum. The servers do what shards' owners otherwise do."""
 
 import functools
 import weakref
@@ -27,7 +27,7 @@ def _allreduce(
     weight: float,
     factor: float,
 ) -> None:
-    """A host's workers sum first, so only its pusher has residuals."""
+    """A host's workers sum first, so only the one that pushes has residuals."""
     results = [np.empty(each.values.size, np.float32) for each in group]
     with client.using(Tag.COLLECTIVE):
         totals = [

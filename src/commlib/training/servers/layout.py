@@ -1,4 +1,4 @@
-"""Who pushes, and how much of a tensor each server takes."""
+"""Which workers push to the servers, and how much of a tensor each server takes."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -8,26 +8,26 @@ from commlib.communicator import Communicator
 from commlib.rendezvous import network
 
 PIECE = 64 << 10
-"""All workers send to a server at once, so larger ones overflow the queue of a slow link."""
+"""All workers send to a server at once, so larger pieces overflow the queue of a slow link."""
 
 
 class ServerLayout(NamedTuple):
     workers: int
     local_groups: tuple[tuple[int, ...], ...]
-    """Workers that sum among themselves first. The first of each pushes for it."""
+    """Workers that sum among themselves first. The first of each group pushes the sum."""
     servers: tuple[int, ...]
-    """The ranks of those that have a share, the largest first."""
+    """The ranks of the servers that have a share, the largest share first."""
     shares: tuple[float, ...]
     piece: int = PIECE
     """The most bytes in one message."""
 
     @classmethod
     def of(cls, hosts: Sequence[Hashable], workers: int) -> Self:
-        """`hosts` has each worker's, and then each server's."""
+        """`hosts` has the host of each worker, and then that of each server."""
         by_host: dict[Hashable, list[int]] = {}
         for rank in range(workers):
             by_host.setdefault(hosts[rank], []).append(rank)
-        # On a single host there is no link to spare.
+        # On a single host, summing locally first would save no network traffic.
         local_groups = by_host.values() if len(by_host) > 1 else [[rank] for rank in range(workers)]
         neighbours = Counter(hosts[workers:])
         beside = len(neighbours.keys() & by_host.keys())
@@ -65,7 +65,7 @@ def _balance(hosts: int, beside: int, spare: int) -> tuple[float, float]:
 def exchange_layout(
     world: Communicator, host_id: str | None, is_asynchronous: bool | None, piece: int = PIECE
 ) -> tuple[ServerLayout, bool, Communicator | None]:
-    """Collective. Return the layout, the mode, and this worker's team if it is not alone there.
+    """Collective. Return the layout, the mode, and a communicator of the local group, if any.
 
     A server passes None as the mode, and takes rank 0's `piece`.
     """

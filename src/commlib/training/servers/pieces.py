@@ -1,4 +1,4 @@
-"""Cutting a tensor into the pieces that travel. Workers and servers each work this out."""
+"""Cutting a tensor into the pieces that are sent. Workers and servers compute the same cuts."""
 
 import bisect
 import functools
@@ -11,10 +11,10 @@ from commlib.training.compression import Codec
 from commlib.training.servers.layout import ServerLayout
 
 MAX_IN_FLIGHT = 4
-"""The pieces that may be on their way between a worker and a server, and so wait in its memory."""
+"""The most pieces in flight between a worker and a server, which bounds the server's memory."""
 
 _SMALLEST = 8 << 10  # which the core sends without asking the receiver
-_ROUNDS = 32  # a tensor gets as many, if its pieces stay between that and the layout's
+_ROUNDS = 32  # pieces for each server, unless they would be too small or too large
 _GOLDEN = (5**0.5 - 1) / 2  # whose multiples spread the most evenly
 
 
@@ -31,7 +31,7 @@ class Piece(NamedTuple):
 
 @functools.lru_cache(1024)
 def cut(count: int, size: int, layout: ServerLayout, position: int = 0) -> tuple[Piece, ...]:
-    """Cut `count` values, which travel as `size` bytes. In each round, each server gets its share.
+    """Cut `count` values, sent as `size` bytes. In each round, each server gets its share.
 
     Cuts fall between a codec's blocks, so that they add no padding. Small tensors go whole, to a
     server that their size and their `position` in a group choose.

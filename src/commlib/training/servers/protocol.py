@@ -1,4 +1,4 @@
-"""What a worker says to a server, before any piece."""
+"""The commands that a worker sends to a server, ahead of the pieces."""
 
 import enum
 import marshal
@@ -11,11 +11,11 @@ from commlib.communicator import Communicator
 
 
 class Tag(enum.IntEnum):
-    """A tag. Messages under one keep their order, so a piece needs no header."""
+    """Messages with one tag keep their order, so a piece needs no header."""
 
-    COLLECTIVE = 0  # rank 0's orders, and every pusher's pieces for them
-    WORKER = 1  # one worker's own: its steps in the asynchronous mode, and its leaving
-    UNUSED = 2  # nothing is ever sent here
+    COLLECTIVE = 0  # rank 0's commands, and all workers' pieces for them
+    WORKER = 1  # one worker's steps in the asynchronous mode, and its LEAVE
+    UNUSED = 2  # never sent, so a receive on it ends only with a failure
 
 
 class Opcode(enum.StrEnum):

@@ -1,4 +1,4 @@
-"""A server: it takes orders, and answers each piece as soon as all of its parts have come."""
+"""A server: it takes commands, and replies to each piece once all workers have sent it."""
 
 import functools
 from collections import deque
@@ -60,7 +60,7 @@ def _serve_session(world: Communicator, settings: Settings) -> None:
 
 
 def _serve_worker(world: Communicator, aggregator: Aggregator, worker: int, tag: Tag) -> None:
-    """Carry out one worker's orders, until it leaves."""
+    """Run one worker's commands, until it leaves."""
     try:
         while (command := protocol.receive_command(world, worker, tag))[0] is not Opcode.LEAVE:
             opcode, arguments = command
@@ -81,7 +81,7 @@ def _serve_worker(world: Communicator, aggregator: Aggregator, worker: int, tag:
 def _reply(
     world: Communicator, senders: Sequence[int], tag: Tag, tasks: Iterable[PieceTask]
 ) -> None:
-    """The core takes a piece in only when it is asked for, so the two queues bound the memory."""
+    """The core accepts a piece only once its receive is posted, so the queues bound the memory."""
     receiving: deque[tuple[PieceTask, list[Request[Any]]]] = deque()
     sending: deque[list[Request[Any]]] = deque()
 

@@ -1,4 +1,4 @@
-"""Connecting the workers, which have met already, to their servers."""
+"""Connecting the workers to their servers, after the workers have connected to each other."""
 
 import math
 import os
@@ -49,7 +49,7 @@ def _connect(workers: Communicator, timeout: float, is_narrowed: bool) -> Server
 
 
 def connect_all(rendezvous: Rendezvous, settings: Settings) -> Communicator:
-    """A server waits for as long as a script pauses, so the workers time their own waits."""
+    """With no timeout, since a server may be idle for long. The workers time their own waits."""
     return connect(rendezvous, replace(settings, timeout=math.inf, stall_warning=math.inf))
 
 

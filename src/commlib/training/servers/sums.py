@@ -17,7 +17,7 @@ Op = Literal["sum", "mean"]
 def allreduce(
     client: ServerClient, device_ops: DeviceOps, x: Tensor, op: Op, out: Tensor | None
 ) -> Tensor:
-    """As `Communicator.allreduce` over the workers. `out` is None, `x`, or apart from `x`."""
+    """As `Communicator.allreduce` over the workers. `out` may be `x`, but no other overlap."""
     dtype, shape = device_ops.describe(x)
     # A host's sum of these could overflow where the mean does not.
     local_op: Op = op if dtype == "float16" else "sum"
@@ -42,7 +42,7 @@ def push_and_pull(
     values: NDArray[Any],
     result: NDArray[Any],
 ) -> None:
-    """Send the pieces of a flat array, and receive the servers' answers in another."""
+    """Send the pieces of a flat array, and receive the servers' replies in another."""
     plan = pieces.cut(values.size, values.nbytes, client.layout)
 
     def chunks() -> Iterator[Chunk]:

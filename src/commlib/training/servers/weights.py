@@ -21,7 +21,7 @@ Array = NDArray[Any]
 
 
 def is_asynchronous(process_set: ProcessSet = global_process_set) -> bool:
-    """Tell whether an optimizer of this set is to be so. Only the global one has servers."""
+    """Tell whether this set's optimizers are asynchronous. Only the global set has servers."""
     negotiator = process_set._negotiator
     return bool(negotiator and negotiator.servers and negotiator.servers.is_asynchronous)
 
@@ -35,7 +35,7 @@ def check(is_compressed: bool, op: int = ReduceOp.Average) -> None:
 
 
 class SharedVector:
-    """Making one is collective, and gives the servers rank 0's `values`. Nothing later is."""
+    """A vector on the servers. Making one is collective, and stores rank 0's `values` there."""
 
     def __init__(
         self, negotiator: Negotiator, name: str, values: Array, specs: Sequence[Spec]
@@ -54,7 +54,7 @@ class SharedVector:
         negotiator.submit(signature, store).wait()
 
     def add(self, change: Array) -> Array:
-        """Return the newest values, which include `change`, in the memory of that."""
+        """Add `change` to the vector, and return the newest values, which overwrite `change`."""
         return self._exchange(Tag.WORKER, Opcode.ADD, change)
 
     def _exchange(self, tag: Tag, opcode: Opcode, flat: Array) -> Array:
@@ -64,7 +64,7 @@ class SharedVector:
 
 
 class SharedWeights:
-    """Some arrays, as one vector. The ranks meet in the first step, and again if shapes change."""
+    """Several arrays as one `SharedVector`. A step is collective if it has new shapes."""
 
     def __init__(self, name: str) -> None:
         self._name = name
