@@ -79,7 +79,7 @@ def test_sizes(codec, ratio):
 
 @pytest.mark.parametrize("codec", ONE_OF_EACH, ids=repr)
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-def test_what_is_not_finite_spoils_the_message(codec, bad):
+def test_one_value_that_is_not_finite_makes_all_nan(codec, bad):
     for kernel in _core.kernels():
         for place in (0, 700, 1029, slice(None)):
             x = normal(1030)

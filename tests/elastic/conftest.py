@@ -1,4 +1,4 @@
-"""Jobs that lose ranks."""
+"""Jobs in which ranks fail."""
 
 import os
 import signal
@@ -40,7 +40,7 @@ def survivors(new_job):
 
 @pytest.fixture
 def launch(request):
-    """`launch(fn, 3, min_np=2)` runs an elastic job here, which soon replaces a lost rank."""
+    """`launch(fn, 3, min_np=2)` runs an elastic job here, which soon replaces a failed rank."""
     cloudpickle.register_pickle_by_value(request.module)
 
     def run(fn, size, env=None, **options):

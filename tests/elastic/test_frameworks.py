@@ -1,4 +1,4 @@
-"""Each framework's training, through a loss and the arrival of a newcomer.
+"""Each framework's training, through a rank failure and the arrival of a new rank.
 
 Three ranks take two steps. Rank 0 dies in the fourth, before any commit of the third. Two ranks
 take two steps, and then wait for a third to take the last two.

@@ -1,5 +1,6 @@
 """Ranks that join and leave, under the launcher."""
 
+import dataclasses
 import os
 import queue
 import time
@@ -181,11 +182,14 @@ def test_a_newcomer_is_not_taken_into_another_function(launch, die_if, tmp_path)
 def test_the_same_stall_twice_is_the_programs_own(launch):
     def body():
         elastic.init()
+        # Only the engine's own limit is short. The variable would also limit the start-up.
+        session, negotiator = basics.session(), elastic.global_process_set.negotiator()
+        session.options = negotiator.options = dataclasses.replace(session.options, timeout=1)
         stall = elastic.run(lambda _: elastic.allreduce(np.ones(1), name=str(elastic.rank())))
         stall(elastic.ObjectState())
 
-    with pytest.raises(commlib.RankError, match="timed out after 4 s"):
-        launch(body, 2, env={"COMMLIB_TIMEOUT": "4"}, min_np=2, cooldown_range=(600, 600))
+    with pytest.raises(commlib.RankError, match="timed out after 1 s"):
+        launch(body, 2, min_np=2, cooldown_range=(600, 600))
 
 
 def test_the_launcher_confirms_a_death(launch, die_if):

@@ -1,5 +1,6 @@
-"""Ranks that lose some of their number, and go on with no launcher."""
+"""Jobs with no launcher, which go on after rank failures."""
 
+import logging.handlers
 import os
 import signal
 import warnings
@@ -7,6 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from harness import SHORT_TIMEOUT
 
 import commlib
 from commlib import elastic
@@ -113,6 +115,24 @@ def test_a_death_before_the_first_synchronization(survivors, die_if):
     assert results == [(1, 2)] * 2
 
 
+def test_a_recovery_is_logged_unless_the_level_hides_it(survivors, die_if):
+    @survivors(3, [2])
+    def results(me):
+        if me == 1:
+            os.environ["HOROVOD_LOG_LEVEL"] = "FATAL"
+        logging.getLogger("commlib").addHandler(handler := logging.handlers.BufferingHandler(99))
+        elastic.init()
+        elastic.barrier()
+        die_if(me == 2)
+        elastic.run(lambda _: None)(elastic.ObjectState())
+        return [(record.rank, record.getMessage()) for record in handler.buffer]
+
+    (failure, resumption), hidden = results
+    assert failure[1].startswith("rank 2 died")
+    assert resumption == (0, "training goes on from the start, on 2 ranks")
+    assert hidden == []
+
+
 def test_work_that_all_survivors_have_finished_is_not_done_again(survivors, die_if):
     @survivors(3, [1])
     def results(me):
@@ -135,7 +155,7 @@ def test_a_frozen_rank_is_dropped_and_told_so(new_job):
     job = new_job(3)
 
     def body(me):
-        os.environ["COMMLIB_HEARTBEAT_TIMEOUT"] = "4"
+        os.environ["COMMLIB_HEARTBEAT_TIMEOUT"] = str(SHORT_TIMEOUT)
         elastic.init()
 
         @elastic.run
@@ -266,7 +286,7 @@ def test_process_sets_keep_those_of_their_ranks_that_exist(survivors, die_if):
         def train(state):
             inner = elastic.add_process_set([0, 1])
             die_if(me == 0)
-            # Ranks 1 and 3 wait here for rank 2, which meets the loss in the first set.
+            # Ranks 1 and 3 wait here for rank 2, which sees the failure in the first set.
             sums = [
                 int(elastic.allreduce(10**me, elastic.Sum, process_set=each))
                 for each in [*sets, inner]

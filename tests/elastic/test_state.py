@@ -13,7 +13,7 @@ from commlib.training.elastic.commits import CommitId, HeldCommits
 
 
 @pytest.fixture(autouse=True)
-def alone():
+def single_rank():
     elastic.init()
     yield
     elastic.shutdown()

@@ -58,7 +58,7 @@ def test_onebit_follows_a_simulation_with_residuals_on_both_sides(served, transp
 
 
 @pytest.mark.parametrize("name", COMPRESSORS)
-def test_few_bytes_travel_nothing_is_lost_and_the_bits_repeat(served, name):
+def test_few_bytes_are_sent_nothing_is_lost_and_the_bits_repeat(served, name):
     @served
     def _(rank):
         client, sent = basics.global_process_set.negotiator().servers, count_pieces()
@@ -76,7 +76,7 @@ def test_few_bytes_travel_nothing_is_lost_and_the_bits_repeat(served, name):
         assert len(client.residuals) == (rank == 0)
 
 
-def test_an_overflow_reaches_every_rank_and_spoils_no_residual(served):
+def test_an_overflow_reaches_every_rank_and_corrupts_no_residual(served):
     @served
     def _(rank):
         compressor, ones = Lossy.topk(0.5), np.ones(COUNT, "float32")
@@ -88,7 +88,7 @@ def test_an_overflow_reaches_every_rank_and_spoils_no_residual(served):
         assert abs(mean(ones, compressor)).max() < 4
 
 
-def test_a_joined_rank_0_stands_in_and_other_compressors_are_named(served):
+def test_a_joined_rank_0_takes_part_and_other_compressors_are_named(served):
     @served
     def _(rank):
         x = np.full(COUNT, 3, "float32")

@@ -1,4 +1,4 @@
-"""Lost and slow members, and bad settings."""
+"""Failed and slow workers and servers, and bad settings."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import serving
-from harness import wait_until
+from harness import SHORT_TIMEOUT, wait_until
 
 from commlib import CommTimeoutError, PeerLostError
 from commlib.training import basics, collectives
@@ -42,7 +42,7 @@ WAYS = [("shm", False), ("mixed", False), ("ucx", False), ("tcp", True)]
 
 
 @pytest.mark.parametrize(("transport", "asynchronous"), WAYS)
-def test_a_lost_server_is_named_everywhere(new_job, transport, asynchronous):
+def test_a_failed_server_is_named_everywhere(new_job, transport, asynchronous):
     def work(rank):
         with serving.servers(
             ("one", "two") if transport == "mixed" else ("", ""), asynchronous
@@ -63,7 +63,7 @@ def test_a_lost_server_is_named_everywhere(new_job, transport, asynchronous):
 
 
 @pytest.mark.parametrize(("transport", "asynchronous"), WAYS[1::2])
-def test_a_lost_worker_is_named_everywhere(new_job, transport, asynchronous):
+def test_a_failed_worker_is_named_everywhere(new_job, transport, asynchronous):
     def work(rank):
         with serving.servers(asynchronous=asynchronous):
             found = keep_summing(asynchronous, lambda: rank == 2 and os._exit(9))
@@ -90,9 +90,9 @@ def test_a_worker_that_leaves_early_is_named_and_not_a_server(new_job, leaver):
     new_job(3).run(work, connect=False)
 
 
-def test_a_frozen_server_is_lost_after_the_heartbeat_timeout(new_job):
+def test_a_frozen_server_is_dropped_after_the_heartbeat_timeout(new_job):
     def work(rank):
-        os.environ["COMMLIB_HEARTBEAT_TIMEOUT"] = "3"
+        os.environ["COMMLIB_HEARTBEAT_TIMEOUT"] = str(SHORT_TIMEOUT)
         with serving.servers(("",)) as (pid,):
             try:
                 return keep_summing(False, lambda: rank or os.kill(pid, signal.SIGSTOP))[0]
@@ -113,13 +113,15 @@ def test_a_slow_worker_does_not_grow_a_servers_memory(new_job, transport):
             allreduce(np.ones(2_000_000, "float32"))
             before, client = peak(pid), basics.global_process_set.negotiator().servers
 
-            def dawdle(chunks):
+            def with_a_pause(chunks):
                 for number, chunk in enumerate(chunks):
                     time.sleep(0.5 * (number == 20))
                     yield chunk
 
             if rank == 1:
-                client.stream = lambda tag, chunks: ServerClient.stream(client, tag, dawdle(chunks))
+                client.stream = lambda tag, chunks: ServerClient.stream(
+                    client, tag, with_a_pause(chunks)
+                )
             tensors = [np.ones(12_000_000, "float32") for _ in range(2)]
             for operation in [collectives.allreduce([x], outs=[x]) for x in tensors]:
                 assert (operation.wait()[0] == 1).all()

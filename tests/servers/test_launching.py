@@ -4,6 +4,7 @@ import re
 import signal
 
 import pytest
+from harness import SHORT_TIMEOUT
 from spawning import COMMLIB, eventually, free_port, python, state_of
 
 import commlib
@@ -142,8 +143,9 @@ def test_bad_servers_are_refused_before_anything_starts(spawn, given, words):
 
 def test_a_missing_server_is_named_at_the_timeout(spawn):
     env = {"COMMLIB_SERVERS": 1, "COMMLIB_SERVER_ADDRESS": f"127.0.0.1:{spawn.port}"}
-    job = spawn.start(python(START), env | {"COMMLIB_TIMEOUT": 0.5}).finish(1)
-    assert "rank 1 did not reach init within 0.5 s (the servers' ranks start at 1)" in job.err
+    job = spawn.start(python(START), env | {"COMMLIB_TIMEOUT": SHORT_TIMEOUT}).finish(1)
+    late = f"rank 1 did not reach init within {SHORT_TIMEOUT:g} s"
+    assert f"{late} (the servers' ranks start at 1)" in job.err
 
 
 def test_bytepss_variables_start_the_same_job_and_all_of_it_ends(spawn):

@@ -7,7 +7,7 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
-from harness import wait_until
+from harness import SHORT_TIMEOUT, wait_until
 from interrupts import interrupt_inside
 
 import commlib
@@ -102,8 +102,8 @@ def test_a_back_end_string_that_cannot_be_honoured_is_refused(on_three, backend,
         dist.destroy_process_group(group)
 
 
-def test_a_borrowed_request_can_be_awaited_as_one_on_a_gpu_is(on_three):
-    """ROCm's tensors say that they are on CUDA, and their calls are borrowed."""
+def test_an_external_back_ends_request_can_be_awaited_as_one_on_a_gpu_is(on_three):
+    """ROCm's tensors say that they are on CUDA, and their calls go to an external back end."""
 
     @on_three
     def _(rank):
@@ -112,14 +112,13 @@ def test_a_borrowed_request_can_be_awaited_as_one_on_a_gpu_is(on_three):
         assert x.tolist() == [3, 3]
 
 
-def test_the_deadlock_detector_stops_using_a_store_that_has_ended(monkeypatch):
+def test_the_deadlock_detector_stops_using_a_store_that_has_ended():
     from commlib.torch_distributed import deadlocks
 
-    monkeypatch.setattr(deadlocks, "_SECONDS_BETWEEN_CHECKS", 0.001)
-    sequences, store, stopped = mock.Mock(), mock.Mock(), threading.Event()
+    sequences, store, stopped = mock.Mock(), mock.Mock(), mock.Mock()
     sequences.cpu.awaited = {threading.main_thread().ident: 1}
     store.set.side_effect = dist.DistNetworkError("Broken pipe")
-    threading.Timer(0.5, stopped.set).start()
+    stopped.wait.side_effect = [False] * 10 + [True]
     deadlocks.DeadlockDetector(sequences, store).run(stopped)
     assert store.set.call_count == 1
 
@@ -128,7 +127,7 @@ def test_a_groups_timeout_names_the_late_rank(on_three):
     @on_three
     def _(rank):
         dist.barrier()
-        group = dist.new_group(timeout=timedelta(seconds=3))
+        group = dist.new_group(timeout=timedelta(seconds=SHORT_TIMEOUT))
         if rank != 2:
             with pytest.raises(CommTimeoutError) as caught:
                 dist.barrier(group)

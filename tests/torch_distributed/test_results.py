@@ -1,4 +1,4 @@
-"""Results that would be stale, misplaced or wrapped around without a word."""
+"""Results that would be stale, misplaced or wrapped around with no error."""
 
 import time
 from datetime import timedelta

@@ -20,7 +20,7 @@ def target(rank):
     return np.random.default_rng(rank).normal(size=COUNT).astype(np.float32)
 
 
-class Bowl(algorithms.Replica):
+class QuadraticModel(algorithms.Replica):
     optimizer_name = "Adam"
 
     def __init__(self, rank):
@@ -53,14 +53,14 @@ class Bowl(algorithms.Replica):
 
 
 def begin(algorithm, rank):
-    bowl = Bowl(rank)
-    run = AlgorithmRunner(algorithm, bowl, basics.global_process_set, lambda _: None)
+    model = QuadraticModel(rank)
+    run = AlgorithmRunner(algorithm, model, basics.global_process_set, lambda _: None)
 
     def step():
-        bowl.backward()
+        model.backward()
         run.step()
 
-    return bowl, run, step
+    return model, run, step
 
 
 @pytest.fixture(scope="module")
@@ -88,16 +88,16 @@ def test_shifting_partners_are_mutual_and_reach_the_whole_other_half(size):
 )
 def test_any_bad_option_is_a_value_error(algorithm, words):
     with pytest.raises(ValueError, match=words):
-        algorithm.check(Bowl(0))
+        algorithm.check(QuadraticModel(0))
 
 
 def test_four_ranks_shift_their_partners(on_engine):
     @on_engine(4)
     def results(rank):
-        bowl, _, step = begin(algorithms.Decentralized(peer_selection_mode="shift_one"), rank)
+        model, _, step = begin(algorithms.Decentralized(peer_selection_mode="shift_one"), rank)
         for _ in range(5):
             step()
-        return bowl.x
+        return model.x
 
     x, targets = np.zeros((4, COUNT)), np.array([target(rank) for rank in range(4)])
     for step in range(5):
@@ -109,10 +109,10 @@ def test_four_ranks_shift_their_partners(on_engine):
 def test_copies_on_a_ring_stay_exact_and_the_weights_follow_the_unrounded_rule(on_engine, size):
     @on_engine(size)
     def results(rank):
-        bowl, _, step = begin("low_precision_decentralized", rank)
+        model, _, step = begin("low_precision_decentralized", rank)
         for _ in range(10):
             step()
-        return bowl.x, bowl.scratch["copies"][1:]
+        return model.x, model.scratch["copies"][1:]
 
     ring = {1: [[]], 2: [[1], [0]], 4: [[1, 3], [0, 2], [1, 3], [0, 2]]}[size]
     weights = np.array([x for x, _ in results])
@@ -127,17 +127,17 @@ def test_copies_on_a_ring_stay_exact_and_the_weights_follow_the_unrounded_rule(o
 def test_asynchronous_ranks_wait_for_nobody_and_may_take_different_numbers_of_steps(on_engine):
     @on_engine(4)
     def results(rank):
-        bowl, run, step = begin(algorithms.AsyncModelAverage(sync_interval_ms=0), rank)
+        model, run, step = begin(algorithms.AsyncModelAverage(sync_interval_ms=0), rank)
         total = np.zeros(COUNT)
         for number in range(1 + 20 * rank):
             step()
-            total -= LR * bowl.g
+            total -= LR * model.g
             if number == 0 and rank == 1:
                 basics.barrier()  # it is stuck here until the others have made all their steps
         if rank != 1:
             basics.barrier()
         run.finish()
-        return bowl.x, total
+        return model.x, total
 
     weights, totals = zip(*results, strict=True)
     assert all(np.array_equal(each, weights[0]) for each in weights)
@@ -148,13 +148,13 @@ def test_asynchronous_ranks_wait_for_nobody_and_may_take_different_numbers_of_st
 def test_a_round_in_flight_does_not_disturb_weights_that_were_restored(on_engine):
     @on_engine(4)
     def _(rank):
-        bowl, run, step = begin(algorithms.AsyncModelAverage(sync_interval_ms=1e9), rank)
+        model, run, step = begin(algorithms.AsyncModelAverage(sync_interval_ms=1e9), rank)
         step()
-        bowl.scratch["round"].mean.wait()
+        model.scratch["round"].mean.wait()
         run.load(run.save())
-        bowl.x[:] = 0
+        model.x[:] = 0
         step()
-        np.testing.assert_array_equal(bowl.x, LR * target(rank))
+        np.testing.assert_array_equal(model.x, LR * target(rank))
         run.finish()
 
 
@@ -190,14 +190,14 @@ def test_bad_partners_are_an_error_on_every_rank(on_engine, choose, problem):
         basics.barrier()
 
 
-# The others lose their peers in the engine's own reduction of the gradients.
+# The other algorithms see a rank failure in the engine's own reduction of the gradients.
 @pytest.mark.parametrize(
     "algorithm",
     [kind() for kind in BY_NAME.values() if not kind.averages_gradients]
     + [algorithms.Decentralized(peer_selection_mode="shift_one")],
     ids=repr,
 )
-def test_a_lost_rank(new_job, algorithm):
+def test_a_rank_failure(new_job, algorithm):
     def train(rank):
         basics.init()
         _, _, step = begin(algorithm, rank)

@@ -88,7 +88,7 @@ def test_all_ranks_choose_alike_and_no_sum_suffers(pool, transport, pinned, choi
     def results(rank):
         from commlib.training import basics, collectives
 
-        # Rank 0's word counts.
+        # Rank 0's setting is used.
         with rigged_autotuner(4, 2 << 20, COMMLIB_AUTOTUNE=str(int(rank == 0)), **pinned) as seen:
             basics.init()
             try:

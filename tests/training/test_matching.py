@@ -166,7 +166,7 @@ def test_process_sets_run_side_by_side(on_engine):
 
 
 @pytest.mark.parametrize("name", [None, "loss"])
-def test_a_bad_tensor_on_one_rank_takes_its_turn(on_engine, name):
+def test_a_bad_tensor_on_one_rank_fails_the_call_on_all(on_engine, name):
     @on_engine(2)
     def _(rank):
         for call in (collectives.allreduce, collectives.allgather):

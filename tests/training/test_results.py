@@ -129,7 +129,7 @@ def test_movement(on_engine):
         assert basics.allgather_object({rank}) == [{0}, {1}, {2}]
 
 
-def test_a_ranks_place(on_engine, transport):
+def test_local_and_cross_ranks(on_engine, transport):
     @on_engine(4)
     def places(rank):
         names = ("local_rank", "local_size", "cross_rank", "cross_size", "is_homogeneous")

@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import wait_until
+from harness import SHORT_TIMEOUT, wait_until
 from interrupts import interrupt_inside
 from spawning import DEADLINE, python
 
@@ -84,7 +84,7 @@ def test_a_stall_ends_in_a_timeout(new_job, tmp_path, late_rank):
         # The limit is also that of init(), so the ranks line up first.
         with commlib.init() as comm:
             comm.barrier()
-        start(HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="3")
+        start(HOROVOD_STALL_SHUTDOWN_TIME_SECONDS=str(SHORT_TIMEOUT))
         if rank and late_rank == "is busy":
             return wait_until((tmp_path / "over").exists)
         name = "other" if rank else "conv1.bias"
@@ -100,7 +100,7 @@ def test_a_stall_ends_in_a_timeout(new_job, tmp_path, late_rank):
 
 
 @pytest.mark.parametrize("waiting", ["in a call", "in the background", "in join"])
-def test_a_lost_rank(new_job, waiting):
+def test_a_rank_failure(new_job, waiting):
     def run(rank):
         basics.init()
         basics.barrier()
