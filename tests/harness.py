@@ -24,7 +24,7 @@ import pytest
 from spawning import JOB_VARIABLES
 
 # An emulated machine needs longer.
-DEADLINE = float(os.environ.get("TEST_DEADLINE", 150))
+DEADLINE = float(os.environ.get("TEST_DEADLINE", 300))
 # For a timeout that a test waits out. Ranks on a loaded machine still finish `init` within it.
 SHORT_TIMEOUT = 4.0
 

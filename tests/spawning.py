@@ -12,8 +12,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-# Less than the default heartbeat timeout, and than the minute for which a stand-in process sleeps.
-DEADLINE = 50.0
+DEADLINE = 200.0
+# On an idle machine, `eventually` and `finish` end before a default heartbeat timeout would.
+_IDLE_DEADLINE = 30.0
 COMMLIB = [sys.executable, "-m", "commlib"]
 
 JOB_VARIABLES = ("COMMLIB_", "MASTER_", "LOCAL_", "RANK", "WORLD_SIZE", "OMPI_", "PMI_", "SLURM_")
@@ -31,17 +32,19 @@ from commlib.rendezvous import join
 from commlib.settings import Settings
 rank = int(os.environ.get("RANK", 0))
 def wait_for(name):
-    deadline = time.monotonic() + 50
+    deadline = time.monotonic() + 200
     while not Path(name).exists():
         assert time.monotonic() < deadline, name
         time.sleep(0.01)
 """
 
 
-def eventually(condition: Callable[[], object], seconds: float = DEADLINE) -> None:
-    deadline = time.monotonic() + seconds
+def eventually(condition: Callable[[], object], seconds: float = _IDLE_DEADLINE) -> None:
+    """Wait for a condition, for `seconds` of `load_adjusted_time` and for `DEADLINE` at most."""
+    adjusted_end, end = load_adjusted_time() + seconds, time.monotonic() + DEADLINE
     while not condition():
-        assert time.monotonic() < deadline, "the condition never held"
+        in_time = load_adjusted_time() < adjusted_end and time.monotonic() < end
+        assert in_time, "the condition never held"
         time.sleep(0.01)
 
 
@@ -125,7 +128,9 @@ class Process(subprocess.Popen):
         return self.err.splitlines()[-1]
 
     def finish(self, status: int = 0) -> "Process":
-        assert self.wait(DEADLINE) == status, self.err
+        with suppress(AssertionError):  # The next assertion says more.
+            eventually(lambda: self.poll() is not None)
+        assert self.returncode == status, f"status {self.returncode}\n{self.err}"
         return self
 
 

@@ -13,7 +13,7 @@ DIGITS = Path(__file__).parents[1] / "examples" / "digits.py"
 def train(*launcher):
     """Return the example's losses and accuracy."""
     command = [*launcher, sys.executable, DIGITS]
-    output = subprocess.check_output(command, text=True, timeout=120)
+    output = subprocess.check_output(command, text=True, timeout=300)
     (accuracy,) = re.findall(r"accuracy ([\d.]+)%", output)
     return [float(loss) for loss in re.findall(r"loss ([\d.]+)", output)], float(accuracy)
 

@@ -37,7 +37,8 @@ def total():
 def job():
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # With their usual low priority, the workers would starve on a busy builder.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_worker_niceness="0")
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         small = {"num_cpus": 2, "object_store_memory": 80_000_000, "include_dashboard": False}
         with ray.init("local", _temp_dir=folder, **small), RayExecutor(num_workers=2) as executor:

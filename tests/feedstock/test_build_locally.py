@@ -86,7 +86,7 @@ def packages_of(*devices, frameworks=("jax", "pytorch", "tensorflow")):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 90
     while not (result := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

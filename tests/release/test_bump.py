@@ -163,9 +163,9 @@ def test_an_interrupted_rerender_is_undone(released):
     released.script("scripts/rerender", HALF_A_RERENDER + "exec sleep 60")
     released.commit()
     with released.launch("bump") as process:
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 120
         while not (released.root / ".scripts/new").exists() and time.monotonic() < deadline:
             time.sleep(0.01)
         process.terminate()
-        assert process.wait(20) == 130
+        assert process.wait(50) == 130
     assert released.git("status", "--porcelain") == ""

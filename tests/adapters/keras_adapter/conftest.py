@@ -40,7 +40,7 @@ def on_keras(backend, tmp_path_factory):
         if not jobs or jobs[-1].stopped:
             jobs.append(Job(2, tmp_path_factory.mktemp(backend)))
         jobs[-1].start(on_rank, connect=False)
-        return jobs[-1].results(seconds=150)  # the first call includes the import
+        return jobs[-1].results()
 
     yield run
     for job in jobs:

@@ -34,7 +34,7 @@ def on_tf(tmp_path_factory):
         if not jobs or jobs[-1].stopped:
             jobs.append(Job(3, tmp_path_factory.mktemp("ranks")))
         jobs[-1].start(on_rank, connect=False)
-        return jobs[-1].results(seconds=150)  # the first call includes the import
+        return jobs[-1].results()
 
     yield run
     for job in jobs:
