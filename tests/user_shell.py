@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 _BUILD_VARIABLES = re.compile(
-    r"CC|CXX|CPP|LD|AR|AS|NM|RANLIB|STRIP|.*FLAGS|CMAKE_.*|CONDA_PREFIX|CONDA_BUILD_.*|PYTHONPATH"
+    r"CC|CXX|CPP|LD|AR|AS|NM|RANLIB|STRIP|.*FLAGS|CONDA_PREFIX|CONDA_BUILD_.*|PYTHONPATH"
+    r"|CMAKE_(?!CXX_COMPILER_LAUNCHER).*"  # The compiler cache changes no result.
 )
 USER_ENV = {key: value for key, value in os.environ.items() if not _BUILD_VARIABLES.fullmatch(key)}
 USER_ENV["PATH"] = os.pathsep.join(
@@ -17,8 +18,14 @@ USER_ENV["PATH"] = os.pathsep.join(
 )
 
 
+def find_compiler(path=None):
+    """Return the C++ compiler on `path`, by the name that pip's build uses.
+
+    The compiler cache takes `c++` and `g++` for different compilers.
+    """
+    return shutil.which("g++", path=path) or shutil.which("c++", path=path)
+
+
 def system_compiler():
     """Return the C++ compiler with which pip would build, or skip the test."""
-    return shutil.which("c++", path=USER_ENV["PATH"]) or pytest.skip(
-        "the system has no C++ compiler"
-    )
+    return find_compiler(USER_ENV["PATH"]) or pytest.skip("the system has no C++ compiler")

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from user_shell import USER_ENV, system_compiler
+from user_shell import USER_ENV, find_compiler, system_compiler
 
 ROOT = Path(__file__).parents[2]
 BUILD_SECONDS = 900
@@ -33,8 +33,10 @@ def pytest_collection_modifyitems(items):
 class Core:
     """The core, installed into `prefix`."""
 
-    def __init__(self, folder: Path, sanitizer: str | None, variables: dict[str, str]) -> None:
-        self._variables = _SANITIZER_OPTIONS | variables
+    def __init__(
+        self, source: Path, folder: Path, sanitizer: str | None, variables: dict[str, str]
+    ) -> None:
+        self._variables = _SANITIZER_OPTIONS | variables | {"CCACHE_BASEDIR": str(folder)}
         self.sanitizer = sanitizer
         self.prefix = folder / "prefix"
         self._folder = folder
@@ -43,7 +45,8 @@ class Core:
         if sanitizer:
             # At -O3 the instrumented core takes many minutes to compile.
             options += [f"-DCOMMLIB_SANITIZE={sanitizer}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
-        self.run(CMAKE, "--install", self._cmake(ROOT, *options), "--prefix", self.prefix)
+        build = self._cmake(source, folder / "build", *options)
+        self.run(CMAKE, "--install", build, "--prefix", self.prefix)
         (self.library,) = self.prefix.glob("lib*/libcommlib.so")
 
     def build(self, source: Path) -> Path:
@@ -52,7 +55,7 @@ class Core:
         if self.sanitizer:
             flags = f"-g -fsanitize={_SANITIZERS[self.sanitizer]}"
             options += [f"-DCMAKE_C_FLAGS={flags}", f"-DCMAKE_CXX_FLAGS={flags}"]
-        return self._cmake(source, *options)
+        return self._cmake(source, self._folder / f"build-{source.name}", *options)
 
     def run(self, *command: object, seconds: float = 120, env=None, **options) -> str:
         """Return the output of a command, which must succeed."""
@@ -68,8 +71,7 @@ class Core:
             pytest.fail(f"status {done.returncode}\n{done.stdout}{done.stderr}", pytrace=False)
         return done.stdout
 
-    def _cmake(self, source: Path, *options: str) -> Path:
-        build = self._folder / f"build-{source.name}-{len(source.parts)}"
+    def _cmake(self, source: Path, build: Path, *options: str) -> Path:
         ninja = shutil.which("ninja")
         generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja else []
         self.run(
@@ -82,15 +84,21 @@ class Core:
 
 @pytest.fixture(scope="session", params=["environment", "system"])
 def core(request, tmp_path_factory):
-    sanitizer, variables = request.config.getoption("--sanitize"), dict(os.environ)
+    sanitizer, folder = request.config.getoption("--sanitize"), tmp_path_factory.mktemp("core")
+    source, variables = ROOT, {"CXX": find_compiler() or "c++", **os.environ}
     if request.param == "system":
         if sanitizer:
             pytest.skip("the sanitizers run with the environment's compiler")
         compiler = os.environ.get("TEST_CXX") or system_compiler()
-        if shutil.which(compiler) == shutil.which(os.environ.get("CXX", "c++")):
+        if shutil.which(compiler) == shutil.which(variables["CXX"]):
             pytest.skip("the environment has no other compiler than the system's")
         variables = USER_ENV | {"CXX": compiler}
-    return Core(tmp_path_factory.mktemp("core"), sanitizer, variables)
+        # Laid out as in tests/install, which then finds the core in the compiler cache.
+        source = folder
+        shutil.copytree(ROOT / "core", source / "core")
+        for name in ("CMakeLists.txt", "pyproject.toml"):
+            shutil.copy(ROOT / name, source)
+    return Core(source, folder, sanitizer, variables)
 
 
 @pytest.fixture(scope="session")

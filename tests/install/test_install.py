@@ -17,8 +17,9 @@ ROOT = Path(__file__).parents[2]
 CHANNEL = ROOT / "build_artifacts"
 
 
-def run(*command, cwd=None):
-    return subprocess.check_output(command, cwd=cwd, env=USER_ENV, text=True, timeout=900)
+def run(*command, cwd=None, **variables):
+    env = USER_ENV | variables
+    return subprocess.check_output(command, cwd=cwd, env=env, text=True, timeout=900)
 
 
 def accuracy_of_example(prefix, folder):
@@ -39,8 +40,13 @@ def checkout():
 def wheel_from_sdist(tmp_path_factory):
     system_compiler()
     folder = tmp_path_factory.mktemp("dist")
-    # With no option, `build` makes the sdist, and then the wheel from that.
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    build = [sys.executable, "-m", "build", "--outdir", folder]
+    run(*build, "--sdist", ROOT)
+    (sdist,) = folder.glob("*.tar.gz")
+    run("tar", "--extract", f"--file={sdist}", f"--directory={folder}")
+    # Laid out as in tests/core, which has put the core in the compiler cache.
+    source = folder / sdist.name.removesuffix(".tar.gz")
+    run(*build, "--wheel", "--config-setting=build-dir=build", source, CCACHE_BASEDIR=str(source))
     (wheel,) = folder.glob("*.whl")
     return wheel
 
