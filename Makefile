@@ -4,6 +4,8 @@ IN := scripts/environment run
 # Sets shell variables to the MPI environments, and fails if one cannot be made.
 FIND_MPI := openmpi=$$(scripts/environment path openmpi) && mpich=$$(scripts/environment path mpich)
 WITH_MPI := $(FIND_MPI) && TEST_OPENMPI="$$openmpi" TEST_MPICH="$$mpich"
+# Runs test files side by side. ARGS=-n0 runs them one after the other.
+PYTEST := python -m pytest -p tools.parallel_tests -n auto --dist loadgroup --no-loadscope-reorder
 
 .PHONY: $(shell sed -n 's/^\([a-z-]*\):.*/\1/p' Makefile)
 # Tests and benchmarks disturb each other.
@@ -18,33 +20,33 @@ demo: ## Train a classifier on two ranks, then time allreduce
 	@$(IN) demo commlib bench allreduce -n 2 --rounds 3
 
 test: ## Run the tests; ARGS go to pytest
-	@$(WITH_MPI) $(IN) test python -m pytest $(ARGS)
+	@$(WITH_MPI) $(IN) test $(PYTEST) $(ARGS)
 
 test-oldest: ## Run the tests on Python 3.11 with NumPy 1.23
-	@$(IN) oldest python -m pytest --ignore tests/core $(ARGS)
+	@$(IN) oldest $(PYTEST) --ignore tests/core $(ARGS)
 
 test-torch-versions: ## Test the torch.distributed back end on the oldest and the newest PyTorch
 	@$(IN) torch-oldest python -m pytest tests/torch_distributed $(ARGS)
 	@$(IN) torch-newest python -m pytest tests/torch_distributed $(ARGS)
 
 test-adapters-oldest: ## Test the adapters on the oldest PyTorch, TensorFlow, Keras and JAX
-	@$(IN) torch-tensorflow-jax-oldest python -m pytest tests/adapters/pytorch \
+	@$(IN) torch-tensorflow-jax-oldest $(PYTEST) tests/adapters/pytorch \
 		tests/adapters/tensorflow_adapter tests/adapters/keras_adapter tests/adapters/jax_adapter $(ARGS)
 
 test-algorithms: ## Train on the digits with each algorithm, and compare the accuracies
 	@$(IN) test python -m pytest -m accuracy tests/adapters/pytorch $(ARGS)
 
 test-borrowed: ## Run the shared suite over Gloo, Open MPI and MPICH
-	@$(WITH_MPI) $(IN) test python -m pytest -m borrowed tests/communicator $(ARGS)
+	@$(WITH_MPI) $(IN) test $(PYTEST) -m borrowed tests/communicator $(ARGS)
 
-test-elastic: ## Take TensorFlow, JAX and Keras through a loss and a newcomer
-	@$(IN) test python -m pytest -m elastic tests/elastic $(ARGS)
+test-elastic: ## Take TensorFlow, JAX and Keras through a rank failure and a new worker
+	@$(IN) test $(PYTEST) -m elastic tests/elastic $(ARGS)
 
 test-spark: ## Run the slower tests on Spark
 	@$(IN) test python -m pytest -m spark tests/adapters/spark_adapter $(ARGS)
 
 test-thorough: ## Run the slow tests that need nothing more than `make test` does
-	@$(WITH_MPI) $(IN) test python -m pytest -m thorough $(ARGS)
+	@$(WITH_MPI) $(IN) test $(PYTEST) -m thorough $(ARGS)
 
 test-mxnet: ## Test commlib.mxnet against MXNet, on Python 3.11
 	@$(IN) mxnet python -m pytest tests/adapters/mxnet_adapter \
@@ -63,7 +65,8 @@ test-neon: ## Run the aarch64 kernels under qemu-user
 	@$(IN) test python -m pytest -m neon tests/neon $(ARGS)
 
 test-install: ## Install with pip, and check the channel that `make packages` built
-	@$(IN) test python -m pytest -m "install and not thorough" $(ARGS)
+	@$(IN) test $(PYTEST) -m "install and not thorough" \
+		tests/feedstock tests/install $(ARGS)
 
 test-release: ## Take two versions to a local channel with the real tools
 	@$(IN) feedstock python -m pytest -m "release or not release" tests/release $(ARGS)
@@ -80,7 +83,7 @@ chaos: ## Kill, freeze or cut off ranks in 200 seeded jobs, and in 100 elastic o
 	@$(IN) test python -m tools.chaos $(ARGS)
 
 test-silence: ## Run the slower tests of frozen ranks and cut links
-	@$(IN) test python -m pytest -m silence $(ARGS)
+	@$(IN) test $(PYTEST) -m silence $(ARGS)
 
 coverage: ## Measure which Python lines the tests run, into htmlcov/
 	@$(IN) test coverage erase

@@ -19,6 +19,10 @@ def pytest_addoption(parser):
 def pytest_sessionstart():
     # Ranks may share a GPU, most of which these frameworks would take as soon as they start.
     os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", TF_FORCE_GPU_ALLOW_GROWTH="true")
+    # An idle OpenMP thread would spin for 200 ms, on a CPU that other ranks and tests need.
+    os.environ.update(KMP_BLOCKTIME="0", GOMP_SPINCOUNT="0")
+    # Ray would give its workers so low a priority that other tests starve them.
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
     # A background job or nohup ignores these, and the processes under test would inherit that.
     # A handler that does nothing has the same effect here, and is not inherited.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
@@ -27,7 +31,7 @@ def pytest_sessionstart():
 
 
 def pytest_collection_modifyitems(config, items):
-    """Only the tests marked `borrowable` run over the borrowed back ends."""
+    """Only the tests marked `borrowable` run over the external back ends."""
 
     def is_wanted(item):
         marks = {mark.name for mark in item.iter_markers()}

@@ -89,7 +89,7 @@ class Machine:
     def kept_job(self, *how):
         """Return a job that later tests use again. The arguments are those of `new_job`."""
         job = self._kept.pop(how, None)
-        if MOST_KEPT and len(self._kept) >= MOST_KEPT:
+        if MOST_KEPT and len(self._kept) >= MOST_KEPT and "TEST_CUDA_DOUBLE" not in self.variables:
             self._kept.pop(next(iter(self._kept))).stop()
         self._kept[how] = self.new_job(*how) if job is None or job.stopped else job
         return self._kept[how]
