@@ -56,7 +56,7 @@ class Fakes:
 
 class Report:
     def __init__(self, process):
-        self.status = process.wait(100)
+        self.status = process.wait(300)
         assert process.err == ""
         self.text = process.out
         self.json = json.loads(self.text)

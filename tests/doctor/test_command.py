@@ -106,6 +106,13 @@ def test_a_host_that_lets_no_probe_start(installation):
     assert process.err.startswith("commlib: cannot run the checks: [Errno 24]")
 
 
+def test_what_python_prints_as_it_starts_does_not_disturb_the_probes(installation):
+    installation.add_torch()
+    noise = "import sys; sys.orig_argv[1] == '-c' and print('welcome', flush=True)"
+    (installation.folder / "modules/sitecustomize.py").write_text(noise)
+    assert installation.diagnose().errors == []
+
+
 def test_closed_standard_streams(installation):
     assert installation.diagnose(prefix=["sh", "-c", 'exec "$@" <&- 2>&-', "sh"]).errors == []
 

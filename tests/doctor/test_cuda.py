@@ -3,6 +3,7 @@
 import pytest
 
 from commlib.doctor.checks.devices import check_device
+from commlib.doctor.facts import Cuda, Device
 
 
 def test_mixed_compute_capabilities(installation):
@@ -37,8 +38,8 @@ def test_mixed_compute_capabilities(installation):
     ],
 )
 def test_cudas_rules_of_compatibility(capability, machine, ptx, driver, code, status, fix):
-    device = {"index": 0, "name": "GPU", "capability": capability, "compute_mode": "default"}
-    finding = check_device(device, {"runtime": 12090, "architectures": machine, "ptx": ptx}, driver)
+    device = Device(0, "GPU", capability, "default", gpudirect=False, dma_buf=False)
+    finding = check_device(device, Cuda(12090, 22703, 22703, machine, ptx), driver)
     assert (finding.data["code"], finding.status) == (code, status)
     assert fix in (finding.fix or "")
 

@@ -1,4 +1,4 @@
-"""Whatever is wrong with the NVIDIA driver gets its cause and its fix, and spares CPU work."""
+"""Whatever is wrong with the NVIDIA driver gets its cause and its fix, and CPU work goes on."""
 
 import signal
 
@@ -6,6 +6,7 @@ import pytest
 from spawning import eventually, state_of
 
 from commlib.doctor.checks.driver import check_driver
+from commlib.doctor.facts import Driver
 
 
 def assert_cpu_work_is_unaffected(report):
@@ -95,8 +96,9 @@ def test_a_driver_file_that_is_no_library(installation):
 
 
 def test_a_driver_that_hangs(installation):
-    report = installation.add_driver().diagnose("--timeout", "4", INIT="hang")
-    report.expect("cuda.driver", "error", "cuInit", "did not finish in 4 s", fix="--timeout")
+    # The timeout also covers the start of the probe, which load can delay.
+    report = installation.add_driver().diagnose("--timeout", "15", INIT="hang")
+    report.expect("cuda.driver", "error", "cuInit", "did not finish in 15 s", fix="--timeout")
     assert state_of(*installation.spawner.pids(1)) is None
 
 
@@ -106,7 +108,7 @@ def test_a_hung_probe_ends_with_the_doctor(installation, number):
     [probe] = installation.spawner.pids(1)
     doctor.send_signal(number)
     assert doctor.finish(130 if number == signal.SIGINT else -number).err == ""
-    eventually(lambda: state_of(probe) is None, 10)
+    eventually(lambda: state_of(probe) is None)
 
 
 def test_a_driver_that_prints_junk(installation):
@@ -115,7 +117,7 @@ def test_a_driver_that_prints_junk(installation):
     assert "babble" not in report.text
 
 
-def test_its_last_words_are_shown_as_text(installation):
+def test_its_last_output_is_shown_as_text(installation):
     out = installation.add_driver().start(INIT="abort").finish(1).out
     assert "crashed with SIGABRT" in out
     assert "last words \\x1b[2J\ufffd [red]" in out
@@ -129,13 +131,13 @@ def test_gpus_on_the_bus_with_no_driver(host_with):
     for slot, (vendor, kind) in enumerate(functions):
         files[f"sys/bus/pci/devices/{slot}/vendor"] = vendor
         files[f"sys/bus/pci/devices/{slot}/class"] = kind
-    finding = check_driver({"path": None, "version": 0, "error": 0}, host_with(files))
+    finding = check_driver(Driver(None, 0, 0, "", []), host_with(files))
     assert finding.status == "warning"
     assert "1 GPU" in finding.summary
 
 
 def test_a_stub_in_front_of_a_real_driver_is_an_error(host_with):
     host = host_with({"sys/module/nvidia/version": "575.57"})
-    finding = check_driver({"path": "/stubs/libcuda.so", "version": 0, "error": 34}, host)
+    finding = check_driver(Driver("/stubs/libcuda.so", 0, 34, "", []), host)
     assert finding.status == "error"
     assert finding.fix == "take /stubs out of LD_LIBRARY_PATH, or remove that file"

@@ -32,7 +32,7 @@ def test_an_older_nccl_that_it_has_already_loaded(gpu_host, fakes, version, text
     assert f"{theirs} (in use by a process that imports PyTorch)" in listed
 
 
-def test_a_newer_nccl_is_welcome(gpu_host, fakes):
+def test_a_newer_nccl_is_accepted(gpu_host, fakes):
     report = gpu_host.diagnose(TORCH_NCCL=fakes.nccl(22800))
     report.expect("frameworks.torch", "ok", "for CUDA 12.9, sees 1 GPU")
     assert not report.all("frameworks.nccl")

@@ -6,8 +6,9 @@ import pytest
 
 from commlib.doctor.checks.rdma import check_rdma
 from commlib.doctor.checks.transports import check_transports
+from commlib.doctor.facts import Device, Port, Ucx, UcxPlugin
 
-ABSENT = {"installed": False, "facts": None, "problem": "it is not installed"}
+ABSENT = UcxPlugin(installed=False, problem="it is not installed", facts=None)
 CARD = {"sys/class/infiniband/mlx5_0/node_type": "1: CA"}
 
 
@@ -21,7 +22,10 @@ def ucx(*ports, chosen=None):
 
 
 def findings(check, host, facts=None, gpus=()):
-    plugin = {"installed": True, "facts": facts, "problem": None} if facts else ABSENT
+    plugin = ABSENT
+    if facts:
+        ports = [Port(**each) for each in facts["ports"]]
+        plugin = UcxPlugin(installed=True, problem=None, facts=Ucx(**facts | {"ports": ports}))
     found = [*check_transports(plugin, host), *check_rdma(plugin, gpus, host)]
     return [each for each in found if each.check == check]
 
@@ -44,6 +48,7 @@ def test_ports_and_gpudirect_through_the_command(installation):
         ({}, "loading the UCX plugin crashed with SIGSEGV"),
         ({"UCX_FACTS": "{"}, "JSONDecodeError"),
         ({"UCX_FACTS": '{"ucx": "1.20.0"}'}, "does not report chosen, ports, ucx_built"),
+        ({"UCX_FACTS": json.dumps(ucx(chosen=7))}, "malformed"),
         ({"UCX_FACTS": json.dumps(ucx()), "UCX_PROBLEM": "why"}, "cannot work: why"),
     ],
 )
@@ -107,7 +112,7 @@ def test_gpudirect(host_with, capable, module, dma_buf, kernel, status, through)
     files = CARD | {"proc/sys/kernel/osrelease": kernel}
     if module:
         files["sys/module/nvidia_peermem/version"] = "575.57"
-    gpu = {"index": 0, "gpudirect": capable, "dma_buf": dma_buf}
+    gpu = Device(0, "GPU", 80, "default", gpudirect=capable, dma_buf=dma_buf)
     [finding] = findings("rdma.gpudirect", host_with(files), gpus=[gpu])
     assert (finding.status, finding.data["through"]) == (status, through)
 

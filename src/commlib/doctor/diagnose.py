@@ -1,4 +1,4 @@
-"""Running the probes, and handing their facts to the checks."""
+"""Runs the probes, and hands their facts to the checks."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -95,9 +95,11 @@ def _test_cuda(
     imported: Mapping[str, Framework | ProbeFailure | None],
 ) -> Iterator[Finding]:
     places = self_test_checks.place_ranks(devices)
-    able = [name for name, each in imported.items() if isinstance(each, dict) and each["devices"]]
-    if places and able:
-        for name in able:  # One at a time, since they share the GPUs.
+    with_gpus = [
+        name for name, each in imported.items() if isinstance(each, Framework) and each.devices
+    ]
+    if places and with_gpus:
+        for name in with_gpus:  # One at a time, since they share the GPUs.
             result = runner.start(self_test.probe, {}, name, places).result()
             yield self_test_checks.check_cuda_test(name, places, result)
     elif devices:

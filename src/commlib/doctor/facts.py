@@ -1,11 +1,9 @@
-"""What the probes report. Everything here crosses between processes as JSON."""
+"""What the probes report to the doctor."""
 
-from typing import Generic, TypedDict, TypeVar
-
-_F = TypeVar("_F")
+from commlib._rpc import Message
 
 
-class Device(TypedDict):
+class Device(Message):
     index: int
     name: str
     capability: int
@@ -15,7 +13,7 @@ class Device(TypedDict):
     dma_buf: bool
 
 
-class Driver(TypedDict):
+class Driver(Message):
     path: str | None
     """None if there is no libcuda."""
     version: int
@@ -26,7 +24,7 @@ class Driver(TypedDict):
     devices: list[Device]
 
 
-class Cuda(TypedDict):
+class Cuda(Message):
     runtime: int
     nccl: int
     nccl_built: int
@@ -34,7 +32,7 @@ class Cuda(TypedDict):
     ptx: list[int]
 
 
-class Port(TypedDict):
+class Port(Message):
     device: str
     port: int
     state: str
@@ -43,44 +41,57 @@ class Port(TypedDict):
     numa_node: int
 
 
-class Ucx(TypedDict):
+class Ucx(Message):
     ucx: str
     ucx_built: str
     ports: list[Port]
     chosen: str | None
 
 
-class Plugin(TypedDict, Generic[_F]):
+class Plugin(Message):
     installed: bool
-    facts: _F | None
-    """None if it does not load."""
     problem: str | None
+
+
+class UcxPlugin(Plugin):
+    facts: Ucx | None
+    """None if it does not load."""
+
+
+class CudaPlugin(Plugin):
+    facts: Cuda | None
+    """None if it does not load."""
     loaded: dict[str, list[str]]
     """The files of libcudart and of libnccl that the process has then mapped."""
 
 
-class Mpi(TypedDict):
+class LibraryFiles(Message):
+    paths: dict[str, list[str]]
+    """The files of libcudart and of libnccl that are on the search path."""
+
+
+class Mpi(Message):
     library: str
     version: str
 
 
-class TorchBackend(TypedDict):
+class TorchBackend(Message):
     device: str
     devices: int
     backend: str | None
     """That of torch.distributed for this kind of device."""
 
 
-class Framework(TypedDict):
+class Framework(Message):
     version: str
     cuda: str | None
     """The CUDA version that it was built for."""
     devices: int
-    plugin: Plugin[Cuda] | None
+    plugin: CudaPlugin | None
     """The CUDA plugin as it is once the framework has brought in libraries of its own."""
     backends: list[TorchBackend]
 
 
-class SelfTestFacts(TypedDict):
+class SelfTestFacts(Message):
     transport: str
     kernel: str

@@ -1,4 +1,4 @@
-"""What the kernel says of this host. Reading it calls no driver, so it needs no child process."""
+"""The kernel's facts about this host. Reading it calls no driver, so it needs no child process."""
 
 import os
 import resource
@@ -9,7 +9,7 @@ from typing import NamedTuple
 _NVIDIA = "0x10de"
 # NVIDIA also makes audio functions, bridges and NVSwitches.
 _DISPLAY_CLASS = "0x03"
-# Where NCCL looks for nvidia-peermem and its forerunner.
+# Where NCCL looks for nvidia-peermem and its predecessor.
 _PEER_MEMORY = (
     "sys/module/nvidia_peermem/version",
     "sys/kernel/mm/memory_peers/nv_mem/version",
@@ -22,7 +22,7 @@ class HostFacts(NamedTuple):
     gpus: int
     """NVIDIA GPUs on the PCI bus, which show even with no driver."""
     nvidia_module: str | None
-    """The version of the kernel's half of the driver."""
+    """The version of the driver's kernel module."""
     peer_memory: bool
     kernel: tuple[int, ...]
     rdma_devices: list[str]

@@ -1,4 +1,4 @@
-"""Printing the findings, for people or as JSON."""
+"""Prints the findings, for people or as JSON."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from commlib.doctor.findings import Finding, Status, healthy
 from commlib.runtime.sinks import sink_for
 
 FORMAT = 1
-"""Raised when a key of the JSON is removed or changes its meaning."""
+"""Incremented when a key of the JSON is removed or changes its meaning."""
 
 _TITLES = {"rdma": "RDMA", "cuda": "CUDA"}
 _COLOURS = {Status.OK: 32, Status.NOTE: 2, Status.WARNING: 33, Status.ERROR: 31}
@@ -58,5 +58,5 @@ def _lines(findings: Sequence[Finding], colour: bool) -> Iterator[str]:
 
 
 def _escaped(text: str) -> str:
-    """Spell out what a terminal would act on: paths, names and logs come from outside."""
+    """Escape control characters, since paths, names and logs come from outside."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,27 +1,27 @@
-"""Running probes in child processes, so that a crash or a hang is only a result."""
+"""Runs probes in child processes, so that a crash or a hang is only a result."""
 
-import fcntl
-import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from typing import IO, Any, Generic, NamedTuple, TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import Generic, NamedTuple, TypeVar, cast
 
+from commlib._rpc import Channel, Message, ProtocolError
 from commlib._util.deadline import Deadline
-from commlib.runtime import sessions
+from commlib.doctor.probes.child import ProbeCall, ProbeRaised, ProbeStep
+from commlib.runtime.child import ChildProcess
 from commlib.runtime.signals import signal_name
 from commlib.runtime.watchdog import Watchdog
 
-_T = TypeVar("_T")
+_T = TypeVar("_T", bound=Message)
 
 # A child imports what we can, and nothing from the current folder that we would not.
 _BOOTSTRAP = (
-    "import sys; call = sys.argv[1]; sys.path[:] = sys.argv[2:]; del sys.argv[1:]; "
-    "from commlib.doctor.probes.child import main; main(call)"
+    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from commlib.doctor.probes.child import main; main()"
 )
 _POLL_SECONDS = 0.01
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 8192, 6, 300
@@ -38,58 +38,71 @@ class ProbeFailure(NamedTuple):
 
 class RunningProbe(Generic[_T]):
     def __init__(
-        self, process: subprocess.Popen[bytes], replies: IO[bytes], log: IO[bytes], timeout: float
+        self, call: ProbeCall, environment: Mapping[str, str], timeout: float, watchdog: Watchdog
     ) -> None:
-        self._process = process
-        self._replies = replies
-        self._log = log
+        with ExitStack() as stack:
+            # A file, which never fills up, whatever a library prints.
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            self._process = ChildProcess(
+                [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+                watchdog,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+            )
+            stack.callback(self._process.close)
+            stdin, stdout = self._process.popen.stdin, self._process.popen.stdout
+            assert stdin is not None
+            assert stdout is not None
+            self._channel = Channel((os.dup(stdout.fileno()), os.dup(stdin.fileno())))
+            stack.callback(self._channel.close)
+            self._stack = stack.pop_all()
+        self._channel.awaits_greeting = True
+        self._channel.send(call)
         self._deadline = Deadline(timeout)
+        self._step = "starting Python"
 
     def result(self) -> _T | ProbeFailure:
-        """Wait for the probe's answer until its deadline."""
-        while (code := self._exit_code()) is None and not self._deadline.expired:
-            time.sleep(_POLL_SECONDS)
-        self.kill()
-        said = self._said()
-        if "result" in said:
-            result: _T = said["result"]
-            return result
-        if "error" in said:
-            ending = f"failed: {said['error']}"
-        elif code is None:
-            ending = f"did not finish in {self._deadline.timeout:g} s"
-        elif code < 0:
-            ending = f"crashed with {signal_name(-code)}"
-        else:
-            ending = f"ended the process with status {code}"
-        step = said.get("step", "starting Python")
-        return ProbeFailure(f"{step} {ending}", self._last_lines(), timed_out=code is None)
+        """Wait for the probe's answer until its deadline, and then end it."""
+        with self._stack:
+            while True:
+                # Read before the pipe, so that the probe's last message is not missed.
+                code, is_late = self._process.exit_code(), self._deadline.expired
+                if (answer := self._receive()) or code is not None or is_late:
+                    break
+                time.sleep(_POLL_SECONDS)
+            if isinstance(answer, ProbeRaised):
+                ending = f"failed: {answer.error}"
+            elif answer:
+                return cast(_T, answer)
+            elif code is None:
+                ending = f"did not finish in {self._deadline.timeout:g} s"
+            elif code < 0:
+                ending = f"crashed with {signal_name(-code)}"
+            else:
+                ending = f"ended the process with status {code}"
+            timed_out = answer is None and code is None
+            return ProbeFailure(f"{self._step} {ending}", self._last_lines(), timed_out)
 
-    def kill(self) -> None:
-        # This gives up on a process that is stuck in a kernel driver, where `wait` would not.
-        sessions.kill({self._process.pid})
+    def close(self) -> None:
+        self._stack.close()
 
-    def _exit_code(self) -> int | None:
-        # Left unreaped until the end, it keeps its id, so no signal can hit a stranger.
+    def _receive(self) -> Message | None:
+        """Take note of the steps that the probe has announced, and return its answer if it came."""
         try:
-            info = os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:  # We were started with SIGCHLD ignored, and the status is lost.
-            return 255
-        if info is None:
+            while isinstance(message := self._channel.receive(), ProbeStep):
+                self._step = message.doing
+        except ProtocolError as error:
+            return ProbeRaised(str(error))
+        except ConnectionError:  # Its exit code says why.
             return None
-        return info.si_status if info.si_code == os.CLD_EXITED else -info.si_status
-
-    def _said(self) -> dict[str, Any]:
-        said: dict[str, Any] = {}
-        self._replies.seek(0)
-        for line in self._replies:
-            with suppress(ValueError, TypeError):  # It may have died in mid-line.
-                said.update(json.loads(line))
-        return said
+        return message
 
     def _last_lines(self) -> list[str]:
-        self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - _TAIL_BYTES))
-        lines = self._log.read(_TAIL_BYTES).decode(errors="replace").split("\n")
+        size = os.fstat(self._log.fileno()).st_size
+        tail = os.pread(self._log.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
+        lines = tail.decode(errors="replace").split("\n")
         return [line.rstrip()[:_LINE_LENGTH] for line in lines if line.strip()][-_TAIL_LINES:]
 
 
@@ -104,27 +117,10 @@ class ProbeRunner:
         stack.callback(self._watchdog.dismiss)
 
     def start(self, probe: Callable[..., _T], *arguments: object) -> RunningProbe[_T]:
-        # Files, not pipes: they never fill up, and nobody waits for a grandchild to close them.
-        # The answer has one to itself, since libraries print what they like.
-        replies, log = (self._stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))  # noqa: SIM115
-        # If we were started with stdin closed, the file has a number that the child needs.
-        descriptor = fcntl.fcntl(replies, fcntl.F_DUPFD_CLOEXEC, 3)
-        self._stack.callback(os.close, descriptor)
-        call = json.dumps([descriptor, probe.__module__, probe.__name__, arguments])
-        process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, call, *map(str, sys.path)],
-            env=self._environment,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=[descriptor],
-            start_new_session=True,
-        )
-        child: RunningProbe[_T] = RunningProbe(process, replies, log, self._timeout)
-        self._stack.callback(process.poll)
-        self._stack.callback(child.kill)
-        self._watchdog.guard(process.pid)
-        return child
+        call = ProbeCall(probe.__module__, probe.__name__, list(arguments))
+        running = RunningProbe[_T](call, self._environment, self._timeout, self._watchdog)
+        self._stack.callback(running.close)
+        return running
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Words that several checks share."""
+"""Fixes and version formats that several checks share."""
 
 import sys
 from pathlib import Path

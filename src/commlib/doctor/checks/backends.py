@@ -1,6 +1,7 @@
-"""The borrowed back ends, and what would select each."""
+"""The external back ends, and what would select each."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 
 from commlib.doctor.facts import Framework, Mpi
 from commlib.doctor.findings import Finding, Status
@@ -11,10 +12,10 @@ def check_backends(
     mpi: Mpi | ProbeFailure | None, torch: Framework | ProbeFailure | None
 ) -> Iterator[Finding]:
     yield _check_mpi(mpi)
-    for each in torch["backends"] if isinstance(torch, dict) else ():
-        kind, backend, data = each["device"], each["backend"], dict(each)
+    for each in torch.backends if isinstance(torch, Framework) else ():
+        kind, backend, data = each.device, each.backend, asdict(each)
         if backend is None:
-            status = Status.WARNING if kind != "cpu" and each["devices"] else Status.NOTE
+            status = Status.WARNING if kind != "cpu" and each.devices else Status.NOTE
             summary = f"PyTorch has no torch.distributed back end for {kind}"
             fix = "install the vendor's PyTorch, with its collective library"
             yield Finding("borrowed.torch", status, summary, fix=fix, data=data)
@@ -23,7 +24,7 @@ def check_backends(
             yield Finding("borrowed.torch", Status.OK, summary, data=data)
         else:
             name = "RCCL" if kind == "cuda" else backend
-            summary = f"tensors on {kind} ({each['devices']} device(s)) go to PyTorch's {name}"
+            summary = f"tensors on {kind} ({each.devices} device(s)) go to PyTorch's {name}"
             yield Finding("borrowed.torch", Status.OK, summary, data=data)
 
 
@@ -32,10 +33,10 @@ def _check_mpi(mpi: Mpi | ProbeFailure | None) -> Finding:
     if mpi is None:
         return Finding(check, Status.NOTE, "mpi4py is not installed", data=data)
     if isinstance(mpi, ProbeFailure):
-        # No error, since only a job that asks for MPI needs it.
+        # Not an error, since only a job that asks for MPI needs it.
         fix = "load the site's MPI module, or install an mpi4py that was built for it"
         return Finding(
             check, Status.WARNING, mpi.description, details=mpi.output, fix=fix, data=data
         )
-    summary = f"with COMMLIB_BACKEND=mpi, CPU tensors go to {mpi['library']} {mpi['version']}"
-    return Finding(check, Status.OK, summary, data={**data, **mpi})
+    summary = f"with COMMLIB_BACKEND=mpi, CPU tensors go to {mpi.library} {mpi.version}"
+    return Finding(check, Status.OK, summary, data={**data, **asdict(mpi)})

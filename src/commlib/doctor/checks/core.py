@@ -38,7 +38,7 @@ def kernel_setting() -> str:
 
 
 def check_settings(transports: Collection[str]) -> Iterator[Finding]:
-    """Judge each variable by itself, where `init` stops at the first bad one."""
+    """Check each variable separately, whereas `init` stops at the first bad one."""
     available = {"transport": ["auto", *transports], "kernel": ["auto", *_core.kernels()]}
     for setting in fields(Settings):
         variable = variable_name(setting.name)
@@ -85,7 +85,7 @@ def _misspelt() -> Iterator[Finding]:
         yield Finding(
             "core.setting",
             Status.WARNING,
-            f"{variable} is no setting, and has no effect",
+            f"{variable} is not a setting, and has no effect",
             fix=f"rename it to {meant}",
             data={"variable": variable},
         )

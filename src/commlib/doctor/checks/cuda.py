@@ -6,7 +6,7 @@ from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import capability, cuda_version, nccl_version
 from commlib.doctor.checks.devices import can_run, check_device
 from commlib.doctor.checks.driver import check_driver, devices_of
-from commlib.doctor.facts import Cuda, Device, Driver, Plugin
+from commlib.doctor.facts import Cuda, CudaPlugin, Device, Driver
 from commlib.doctor.findings import Finding, Status, healthy
 from commlib.doctor.host import HostFacts
 from commlib.doctor.runner import ProbeFailure
@@ -17,20 +17,20 @@ _DRIVER_BRANCHES = {12: 525, 13: 580}
 
 
 def usable_devices(
-    driver: Driver | ProbeFailure, plugin: Plugin[Cuda] | ProbeFailure
+    driver: Driver | ProbeFailure, plugin: CudaPlugin | ProbeFailure
 ) -> list[Device]:
     if isinstance(driver, ProbeFailure) or isinstance(plugin, ProbeFailure):
         return []
-    if plugin["problem"] or (build := plugin["facts"]) is None:
+    if plugin.problem or (build := plugin.facts) is None:
         return []
-    return [device for device in driver["devices"] if can_run(device, build, driver["version"])]
+    return [device for device in driver.devices if can_run(device, build, driver.version)]
 
 
 def check_cuda(
-    driver: Driver | ProbeFailure, plugin: Plugin[Cuda] | ProbeFailure, host: HostFacts
+    driver: Driver | ProbeFailure, plugin: CudaPlugin | ProbeFailure, host: HostFacts
 ) -> Iterator[Finding]:
-    version = 0 if isinstance(driver, ProbeFailure) else driver["version"]
-    build = None if isinstance(plugin, ProbeFailure) else plugin["facts"]
+    version = 0 if isinstance(driver, ProbeFailure) else driver.version
+    build = None if isinstance(plugin, ProbeFailure) else plugin.facts
     devices = devices_of(driver)
     parts = [_check_runtime(build, version), _check_nccl(build)] if build else []
     yield check_driver(driver, host)
@@ -40,14 +40,14 @@ def check_cuda(
         yield check_device(device, build, version)
 
 
-def _check_plugin(plugin: Plugin[Cuda] | ProbeFailure, has_gpu: bool, explained: bool) -> Finding:
-    """`explained`: another finding says why the plugin cannot work, and how grave that is."""
+def _check_plugin(plugin: CudaPlugin | ProbeFailure, has_gpu: bool, explained: bool) -> Finding:
+    """`explained`: another finding says why the plugin cannot work, and how serious that is."""
     check, repair = "cuda.plugin", advice.how_to_repair_plugin("cuda")
     if isinstance(plugin, ProbeFailure):
-        return advice.failed(check, plugin, f"first put the driver right; then, {repair}")
-    build, problem = plugin["facts"], plugin["problem"]
-    data: dict[str, object] = {"installed": plugin["installed"], "problem": problem}
-    if not plugin["installed"]:
+        return advice.failed(check, plugin, f"first fix the driver; then, {repair}")
+    build, problem = plugin.facts, plugin.problem
+    data: dict[str, object] = {"installed": plugin.installed, "problem": problem}
+    if not plugin.installed:
         summary, fix = "this build has no CUDA plugin", advice.how_to_install_plugin("cuda")
         if has_gpu:
             summary += ", so it cannot use this host's GPUs"
@@ -57,8 +57,8 @@ def _check_plugin(plugin: Plugin[Cuda] | ProbeFailure, has_gpu: bool, explained:
         summary = f"the CUDA plugin does not load: {problem}"
         return Finding(check, Status.ERROR, summary, fix=repair, data=data)
 
-    machine = [capability(each) for each in sorted(build["architectures"])]
-    ptx = [capability(each) for each in sorted(build["ptx"])]
+    machine = [capability(each) for each in sorted(build.architectures)]
+    ptx = [capability(each) for each in sorted(build.ptx)]
     kinds = {"machine code": machine, "PTX": ptx}
     details = [f"{kind} for {', '.join(targets)}" for kind, targets in kinds.items() if targets]
     data |= {"architectures": machine, "ptx": ptx}
@@ -71,7 +71,7 @@ def _check_plugin(plugin: Plugin[Cuda] | ProbeFailure, has_gpu: bool, explained:
 
 
 def _check_runtime(build: Cuda, driver: int) -> Finding:
-    runtime = build["runtime"]
+    runtime = build.runtime
     major = runtime // 1000
     status, summary, fix = Status.OK, f"CUDA runtime {cuda_version(runtime)}", None
     if 0 < driver < 1000 * major:
@@ -89,11 +89,11 @@ def _check_runtime(build: Cuda, driver: int) -> Finding:
 
 
 def _check_nccl(build: Cuda) -> Finding:
-    found, built = nccl_version(build["nccl"]), nccl_version(build["nccl_built"])
+    found, built = nccl_version(build.nccl), nccl_version(build.nccl_built)
     status, summary, fix = Status.OK, f"NCCL {found} (built with {built})", None
-    if build["nccl"] < build["nccl_built"]:
+    if build.nccl < build.nccl_built:
         status, fix = Status.NOTE, f"install NCCL {built}, and take older ones off the library path"
-    if build["nccl"] < OLDEST_NCCL:
+    if build.nccl < OLDEST_NCCL:
         status = Status.ERROR
         summary += f" is too old: commlib needs {nccl_version(OLDEST_NCCL)} or later"
     return Finding("cuda.nccl", status, summary, fix=fix, data={"version": found, "built": built})

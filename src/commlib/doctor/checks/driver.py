@@ -33,41 +33,41 @@ _CAUSES = {
 
 
 def devices_of(driver: Driver | ProbeFailure) -> list[Device]:
-    return [] if isinstance(driver, ProbeFailure) else driver["devices"]
+    return [] if isinstance(driver, ProbeFailure) else driver.devices
 
 
 def check_driver(driver: Driver | ProbeFailure, host: HostFacts) -> Finding:
     if isinstance(driver, ProbeFailure):
         return failed("cuda.driver", driver, _REPAIR)
     status, summary, fix = _diagnose(driver, host)
-    details = [f"library {driver['path']}"] if driver["path"] else []
+    details = [f"library {driver.path}"] if driver.path else []
     if host.nvidia_module:
         details.append(f"kernel module {host.nvidia_module}")
     data = {
-        "path": driver["path"],
-        "cuda": cuda_version(driver["version"]) if driver["version"] else None,
-        "error": driver["error"],
+        "path": driver.path,
+        "cuda": cuda_version(driver.version) if driver.version else None,
+        "error": driver.error,
         "kernel_module": host.nvidia_module,
     }
     return Finding("cuda.driver", status, summary, details=details, fix=fix, data=data)
 
 
 def _diagnose(driver: Driver, host: HostFacts) -> tuple[Status, str, str | None]:
-    if driver["path"] is None:
+    if driver.path is None:
         if host.gpus:
             return Status.WARNING, f"no NVIDIA driver for this host's {host.gpus} GPU(s)", _INSTALL
         return Status.NOTE, "no NVIDIA driver (libcuda.so.1)", f"to use a GPU, {_INSTALL}"
-    if driver["error"] == STUB_LIBRARY:
+    if driver.error == STUB_LIBRARY:
         summary = "libcuda is the CUDA toolkit's stub, which is only for linking"
-        fix = f"take {os.path.dirname(driver['path'])} out of LD_LIBRARY_PATH, or remove that file"
+        fix = f"take {os.path.dirname(driver.path)} out of LD_LIBRARY_PATH, or remove that file"
         if host.nvidia_module:
             return Status.ERROR, f"{summary}, and is found instead of the driver", fix
         return Status.WARNING, summary, f"{fix}; then {_INSTALL}"
-    if driver["error"] not in (0, NO_DEVICE):
-        cause, fix = _CAUSES.get(driver["error"], ("the driver does not start", _REPAIR))
-        return Status.ERROR, f"{cause}: cuInit returned {driver['error_name']}", fix
-    summary = f"the driver supports CUDA {cuda_version(driver['version'])}"
-    if driver["devices"]:
+    if driver.error not in (0, NO_DEVICE):
+        cause, fix = _CAUSES.get(driver.error, ("the driver does not start", _REPAIR))
+        return Status.ERROR, f"{cause}: cuInit returned {driver.error_name}", fix
+    summary = f"the driver supports CUDA {cuda_version(driver.version)}"
+    if driver.devices:
         return Status.OK, summary, None
     summary += ", but no device is visible"
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

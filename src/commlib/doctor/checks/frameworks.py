@@ -6,7 +6,7 @@ from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import nccl_version
 from commlib.doctor.checks.cuda import OLDEST_NCCL
-from commlib.doctor.facts import Cuda, Driver, Framework, Plugin
+from commlib.doctor.facts import Cuda, CudaPlugin, Driver, Framework
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.runner import ProbeFailure
 
@@ -22,7 +22,7 @@ def check_framework(
     name: str,
     framework: Framework | ProbeFailure | None,
     driver: Driver | ProbeFailure,
-    plugin: Plugin[Cuda] | ProbeFailure,
+    plugin: CudaPlugin | ProbeFailure,
 ) -> Iterator[Finding]:
     check, title = f"frameworks.{name}", FRAMEWORKS[name]
     if framework is None:
@@ -33,19 +33,19 @@ def check_framework(
         yield advice.failed(check, framework, fix)
         return
 
-    cuda, devices = framework["cuda"], framework["devices"]
+    cuda, devices = framework.cuda, framework.devices
     status, remedy = Status.OK, None
-    summary = f"{title} {framework['version']}, "
+    summary = f"{title} {framework.version}, "
     summary += f"for CUDA {cuda}, sees {devices} GPU(s)" if cuda else "built without CUDA"
-    if not isinstance(driver, ProbeFailure) and driver["devices"] and not devices:
-        status, remedy = Status.WARNING, _how_to_install_cuda_build(name, driver["version"])
-        summary += f", but the driver sees {len(driver['devices'])} GPU(s)"
+    if not isinstance(driver, ProbeFailure) and driver.devices and not devices:
+        status, remedy = Status.WARNING, _how_to_install_cuda_build(name, driver.version)
+        summary += f", but the driver sees {len(driver.devices)} GPU(s)"
         if cuda:
             remedy = f"it needs its CUDA libraries, in a version that the driver supports: {remedy}"
-    data = {"installed": True, "version": framework["version"], "cuda": cuda, "devices": devices}
+    data = {"installed": True, "version": framework.version, "cuda": cuda, "devices": devices}
     yield Finding(check, status, summary, fix=remedy, data=data)
-    if framework["plugin"] and not isinstance(plugin, ProbeFailure) and plugin["facts"]:
-        yield from _check_after_import(name, framework["plugin"], plugin, plugin["facts"])
+    if framework.plugin and not isinstance(plugin, ProbeFailure) and plugin.facts:
+        yield from _check_after_import(name, framework.plugin, plugin, plugin.facts)
 
 
 def _how_to_install_cuda_build(name: str, driver: int) -> str:
@@ -57,25 +57,25 @@ def _how_to_install_cuda_build(name: str, driver: int) -> str:
 
 
 def _check_after_import(
-    name: str, after: Plugin[Cuda], alone: Plugin[Cuda], build: Cuda
+    name: str, after: CudaPlugin, alone: CudaPlugin, build: Cuda
 ) -> Iterator[Finding]:
     """Compare the plugin as it is after the framework's import with the plugin by itself."""
-    title, nccl = FRAMEWORKS[name], after["facts"]["nccl"] if after["facts"] else None
-    older = nccl is not None and nccl < build["nccl"]
-    broken = nccl is None or (after["problem"] and not alone["problem"])
+    title, nccl = FRAMEWORKS[name], after.facts.nccl if after.facts else None
+    older = nccl is not None and nccl < build.nccl
+    broken = nccl is None or (after.problem and not alone.problem)
     if not (older or broken):
         return
-    details = after["loaded"]["libnccl"]
+    details = after.loaded["libnccl"]
     if nccl is not None and older:
         broken = broken or nccl < OLDEST_NCCL
         summary = (
             f"{title} loads NCCL {nccl_version(nccl)}, which commlib then gets in place of "
-            f"{nccl_version(build['nccl'])}{' and cannot use' if broken else ''}"
+            f"{nccl_version(build.nccl)}{' and cannot use' if broken else ''}"
         )
     else:
-        summary = f"once {title} is imported, the CUDA plugin cannot be used: {after['problem']}"
+        summary = f"once {title} is imported, the CUDA plugin cannot be used: {after.problem}"
     fix = f"upgrade {title} or its NCCL package"
-    if ours := alone["loaded"]["libnccl"]:
+    if ours := alone.loaded["libnccl"]:
         fix += f", or give both commlib's: LD_PRELOAD={ours[0]}"
     data = {"framework": name, "version": None if nccl is None else nccl_version(nccl)}
     status = Status.ERROR if broken else Status.WARNING

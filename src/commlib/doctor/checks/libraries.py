@@ -1,29 +1,29 @@
-"""Several files of one CUDA library."""
+"""Which files of each CUDA library there are, and which one is in use."""
 
 from collections.abc import Iterator, Mapping
 
 from commlib.doctor import FRAMEWORKS
-from commlib.doctor.facts import Cuda, Framework, Plugin
+from commlib.doctor.facts import CudaPlugin, Framework, LibraryFiles
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.probes.libraries import distinct
 from commlib.doctor.runner import ProbeFailure
 
 
 def check_libraries(
-    found: Mapping[str, list[str]] | ProbeFailure,
-    plugin: Plugin[Cuda] | ProbeFailure,
+    found: LibraryFiles | ProbeFailure,
+    plugin: CudaPlugin | ProbeFailure,
     frameworks: Mapping[str, Framework | ProbeFailure | None],
 ) -> Iterator[Finding]:
     if isinstance(found, ProbeFailure):
-        fix = "take folders that do not answer out of LD_LIBRARY_PATH"
+        fix = "take folders that do not respond out of LD_LIBRARY_PATH"
         yield Finding("cuda.library", Status.WARNING, found.description, fix=fix)
         return
-    # Only the loader knows which file wins, so that is read from processes that have loaded one.
-    users = {} if isinstance(plugin, ProbeFailure) else {"commlib": plugin["loaded"]}
+    # Only the loader knows which file it picks, so ask the processes that have loaded one.
+    users = {} if isinstance(plugin, ProbeFailure) else {"commlib": plugin.loaded}
     for name, framework in frameworks.items():
-        if isinstance(framework, dict) and framework["plugin"]:
-            users[f"a process that imports {FRAMEWORKS[name]}"] = framework["plugin"]["loaded"]
-    for library, paths in found.items():
+        if isinstance(framework, Framework) and framework.plugin:
+            users[f"a process that imports {FRAMEWORKS[name]}"] = framework.plugin.loaded
+    for library, paths in found.paths.items():
         loaded = {user: files[library] for user, files in users.items()}
         files = distinct([*(path for each in loaded.values() for path in each), *paths])
         if files:

@@ -1,8 +1,9 @@
 """RDMA ports, and what RDMA needs of the host."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
-from commlib.doctor.facts import Device, Plugin, Port, Ucx
+from commlib.doctor.facts import Device, Port, Ucx, UcxPlugin
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.host import HostFacts
 from commlib.doctor.runner import ProbeFailure
@@ -12,14 +13,14 @@ _DMA_BUF_KERNEL = (5, 12)
 
 
 def check_rdma(
-    plugin: Plugin[Ucx] | ProbeFailure, gpus: Sequence[Device], host: HostFacts
+    plugin: UcxPlugin | ProbeFailure, gpus: Sequence[Device], host: HostFacts
 ) -> Iterator[Finding]:
-    ucx = None if isinstance(plugin, ProbeFailure) else plugin["facts"]
-    ports = ucx["ports"] if ucx else []
+    ucx = None if isinstance(plugin, ProbeFailure) else plugin.facts
+    ports = ucx.ports if ucx else []
     present = bool(ports or host.rdma_devices)
     if ucx and ports:
         yield from (_check_port(port, ucx) for port in ports)
-        if ucx["chosen"] is None and any(port["state"] == "active" for port in ports):
+        if ucx.chosen is None and any(port.state == "active" for port in ports):
             summary = "UCX_NET_DEVICES names no active port, so TCP is used between hosts"
             fix = "unset UCX_NET_DEVICES, or name one of the active ports above"
             yield Finding("rdma.choice", Status.WARNING, summary, fix=fix)
@@ -35,7 +36,7 @@ def _check_devices(names: list[str], has_plugin: bool) -> Finding:
     if not names:
         return Finding(check, Status.NOTE, "no RDMA device; TCP is used between hosts", data=data)
     if not has_plugin:
-        summary = f"the kernel has {listed}; using them takes the UCX plugin"
+        summary = f"the kernel has {listed}; using them needs the UCX plugin"
         return Finding(check, Status.NOTE, summary, data=data)
     fix = (
         "give this user or container the files in /dev/infiniband (as root: modprobe ib_uverbs), "
@@ -46,38 +47,40 @@ def _check_devices(names: list[str], has_plugin: bool) -> Finding:
 
 
 def _check_port(port: Port, ucx: Ucx) -> Finding:
-    name = f"{port['device']}:{port['port']}"
-    chosen = name == ucx["chosen"]
-    words = [f"{name} is {port['state']}", port["link"]]
+    name = f"{port.device}:{port.port}"
+    chosen = name == ucx.chosen
+    words = [f"{name} is {port.state}", port.link]
     status, fix = Status.OK, None
-    if port["state"] == "active":
-        words.append(f"{port['gbps']:g} Gbit/s")
+    if port.state == "active":
+        words.append(f"{port.gbps:g} Gbit/s")
     else:
         # Cards often have a second port that was never cabled.
-        spare = any(each["state"] == "active" for each in ucx["ports"])
+        spare = any(each.state == "active" for each in ucx.ports)
         status = Status.NOTE if spare else Status.WARNING
-        if port["link"] != "InfiniBand":
+        if port.link != "InfiniBand":
             fix = "check the cable, and bring its network interface up (rdma link names it)"
-        elif port["state"] == "down":
+        elif port.state == "down":
             fix = "check the cable and the switch"
         else:
             fix = "start a subnet manager, such as opensm, on the fabric"
-    if port["numa_node"] >= 0:
-        words.append(f"NUMA node {port['numa_node']}")
+    if port.numa_node >= 0:
+        words.append(f"NUMA node {port.numa_node}")
     if chosen:
         words.append("chosen for this process")
-    return Finding("rdma.port", status, ", ".join(words), fix=fix, data={**port, "chosen": chosen})
+    return Finding(
+        "rdma.port", status, ", ".join(words), fix=fix, data={**asdict(port), "chosen": chosen}
+    )
 
 
 def _check_gpudirect(gpus: Sequence[Device], host: HostFacts) -> Finding:
-    capable = [gpu for gpu in gpus if gpu["gpudirect"]]
-    details = [f"GPU {gpu['index']} does not support it" for gpu in gpus if gpu not in capable]
+    capable = [gpu for gpu in gpus if gpu.gpudirect]
+    details = [f"GPU {gpu.index} does not support it" for gpu in gpus if gpu not in capable]
     status, through, fix = Status.OK, None, None
     if not capable:
         status = Status.NOTE
     elif host.peer_memory:
         through = "nvidia-peermem"
-    elif host.kernel >= _DMA_BUF_KERNEL and all(gpu["dma_buf"] for gpu in capable):
+    elif host.kernel >= _DMA_BUF_KERNEL and all(gpu.dma_buf for gpu in capable):
         through = "DMA-BUF"
     else:
         status = Status.WARNING

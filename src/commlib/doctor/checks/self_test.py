@@ -1,6 +1,7 @@
-"""What came of the jobs of two ranks."""
+"""The results of the self-test's jobs."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks.advice import failed
@@ -20,15 +21,15 @@ def check_transport_test(transport: str, result: SelfTestFacts | ProbeFailure) -
     if isinstance(result, ProbeFailure):
         failure = result._replace(description=f"over {transport}, {result.description}")
         return failed(check, failure, _FIXES[transport])
-    summary = f"two ranks get the right results over {result['transport']}"
-    return Finding(check, Status.OK, summary, data=result)
+    summary = f"two ranks get the right results over {result.transport}"
+    return Finding(check, Status.OK, summary, data=asdict(result))
 
 
 def place_ranks(devices: Sequence[Device]) -> list[int]:
     """Return a device for each of two ranks, or nothing if there is no room for both."""
-    if len(devices) == 1 and devices[0]["compute_mode"] != "exclusive":
-        return [devices[0]["index"]] * 2
-    return [device["index"] for device in devices[:2]] if len(devices) > 1 else []
+    if len(devices) == 1 and devices[0].compute_mode != "exclusive":
+        return [devices[0].index] * 2
+    return [device.index for device in devices[:2]] if len(devices) > 1 else []
 
 
 def check_cuda_test(
@@ -40,7 +41,7 @@ def check_cuda_test(
     if isinstance(result, ProbeFailure):
         fix = (
             "see whether the GPUs have free memory, and run this again with NCCL_DEBUG=WARN; "
-            "if NCCL_P2P_DISABLE=1 cures it, PCI ACS or the IOMMU blocks peer access"
+            "if NCCL_P2P_DISABLE=1 fixes it, PCI ACS or the IOMMU blocks peer access"
         )
         failure = result._replace(description=f"{tensors}, {result.description}")
         return failed("self-test.cuda", failure, fix)
@@ -55,6 +56,8 @@ def check_cuda_test(
 
 def cuda_not_tried(has_room: bool) -> Finding:
     reason = (
-        "no framework that was checked can use a GPU" if has_room else "the GPU takes one process"
+        "no framework that was checked can use a GPU"
+        if has_room
+        else "the GPU allows only one process"
     )
     return Finding("self-test.cuda", Status.NOTE, f"CUDA tensors were not tried: {reason}")

@@ -1,39 +1,65 @@
-"""The program of a child process: it makes one call, and reports each step before taking it."""
+"""The program of a child process: it makes one call, and announces each step before taking it."""
 
-import json
+import math
 import os
 import resource
 import sys
 from importlib import import_module
+from typing import Any
 
-_replies: int | None = None
+from commlib._rpc import Channel, Message
+from commlib._util.deadline import Deadline
+
+_channel: Channel | None = None
 
 
-def step(doing: str) -> None:
-    """Say what comes next, as the subject of a sentence such as "... crashed with SIGSEGV"."""
-    _reply(step=doing)
+class ProbeCall(Message):
+    """The answer is the message that the function returns, or else `ProbeRaised`."""
+
+    module: str
+    function: str
+    arguments: list[Any]
 
 
-def main(call: str) -> None:
-    global _replies
-    _replies, module, function, arguments = json.loads(call)
-    # A crash is an expected answer here, and must leave no core file in the user's folder.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    try:
-        _reply(result=getattr(import_module(module), function)(*arguments))
-    except Exception as error:
-        lines = str(error).strip().splitlines() or [""]
-        print(*lines[1:], sep="\n", file=sys.stderr, flush=True)
-        name = "" if isinstance(error, ProbeError) else f"{type(error).__name__}: "
-        _reply(error=name + lines[0])
-    # The exit handlers of drivers and frameworks take seconds, and may hang.
-    os._exit(0)
+class ProbeStep(Message):
+    doing: str
+
+
+class ProbeRaised(Message):
+    error: str
 
 
 class ProbeError(Exception):
     """Its message is all that the user needs."""
 
 
-def _reply(**message: object) -> None:
-    if _replies is not None:
-        os.write(_replies, json.dumps(message).encode() + b"\n")
+def step(doing: str) -> None:
+    """Say what comes next, as the subject of a sentence such as "... crashed with SIGSEGV"."""
+    _send(ProbeStep(doing))
+
+
+def main() -> None:
+    global _channel
+    # The pipes move off stdin and stdout, since libraries print what they like.
+    _channel = Channel((os.dup(0), os.dup(1)))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    _channel.greet()
+    call = _channel.expect(ProbeCall, Deadline(math.inf))
+    # A crash is an expected answer here, and must leave no core file in the user's folder.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        _send(getattr(import_module(call.module), call.function)(*call.arguments))
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [""]
+        print(*lines[1:], sep="\n", file=sys.stderr, flush=True)
+        name = "" if isinstance(error, ProbeError) else f"{type(error).__name__}: "
+        _send(ProbeRaised(name + lines[0]))
+    # The exit handlers of drivers and frameworks take seconds, and may hang.
+    os._exit(0)
+
+
+def _send(message: Message) -> None:
+    if _channel is not None:
+        _channel.send(message)
+        _channel.drain(Deadline(math.inf))  # The doctor ends this process at its own deadline.

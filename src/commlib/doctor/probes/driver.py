@@ -1,11 +1,11 @@
-"""Asking the NVIDIA driver itself, which works in a build that has no CUDA plugin."""
+"""Asks the NVIDIA driver itself, which works even in a build that has no CUDA plugin."""
 
 import ctypes
-import os
 from contextlib import suppress
 
 from commlib.doctor.facts import Device, Driver
 from commlib.doctor.probes.child import ProbeError, step
+from commlib.doctor.probes.libraries import file_of
 
 # CUresult and CUdevice_attribute, from cuda.h.
 STUB_LIBRARY, NO_DEVICE = 34, 100
@@ -18,7 +18,7 @@ def probe() -> Driver:
     cuda = _open()
     if cuda is None:
         return Driver(path=None, version=0, error=0, error_name="", devices=[])
-    path = _as_found(cuda)
+    path = file_of(cuda.cuInit) or cuda._name  # For a stub, the fix is often to remove this link.
     step(f"calling cuInit in {path}")
     error = cuda.cuInit(0)
     step(f"listing the devices with {path}")
@@ -42,19 +42,12 @@ def _open() -> ctypes.CDLL | None:
         if not str(error).startswith("libcuda.so.1: cannot open shared object file: No such"):
             raise ProbeError(error) from None
     # The toolkit ships its stub under this name only. The runtime would never load it, but
-    # whoever put it on the path takes it for a driver.
+    # a user who put it on the path expects it to be a driver.
     with suppress(OSError):
         stub = ctypes.CDLL("libcuda.so")
         if stub.cuInit(0) == STUB_LIBRARY:
             return stub
     return None
-
-
-def _as_found(cuda: ctypes.CDLL) -> str:
-    """Return the path by which the loader came to it. For a stub, the fix is often that link."""
-    info = (ctypes.c_char_p * 4)()  # A Dl_info, whose first field is the file's name.
-    ctypes.CDLL("libdl.so.2").dladdr(cuda.cuInit, info)
-    return os.fsdecode(info[0] or cuda._name)
 
 
 def _device(cuda: ctypes.CDLL, index: int) -> Device:

@@ -1,4 +1,4 @@
-"""Importing a framework, and passing one of its tensors through commlib."""
+"""Imports a framework, and passes one of its tensors through commlib."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -100,7 +100,7 @@ def probe(name: str) -> Framework:
     with commlib.init() as comm:
         if api.values(comm.allreduce(api.tensor(values, None))) != values.tolist():
             raise ProbeError("the result is wrong")
-    # The loader reuses whatever it has under a name, so the plugin now gets the framework's NCCL.
+    # The loader reuses a library that is loaded already, so the plugin gets the framework's NCCL.
     plugin = plugins.cuda() if cuda else None
     return Framework(
         version=api.module.__version__,

@@ -1,5 +1,6 @@
 """Which files of a shared library are loaded, and which others could have been."""
 
+import ctypes
 import glob
 import os
 import re
@@ -9,7 +10,9 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import Any
 
+from commlib.doctor.facts import LibraryFiles
 from commlib.doctor.probes.child import step
 
 CUDA_LIBRARIES = ("libcudart", "libnccl")
@@ -22,14 +25,22 @@ def loaded(library: str) -> list[str]:
     return list(dict.fromkeys(path for path in paths if _is_file_of(library, path)))
 
 
-def on_search_path() -> dict[str, list[str]]:
-    """Return the files of each CUDA library. A probe, since a dead mount would hang it."""
+def file_of(function: Any) -> str:
+    """Return the path by which the loader found a `ctypes` function's library, links included."""
+    info = (ctypes.c_char_p * 4)()  # A Dl_info, whose first field is the file's name.
+    ctypes.CDLL("libdl.so.2").dladdr(function, info)
+    return os.fsdecode(info[0] or "")
+
+
+def on_search_path() -> LibraryFiles:
+    """Return the files of each CUDA library. This is a probe, since a dead mount hangs it."""
     step("searching the library path")
     paths = [path for folder in _folders() for path in _listing(folder)] + _loader_cache()
-    return {
+    files = {
         library: distinct(path for path in paths if _is_file_of(library, path))
         for library in CUDA_LIBRARIES
     }
+    return LibraryFiles(files)
 
 
 def distinct(paths: Iterable[str]) -> list[str]:

@@ -7,7 +7,7 @@ from commlib.doctor.facts import SelfTestFacts
 from commlib.doctor.probes.child import ProbeError, step
 from commlib.doctor.probes.frameworks import FRAMEWORK_APIS
 
-# The first travels with the agreement. The second is past every size that is sent unasked, so it
+# The first is sent inline with the agreement. The second is too large to be sent eagerly, so it
 # needs registered memory over RDMA, and its odd length leaves the vector kernels a remainder.
 _LENGTHS = (3, 2**19 + 1)
 
@@ -20,7 +20,7 @@ def probe(
     try:
         return commlib.run(_rank, 2, args=(settings, framework, devices))[0]
     except commlib.RankError as error:
-        raise ProbeError(str(error).partition("\n")[0]) from None
+        raise ProbeError(error) from None
 
 
 def _rank(settings: dict[str, Any], framework: str | None, devices: list[int]) -> SelfTestFacts:
