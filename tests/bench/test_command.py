@@ -194,5 +194,5 @@ def test_ucx_transports_are_refused_without_ucx():
 
 
 def test_reduce_scatter_may_be_spelt_as_the_call_is(capsys):
-    main(["bench", "reduce_scatter", "reduce_scatter", "--sizes=8", "--rounds=1", "--json=-"])
+    main(["bench", "reduce_scatter", "reduce_scatter", *QUICK, "--json=-"])
     assert json.loads(capsys.readouterr().out)["collective"] == "reducescatter"

@@ -49,7 +49,7 @@ def test_host_time_leaves_out_the_devices(monkeypatch, host_time, seconds):
 
 
 def test_host_time_gives_no_bandwidth(capsys):
-    quick = ["--sizes=1KiB", "--rounds=1", "--iterations=2", "--json=-"]
+    quick = ["--sizes=1KiB", "--rounds=1", "--iterations=2", "--timeout=120", "--json=-"]
     assert main(["bench", "allgather", "--host-time", *quick]) == 0
     (figures,) = json.loads(capsys.readouterr().out)["contenders"][0]["sizes"]
     assert figures["seconds"] > 0

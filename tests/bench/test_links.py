@@ -16,7 +16,9 @@ from commlib.bench.workers import WorkersError
 from commlib.bench.workloads.links.workload import Links, schedule
 from commlib.cli import main
 
-LINKS = [sys.executable, "-m", "commlib", "bench", "links", "--size=512KiB", "--seconds=0.02"]
+# For so long that a throttled link uses up its burst allowance, even on a busy machine.
+PACE = ["--size=256KiB", "--seconds=0.4", "--timeout=120"]
+LINKS = [sys.executable, "-m", "commlib", "bench", "links", *PACE]
 FAST, SLOW = 1.25e9, 1.25e8
 
 
@@ -139,7 +141,7 @@ def test_bad_arguments(args, message, capsys):
 
 def run(command):
     # The throttled links are far slower than any load can make the others.
-    return subprocess.run([*command, "--factor=10"], capture_output=True, text=True, timeout=150)
+    return subprocess.run([*command, "--factor=10"], capture_output=True, text=True, timeout=400)
 
 
 @pytest.mark.thorough
@@ -147,7 +149,7 @@ def test_a_throttled_host_is_named_under_a_launcher(new_cluster, tmp_path):
     hosts = new_cluster(3).hosts
     hosts[1].throttle(8)
     table = tmp_path / "links.csv"
-    done = run([*launcher(consecutive(hosts, 2)), *LINKS, "--rounds=1", f"--csv={table}"])
+    done = run([*launcher(consecutive(hosts, 2)), *LINKS, f"--csv={table}"])
     assert done.returncode == 1, done.stderr
     assert done.stdout.count("Slow host") == 1
     assert "Slow host: host1, in sending and receiving: 0.00" in done.stdout
