@@ -56,6 +56,7 @@ def group_of(path: Path) -> str:
     return next(folders, name.as_posix())
 
 
+@pytest.hookimpl(tryfirst=True)  # type: ignore[untyped-decorator]
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int:
     """Start no more workers than there are groups, and none for a single group."""
     paths = [Path(argument.partition("::")[0]).resolve() for argument in config.args]
