@@ -34,7 +34,7 @@ def test_a_name_that_is_gone(monkeypatch, owner, name, use):
 
 def test_an_attribute_that_is_gone():
     with moved("_base"):
-        _compat.is_view(object())
+        _compat.is_lone_scalar(types.SimpleNamespace(numel=lambda: 1, is_sparse=False))
     with moved("_set_unwrap_func"):
         _compat.set_unwrap_function(object(), print)
     with moved("__getstate__"):

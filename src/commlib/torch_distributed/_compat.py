@@ -56,9 +56,10 @@ def after_backward(callback: Callable[[], object]) -> None:
         raise _private.moved("Variable._execution_engine.queue_callback") from error
 
 
-def is_view(tensor: Tensor) -> bool:
+def is_lone_scalar(tensor: Tensor) -> bool:
+    """Return whether a tensor is one number and no view, so that keeping it costs no memory."""
     try:
-        return tensor._base is not None
+        return tensor.numel() == 1 and not tensor.is_sparse and tensor._base is None
     except AttributeError as error:
         raise _private.moved("Tensor._base") from error
 

@@ -20,6 +20,7 @@ from commlib.errors import StillPendingError
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
 from commlib.torch_distributed import _compat, backlog, steps
+from commlib.torch_distributed._compat import is_lone_scalar
 from commlib.torch_distributed.batches import Batches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.deadlocks import DeadlockDetector
@@ -28,7 +29,6 @@ from commlib.torch_distributed.sequences import CallSequence, Sequences
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import (
     gpu_of,
-    is_lone_scalar,
     listed,
     sendable,
     single,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from commlib.torch_distributed._compat import async_tensor_type, is_view
+from commlib.torch_distributed._compat import async_tensor_type
 
 # Those in which a value whose bits are all ones is NaN.
 _WITH_NAN = {
@@ -64,11 +64,6 @@ def gpu_of(tensors: Sequence[Tensor]) -> torch.device | None:
 def shows_abort(result: Tensor) -> bool:
     """Tell whether a call that is aborted on the GPU leaves NaN in this result."""
     return result.dtype in _WITH_NAN and not result.is_sparse
-
-
-def is_lone_scalar(tensor: Tensor) -> bool:
-    """Tell whether holding on to a tensor costs next to no memory."""
-    return tensor.numel() == 1 and not tensor.is_sparse and not is_view(tensor)
 
 
 def one_for_each_rank(parts: Sequence[Tensor], name: str, size: int, like: Tensor) -> None:
