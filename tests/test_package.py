@@ -41,7 +41,7 @@ def test_the_command_starts_with_no_heavy_import():
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "commlib.bench.plan" in imported
-    assert "commlib.runtime.elastic.driver" not in imported
+    assert "commlib.runtime.driver" not in imported
     assert not imported & {"jax", "ml_dtypes", "mpi4py", "numpy", "rich", "tensorflow", "torch"}
 
 

@@ -1,7 +1,6 @@
 """The exceptions that commlib raises when communication fails."""
 
 from collections.abc import Iterable
-from typing import ClassVar
 
 
 class CommError(RuntimeError):
@@ -20,13 +19,6 @@ class _BlamingError(CommError):
 
 class PeerLostError(_BlamingError):
     """The ranks in `ranks` died, exited or closed the communicator while they were needed."""
-
-    # For the launcher: a rank that catches this error and exits is not the first to fail.
-    _latest_ranks: ClassVar[list[int]] = []
-
-    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
-        super().__init__(message, ranks)
-        PeerLostError._latest_ranks = self.ranks
 
 
 class ExcludedError(PeerLostError):

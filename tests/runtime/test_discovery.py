@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from commlib.runtime import discovery
 from commlib.runtime.cooldown import HostCooldown
-from commlib.runtime.elastic import discovery
-from commlib.runtime.elastic.discovery import DiscoveryError, Script
+from commlib.runtime.discovery import DiscoveryError, DiscoveryScript
 from commlib.runtime.watchdog import Watchdog
 
 
@@ -23,7 +23,7 @@ def discover(watchdog, tmp_path, monkeypatch):
 
     def discover(printed=b"", command="cat hosts", slots=None):
         (tmp_path / "hosts").write_bytes(printed)
-        with closing(Script(command, slots, watchdog)) as script:
+        with closing(DiscoveryScript(command, slots, watchdog)) as script:
             return script()
 
     return discover
@@ -90,8 +90,15 @@ def test_a_child_that_keeps_the_pipe_does_not_hold_up_the_answer(discover):
     assert discover(command="sleep 99 & echo a:2") == [("a", 2)]
 
 
-def test_a_hosts_rests_double_until_it_has_behaved_for_the_longest():
-    rests = HostCooldown(10, 30)
-    assert [rests.begin("a", now) for now in (0, 5, 11, 32, 63, 124)] == [10, None, 20, 30, 30, 10]
-    assert [rests.resting("a", 133), rests.resting("a", 134)] == [True, False]
-    assert not rests.resting("b", 133)
+def test_a_hosts_cooldown_doubles_until_it_has_worked_for_the_longest():
+    cooldown = HostCooldown(10, 30)
+    assert [cooldown.begin("a", now) for now in (0, 5, 11, 32, 63, 124)] == [
+        10,
+        None,
+        20,
+        30,
+        30,
+        10,
+    ]
+    assert [cooldown.is_active("a", 133), cooldown.is_active("a", 134)] == [True, False]
+    assert not cooldown.is_active("b", 133)

@@ -38,7 +38,7 @@ def test_a_failing_host_rests_for_longer_each_time(elastic_job):
     )
     assert elastic_job.generation(0, 3)[1]["host"] == "host1"
     rests = [line for line in job.err.splitlines() if "no new worker" in line]
-    assert rests == [f"commlib: host1 gets no new worker for {s} s" for s in (0.5, 1)]
+    assert rests == [f"commlib warning: host1 gets no new worker for {s} s" for s in (0.5, 1)]
     elastic_job.finish()
 
 

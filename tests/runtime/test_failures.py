@@ -7,7 +7,7 @@ import socket
 import pytest
 from spawning import ANNOUNCE, state_of
 
-from commlib.runtime.supervisor import SETTLE_SECONDS
+from commlib.runtime.failures import SETTLE_SECONDS
 
 
 def test_an_exception_before_init_is_named(spawn):
@@ -94,6 +94,24 @@ def test_ranks_that_do_not_notice_are_stopped(spawn):
     job = spawn.launch(f"{ANNOUNCE}\nsys.exit(3) if rank == 1 else time.sleep(60)", 3).finish(3)
     assert job.err.splitlines()[0] == "commlib: stopped ranks 0, 2"
     assert not any(map(state_of, spawn.pids(3)))
+
+
+def test_ranks_that_are_stopped_get_sigterm_and_time_to_act(spawn):
+    job = spawn.launch(
+        """
+    if rank == 0:
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), print("saved"), sys.exit(5)))
+        Path("ready").touch()
+        time.sleep(60)
+    wait_for("ready")
+    sys.exit(3)
+    """,
+        2,
+        "--grace",
+        "inf",
+    )
+    assert job.finish(3).out == "[0] saved\n"
+    assert job.err.splitlines()[0] == "commlib: stopped rank 0"
 
 
 @pytest.mark.parametrize("order", ["time.sleep(0.5 * rank)", "time.sleep(0.5 * (1 - rank))"])

@@ -1,12 +1,13 @@
 """Lists of hosts, and the ranks that each host gets."""
 
 import resource
+import socket
 
 import pytest
 from spawning import COMMLIB
 
 from commlib.runtime.hosts import Host, parse_hosts, read_hostfile
-from commlib.runtime.layout import lay_out
+from commlib.runtime.layout import first_slots, slots_of
 from commlib.runtime.ssh import Ssh, was_dropped
 
 CLEAN = "a slots=2\nb slots=1\nfd00::1 slots=4\n"
@@ -86,8 +87,8 @@ def test_hosts_as_an_argument(hosts):
 
 def test_the_names_of_this_host_are_one_host_without_ssh():
     hosts = [Host("localhost", 1), Host("me@far", 2), Host("127.0.0.2", 2), Host("me@spare", 1)]
-    shares = [(share.ranks, share.remote) for share in lay_out(4, hosts)]
-    assert shares == [(range(3), False), (range(3, 4), True)]
+    slots = first_slots(slots_of(hosts), 4)
+    assert list(slots.items()) == [(socket.gethostname(), 3), ("me@far", 1)]
 
 
 @pytest.mark.parametrize(

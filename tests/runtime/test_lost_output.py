@@ -27,7 +27,7 @@ def test_a_full_stdout(spawn, full, flags):
     code = "print('y' * 200_000); print('done', file=sys.stderr)"
     job = spawn.launch(code, 1, *flags, stdout=full).finish(74)
     assert job.err.splitlines() == [
-        "commlib: warning: cannot write to stdout: No space left on device. "
+        "commlib warning: cannot write to stdout: No space left on device. "
         "The job goes on, but output is being lost.",
         "[0] done",
         "commlib: output was lost: cannot write to stdout: No space left on device",

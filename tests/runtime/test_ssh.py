@@ -13,7 +13,7 @@ import pytest
 from spawning import ANNOUNCE, COMMLIB, DEADLINE, eventually, python, state_of
 from ssh_jobs import SshCluster
 
-from commlib.runtime.link import WINDOW
+from commlib.runtime.protocol import WINDOW
 from tools.sshd import Servers
 
 STUBBORN = f"signal.signal(signal.SIGTERM, signal.SIG_IGN); {ANNOUNCE}; time.sleep(100)"
@@ -146,8 +146,8 @@ def test_a_login_that_is_dropped_is_repeated(site, busy_port):
 def test_an_sshd_that_always_hangs_up_is_given_up(site, busy_port):
     code = f"""
     from commlib.launch import Ssh, launch
-    from commlib.runtime import remote
-    remote._PAUSES_BETWEEN_LOGINS = (0, 0)
+    from commlib.runtime.providers import login
+    login._RETRY_PAUSES = (0, 0)
     sys.exit(launch(["true"], 1, hosts="host1", ssh=Ssh(port={busy_port})))
     """
     assert (
@@ -303,7 +303,10 @@ def test_a_missing_folder(site):
     ("there", "message"),
     [
         ("import commlib; commlib.__version__ = '0.0.7'", "it has commlib 0.0.7, and the launcher"),
-        ("import commlib.runtime.link as link; link.PROTOCOL = b'0000'", "another build"),
+        (
+            "import commlib._rpc.channel as c; c._GREETING = c._GREETING[:-1] + b'0'",
+            "another build",
+        ),
         ("sys.modules['commlib'] = None", "cannot import commlib there"),
     ],
 )

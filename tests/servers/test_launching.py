@@ -8,8 +8,7 @@ from harness import SHORT_TIMEOUT
 from spawning import COMMLIB, eventually, free_port, python, state_of
 
 import commlib
-from commlib.runtime.layout import Share
-from commlib.runtime.servers import parse_servers, with_servers
+from commlib.runtime.servers import parse_servers, place
 
 START = """
 import numpy as np
@@ -19,6 +18,15 @@ def total(count=100_000):
     return int(collectives.allreduce([x], op=basics.Sum).wait()[0][-1])
 def shares():
     return [round(x, 3) for x in basics.global_process_set.negotiator().servers.layout.shares]
+def servers():
+    lists = Path(f"/proc/{os.getppid()}/task").glob("*/children")
+    pids = [int(pid) for each in lists for pid in read(each).split()]
+    return [pid for pid in pids if read(f"/proc/{pid}/cmdline").endswith(b"server\\0")]
+def read(path):
+    try:
+        return Path(path).read_bytes()
+    except OSError:  # That thread or process has ended.
+        return b""
 basics.init()
 """
 REPORT = START + "print(basics.rank(), basics.size(), total(), shares())\n"
@@ -97,9 +105,7 @@ if rank:
     wait_for("summed")
     os._exit(0)
 Path("summed").touch()
-launcher = os.getppid()
-children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
-while any(Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"server\\0") for pid in children):
+while servers():
     time.sleep(0.01)
 print("saved")
 """
@@ -109,10 +115,8 @@ print("saved")
 def test_a_killed_server_is_the_first_failure(spawn):
     code = """
 if rank == 0:
-    launcher = os.getppid()
-    for pid in Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split():
-        if Path(f"/proc/{pid}/cmdline").read_bytes().endswith(b"server\\0"):
-            os.kill(int(pid), signal.SIGKILL)
+    (server,) = servers()
+    os.kill(server, signal.SIGKILL)
 while True:
     total()
 """
@@ -124,16 +128,14 @@ while True:
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ("3", [("u@a", range(4, 6)), ("u@b", range(6, 7))]),
-        ("workers", [("u@a", range(4, 5)), ("u@b", range(5, 6))]),
-        ("u@c:2,workers", [("u@c", range(4, 6)), ("u@a", range(6, 7)), ("u@b", range(7, 8))]),
+        ("3", [("u@a", 2), ("u@b", 1)]),
+        ("workers", [("u@a", 1), ("u@b", 1)]),
+        ("u@c:2,workers", [("u@c", 2), ("u@a", 1), ("u@b", 1)]),
         ("0", []),
     ],
 )
 def test_where_servers_go(given, expected):
-    workers = [Share("u@a", range(2), True), Share("u@b", range(2, 4), True)]
-    layout = with_servers(workers, parse_servers(given))
-    assert layout == [*workers, *(Share(*each, True, serves=True) for each in expected)]
+    assert list(place(["u@a", "u@b"], parse_servers(given)).items()) == expected
 
 
 @pytest.mark.parametrize(("given", "words"), [("-1", "negative"), ("a:x", "bad servers: .*'x'")])

@@ -12,8 +12,8 @@ from harness import wait_until
 
 import commlib
 from commlib import _core
-from commlib.runtime.records import VARIABLE, Records, divergence
-from commlib.status import flight_record
+from commlib.runtime.records import VARIABLE, Records
+from commlib.status import divergence, flight_record
 from commlib.status.record import decode
 from commlib.status.report import describe
 
@@ -29,6 +29,10 @@ def recorded_job(new_job, records, size, transport="shm"):
     variables = [records.variables(rank) for rank in range(size)]
     job.run(lambda rank: os.environ.update(variables[rank]), connect=False)
     return job
+
+
+def collect(records, size):
+    return {rank: json.loads(json.dumps(records.read(rank))) for rank in range(size)}
 
 
 def calls(record, track=-1):
@@ -98,11 +102,11 @@ def test_a_killed_rank_leaves_its_record(new_job, records, transport):
     job = recorded_job(new_job, records, 4, transport)
     job.start(work)
     job.results([2])
-    wait_until(lambda: all(calls(records.collect()[rank])[-1][0] == 41 for rank in (0, 1, 3)))
+    wait_until(lambda: all(calls(records.read(rank))[-1][0] == 41 for rank in (0, 1, 3)))
     os.kill(job.pid(2), signal.SIGKILL)
     job.results([0, 1, 3])
     job.stop()
-    assert divergence(json.loads(json.dumps(records.collect()))) == [
+    assert divergence(collect(records, 4)) == [
         "the ranks diverged at collective #41:",
         "  ranks 0-1, 3  failed in #41 allreduce(sum) float32[5]",
         "  rank 2        finished #40 barrier",
@@ -118,7 +122,7 @@ def test_a_group_is_shown_with_the_ranks_of_the_job(new_job, records):
         comm.barrier()
 
     recorded_job(new_job, records, 4).run(work)
-    assert divergence(records.collect()) == [
+    assert divergence(collect(records, 4)) == [
         "the group of ranks 1, 3 diverged at collective #1:",
         "  rank 1  was refused #1 allgather float64[2]",
         "  rank 3  was refused #1 barrier",

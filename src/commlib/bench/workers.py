@@ -27,9 +27,9 @@ from commlib.bench.worker.protocol import (
     WorkerReply,
 )
 from commlib.errors import CommError
+from commlib.runtime.addresses import listen
 from commlib.runtime.child import ChildProcess
-from commlib.runtime.execution import listen
-from commlib.runtime.layout import lay_out
+from commlib.runtime.layout import first_slots, slots_of
 from commlib.runtime.watchdog import Watchdog
 from commlib.settings import Settings
 
@@ -141,7 +141,7 @@ class LaunchedWorkers:
     def _listen(self, plan: Plan) -> ConnectInfo:
         secret = secrets.token_hex(16)
         try:
-            if plan.hosts and any(share.remote for share in lay_out(plan.ranks, plan.hosts)):
+            if first_slots(slots_of(plan.hosts or ()), plan.ranks).keys() - {socket.gethostname()}:
                 listener, endpoints = listen(Settings.load(), remote=True, local=True)
                 info = ConnectInfo(secret, endpoints=tuple(endpoints))
             else:

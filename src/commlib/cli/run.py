@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from commlib._util.log import logger
 from commlib.cli import doctor, run_elastic, run_flags
 from commlib.launch import Ssh
-from commlib.runtime.command import run_job
+from commlib.runtime.command import run_command
 from commlib.runtime.hosts import Host, check_fillable, parse_hosts, read_hostfile
 from commlib.runtime.job import DEFAULT_START_TIMEOUT, Job, Options
 
@@ -46,7 +47,7 @@ def run(
     if arguments.ignored:
         name = parser.prog.split()[0]
         print(f"{name}: no effect with commlib: {' '.join(arguments.ignored)}", file=sys.stderr)
-    return run_job(job)
+    return run_command(job)
 
 
 def _check_build() -> int:
@@ -89,7 +90,7 @@ def _job(program: str, arguments: argparse.Namespace, forward: Sequence[str]) ->
         )
     names = [name for name in arguments.env if "=" not in name]
     if unset := [name for name in names if "*" not in name and name not in os.environ]:
-        print(f"commlib: warning: -x names what is not set: {' '.join(unset)}", file=sys.stderr)
+        logger.warning("-x names what is not set: %s", " ".join(unset))
     assigned = dict(entry.split("=", 1) for entry in arguments.env if "=" in entry)
     options = Options(
         env=assigned | run_flags.variables(arguments),

@@ -3,8 +3,8 @@
 import argparse
 
 from commlib.cli.values import count, positive_seconds, whole_number
-from commlib.runtime.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT
 from commlib.runtime.job import ElasticOptions
+from commlib.runtime.scaling import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +44,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs=2,
         type=positive_seconds,
         metavar=("FIRST", "LONGEST"),
-        help="the seconds that a failing host rests (default: {:g} {:g})".format(*DEFAULT_COOLDOWN),
+        help="the seconds of a failing host's cooldown (default: {:g} {:g})".format(
+            *DEFAULT_COOLDOWN
+        ),
     )
 
 

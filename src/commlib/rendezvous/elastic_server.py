@@ -1,14 +1,11 @@
 """The rendezvous server of an elastic job: a connection to each worker, a round per generation."""
 
-import dataclasses
 import socket
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from commlib._rpc import Channel, Message, ProtocolError
 from commlib.rendezvous.elastic_protocol import Generation, Joined, Ping, Register, Shrank, Waiting
-from commlib.rendezvous.exit_report import ExitReport
 from commlib.rendezvous.protocol import Failure, Hello
 from commlib.rendezvous.round import Round
 from commlib.rendezvous.server import RendezvousServer
@@ -67,13 +64,13 @@ class ElasticServer(RendezvousServer):
                 if self._channels.setdefault(worker, channel) is not channel:
                     raise ProtocolError("a worker's child process registered as the worker")
                 self._workers[channel] = worker
-            case ExitReport():
-                # By our own clock, since the driver may know nothing of the worker's.
-                super()._on_message(channel, dataclasses.replace(message, time=time.monotonic()))
             case Hello(generation=number) if number != self._generation.number:
                 channel.send(Failure("lost", "the generation started without this process"))
             case _:
                 super()._on_message(channel, message)
+
+    def _lost_in_init(self, rank: int) -> list[int]:
+        return []  # A worker whose round fails waits for the next one.
 
     def _on_close(self, channel: Channel) -> None:
         if channel in self._workers:

@@ -8,7 +8,6 @@ import atexit
 import functools
 import os
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
@@ -22,8 +21,6 @@ _LONGEST_MESSAGE = 2000
 
 class ExitReport(Message):
     rank: int
-    time: float
-    """When the rank began to end, by the host's monotonic clock."""
     exception: str | None
     """The type and message of the exception that ended it."""
     collective: bool
@@ -32,18 +29,17 @@ class ExitReport(Message):
     """The failed ranks that it names."""
     mismatch: bool = False
     """Whether it is a MismatchError, or was raised `from` one."""
+    time: float = 0.0
+    """When the launcher received it, by the launcher's monotonic clock."""
 
     @classmethod
     def of(cls, rank: int, error: BaseException | None) -> "ExitReport":
-        now = time.monotonic()
         chain = _chain(error)
         lost = [r for link in chain if isinstance(link, PeerLostError) for r in link.ranks]
-        if error is None:
-            lost = PeerLostError._latest_ranks
         collective = any(isinstance(link, CommError) for link in chain)
         mismatch = any(isinstance(link, MismatchError) for link in _chain(error, implicit=False))
         words = None if error is None else _describe(error)
-        return cls(rank, now, words, collective, lost, mismatch)
+        return cls(rank, words, collective, lost, mismatch)
 
     def send(self, launcher: Endpoint | Sequence[Endpoint], key: bytes) -> None:
         """Deliver this if the launcher answers in time, and otherwise give up silently."""

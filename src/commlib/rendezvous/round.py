@@ -11,7 +11,7 @@ from commlib.rendezvous.protocol import Failure, Parts, Start, Welcome
 class Round:
     def __init__(self, size: int) -> None:
         self.members: dict[int, Channel] = {}
-        self._failed = False
+        self._failure: Failure | None = None
         self._size = size
         self._parts: dict[int, bytes] = {}
         self._one_host = True
@@ -25,6 +25,12 @@ class Round:
         present = self._parts if self.full else self.members
         return [rank for rank in range(self._size) if rank not in present]
 
+    def lost_by(self, rank: int) -> list[int]:
+        """Return the ranks of the PeerLostError that this round gave `rank`, if it gave one."""
+        was_waiting = not self.full or rank in self._parts
+        failure = self._failure
+        return list(failure.ranks) if failure and failure.kind == "lost" and was_waiting else []
+
     def admit(self, rank: int, channel: Channel) -> None:
         self.members[rank] = channel
         self._one_host &= is_within_host(channel.socket)
@@ -35,7 +41,7 @@ class Round:
 
     def contribute(self, rank: int, part: bytes) -> None:
         self._parts[rank] = part
-        if len(self._parts) == self._size and not self._failed:
+        if len(self._parts) == self._size and not self._failure:
             try:
                 self._broadcast(encode(Parts([self._parts.pop(r) for r in range(self._size)])))
             except ValueError as error:
@@ -43,8 +49,8 @@ class Round:
 
     def fail(self, failure: Failure) -> None:
         """Have every member raise an error. Only the first counts, since it causes the rest."""
-        if not self._failed:
-            self._failed = True
+        if not self._failure:
+            self._failure = failure
             self._broadcast(encode(failure))
 
     def _broadcast(self, data: bytes) -> None:

@@ -3,7 +3,9 @@
 It is a thread of the launcher, or else of rank 0.
 """
 
+import dataclasses
 import socket
+import time
 
 from commlib._rpc import Channel, Message, ProtocolError, Server
 from commlib._util.text import name_ranks
@@ -24,6 +26,7 @@ class RendezvousServer:
         self._listener, self._key, self._size = listener, key, size
         self._open: Round | None = Round(size)
         self._places: dict[Channel, tuple[Round, int]] = {}
+        self._latest_rounds: dict[int, Round] = {}
         self._first_exit: Failure | None = None
         self._once = False
         self._server = Server(self._on_message, self._on_close)
@@ -50,7 +53,9 @@ class RendezvousServer:
     def _on_message(self, channel: Channel, message: Message) -> None:
         match message, self._places.get(channel):
             case ExitReport() as report, _:
-                self.exit_reports.setdefault(report.rank, report)
+                lost = report.lost if report.exception else self._lost_in_init(report.rank)
+                received = dataclasses.replace(report, lost=lost, time=time.monotonic())
+                self.exit_reports.setdefault(report.rank, received)
                 self._server.drop(channel)
             case Hello(rank, size), None:
                 self._on_hello(channel, rank, size)
@@ -63,12 +68,17 @@ class RendezvousServer:
             case _:
                 raise ProtocolError(f"a rank sent {type(message).__name__} out of turn")
 
+    def _lost_in_init(self, rank: int) -> list[int]:
+        """A rank may catch the error of its latest `init`, and exit with no exception."""
+        return self._latest_rounds[rank].lost_by(rank) if rank in self._latest_rounds else []
+
     def _on_hello(self, channel: Channel, rank: int, size: int) -> None:
         current = self._open
         if current is None:
             # It is early for the next init, and will find that one's server by trying again.
             self._server.drop(channel)
             return
+        self._latest_rounds[rank] = current
         if failure := self._check(current, rank, size):
             self._fail(current, failure)
             channel.send(failure)

@@ -1,43 +1,39 @@
-"""What a host finds out before any rank starts: its way to the hub, and a port for PyTorch."""
+"""Where the driver listens, and how a host finds its way there before any worker starts."""
 
-import os
 import random
 import socket
 import time
 from contextlib import closing, suppress
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from commlib._rpc import Endpoint
+from commlib._rpc import Channel, Endpoint, dial
+from commlib._rpc.client import Unreachable
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network
-from commlib.runtime.link import from_wire, to_wire
-from commlib.runtime.old_channel import Channel
-from commlib.runtime.old_dial import Unreachable, dial
+from commlib.settings import Settings
 
-_ATTEMPTS = 10
-_PAUSE = 0.2
+_DIAL_ATTEMPTS = 10
+_DIAL_PAUSE = 0.2
 
 
-class JoinToken(NamedTuple):
-    hub: list[Endpoint]
-    secret: str
+@dataclass(frozen=True)
+class JoinToken:
+    """What a host needs in order to reach the driver.
+
+    It holds the job's secret, so send it as an argument and never as a variable or a setting:
+    cluster managers log those.
+    """
+
+    endpoints: list[Endpoint]
+    secret: bytes = field(repr=False)
     interface: str | None
     ports: range | None
 
-    def fields(self) -> dict[str, object]:
-        ports = self.ports and [self.ports.start, self.ports.stop]
-        return self._asdict() | {"secret": to_wire(self.secret), "ports": ports}
-
-    @classmethod
-    def from_fields(cls, fields: Any) -> Self:
-        hub = [Endpoint(*endpoint) for endpoint in fields["hub"]]
-        ports = fields["ports"] and range(*fields["ports"])
-        return cls(hub, from_wire(fields["secret"]), fields["interface"], ports)
-
 
 class HostInfo(NamedTuple):
-    hub_address: str
-    """The one of the launcher's addresses that this host reached."""
+    driver_address: str
+    """The one of the driver's addresses that this host reached."""
     address: str
     """This host's own."""
     spare_port: int
@@ -45,43 +41,65 @@ class HostInfo(NamedTuple):
     """Equal for two names of one host."""
 
 
-def probe(request: JoinToken) -> HostInfo:
-    """On another host than the launcher's. A CommError says why ranks could not work here."""
-    chosen = interfaces.candidates(request.interface) if request.interface else []
-    with closing(reach_hub(request)) as channel:
+def listen(
+    settings: Settings, *, remote: bool, local: bool
+) -> tuple[socket.socket, list[Endpoint]]:
+    """Open a port for workers on other hosts, on this one, or both."""
+    found = []
+    if remote:
+        try:
+            found = interfaces.candidates(settings.interface)
+        except CommError:
+            if local:
+                raise
+            found = interfaces.candidates(None)  # A login host need not be on the ranks' fabric.
+    addresses = [each.address for each in found] or [network.LOOPBACK]
+    listener = network.listen_for_hosts(addresses, settings.ports)
+    return listener, [Endpoint(address, listener.getsockname()[1]) for address in addresses]
+
+
+def probe(token: JoinToken) -> HostInfo:
+    """Run this on a worker's host. A CommError says why workers could not run here."""
+    on_loopback = all(network.is_loopback(each.host) for each in token.endpoints)
+    chosen = interfaces.candidates(token.interface) if token.interface and not on_loopback else []
+    with closing(dial_driver(token)) as channel:
         here, there = channel.socket.getsockname()[0], channel.socket.getpeername()[0]
     address = chosen[0].address if chosen else here
-    identity = f"{socket.gethostname()} {network.identity()}"
-    return HostInfo(there, address, spare_port(address, request.ports), identity)
+    return HostInfo(there, address, _spare_port(address, token.ports), own_identity())
 
 
-def reach_hub(request: JoinToken) -> Channel:
+def own_identity() -> str:
+    return f"{socket.gethostname()} {network.identity()}"
+
+
+def dial_driver(token: JoinToken) -> Channel:
     attempts = 1
     while True:
         try:
-            return dial(request.hub, os.fsencode(request.secret), lambda: _PAUSE)
+            return dial(token.endpoints, token.secret)
         except Unreachable as error:
-            # When hundreds of hosts call at once, the hub hangs up on some.
-            hung_up = (ConnectionError, ConnectionResetError)
-            if attempts == _ATTEMPTS or not any(
-                type(e) in hung_up for e in error.outcomes.values()
-            ):
+            # When hundreds of hosts dial at once, the server drops some.
+            dropped = any(
+                type(outcome) in (ConnectionError, ConnectionResetError)
+                for outcome in error.outcomes.values()
+            )
+            if attempts == _DIAL_ATTEMPTS or not dropped:
                 raise CommError(
                     f"it cannot connect back to the launcher ({error}). If a firewall is between "
                     "them, open a range of ports, and name it in COMMLIB_PORTS"
                 ) from None
-        time.sleep(random.uniform(0, _PAUSE * attempts))
+        time.sleep(random.uniform(0, _DIAL_PAUSE * attempts))
         attempts += 1
 
 
-def spare_port(address: str, ports: range | None) -> int:
+def _spare_port(address: str, ports: range | None) -> int:
     """Return a port for MASTER_PORT, which commlib leaves to torch.distributed."""
     # PyTorch listens on every address, so the port must be free on all.
     everywhere = address if network.is_loopback(address) else network.wildcard([address])
     if ports is None:
         with network.listen([Endpoint(everywhere, 0)]) as listener:
             return int(listener.getsockname()[1])
-    # Ranks take theirs from the bottom of the range. Chance keeps two jobs apart.
+    # Ranks take theirs from the bottom of the range. A random choice keeps two jobs apart.
     downwards, quarter = ports[::-1], len(ports) // 4
     order = random.SystemRandom().sample(downwards[:quarter], quarter) + list(downwards[quarter:])
     for port in order:

@@ -1,185 +1,276 @@
-"""The launcher's representative on another host. It lives as long as its link does."""
+"""The agent: runs a host's workers for the driver, and kills them if the driver goes away.
 
-import fcntl
+On the driver's own host it is a thread. Elsewhere it is the command that ssh runs, or a task of a
+cluster manager.
+"""
+
+import functools
+import math
 import os
-import queue
 import select
 import signal
-from contextlib import closing, suppress
-from typing import Any
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from typing import IO
 
+from commlib._rpc import Channel, Message, ProtocolError
+from commlib._rpc.channel import poll
+from commlib._util.deadline import Deadline, join_all
 from commlib.errors import CommError
-from commlib.runtime import addresses
-from commlib.runtime.call import Call
-from commlib.runtime.events import HOST_TROUBLE, Exit
+from commlib.runtime import addresses, environment, protocol, sessions
+from commlib.runtime.events import StartFailed, WorkerExited, WorkerReleased, WorkerStarted
 from commlib.runtime.limits import allow_files
-from commlib.runtime.link import GREETING, PROTOCOL, WINDOW, Link, Message, Say
-from commlib.runtime.order import Order
-from commlib.runtime.ranks import LocalRanks, why_not_started
+from commlib.runtime.placement import place
+from commlib.runtime.process import ProcessSpec, WorkerProcess, explain_start_error
+from commlib.runtime.protocol import StartWorker
+from commlib.runtime.records import Records
+from commlib.runtime.stdin import StdinPipe
+from commlib.runtime.topology import read_topology
+from commlib.runtime.watchdog import Watchdog
 
-_READ_SIZE = 1 << 16
-_FIRST_PATIENCE = 60.0
-_LEFTOVER_NAP = 0.1
+_SECONDS_TO_HEAR_THE_DRIVER = 60.0
+_STOPPING_POLL_INTERVAL = 0.02
 
 
-class _Agent:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._ranks = LocalRanks(self._on_exit)
-        self._exits: queue.SimpleQueue[Exit] = queue.SimpleQueue()
-        self._running: set[int] = set()
-        self._lingering = False  # The ranks have ended, but perhaps not all that they started.
+@dataclass
+class _Entry:
+    start: StartWorker
+    process: WorkerProcess
+    reply: IO[bytes] | None
+    is_reported: bool = False
+    kill_deadline: Deadline | None = None
+
+
+class Agent:
+    """Takes over `channel`. Until the driver sets a heartbeat timeout, `timeout` stands for it."""
+
+    def __init__(self, channel: Channel, timeout: float = math.inf) -> None:
+        self._channel = channel
+        self._timeout = timeout
+        self._next_heartbeat = math.inf
         self._suspended = False
-        self._finished = False
-        self._call: Call | None = None
-        self._outputs: dict[int, tuple[int, int]] = {}  # A pipe's rank, and 0 or 1 for out or err.
-        self._untaken = 0
-        self._stdin: int | None = None
-        self._input = bytearray()
-        self._input_ended = False
+        self._workers: dict[int, _Entry] = {}
+        self._slots = 0
+        self._unconsumed = 0
+        self._resources = ExitStack()
+        self._resources.callback(channel.close)
+        self._records = self._resources.enter_context(closing(Records()))
+        self._stdin = self._resources.enter_context(closing(StdinPipe()))
+        self._wakeups, self._waker = map(self._resources.enter_context, socket.socketpair())
+        self._waker.setblocking(False)
+        self._place = functools.cache(functools.partial(place, read_topology()))
 
     def serve(self) -> None:
-        """Return when the job is over or the launcher is gone, and no rank is left either way."""
-        with closing(self._ranks):
-            while self._launcher_is_there() and not self._finished:
-                self._step()
-        if self._finished:
-            self._report_the_rest()
+        """Return when the driver has gone or fallen silent, with no worker left."""
+        with self._resources:
+            try:
+                while self._step():
+                    pass
+            finally:
+                self._release(list(self._workers))
 
-    def _launcher_is_there(self) -> bool:
-        # After Ctrl-Z the launcher is as silent as the ranks are.
-        link = self._link
-        return not link.ended and (self._suspended or link.silence < link.patience)
+    def customize(self, spec: ProcessSpec) -> ProcessSpec:
+        """Return how to start a worker. A cluster manager's agent may change it."""
+        return spec
 
-    def _step(self) -> None:
-        watched = dict.fromkeys(self._outputs if self._untaken < WINDOW else (), select.POLLIN)
-        if self._stdin is not None and self._input:
-            watched[self._stdin] = select.POLLOUT
-        for pipe in self._link.step(watched, _LEFTOVER_NAP if self._lingering else 1.0):
-            if pipe in self._outputs:
-                self._forward(pipe, _READ_SIZE)
-        for message in self._link.messages():
-            self._obey(message)
-        self._feed_stdin()
-        self._report_exits()
-        self._report_if_idle()
+    def threads(self, default: int) -> int:
+        """Return how many compute threads a worker should start."""
+        return default
 
-    def _obey(self, message: Message) -> None:
-        kind, fields, payload = message
-        if kind is Say.PREPARE:
-            self._prepare(fields)
-        elif kind is Say.CALL and self._call is not None:
-            self._call.request.write(payload)
-        elif kind is Say.START:
-            self._start(Order.from_fields(fields))
-        elif kind is Say.TAKEN:
-            self._untaken -= fields["size"]
-        elif kind is Say.INPUT:
-            self._input += payload
-            self._input_ended = not payload
-        elif kind is Say.SIGNAL:
-            self._suspended = fields["number"] == signal.SIGSTOP
-            self._ranks.send(fields["number"])
-        elif kind is Say.REBIND:
-            self._ranks.rebind(**fields)
-        elif kind is Say.FINISH:
-            self._finished = True
+    @functools.cached_property
+    def _watchdog(self) -> Watchdog:
+        watchdog = Watchdog()
+        self._resources.callback(watchdog.dismiss)
+        return watchdog
 
-    def _prepare(self, fields: Any) -> None:
-        self._link.patience = fields["patience"]
-        allow_files(len(fields["ranks"]))
+    @functools.cached_property
+    def _call(self) -> IO[bytes]:
+        # It has no name: no other user can open it, and no crash leaves it behind.
+        return self._resources.enter_context(tempfile.TemporaryFile())
+
+    def _step(self) -> bool:
+        """Wait for something to do, and do it. Return whether the driver is still there."""
+        self._wait_and_forward_output()
+        now = time.monotonic()
         try:
-            self._call = Call(fields["ranks"]) if fields["call"] else None
-            route = addresses.probe(addresses.JoinToken.from_fields(fields["request"]))
-        except (CommError, OSError) as error:
-            self._link.send(Say.FAILED, message=str(error), status=HOST_TROUBLE)
-        else:
-            self._link.send(Say.READY, **route._asdict())
+            messages = list(iter(self._channel.receive, None))
+        except ProtocolError:
+            raise
+        except OSError:
+            return False
+        # After Ctrl-Z the driver is as silent as the workers are.
+        if now - self._channel.heard_at > self._timeout and not self._suspended:
+            return False
+        for message in messages:
+            try:
+                self._handle(message)
+            except (CommError, OSError) as error:
+                self._channel.send(protocol.Unusable(str(error)))
+        if size := self._stdin.flush():
+            self._channel.send(protocol.Consumed(size))
+        for entry in self._workers.values():
+            if entry.process.exit_code is not None:
+                self._report_exit(entry)
+        self._release_stopped()
+        if now >= self._next_heartbeat and not self._channel.has_unsent:
+            self._next_heartbeat = now + protocol.heartbeat_interval(self._timeout)
+            self._channel.send(protocol.Heartbeat())
+        return True
 
-    def _start(self, order: Order) -> None:
-        stdin, self._stdin = os.pipe()
-        os.set_blocking(self._stdin, False)
+    def _wait_and_forward_output(self) -> None:
+        entries = self._workers.values()
+        pipes = {pipe: entry for entry in entries for pipe in entry.process.pipes}
+        events = {self._wakeups.fileno(): select.POLLIN} | self._channel.events | self._stdin.events
+        if self._unconsumed < protocol.WINDOW:
+            events |= dict.fromkeys(pipes, select.POLLIN)
+        seconds = protocol.heartbeat_interval(self._timeout)
+        if any(entry.kill_deadline for entry in entries):
+            seconds = _STOPPING_POLL_INTERVAL
+        ready = poll(events, seconds)
+        if self._wakeups.fileno() in ready:
+            self._wakeups.recv(4096)
+        self._channel.flush()
+        for pipe in ready & pipes.keys():
+            self._forward(pipes[pipe], [pipe])
+
+    def _handle(self, message: Message | None) -> None:
+        match message:
+            case protocol.Prepare(token, timeout):
+                self._timeout, self._next_heartbeat = timeout, 0.0
+                self._channel.send(protocol.Ready(addresses.probe(token)))
+            case protocol.CallPart(data):
+                self._call.write(data)
+                self._call.flush()
+            case StartWorker():
+                self._start(message)
+            case protocol.Input(data):
+                self._stdin.write(data)
+            case protocol.Consumed(size):
+                self._unconsumed -= size
+            case protocol.SendSignal(workers, number):
+                self._suspended = number == signal.SIGSTOP
+                sessions.send(self._sessions(workers), number)
+                self._channel.send(protocol.SignalSent())
+            case protocol.StopWorkers(workers, number, grace):
+                self._stop(workers, number, grace)
+
+    def _start(self, start: StartWorker) -> None:
+        allow_files(len(self._workers) + 1)
+        if start.bind:
+            self._divide_cores(start.slots)
+        cpus, threads = self._place(self._slots if start.bind else start.slots)[start.slot]
+        given = {os.fsdecode(name): os.fsdecode(value) for name, value in start.env.items()}
+        given |= self._records.variables(start.worker)
+        env = environment.worker_environment(given, self.threads(threads))
+        spec = ProcessSpec(list(map(os.fsdecode, start.command)), env, subprocess.DEVNULL)
         try:
-            self._ranks.start(order, self._open_outputs, self._call, stdin)
+            with ExitStack() as on_error, ExitStack() as theirs:
+                reply = None
+                if start.has_call:
+                    reply = on_error.enter_context(tempfile.TemporaryFile())
+                    spec = spec._replace(pass_fds=(self._call.fileno(), reply.fileno()))
+                    env[environment.CALL_FILES] = " ".join(map(str, spec.pass_fds))
+                if start.stdin == "inherited":
+                    spec = spec._replace(stdin=None)
+                elif start.stdin == "forwarded":
+                    spec = spec._replace(stdin=(pipe := self._stdin.open()))
+                    theirs.callback(os.close, pipe)
+                spec = self.customize(spec)
+                process = WorkerProcess(
+                    spec, cpus if start.bind else None, self._watchdog, self._wake
+                )
+                on_error.pop_all()
         except OSError as error:
-            message, status = why_not_started(error, order.command[0])
-            self._link.send(Say.FAILED, message=message, status=status)
-        finally:
-            os.close(stdin)
-        self._running = set(self._ranks.pids)
-        self._link.send(Say.STARTED, pids=list(self._ranks.pids.items()))
+            self._records.discard(start.worker)
+            message, status = explain_start_error(error, spec.command[0])
+            self._channel.send(StartFailed(start.worker, message, status))
+        else:
+            self._workers[start.worker] = _Entry(start, process, reply)
+            self._channel.send(WorkerStarted(start.worker, process.pid))
 
-    def _open_outputs(self, rank: int) -> tuple[int, int]:
-        (out, stdout), (err, stderr) = os.pipe(), os.pipe()
-        for which, pipe in enumerate((out, err)):
-            os.set_blocking(pipe, False)
-            self._outputs[pipe] = rank, which
-        return stdout, stderr
+    def _divide_cores(self, slots: int) -> None:
+        """If the host has more slots than before, move its workers to fewer cores."""
+        bound = [entry for entry in self._workers.values() if entry.start.bind]
+        if slots > self._slots or not bound:
+            self._slots = slots
+            for entry in bound:
+                sessions.confine(entry.process.pid, self._place(slots)[entry.start.slot].cpus)
 
-    def _forward(self, pipe: int, size: int) -> None:
-        with suppress(BlockingIOError):
-            data = os.read(pipe, size)
-            rank, which = self._outputs[pipe]
-            self._link.send(Say.OUTPUT, data, rank=rank, which=which)
-            self._untaken += len(data)
-            if not data:
-                del self._outputs[pipe]
-                os.close(pipe)
+    def _stop(self, workers: list[int], number: int | None, grace: float) -> None:
+        for worker in workers:
+            if worker in self._workers:
+                self._workers[worker].kill_deadline = Deadline(grace)
+            else:
+                self._channel.send(WorkerReleased(worker))
+        if number is not None:
+            sessions.send(self._sessions(workers), number)
+            sessions.send(self._sessions(workers), signal.SIGCONT)  # or it acts on no signal
 
-    def _feed_stdin(self) -> None:
-        if self._stdin is None:
+    def _release_stopped(self) -> None:
+        deadlines = {w: e.kill_deadline for w, e in self._workers.items() if e.kill_deadline}
+        if deadlines:
+            # A wrapper script dies at once, but the worker behind it gets the grace period too.
+            alive = sessions.occupied(self._sessions(deadlines))
+            pids = {worker: self._workers[worker].process.pid for worker in deadlines}
+            self._release(
+                [w for w, due in deadlines.items() if pids[w] not in alive or due.expired]
+            )
+
+    def _release(self, workers: list[int]) -> None:
+        if not workers:
             return
-        # If rank 0 has closed its end, nothing more is taken, and the launcher stops reading.
-        try:
-            if self._input:
-                size = os.write(self._stdin, self._input)
-                del self._input[:size]
-                self._link.send(Say.TAKEN, size=size)
-        except BlockingIOError:
+        sessions.kill(self._sessions(workers))
+        # A process that is stuck in the kernel outlasts SIGKILL, and must not hang the agent.
+        join_all([self._workers[worker].process.waiter for worker in workers], 1)
+        for worker in workers:
+            entry = self._workers.pop(worker)
+            self._report_exit(entry)
+            # One read empties a pipe. Its end may never come, if a daemon has it open.
+            self._forward(entry, entry.process.pipes)
+            entry.process.close()
+            self._records.discard(worker)
+            self._channel.send(WorkerReleased(worker))
+
+    def _report_exit(self, entry: _Entry) -> None:
+        if entry.is_reported:
             return
-        except BrokenPipeError:
-            self._input.clear()
-            self._input_ended = True
-        if self._input_ended and not self._input:
-            os.close(self._stdin)
-            self._stdin = None
+        entry.is_reported = True
+        worker, process = entry.start.worker, entry.process
+        for _ in range(2):  # The first read empties a pipe, and the second finds its end.
+            self._forward(entry, process.pipes)
+        if entry.reply is not None:
+            with entry.reply as file:
+                file.seek(0)
+                parts = protocol.split(file.read())
+            self._channel.send_each(protocol.ReplyPart(worker, part) for part in parts)
+        code = -int(signal.SIGKILL) if process.exit_code is None else process.exit_code
+        printed, record = process.traceback.exception(), self._records.read(worker)
+        self._channel.send(WorkerExited(worker, process.pid, code, printed, record=record))
 
-    def _on_exit(self, exit: Exit) -> None:
-        self._exits.put(exit)
-        self._link.wake()
+    def _forward(self, entry: _Entry, pipes: Iterable[int]) -> None:
+        for stream, data in filter(None, map(entry.process.read, list(pipes))):
+            self._unconsumed += len(data)
+            self._channel.send(protocol.Output(entry.start.worker, stream, data))
 
-    def _report_exits(self) -> None:
-        while not self._exits.empty():
-            exit = self._exits.get()
-            if self._call is not None:
-                reply = self._call.replies[exit.rank].fileno()
-                self._link.send_file(Say.REPLY, reply, rank=exit.rank)
-            self._running.discard(exit.rank)
-            self._lingering = not self._running
-            self._report_if_idle()  # First, or the launcher would take the host for one to stop.
-            self._link.send(Say.EXIT, **exit._asdict())
+    def _sessions(self, workers: Iterable[int]) -> set[int]:
+        return {self._workers[each].process.pid for each in workers if each in self._workers}
 
-    def _report_if_idle(self) -> None:
-        if self._lingering and not self._ranks.any_alive():
-            self._lingering = False
-            self._link.send(Say.IDLE)
-
-    def _report_the_rest(self) -> None:
-        self._report_exits()
-        # One read empties a pipe. Waiting for its end could take for ever, if a daemon has it.
-        for pipe in list(self._outputs):
-            self._forward(pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
-        self._link.send(Say.DONE, records=list(self._ranks.records.items()))
-        self._link.step({}, 0)
-        while self._link.has_unsent and self._launcher_is_there():
-            self._link.step({})
+    def _wake(self) -> None:
+        with suppress(OSError):  # Either a wake-up is pending already, or the agent has ended.
+            self._waker.send(b"!", socket.MSG_NOSIGNAL)
 
 
 def main() -> None:
-    reader, writer = os.dup(0), os.dup(1)
-    # Nothing else in this process, nor any that it starts, may touch the link.
+    """Be the agent at the far end of ssh."""
+    channel = Channel((os.dup(0), os.dup(1)))
+    # Nothing else in this process, nor any that it starts, may touch the connection.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    link = Link(reader, writer, _FIRST_PATIENCE, greeted=True)
-    link.write(GREETING + PROTOCOL)
-    _Agent(link).serve()
+    channel.greet()
+    channel.send(protocol.Heartbeat())
+    Agent(channel, _SECONDS_TO_HEAR_THE_DRIVER).serve()

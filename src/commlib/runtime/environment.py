@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from commlib.rendezvous.variables import WORKER
-from commlib.runtime.layout import Share
+from commlib.runtime.addresses import HostInfo, own_identity
 
 SECRET = "COMMLIB_SECRET"
+CALL_FILES = "COMMLIB_CALL_FILES"
+"""Tells a worker the descriptors of its function's call and of its reply."""
 
 _THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # What Python needs in order to start and to find commlib.
@@ -20,6 +22,8 @@ _FORWARDED = (
     *_INTERPRETER, *_THREAD_COUNTS, "COMMLIB_*", "NCCL_*", "UCX_*", "HOROVOD_*", "BYTEPS_*",
     "PYTHON*", "CONDA_*", "VIRTUAL_ENV", "LANG", "LC_*",
 )  # fmt: skip
+# A cluster manager looks after Python and its paths.
+_FORWARDED_IN_A_CLUSTER = ("COMMLIB_", "HOROVOD_", "NCCL_", "UCX_")
 # These describe one host, or one login there, so they go along only by their exact name.
 _OF_THE_LOGIN = (
     "_", "BASH_FUNC_*", "DBUS_*", "DISPLAY", "HOME", "HOST", "HOSTNAME", "KRB5CCNAME", "LOGNAME",
@@ -47,38 +51,59 @@ def interpreter_variables() -> dict[str, str]:
     return {name: os.environ[name] for name in _INTERPRETER if name in os.environ}
 
 
-def places(layout: Sequence[Share]) -> dict[int, dict[str, str]]:
-    """Return the variables that tell each rank its place, as torchrun and Horovod name them."""
-    size = layout[-1].ranks.stop
+def cluster_variables(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `Job.env` for a cluster manager's workers: the driver's settings, and then `env`."""
+    own = {k: v for k, v in forwarded(()).items() if k.startswith(_FORWARDED_IN_A_CLUSTER)}
+    return own | dict(env)
+
+
+def rank_variables(workers: Mapping[int, tuple[str, int]]) -> dict[int, dict[str, str]]:
+    """Return the variables that tell each worker its rank, as torchrun and Horovod name them.
+
+    `workers` has each one's machine and local rank. Ranks are numbered machine by machine.
+    """
+    machines: dict[str, dict[int, int]] = {}
     # Horovod's cross communicator joins the ranks that have the same local rank.
     columns: dict[int, list[int]] = {}
-    for share in layout:
-        for local, rank in enumerate(share.ranks):
-            columns.setdefault(local, []).append(rank)
-    found = {}
-    for group, share in enumerate(layout):
-        for local, rank in enumerate(share.ranks):
-            place = {
-                "RANK": rank,
-                "WORLD_SIZE": size,
-                "LOCAL_RANK": local,
-                "LOCAL_WORLD_SIZE": len(share.ranks),
+    for worker, (machine, local_rank) in workers.items():
+        machines.setdefault(machine, {})[local_rank] = worker
+    for local in machines.values():
+        for local_rank, worker in local.items():
+            columns.setdefault(local_rank, []).append(worker)
+    found: dict[int, dict[str, str]] = {}
+    for group, (machine, local) in enumerate(machines.items()):
+        for local_rank, worker in local.items():
+            values = {
+                "RANK": len(found),
+                "WORLD_SIZE": len(workers),
+                "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": max(local) + 1,
                 "GROUP_RANK": group,
-                "GROUP_WORLD_SIZE": len(layout),
-                "HOROVOD_RANK": rank,
-                "HOROVOD_SIZE": size,
-                "HOROVOD_LOCAL_RANK": local,
-                "HOROVOD_LOCAL_SIZE": len(share.ranks),
-                "HOROVOD_CROSS_RANK": columns[local].index(rank),
-                "HOROVOD_CROSS_SIZE": len(columns[local]),
-                "HOROVOD_HOSTNAME": share.host.rpartition("@")[2],
+                "GROUP_WORLD_SIZE": len(machines),
+                "HOROVOD_RANK": len(found),
+                "HOROVOD_SIZE": len(workers),
+                "HOROVOD_LOCAL_RANK": local_rank,
+                "HOROVOD_LOCAL_SIZE": max(local) + 1,
+                "HOROVOD_CROSS_RANK": columns[local_rank].index(worker),
+                "HOROVOD_CROSS_SIZE": len(columns[local_rank]),
+                "HOROVOD_HOSTNAME": machine.rpartition("@")[2],
             }
-            found[rank] = {name: str(value) for name, value in place.items()}
+            found[worker] = {name: str(value) for name, value in values.items()}
     return found
 
 
-def rank_environment(given: Mapping[str, str], threads: int) -> dict[str, str]:
-    """On the rank's host: return this process's environment, then `given`, then the defaults."""
+def master_variables(hosts: Sequence[HostInfo]) -> dict[str, str]:
+    """Return where torch.distributed finds rank 0, whose host is the first of `hosts`."""
+    master, address = hosts[0], hosts[0].address
+    if master.identity == own_identity():  # Then the others know which address reaches it.
+        others = (host.driver_address for host in hosts if host.identity != master.identity)
+        address = next(others, address)
+    # These replace inherited ones, which may be another job's.
+    return {"MASTER_ADDR": address, "MASTER_PORT": str(master.spare_port)}
+
+
+def worker_environment(given: Mapping[str, str], threads: int) -> dict[str, str]:
+    """On the worker's host: return this process's environment, then `given`, then the defaults."""
     own = {**os.environ, **given}
     if WORKER not in given:  # A worker of an elastic job may start a job of its own.
         own.pop(WORKER, None)
@@ -95,7 +120,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 @contextmanager
-def lent(given: Mapping[str, str]) -> Iterator[None]:
+def overridden(given: Mapping[str, str]) -> Iterator[None]:
     """Give a cluster manager's process these variables, and put its own back afterwards."""
     before = {name: os.environ.get(name) for name in given}
     try:

@@ -1,43 +1,35 @@
 """Running a Python function on several ranks."""
 
-import os
+import dataclasses
 import pickle
 import signal
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import closing, suppress
-from typing import IO, Any, TypeVar, Unpack
-
-import cloudpickle
+from contextlib import suppress
+from typing import Any, TypeVar, Unpack
 
 from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
-from commlib.runtime.call import Call
-from commlib.runtime.elastic.execution import execute as execute_elastic
-from commlib.runtime.elastic.verdict import Verdict
-from commlib.runtime.execution import execute
+from commlib.runtime import calls
+from commlib.runtime.driver import run_job
 from commlib.runtime.failures import WorkerFailure
 from commlib.runtime.job import Job, Options
-from commlib.runtime.limits import allow_files
 from commlib.runtime.lost_output import unless_lost
-from commlib.runtime.result import JobResult
-from commlib.runtime.supervisor import Cause
-from commlib.runtime.worker import Raised, Returned
+from commlib.runtime.providers.ssh import provider_for
+from commlib.runtime.result import Cause, JobResult
 
 _T = TypeVar("_T")
 
-# The ranks import what the caller can, commlib itself included, but never its main script.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from commlib.runtime.worker import main; main()"
-)
-
 
 class RankError(CommError):
-    """`rank` was the first to fail in `commlib.run`, and ended with the exit status `status`.
+    """The first failure of a rank that ran a function, as in `commlib.run`.
 
-    If it raised, `traceback` is its traceback as text, and `__cause__` is the exception itself,
-    provided that it can be pickled.
+    If the rank raised, `__cause__` is its exception, provided that it can be pickled.
+
+    Args:
+        message: What happened, and where.
+        rank: The rank that failed first.
+        status: Its exit status, or 128 plus the number of the signal that killed it.
+        traceback: Its traceback as text, if it raised.
     """
 
     def __init__(
@@ -57,106 +49,78 @@ def run(
     kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[Options],
 ) -> list[_T]:
-    """Call `fn(*args, **kwargs)` in `n` new processes, and return the results in rank order.
+    """Call `fn(*args, **kwargs)` in `n` new processes.
 
-    `fn` calls `commlib.init()` itself. `env` is added to the caller's environment. The first
-    failure raises RankError; a job that outlasts `timeout` seconds raises CommTimeoutError.
-    The other arguments are those of `launch`. A host that cannot start raises CommError.
+    Args:
+        fn: The function, which calls `commlib.init()` itself. It is sent with cloudpickle.
+        n: The number of ranks. An elastic job starts when its hosts have this many slots.
+        args: The function's positional arguments.
+        kwargs: Its keyword arguments.
+        **options: Those of `commlib.launch.launch`.
+
+    Returns:
+        The results in rank order. Those of an elastic job come from its last ranks.
+
+    Raises:
+        RankError: A rank raised, died or exited. It describes the first failure.
+        CommTimeoutError: The job outlasted `timeout`, a host missed `start_timeout`, or an elastic
+            job had too few workers for `elastic_timeout`.
+        CommError: A host could not start its ranks, or an elastic job passed its `reset_limit`.
+        LostOutputError: The ranks finished, but some of their output could not be written.
+        BrokenPipeError: The reader of the output went away.
+        TypeError: `fn` is not callable or cannot be pickled, or an option has the wrong type.
+        ValueError: An option has a bad value.
     """
-    check_callable(fn)
-    search_path = [entry for entry in sys.path if isinstance(entry, str)]
-    job = Job.of([sys.executable, "-c", _BOOTSTRAP, *search_path], n, options)
-    allow_files(n)
-    with closing(Call(range(n) if job.limits is None else ())) as call:
-        dump_call(fn, args, kwargs, call.request)
-        if job.limits is not None:
-            return elastic_results(execute_elastic(job, call), call.replies)
-        outcome = execute(job, call)
-        try:
-            _raise_unless_finished(outcome, call.replies, job.timeout)
-        except CommError as error:
-            for line in filter(None, [*outcome.notes, outcome.lost_output]):
-                error.add_note(line)
-            raise
-        results = [_result(rank, reply) for rank, reply in call.replies.items()]
-        return unless_lost(results, outcome.lost_output)
+    calls.check_callable(fn)
+    job = Job.of(calls.worker_command(), n, options)
+    job = dataclasses.replace(job, call=calls.dump_call(fn, args, kwargs))
+    return results(run_job(job, provider_for(job)))
 
 
-def check_callable(fn: object) -> None:
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {fn!r}")
-
-
-def dump_call(
-    fn: Callable[..., Any], args: Iterable[Any], kwargs: Mapping[str, Any] | None, file: IO[bytes]
-) -> None:
-    try:
-        cloudpickle.dump((fn, tuple(args), dict(kwargs or {})), file)
-    except (pickle.PicklingError, TypeError) as error:
-        raise TypeError(f"fn and its arguments cannot be sent to the ranks: {error}") from error
-
-
-def elastic_results(verdict: Verdict, replies: Mapping[int, IO[bytes]]) -> list[Any]:
-    """Return what the last members of an elastic job returned, or raise why it failed."""
-    _raise_if_interrupted(verdict)
-    if verdict.cause is Cause.FINISHED:
-        results = [_result(rank, replies[worker]) for rank, worker in enumerate(verdict.finishers)]
-        return unless_lost(results, verdict.lost_output)
-    loss, text = verdict.loss, "\n".join(reversed(verdict.summary()))
-    failure = loss and _rank_error(loss.failure, replies.get(loss.worker))
-    if verdict.cause is Cause.FAILURE and failure is not None:
-        raise failure
-    late = verdict.cause in (Cause.TIMEOUT, Cause.TOO_FEW)
-    raise (CommTimeoutError(text) if late else CommError(text)) from failure
-
-
-def _raise_if_interrupted(outcome: JobResult | Verdict) -> None:
-    if outcome.signal is not None:
+def results(result: JobResult) -> list[Any]:
+    """Return what a job's function returned on each rank, or raise why the job failed."""
+    if result.signal is not None:
         # The ranks are gone, so the signal can now do to the caller what it would have done.
-        signal.raise_signal(outcome.signal)
-    if outcome.cause is Cause.CLOSED_OUTPUT:
+        signal.raise_signal(result.signal)
+    if result.cause is Cause.CLOSED_OUTPUT:
         raise BrokenPipeError("the job was stopped because nobody reads its output")
+    if result.cause is Cause.FINISHED:
+        values = [_value(rank, reply) for rank, reply in enumerate(result.replies)]
+        return unless_lost(values, result.lost_output)
+    error = _error(result)
+    for line in filter(None, [*result.notes, result.lost_output]):
+        error.add_note(line)
+    raise error
 
 
-def _raise_unless_finished(
-    outcome: JobResult, replies: Mapping[int, IO[bytes]], timeout: float | None
-) -> None:
-    _raise_if_interrupted(outcome)
-    if outcome.cause is Cause.TIMEOUT:
-        message = f"{name_ranks(outcome.stopped)} did not finish within {timeout:g} s"
-        raise CommTimeoutError(message, outcome.stopped)
-    if outcome.cause is Cause.HOST_LATE:
-        raise CommTimeoutError("\n".join(outcome.summary()), outcome.stopped)
-    if outcome.cause is Cause.HOST_FAILED:
-        raise CommError("\n".join(outcome.summary()))
-    if outcome.failures:
-        first = outcome.failures[0]
-        raise _rank_error(first, replies.get(first.rank))
-
-
-def _rank_error(failure: WorkerFailure, file: IO[bytes] | None) -> RankError:
-    reply = cause = None
+def rank_error(failure: WorkerFailure) -> RankError:
+    error = RankError(failure.description, failure.rank, failure.status)
     with suppress(Exception):  # The rank may have died in mid-reply, or its error may not load.
-        reply = None if file is None else _load(file)
-        cause = pickle.loads(reply.exception) if isinstance(reply, Raised) else None
-    if not isinstance(reply, Raised):
-        return RankError(failure.description, failure.rank, failure.status)
-    message = f"{failure.description}\n\n{reply.traceback.rstrip()}"
-    error = RankError(message, failure.rank, failure.status, reply.traceback)
-    error.__cause__ = cause
+        if isinstance(raised := pickle.loads(failure.reply), calls.Raised):
+            message = f"{failure.description}\n\n{raised.traceback.rstrip()}"
+            error = RankError(message, failure.rank, failure.status, raised.traceback)
+            error.__cause__ = pickle.loads(raised.exception)
     return error
 
 
-def _result(rank: int, file: IO[bytes]) -> Any:
-    reply = _load(file)
-    if not isinstance(reply, Returned):
+def _error(result: JobResult) -> CommError:
+    cause, failures, text = result.cause, result.failures, "\n".join(result.explanation())
+    if cause is Cause.FAILURE and failures:
+        return rank_error(failures[0])
+    if cause is Cause.TIMEOUT:
+        late = name_ranks(result.stopped) if result.stopped else "the job"
+        return CommTimeoutError(f"{late} {result.reason}", result.stopped)
+    if cause is Cause.START_TIMEOUT:
+        return CommTimeoutError(text, [failure.rank for failure in failures])
+    if cause not in (Cause.TOO_FEW, Cause.RESET_LIMIT):
+        return CommError(text or "the job was cancelled")
+    kind = CommTimeoutError if cause is Cause.TOO_FEW else CommError
+    error = kind("\n".join(reversed(result.explanation())))
+    error.__cause__ = rank_error(failures[0]) if failures else None
+    return error
+
+
+def _value(rank: int, reply: bytes) -> Any:
+    if not (reply and isinstance(returned := pickle.loads(reply), calls.Returned)):
         raise RankError(f"rank {rank} exited before its function returned", rank, 0)
-    return reply.value
-
-
-def _load(file: IO[bytes]) -> Returned | Raised | None:
-    if file.seek(0, os.SEEK_END) == 0:
-        return None
-    file.seek(0)
-    reply: Returned | Raised = pickle.load(file)
-    return reply
+    return returned.value

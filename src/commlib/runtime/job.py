@@ -4,17 +4,18 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypedDict
+from typing import Any, Self, TextIO, TypedDict
 
+from commlib._util import checks
 from commlib._util.text import counted
-from commlib.runtime.elastic import limits as elastic
-from commlib.runtime.elastic.limits import DEFAULT_START_TIMEOUT as DEFAULT_START_TIMEOUT
 from commlib.runtime.hosts import Host, Hosts, parse_hosts
+from commlib.runtime.scaling import DEFAULT_COOLDOWN, Scaling, default_timeout
 from commlib.runtime.servers import Servers, parse_servers
 from commlib.runtime.ssh import Ssh
 from commlib.settings import Settings, variable_name
 
 DEFAULT_GRACE = 5.0
+DEFAULT_START_TIMEOUT = 120.0
 
 
 class ElasticOptions(TypedDict, total=False):
@@ -48,7 +49,9 @@ class Options(ElasticOptions, total=False):
 @dataclass(frozen=True, kw_only=True)
 class Job:
     n: int
-    command: Sequence[str]
+    command: Sequence[str] = ()
+    call: bytes | None = field(default=None, repr=False)
+    """A pickled function for every worker to call, from `calls.dump_call`."""
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     hosts: Sequence[Host] | None = None
     """None is this host, with any number of slots."""
@@ -57,13 +60,16 @@ class Job:
     forward: Sequence[str] = ()
     """Further variables that go to other hosts: names, or patterns with `*`."""
     output_folder: str | os.PathLike[str] | None = None
+    stdout: TextIO | None = None
+    """None is this process's, as for `stderr`."""
+    stderr: TextIO | None = None
     bind: bool = True
     tag: bool = True
     grace: float = DEFAULT_GRACE
     timeout: float | None = None
     start_timeout: float = DEFAULT_START_TIMEOUT
-    limits: elastic.Limits | None = None
-    """Only an elastic job has these, and the next two."""
+    scaling: Scaling | None = None
+    """Only an elastic job has this, and the next two."""
     discovery_script: str | None = None
     slots_per_host: int | None = None
 
@@ -76,22 +82,20 @@ class Job:
             given["hosts"] = parse_hosts(given["hosts"])
         given["servers"] = parse_servers(given.get("servers"))
         if own := {key: given.pop(key) for key in ElasticOptions.__optional_keys__ & given.keys()}:
-            given |= _elastic(n, given.get("start_timeout", DEFAULT_START_TIMEOUT), own)
+            given |= _elastic(n, own)
         return cls(n=n, command=command, **given)
 
     def __post_init__(self) -> None:
-        elastic.check_count("n", self.n, 1)
+        checks.integer("n", self.n, 1)
         if self.hosts is not None and self.n > (slots := sum(host.slots for host in self.hosts)):
             raise ValueError(
                 f"{self.n} ranks do not fit in the {counted(slots, 'slot')} of the hosts. "
                 "A host has one unless it is given more, as in HOST:4."
             )
-        if self.timeout is not None and not self.timeout > 0:
-            raise ValueError(f"timeout must be None or positive, not {self.timeout!r}")
-        if not self.start_timeout > 0:
-            raise ValueError(f"start_timeout must be positive, not {self.start_timeout!r}")
-        if not self.grace >= 0:
-            raise ValueError(f"grace must be zero or more seconds, not {self.grace!r}")
+        if self.timeout is not None:
+            checks.number("timeout", self.timeout, above=0)
+        checks.number("start_timeout", self.start_timeout, above=0)
+        checks.number("grace", self.grace, at_least=0)
         for name, value in self.env.items():
             if not (isinstance(name, str) and isinstance(value, str)):
                 raise TypeError(f"env must map strings to strings, and its {name!r} does not")
@@ -101,8 +105,13 @@ class Job:
             raise ValueError("the command cannot hold a NUL")
         if isinstance(self.forward, str) or not all(isinstance(x, str) for x in self.forward):
             raise TypeError(f"forward must be a list of variables' names, not {self.forward!r}")
-        if self.limits is not None:
+        if self.scaling is not None:
             self._check_elastic()
+
+    @property
+    def bounds(self) -> Scaling:
+        """Those of a fixed job have its size as both the minimum and the maximum."""
+        return self.scaling or Scaling(n=self.n, min_np=self.n, max_np=self.n)
 
     def settings(self) -> Settings:
         return settings_of(self.env)
@@ -111,7 +120,7 @@ class Job:
         if self.servers is not None:
             raise ValueError("an elastic job cannot have parameter servers")
         if self.slots_per_host is not None:
-            elastic.check_count("slots_per_host", self.slots_per_host, 1)
+            checks.integer("slots_per_host", self.slots_per_host, 1)
             if self.discovery_script is None:
                 raise ValueError("the slots per host are for the hosts of a discovery script")
         if (script := self.discovery_script) is None:
@@ -131,26 +140,23 @@ def settings_of(env: Mapping[str, str]) -> Settings:
     return Settings.load(**{name: value or None for name, value in given.items()})
 
 
-def _elastic(n: int, start_timeout: float, given: dict[str, Any]) -> dict[str, Any]:
+def _elastic(n: int, given: dict[str, Any]) -> dict[str, Any]:
     script = given.get("host_discovery_script")
     if script is None and given.keys().isdisjoint({"min_np", "max_np"}):
         raise ValueError(
             f"only an elastic job has a {min(given).replace('_', ' ')}: give a minimum or a "
             "maximum number of ranks, or a host discovery script"
         )
-    limits = elastic.Limits(
+    scaling = Scaling(
         n=n,
         min_np=given.get("min_np"),
         max_np=given.get("max_np"),
-        timeout=given["elastic_timeout"]
-        if "elastic_timeout" in given
-        else elastic.default_timeout(),
+        timeout=given["elastic_timeout"] if "elastic_timeout" in given else default_timeout(),
         reset_limit=given.get("reset_limit"),
-        cooldown=tuple(given.get("cooldown_range", elastic.DEFAULT_COOLDOWN)),
-        start_timeout=start_timeout,
+        cooldown=tuple(given.get("cooldown_range", DEFAULT_COOLDOWN)),
     )
     return {
-        "limits": limits,
+        "scaling": scaling,
         "discovery_script": None if script is None else os.fsdecode(script),
         "slots_per_host": given.get("slots_per_host"),
     }

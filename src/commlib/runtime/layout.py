@@ -1,12 +1,11 @@
-"""Which ranks run on which host."""
+"""The slots of each host, with all the names of this host counted as one."""
 
 import ipaddress
 import socket
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
 from commlib._util.deadline import join_all
 from commlib.runtime.hosts import Host
@@ -15,31 +14,24 @@ _SECONDS_TO_RESOLVE = 2.0
 _MOST_LOOKUPS = 256  # At once, each on a thread.
 
 
-class Share(NamedTuple):
-    """A host's part of a job."""
-
-    host: str
-    ranks: range
-    remote: bool
-    serves: bool = False
-    """Whether its processes are parameter servers."""
-
-
-def lay_out(n: int, hosts: Sequence[Host] | None) -> list[Share]:
-    """Fill the hosts' slots in order. All the names of this host count as one, and need no ssh."""
-    if hosts is None:
-        return [Share(socket.gethostname(), range(n), remote=False)]
+def slots_of(hosts: Sequence[Host]) -> dict[str, int]:
+    """Return the slots by host, in order. This host goes by its own name, and needs no ssh."""
     here = _names_of_this_host([host.name for host in hosts])
-    slots: dict[str | None, int] = {}
+    slots: dict[str, int] = {}
     for host in hosts:
-        key = None if host.name in here else host.name
-        slots[key] = slots.get(key, 0) + host.slots
-    shares, first = [], 0
-    for name, count in slots.items():
-        if ranks := range(first, min(n, first + count)):
-            shares.append(Share(name or socket.gethostname(), ranks, remote=name is not None))
-        first += count
-    return shares
+        name = socket.gethostname() if host.name in here else host.name
+        slots[name] = slots.get(name, 0) + host.slots
+    return slots
+
+
+def first_slots(slots: Mapping[str, int], n: int) -> dict[str, int]:
+    """Return the first `n` of the slots. A host that gets none is left out."""
+    taken = {}
+    for host, count in slots.items():
+        if n > 0:
+            taken[host] = min(n, count)
+        n -= count
+    return taken
 
 
 def _names_of_this_host(names: list[str]) -> set[str]:

@@ -3,7 +3,7 @@
 import resource
 from contextlib import suppress
 
-# At worst a rank has ssh's pipes to itself, a connection to the hub, two copies and a reply.
+# At worst a rank has an ssh to itself, a rendezvous connection, two logs and a reply.
 _FILES_FOR_A_RANK = 9
 _SPARE_FILES = 256
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from commlib._util.log import logger
 from commlib._util.text import counted
-from commlib.runtime.sinks import say
 
 LOST_OUTPUT_STATUS = os.EX_IOERR
 
@@ -36,7 +36,7 @@ class LostOutput:
             self.add(cause)
             if is_first:
                 with suppress(Exception):
-                    say([f"warning: {cause}. The job goes on, but output is being lost."])
+                    logger.warning("%s. The job goes on, but output is being lost.", cause)
 
     def summary(self) -> str | None:
         """Return a line about what was lost, if anything was."""

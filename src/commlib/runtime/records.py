@@ -1,24 +1,15 @@
-"""The ranks' flight records, which their parent holds so that they outlast even SIGKILL.
-
-In the process that starts a host's ranks:
-
-    with closing(Records()) as records:
-        start(rank, env={**env, **records.variables(rank)})   # for each; no file is inherited
-        ...                                                   # the job fails
-        found = records.collect()                             # {rank: a value that JSON can carry}
-
-Then, with what every host found (JSON makes the keys text; `divergence` takes either):
-
-    for line in divergence(found): ...                        # before the first failure's line
-"""
+"""The workers' flight records, which their agent holds so that they outlast even SIGKILL."""
 
 import copy
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from commlib import _core, status
 from commlib.status.record import CommRecord, FlightRecord, decode
+
+if TYPE_CHECKING:
+    from commlib.runtime.failures import WorkerFailure
 
 VARIABLE = _core.RECORD_VARIABLE
 """Names a rank's record. It means nothing on another host, or to another rank."""
@@ -40,20 +31,38 @@ class Records:
         # By this path it reaches the rank even through a wrapper that closes inherited files.
         return {VARIABLE: f"/proc/{os.getpid()}/fd/{self._files[rank]}"}
 
-    def collect(self) -> dict[int, FlightRecord]:
-        """Return what the ranks have noted so far, alive or not. A damaged record is left out."""
-        found = {}
-        for rank, file in self._files.items():
-            with suppress(OSError, ValueError):
-                found[rank] = decode(os.pread(file, _core.RECORD_SIZE, 0))
-        return found
+    def read(self, rank: int) -> FlightRecord | None:
+        """Return what a rank has noted so far, alive or not, unless its record is damaged."""
+        try:
+            return decode(os.pread(self._files[rank], _core.RECORD_SIZE, 0))
+        except (KeyError, OSError, ValueError):
+            return None
+
+    def discard(self, rank: int) -> None:
+        if rank in self._files:
+            os.close(self._files.pop(rank))
 
     def close(self) -> None:
         while self._files:
             os.close(self._files.popitem()[1])
 
 
-def unhandled(records: Mapping[int, FlightRecord], *, mismatch: bool) -> dict[int, FlightRecord]:
+def explain(records: Mapping[int, FlightRecord], failures: Iterable["WorkerFailure"]) -> list[str]:
+    """Return a few lines on where the ranks' calls diverged, or none if they were in step."""
+    # One rank's bad argument is a mismatch on the others.
+    mismatch = any(failure.may_be_mismatch for failure in failures)
+    return status.divergence(_unhandled(records, mismatch=mismatch))
+
+
+def lost_members(record: FlightRecord) -> list[int] | None:
+    """Return the ranks that a rank's failed calls lost, or None if it is past any failed call."""
+    current = (each for each in record["communicators"] if not _was_left(each, record))
+    failed = [call for each in current for call in each["calls"] if call["state"] == "failed"]
+    lost = {member for call in failed if (member := call["awaited"]) is not None}
+    return sorted(lost) if failed else None
+
+
+def _unhandled(records: Mapping[int, FlightRecord], *, mismatch: bool) -> dict[int, FlightRecord]:
     """Return the records without the errors that the program has dealt with.
 
     A refused call breaks nothing, so it explains only a job that a `mismatch` has ended. A broken
@@ -82,8 +91,3 @@ def _was_left(track: CommRecord, record: FlightRecord) -> bool:
     age = min((call["milliseconds"] for call in track["calls"]), default=0)
     calls = (call for each in record["communicators"] for call in each["calls"])
     return any(call["state"] == "done" and call["milliseconds"] < age for call in calls)
-
-
-def divergence(records: Mapping[int, FlightRecord] | Mapping[str, FlightRecord]) -> list[str]:
-    """Return a few lines on where the ranks parted, or none if they were in step."""
-    return status.divergence({int(rank): record for rank, record in records.items()})

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from commlib.rendezvous import roles
 from commlib.runtime.hosts import Host, Hosts, parse_hosts
-from commlib.runtime.layout import Share, lay_out
-from commlib.runtime.order import Order
+from commlib.runtime.layout import slots_of
+
+# -P, because the working folder may hold anything.
+COMMAND = (sys.executable, "-P", "-m", "commlib", "server")
 
 _BESIDE_WORKERS = "workers"
 
@@ -15,8 +17,8 @@ _BESIDE_WORKERS = "workers"
 class Servers(NamedTuple):
     hosts: Sequence[Host] = ()
     """A slot is a server. The name "workers" stands for each of the workers' hosts."""
-    dealt: int = 0
-    """So many more are dealt out to the workers' hosts."""
+    round_robin: int = 0
+    """So many more go to the workers' hosts in turn."""
 
 
 def parse_servers(given: int | Hosts | None) -> Servers | None:
@@ -28,39 +30,28 @@ def parse_servers(given: int | Hosts | None) -> Servers | None:
     if isinstance(given, int):
         if given < 0:
             raise ValueError(f"the number of servers cannot be negative, as {given} is")
-        return Servers(dealt=given) if given else None
+        return Servers(round_robin=given) if given else None
     try:
         return None if given is None else Servers(parse_hosts(given))
     except ValueError as error:
         raise ValueError(f"bad servers: {error}") from None
 
 
-def with_servers(workers: Sequence[Share], servers: Servers | None) -> list[Share]:
-    """Return the workers' shares and then the servers', whose ranks follow theirs."""
+def place(worker_hosts: Sequence[str], servers: Servers | None) -> dict[str, int]:
+    """Return the number of servers on each host. Their ranks follow the workers', in this order."""
     if servers is None:
-        return list(workers)
-    hosts = [Host(workers[i % len(workers)].host, 1) for i in range(servers.dealt)]
+        return {}
+    hosts = [Host(worker_hosts[i % len(worker_hosts)], 1) for i in range(servers.round_robin)]
     for host in servers.hosts:
         is_beside = host.name == _BESIDE_WORKERS
-        hosts += [Host(share.host, host.slots) for share in workers] if is_beside else [host]
-    first = workers[-1].ranks.stop
-    return [
-        *workers,
-        *(
-            Share(host, range(first + ranks.start, first + ranks.stop), remote, serves=True)
-            for host, ranks, remote, _ in lay_out(sum(host.slots for host in hosts), hosts)
-        ),
-    ]
+        hosts += [Host(name, host.slots) for name in worker_hosts] if is_beside else [host]
+    return slots_of(hosts)
 
 
-def variables(layout: Sequence[Share]) -> dict[str, str]:
-    """Return what every process of the job is told about its servers."""
-    count = sum(len(share.ranks) for share in layout if share.serves)
+def variables(count: int) -> dict[str, str]:
+    """Return what every process of a job with `count` servers is told about them."""
     return {roles.SERVERS: str(count), roles.ADDRESS: ""} if count else {}
 
 
-def order(share: Share, env: dict[str, str]) -> Order:
-    # -P, because the working folder may hold anything. Unbound, since workers may have all cores.
-    command = [sys.executable, "-P", "-m", "commlib", "server"]
-    places = {rank: {roles.SERVER_RANK: str(rank)} for rank in share.ranks}
-    return Order(command, env, places, bind=False)
+def own_variables(rank: int) -> dict[str, str]:
+    return {roles.SERVER_RANK: str(rank)}

@@ -23,9 +23,9 @@ class _Process(NamedTuple):
     session: int
 
 
-def occupied(sessions: Collection[int]) -> bool:
-    """Tell whether any process of `sessions` is still alive."""
-    return any(process.session in sessions for process in _living())
+def occupied(sessions: Collection[int]) -> set[int]:
+    """Return those of `sessions` in which a process is still alive."""
+    return {process.session for process in _living() if process.session in sessions}
 
 
 def send(sessions: Collection[int], number: int) -> None:
@@ -47,18 +47,18 @@ def confine(session: int, cpus: Collection[int]) -> None:
 
 def kill(sessions: Collection[int]) -> None:
     """Kill the processes of `sessions` and their descendants, and wait until they are gone."""
-    doomed = set(sessions)
+    targets = set(sessions)
     deadline = time.monotonic() + _SECONDS_TO_DIE
     is_late = False
     while not is_late:
         is_late = time.monotonic() > deadline
         living = _living()
         while True:
-            victims = {process.pid for process in living if process.session in doomed}
-            offshoots = {process.session for process in living if process.parent in victims}
-            if offshoots <= doomed:
+            victims = {process.pid for process in living if process.session in targets}
+            spawned = {process.session for process in living if process.parent in victims}
+            if spawned <= targets:
                 break
-            doomed |= offshoots
+            targets |= spawned
         if not victims:
             return
         for pid in victims:

@@ -37,7 +37,7 @@ def sink_for(stream: TextIO | None) -> Sink:
 
 
 def say(lines: list[str]) -> None:
-    """Print the launcher's own words."""
+    """Print the launcher's report on a job."""
     text = "".join(f"commlib: {line}\n" for line in lines)
     with suppress(OSError):
         sink_for(sys.stderr).write(text.encode(errors="backslashreplace"))

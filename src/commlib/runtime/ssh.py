@@ -1,4 +1,4 @@
-"""Starting a host's agent with ssh, and saying why that failed."""
+"""The ssh command that starts a host's agent, and the meaning of its errors."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import commlib
+from commlib._util import checks
 
 COMMAND_VARIABLE = "COMMLIB_SSH_COMMAND"
 
@@ -46,7 +47,7 @@ _ADVICE = {
 }
 
 # What ssh adds whenever a jump host's ssh ends, after the line that says why.
-_ECHO_OF_A_JUMP = re.compile(
+_JUMP_HOST_NOISE = re.compile(
     "stdio forwarding failed|Connection closed by UNKNOWN port 65535"
     "|kex_exchange_identification: Connection closed by remote host"
 )
@@ -55,20 +56,33 @@ _DROPPED = re.compile(r"Connection (closed|reset) by (?!UNKNOWN)\S+ port \d+")
 
 @dataclass(frozen=True, kw_only=True)
 class Ssh:
-    """How to reach the other hosts."""
+    """How to reach the other hosts.
+
+    Args:
+        command: The program and its options, split as a shell would. The default is
+            `COMMLIB_SSH_COMMAND`, or else `ssh`.
+        port: The port of the hosts' sshd.
+        identity_file: The private key.
+
+    Raises:
+        ValueError: The port is out of range, or the command has an unclosed quote.
+    """
 
     command: str | None = None
-    """The program and its options, split as a shell would; else COMMLIB_SSH_COMMAND, else ssh."""
     port: int | None = None
     identity_file: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.port is not None and not 0 < int(self.port) < 2**16:
-            raise ValueError(f"ssh's port must be from 1 to 65535, not {self.port}")
+        if self.port is not None:
+            checks.integer("ssh's port", int(self.port), 1, 65535)
         self._program()
 
     def argv(self, host: str) -> list[str]:
-        """Return the command that gives a shell on `host`, to which `script` is then written."""
+        """Return the command that starts a shell on a host.
+
+        Args:
+            host: Its name or address, perhaps behind `user@`.
+        """
         words = [*self._program(), "-T", "-x"]
         for option in _OPTIONS:
             words += ["-o", option]
@@ -107,10 +121,10 @@ def script(folder: str, variables: Mapping[str, str]) -> bytes:
     return os.fsencode("{\n" + "\n".join(lines) + "\n}\n")
 
 
-def last_words(stderr: bytes) -> str:
+def last_lines(stderr: bytes) -> str:
     """Return the end of what ssh and the remote side printed, fit for one line of a report."""
     lines = [line.strip() for line in stderr.decode(errors="replace").splitlines() if line.strip()]
-    lines = [line for line in lines if not _ECHO_OF_A_JUMP.fullmatch(line)] or lines
+    lines = [line for line in lines if not _JUMP_HOST_NOISE.fullmatch(line)] or lines
     return re.sub(r"[\x00-\x1f\x7f]", " ", " / ".join(lines[-2:]))
 
 
@@ -120,9 +134,9 @@ def was_dropped(stderr: bytes) -> bool:
     if "denied" in text.lower():  # To repeat a login that was refused could lock the account.
         return False
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    # Behind a jump host, a host that hangs up leaves nothing but the echo.
-    only_echo = bool(lines) and all(map(_ECHO_OF_A_JUMP.fullmatch, lines))
-    return only_echo or bool(_DROPPED.search(text))
+    # Behind a jump host, a host that hangs up leaves nothing but that noise.
+    only_noise = bool(lines) and all(map(_JUMP_HOST_NOISE.fullmatch, lines))
+    return only_noise or bool(_DROPPED.search(text))
 
 
 def explain(stderr: bytes, status: int) -> str:
@@ -132,8 +146,8 @@ def explain(stderr: bytes, status: int) -> str:
         return str(ours[-1])
     for symptom, advice in _ADVICE.items():
         if symptom in text:
-            return f"{advice} ({last_words(stderr)})"
+            return f"{advice} ({last_lines(stderr)})"
     if was_dropped(stderr):
         advice = "an sshd keeps hanging up. A busy one may need a higher MaxStartups"
-        return f"{advice} ({last_words(stderr)})"
-    return last_words(stderr) or f"ssh ended with status {status}, and gave no reason"
+        return f"{advice} ({last_lines(stderr)})"
+    return last_lines(stderr) or f"ssh ended with status {status}, and gave no reason"

@@ -1,55 +1,71 @@
-"""The program that each rank of `commlib.run` runs."""
+"""A worker's side of a job that calls a function."""
 
+import io
 import mmap
 import os
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any
 
 import cloudpickle
 
-from commlib.rendezvous import variables
-from commlib.rendezvous.exit_report import ExitReport
-from commlib.runtime.call import VARIABLE
-from commlib.runtime.environment import SECRET
+from commlib._util import cleanup
+from commlib.rendezvous import elastic, variables
+from commlib.runtime import environment
+from commlib.runtime.calls import Raised, Returned
+from commlib.runtime.events import WorkerExited
+from commlib.status import flight_record
 
-
-class Returned(NamedTuple):
-    value: Any
-
-
-class Raised(NamedTuple):
-    traceback: str
-    exception: bytes
-    """Pickled apart, so that the traceback survives an exception that does not load."""
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Raised":
-        """The frame that caught `error` is left out of the traceback."""
-        return cls(_format(error), _pickled(error))
+if TYPE_CHECKING:
+    from commlib.runtime.providers.base import WorkerSpec
 
 
 def main() -> None:
-    """Make the call that one open file holds, and write what came of it to the other."""
-    call_file, reply_file = map(int, os.environ.pop(VARIABLE).split())
+    """In a process of its own: make the call in one open file, and reply in the other."""
+    call_file, reply_file = map(int, os.environ.pop(environment.CALL_FILES).split())
     os.set_inheritable(reply_file, False)
 
     def load() -> Any:
-        # The ranks share this file's offset, which a mapping leaves alone.
+        # A host's workers share this file's offset, which a mapping leaves alone.
         with open(call_file, "rb"), mmap.mmap(call_file, 0, prot=mmap.PROT_READ) as call:
             return pickle.loads(call)
 
     with open(reply_file, "wb") as reply:
-        if status := answer(load, reply):
+        if status := _make_call(load, reply):
             sys.exit(status)
 
 
-def answer(load: Callable[[], Any], reply: IO[bytes]) -> int:
-    """Make the call that `load` returns, write what came of it, and return an exit status."""
+def run_in_process(worker: "WorkerSpec", call: bytes) -> WorkerExited:
+    """In a cluster manager's process: be `worker`, and return the event to give the driver."""
+    with environment.overridden(worker.env):
+        connection, reply = elastic.connection(), io.BytesIO()
+        try:
+            status = _make_call(lambda: pickle.loads(call), reply)
+        except SystemExit as exit:
+            status = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        finally:
+            # The process may live on, so nothing else would tell the others that it has left.
+            cleanup.run()
+            if connection is not None:
+                connection.close()
+    return WorkerExited(
+        worker.id, os.getpid(), status % 256, reply=reply.getvalue(), record=flight_record()
+    )
+
+
+def attempt(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Returned | Raised:
+    """Call `fn` in a process that outlives it. So `sys.exit` counts as an exception."""
+    try:
+        return Returned(fn(*args, **kwargs))
+    except BaseException as error:
+        return Raised.of(error)
+
+
+def _make_call(load: Callable[[], Any], reply: IO[bytes]) -> int:
+    """Make the call that `load` returns, write its outcome, and return an exit status."""
     # Read before the function can change them.
-    worker, key = variables.worker(), os.fsencode(os.environ[SECRET])
+    worker, key = variables.worker(), os.fsencode(os.environ[environment.SECRET])
     number = variables.rank_and_size()[0] if worker is None else worker
     launcher = variables.launcher_endpoints()
     try:
@@ -58,21 +74,10 @@ def answer(load: Callable[[], Any], reply: IO[bytes]) -> int:
     except SystemExit:
         raise
     except BaseException as error:
-        ExitReport.of(number, error).send(launcher, key)
+        raised = Raised.of(error, number)
+        raised.report.send(launcher, key)
         reply.seek(0)
         reply.truncate()
-        pickle.dump(Raised.of(error), reply)
+        pickle.dump(raised, reply)
         return 1
     return 0
-
-
-def _format(error: BaseException) -> str:
-    below_main = error.__traceback__.tb_next if error.__traceback__ else None
-    return "".join(traceback.format_exception(type(error), error, below_main))
-
-
-def _pickled(error: BaseException) -> bytes:
-    try:
-        return bytes(cloudpickle.dumps(error))
-    except Exception:
-        return pickle.dumps(None)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from commlib import _core
+from commlib._util import cleanup
 from commlib.training import collectives
 from commlib.training.process_sets import (
     NOT_INITIALIZED,
@@ -100,6 +101,9 @@ def shutdown() -> None:
         # A forked child has none of the threads, and perhaps a lock that one of them held.
         if ending is not None and ending.pid == os.getpid():
             ending.close()
+
+
+cleanup.register(shutdown)
 
 
 def is_initialized() -> bool:

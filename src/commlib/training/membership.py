@@ -8,7 +8,7 @@ from typing import Any
 
 import commlib
 from commlib.communicator import Communicator
-from commlib.errors import CommError, PeerLostError
+from commlib.errors import CommError
 from commlib.rendezvous import elastic
 from commlib.status.protocol import confirm_death
 from commlib.training.options import EngineOptions
@@ -56,8 +56,6 @@ class Membership:
 
     def reconnect(self, comm: Communicator, after_failure: bool) -> Communicator:
         """Close `comm`, and return a communicator of the ranks that go on."""
-        # These no longer explain why the process ends, whenever it does.
-        PeerLostError._latest_ranks = []
         if self.driver is None:
             return comm.shrink()
         # The survivors of a failure first try to shrink. Otherwise the launcher picks the ranks.

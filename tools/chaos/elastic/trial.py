@@ -1,4 +1,4 @@
-"""Carrying out one plan, under the elastic launcher's own driver."""
+"""Runs one plan of an elastic job, under the launcher's own driver."""
 
 import faulthandler
 import json
@@ -8,13 +8,20 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from commlib.runtime.elastic import Limits, Worker, run_on, work
+from commlib.runtime import addresses, calls
+from commlib.runtime.driver import run_job
+from commlib.runtime.events import HOST_FAILURE, HostReady, WorkerExited, WorkerReleased
+from commlib.runtime.function import results
+from commlib.runtime.job import Job
+from commlib.runtime.providers.base import Provider, WorkerSpec
+from commlib.runtime.scaling import Scaling
+from commlib.runtime.worker import run_in_process
 from tools.chaos.elastic import rank
 from tools.chaos.elastic.plan import Plan
 from tools.chaos.elastic.verdict import faults_in
@@ -23,7 +30,7 @@ from tools.chaos.trial import HANG_SECONDS
 
 # Forks of one warm process are many times quicker than to start Python for each worker.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PRELOAD = ["cloudpickle", "commlib.runtime.elastic.pool", rank.__name__, __name__]
+_PRELOAD = ["cloudpickle", rank.__name__, __name__]
 
 
 def run(plan: Plan) -> list[str]:
@@ -34,13 +41,14 @@ def run(plan: Plan) -> list[str]:
         (folder / rank.HOSTS).mkdir()
         for host, slots in enumerate(plan.slots):
             (folder / rank.HOSTS / f"host{host}").write_text(str(slots))
-        limits = Limits(n=sum(plan.slots), min_np=plan.min_np, max_np=32, cooldown=(0.1, 0.5))
+        scaling = Scaling(n=sum(plan.slots), min_np=plan.min_np, max_np=32, cooldown=(0.1, 0.5))
+        call = calls.dump_call(rank.work, (plan, folder))
+        job = Job(n=scaling.n, call=call, env=plan.variables, scaling=scaling)
         try:
             with _errors_to(folder / "driver.log"), _deadline():
-                pool = _Pool(plan, folder)
-                results = run_on(pool, rank.work, limits, (plan, folder), env=plan.variables)
+                values = results(run_job(job, _Forks(plan, folder)))
             events = [each for file in folder.glob("*.events") for each in _events(file)]
-            faults = faults_in(plan, results, events)
+            faults = faults_in(plan, values, events)
         except Exception as error:
             faults = [f"{type(error).__name__}: {error}"]
         return faults and faults + [
@@ -50,39 +58,54 @@ def run(plan: Plan) -> list[str]:
         ]
 
 
-class _Pool:
+class _Forks(Provider):
+    loopback = True
+
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._stopped: dict[int, threading.Event] = {}
-        self._keepers: dict[int, threading.Thread] = {}
+        self._threads: dict[int, threading.Thread] = {}
 
     def discover(self) -> dict[str, int]:
         slots = {file.name: int(file.read_text()) for file in (self._folder / rank.HOSTS).iterdir()}
         return {host: count for host, count in slots.items() if count}
 
-    def start(self, worker: Worker, call: bytes, done: Callable[[Any], None]) -> None:
+    def connect(self, host: str) -> None:
+        self.context.report(HostReady(host, addresses.probe(self.context.token)))
+
+    def start(self, worker: WorkerSpec) -> None:
         self._stopped[worker.id] = threading.Event()
-        self._keepers[worker.id] = threading.Thread(target=self._keep, args=(worker, call, done))
-        self._keepers[worker.id].start()
+        self._threads[worker.id] = threading.Thread(target=self._supervise, args=[worker])
+        self._threads[worker.id].start()
 
-    def stop(self, worker: Worker) -> None:
-        self._stopped[worker.id].set()
-        self._keepers[worker.id].join(HANG_SECONDS)
+    def stop(self, workers: Sequence[WorkerSpec], number: int | None, grace: float) -> None:
+        for worker in workers:
+            self._kill(worker.id)
+            self.context.report(WorkerReleased(worker.id))
 
-    def _keep(self, worker: Worker, call: bytes, done: Callable[[Any], None]) -> None:
+    def close(self) -> None:
+        for worker in self._threads:
+            self._kill(worker)
+
+    def _kill(self, worker: int) -> None:
+        self._stopped[worker].set()
+        self._threads[worker].join(HANG_SECONDS)
+
+    def _supervise(self, worker: WorkerSpec) -> None:
         ours, theirs = _PROCESSES.Pipe(duplex=False)
-        process = _PROCESSES.Process(target=_serve, args=(worker, call, theirs, self._folder))
+        arguments = worker, self.context.job.call, theirs, self._folder
+        process = _PROCESSES.Process(target=_serve, args=arguments)
         process.start()
         theirs.close()
         try:
             while not self._stopped[worker.id].is_set():
                 if ours.poll(0.1):
-                    return done(ours.recv_bytes())
+                    return self.context.report(ours.recv())
                 if self._plan.wakes and process.pid and self._has_slept(process.pid):
                     with suppress(ProcessLookupError):
                         os.kill(process.pid, signal.SIGCONT)
         except (EOFError, OSError):
-            done(RuntimeError("the process was killed"))
+            self.context.report(WorkerExited(worker.id, 0, HOST_FAILURE, lost="it was killed"))
         finally:
             process.kill()
             process.join(HANG_SECONDS)
@@ -92,12 +115,12 @@ class _Pool:
         return any(time.monotonic() - moment > HEARTBEAT_TIMEOUT + 1 for moment in moments)
 
 
-def _serve(worker: Worker, call: bytes, pipe: Connection, folder: Path) -> None:
+def _serve(worker: WorkerSpec, call: bytes, pipe: Connection, folder: Path) -> None:
     os.dup2(os.open(folder / f"worker{worker.id}.log", os.O_WRONLY | os.O_CREAT), 2)
     os.environ["COMMLIB_HOST_ID"] = worker.host
     # Shows where a job hangs, shortly before it is given up.
     faulthandler.dump_traceback_later(HANG_SECONDS - 5)
-    pipe.send_bytes(work(worker, call))
+    pipe.send(run_in_process(worker, call))
 
 
 def _events(file: Path) -> list[list[Any]]:

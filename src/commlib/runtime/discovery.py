@@ -6,19 +6,19 @@ import shlex
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from commlib._util.deadline import Deadline
-from commlib.runtime import sessions
-from commlib.runtime.elastic.events import Event, NotOffered, Offered
+from commlib.runtime.child import ChildProcess
+from commlib.runtime.events import DiscoveryFailed, Event, HostsFound
 from commlib.runtime.hosts import MOST_MEBIBYTES, Host, check_fillable, parse_listing
-from commlib.runtime.ssh import last_words
+from commlib.runtime.ssh import last_lines
 from commlib.runtime.watchdog import Watchdog
 
 _INTERVAL = 1.0
 _SECONDS_TO_ANSWER = 30.0
 _LONGEST_QUOTE = 500
-_NAP = 0.05
+_POLL_INTERVAL = 0.05
 
 
 class DiscoveryError(Exception):
@@ -28,29 +28,28 @@ class DiscoveryError(Exception):
 @contextmanager
 def polling(
     discover: Callable[[], Mapping[str, int]], report: Callable[[Event], None]
-) -> Iterator[threading.Thread]:
+) -> Iterator[None]:
     """Call `discover` on a thread of its own, so that a slow answer holds up nothing else."""
     over = threading.Event()
 
     def poll() -> None:
         while not over.is_set():
             try:
-                report(Offered({str(host): int(slots) for host, slots in discover().items()}))
+                report(HostsFound({str(host): int(slots) for host, slots in discover().items()}))
             except DiscoveryError as error:
-                report(NotOffered(str(error)))
+                report(DiscoveryFailed(str(error)))
             except Exception as error:
-                report(NotOffered(f"host discovery raised {error!r}"))
+                report(DiscoveryFailed(f"host discovery raised {error!r}"))
             over.wait(_INTERVAL)
 
-    thread = threading.Thread(target=poll, name="commlib-discovery", daemon=True)
-    thread.start()
+    threading.Thread(target=poll, name="commlib-discovery", daemon=True).start()
     try:
-        yield thread
+        yield
     finally:
         over.set()
 
 
-class Script:
+class DiscoveryScript:
     """A file to run, or else a command for the shell, as Horovod takes it."""
 
     def __init__(self, script: str, slots: int | None, watchdog: Watchdog) -> None:
@@ -87,44 +86,37 @@ class Script:
     def _run(self) -> bytes:
         if self._closed:
             return b""
-        with subprocess.Popen(
-            self._command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        ) as process:
-            self._watchdog.guard(process.pid)
-            try:
-                output, complaints = self._read(process)
-            finally:
-                sessions.kill({process.pid})
-                self._watchdog.forget(process.pid)
-        if process.returncode:
-            words = last_words(complaints)[-_LONGEST_QUOTE:]
-            status = f"{self._name} ended with status {process.returncode}"
-            raise DiscoveryError(status + (f" ({words})" if words else ""))
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with closing(
+            ChildProcess(["/bin/sh", "-c", self._command], self._watchdog, **pipes)
+        ) as shell:
+            output, errors = self._read(shell)
+            code = shell.exit_code()
+        if code:
+            lines = last_lines(errors)[-_LONGEST_QUOTE:]
+            status = f"{self._name} ended with status {code}"
+            raise DiscoveryError(status + (f" ({lines})" if lines else ""))
         return output
 
-    def _read(self, process: "subprocess.Popen[bytes]") -> tuple[bytes, bytes]:
+    def _read(self, process: ChildProcess) -> tuple[bytes, bytes]:
         """Read until the script exits, though something that it started may keep the pipes."""
-        texts = {pipe.fileno(): b"" for pipe in (process.stdout, process.stderr) if pipe}
+        texts = {
+            pipe.fileno(): b"" for pipe in (process.popen.stdout, process.popen.stderr) if pipe
+        }
         poller = select.poll()
         for pipe in texts:
             poller.register(pipe, select.POLLIN)
         deadline = Deadline(_SECONDS_TO_ANSWER)
         while True:
-            # Left unreaped, it keeps its pid, so no signal can hit a stranger.
-            ended = os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            for pipe, _ in (ready := poller.poll(0 if ended else _NAP * 1000)):
+            ended = process.exit_code() is not None
+            for pipe, _ in (ready := poller.poll(0 if ended else _POLL_INTERVAL * 1000)):
                 if not (data := os.read(pipe, 1 << 20)):
                     poller.unregister(pipe)
                 texts[pipe] += data
-            output, complaints = texts.values()
+            output, errors = texts.values()
             if ended and not ready:
-                return output, complaints
-            if len(output) + len(complaints) > MOST_MEBIBYTES << 20:
+                return output, errors
+            if len(output) + len(errors) > MOST_MEBIBYTES << 20:
                 raise DiscoveryError(f"{self._name} printed more than {MOST_MEBIBYTES} MiB")
             if self._closed or (not ended and deadline.expired):
                 raise DiscoveryError(f"{self._name} did not end within {_SECONDS_TO_ANSWER:g} s")

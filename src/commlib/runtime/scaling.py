@@ -1,18 +1,17 @@
-"""How far an elastic job may grow and shrink, and how long it may try."""
+"""How far a job may grow and shrink, and how long it may try."""
 
 import math
-import operator
 import os
 from dataclasses import dataclass
-from typing import Any
+
+from commlib._util import checks
 
 DEFAULT_TIMEOUT = 600.0
 DEFAULT_COOLDOWN = (10.0, 600.0)
-DEFAULT_START_TIMEOUT = 120.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
+class Scaling:
     n: int
     """The slots that there must be for the job to start."""
     min_np: int | None = None
@@ -22,15 +21,13 @@ class Limits:
     """How long it waits."""
     reset_limit: int | None = None
     cooldown: tuple[float, float] = DEFAULT_COOLDOWN
-    """A failing host's first rest, and its longest. Each is twice the one before."""
-    start_timeout: float = DEFAULT_START_TIMEOUT
-    """How long the first workers wait for the slowest, once they are enough."""
+    """A failing host's first cooldown, and its longest."""
 
     def __post_init__(self) -> None:
-        check_count("n", self.n, 1)
+        checks.integer("n", self.n, 1)
         for name, least in (("min_np", 1), ("max_np", 1), ("reset_limit", 0)):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least)
+                checks.integer(name, getattr(self, name), least)
         if self.minimum > self.n:
             raise ValueError(
                 f"the minimum of {self.min_np} is more than the {self.n} to start with"
@@ -39,9 +36,7 @@ class Limits:
             raise ValueError(
                 f"the maximum of {self.max_np} is less than the {self.n} to start with"
             )
-        for name in ("timeout", "start_timeout"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"an elastic {name} must be positive, not {getattr(self, name)!r}")
+        checks.number("an elastic timeout", self.timeout, above=0)
         if not (len(self.cooldown) == 2 and 0 < self.cooldown[0] <= self.cooldown[1]):
             raise ValueError(
                 "the cooldown range must be two positive numbers of seconds, the smaller first, "
@@ -55,14 +50,6 @@ class Limits:
     @property
     def maximum(self) -> float:
         return self.max_np or math.inf
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    if operator.index(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
 
 
 def default_timeout() -> float:

@@ -1,0 +1,249 @@
+"""The driver with providers like Ray's and Spark's. The workers are real processes."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import cloudpickle
+import numpy as np
+import pytest
+from spawning import DEADLINE, eventually, state_of
+
+import commlib
+from commlib._rpc import Message
+from commlib.runtime import addresses, calls, worker
+from commlib.runtime.driver import run_job
+from commlib.runtime.events import HOST_FAILURE, HostReady, WorkerExited, WorkerReleased
+from commlib.runtime.failures import WorkerFailure, root_cause_first
+from commlib.runtime.function import rank_error, results
+from commlib.runtime.job import Job
+from commlib.runtime.providers.agents import AgentProvider
+from commlib.runtime.providers.base import Provider
+from commlib.runtime.providers.local import LocalProvider
+from commlib.runtime.result import Cause
+from commlib.runtime.scaling import Scaling
+from commlib.settings import Settings
+
+cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+_IN_PROCESS = """
+import os, pickle, sys
+from commlib.runtime.worker import run_in_process
+exit = run_in_process(*pickle.load(sys.stdin.buffer))
+assert not {"RANK", "COMMLIB_SECRET", "COMMLIB_LAUNCHER"} & os.environ.keys()
+pickle.dump(exit, sys.stdout.buffer)
+"""
+_TASK = """
+import pickle, sys
+from commlib.runtime import addresses, agent, protocol
+token, number = pickle.load(sys.stdin.buffer)
+channel = addresses.dial_driver(token)
+channel.send(protocol.Consumed(number))  # Any message with a number will do.
+agent.Agent(channel).serve()
+"""
+FIXED_AND_ELASTIC = pytest.mark.parametrize("scaling", [None, Scaling(n=2, min_np=1)])
+
+
+class Actors(Provider):
+    """As with Ray, a worker is a process of the provider's, and no agent runs."""
+
+    loopback = True
+
+    def __init__(self, **hosts):
+        self.hosts, self.processes, self.stopped = hosts, {}, set()
+
+    def discover(self):
+        return self.hosts
+
+    def connect(self, host):
+        self.context.report(HostReady(host, addresses.probe(self.context.token)))
+
+    def start(self, worker):
+        if worker.host == "broken":
+            raise OSError("no room")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = subprocess.Popen([sys.executable, "-c", _IN_PROCESS], **pipes)
+        self.processes[worker.id] = process
+
+        def attend():
+            reply, _ = process.communicate(pickle.dumps((worker, self.context.job.call)))
+            died = WorkerExited(worker.id, 0, HOST_FAILURE, lost="the actor died")
+            self.context.report(pickle.loads(reply) if reply else died)
+
+        threading.Thread(target=attend).start()
+
+    def stop(self, workers, number, grace):
+        for each in workers:
+            self.stopped.add(each.id)
+            if each.id in self.processes:
+                self.processes[each.id].kill()
+            self.context.report(WorkerReleased(each.id))
+
+
+class Tasks(AgentProvider):
+    """As with Spark, each task dials the driver, and is an agent with one slot."""
+
+    loopback = True
+    lost_reason = "its task was killed"
+
+    def __init__(self, machines):
+        listener, endpoints = addresses.listen(Settings.load(), remote=False, local=True)
+        super().__init__(listener, b"secret")
+        self.machines, self.arrived, self.processes = machines, set(), []
+        token = addresses.JoinToken(endpoints, b"secret", None, None)
+        for number in range(len(machines)):
+            self.processes.append(subprocess.Popen([sys.executable, "-c", _TASK], stdin=-1))
+            with self.processes[-1].stdin as pipe:
+                pickle.dump((token, number), pipe)
+        eventually(lambda: len(self.arrived) == len(machines))
+
+    def on_message(self, channel, message: Message):
+        self.adopt(str(message.size), channel)
+        self.arrived.add(message.size)
+
+    def discover(self):
+        return {str(n): 1 for n in sorted(self.arrived, key=lambda n: (self.machines[n], n))}
+
+    def locate(self, host, slot):
+        machine = self.machines[int(host)]
+        return machine, self.machines[: int(host)].count(machine)
+
+    def close(self):
+        super().close()
+        for process in self.processes:
+            process.wait(DEADLINE)
+
+
+def run(provider, fn, n, **options):
+    job = Job(n=n, command=calls.worker_command(), call=calls.dump_call(fn), **options)
+    return results(run_job(job, provider))
+
+
+def init_again_without_worker_0():
+    with commlib.init() as comm:
+        comm.barrier()
+    if os.environ["COMMLIB_WORKER"] == "0":
+        os._exit(1)
+    with commlib.init() as comm:
+        return comm.allgather_object(int(os.environ["COMMLIB_WORKER"]))
+
+
+def fail_on_rank_1():
+    try:
+        with commlib.init() as comm:
+            comm.barrier()
+            if comm.rank == 1:
+                raise KeyError("label")
+            comm.barrier()
+    except KeyError:
+        time.sleep(0.3)  # So that the consequence is reported first.
+        raise
+
+
+def test_results_come_from_the_last_members(caplog):
+    provider = Actors(a=2, b=1, broken=1)
+    scaling = Scaling(n=3, min_np=2, cooldown=(600, 600))
+    assert run(provider, init_again_without_worker_0, 3, scaling=scaling) == [[1, 2], [1, 2]]
+    assert provider.stopped == {0, 1, 2, 3}
+    assert "worker 0 (rank 0) on a was lost: the actor died" in caplog.text
+    assert "cannot start ranks on broken: OSError('no room')" in caplog.text
+
+
+@FIXED_AND_ELASTIC
+@pytest.mark.parametrize("provider", [lambda: Actors(a=2), lambda: Tasks("aa")])
+def test_every_kind_of_job_reports_the_cause_and_the_flight_records(provider, scaling):
+    with pytest.raises(commlib.RankError, match="in fail_on_rank_1") as caught:
+        run(provider(), fail_on_rank_1, 2, scaling=scaling)
+    assert (caught.value.rank, repr(caught.value.__cause__)) == (1, "KeyError('label')")
+    assert caught.value.__notes__ == [
+        "the ranks diverged at collective #2:",
+        "  rank 0  failed in #2 barrier",
+        "  rank 1  finished #1 barrier",
+    ]
+
+
+def test_too_few_slots_time_out():
+    provider = Actors(a=1)
+    with pytest.raises(commlib.CommTimeoutError, match="of the 2 slots"):
+        run(provider, print, 2, scaling=Scaling(n=2, timeout=0.3))
+    assert not provider.processes
+
+
+def test_no_rank_starts_if_a_host_misses_the_start_timeout():
+    class Slow(Actors):
+        def connect(self, host):
+            if host != "b":
+                super().connect(host)
+
+    provider = Slow(a=1, b=2)
+    with pytest.raises(commlib.CommTimeoutError, match=r"^b was not ready within") as caught:
+        run(provider, print, 3, start_timeout=0.2)
+    assert (caught.value.ranks, provider.processes) == ([1, 2], {})
+
+
+def test_ranks_go_machine_by_machine_where_a_machine_has_several_agents():
+    def place():
+        names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_HOSTNAME", "GIVEN"
+        with commlib.init() as comm:
+            return *map(os.environ.get, names), int(comm.allreduce(np.array(comm.rank)))
+
+    assert run(Tasks("aba"), place, 3, env={"GIVEN": "a b"}, bind=False) == [
+        ("0", "2", "a", "a b", 3),
+        ("1", "2", "a", "a b", 3),
+        ("0", "1", "b", "a b", 3),
+    ]
+
+
+def test_a_killed_agent_is_named_and_fails_the_init_of_the_others():
+    def kill_agent():
+        if os.environ["RANK"] == "1":
+            os.kill(os.getppid(), signal.SIGKILL)
+            time.sleep(100)
+        commlib.init()
+
+    with pytest.raises(commlib.RankError, match=r"^rank 1 on b .*was lost: its task was killed"):
+        run(Tasks("ab"), kill_agent, 2)
+
+
+def test_another_thread_can_cancel_a_job(tmp_path):
+    link, cancel = tmp_path / "pid", threading.Event()
+    job = Job(n=1, command=["sh", "-c", f"ln -s $$ {link}; exec sleep 100"])
+    with ThreadPoolExecutor() as threads:
+        future = threads.submit(run_job, job, LocalProvider(job), cancel)
+        eventually(link.is_symlink)
+        cancel.set()
+        assert future.result(DEADLINE).cause is Cause.CANCELLED
+    assert not state_of(int(os.readlink(link)))
+
+
+def test_an_error_of_the_provider_leaves_no_worker(tmp_path):
+    class Failing(LocalProvider):
+        def poll(self, now):
+            if link.is_symlink():
+                raise KeyError("the cluster has gone")
+
+    link = tmp_path / "pid"
+    job = Job(n=1, command=["sh", "-c", f"ln -s $$ {link}; exec sleep 100"])
+    with pytest.raises(KeyError):
+        run_job(job, Failing(job))
+    assert not state_of(int(os.readlink(link)))
+
+
+def test_a_rank_that_is_lost_but_never_heard_of_is_blamed():
+    def lose():
+        raise commlib.PeerLostError("rank 1 is silent", [1])
+
+    failure = WorkerFailure.raised(0, "first", worker.attempt(lose))
+    assert isinstance(rank_error(failure).__cause__, commlib.PeerLostError)
+    error = rank_error(root_cause_first([failure], {1: "second", 2: "third"})[0])
+    assert error.rank == 1
+    assert str(error).startswith("second was still running when rank 0 lost it")
+
+
+def test_a_token_does_not_show_the_secret():
+    assert "hush" not in repr(addresses.JoinToken([], b"hush", None, None))
