@@ -10,25 +10,25 @@ from spawning import COMMLIB, eventually, python
 WORKER = """
 import json, socket, commlib
 from commlib.rendezvous import elastic
-line = elastic.connection()
+driver = elastic.connection()
 exec(os.environ.get("BEFORE", ""))
 def note(comm, step):
-    workers = comm.allgather_object(line.worker)
+    workers = comm.allgather_object(driver.worker)
     facts = dict(
-        pid=os.getpid(), host=socket.gethostname(), slot=line.slot, workers=workers,
-        survivors=line.survivors, step=step, local_rank=os.environ["LOCAL_RANK"],
+        pid=os.getpid(), host=socket.gethostname(), slot=driver.slot, workers=workers,
+        survivors=driver.survivors, step=step, local_rank=os.environ["LOCAL_RANK"],
     )
-    os.symlink(json.dumps(facts), f"draft{line.worker}")
-    os.replace(f"draft{line.worker}", f"worker{line.worker}")
+    os.symlink(json.dumps(facts), f"draft{driver.worker}")
+    os.replace(f"draft{driver.worker}", f"worker{driver.worker}")
 comm, step, fresh = commlib.init(), 0, True
 while True:
     try:
         if fresh:
             step, fresh = comm.broadcast_object(step), False
             note(comm, step)
-        if Path(f"raise{line.worker}").exists():
+        if Path(f"raise{driver.worker}").exists():
             raise KeyError("label")
-        votes = comm.allgather_object((line.changed, Path("stop").exists()))
+        votes = comm.allgather_object((driver.changed, Path("stop").exists()))
         changed, stop = map(any, zip(*votes))
         if stop:
             break
@@ -37,7 +37,7 @@ while True:
     except CommError:
         try:
             comm, fresh = comm.shrink(), True
-            changed = not line.report(comm.members)
+            changed = not driver.report(comm.members)
         except CommError:
             changed = True
     if changed:

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tools import sshd
-from tools.chaos.elastic import verdict as elastic_verdict
+from tools.chaos.checks import LAUNCHER, Ending, Observed, problems_in
+from tools.chaos.elastic import checks as elastic_checks
 from tools.chaos.elastic.plan import Plan as ElasticPlan
 from tools.chaos.elastic.rank import digest, gradient
 from tools.chaos.plan import Plan
-from tools.chaos.verdict import LAUNCHER, Ending, Observed, faults_in
 
 FREEZE = dataclasses.replace(
     Plan.of(0), hosts=(0, 1), fault="freeze", victim=1, in_init=False, launched=False
@@ -46,11 +46,11 @@ def test_two_elastic_seeds():
     ("change", "fault"),
     [
         ({}, None),
-        ({"struck": False}, "the job failed before its fault"),
+        ({"injected": False}, "the job failed before its fault"),
         ({"statuses": {0: None, 1: 1}}, "rank 0 hangs"),
         ({"statuses": {0: -11, 1: 1}}, "rank 0 ended with status -11, and not by its error"),
         ({"statuses": {LAUNCHER: 0}}, "the launcher reports success"),
-        ({"strays": ["python"]}, "left behind: python"),
+        ({"leftovers": ["python"]}, "left behind: python"),
         (
             {"endings": {0: RIGHT._replace(kind="WrongResult"), 1: RIGHT}},
             "rank 0 raised WrongResult",
@@ -59,8 +59,8 @@ def test_two_elastic_seeds():
     ],
 )
 def test_each_kind_of_bad_ending_is_seen(change, fault):
-    good = Observed(struck=True, statuses={0: 1, 1: 1}, endings={0: RIGHT, 1: RIGHT})
-    assert faults_in(FREEZE, dataclasses.replace(good, **change)) == ([fault] if fault else [])
+    good = Observed(injected=True, statuses={0: 1, 1: 1}, endings={0: RIGHT, 1: RIGHT})
+    assert problems_in(FREEZE, dataclasses.replace(good, **change)) == ([fault] if fault else [])
 
 
 @pytest.mark.parametrize(
@@ -80,4 +80,4 @@ def test_each_kind_of_bad_elastic_ending_is_seen(used, surplus, commit, fault):
     weights = gradient(used, plan.weights)
     results = [(steps(used), weights), (steps(used), weights + surplus)]
     events = [["committed", 1, digest(steps(commit))]]
-    assert elastic_verdict.faults_in(plan, results, events) == [fault] * bool(fault)
+    assert elastic_checks.problems_in(plan, results, events) == [fault] * bool(fault)

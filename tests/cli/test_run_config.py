@@ -51,6 +51,18 @@ def test_every_form_gives_the_same_flags(write, data):
     assert read_config(write(data)) == (FLAGS, ["params.cycle_time_ms"])
 
 
+def test_merges_follow_yaml(write):
+    text = """
+    a: &a {level: info, <<: {level: error}}
+    b: &b {level: debug}
+    logging: {<<: [*a, *b]}
+    timeline: {mark_cycles: true}
+    <<: {timeline: {filename: replaced}, autotune: {enabled: true}}
+    """
+    flags = {"log_level": "INFO", "timeline_mark_cycles": True, "autotune": True}
+    assert read_config(write(text)).flags == flags
+
+
 def test_an_empty_file_is_pointed_out(write):
     assert read_config(path := write("")) == ({}, [f"{path} (it sets nothing)"])
 
@@ -76,7 +88,7 @@ def test_an_unknown_entry_is_pointed_out(write):
         ("autotune:\n  enabled: 7", "line 2: autotune.enabled"),
     ],
 )
-def test_a_flaw_is_named(write, capsys, text, message):
+def test_a_mistake_is_named(write, capsys, text, message):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "-n", "1", "--config-file", write(text), "true"])
     assert message in capsys.readouterr().err

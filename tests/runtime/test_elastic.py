@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from elastic_jobs import DISCOVER, LONG_COOLDOWN, NO_COOLDOWN, ElasticJob
+from harness import SHORT_TIMEOUT
 from spawning import ANNOUNCE, COMMLIB, eventually, state_of
 
 
@@ -39,11 +40,14 @@ def test_a_job_grows_and_shrinks_with_its_slots_and_outlasts_a_bad_script(elasti
 
 
 def test_survivors_go_on_alone_and_a_newcomer_takes_the_free_slot(elastic_job, spawn):
-    hold = "line.worker == 3 and wait_for('come')"
+    hold = "driver.worker == 3 and wait_for('come')"
     job = elastic_job.run(f"-np 3 --min-np 2 {NO_COOLDOWN}", BEFORE=hold)
     first = elastic_job.generation(0, 1, 2)
     os.kill(first[0]["pid"], signal.SIGKILL)
-    assert [each["survivors"] for each in elastic_job.generation(1, 2)] == [0, 0]  # No new meeting.
+    assert [each["survivors"] for each in elastic_job.generation(1, 2)] == [
+        0,
+        0,
+    ]  # No new rendezvous.
     elastic_job.touch("come")
     again = elastic_job.generation(1, 2, 3)
     assert [each["pid"] for each in again[:2]] == [each["pid"] for each in first[1:]]
@@ -70,7 +74,9 @@ def test_a_survivor_gives_up_cores_to_a_newcomer(elastic_job):
 @pytest.mark.parametrize("frozen", [0, 1])
 def test_a_frozen_worker_is_killed(elastic_job, frozen):
     # Rank 1 alone has no majority, so with rank 0 frozen it is the launcher that decides.
-    job = elastic_job.run(f"-np 2 --min-np 1 {LONG_COOLDOWN}", COMMLIB_HEARTBEAT_TIMEOUT=2)
+    job = elastic_job.run(
+        f"-np 2 --min-np 1 {LONG_COOLDOWN}", COMMLIB_HEARTBEAT_TIMEOUT=SHORT_TIMEOUT
+    )
     pid = elastic_job.generation(0, 1)[frozen]["pid"]
     os.kill(pid, signal.SIGSTOP)
     elastic_job.generation(1 - frozen)
@@ -88,13 +94,16 @@ def test_below_the_minimum_the_job_waits_for_a_replacement(elastic_job):
 
 
 def test_below_the_minimum_the_job_ends_with_the_reason(elastic_job):
-    job = elastic_job.run(f"-np 2 --min-np 2 {LONG_COOLDOWN} --elastic-timeout 5")
+    job = elastic_job.run(f"-np 2 --min-np 2 {LONG_COOLDOWN} --elastic-timeout 10")
     pids = [each["pid"] for each in elastic_job.generation(0, 1)]
     elastic_job.touch("raise1")
     *_, failure, reason = job.finish(1).err.splitlines()
-    assert reason == "commlib: the job has 1 of the 2 workers that it needs, and has waited for 5 s"
+    assert (
+        reason == "commlib: the job has 1 of the 2 workers that it needs, and has waited for 10 s"
+    )
     assert failure.startswith("commlib: latest failure: worker 1 (rank 1)")
     assert failure.endswith("exited with status 1 after KeyError: 'label'")
+    assert "commlib: the ranks diverged at collective #" in job.err
     assert not any(map(state_of, pids))
 
 
@@ -122,7 +131,7 @@ def test_past_the_reset_limit_the_job_ends_with_the_reason(elastic_job):
 def test_newcomers_do_not_carry_on_without_a_member(elastic_job):
     elastic_job.set_hosts("localhost:1")
     job = elastic_job.run(
-        f"-np 1 {DISCOVER}", BEFORE=f"line.worker and ({ANNOUNCE}, time.sleep(99))"
+        f"-np 1 {DISCOVER}", BEFORE=f"driver.worker and ({ANNOUNCE}, time.sleep(99))"
     )
     elastic_job.generation(0)
     elastic_job.set_hosts("localhost:2")
@@ -137,7 +146,7 @@ def test_a_newcomer_at_the_end_does_not_hang_the_job(elastic_job, newcomer):
     elastic_job.set_hosts("localhost:1")
     linger = "Path('ending').touch(); time.sleep(1)"
     elastic_job.run(
-        f"-np 1 {DISCOVER}", BEFORE=f"line.worker and ({ANNOUNCE}, {newcomer})", AFTER=linger
+        f"-np 1 {DISCOVER}", BEFORE=f"driver.worker and ({ANNOUNCE}, {newcomer})", AFTER=linger
     )
     elastic_job.generation(0)
     elastic_job.set_hosts("localhost:2")
@@ -170,6 +179,32 @@ def test_a_command_that_cannot_work_is_not_tried_again(elastic_job, spawn):
     assert missing.last_error_line.endswith("cannot run 'no-such-thing': command not found")
 
 
+def test_the_first_workers_get_the_variables_of_a_fixed_job(spawn):
+    def variables(*flags):
+        job = spawn.start([*COMMLIB, "run", "-n", "2", *flags, "env"]).finish()
+        found = dict(line.split("=", 1) for line in job.lines if "=" in line)
+        differs = ("MASTER_PORT", "COMMLIB_LAUNCHER", "COMMLIB_SECRET", "COMMLIB_RECORD")
+        return {name: name[4:].startswith(differs) or value for name, value in found.items()}
+
+    fixed = variables()
+    assert (fixed["[1] MASTER_ADDR"], fixed["[1] MASTER_PORT"]) == ("127.0.0.1", True)
+    numbers = {"[0] COMMLIB_WORKER": "0", "[1] COMMLIB_WORKER": "1"}
+    assert variables("--min-np", "1") == fixed | numbers
+
+
+def test_ddp_starts_in_an_elastic_job(spawn):
+    code = """
+    import torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    model(torch.tensor([2.0 + 2 * rank])).backward()
+    print(model.module.weight.grad.item())
+    dist.destroy_process_group()
+    """
+    job = spawn.launch(code, 2, "--min-np", "1", env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert job.finish().lines == ["[0] 3.0", "[1] 3.0"]
+
+
 def test_a_command_need_not_call_init(spawn):
     job = spawn.start([*COMMLIB, "run", "-np", "2", "--min-np", "1", "echo", "hi"]).finish()
     assert (job.lines, job.err) == (["[0] hi", "[1] hi"], "")
@@ -195,16 +230,16 @@ def test_run_returns_the_last_members_results_or_the_first_failure(spawn):
         import os, commlib
         from commlib.rendezvous import elastic
         def outlast():
-            line, comm = elastic.connection(), commlib.init()
+            driver, comm = elastic.connection(), commlib.init()
             try:
                 comm.barrier()
-                line.worker == 0 and os.kill(os.getpid(), 9)
+                driver.worker == 0 and os.kill(os.getpid(), 9)
                 comm.barrier()
             except commlib.PeerLostError:
                 comm = comm.shrink()
-                assert line.report(comm.members)
+                assert driver.report(comm.members)
             comm.barrier()
-            return comm.rank, line.worker
+            return comm.rank, driver.worker
         print(commlib.run(outlast, 3, min_np=2))
         try:
             commlib.run(lambda: {}["label"], 1, min_np=1)

@@ -3,15 +3,22 @@
 import re
 import signal
 import socket
+import time
+from pathlib import Path
 
 import pytest
-from spawning import ANNOUNCE, state_of
+import spawning
+from spawning import ANNOUNCE, eventually, state_of
 
 from commlib.runtime.failures import SETTLE_SECONDS
 
+# So that a rank that is slow to start does not miss the seconds after a failure.
+ALL_STARTED = "Path(f'up{rank}').touch(); [wait_for(f'up{r}') for r in range(3)]"
+
 
 def test_an_exception_before_init_is_named(spawn):
-    job = spawn.launch("if rank == 1: import no_such_module\njoin(Settings.load())", 3).finish(1)
+    code = f"{ALL_STARTED}\nif rank == 1: import no_such_module\njoin(Settings.load())"
+    job = spawn.launch(code, 3).finish(1)
     assert job.err.splitlines()[-2] == "commlib: ranks 0, 2 failed later"
     assert job.last_error_line.startswith(
         f"commlib: first failure: rank 1 on {socket.gethostname()}"
@@ -47,13 +54,18 @@ def test_the_cause_is_named_even_if_it_exits_last(spawn, fate, status, words):
 
 
 def test_a_lost_rank_gets_longer_to_exit(spawn):
-    job = spawn.launch(f"""
+    job = spawn.launch(
+        f"""
     with join(Settings.load()) as group:
         if rank == 0:
             group.allgather(b"")
     time.sleep({SETTLE_SECONDS + 0.5})
     sys.exit(7)
-    """)
+    """,
+        2,
+        "--grace",
+        "inf",
+    )
     assert "first failure: rank 1" in job.finish(7).last_error_line
 
 
@@ -91,7 +103,8 @@ def test_every_line_of_a_long_error_is_marked_as_the_launchers(spawn):
 
 
 def test_ranks_that_do_not_notice_are_stopped(spawn):
-    job = spawn.launch(f"{ANNOUNCE}\nsys.exit(3) if rank == 1 else time.sleep(60)", 3).finish(3)
+    code = f"{ANNOUNCE}; {ALL_STARTED}\nsys.exit(3) if rank == 1 else time.sleep(60)"
+    job = spawn.launch(code, 3).finish(3)
     assert job.err.splitlines()[0] == "commlib: stopped ranks 0, 2"
     assert not any(map(state_of, spawn.pids(3)))
 
@@ -115,17 +128,19 @@ def test_ranks_that_are_stopped_get_sigterm_and_time_to_act(spawn):
 
 
 @pytest.mark.parametrize("order", ["time.sleep(0.5 * rank)", "time.sleep(0.5 * (1 - rank))"])
-def test_a_clean_exit_before_init_is_a_loss_within_a_second(spawn, order):
+def test_a_clean_exit_before_init_fails_the_others_within_a_second(spawn, order):
     job = spawn.launch(f"""
+    sys.path.append({str(Path(spawning.__file__).parent)!r})
+    from spawning import load_adjusted_time as now
     {order}
     if rank == 1:
-        Path("left").touch()
+        Path("left").write_text(str(now()))
         sys.exit(0)
-    arrived = time.time()
+    arrived = now()
     try:
         join(Settings.load())
     except PeerLostError as error:
-        print(error.ranks, time.time() - max(arrived, Path("left").stat().st_mtime) < 1)
+        print(error.ranks, now() - max(arrived, float(Path("left").read_text())) < 1)
         raise
     """)
     assert job.finish(1).out == "[0] [1] True\n"
@@ -136,7 +151,7 @@ def test_init_works_again_after_failing_on_one_rank(spawn):
     job = spawn.launch("""
     if rank == 0:
         try:
-            join(Settings.load(timeout=0.1))
+            join(Settings.load(timeout=4))
         except CommTimeoutError as error:
             Path("failed").write_text(str(error.ranks))
     wait_for("failed")
@@ -171,7 +186,7 @@ import commlib
         )
 
 
-def test_a_survivor_that_catches_the_loss_and_exits_is_not_blamed(spawn):
+def test_a_survivor_that_catches_the_error_of_init_and_exits_is_not_blamed(spawn):
     job = spawn.launch("""
     with join(Settings.load()) as group:
         if rank == 0:
@@ -183,6 +198,35 @@ def test_a_survivor_that_catches_the_loss_and_exits_is_not_blamed(spawn):
     sys.exit(7)
     """)
     assert "first failure: rank 1" in job.finish(7).last_error_line
+
+
+CATCHES = """
+import commlib
+with commlib.init() as comm:
+    if rank == 0:
+        try:
+            comm.barrier()
+        except PeerLostError:
+            {}(1)
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["--min-np", "2"]])
+@pytest.mark.parametrize("exit", ["sys.exit", "os._exit"])
+def test_a_survivor_that_catches_the_error_of_a_call_and_exits_is_not_blamed(spawn, exit, flags):
+    code = CATCHES.format(f"{ANNOUNCE}; {exit}") + "wait_for('go'); sys.exit(7)"
+    job = spawn.launch(code, 2, "--grace", "inf", *flags)
+    (survivor,) = spawn.pids(1)
+    eventually(lambda: not state_of(survivor))
+    time.sleep(0.5)
+    (spawn.folder / "go").touch()
+    assert re.search(r"first failure: .*rank 1\b", job.finish(7).last_error_line)
+
+
+def test_a_running_rank_is_named_though_the_survivor_caught_the_error(spawn):
+    job = spawn.launch(CATCHES.format("sys.exit") + "time.sleep(60)", 2, "--grace", "0.1")
+    line = job.finish(1).last_error_line
+    assert re.search("first failure: rank 1 .* was still running when rank 0 lost it", line)
 
 
 MISMATCH = """

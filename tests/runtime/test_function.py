@@ -141,12 +141,12 @@ print([(type(box) is Box, box.value) for box in commlib.run(Box, 2)])
 def test_ctrl_c_stops_the_ranks_and_then_the_caller(spawn):
     code = f"""
     from commlib.launch import run
-    def nap():
+    def sleep():
         rank = os.environ["RANK"]
         {ANNOUNCE}
         time.sleep(60)
     try:
-        run(nap, 2)
+        run(sleep, 2)
     except KeyboardInterrupt:
         print("interrupted")
     """

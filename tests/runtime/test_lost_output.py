@@ -26,12 +26,13 @@ def full():
 def test_a_full_stdout(spawn, full, flags):
     code = "print('y' * 200_000); print('done', file=sys.stderr)"
     job = spawn.launch(code, 1, *flags, stdout=full).finish(74)
-    assert job.err.splitlines() == [
+    *earlier, last = job.err.splitlines()
+    assert sorted(earlier) == [
+        "[0] done",
         "commlib warning: cannot write to stdout: No space left on device. "
         "The job goes on, but output is being lost.",
-        "[0] done",
-        "commlib: output was lost: cannot write to stdout: No space left on device",
     ]
+    assert last == "commlib: output was lost: cannot write to stdout: No space left on device"
 
 
 def test_a_full_stderr(spawn, full):

@@ -167,6 +167,22 @@ def test_every_kind_of_job_reports_the_cause_and_the_flight_records(provider, sc
     ]
 
 
+def test_a_process_that_lives_on_leaves_its_training_session():
+    def leave_early():
+        import atexit
+
+        from commlib.training import basics
+
+        basics.init()
+        # This runs after the call, and before the exit handler that would end the session.
+        atexit.register(lambda: os._exit(3) if basics.is_initialized() else None)
+
+    provider = Actors(a=1)
+    provider.stop = lambda workers, *_: provider.context.report(WorkerReleased(workers[0].id))
+    assert run(provider, leave_early, 1) == [None]
+    assert provider.processes[0].returncode == 0
+
+
 def test_too_few_slots_time_out():
     provider = Actors(a=1)
     with pytest.raises(commlib.CommTimeoutError, match="of the 2 slots"):

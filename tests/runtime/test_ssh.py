@@ -362,7 +362,9 @@ def stuck_login(site):
 @pytest.mark.usefixtures("stuck_login")
 def test_a_host_that_never_starts_is_named_at_the_timeout(site):
     job = site.run("-H host0,host1 --start-timeout 0.5", "").finish(255)
-    assert job.err.startswith("commlib: host1 was not ready within the start timeout of 0.5 s")
+    assert job.last_error_line.startswith(
+        "commlib: host1 was not ready within the start timeout of 0.5 s"
+    )
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])

@@ -61,11 +61,11 @@ def _run_all(
 ) -> bool:
     started, failed = time.monotonic(), []
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("fork")) as pool:
-        for plan, faults in zip(plans, pool.map(run, plans), strict=True):
-            print("FAILED" if faults else "ok    ", plan, flush=True)
-            for line in faults:
+        for plan, problems in zip(plans, pool.map(run, plans), strict=True):
+            print("FAILED" if problems else "ok    ", plan, flush=True)
+            for line in problems:
                 print("   ", line, flush=True)
-            failed += [plan.seed] * bool(faults)
+            failed += [plan.seed] * bool(problems)
     print(
         f"{len(plans) - len(failed)} of {len(plans)} runs passed in "
         f"{time.monotonic() - started:.0f} s ({summary})"

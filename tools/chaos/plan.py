@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 HEARTBEAT_TIMEOUT = 3.0
 INIT_TIMEOUT = 10.0
-"""Until the ranks have met there is no heartbeat, and only `timeout` ends a wait."""
+"""Until rendezvous is over there is no heartbeat, and only `timeout` ends a wait."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Plan:
     fault: str
     victim: int
     in_init: bool
-    cue: int
+    trigger: int
     """The victim's step, or how often it has entered or left `init` and its exchanges."""
     delay: float | None
-    """Seconds from the cue to the fault. With None the victim waits for it there."""
+    """Seconds from the trigger to the fault. With None the victim waits for it there."""
     recovery: float | None
     """Seconds from the first error until the victim wakes, or its link is back."""
 
@@ -46,7 +46,7 @@ class Plan:
             fault=fault,
             victim=rng.randrange(len(hosts)),
             in_init=in_init,
-            cue=rng.randrange(7 if in_init else 30),
+            trigger=rng.randrange(7 if in_init else 30),
             delay=None if rng.random() < 0.4 else 10 ** rng.uniform(-4, -1.7),
             recovery=rng.uniform(0, 0.5) if fault != "kill" and rng.random() < 0.5 else None,
         )
@@ -56,7 +56,7 @@ class Plan:
         return len(self.hosts)
 
     @property
-    def struck(self) -> set[int]:
+    def affected(self) -> set[int]:
         """The ranks that the others should lose."""
         if self.fault != "cut":
             return {self.victim}
@@ -73,7 +73,7 @@ class Plan:
         }
 
     def __str__(self) -> str:
-        moment = f"{'point' if self.in_init else 'step'} {self.cue}{' of init' * self.in_init}"
+        moment = f"{'point' if self.in_init else 'step'} {self.trigger}{' of init' * self.in_init}"
         moment = f"at {moment}" if self.delay is None else f"{self.delay:.4f} s after {moment}"
         return (
             f"seed {self.seed}: {self.fault} rank {self.victim} {moment}; "

@@ -13,9 +13,9 @@ import commlib
 from tools.chaos import work
 from tools.chaos.plan import Plan
 
-MAILBOX = "mailbox"
+EVENT_SOCKET = "event_socket"
 """A socket in the run's folder, which no cut link keeps a rank from."""
-STRUCK = "struck"
+INJECTED = "injected"
 """A file there, once the fault has happened."""
 
 
@@ -23,27 +23,27 @@ class Rank:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._rank = int(os.environ["RANK"])
-        self._owes_cue = self._rank == plan.victim
+        self._must_trigger = self._rank == plan.victim
         self._points = itertools.count()
 
     def run(self) -> None:
-        """Work until an error, tell of it, and raise it."""
+        """Work until an error, report it, and raise it."""
         joined = False
         try:
             with self._join() as comm:
                 joined = True
                 for number in itertools.count():
-                    if self._plan.in_init or number == self._plan.cue:
-                        self._give_cue()
+                    if self._plan.in_init or number == self._plan.trigger:
+                        self._trigger()
                     work.step(comm, self._plan.seed, number)
         except Exception as error:
             ranks = getattr(error, "ranks", [])
             kind = type(error).__name__
-            self._tell("end", joined=joined, kind=kind, ranks=ranks, message=str(error)[:1000])
+            self._report("end", joined=joined, kind=kind, ranks=ranks, message=str(error)[:1000])
             raise
 
     def _join(self) -> commlib.Communicator:
-        if self._owes_cue and self._plan.in_init:
+        if self._must_trigger and self._plan.in_init:
             sys.setprofile(self._count_points)
         try:
             return commlib.init()
@@ -52,20 +52,20 @@ class Rank:
 
     def _count_points(self, frame: FrameType, event: str, _: object) -> None:
         is_point = event in ("call", "return") and frame.f_code.co_name in ("init", "allgather")
-        if is_point and next(self._points) == self._plan.cue:
-            self._give_cue()
+        if is_point and next(self._points) == self._plan.trigger:
+            self._trigger()
 
-    def _give_cue(self) -> None:
-        if self._owes_cue:
-            self._owes_cue = False
-            self._tell("cue", pid=os.getpid())
-            while self._plan.delay is None and not (self._folder / STRUCK).exists():
+    def _trigger(self) -> None:
+        if self._must_trigger:
+            self._must_trigger = False
+            self._report("trigger", pid=os.getpid())
+            while self._plan.delay is None and not (self._folder / INJECTED).exists():
                 time.sleep(0.001)
 
-    def _tell(self, event: str, **fields: object) -> None:
+    def _report(self, event: str, **fields: object) -> None:
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             message = json.dumps({"event": event, "rank": self._rank, **fields})
-            sender.sendto(message.encode(), str(self._folder / MAILBOX))
+            sender.sendto(message.encode(), str(self._folder / EVENT_SOCKET))
 
 
 if __name__ == "__main__":

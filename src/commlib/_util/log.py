@@ -41,8 +41,9 @@ class _StderrFallback(logging.Handler):
         rank = f" (rank {record.rank})" if hasattr(record, "rank") else ""
         try:
             # One write, so that the lines of several ranks do not mix.
-            sys.stderr.write(f"commlib {record.levelname.lower()}{rank}: {self.format(record)}\n")
-            sys.stderr.flush()
+            _write(f"commlib {record.levelname.lower()}{rank}: {self.format(record)}\n")
+        except OSError:
+            pass  # There is nowhere to say so.
         except Exception:
             self.handleError(record)
 
@@ -51,6 +52,18 @@ class _StderrFallback(logging.Handler):
         if logger.propagate:
             # A NullHandler on the root comes from some library, and is not meant to silence ours.
             yield from (h for h in logging.root.handlers if not isinstance(h, logging.NullHandler))
+
+
+def _write(text: str) -> None:
+    stream, is_replaced = sys.stderr, sys.stderr is not sys.__stderr__
+    if is_replaced:
+        stream.write(text)
+        stream.flush()
+        return
+    # Past the buffer: text that is stuck there, as on a full disk, makes Python exit with 120.
+    stream.flush()
+    with open(stream.fileno(), "wb", closefd=False) as file:
+        file.write(text.encode(stream.encoding, "backslashreplace"))
 
 
 logger.addHandler(_StderrFallback())

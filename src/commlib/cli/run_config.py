@@ -1,6 +1,7 @@
 """Horovod's config file: YAML whose entries stand in for flags."""
 
 import argparse
+import copy
 import difflib
 import os
 import re
@@ -13,7 +14,6 @@ from commlib.cli import run_flags, values
 from commlib.runtime.hosts import read_text
 
 _NULL = "tag:yaml.org,2002:null"
-_MERGE = "tag:yaml.org,2002:merge"
 _RANGE = "elastic.cooldown_range"
 _MOST_MEBIBYTES = 1
 _MOST_NODES = 10_000
@@ -77,7 +77,7 @@ class Config(NamedTuple):
     ignored: list[str]
 
 
-class _Flaw(Exception):
+class _ConfigError(Exception):
     def __init__(self, node: yaml.Node | yaml.Event, problem: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
@@ -105,7 +105,9 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
         if self._nodes > _MOST_NODES or self._characters > _MOST_MEBIBYTES << 20:
             limit = f"{_MOST_NODES:,} names and values, or {_MOST_MEBIBYTES} MiB"
-            raise _Flaw(event, f"with its aliases written out, it is past the limit of {limit}")
+            raise _ConfigError(
+                event, f"with its aliases written out, it is past the limit of {limit}"
+            )
         return node
 
 
@@ -119,8 +121,8 @@ def read_config(path: str) -> Config:
         # Nodes know their lines, and keep a value's text for the flag's own reader.
         for name, key, value in _entries(yaml.compose(text, _Loader), ""):
             _take(config, name, key, value)
-    except _Flaw as flaw:
-        raise ValueError(f"{path}, {flaw}") from None
+    except _ConfigError as error:
+        raise ValueError(f"{path}, {error}") from None
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
@@ -138,18 +140,18 @@ def _entries(node: yaml.Node | None, section: str) -> Iterator[tuple[str, yaml.N
     if node is None or node.tag == _NULL:
         return
     if not isinstance(node, yaml.MappingNode):
-        raise _Flaw(node, f"{section[:-1] or 'the file'} must hold entries of the form NAME: VALUE")
-    seen, own = set(), {f"{section}{key.value}" for key, _ in node.value}
-    for key, value in node.value:
-        if key.tag == _MERGE:
-            merged = value.value if isinstance(value, yaml.SequenceNode) else [value]
-            for part in reversed(merged):
-                yield from (entry for entry in _entries(part, section) if entry[0] not in own)
-            continue
-        name = f"{section}{key.value}"
-        if name in seen:
-            raise _Flaw(key, f"{name} is given twice")
+        raise _ConfigError(
+            node, f"{section[:-1] or 'the file'} must hold entries of the form NAME: VALUE"
+        )
+    seen = set()
+    for key, _ in node.value:
+        if (name := f"{section}{key.value}") in seen and key.value != "<<":
+            raise _ConfigError(key, f"{name} is given twice")
         seen.add(name)
+    merged = copy.deepcopy(node)  # An alias may use the original again.
+    yaml.constructor.SafeConstructor().flatten_mapping(merged)
+    entries = {f"{section}{key.value}": (key, value) for key, value in merged.value}
+    for name, (key, value) in entries.items():
         if name in _SECTIONS:
             yield from _entries(value, f"{name}.")
         else:
@@ -169,10 +171,10 @@ def _take(config: Config, name: str, key: yaml.Node, value: yaml.Node) -> None:
     elif name in _WITHOUT_EFFECT:
         config.ignored.append(name)
     elif not isinstance(value, yaml.ScalarNode):
-        raise _Flaw(value, f"{name} must be a single value")
+        raise _ConfigError(value, f"{name} must be a single value")
     elif value.tag != _NULL:
         flag, read = _ENTRIES[name]
         try:
             config.flags[flag] = read(value.value.strip())
         except argparse.ArgumentTypeError as error:
-            raise _Flaw(value, f"{name} {error}") from None
+            raise _ConfigError(value, f"{name} {error}") from None

@@ -25,14 +25,14 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         "server",
         help="sum tensors for the workers of a job",
         description="Be a parameter server until the job ends. `commlib run --servers` starts "
-        "these itself. With DMLC_ROLE=scheduler, be the place where the others meet.",
+        "these itself. With DMLC_ROLE=scheduler, be the rendezvous server of the others.",
         allow_abbrev=False,
     )
     parser.add_argument(
         "address",
         nargs="?",
         metavar="HOST:PORT",
-        help=f"where rank 0 meets its servers (default: {roles.ADDRESS}, or by DMLC_*)",
+        help=f"where rank 0 listens for its servers (default: {roles.ADDRESS}, or by DMLC_*)",
     )
     parser.set_defaults(handler=partial(_server, parser))
 
@@ -55,14 +55,16 @@ def _server(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> i
     try:
         if roles.dmlc_role() == "scheduler":
             role_server = roles.serve(roles.find(), job_key(Settings.load()), os.getpid())
-            while not role_server.abandoned.wait(0.5):  # in naps, so that Ctrl-C is never missed
+            while not role_server.abandoned.wait(
+                0.5
+            ):  # in short waits, so that Ctrl-C is never missed
                 pass
         else:
             serve()
     except ValueError as error:
         parser.error(str(error))
     except CommError as error:
-        sys.last_value = error  # for the exit_report, which tells the launcher that it is no cause
+        sys.last_value = error  # for the exit report, which tells a cause from a consequence
         print(f"commlib server: {type(error).__name__}: {error}", file=sys.stderr)
         return 1
     return 0

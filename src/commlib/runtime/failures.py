@@ -98,8 +98,8 @@ def root_cause_first(
 ) -> list[WorkerFailure]:
     """Sort failures: a worker's own errors, then failed calls, then lost peers, each by time.
 
-    `running` has the names of the ranks that have not ended. If the first failure followed the
-    loss of one of those, as of a frozen one, that rank is put before it.
+    `running` has the names of the ranks that have not ended. If the first failure names one of
+    those as lost, as it would a frozen one, that rank is put before it.
     """
     ordered = sorted(failures, key=lambda each: (bool(each.lost), each.collective, each.time))
     if not (ordered and running):

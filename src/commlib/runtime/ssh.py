@@ -19,7 +19,7 @@ _OPTIONS = (
     "ClearAllForwardings=yes",
 )
 
-# It may meet any version of commlib, so it asks of it only what all have.
+# The host may have any version of commlib, so this uses only what every version has.
 _BOOTSTRAP = """\
 import sys
 try:

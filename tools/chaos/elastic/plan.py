@@ -7,10 +7,10 @@ from typing import NamedTuple
 from tools.chaos.plan import HEARTBEAT_TIMEOUT
 
 FEWEST = 3
-"""An incident waits for this many ranks, so that it cannot strike all that have the state."""
+"""An incident waits for this many ranks, so that it cannot hit all that have the state."""
 
 
-class Strike(NamedTuple):
+class Fault(NamedTuple):
     rank: int
     """Modulo the size."""
     freezes: bool
@@ -21,7 +21,7 @@ class Strike(NamedTuple):
 
 class Incident(NamedTuple):
     kind: str
-    strikes: tuple[Strike, ...]
+    faults: tuple[Fault, ...]
 
 
 @dataclass(frozen=True)
@@ -74,18 +74,18 @@ class Plan:
 def _incident(rng: random.Random) -> Incident:
     first = rng.choice([0, rng.randrange(12)])
 
-    def strike(rank: int, points: range, freezes: bool = False) -> Strike:
-        return Strike(rank, freezes, rng.choice(points), rng.choice([0, 10 ** rng.uniform(-4, -2)]))
+    def fault(rank: int, points: range, freezes: bool = False) -> Fault:
+        return Fault(rank, freezes, rng.choice(points), rng.choice([0, 10 ** rng.uniform(-4, -2)]))
 
     soon, later = range(5), range(3, 16)
-    strikes = {
-        "kill": (strike(first, soon),),
-        "two kills": (strike(first, soon), strike(first + 1, later)),
-        "freeze": (strike(first, soon, True),),
-        "kill and freeze": (strike(first, soon), strike(first + 1, later, True)),
+    faults = {
+        "kill": (fault(first, soon),),
+        "two kills": (fault(first, soon), fault(first + 1, later)),
+        "freeze": (fault(first, soon, True),),
+        "kill and freeze": (fault(first, soon), fault(first + 1, later, True)),
         "join": (),
-        "join and kill": (strike(first, range(10)),),
+        "join and kill": (fault(first, range(10)),),
         "leave": (),
     }
-    (kind,) = rng.choices(list(strikes), [3, 4, 2, 1, 2, 3, 1])
-    return Incident(kind, strikes[kind])
+    (kind,) = rng.choices(list(faults), [3, 4, 2, 1, 2, 3, 1])
+    return Incident(kind, faults[kind])

@@ -1,4 +1,4 @@
-"""One worker of a run. It trains, strikes itself where the plan says, and logs what it commits."""
+"""One worker of a run. It trains, injects the plan's faults, and logs what it commits."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib import elastic
-from tools.chaos.elastic.plan import FEWEST, Plan, Strike
+from tools.chaos.elastic.plan import FEWEST, Fault, Plan
 
 HOSTS = "hosts"
 """A folder in the run's, with a file for each host that holds its number of slots."""
@@ -61,7 +61,7 @@ class _Rank:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._host = os.environ["COMMLIB_HOST_ID"]
-        self._armed: Strike | None = None
+        self._armed: Fault | None = None
 
     def train(self, state: Any) -> None:
         while True:
@@ -87,7 +87,7 @@ class _Rank:
             state.due = len(state.steps) + _STEPS_BETWEEN
             time.sleep(0.05)
         elif self._armed and len(state.steps) >= state.due - 1:
-            self._fall(self._armed)  # its point never came
+            self._inject(self._armed)  # its point never came
         elif len(state.steps) >= state.due:
             state.awaited = {}
             if state.incident == len(incidents):
@@ -100,18 +100,18 @@ class _Rank:
 
     def _begin_incident(self, state: Any, hosts: list[str]) -> None:
         number = state.incident
-        kind, strikes = self._plan.incidents[number]
+        kind, faults = self._plan.incidents[number]
         state.incident, state.due = number + 1, len(state.steps) + _STEPS_BETWEEN
         if kind.startswith(("join", "leave")):
             state.awaited[f"late{number}"] = True
         if kind == "leave" and len(set(hosts)) > 1:
             state.awaited[hosts[0]] = False
-        for role, strike in enumerate(strikes):
+        for role, fault in enumerate(faults):
             # A rollback brings the ranks here again.
-            marker = self._folder / f"strike{number}.{role}"
-            if strike.rank % len(hosts) == elastic.rank() and not marker.exists():
+            marker = self._folder / f"fault{number}.{role}"
+            if fault.rank % len(hosts) == elastic.rank() and not marker.exists():
                 marker.touch()
-                self._armed = strike
+                self._armed = fault
         if elastic.rank() == 0:
             for host, is_wanted in state.awaited.items():
                 (self._folder / HOSTS / host).write_text(str(FEWEST * is_wanted))
@@ -119,26 +119,26 @@ class _Rank:
         if self._armed:
             self._count_down(self._armed, _RECOVERY if state.awaited else _COMMIT + _RECOVERY)
 
-    def _count_down(self, strike: Strike, names: tuple[str, ...]) -> None:
+    def _count_down(self, fault: Fault, names: tuple[str, ...]) -> None:
         passed = 0
 
         def watch(frame: FrameType, event: str, _: object) -> None:
             nonlocal passed
             passed += event == "call" and frame.f_code.co_name in names
-            if passed >= strike.point:
+            if passed >= fault.point:
                 sys.setprofile(None)
-                if strike.delay:
-                    threading.Timer(strike.delay, self._fall, [strike]).start()
+                if fault.delay:
+                    threading.Timer(fault.delay, self._inject, [fault]).start()
                 else:
-                    self._fall(strike)
+                    self._inject(fault)
 
         sys.setprofile(watch)
 
-    def _fall(self, strike: Strike) -> None:
+    def _inject(self, fault: Fault) -> None:
         if self._armed:
             self._armed = None
-            self._log("frozen" if strike.freezes else "killed", time.monotonic())
-            os.kill(os.getpid(), signal.SIGSTOP if strike.freezes else signal.SIGKILL)
+            self._log("frozen" if fault.freezes else "killed", time.monotonic())
+            os.kill(os.getpid(), signal.SIGSTOP if fault.freezes else signal.SIGKILL)
 
     def _log(self, *event: object) -> None:
         with (self._folder / f"{os.getpid()}.events").open("a") as file:

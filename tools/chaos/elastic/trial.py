@@ -23,8 +23,8 @@ from commlib.runtime.providers.base import Provider, WorkerSpec
 from commlib.runtime.scaling import Scaling
 from commlib.runtime.worker import run_in_process
 from tools.chaos.elastic import rank
+from tools.chaos.elastic.checks import problems_in
 from tools.chaos.elastic.plan import Plan
-from tools.chaos.elastic.verdict import faults_in
 from tools.chaos.plan import HEARTBEAT_TIMEOUT
 from tools.chaos.trial import HANG_SECONDS
 
@@ -48,10 +48,10 @@ def run(plan: Plan) -> list[str]:
             with _errors_to(folder / "driver.log"), _deadline():
                 values = results(run_job(job, _Forks(plan, folder)))
             events = [each for file in folder.glob("*.events") for each in _events(file)]
-            faults = faults_in(plan, values, events)
+            problems = problems_in(plan, values, events)
         except Exception as error:
-            faults = [f"{type(error).__name__}: {error}"]
-        return faults and faults + [
+            problems = [f"{type(error).__name__}: {error}"]
+        return problems and problems + [
             f"{log.stem}: {line}"
             for log in sorted(folder.glob("*.log"))
             for line in log.read_text(errors="replace").splitlines()[-30:]
