@@ -202,7 +202,7 @@ def test_ddp_starts_in_an_elastic_job(spawn):
     dist.destroy_process_group()
     """
     job = spawn.launch(code, 2, "--min-np", "1", env={"GLOO_SOCKET_IFNAME": "lo"})
-    assert job.finish().lines == ["[0] 3.0", "[1] 3.0"]
+    assert {"[0] 3.0", "[1] 3.0"} <= set(job.finish().lines)  # Gloo prints lines too.
 
 
 def test_a_command_need_not_call_init(spawn):
