@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from cluster_jobs import assert_same_as_any_job
 from spawning import eventually
 
 import commlib
@@ -68,6 +69,14 @@ def test_training_follows_a_node_that_joins_and_then_dies(on_driver, ray_cluster
     [([(sizes, total)], heard)] = driver.results()
     assert (sizes[0], max(sizes), sizes[-1]) == (1, 3, 1)
     assert (total, heard) == (sum(sizes), ["done"])
+
+
+def test_the_variables_and_the_failure_report_are_those_of_any_job(on_driver):
+    @on_driver
+    def _(_):
+        with RayExecutor(min_workers=2, **only({"host0": 2})) as executor:
+            executor.start()
+            assert_same_as_any_job(executor.run)
 
 
 def test_the_job_takes_the_room_that_others_leave_and_reports_a_failure(on_driver):

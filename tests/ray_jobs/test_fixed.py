@@ -7,9 +7,12 @@ import socket
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
+from cluster_jobs import assert_same_as_any_job
+from harness import SHORT_TIMEOUT
 from spawning import eventually
 
 import commlib
@@ -52,6 +55,23 @@ def test_num_hosts_spreads_workers_that_would_fit_on_one(on_driver):
 
     found = {host: (local_rank, sorted(visible)) for _, host, local_rank, visible, *_ in places}
     assert found == {"host0": (0, ["0", "1"]), "host1": (0, ["5", "7"])}
+
+
+def test_the_variables_and_the_failure_report_are_those_of_any_job(on_driver):
+    @on_driver
+    def _(_):
+        nodes = [node for node in ray.nodes() if node["NodeManagerHostname"] == "host0"]
+        here = [{"ray.io/node-id": nodes[0]["NodeID"]}]
+        group = ray.util.placement_group([{"CPU": 2}], bundle_label_selector=here)
+        in_group = mock.patch("ray.util.get_current_placement_group", return_value=group)
+        with in_group, RayExecutor(num_workers=2) as executor:
+            executor.start()
+            assert_same_as_any_job(executor.run)
+            # The calls of that failure do not explain a later one.
+            with pytest.raises(commlib.RankError, match="ZeroDivisionError") as caught:
+                executor.run(lambda: 1 / 0)
+            assert not hasattr(caught.value, "__notes__")
+        ray.util.remove_placement_group(group)
 
 
 def test_every_way_to_call(on_driver, ray_cluster, tmp_path):
@@ -99,7 +119,7 @@ def test_every_way_to_call(on_driver, ray_cluster, tmp_path):
     assert any(path.name.startswith("worker-") for path in logs)
     assert not [path for path in logs if secret.encode() in path.read_bytes()]
     assert secret not in ray_cluster.driver.stderr(0)
-    assert "warning: a callback raised KeyError('absent')" in ray_cluster.driver.stderr(0)
+    assert "a callback raised KeyError('absent')" in ray_cluster.driver.stderr(0)
 
 
 def fail_on_rank_one():
@@ -109,7 +129,7 @@ def fail_on_rank_one():
                 raise KeyError("no such column")
             comm.barrier()
     except KeyError:
-        time.sleep(0.3)  # So that the loss comes first.
+        time.sleep(0.3)  # So that the other rank fails first.
         raise
 
 
@@ -167,6 +187,22 @@ def test_a_dead_worker_is_named_and_the_executor_starts_again(on_driver):
         with pytest.raises(commlib.RankError, match=r"^rank 0 .* OSError: no data") as caught:
             executor.start(leave_the_other_waiting)
         assert "workers were stopped" in caught.value.__notes__[0]
+
+
+def test_no_rank_waits_in_init_for_one_that_died_under_run_remote(on_driver):
+    def die_before_init():
+        if os.environ["RANK"] == "1":
+            os._exit(1)
+        with pytest.raises(commlib.CommError) as caught:
+            commlib.init()
+        return str(caught.value)
+
+    @on_driver
+    def _(_):
+        with RayExecutor(num_workers=2) as executor:
+            executor.start()
+            first, _ = executor.run_remote(die_before_init)
+            assert "rank 1" in ray.get(first, timeout=100)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +269,7 @@ def test_ctrl_c_ends_the_workers(on_driver, ray_cluster, tmp_path):
 @pytest.mark.silence
 def test_a_frozen_worker_is_named_and_ended(on_driver):
     def freeze():
-        with commlib.init(heartbeat_timeout=3) as comm:
+        with commlib.init(heartbeat_timeout=SHORT_TIMEOUT) as comm:
             if comm.rank == 1:
                 os.kill(os.getpid(), signal.SIGSTOP)
             comm.barrier()

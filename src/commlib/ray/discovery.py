@@ -5,17 +5,18 @@ from typing import Any
 
 from commlib.ray import _compat, placement
 from commlib.ray.options import WorkerResources
+from commlib.runtime.providers.cluster import MachineNames
 
 
 class NodeDiscovery:
     """`discovery` narrows the nodes to those that it names, by address or by host name."""
 
     def __init__(self, resources: WorkerResources, discovery: Any) -> None:
-        self.nodes: dict[str, Any] = {}
+        self.by_host: dict[str, Any] = {}
         """Every node ever seen, by the name that the job knows it under."""
         self._resources = resources
         self._discovery = discovery
-        self._names: dict[str, str] = {}
+        self._names = MachineNames()
 
     def slots(self, held: Callable[[str], list[int]] = lambda _: []) -> dict[str, int]:
         """Count the room that other jobs leave. `held` gives the slots that we have on a host."""
@@ -24,24 +25,17 @@ class NodeDiscovery:
         free = _compat.free_resources_by_node()
         found = {}
         for node in placement.living_nodes():
-            host = self._name(node)
+            host = self._names.name(node["NodeManagerHostname"], node["NodeID"])
+            self.by_host[host] = node
             ours = held(host)
             room = len(ours) + self._resources.capacity(free.get(node["NodeID"], {}))
-            # Slots are numbered, and an offer that left out a living worker's would dismiss it.
+            # Slots are numbered, and the driver would remove a worker whose slot was left out.
             room = min(
                 max(room, max(ours, default=-1) + 1), self._resources.capacity(node["Resources"])
             )
             if room := room if wanted is None else min(room, _allowed(wanted, node)):
                 found[host] = room
         return found
-
-    def _name(self, node: Any) -> str:
-        if node["NodeID"] not in self._names:
-            name = node["NodeManagerHostname"]
-            if name in self.nodes:
-                name += f"-{node['NodeID'][:8]}"
-            self._names[node["NodeID"]], self.nodes[name] = name, node
-        return self._names[node["NodeID"]]
 
 
 def _allowed(wanted: Mapping[str, int], node: Any) -> int:

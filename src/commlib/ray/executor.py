@@ -6,17 +6,17 @@ from typing import Any, Self, TypeVar, cast
 
 import ray
 
+from commlib._util import checks
 from commlib.errors import CommError
 from commlib.ray.actor import Call
-from commlib.ray.discovery import NodeDiscovery
 from commlib.ray.elastic import ElasticWorkers
 from commlib.ray.fixed import FixedWorkers
 from commlib.ray.options import RaySettings, WorkerResources
 from commlib.ray.placement import WorkerLayout
 from commlib.ray.ray_logger import Callback, CallbackDispatcher
-from commlib.runtime.elastic import Limits
-from commlib.runtime.elastic.limits import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT, check_count
+from commlib.runtime.environment import cluster_variables
 from commlib.runtime.job import DEFAULT_START_TIMEOUT
+from commlib.runtime.scaling import DEFAULT_COOLDOWN, DEFAULT_TIMEOUT, Scaling
 
 _T = TypeVar("_T")
 
@@ -25,7 +25,30 @@ class RayExecutor:
     """Runs functions on Ray actors that are the ranks of one job.
 
     Give `num_workers`, or `num_hosts` with `num_workers_per_host`. With `min_workers` the job is
-    elastic, and `num_workers`, if given, is how many it waits for before it starts.
+    elastic. Leaving a `with` block calls `shutdown`.
+
+    Args:
+        settings: The result of `create_settings`.
+        num_workers: So many workers, on as few nodes as possible. An elastic job waits for room for
+            this many before it starts, by default `min_workers`.
+        num_hosts: The number of nodes, in place of `num_workers`.
+        num_workers_per_host: The workers on each of `num_hosts`.
+        cpus_per_worker: The CPUs to reserve for each worker, which may be a fraction.
+        use_gpu: Whether to reserve GPUs.
+        gpus_per_worker: The GPUs for each worker with `use_gpu`, by default 1.
+        use_current_placement_group: With `num_workers`, whether to use the placement group of the
+            calling task or actor, if it has one.
+        min_workers: Makes the job elastic. With fewer workers than this it waits.
+        max_workers: The most workers of an elastic job, by default without limit.
+        reset_limit: How often its ranks may change, by default without limit.
+        cooldown_range: The first and the longest time, in seconds, for which a node gets no new
+            worker after a failure there. The default is (10, 600).
+        elastic_timeout: Seconds that an elastic job waits below `min_workers`.
+        override_discovery: If False, an elastic job uses only the nodes of `settings.discovery`.
+
+    Raises:
+        TypeError: An argument has the wrong type.
+        ValueError: A number is out of range, or the arguments do not go together.
     """
 
     def __init__(
@@ -49,7 +72,7 @@ class RayExecutor:
             raise TypeError(f"settings must come from create_settings, not be {settings!r}")
         self.settings = settings or RaySettings()
         self._resources = WorkerResources.checked(cpus_per_worker, use_gpu, gpus_per_worker)
-        self._plan: WorkerLayout | Limits
+        self._plan: WorkerLayout | Scaling
         if min_workers is None:
             if (max_workers, reset_limit, cooldown_range) != (None, None, None):
                 raise ValueError("max_workers, reset_limit and cooldown_range need min_workers")
@@ -57,18 +80,18 @@ class RayExecutor:
         else:
             if (num_hosts, num_workers_per_host) != (None, 1):
                 raise ValueError("an elastic job takes no num_hosts or num_workers_per_host")
-            least = check_count("min_workers", min_workers)
-            first = least if num_workers is None else check_count("num_workers", num_workers, least)
-            self._plan = Limits(
+            least = first = checks.integer("min_workers", min_workers, 1)
+            if num_workers is not None:
+                first = checks.integer("num_workers", num_workers, least)
+            if max_workers is not None:
+                checks.integer("max_workers", max_workers, first)
+            self._plan = Scaling(
                 n=first,
                 min_np=least,
-                max_np=None
-                if max_workers is None
-                else check_count("max_workers", max_workers, first),
+                max_np=max_workers,
                 timeout=elastic_timeout,
                 reset_limit=reset_limit,
                 cooldown=cast(Any, tuple(cooldown_range or DEFAULT_COOLDOWN)),
-                start_timeout=self.settings.timeout_s,
             )
         self._discovery = None if override_discovery else self.settings.discovery
         if not (override_discovery or hasattr(self._discovery, "find_available_hosts_and_slots")):
@@ -76,8 +99,8 @@ class RayExecutor:
                 "override_discovery=False needs a settings.discovery that has "
                 f"find_available_hosts_and_slots(), not {self._discovery!r}"
             )
-        # Another's group cannot be made to spread over hosts.
-        self._borrow = use_current_placement_group and num_hosts is None
+        # An existing group cannot be made to spread over hosts.
+        self._share_group = use_current_placement_group and num_hosts is None
         self._workers: FixedWorkers | ElasticWorkers | None = None
 
     @classmethod
@@ -89,7 +112,18 @@ class RayExecutor:
         placement_group_timeout_s: float | None = None,
         nics: Collection[str] | None = None,
     ) -> RaySettings:
-        """Nothing here uses ssh, so its two arguments have no effect."""
+        """Return the executor's `settings`.
+
+        Args:
+            timeout_s: Seconds that the workers may take to start, once they have room.
+            ssh_identity_file, ssh_str: Horovod's options, which have no effect.
+            placement_group_timeout_s: Seconds to wait for room, by default `timeout_s`.
+            nics: The network interfaces to use.
+
+        Raises:
+            TypeError: A timeout is not a number.
+            ValueError: A timeout is not positive.
+        """
         return RaySettings(timeout_s, placement_group_timeout_s, nics)
 
     def start(
@@ -99,9 +133,20 @@ class RayExecutor:
         executable_kwargs: Mapping[str, Any] | None = None,
         extra_env_vars: Mapping[str, Any] | None = None,
     ) -> None:
-        """Start the workers. Each makes an `executable_cls`, which `execute` passes on.
+        """Start the workers, and call `ray.init()` first if that has not been done.
 
         An elastic job only waits for room here: each call starts workers of its own.
+
+        Args:
+            executable_cls: Each worker makes one instance of it, which `execute` passes on.
+            executable_args: Its positional arguments.
+            executable_kwargs: Its keyword arguments.
+            extra_env_vars: Variables for the workers. The values are converted to strings.
+
+        Raises:
+            CommTimeoutError: The cluster had no room, or the workers did not start in time.
+            RankError: `executable_cls` raised on a worker.
+            CommError: The executor is running already, or a worker could not start.
         """
         if self._workers is not None and self._workers.alive:
             raise CommError("this executor has been started already; call shutdown() first")
@@ -110,19 +155,14 @@ class RayExecutor:
             args, kwargs = _arguments(executable_cls, executable_args, executable_kwargs)
             constructor = Call(executable_cls, args, kwargs, "constructor")
         extra = {name: str(value) for name, value in (extra_env_vars or {}).items()}
-        env = self.settings.variables() | extra
+        env = cluster_variables(self.settings.variables() | extra)
         if not ray.is_initialized():
             ray.init()
-        if isinstance(self._plan, Limits):
-            nodes, seconds = (
-                NodeDiscovery(self._resources, self._discovery),
-                self.settings.placement_timeout,
-            )
-            self._workers = ElasticWorkers(
-                self._plan, self._resources, nodes, env, constructor, seconds
-            )
+        common = self._resources, self.settings, env
+        if isinstance(self._plan, Scaling):
+            self._workers = ElasticWorkers(self._plan, *common, self._discovery, constructor)
             return
-        self._workers = FixedWorkers(self._plan, self._resources, self.settings, env, self._borrow)
+        self._workers = FixedWorkers(self._plan, *common, self._share_group)
         try:
             if constructor is not None:
                 self._call(constructor, None)
@@ -137,9 +177,22 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
         callbacks: Iterable[Callback] | None = None,
     ) -> list[_T]:
-        """Call `fn(*args, **kwargs)` on every worker, and return the results in rank order.
+        """Call `fn(*args, **kwargs)` on every worker.
 
-        The first failure raises RankError. `callbacks` get what workers give `ray_logger.log`.
+        Args:
+            fn: The function, which calls `init` itself.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+            callbacks: Functions that the driver calls with what workers pass to `ray_logger.log`.
+
+        Returns:
+            The results in rank order. Those of an elastic job come from its last ranks.
+
+        Raises:
+            RankError: A worker raised, died or froze. It describes the first failure.
+            CommTimeoutError: An elastic job had too few workers for `elastic_timeout`.
+            CommError: The executor is not running, or an elastic job passed its `reset_limit`.
+            TypeError: `fn` or a callback is not callable, or Ray cannot serialize an argument.
         """
         return self._call(Call(fn, *_arguments(fn, args, kwargs), "function"), callbacks)
 
@@ -149,20 +202,56 @@ class RayExecutor:
         args: Iterable[Any] | None = None,
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """Begin what `run` does, and return an ObjectRef for each rank's result."""
-        task = Call(fn, *_arguments(fn, args, kwargs), "function")
-        return self._fixed("run_remote").submit(task)
+        """Begin what `run` does, and do not wait. After a failure, no worker is killed.
+
+        Args:
+            fn: The function.
+            args: Its positional arguments.
+            kwargs: Its keyword arguments.
+
+        Returns:
+            An ObjectRef for each rank. `ray.get` gives its result, or raises its RankError.
+
+        Raises:
+            CommError: The executor is not running.
+            NotImplementedError: The job is elastic.
+        """
+        call = Call(fn, *_arguments(fn, args, kwargs), "function")
+        return self._fixed("run_remote").submit(call)
 
     def execute(
         self, fn: Callable[[Any], _T], callbacks: Iterable[Callback] | None = None
     ) -> list[_T]:
-        """As `run`, with each worker's executable as the argument."""
+        """Call `fn(executable)` on every worker.
+
+        Args:
+            fn: A function of the worker's instance of `executable_cls`, or of None without one.
+            callbacks: As for `run`.
+
+        Returns:
+            The results in rank order.
+
+        Raises:
+            CommError: As for `run`, which also lists its subclasses.
+        """
         return self._call(Call(fn, *_arguments(fn), "method"), callbacks)
 
     def execute_single(self, fn: Callable[[Any], _T]) -> _T:
-        """As `execute`, on rank 0 alone."""
-        task = Call(fn, *_arguments(fn), "method")
-        result: _T = self._fixed("execute_single").call(task, lambda: None, first_only=True)[0]
+        """Call `fn(executable)` on rank 0 alone.
+
+        Args:
+            fn: As for `execute`.
+
+        Returns:
+            Its result.
+
+        Raises:
+            RankError: The worker raised or died.
+            CommError: The executor is not running.
+            NotImplementedError: The job is elastic.
+        """
+        call = Call(fn, *_arguments(fn), "method")
+        result: _T = self._fixed("execute_single").call(call, lambda: None, first_only=True)[0]
         return result
 
     def shutdown(self) -> None:
@@ -177,10 +266,10 @@ class RayExecutor:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
-    def _call(self, task: Call, callbacks: Iterable[Callback] | None) -> list[Any]:
+    def _call(self, call: Call, callbacks: Iterable[Callback] | None) -> list[Any]:
         workers = self._started()
         with closing(CallbackDispatcher(callbacks)) as dispatcher:
-            return workers.call(task._replace(log_queue=dispatcher.log_queue), dispatcher.deliver)
+            return workers.call(call._replace(log_queue=dispatcher.log_queue), dispatcher.deliver)
 
     def _fixed(self, method: str) -> FixedWorkers:
         if isinstance(workers := self._started(), ElasticWorkers):
@@ -197,11 +286,11 @@ def _layout(workers: int | None, hosts: int | None, per_host: int) -> WorkerLayo
     if (workers is None) == (hosts is None):
         raise ValueError("give one of num_workers, num_hosts and min_workers")
     if hosts is not None:
-        each = check_count("num_workers_per_host", per_host)
-        return WorkerLayout(check_count("num_hosts", hosts) * each, each)
+        each = checks.integer("num_workers_per_host", per_host, 1)
+        return WorkerLayout(checks.integer("num_hosts", hosts, 1) * each, each)
     if per_host != 1:
         raise ValueError("num_workers_per_host goes with num_hosts")
-    return WorkerLayout(check_count("num_workers", workers), None)
+    return WorkerLayout(checks.integer("num_workers", workers, 1), None)
 
 
 def _arguments(

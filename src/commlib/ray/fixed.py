@@ -1,25 +1,37 @@
 """A fixed set of workers, which keep their ranks and their state from call to call."""
 
+import threading
+import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from commlib._util.deadline import Deadline
 from commlib.errors import CommError, CommTimeoutError
 from commlib.ray import placement
-from commlib.ray.actor import Call
+from commlib.ray.actor import SECONDS_TO_REPORT, ActorInfo, Call
 from commlib.ray.options import RaySettings, WorkerResources
-from commlib.runtime.setbacks import SECONDS_TO_REPORT, Inquiry, Setback
-from commlib.runtime.venue import Venue
-from commlib.runtime.worker import Raised, Returned
+from commlib.ray.provider import FixedProvider
+from commlib.runtime import records
+from commlib.runtime.calls import Raised
+from commlib.runtime.driver import run_job
+from commlib.runtime.failures import WorkerFailure, root_cause_first
+from commlib.runtime.function import rank_error, results
+from commlib.runtime.job import Job
 
-_NAP = 0.1
+_POLL_INTERVAL = 0.1
 
 
 class FixedWorkers:
-    """Started when made. With `borrow`, they go in the caller's own placement group, if any."""
+    """Starts the workers. With `share_group` they use the caller's placement group, if any.
+
+    One job lasts for as long as they do. Its driver runs on a thread, gives out the variables and
+    serves the rendezvous.
+    """
 
     def __init__(
         self,
@@ -27,30 +39,30 @@ class FixedWorkers:
         resources: WorkerResources,
         settings: RaySettings,
         env: Mapping[str, str],
-        borrow: bool,
+        share_group: bool,
     ) -> None:
+        job = Job(n=layout.size, env=env, start_timeout=settings.timeout_s)
         self._actors: list[Any] = []
         self._own_group: Any = None
-        self._held = ExitStack()
-        self._held.callback(self._release)
-        borrowed = ray.util.get_current_placement_group() if borrow else None
+        self._driver: threading.Thread | None = None
+        self._cancel = threading.Event()
+        weakref.finalize(self, self._cancel.set)  # Or the thread would keep the actors alive.
+        shared = ray.util.get_current_placement_group() if share_group else None
         try:
-            if borrowed is None:
-                self._own_group = layout.new_group(resources)
-                placement.wait_until_placed(
-                    self._own_group, layout, resources, settings.placement_timeout
-                )
-            self._venue = Venue(layout.size, env=env, start_timeout=settings.timeout_s)
-            self._held.callback(self._venue.close)
+            if shared is None:
+                self._own_group = group = layout.new_group(resources)
+                placement.wait_until_placed(group, layout, resources, settings.placement_timeout)
             for index in range(layout.size):
-                where = (borrowed, -1) if borrowed else (self._own_group, layout.bundle_of(index))
+                where = (shared, -1) if shared else (self._own_group, layout.bundle_of(index))
                 self._actors.append(placement.new_actor(resources, *where))
-            self._seat()
+            self._provider = FixedProvider(self._wait_for_actors(settings.timeout_s))
+            self._actors = [rank.actor for rank in self._provider.ranks]
+            self._start_job(job)
         except BaseException as error:
             self.kill()
-            if borrowed and isinstance(error, CommTimeoutError):
+            if shared and isinstance(error, CommTimeoutError):
                 error.add_note(
-                    f"They were to share the caller's placement group, {borrowed.bundle_specs}. "
+                    f"They were to share the caller's placement group, {shared.bundle_specs}. "
                     "With use_current_placement_group=False they get their own."
                 )
             raise
@@ -59,80 +71,126 @@ class FixedWorkers:
     def alive(self) -> bool:
         return bool(self._actors)
 
-    def call(self, task: Call, poll: Callable[[], None], *, first_only: bool = False) -> list[Any]:
+    def call(self, call: Call, poll: Callable[[], None], *, first_only: bool = False) -> list[Any]:
         """Return the results in rank order. Unless every worker answers, all are killed."""
-        sent = ray.put(task)
-        actors = self._actors[:1] if first_only else self._actors
-        inquiry = Inquiry({rank: self._venue.workers[rank] for rank in range(len(actors))})
-        outcomes: dict[int, Returned | Setback] = {}
+        sent, actors = ray.put(call), self._actors[:1] if first_only else self._actors
+        values: dict[int, Any] = {}
+        failures: list[WorkerFailure] = []
+        deadline: Deadline | None = None
         try:
             waiting = {actor.attempt.remote(sent): rank for rank, actor in enumerate(actors)}
-            while not inquiry.over:
-                ray.wait(list(waiting), timeout=_NAP)
-                for reply in ray.wait(list(waiting), num_returns=len(waiting), timeout=0)[0]:
+            while waiting and not (deadline and deadline.expired):
+                ray.wait(list(waiting), timeout=_POLL_INTERVAL)
+                for reply in _ready(list(waiting), 0):
                     rank = waiting.pop(reply)
-                    outcomes[rank] = outcome = _outcome(reply)
-                    inquiry.hear(rank, outcome if isinstance(outcome, Setback) else None)
+                    if isinstance(outcome := self._outcome(rank, reply), WorkerFailure):
+                        failures.append(outcome)
+                        deadline = deadline or Deadline(SECONDS_TO_REPORT)
+                    else:
+                        values[rank] = outcome.value
                 poll()
+            if not failures:
+                return [values[rank] for rank in range(len(actors))]
+            error = self._error(failures, set(waiting.values()), len(actors))
         except BaseException:
             self.kill()
             raise
-        if error := inquiry.verdict(final=True):
-            if waiting or any(isinstance(x, Setback) and not x.raised for x in outcomes.values()):
-                self.kill()
-                error.add_note("The workers were stopped. The executor can be started again.")
-            raise error
-        return [outcomes[rank][0] for rank in range(len(actors))]
+        if waiting or any(failure.host_lost for failure in failures):
+            self.kill()
+            error.add_note("The workers were stopped. The executor can be started again.")
+        raise error
 
-    def submit(self, task: Call) -> list[Any]:
-        sent, names = ray.put(task), self._venue.workers
-        return [actor.perform.remote(sent, names[r]) for r, actor in enumerate(self._actors)]
+    def submit(self, call: Call) -> list[Any]:
+        sent, replies = ray.put(call), []
+        for rank, actor in enumerate(self._actors):
+            replies.append(actor.call_or_raise.remote(sent, rank, self._name(rank)))
+            self._provider.watch(rank)
+        return replies
 
     def close(self) -> None:
         try:
             if self._actors and ray.is_initialized():
-                replies = [actor.leave.remote() for actor in self._actors]
-                ray.wait(replies, num_returns=len(replies), timeout=SECONDS_TO_REPORT)
+                _ready([actor.shut_down.remote() for actor in self._actors], SECONDS_TO_REPORT)
         finally:
             self.kill()
 
     def kill(self) -> None:
-        self._held.close()
-
-    def _seat(self) -> None:
-        ticket = self._venue.ticket
-        waiting = {actor.take_seat.remote(ticket, i): i for i, actor in enumerate(self._actors)}
-        while waiting:
-            ready = ray.wait(list(waiting), timeout=_NAP)[0]
-            self._venue.check()
-            for reply in ready:
-                index = waiting.pop(reply)
-                try:
-                    ray.get(reply)
-                except RayError as error:
-                    cause = getattr(error, "cause", None)
-                    told = isinstance(cause, CommError)
-                    message = str(cause) if told else f"worker {index} did not start: {error}"
-                    raise CommError(message) from None
-        ranks = self._venue.ranks
-        self._actors = [self._actors[index] for index in sorted(ranks, key=ranks.__getitem__)]
-
-    def _release(self) -> None:
-        actors, self._actors = self._actors, []
+        actors, group, self._actors, self._own_group = self._actors, self._own_group, [], None
+        self._cancel.set()
         # After `ray.shutdown()` they are gone, and any call would start a new Ray.
         if ray.is_initialized():
             for actor in actors:
                 ray.kill(actor)
-            if self._own_group is not None:
-                ray.util.remove_placement_group(self._own_group)
+            if group is not None:
+                ray.util.remove_placement_group(group)
+        if self._driver is not None:
+            self._driver.join(SECONDS_TO_REPORT)  # so that its port is free
+
+    def _wait_for_actors(self, seconds: float) -> dict[Any, ActorInfo]:
+        replies = [actor.describe.remote() for actor in self._actors]
+        infos: dict[Any, ActorInfo] = {}
+        deadline = Deadline(seconds)
+        while len(infos) < len(replies):
+            if deadline.expired:
+                started = f"only {len(infos)} of {len(replies)} workers started"
+                raise CommTimeoutError(f"{started} within {seconds:g} s")
+            for reply in _ready(replies, deadline.poll_interval()):
+                try:
+                    infos[reply] = ray.get(reply)
+                except RayError as error:
+                    index = replies.index(reply)
+                    raise CommError(f"worker {index} did not start: {error}") from None
+        return {actor: infos[reply] for actor, reply in zip(self._actors, replies, strict=True)}
+
+    def _start_job(self, job: Job) -> None:
+        provider, cancel, ended = self._provider, self._cancel, Future[Any]()
+
+        def drive() -> None:
+            try:
+                ended.set_result(results(run_job(job, provider, cancel)))
+            except BaseException as error:
+                ended.set_exception(error)
+
+        self._driver = threading.Thread(target=drive, name="commlib-driver", daemon=True)
+        self._driver.start()
+        # The driver's own start timeout ends with the probes, and a frozen actor could hang after.
+        deadline = Deadline(2 * job.start_timeout)
+        while not provider.started.wait(_POLL_INTERVAL):
+            if ended.done():
+                ended.result()
+            if deadline.expired:
+                raise CommTimeoutError(f"the workers did not start within {job.start_timeout:g} s")
+
+    def _name(self, rank: int) -> str:
+        _, info, host = self._provider.ranks[rank]
+        return f"rank {rank} on {host} (pid {info.pid})"
+
+    def _outcome(self, rank: int, reply: Any) -> Any:
+        """Return the worker's `Returned`, or else a `WorkerFailure`."""
+        name = self._name(rank)
+        try:
+            outcome = ray.get(reply)
+        except RayTaskError as error:  # The function's own errors are caught in the worker.
+            problem = f"{name} could not load the call, or send its result\n\n{error}"
+            return WorkerFailure(rank, rank, 1, problem)
+        except RayError as error:
+            self._provider.report_death(rank, error)
+            return WorkerFailure(rank, rank, 1, f"{name} died\n\n{error}", host_lost=True)
+        return WorkerFailure.raised(rank, name, outcome) if isinstance(outcome, Raised) else outcome
+
+    def _error(self, failures: list[WorkerFailure], running: set[int], called: int) -> CommError:
+        first = root_cause_first(failures, {rank: self._name(rank) for rank in running})[0]
+        error, found = rank_error(first), {}
+        idle = set(range(called)) - running
+        asked = {self._actors[rank].flight_record.remote(): rank for rank in idle}
+        for reply in _ready(list(asked), SECONDS_TO_REPORT):
+            with suppress(RayError):
+                found[asked[reply]] = ray.get(reply)
+        for line in records.explain(found, failures):
+            error.add_note(line)
+        return error
 
 
-def _outcome(reply: Any) -> Returned | Setback:
-    try:
-        outcome: Returned | Setback = ray.get(reply)
-    except RayError as error:
-        # The function's own errors are caught in the worker, so these are Ray's.
-        if isinstance(error, RayTaskError):
-            return Setback("could not load the call, or send its result", Raised(str(error), b""))
-        return Setback(f"died\n\n{error}")
-    return outcome
+def _ready(replies: list[Any], seconds: float) -> list[Any]:
+    """Wait until all are ready, for at most `seconds`, and return those that are."""
+    return list(ray.wait(replies, num_returns=len(replies), timeout=seconds)[0])

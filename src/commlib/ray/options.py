@@ -3,36 +3,45 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple
 
-from commlib.runtime.elastic.limits import check_count
+from commlib._util import checks
 from commlib.runtime.job import DEFAULT_START_TIMEOUT
 
 
 @dataclass
 class RaySettings:
-    """What `RayExecutor.create_settings` returns."""
+    """What `RayExecutor.create_settings` returns.
+
+    Args:
+        timeout_s: Seconds that the workers may take to start, once they have room.
+        placement_group_timeout_s: Seconds to wait for room. None is `timeout_s`.
+        nics: The network interfaces to use: the `interface` setting.
+        discovery: An object with `find_available_hosts_and_slots()`, which an elastic job with
+            `override_discovery=False` asks for its nodes.
+
+    Raises:
+        TypeError: A timeout is not a number.
+        ValueError: A timeout is not positive.
+    """
 
     timeout_s: float = DEFAULT_START_TIMEOUT
-    """How long the workers may take to start, once they have room."""
     placement_group_timeout_s: float | None = None
-    """How long to wait for room. None is `timeout_s`."""
     nics: Collection[str] | str | None = None
-    """The `interface` setting."""
     discovery: Any = None
-    """Has `find_available_hosts_and_slots()`. It is used with `override_discovery=False`."""
 
     def __post_init__(self) -> None:
-        positive("timeout_s", self.timeout_s)
-        positive("placement_group_timeout_s", self.placement_timeout)
+        checks.number("timeout_s", self.timeout_s, above=0)
+        checks.number("placement_group_timeout_s", self.placement_timeout, above=0)
 
     @property
     def placement_timeout(self) -> float:
+        """The seconds to wait for room."""
         given = self.placement_group_timeout_s
         return self.timeout_s if given is None else given
 
     def variables(self) -> dict[str, str]:
+        """Return the variables that give the workers these settings."""
         if not self.nics:
             return {}
         names = [self.nics] if isinstance(self.nics, str) else self.nics
@@ -48,11 +57,11 @@ class WorkerResources(NamedTuple):
 
     @classmethod
     def checked(cls, cpus: float, use_gpu: bool, gpus: int | None) -> "WorkerResources":
-        positive("cpus_per_worker", cpus)
+        cpus = checks.number("cpus_per_worker", cpus, above=0)
         if gpus and not use_gpu:
             raise ValueError("gpus_per_worker needs use_gpu=True")
         if use_gpu and gpus is not None:
-            check_count("gpus_per_worker", gpus)  # NCCL refuses two ranks on one GPU.
+            gpus = checks.integer("gpus_per_worker", gpus, 1)  # NCCL refuses two ranks on one GPU.
         return cls(cpus, (gpus or 1) if use_gpu else 0)
 
     def bundle(self, workers: int = 1) -> dict[str, float]:
@@ -67,10 +76,3 @@ class WorkerResources(NamedTuple):
     def describe(self, available: Mapping[str, float]) -> str:
         """Name as much of `available` as matters to these workers."""
         return " and ".join(f"{available.get(name, 0):g} {name}" for name in self.bundle())
-
-
-def positive(name: str, value: object) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, not {value!r}")
-    if not float(value) > 0:
-        raise ValueError(f"{name} must be positive, not {value!r}")

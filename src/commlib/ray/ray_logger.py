@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from commlib.runtime.sinks import say
+from commlib._util.log import logger
 
 __all__ = ["log"]
 
@@ -16,13 +16,17 @@ _log_queue: Any = None
 
 
 def log(info: Any) -> None:
-    """On a worker: have the driver call each callback with `info`. With none, it does nothing."""
+    """On a worker: have the driver call each callback with `info`. With none, it does nothing.
+
+    Args:
+        info: Any value that Ray can serialize.
+    """
     if _log_queue is not None:
         # Waiting puts it there before the function's result can reach the driver.
         ray.get(_log_queue.put.remote([info]))
 
 
-def deliver_to(log_queue: Any) -> None:
+def set_queue(log_queue: Any) -> None:
     global _log_queue
     _log_queue = log_queue
 
@@ -40,7 +44,7 @@ class CommlibLogQueue:
 
 
 class CallbackDispatcher:
-    """The driver's end, for the length of one call."""
+    """Passes what the workers log to the callbacks, for the length of one call."""
 
     def __init__(self, callbacks: Iterable[Callback] | None) -> None:
         self._callbacks = list(callbacks or ())
@@ -60,8 +64,8 @@ class CallbackDispatcher:
             for callback in self._callbacks:
                 try:
                     callback(info)
-                except Exception as error:  # A progress bar is not worth the job.
-                    say([f"warning: a callback raised {error!r}"])
+                except Exception as error:  # A broken progress bar must not end the job.
+                    logger.warning("a callback raised %r", error)
 
     def close(self) -> None:
         if self.log_queue is not None:

@@ -11,10 +11,7 @@ import cloudpickle
 from commlib.rendezvous.exit_report import ExitReport
 
 # The workers import what the caller can, commlib itself included, but never its main script.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from commlib.runtime.worker import main; main()"
-)
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {} import main; main()"
 
 
 class Returned(NamedTuple):
@@ -39,9 +36,10 @@ class Raised(NamedTuple):
         return cls(text, pickled, ExitReport.of(worker, error))
 
 
-def worker_command() -> list[str]:
-    """Return the command that makes a job's call, with this process's Python and search path."""
-    return [sys.executable, "-c", _BOOTSTRAP, *(each for each in sys.path if isinstance(each, str))]
+def worker_command(module: str = "commlib.runtime.worker") -> list[str]:
+    """Return a command that runs a module's `main` with this process's Python and search path."""
+    search_path = [each for each in sys.path if isinstance(each, str)]
+    return [sys.executable, "-c", _BOOTSTRAP.format(module), *search_path]
 
 
 def check_callable(fn: object) -> None:

@@ -1,15 +1,17 @@
 """The arguments that `run`, `run_elastic` and the estimators have in common."""
 
 import os
-import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self, TextIO
 
 from pyspark import SparkContext
 
+from commlib._util import checks
+from commlib.runtime.calls import dump_call
+from commlib.runtime.environment import cluster_variables
 from commlib.runtime.job import Job
-from commlib.settings import Settings
+from commlib.runtime.scaling import Scaling
 from commlib.spark import _compat
 
 _START_TIMEOUT = "HOROVOD_SPARK_START_TIMEOUT"
@@ -42,22 +44,35 @@ class RunOptions:
                 "there is no active SparkContext: start a SparkSession first. One of Spark "
                 "Connect will not do, since the tasks must reach this process."
             )
-        count: Any = context.defaultParallelism if num_proc is None else num_proc
-        if isinstance(count, bool) or not hasattr(count, "__index__") or count < 1:
-            raise ValueError(f"num_proc must be a positive integer, not {num_proc!r}")
+        count = context.defaultParallelism if num_proc is None else num_proc
+        try:
+            count = checks.integer("num_proc", count, 1)
+        except TypeError as error:  # Any bad `num_proc` is a ValueError.
+            raise ValueError(str(error)) from None
         timeout = _default_start_timeout() if start_timeout is None else start_timeout
         variables = {"COMMLIB_LOG_LEVEL": "info"} if verbose >= 2 else {}
         if nics:
             variables["COMMLIB_INTERFACE"] = nics if isinstance(nics, str) else ",".join(nics)
         variables |= env or {}
-        Job(n=count, command=(), env=variables, start_timeout=timeout)  # which checks them
-        streams = stdout or sys.stdout, stderr or sys.stderr
-        return cls(context, int(count), timeout, variables, *streams, verbose)
+        checks.number("start_timeout", timeout, above=0)
+        return cls(context, count, timeout, variables, stdout, stderr, verbose)
 
-    @property
-    def exit_timeout(self) -> float:
-        """How long a rank's threads and exit handlers may go on, as when they save a model."""
-        return Settings.load(timeout=self.env.get("COMMLIB_TIMEOUT") or None).timeout
+    def job(
+        self,
+        fn: Callable[..., Any],
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any] | None,
+        scaling: Scaling | None = None,
+    ) -> Job:
+        return Job(
+            n=self.num_proc,
+            call=dump_call(fn, args, kwargs),
+            env=cluster_variables(self.env),
+            stdout=self.stdout,
+            stderr=self.stderr,
+            bind=False,  # A machine's other tasks are not ours.
+            scaling=scaling,
+        )
 
     @property
     def is_local(self) -> bool:

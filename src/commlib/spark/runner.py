@@ -1,34 +1,26 @@
 """A function on a fixed number of ranks, each under one task of a barrier stage."""
 
-import io
-import pickle
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from typing import Any, TextIO, TypeVar
 
-import cloudpickle
-
 from commlib._util.deadline import Deadline
+from commlib._util.log import logger
 from commlib.errors import CommError
-from commlib.runtime.function import check_callable, dump_call
-from commlib.runtime.lost_output import unless_lost
-from commlib.runtime.seat import Seat, Ticket
-from commlib.runtime.sinks import say
-from commlib.runtime.venue import Venue
-from commlib.spark import task
-from commlib.spark.desk import Desk, Task
-from commlib.spark.jobs import SparkJobs
-from commlib.spark.messages import Start
+from commlib.runtime.driver import run_job
+from commlib.runtime.function import results
+from commlib.runtime.providers.base import WorkerSpec
+from commlib.runtime.providers.cluster import gpu_variables
+from commlib.spark.agent import run_task
 from commlib.spark.options import RunOptions
-from commlib.spark.slot import Slot
-from commlib.spark.watch import Watch
+from commlib.spark.provider import Task, TaskProvider
 
 _T = TypeVar("_T")
 
 _SECONDS_BETWEEN_QUERIES = 0.5
-_SECONDS_TO_LOAD = 120.0
 
 
 class NoTasksError(CommError):
@@ -52,10 +44,34 @@ def run(
     prefix_output_with_timestamp: bool = False,
     executable: str | None = None,
 ) -> list[_T]:
-    """Call `fn(*args, **kwargs)` on `num_proc` ranks, and return the results in rank order.
+    """Call `fn(*args, **kwargs)` on `num_proc` ranks, each under a task of the active session.
 
-    `fn` calls `init` itself. The first failure raises RankError, and a cluster that cannot run
-    all the tasks within `start_timeout` seconds CommTimeoutError. docs/spark.md has the rest.
+    Args:
+        fn: The function, which calls `init` itself. It is sent with cloudpickle.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: The number of ranks, by default Spark's default parallelism.
+        start_timeout: Seconds to wait until Spark runs all the tasks, by default
+            `HOROVOD_SPARK_START_TIMEOUT` or 600.
+        env: Variables for the ranks.
+        stdout: Where the ranks' standard output goes, by default the driver's.
+        stderr: The same for their standard error.
+        verbose: 0 is silent about a wait for executors, and 2 logs more.
+        nics: The network interfaces to use.
+        use_mpi, use_gloo, extra_mpi_args, prefix_output_with_timestamp, executable: Horovod's
+            options, which have no effect.
+
+    Returns:
+        The results in rank order.
+
+    Raises:
+        RankError: A rank raised, exited or was killed. It describes the first failure.
+        CommTimeoutError: Spark did not run all the tasks within `start_timeout`.
+        CommError: A task could not start its rank.
+        LostOutputError: The ranks finished, but some of their output could not be written.
+        RuntimeError: There is no active SparkContext.
+        TypeError: `fn` is not callable or cannot be pickled, or an option has the wrong type.
+        ValueError: An option has a bad value.
     """
     options = RunOptions.of(num_proc, start_timeout, env, stdout, stderr, verbose, nics)
     return launch(options, fn, args, kwargs)
@@ -70,79 +86,71 @@ def launch(
     on_report: Callable[[Any], None] | None = None,
 ) -> list[_T]:
     """`task.partition` gives each rank a part of `frame`, and `task.report` calls `on_report`."""
-    check_callable(fn)
-    call = io.BytesIO()
-    dump_call(fn, args, kwargs, call)
-    n, ranks = options.num_proc, dict[int, int]()
-    exit_timeout = options.exit_timeout
-    # Spark refuses barrier stages under dynamic allocation. The ranks wait for each other anyway.
-    barrier = not options.allocates_dynamically
-    with ExitStack() as stack:
-        jobs = stack.enter_context(closing(SparkJobs(options.context, f"commlib: {n} ranks")))
+    job = options.job(fn, args, kwargs)
+    with closing(_StageProvider(options, f"commlib: {job.n} ranks", on_report)) as provider:
+        provider.start_tasks(frame)
+        result = run_job(job, provider)
+    return results(result)
+
+
+class _StageProvider(TaskProvider):
+    """The tasks of one stage. Ranks go machine by machine, and then by partition."""
+
+    _by_machine: dict[str, list[Task]]
+
+    def start_tasks(self, frame: Any) -> None:
+        """Return when all are connected. Each gets a partition of `frame`, if there is one."""
+        options, n = self._options, self._options.num_proc
         deadline = Deadline(options.start_timeout)
+        # Spark refuses barrier stages under dynamic allocation. The ranks wait in init anyway.
+        barrier = not options.allocates_dynamically
         if barrier:
-            _await_slots(jobs, options, deadline)
-        desk = stack.enter_context(closing(Desk(options, lambda number: ranks.get(number, number))))
-        serve = Slot(desk.address, call.getvalue()).serve
+            self._wait_for_slots(deadline)
+        function = partial(run_task, self._token, None)
         if frame is not None:
-            stage = frame.repartition(n).mapInArrow(serve, "none boolean", barrier)
+            stage = frame.repartition(n).mapInArrow(function, "none boolean", barrier)
         else:
             empty = options.context.parallelize([], n)
-            stage = (empty.barrier() if barrier else empty).mapPartitions(serve)
-        jobs.submit(stage.collect)
-        tasks = _await_tasks(desk, jobs, options, deadline)
+            stage = (empty.barrier() if barrier else empty).mapPartitions(function)
+        self._jobs.submit(stage.collect)
+        self._by_machine = {}
+        for _, task in sorted(self._wait_for_tasks(deadline).items()):
+            neighbours = self._by_machine.setdefault(task.machine, [])
+            neighbours.append(task._replace(local_rank=len(neighbours)))
 
-        timeout = max(options.start_timeout, _SECONDS_TO_LOAD)
-        venue = Venue(n, env=options.env, start_timeout=timeout, local=options.is_local)
-        stack.enter_context(venue)
-        for number, each in tasks.items():
-            seated = pickle.dumps(partial(_on_rank, venue.ticket))
-            desk.send(each, Start(number, options.env, seated))
-        replies = Watch(desk, venue, tasks, ranks, on_report).replies(exit_timeout)
-    results = [pickle.loads(replies[number]) for number in sorted(replies, key=ranks.__getitem__)]
-    return unless_lost(results, desk.lost_output.summary())
+    def discover(self) -> dict[str, int]:
+        return self._offer(task for tasks in self._by_machine.values() for task in tasks)
 
+    def start(self, worker: WorkerSpec) -> None:
+        neighbours = self._by_machine[self._offered[worker.host].machine]
+        gpus = gpu_variables(task.gpus for task in neighbours)
+        super().start(dataclasses.replace(worker, env={**worker.env, **gpus}))
 
-def _on_rank(ticket: Ticket) -> bytes | None:
-    def call() -> bytes:
-        fn, args, kwargs = pickle.loads(given.common)
-        return bytes(cloudpickle.dumps(fn(*args, **kwargs)))
+    def _wait_for_slots(self, deadline: Deadline) -> None:
+        """Spark would retry a barrier stage for ten minutes, in which it cannot be cancelled."""
+        n, should_warn = self._options.num_proc, self._options.verbose >= 1
+        while (slots := self._jobs.slots()) < n:
+            if deadline.expired:
+                raise self._jobs.shortage_error(0, n, deadline.timeout)
+            if should_warn:
+                should_warn = False
+                logger.warning(
+                    f"{n} ranks need {n} Spark tasks, but the cluster has room for {slots}: "
+                    f"waiting up to {deadline.timeout:g} s for more executors"
+                )
+            deadline.pause(_SECONDS_BETWEEN_QUERIES)
 
-    given = task.assignment()
-    with Seat(ticket, given.worker, gpus=given.gpus) as seat:
-        try:
-            return seat.run(call)
-        except CommError:
-            return None
-
-
-def _await_slots(jobs: SparkJobs, options: RunOptions, deadline: Deadline) -> None:
-    """Spark would try a barrier stage again for ten minutes, in which it cannot be cancelled."""
-    n, has_said = options.num_proc, options.verbose < 1
-    while (slots := jobs.slots()) < n:
-        if deadline.expired:
-            raise jobs.shortage_error(0, n, deadline.timeout)
-        if not has_said:
-            has_said = True
-            shortage = f"{n} ranks need {n} Spark tasks, but the cluster has room for {slots}"
-            say([f"{shortage}: waiting up to {deadline.timeout:g} s for more executors"])
-        deadline.pause(_SECONDS_BETWEEN_QUERIES)
-
-
-def _await_tasks(
-    desk: Desk, jobs: SparkJobs, options: RunOptions, deadline: Deadline
-) -> dict[int, Task]:
-    n, asked_at = options.num_proc, 0.0
-    while len(tasks := {each.number: each for each in desk.tasks}) < n:
-        if desk.next() is not None:
-            continue
-        if not jobs.running:
-            raise jobs.error or NoTasksError(f"Spark ran {len(tasks)} of the {n} tasks")
-        # The stages that compute a DataFrame may take hours, and are not a wait for room.
-        if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or deadline.expired:
-            asked_at = time.monotonic()
-            if jobs.running_tasks() > len(tasks):
-                deadline = Deadline(options.start_timeout)
-            elif deadline.expired:
-                raise jobs.shortage_error(len(tasks), n, deadline.timeout)
-    return tasks
+    def _wait_for_tasks(self, deadline: Deadline) -> dict[int, Task]:
+        jobs, n, asked_at = self._jobs, self._options.num_proc, 0.0
+        while len(tasks := self._tasks) < n:
+            if not jobs.running:
+                raise jobs.error or NoTasksError(f"Spark ran {len(tasks)} of the {n} tasks")
+            # The stages that compute a DataFrame may take hours, and do not count as waiting.
+            if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or deadline.expired:
+                asked_at = time.monotonic()
+                if jobs.running_tasks() > len(tasks):
+                    deadline = Deadline(deadline.timeout)
+                elif deadline.expired and len(self._tasks) < n:
+                    raise jobs.shortage_error(len(tasks), n, deadline.timeout)
+            time.sleep(0.02)
+        return tasks

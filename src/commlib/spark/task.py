@@ -1,69 +1,74 @@
-"""What a rank can ask of the Spark task that started it."""
+"""A rank's process under Spark, and what it can ask of its task."""
 
+import math
 import os
 import pickle
-import sys
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from typing import IO, Any, NamedTuple
 
-from commlib.spark.messages import Reply, Report
+from commlib._rpc import Message
+from commlib._util.deadline import Deadline
+from commlib.errors import CommError
+from commlib.runtime import worker
+from commlib.runtime.addresses import JoinToken, dial_driver
+from commlib.runtime.protocol import split
+from commlib.spark.protocol import FunctionReturned, Handled, ReportEnd, ReportPart
 
 __all__ = ["get_available_devices"]
 
 
-class Assignment(NamedTuple):
-    worker: int
+class TaskInfo(NamedTuple):
+    """The first pickle on a rank's stdin. The batches of its partition follow, and then None."""
+
+    token: JoinToken
+    number: int
     gpus: list[str]
-    call: bytes
-    """A pickled function of no arguments, which returns the reply."""
-    common: bytes
-    """What came with the task, and is the same for all."""
-    rows: int
-    """The pipe that brings the task's partition."""
 
 
-class _Link(NamedTuple):
-    assignment: Assignment
-    connection: Connection
-
-
-_link: _Link | None = None
+_info: TaskInfo | None = None
+_input: IO[bytes]
 
 
 def get_available_devices() -> list[str]:
     """Return the GPUs that Spark gave this rank's task, numbered as this process sees them."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    gpus = [] if _link is None else _link.assignment.gpus
+    gpus = [] if _info is None else _info.gpus
     return [str(visible.index(gpu)) if gpu in visible else gpu for gpu in gpus]
-
-
-def assignment() -> Assignment:
-    assert _link is not None
-    return _link.assignment
 
 
 def partition() -> Iterator[Any]:
     """Yield the Arrow batches of the task's partition. One that is cut short raises."""
-    with open(assignment().rows, "rb") as pipe:
-        while (batch := pickle.load(pipe)) is not None:
+    with _input:
+        while (batch := pickle.load(_input)) is not None:
             yield batch
 
 
 def report(value: Any) -> None:
-    """Give the driver a value, and wait until it has dealt with it."""
-    assert _link is not None
-    _link.connection.send(Report(value))
-    _link.connection.recv()
+    """Send the driver a value, and wait until it has handled it."""
+    _request([*map(ReportPart, split(pickle.dumps(value))), ReportEnd()])
 
 
-def main(descriptor: int) -> None:
-    """The program of a rank."""
-    global _link
-    os.set_inheritable(descriptor, False)
-    connection = Connection(descriptor)
-    _link = _Link(connection.recv(), connection)
-    reply = pickle.loads(_link.assignment.call)()
-    if reply is None:  # The driver has heard why.
-        sys.exit(1)
-    connection.send(Reply(_link.assignment.worker, reply))
+def take_stdin() -> int:
+    """Return stdin under a new descriptor, and leave an empty one for the user's code."""
+    descriptor = os.dup(0)
+    with open(os.devnull) as empty:
+        os.dup2(empty.fileno(), 0)
+    return descriptor
+
+
+def main() -> None:
+    global _info, _input
+    _input = os.fdopen(take_stdin(), "rb")
+    _info = info = pickle.load(_input)
+    worker.main()  # It raises SystemExit unless the function returns.
+    with suppress(CommError, OSError):  # Then the exit status decides, as for any worker.
+        _request([FunctionReturned(info.number)])
+
+
+def _request(messages: Iterable[Message]) -> None:
+    assert _info is not None
+    with closing(dial_driver(_info.token)) as channel:
+        channel.send_each(messages)
+        # A store may be slow. If the driver goes away, the agent kills this process.
+        channel.expect(Handled, Deadline(math.inf))

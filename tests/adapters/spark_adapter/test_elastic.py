@@ -18,15 +18,15 @@ pytest.importorskip("pyspark", "4.1")
 from commlib.spark import run_elastic
 
 
-def count_through(folder, strike):
-    """Rank 0 strikes at step 3. Later steps are taken by two ranks, until there are three again."""
+def record_sizes(folder, fail):
+    """Rank 0 fails at step 3. Later steps are taken by two ranks, until there are three again."""
 
     @elastic.run
     def train(state):
         while len(state.sizes) < 5 or (state.sizes[-1] < 3 and not (folder / "enough").exists()):
-            if len(state.sizes) == 3 and elastic.rank() == 0 and not (folder / "struck").exists():
-                (folder / "struck").touch()
-                strike()
+            if len(state.sizes) == 3 and elastic.rank() == 0 and not (folder / "failed").exists():
+                (folder / "failed").touch()
+                fail()
             state.sizes.append(int(elastic.allreduce(np.array(1), elastic.Sum)))
             state.commit()
             time.sleep(0.05)
@@ -47,11 +47,11 @@ def _by_value():
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
-def test_training_outlives_a_rank(spark, nothing_left, tmp_path):
+def test_training_survives_a_killed_rank(spark, nothing_left, tmp_path):
     (tmp_path / "enough").touch()
     arguments = tmp_path, lambda: os.kill(os.getpid(), signal.SIGKILL)
     with nothing_left() as env:
-        results = run_elastic(count_through, arguments, num_proc=3, min_num_proc=2, env=env)
+        results = run_elastic(record_sizes, arguments, num_proc=3, min_num_proc=2, env=env)
     assert results == [[3, 3, 3, 2, 2]] * 2
 
 
@@ -63,7 +63,7 @@ def test_a_lost_executor_is_replaced(sparks, nothing_left, tmp_path):
         lambda: os.kill(executor_of(os.getpid()), signal.SIGKILL) or time.sleep(99),
     )
     with nothing_left() as env:
-        first, *others = run_elastic(count_through, arguments, num_proc=3, min_num_proc=2, env=env)
+        first, *others = run_elastic(record_sizes, arguments, num_proc=3, min_num_proc=2, env=env)
     assert first[:4] == [3, 3, 3, 2]
     assert first[-1] == 3
     assert others == [first] * 2

@@ -1,5 +1,6 @@
 """`commlib.spark.run`."""
 
+import atexit
 import io
 import os
 import signal
@@ -11,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from cluster_jobs import assert_same_as_any_job
 from spawning import eventually
 
 import commlib
@@ -72,6 +74,23 @@ def test_the_first_cause_comes_back_and_nothing_runs_twice(spark, nothing_left, 
     assert len(list(tmp_path.iterdir())) == 3
 
 
+@pytest.mark.parametrize("start", [run, run_elastic])
+def test_the_variables_and_the_failure_report_are_those_of_any_job(spark, start):
+    assert_same_as_any_job(lambda fn: start(fn, num_proc=2))
+
+
+@pytest.mark.spark
+@pytest.mark.parametrize("start", [run, run_elastic])
+def test_results_are_kept_if_a_process_then_hangs_or_crashes(spark, nothing_left, start):
+    def fn():
+        rank = int(os.environ["RANK"])
+        atexit.register(*[(time.sleep, 600), (os._exit, 3)][rank])
+        return rank
+
+    with nothing_left() as env:
+        assert start(fn, num_proc=2, env=env | {"COMMLIB_TIMEOUT": "1"}) == [0, 1]
+
+
 def test_a_killed_rank_is_named_with_its_signal(spark):
     def fn():
         comm = commlib.init()
@@ -84,10 +103,10 @@ def test_a_killed_rank_is_named_with_its_signal(spark):
     assert (caught.value.rank, caught.value.status) == (1, 137)
 
 
-def test_more_ranks_than_slots_fail_at_the_start_timeout(spark, capfd):
+def test_more_ranks_than_slots_fail_at_the_start_timeout(spark, caplog):
     with pytest.raises(commlib.CommTimeoutError, match=r"4 Spark tasks.* 0.2 s.* room for 3"):
         run(os.getpid, num_proc=4, start_timeout=0.2)
-    assert "waiting up to 0.2 s" in capfd.readouterr().err
+    assert "waiting up to 0.2 s" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -150,7 +169,7 @@ def test_slots_that_another_job_holds_fail_at_the_start_timeout(spark, tmp_path)
 
 
 @pytest.mark.spark
-def test_arguments_and_results_may_exceed_a_frame(spark):
+def test_arguments_and_results_may_exceed_a_message(spark):
     data = np.random.default_rng(0).bytes(70 << 20)
     assert run(lambda given: given[::-1], [data], num_proc=1) == [data[::-1]]
 

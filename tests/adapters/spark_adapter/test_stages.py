@@ -20,6 +20,7 @@ import pyarrow as pa
 from pyspark.ml import PipelineModel
 from pyspark.ml.linalg import Vectors
 
+from commlib.spark.common.checkpoints import CheckpointManager
 from commlib.spark.torch import TorchEstimator, TorchModel
 
 X = np.random.default_rng(0).normal(size=(40, 3))
@@ -90,6 +91,13 @@ def test_a_fit_that_fails_is_resumed_from_its_store(frame, tmp_path):
     model = estimator.fit(frame)
     assert [each["epoch"] for each in model.getHistory()] == list(range(5))
     np.testing.assert_allclose(predictions(model, frame), X @ descended(5), atol=1e-5)
+
+
+@pytest.mark.spark
+def test_an_error_of_the_store_ends_the_fit(frame, tmp_path, nothing_left):
+    full = mock.patch.object(CheckpointManager, "save", side_effect=OSError("the disk is full"))
+    with nothing_left() as env, full, pytest.raises(OSError, match="the disk is full"):
+        linear(store=tmp_path, backend_env=env).fit(frame)
 
 
 @pytest.mark.spark

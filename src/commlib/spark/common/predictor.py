@@ -14,34 +14,30 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from commlib.runtime.calls import worker_command
 from commlib.spark.common import frameworks
 from commlib.spark.common.archive import Parts
-
-# With the worker's search path, which has the files of `addPyFile`.
-_BOOTSTRAP = (
-    "import sys; line, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from commlib.spark.common.predictor import main; main(int(line))"
-)
+from commlib.spark.task import take_stdin
 
 
 class _Process:
     """It ends when its connection does, and so with the worker at the latest."""
 
     def __init__(self, env: dict[str, str], path: list[str]) -> None:
-        self._setting = env, path
+        self._started_with = env, path
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno()), *path],
+                # With the worker's search path, which has the files of `addPyFile`.
+                worker_command(__name__),
                 env=env,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                stdin=theirs.fileno(),
             )
 
-    def ask(self, verb: str, *arguments: Any) -> Any:
+    def ask(self, method: str, *arguments: Any) -> Any:
         try:
-            self._connection.send((verb, arguments))
+            self._connection.send((method, arguments))
             answer, failure = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self._process.wait()
@@ -55,8 +51,8 @@ class _Process:
         self._process.kill()
         self._process.wait()
 
-    def suits(self, env: dict[str, str], path: list[str]) -> bool:
-        return self._setting == (env, path) and self._process.poll() is None
+    def is_reusable(self, env: dict[str, str], path: list[str]) -> bool:
+        return self._started_with == (env, path) and self._process.poll() is None
 
 
 # Kept for the worker's next task, since a framework takes seconds to import.
@@ -70,7 +66,7 @@ def predicting(
     # Spark's tasks share a host, and each would claim all of a GPU's memory.
     env = {**variables, **os.environ, "CUDA_VISIBLE_DEVICES": ""}
     setting = env, list(map(str, sys.path))
-    while _idle and not _idle[-1].suits(*setting):
+    while _idle and not _idle[-1].is_reusable(*setting):
         _idle.pop().close()
     process = _idle.pop() if _idle else _Process(*setting)
     try:
@@ -83,20 +79,19 @@ def predicting(
     _idle.append(process)
 
 
-def main(descriptor: int) -> None:
-    os.set_inheritable(descriptor, False)
-    connection, loaded = Connection(descriptor), list[frameworks.Predict]()
-    verbs: dict[str, Any] = {
+def main() -> None:
+    connection, loaded = Connection(take_stdin()), list[frameworks.Predict]()
+    methods: dict[str, Any] = {
         "load": lambda name, objects: loaded.append(frameworks.load(name).predictor(objects)),
         "predict": lambda inputs: loaded[-1](inputs),
         "forget": loaded.clear,
     }
     with suppress(EOFError, ConnectionError):
         while True:
-            verb, arguments = connection.recv()
+            method, arguments = connection.recv()
             reply: tuple[Any, str | None]
             try:
-                reply = verbs[verb](*arguments), None
+                reply = methods[method](*arguments), None
             except Exception:
                 reply = None, traceback.format_exc()
             connection.send(reply)
