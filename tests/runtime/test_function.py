@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import os
 import signal
 import sys
@@ -97,6 +98,14 @@ def test_other_ways_not_to_return(fn, message, status):
     with pytest.raises(RankError, match=message) as caught:
         run(fn, 1, timeout=DEADLINE)
     assert caught.value.status == status
+
+
+def test_a_jobs_log_level_holds_for_its_driver_and_ends_with_it(caplog):
+    before = logging.getLogger("commlib").level
+    for level in ("error", "warning"):
+        assert launch(["false"], 1, min_np=1, env={"COMMLIB_LOG_LEVEL": level}) == 1
+        assert ("exited with status 1" in caplog.text) == (level == "warning")
+        assert logging.getLogger("commlib").level == before
 
 
 def test_a_timeout_stops_the_job():

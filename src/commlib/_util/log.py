@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 logger = logging.getLogger("commlib")
 
@@ -26,6 +27,21 @@ def set_level(name: str | None) -> None:
     if name in _LEVELS and logger.level in (logging.NOTSET, _setting):
         _setting = _LEVELS[name]
         logger.setLevel(_setting)
+
+
+@contextmanager
+def level(name: str | None) -> Iterator[None]:
+    """As `set_level`, until the block ends: a job's setting is not that of the job's caller."""
+    global _setting
+    setting, before = _setting, logger.level
+    set_level(name)
+    has_changed = logger.level != before
+    try:
+        yield
+    finally:
+        if has_changed:
+            _setting = setting
+            logger.setLevel(before)
 
 
 class _StderrFallback(logging.Handler):
