@@ -138,11 +138,11 @@ def test_declaring_a_name_again_keeps_its_compressor(monkeypatch):
     monkeypatch.setattr(byteps, "_declared", {})
     options = {"byteps_compressor_type": "dithering", "byteps_compressor_k": "4"}
     byteps.declare("w", **options, byteps_dithering_partition="1")
-    first = byteps.lossy_for("w", None)
+    first = byteps.declared_compressor("w")
     assert first.method == Lossy.dithering(4, "natural").method
     byteps.declare("w", **options, byteps_dithering_partition="1")
     byteps.declare("w")
-    assert byteps.lossy_for("w", None) is first
-    assert byteps.lossy_for("other", None) is None
+    assert byteps.declared_compressor("w") is first
+    assert byteps.declared_compressor("other") is None
     with pytest.raises(TypeError, match="but not byteps_k"):
         byteps.declare("w", byteps_k=1)

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 
 from commlib.jax import calls, trees
 from commlib.jax.compression import Compression
 from commlib.jax.primitive import Array, bind, finish_queued
 from commlib.jax.trees import PyTree
-from commlib.training import byteps, lossy
-from commlib.training.collectives import choose_op
 from commlib.training.device_ops import Shape
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.push_pull import PushPull
 from commlib.training.rejection import rejects_on_failure
 from commlib.training.servers.weights import SharedWeights
 
@@ -29,18 +27,10 @@ def push_pull(
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
     """Return the average or the sum of each leaf over the ranks."""
-    op = choose_op(None, average)
-    lossy.check(compression, op)
-    common: dict[str, Any] = {"name": name, "priority": int(priority), "process_set": process_set}
-    if compressor := byteps.lossy_for(name, compression):
-        return trees.lossy_allreduce(tree, compressor, byteps.residual_key(name), op, **common)
-    if compression is Compression.none:
-        return trees.allreduce(tree, op, **common)
-    leaves, structure = jax.tree.flatten(tree)
-    pairs = [compression.compress(jnp.asarray(leaf)) for leaf in leaves]
-    sent = structure.unflatten([leaf for leaf, _ in pairs])
-    reduced = jax.tree.leaves(trees.allreduce(sent, op, **common))
-    return structure.unflatten(map(compression.decompress, reduced, (ctx for _, ctx in pairs)))
+    call = PushPull(name, average, priority, compression, process_set)
+    return trees.compressed_allreduce(
+        tree, call.compression, call.key, call.op, name, process_set, call.priority
+    )
 
 
 def add_step(shared: SharedWeights, before: Sequence[Array], after: Sequence[Array]) -> list[Array]:

@@ -1,31 +1,33 @@
-"""The forms in which gradients can travel."""
+"""`Compression` for JAX's arrays."""
 
 from typing import Any
 
 import jax.numpy as jnp
 
+from commlib.training.casting import FLOAT_BITS, Cast, NoneCompressor
 from commlib.training.compression import Lossy
 
 
-class Narrowing:
-    """Sends real floats that are wider than `dtype` in that type. None changes nothing."""
+class Narrowing(Cast):
+    """A cast to a `dtype` that the user has chosen."""
 
     def __init__(self, dtype: Any) -> None:
-        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-            raise ValueError(f"dtype must be a floating-point type, not {dtype!r}")
-        self._dtype = dtype
-
-    def compress(self, tensor: Any) -> tuple[Any, Any]:
-        if self._dtype is None or not jnp.issubdtype(tensor.dtype, jnp.floating):
-            return tensor, None
-        is_wider = tensor.itemsize > jnp.dtype(self._dtype).itemsize
-        return (tensor.astype(self._dtype), tensor.dtype) if is_wider else (tensor, None)
-
-    def decompress(self, tensor: Any, ctx: Any) -> Any:
-        return tensor if ctx is None else tensor.astype(ctx)
+        if self.name_of(dtype) not in FLOAT_BITS:
+            raise ValueError(
+                f"dtype must be a floating-point type of 16 bits or more, not {dtype!r}"
+            )
+        super().__init__(dtype)
 
 
 class Compression(Lossy):
-    none = Narrowing(None)
+    """The values for a `compression` argument. Its methods make the lossy compressors.
+
+    Attributes:
+        none: Sends tensors unchanged.
+        fp16: Sends float32 and float64 as float16.
+        bf16: Sends float32 and float64 as bfloat16, which has float32's range.
+    """
+
+    none = NoneCompressor
     fp16 = Narrowing(jnp.float16)
     bf16 = Narrowing(jnp.bfloat16)

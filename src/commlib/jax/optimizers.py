@@ -11,9 +11,8 @@ from commlib.jax import replicas
 from commlib.jax.byteps import add_step
 from commlib.jax.compression import Compression, Narrowing
 from commlib.jax.primitive import is_tracing
-from commlib.jax.trees import PyTree, allreduce, lossy_allreduce
-from commlib.training import lossy
-from commlib.training.collectives import choose_op
+from commlib.jax.trees import PyTree, compressed_allreduce
+from commlib.training import optimizer_checks
 from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
@@ -38,7 +37,7 @@ def allreduce_gradients(
     `compression` keeps its residuals itself, outside the optimizer's state. The replica check
     compares the parameters that `update` is given.
     """
-    reduce = _reducer(op, dtype, compression, name, process_set)
+    reduce = _reducer(op, _choose_compression(dtype, compression), name, process_set)
 
     def transform(gradients: PyTree, params: PyTree) -> PyTree:
         gradients, compare = reduce(gradients)
@@ -47,27 +46,21 @@ def allreduce_gradients(
     return _optax().stateless(transform)
 
 
+def _choose_compression(dtype: Any, compression: Any) -> Any:
+    if dtype is not None and compression is not Compression.none:
+        raise ValueError("pass dtype or compression, not both")
+    return compression if dtype is None else Narrowing(dtype)
+
+
 def _reducer(
-    op: ReduceOp, dtype: Any, compression: Any, name: str | None, process_set: ProcessSet
+    op: ReduceOp, compression: Any, name: str | None, process_set: ProcessSet
 ) -> Callable[[PyTree], tuple[PyTree, replicas.Comparer]]:
-    op = choose_op(op, None)
-    lossy.check(compression, op)
-    if dtype is not None:
-        if compression is not Compression.none:
-            raise ValueError("pass dtype or compression, not both")
-        compression = Narrowing(dtype)
-    label = compression.label(object()) if isinstance(compression, LossyCompressor) else ""
+    op, label = optimizer_checks.reduction(op, compression), ""
+    if isinstance(compression, LossyCompressor):
+        label, name = compression.label(object()), name or "gradients"
 
     def reduce(gradients: PyTree) -> PyTree:
-        if isinstance(compression, LossyCompressor):
-            return lossy_allreduce(
-                gradients, compression, label, op, name=name or "gradients", process_set=process_set
-            )
-        leaves, structure = jax.tree.flatten(gradients)
-        pairs = [compression.compress(leaf) for leaf in leaves]
-        sent = structure.unflatten([leaf for leaf, _ in pairs])
-        reduced = jax.tree.leaves(allreduce(sent, op, name, process_set=process_set))
-        return structure.unflatten(map(compression.decompress, reduced, (ctx for _, ctx in pairs)))
+        return compressed_allreduce(gradients, compression, label, op, name, process_set)
 
     own = None if is_tracing() else ReplicaCheck(name or "gradients", process_set)
 
@@ -108,13 +101,13 @@ def DistributedOptimizer(
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an Optax GradientTransformation, not {optimizer!r}")
     inner = optax.with_extra_args_support(optimizer)
-    reduce = _reducer(op, dtype, compression, name, process_set)
-
+    compression = _choose_compression(dtype, compression)
+    reduce = _reducer(op, compression, name, process_set)
     shared = weights.SharedWeights("weights")
 
     def update(gradients: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
         if weights.is_asynchronous(process_set):
-            weights.check(dtype is not None or compression is not Compression.none, op)
+            weights.check(compression, op)
             updates, state = inner.update(gradients, state, params, **extra)
             return _asynchronous_updates(shared, params, updates), state
         if op == ReduceOp.Adasum:

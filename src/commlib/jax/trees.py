@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from commlib.jax import calls
 from commlib.jax.primitive import Array, bind, finish_queued
+from commlib.training.casting import Compressed, NoneCompressor
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
 from commlib.training.compression.codecs import check_real_floats
@@ -55,23 +56,30 @@ def allreduce(
 
 
 @_rejects_on_failure("allreduce")
-def lossy_allreduce(
+def compressed_allreduce(
     tree: PyTree,
-    compressor: LossyCompressor,
+    compression: Any,
     label: str,
     op: ReduceOp,
-    name: str,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
+    name: str | None,
     process_set: ProcessSet = global_process_set,
     priority: int = 0,
 ) -> PyTree:
-    """For optimizers. The compressor knows a leaf by `label` and its path."""
-    leaves = _Leaves(tree, name, process_set)
-    for index, array in enumerate(leaves.arrays):
-        check_real_floats(leaves.site.leaf(index), array.dtype.name)
-    options = leaves.options(op, prescale_factor, postscale_factor, priority)
-    return leaves.apply(calls.LossyAllreduce(leaves.site, options, compressor, label))
+    """`allreduce` with any `compression`. A lossy one knows a leaf by `label` and its path."""
+    if isinstance(compression, LossyCompressor):
+        leaves = _Leaves(tree, name, process_set)
+        for index, array in enumerate(leaves.arrays):
+            check_real_floats(leaves.site.leaf(index), array.dtype.name)
+        options = leaves.options(op, 1.0, 1.0, priority)
+        return leaves.apply(calls.LossyAllreduce(leaves.site, options, compression, label))
+    if compression is NoneCompressor:
+        return allreduce(tree, op, name, process_set=process_set, priority=priority)
+    values, structure = jax.tree.flatten(tree)
+    sent = Compressed(compression, [x if _is_float0(x) else jnp.asarray(x) for x in values])
+    reduced = allreduce(
+        structure.unflatten(sent.tensors), op, name, process_set=process_set, priority=priority
+    )
+    return structure.unflatten(sent.decompress(jax.tree.leaves(reduced)))
 
 
 @_rejects_on_failure("reducescatter")

@@ -8,9 +8,9 @@ import keras
 
 from commlib.keras.compression import Compression
 from commlib.keras.rejection import rejects_on_failure
-from commlib.keras.values import as_array
-from commlib.training import byteps, collectives, lossy
+from commlib.keras.values import as_array, reduce_value
 from commlib.training.device_ops import Tensor
+from commlib.training.push_pull import PushPull
 from commlib.training.servers.weights import SharedWeights
 
 
@@ -23,22 +23,8 @@ def push_pull(
     compression: Any = Compression.none,
 ) -> Tensor:
     """Return the average or the sum of `value` over the ranks, between training steps."""
-    common: dict[str, Any] = {"op": collectives.choose_op(None, average), "priority": int(priority)}
-    lossy.check(compression, common["op"])
-    if compressor := byteps.lossy_for(name, compression):
-        keys = [byteps.residual_key(name)]
-        operation = lossy.allreduce(
-            [as_array(value)],
-            compressor=compressor,
-            keys=keys,
-            name=str(name),
-            names=[""],
-            **common,
-        )
-        return keras.ops.convert_to_tensor(operation.wait()[0])
-    sent, context = compression.compress(keras.ops.convert_to_tensor(value))
-    (result,) = collectives.allreduce([as_array(sent)], name=name, **common).wait()
-    return compression.decompress(keras.ops.convert_to_tensor(result), context)
+    call = PushPull(name, average, priority, compression)
+    return reduce_value(value, call.cast, call.submit)
 
 
 @contextmanager

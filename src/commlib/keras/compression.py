@@ -1,40 +1,50 @@
-"""Ways to make a tensor smaller for its journey, on any back end."""
+"""`Compression` for the tensors of any of Keras's back ends."""
 
 from typing import Any
 
 import keras
 
+from commlib.training.casting import Cast, Compressor, NoneCompressor
 from commlib.training.compression import Lossy
 from commlib.training.device_ops import Tensor
 
 
-class _Uncompressed:
-    @staticmethod
-    def compress(tensor: Tensor) -> tuple[Tensor, Any]:
-        return tensor, None
+class _Cast(Cast):
+    def name_of(self, dtype: Any) -> str:
+        return str(keras.backend.standardize_dtype(dtype))
 
-    @staticmethod
-    def decompress(tensor: Tensor, ctx: Any) -> Tensor:
-        return tensor if ctx is None else keras.ops.cast(tensor, ctx)
+    def convert(self, tensor: Tensor, dtype: Any) -> Tensor:
+        return keras.ops.cast(tensor, self.name_of(dtype))
 
 
-class _Halved(_Uncompressed):
-    """Narrows float32 and float64. A 16-bit float would lose range or digits, and save nothing."""
-
-    narrow = "float16"
-
-    @classmethod
-    def compress(cls, tensor: Tensor) -> tuple[Tensor, Any]:
-        dtype = keras.backend.standardize_dtype(tensor.dtype)
-        is_wide = dtype in ("float32", "float64")
-        return (keras.ops.cast(tensor, cls.narrow), dtype) if is_wide else (tensor, None)
+_fp16, _bf16 = _Cast("float16"), _Cast("bfloat16")
 
 
-class _HalvedWithRange(_Halved):
-    narrow = "bfloat16"
+class FP16Compressor(Compressor):
+    """Sends float32 and float64 as float16."""
+
+    compress, decompress = _fp16.compress, _fp16.decompress
+
+
+class BF16Compressor(Compressor):
+    """Sends float32 and float64 as bfloat16, which has float32's range."""
+
+    compress, decompress = _bf16.compress, _bf16.decompress
 
 
 class Compression(Lossy):
-    none = _Uncompressed
-    fp16 = _Halved
-    bf16 = _HalvedWithRange
+    """The values for a `compression` argument. Its methods make the lossy compressors.
+
+    Attributes:
+        none: Sends tensors unchanged.
+        fp16: Sends float32 and float64 as float16.
+        bf16: Sends float32 and float64 as bfloat16, which has float32's range.
+    """
+
+    none = NoneCompressor
+    fp16 = FP16Compressor
+    bf16 = BF16Compressor
+
+
+# Stored pickles have the three under these names.
+_Uncompressed, _Halved, _HalvedWithRange = NoneCompressor, FP16Compressor, BF16Compressor

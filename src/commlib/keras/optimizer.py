@@ -9,10 +9,9 @@ from commlib.keras import hooks, saved_arguments
 from commlib.keras.compression import Compression
 from commlib.keras.reducers import Options
 from commlib.keras.step import DistributedApply, innermost
-from commlib.training import lossy
+from commlib.training import optimizer_checks
 from commlib.training.basics import Adasum, Average, Sum
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.reduction import ReduceOp
 
 
 def DistributedOptimizer(
@@ -41,11 +40,9 @@ def DistributedOptimizer(
         raise ValueError(f"optimizer must be an instance of keras.optimizers.Optimizer, not {kind}")
     if op not in (Average, Sum, Adasum):
         raise ValueError(f"gradients are reduced by Average, Sum or Adasum, not {op!r}")
-    if gradient_predivide_factor != 1 and (op != Average or not gradient_predivide_factor > 0):
-        raise ValueError("gradient_predivide_factor must be positive, and needs op=Average")
-    lossy.check(compression, op)
+    op = optimizer_checks.reduction(op, compression, gradient_predivide_factor)
     options = Options(
-        name or "gradients", ReduceOp(op), process_set, compression, gradient_predivide_factor,
+        name or "gradients", op, process_set, compression, gradient_predivide_factor,
         scale_local_gradients, device_dense, device_sparse, sparse_as_dense,
     )  # fmt: skip
     inner = innermost(optimizer)
@@ -94,8 +91,7 @@ def PartialDistributedOptimizer(
 
 def _accumulate(optimizer: Any, passes: int) -> None:
     """Use Keras's own accumulators, which JAX carries from step to step and a checkpoint holds."""
-    if not isinstance(passes, int) or passes < 1:
-        raise ValueError(f"backward_passes_per_step must be 1 or more, not {passes!r}")
+    passes = optimizer_checks.passes(passes)
     own = optimizer.gradient_accumulation_steps
     if passes in (1, own):
         return

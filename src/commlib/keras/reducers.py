@@ -11,6 +11,7 @@ import keras
 from commlib.keras.compression import Compression
 from commlib.keras.values import as_array
 from commlib.training import basics
+from commlib.training.casting import Compressed
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of, labelled
@@ -110,9 +111,9 @@ class _DenseReducer:
         options = self._options
         if isinstance(options.compression, LossyCompressor):
             return self._lossy_allreduce(grads, variables, options.compression)
-        compressed, contexts = zip(*map(options.compression.compress, grads), strict=True)
+        sent = Compressed(options.compression, grads)
         results = self._allreduce(
-            list(compressed),
+            sent.tensors,
             variables,
             op=options.op,
             name=options.name,
@@ -120,7 +121,7 @@ class _DenseReducer:
             postscale_factor=options.predivide,
             process_set=options.process_set,
         )
-        return list(map(options.compression.decompress, results, contexts))
+        return sent.decompress(results)
 
     def _checked(self, reduce: _Reduce, check: VariableCheck, weights: _Named) -> list[Tensor]:
         """Call `reduce`, count the step, and compare the weights if that is due."""
@@ -156,12 +157,12 @@ class _JaxReducer(_DenseReducer):
     def _lossy_allreduce(
         self, grads: list[Tensor], variables: list[Any], compressor: LossyCompressor
     ) -> list[Tensor]:
-        from commlib.jax.trees import lossy_allreduce
+        from commlib.jax.trees import compressed_allreduce
 
         options = self._options
         keys = [(compressor.label(variable), _common_path(variable)) for variable in variables]
         tree = dict(zip(keys, grads, strict=True))
-        tree = lossy_allreduce(
+        tree = compressed_allreduce(
             tree, compressor, "", options.op, name=options.name, process_set=options.process_set
         )
         return [tree[key] for key in keys]

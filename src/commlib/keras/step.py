@@ -9,7 +9,6 @@ import keras
 from keras import ops
 
 from commlib.keras.byteps import pushing_step
-from commlib.keras.compression import Compression
 from commlib.keras.reducers import Options, make_reducer
 from commlib.keras.replicas import OptimizerCheck
 from commlib.training import local_state
@@ -44,7 +43,7 @@ class DistributedApply:
         grads, options = self._reduce(grads, list(variables)), self._options
         around: AbstractContextManager[None] = nullcontext()
         if self._is_asynchronous():
-            weights.check(options.compression is not Compression.none, options.op)
+            weights.check(options.compression, options.op)
             shared = [each for each in variables if not self.reducer.is_local(each)]
             around = pushing_step(self._shared, shared)
         elif options.op == Adasum and options.process_set.included() is not False:

@@ -1,6 +1,7 @@
 """Collectives for use between training steps. They go through the host's memory."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from commlib.keras.compression import Compression
 from commlib.keras.rejection import rejects_on_failure
 from commlib.training import basics, collectives, local_state, variable_checks
+from commlib.training.casting import Compressed
 from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of, labelled
 from commlib.training.operation import Operation
@@ -27,15 +29,14 @@ def allreduce(
     compression: Any = Compression.none,
 ) -> Tensor:
     """Return the reduction of `value` over the ranks, by default the average."""
-    compressed, ctx = compression.compress(keras.ops.convert_to_tensor(value))
-    operation = collectives.allreduce(
-        [as_array(compressed)],
+    submit = functools.partial(
+        collectives.allreduce,
         name=name,
         op=collectives.choose_op(op, average),
         prescale=prescale_factor,
         postscale=postscale_factor,
     )
-    return compression.decompress(_result(operation), ctx)
+    return reduce_value(value, compression, submit)
 
 
 @rejects_on_failure("allgather")
@@ -81,6 +82,14 @@ def broadcast_global_variables(root_rank: int) -> None:
         "Keras 3 has no global variables: pass callbacks.BroadcastGlobalVariablesCallback to fit, "
         "or call broadcast_variables(model.weights, root_rank)"
     )
+
+
+def reduce_value(
+    value: Any, compression: Any, submit: Callable[[list[Tensor]], Operation[list[Tensor]]]
+) -> Tensor:
+    """Compress `value`, have `submit` reduce it as a NumPy array, and decompress the result."""
+    sent = Compressed(compression, [keras.ops.convert_to_tensor(value)])
+    return sent.decompress([_result(submit([as_array(sent.tensors[0])]))])[0]
 
 
 def as_array(value: Any) -> NDArray[Any]:

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from commlib.mxnet.arrays import Array, HostViews, copy_like
-from commlib.mxnet.compression import Compression
-from commlib.training import byteps, collectives, lossy
-from commlib.training.device_ops import numpy_dtype
+from commlib.mxnet.compression import CompressedViews, Compression
+from commlib.training import byteps
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.push_pull import PushPull
 from commlib.training.rejection import rejects_on_failure
 from commlib.training.servers.weights import SharedWeights
 
@@ -38,27 +38,10 @@ def push_pull_inplace(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
-    op = collectives.choose_op(None, average)
-    lossy.check(compression, op)
-    compressor = byteps.lossy_for(name, compression)
-    cast = Compression.none if compressor else compression
-    sent, context = cast.compress(tensor)
-    views = HostViews([sent], writable=True)
-    (array,) = views.arrays
-    if cast is Compression.bf16 and array.dtype in ("float32", "float64"):
-        array = array.astype(numpy_dtype("bfloat16"))
-    common: dict[str, Any] = {"op": op, "priority": int(priority), "process_set": process_set}
-    common |= {"name": name, "names": [""], "outs": [array]}
-    if compressor:
-        keys = [byteps.residual_key(name)]
-        lossy.allreduce([array], compressor=compressor, keys=keys, **common).wait()
-    else:
-        collectives.allreduce([array], **common).wait()
-    if array is not views.arrays[0]:
-        views.arrays[0][...] = array
+    call = PushPull(name, average, priority, compression, process_set)
+    views = CompressedViews(call.cast, [tensor])
+    call.submit(views.arrays, views.arrays).wait()
     views.write_back()
-    if (result := cast.decompress(sent, context)) is not tensor:
-        result.copyto(tensor)
     return tensor
 
 

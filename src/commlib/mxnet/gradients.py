@@ -1,18 +1,15 @@
 """Averaging a step's gradients, while MXNet's engine is still computing some of them."""
 
-import functools
-import math
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from commlib.mxnet.arrays import Array, HostViews
-from commlib.mxnet.compression import Compression
-from commlib.training import collectives, lossy
+from commlib._util import checks
+from commlib.mxnet.arrays import Array
+from commlib.mxnet.compression import CompressedViews, Compression
+from commlib.training import collectives, lossy, optimizer_checks
 from commlib.training.compression import LossyCompressor
-from commlib.training.device_ops import numpy_dtype
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
@@ -25,11 +22,8 @@ class Averager:
     compression: Any = Compression.none
 
     def __post_init__(self) -> None:
-        if not 0 < self.predivide < math.inf:
-            raise ValueError(f"gradient_predivide_factor must be positive, not {self.predivide!r}")
-        if operator.index(self.num_groups) < 0:
-            raise ValueError(f"num_groups must not be negative, but is {self.num_groups}")
-        lossy.check(self.compression, ReduceOp.Average)
+        optimizer_checks.reduction(ReduceOp.Average, self.compression, self.predivide)
+        checks.integer("num_groups", self.num_groups, 0)
 
     def average(
         self, name: str, gradients: Sequence[tuple[str, Array]], default_groups: int
@@ -54,22 +48,14 @@ class Averager:
     def _start(self, name: str, gradients: Sequence[tuple[str, Array]]) -> Callable[[], None]:
         """Begin to average one group, and return the function that finishes it."""
         names = [label for label, _ in gradients]
-        compression = self.compression
-        allreduce: Callable[..., Any] = collectives.allreduce
-        if isinstance(compression, LossyCompressor):
-            keys = [f"{compression.label(self)}/{each}" for each in names]
-            allreduce = functools.partial(lossy.allreduce, compressor=compression, keys=keys)
-            compression = Compression.none
+        cast, keys = self.compression, []
+        if isinstance(cast, LossyCompressor):
+            cast, keys = Compression.none, [f"{cast.label(self)}/{each}" for each in names]
         with collectives.rejecting_on_failure("allreduce", name, self.process_set):
-            compressed = [compression.compress(gradient) for _, gradient in gradients]
-            views = HostViews([tensor for tensor, _ in compressed], writable=True, names=names)
-        sent = views.arrays
-        if compression is Compression.bf16:
-            narrow = numpy_dtype("bfloat16")
-            sent = [x.astype(narrow) if x.dtype in ("float32", "float64") else x for x in sent]
-        operation = allreduce(
-            sent,
-            outs=sent,
+            views = CompressedViews(cast, [gradient for _, gradient in gradients], names)
+        operation = lossy.allreduce_for(self.compression, keys)(
+            views.arrays,
+            outs=views.arrays,
             name=name,
             names=names,
             prescale=1 / self.predivide,
@@ -78,12 +64,7 @@ class Averager:
         ).in_background()
 
         def finish() -> None:
-            for view, result in zip(views.arrays, operation.wait(), strict=True):
-                if result.dtype != view.dtype:
-                    view[...] = result
+            operation.wait()
             views.write_back()
-            for (_, gradient), (tensor, context) in zip(gradients, compressed, strict=True):
-                if (mean := compression.decompress(tensor, context)) is not gradient:
-                    mean.copyto(gradient)
 
         return finish

@@ -170,5 +170,5 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
 
 def _is_asynchronous(averager: Averager) -> bool:
     if is_asynchronous := weights.is_asynchronous(averager.process_set):
-        weights.check(averager.compression is not Compression.none)
+        weights.check(averager.compression)
     return is_asynchronous

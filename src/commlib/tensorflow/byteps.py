@@ -13,11 +13,10 @@ from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.rejection import rejects_on_failure
 from commlib.tensorflow.session_waits import Work
-from commlib.training import byteps, lossy
-from commlib.training.collectives import choose_op
 from commlib.training.device_ops import Tensor
 from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.push_pull import PushPull
 from commlib.training.servers import weights
 from commlib.training.servers.weights import SharedWeights
 
@@ -47,14 +46,20 @@ def push_pull(
     starts at zero, and return that total.
     """
     if enable_async:
-        weights.check(compression is not Compression.none)
+        weights.check(compression)
         return _add_to_total(tf.convert_to_tensor(tensor), name or scope, process_set)
-    op = choose_op(op, average)
-    lossy.check(compression, op)
-    compressor = byteps.lossy_for(name, compression)
-    keys = [byteps.residual_key(name)] if compressor else []
-    call = Call(name, process_set, device_dense, op, names=[""], keys=keys, priority=int(priority))
-    return reduce_group([tensor], call, compressor or compression, device_sparse)[0]
+    request = PushPull(name, average, priority, compression, process_set, op)
+    keys = [request.key] if request.is_lossy else []
+    call = Call(
+        name,
+        process_set,
+        device_dense,
+        request.op,
+        names=[""],
+        keys=keys,
+        priority=request.priority,
+    )
+    return reduce_group([tensor], call, request.compression, device_sparse)[0]
 
 
 def add_step(shared: SharedWeights, before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensors:

@@ -11,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from commlib.tensorflow import bridge, gpu, primitives, slices
-from commlib.tensorflow.compression import Compression, Compressor
+from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.rejection import rejects_on_failure
 from commlib.tensorflow.session_waits import Work
 from commlib.training import collectives
 from commlib.training.basics import Average, Sum
+from commlib.training.casting import Compressed
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import Tensor
@@ -29,7 +30,7 @@ def allreduce(
     average: bool | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Compressor = Compression.none,
+    compression: Any = Compression.none,
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -49,7 +50,7 @@ def grouped_allreduce(
     average: bool | None = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Compressor = Compression.none,
+    compression: Any = Compression.none,
     op: int | None = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
@@ -67,7 +68,7 @@ def grouped_allreduce(
 def reducescatter(
     tensor: Tensor,
     device_dense: str = "",
-    compression: Compressor = Compression.none,
+    compression: Any = Compression.none,
     op: int = Average,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
@@ -85,7 +86,7 @@ def reducescatter(
 def grouped_reducescatter(
     tensors: Iterable[Tensor],
     device_dense: str = "",
-    compression: Compressor = Compression.none,
+    compression: Any = Compression.none,
     op: int = Average,
     process_set: ProcessSet = global_process_set,
     prescale_factor: float = 1.0,
@@ -159,9 +160,7 @@ def join(device: int = -1) -> Tensor:
     return bridge.call(body, [], [tf.TensorSpec([], tf.int32)], device="CPU")[0]
 
 
-def reduce_group(
-    tensors: Tensors, call: Call, compression: Compressor, device_sparse: str
-) -> Tensors:
+def reduce_group(tensors: Tensors, call: Call, compression: Any, device_sparse: str) -> Tensors:
     """Reduce the dense tensors in one operation, and gather the sparse ones in another."""
     sparse = [i for i, x in enumerate(tensors) if isinstance(x, tf.IndexedSlices)]
     dense = [i for i, x in enumerate(tensors) if not isinstance(x, tf.IndexedSlices)]
@@ -189,11 +188,10 @@ def reduce_group(
 
 
 def _compressed(
-    collective: Any, tensors: Iterable[Tensor], call: Call, compression: Compressor
+    collective: Any, tensors: Iterable[Tensor], call: Call, compression: Any
 ) -> Tensors:
-    packed = [compression.compress(x) for x in _dense(tensors)]
-    results = collective([x for x, _ in packed], call)
-    return [compression.decompress(x, ctx) for x, (_, ctx) in zip(results, packed, strict=True)]
+    sent = Compressed(compression, _dense(tensors))
+    return sent.decompress(collective(sent.tensors, call))
 
 
 def _dense(tensors: Iterable[Tensor]) -> Tensors:

@@ -1,36 +1,29 @@
-"""Ways to make a tensor smaller for its journey."""
+"""`Compression` for TensorFlow's tensors."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import tensorflow as tf
 
+from commlib.training.casting import Cast, NoneCompressor
+from commlib.training.casting import Compressor as Compressor
 from commlib.training.compression import Lossy
 from commlib.training.device_ops import Tensor
 
 
-class Compressor(Protocol):
-    def compress(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        """Return the tensor to send, and what `decompress` needs."""
-
-    def decompress(self, tensor: Tensor, ctx: Any) -> Tensor: ...
-
-
-class _Cast:
-    """Narrows float32 and float64. A 16-bit float would lose range or digits, and save nothing."""
-
-    def __init__(self, dtype: Any) -> None:
-        self._dtype = dtype
-
-    def compress(self, tensor: Tensor) -> tuple[Tensor, Any]:
-        if self._dtype is None or tensor.dtype not in (tf.float32, tf.float64):
-            return tensor, None
-        return tf.cast(tensor, self._dtype), tensor.dtype
-
-    def decompress(self, tensor: Tensor, ctx: Any) -> Tensor:
-        return tensor if ctx is None else tf.cast(tensor, ctx)
+class _Cast(Cast):
+    def convert(self, tensor: Tensor, dtype: Any) -> Tensor:
+        return tf.cast(tensor, dtype)
 
 
 class Compression(Lossy):
-    none: Compressor = _Cast(None)
-    fp16: Compressor = _Cast(tf.float16)
-    bf16: Compressor = _Cast(tf.bfloat16)
+    """The values for a `compression` argument. Its methods make the lossy compressors.
+
+    Attributes:
+        none: Sends tensors unchanged.
+        fp16: Sends float32 and float64 as float16.
+        bf16: Sends float32 and float64 as bfloat16, which has float32's range.
+    """
+
+    none = NoneCompressor
+    fp16 = _Cast(tf.float16)
+    bf16 = _Cast(tf.bfloat16)

@@ -8,13 +8,10 @@ import tensorflow as tf
 
 from commlib.tensorflow import primitives, replicas
 from commlib.tensorflow.collectives import reduce_group
-from commlib.tensorflow.compression import Compressor
 from commlib.tensorflow.primitives import Call
 from commlib.tensorflow.queries import size_in
 from commlib.tensorflow.slices import divided
-from commlib.training import lossy
-from commlib.training.basics import Average
-from commlib.training.collectives import choose_op
+from commlib.training import optimizer_checks
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of
@@ -29,7 +26,7 @@ class GradientReducer:
         self,
         device_dense: str,
         device_sparse: str,
-        compression: Compressor,
+        compression: Any,
         sparse_as_dense: bool,
         op: int,
         predivide: float,
@@ -37,10 +34,7 @@ class GradientReducer:
         scale_local: bool,
         name: str = "gradients",
     ) -> None:
-        if not predivide > 0 or (predivide != 1 and op != Average):
-            raise ValueError("gradient_predivide_factor must be positive, and needs op=Average")
-        op = choose_op(op, None)
-        lossy.check(compression, op)
+        op = optimizer_checks.reduction(op, compression, predivide)
         self._call = Call(name, process_set, device_dense, op, 1 / predivide, predivide)
         self.process_set = process_set
         self._device_sparse, self._compression = device_sparse, compression

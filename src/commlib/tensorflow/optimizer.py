@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from commlib.tensorflow.bridge import no_autograph
 from commlib.tensorflow.byteps import add_step
-from commlib.tensorflow.compression import Compression, Compressor
+from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.gradients import GradientReducer
-from commlib.training import local_state
+from commlib.training import local_state, optimizer_checks
 from commlib.training.basics import Adasum, Average
 from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -23,7 +23,7 @@ def DistributedOptimizer(
     use_locking: bool = False,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Compressor = Compression.none,
+    compression: Any = Compression.none,
     sparse_as_dense: bool = False,
     backward_passes_per_step: int = 1,
     op: int = Average,
@@ -44,10 +44,7 @@ def DistributedOptimizer(
             gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients,
             num_groups, groups, process_set, scale_local_gradients,
         )  # fmt: skip
-    if not isinstance(backward_passes_per_step, int) or backward_passes_per_step < 1:
-        raise ValueError(
-            f"backward_passes_per_step must be 1 or more, not {backward_passes_per_step!r}"
-        )
+    optimizer_checks.passes(backward_passes_per_step)
     reducer = GradientReducer(
         device_dense, device_sparse, compression, sparse_as_dense, op, gradient_predivide_factor,
         process_set, scale_local_gradients,
@@ -55,7 +52,7 @@ def DistributedOptimizer(
     name = name or f"Distributed{type(optimizer).__name__}"
     common = optimizer, name, use_locking, reducer, backward_passes_per_step
     if weights.is_asynchronous(process_set):
-        weights.check(compression is not Compression.none, op)
+        weights.check(compression, op)
         if backward_passes_per_step > 1:
             raise ValueError("in the asynchronous mode this optimizer takes one pass for each step")
         return _AsynchronousOptimizer(*common)

@@ -3,7 +3,6 @@
 The gradients are scaled as Horovod's are, so that a script trains the same model.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -118,9 +117,7 @@ class Call:
 
 
 def allreduce(tensors: Tensors, call: Call, compressor: LossyCompressor | None = None) -> Tensors:
-    submit: Callable[..., Any] = collectives.allreduce
-    if compressor:
-        submit = functools.partial(lossy.allreduce, compressor=compressor, keys=call.keys)
+    submit = lossy.allreduce_for(compressor, call.keys)
 
     def forward(xs: Tensors) -> Tensors:
         return call.run(submit, xs, _same_specs(xs), names=call.names, **call.reduction)

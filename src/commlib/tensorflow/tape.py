@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from commlib.tensorflow.compression import Compression, Compressor
+from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.gradients import GradientReducer
 from commlib.training.basics import Average
 from commlib.training.device_ops import Tensor
@@ -25,7 +25,7 @@ class DistributedGradientTape:
         gradtape: Any,
         device_dense: str = "",
         device_sparse: str = "",
-        compression: Compressor = Compression.none,
+        compression: Any = Compression.none,
         sparse_as_dense: bool = False,
         op: int = Average,
         gradient_predivide_factor: float = 1.0,
@@ -95,7 +95,7 @@ def PartialDistributedGradientTape(
     gradtape: Any,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Compressor = Compression.none,
+    compression: Any = Compression.none,
     sparse_as_dense: bool = False,
     op: int = Average,
     gradient_predivide_factor: float = 1.0,

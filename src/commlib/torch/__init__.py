@@ -18,6 +18,7 @@ from commlib.torch.byteps import (
 )
 from commlib.torch.compression import Compression
 from commlib.torch.handles import *
+from commlib.torch.joining import join
 from commlib.torch.operations import *
 from commlib.torch.optimizer import DistributedOptimizer
 from commlib.torch.sparse import sparse_allreduce_async
@@ -40,6 +41,7 @@ __all__ = [
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "elastic",
+    "join",
     "sparse_allreduce_async",
 ]
 __all__ += basics.__all__

@@ -1,21 +1,17 @@
-"""BytePS's `push_pull`, with its signatures. `version` has no effect there either.
-
-Of the operations that are ready on all ranks, the one with the highest `priority` goes first.
-"""
+"""BytePS's `push_pull` for PyTorch, in its four forms."""
 
 from operator import itemgetter
 from typing import Any
 
 import torch
 
-from commlib.torch import submission
+from commlib.torch import differentiable
 from commlib.torch.compression import Compression
-from commlib.torch.differentiable import allreduce
 from commlib.torch.submission import Handle, ReduceOptions
 from commlib.torch.tensors import export
-from commlib.training import byteps, lossy
-from commlib.training.collectives import choose_op
+from commlib.training.casting import Compressed
 from commlib.training.process_sets import ProcessSet, global_process_set
+from commlib.training.push_pull import PushPull
 from commlib.training.rejection import rejects_on_failure
 
 
@@ -30,11 +26,12 @@ def push_pull(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Return the average or the sum over the ranks. It has a gradient, unless it is lossy."""
-    options = _reducing(average, priority, compression, process_set)
-    if byteps.lossy_for(name, compression):
-        return _submit(tensor, name, options, compression, in_place=False).tensors()[0]
-    sent, context = compression.compress(tensor)
-    return compression.decompress(allreduce([sent], name, options)[0], context)
+    call = PushPull(name, average, priority, compression, process_set)
+    if call.is_lossy:
+        return _submit(call, tensor, in_place=False).tensors()[0]
+    sent = Compressed(call.cast, [tensor])
+    options = ReduceOptions(call.op, 1.0, 1.0, process_set, call.priority)
+    return sent.decompress(differentiable.allreduce(sent.tensors, name, options))[0]
 
 
 @rejects_on_failure("allreduce")
@@ -62,8 +59,8 @@ def push_pull_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Return a handle for `poll` and `synchronize`."""
-    options = _reducing(average, priority, compression, process_set)
-    return _start(tensor, name, options, compression, in_place=False)
+    call = PushPull(name, average, priority, compression, process_set)
+    return _start(call, tensor, in_place=False)
 
 
 @rejects_on_failure("allreduce")
@@ -76,54 +73,29 @@ def push_pull_async_inplace(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    options = _reducing(average, priority, compression, process_set)
-    return _start(tensor, name, options, compression, in_place=True)
+    call = PushPull(name, average, priority, compression, process_set)
+    return _start(call, tensor, in_place=True)
 
 
 byteps_push_pull = push_pull_async_inplace
 
 
-def _reducing(
-    average: bool, priority: int, compression: Any, process_set: ProcessSet
-) -> ReduceOptions:
-    op = choose_op(None, average)
-    lossy.check(compression, op)
-    return ReduceOptions(op, 1.0, 1.0, process_set, int(priority))
-
-
-def _start(
-    tensor: torch.Tensor, name: str | None, options: ReduceOptions, compression: Any, in_place: bool
-) -> Handle:
-    if compression is Compression.none or byteps.lossy_for(name, compression):
-        return _submit(tensor, name, options, compression, in_place).in_background(itemgetter(0))
-    sent, context = compression.compress(tensor)
+def _start(call: PushPull, tensor: torch.Tensor, in_place: bool) -> Handle:
+    if call.cast is Compression.none:
+        return _submit(call, tensor, in_place).in_background(itemgetter(0))
+    sent = Compressed(call.cast, [tensor])
 
     def make_result(results: list[torch.Tensor]) -> torch.Tensor:
-        result = compression.decompress(results[0], context)
+        (result,) = sent.decompress(results)
         if not in_place:
             return result
         tensor.detach().copy_(result)
         return tensor
 
-    return submission.allreduce([sent], name, options).in_background(make_result)
+    return _submit(call, sent.tensors[0], in_place=False).in_background(make_result)
 
 
-def _submit(
-    tensor: torch.Tensor, name: str | None, options: ReduceOptions, compression: Any, in_place: bool
-) -> Handle:
-    if not (compressor := byteps.lossy_for(name, compression)):
-        return submission.allreduce([tensor], name, options, in_place)
-    views, device_ops = export([tensor], name, in_place)
-    operation = lossy.allreduce(
-        views,
-        outs=views if in_place else None,
-        compressor=compressor,
-        keys=[byteps.residual_key(name)],
-        name=str(name),
-        names=[""],
-        op=options.op,
-        priority=options.priority,
-        process_set=options.process_set,
-        device_ops=device_ops,
-    )
+def _submit(call: PushPull, tensor: torch.Tensor, in_place: bool) -> Handle:
+    views, device_ops = export([tensor], call.name, in_place)
+    operation = call.submit(views, views if in_place else None, device_ops)
     return Handle(operation, [tensor] if in_place else None)

@@ -1,58 +1,50 @@
-"""Horovod's compressors. Any object with these two methods can be passed as `compression`."""
+"""`Compression` for PyTorch's tensors."""
 
 from typing import Any
 
 import torch
 
+from commlib.torch.arrays import dtype_name
 from commlib.torch.tensors import export, restore
 from commlib.training import collectives, lossy
+from commlib.training.casting import Cast
+from commlib.training.casting import Compressor as Compressor
+from commlib.training.casting import NoneCompressor as NoneCompressor
 from commlib.training.compression import Lossy
 
 
-class Compressor:
-    @staticmethod
-    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Return what is reduced in the tensor's stead, and a context for `decompress`."""
-        raise NotImplementedError
+class _Cast(Cast):
+    def name_of(self, dtype: torch.dtype) -> str:
+        return dtype_name(dtype)
 
-    @staticmethod
-    def decompress(tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
-        raise NotImplementedError
+    def convert(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype)
 
 
-class NoneCompressor(Compressor):
-    @staticmethod
-    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        return tensor, None
-
-    @staticmethod
-    def decompress(tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
-        return tensor
+_fp16, _bf16 = _Cast(torch.float16), _Cast(torch.bfloat16)
 
 
 class FP16Compressor(Compressor):
-    """Send float32 and float64 as float16. bfloat16 would lose its range and save nothing."""
+    """Sends float32 and float64 as float16."""
 
-    @staticmethod
-    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        is_wide = tensor.dtype in (torch.float32, torch.float64)
-        return tensor.half() if is_wide else tensor, tensor.dtype
-
-    @staticmethod
-    def decompress(tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
-        return tensor.to(ctx)
+    compress, decompress = _fp16.compress, _fp16.decompress
 
 
-class BF16Compressor(FP16Compressor):
-    """Send float32 and float64 as bfloat16, which has float32's range."""
+class BF16Compressor(Compressor):
+    """Sends float32 and float64 as bfloat16, which has float32's range."""
 
-    @staticmethod
-    def compress(tensor: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        is_wide = tensor.dtype in (torch.float32, torch.float64)
-        return tensor.bfloat16() if is_wide else tensor, tensor.dtype
+    compress, decompress = _bf16.compress, _bf16.decompress
 
 
 class Compression(Lossy):
+    """The values for a `compression` argument. Its methods make the lossy compressors.
+
+    Attributes:
+        none: Sends tensors unchanged.
+        fp16: Sends float32 and float64 as float16.
+        bf16: Sends float32 and float64 as bfloat16, which has float32's range.
+    """
+
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor

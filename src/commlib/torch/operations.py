@@ -3,32 +3,26 @@
 Those whose names end in an underscore work in place, and the others are differentiable.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from commlib.torch import differentiable, submission
-from commlib.torch.accelerator import current_accelerator_ops
 from commlib.torch.compression import Compression
-from commlib.torch.cuda import cuda_ops
 from commlib.torch.submission import ReduceOptions, Splits
 from commlib.torch.tensors import as_group
-from commlib.training import collectives
+from commlib.training.casting import Compressed
 from commlib.training.collectives import choose_op
-from commlib.training.device_ops import DeviceOps
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp
 from commlib.training.rejection import rejects_on_failure
 
 __all__ = [
     "allgather", "allreduce", "allreduce_", "alltoall", "broadcast", "broadcast_",
-    "grouped_allgather", "grouped_allreduce", "grouped_allreduce_", "grouped_reducescatter", "join",
+    "grouped_allgather", "grouped_allreduce", "grouped_allreduce_", "grouped_reducescatter",
     "reducescatter",
 ]  # fmt: skip
-
-# Called on all ranks if one has missed an operation, with the last to join, which has missed none.
-after_uneven_join: list[Callable[[int], None]] = []
 
 
 @rejects_on_failure("allreduce")
@@ -172,45 +166,6 @@ def alltoall(
     return result if splits is None else (result, received.int())
 
 
-def join(device: int = -1) -> int:
-    """Add zeros to the others' allreduces until all ranks have joined, and return the last to join.
-
-    Ranks that missed steps of a `DistributedOptimizer` then get its weights and state.
-    `device` is this rank's GPU, if that is not the current one. It counts only if the others
-    reduce tensors on GPUs.
-    """
-    ops_by_device: Mapping[str, DeviceOps] = {}
-    if device_ops := current_accelerator_ops(device):
-        ops_by_device = {device_ops.device: device_ops}
-    elif device >= 0 or torch.cuda.is_initialized():
-        ops_by_device = _LazyCudaOps(device if device >= 0 else torch.cuda.current_device())
-    negotiator = global_process_set.negotiator()
-    before = negotiator.uneven_joins
-    last = collectives.join(ops_by_device).wait()
-    if negotiator.uneven_joins != before:
-        for callback in after_uneven_join:
-            callback(last)
-    return last
-
-
-class _LazyCudaOps(Mapping[str, DeviceOps]):
-    """A GPU's DeviceOps, which starts CUDA only if it is needed."""
-
-    def __init__(self, index: int) -> None:
-        self._index = index
-
-    def __getitem__(self, device: str) -> DeviceOps:
-        if device != "cuda":
-            raise KeyError(device)
-        return cuda_ops(self._index)
-
-    def __iter__(self) -> Iterator[str]:
-        yield "cuda"
-
-    def __len__(self) -> int:
-        return 1
-
-
 def _compressed(
     reduce: Callable[[list[torch.Tensor], str | None, ReduceOptions], list[torch.Tensor]],
     tensors: list[torch.Tensor],
@@ -220,6 +175,5 @@ def _compressed(
 ) -> list[torch.Tensor]:
     if compression is Compression.none:
         return reduce(tensors, name, options)
-    pairs = [compression.compress(tensor) for tensor in tensors]
-    results = reduce([tensor for tensor, _ in pairs], name, options)
-    return [compression.decompress(x, ctx) for x, (_, ctx) in zip(results, pairs, strict=True)]
+    sent = Compressed(compression, tensors)
+    return sent.decompress(reduce(sent.tensors, name, options))

@@ -14,10 +14,10 @@ from commlib.torch.gradient import ParameterGradient
 from commlib.torch.joining import sync_after_join
 from commlib.torch.tensors import export, restore
 from commlib.torch.wrappers import AdasumWrapper, AveragingWrapper, Wrapper
-from commlib.training import basics, lossy
+from commlib.training import basics, optimizer_checks
 from commlib.training.algorithms import Algorithm
 from commlib.training.buckets import Bucket
-from commlib.training.collectives import choose_op
+from commlib.training.casting import Compressed
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -55,12 +55,8 @@ def DistributedOptimizer(
         )
     if isinstance(optimizer, Wrapper):
         raise ValueError("the optimizer is a DistributedOptimizer already")
-    op = choose_op(op, None)
-    lossy.check(compression, op)
-    if gradient_predivide_factor != 1 and op != ReduceOp.Average:
-        raise ValueError(f"gradient_predivide_factor needs op=Average, not {op.name}")
-    if not gradient_predivide_factor > 0:
-        raise ValueError(f"gradient_predivide_factor must be positive: {gradient_predivide_factor}")
+    op = optimizer_checks.reduction(op, compression, gradient_predivide_factor)
+    optimizer_checks.passes(backward_passes_per_step)
     if num_groups:
         warnings.warn("num_groups is deprecated: pass groups", DeprecationWarning, stacklevel=2)
     bucket_count, group_of = _read_groups(num_groups or None if groups is None else groups)
@@ -175,11 +171,11 @@ def _encode(
     # A compressor of the user's may count on getting one gradient at a time.
     members: Sequence[Any] = bucket.members
     is_whole = compression is Compression.fp16 or compression is Compression.bf16
-    places = [restore(bucket.flat)] if is_whole else [member.slot for member in members]
-    pairs = [compression.compress(place) for place in places]
+    places = [restore(bucket.flat)] if is_whole else [member.place for member in members]
+    sent = Compressed(compression, places)
 
     def decode(results: list[Tensor]) -> None:
-        for place, result, (_, ctx) in zip(places, results, pairs, strict=True):
-            place.copy_(compression.decompress(restore(result), ctx))
+        for place, result in zip(places, sent.decompress(map(restore, results)), strict=True):
+            place.copy_(result)
 
-    return export([tensor for tensor, _ in pairs], bucket.name)[0], decode
+    return export(sent.tensors, bucket.name)[0], decode

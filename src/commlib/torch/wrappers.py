@@ -15,7 +15,7 @@ from commlib.torch.backward import not_traced
 from commlib.torch.hooks import GradientFactory
 from commlib.torch.synchronizer import GradientSynchronizer, keep_gradients_local
 from commlib.torch.tensors import to_host
-from commlib.training import basics
+from commlib.training import basics, optimizer_checks
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reducer import Reducer
 from commlib.training.reduction import ReduceOp
@@ -126,9 +126,7 @@ class AveragingWrapper(Wrapper):
         return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
 
     def set_backward_passes_per_step(self, passes: int) -> None:
-        if not isinstance(passes, int) or passes < 1:
-            raise ValueError(f"backward_passes_per_step must be a positive integer, not {passes!r}")
-        self._reducer.passes_per_step = passes
+        self._reducer.passes_per_step = optimizer_checks.passes(passes)
 
     @not_traced
     def synchronize(self) -> None:

@@ -1,7 +1,4 @@
-"""The part of BytePS's API that needs no tensor, and its ways to ask for compression.
-
-`push_pull` itself is an allreduce, since that goes through the servers whenever there are any.
-"""
+"""The part of BytePS's API that needs no tensor, and its ways to ask for compression."""
 
 import os
 from collections.abc import Mapping
@@ -58,17 +55,9 @@ def resume(
     basics.init()
 
 
-def lossy_for(name: str | None, compression: Any) -> LossyCompressor | None:
-    """Return the compressor of a `push_pull`, if it has one that is more than a cast."""
-    if not isinstance(compression, LossyCompressor):
-        return _declared.get(name or "")
-    if not name:
-        raise ValueError(f"push_pull needs a name, by which {compression} finds its residuals")
-    return compression
-
-
-def residual_key(name: str | None) -> str:
-    return f"push_pull/{name}"
+def declared_compressor(name: str | None) -> LossyCompressor | None:
+    """Return the compressor that `declare` has given to `name`, if any."""
+    return _declared.get(name or "")
 
 
 def compressor_from(params: Mapping[str, Any], momentum: float | None) -> LossyCompressor | None:

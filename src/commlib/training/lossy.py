@@ -1,8 +1,9 @@
 """The compressed allreduce as an operation of the engine, which matches by name."""
 
+import functools
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from commlib.communicator import Communicator
@@ -34,6 +35,13 @@ def check(compression: Any, op: int) -> None:
             "compression must be a compressor, such as Compression.fp16 or Compression.onebit() "
             f"with its parentheses, not {compression!r}"
         )
+
+
+def allreduce_for(compression: Any, keys: Sequence[str]) -> Callable[..., Operation[list[Tensor]]]:
+    """Return the engine's allreduce that suits `compression`: the lossy one, or the exact one."""
+    if isinstance(compression, LossyCompressor):
+        return functools.partial(allreduce, compressor=compression, keys=keys)
+    return collectives.allreduce
 
 
 def allreduce(

@@ -56,7 +56,7 @@ def _imitated_gpu():
     import torch
 
     import commlib.torch as hvd
-    from commlib.torch import cuda, gradient, operations, state, tensors
+    from commlib.torch import cuda, gradient, joining, state, tensors
 
     def pack(parts, flat, factor):
         flat.copy_(torch.cat([part.reshape(-1) * factor for part in parts]))
@@ -78,7 +78,7 @@ def _imitated_gpu():
         for owner, name, value in [
             (torch.Tensor, "record_stream", lambda *_: None),
             (cuda, "_core", types.SimpleNamespace(pack=pack, unpack=unpack)),
-            (operations, "cuda_ops", lambda _: device_ops),
+            (joining, "cuda_ops", lambda _: device_ops),
             (hvd, "join", functools.partial(hvd.join, 0)),
             *((module, "device_ops_of", device_ops_of) for module in (tensors, gradient, state)),
         ]:

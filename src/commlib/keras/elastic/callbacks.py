@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from commlib._util import checks
 from commlib.training.elastic import State
 
 
@@ -16,9 +17,8 @@ class CommitStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
         super().__init__()
-        if not isinstance(batches_per_commit, int) or batches_per_commit < 1:
-            raise ValueError(f"batches_per_commit must be 1 or more, not {batches_per_commit!r}")
-        self.state, self.batches_per_commit = state, batches_per_commit
+        self.state = state
+        self.batches_per_commit = checks.integer("batches_per_commit", batches_per_commit, 1)
         self._batches = self._first = 0  # since the last commit; of the current call
 
     def on_train_begin(self, logs: Any = None) -> None:

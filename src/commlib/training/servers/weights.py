@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.communicator import Communicator
+from commlib.training.casting import NoneCompressor
 from commlib.training.device_ops import HOST
 from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -26,9 +27,9 @@ def is_asynchronous(process_set: ProcessSet = global_process_set) -> bool:
     return bool(negotiator and negotiator.servers and negotiator.servers.is_asynchronous)
 
 
-def check(is_compressed: bool, op: int = ReduceOp.Average) -> None:
+def check(compression: Any, op: int = ReduceOp.Average) -> None:
     """Raise if an optimizer's arguments do not suit the mode."""
-    if is_compressed:
+    if compression is not NoneCompressor:
         raise ValueError("the asynchronous mode cannot be combined with compression")
     if op != ReduceOp.Average:
         raise ValueError(f"the asynchronous mode needs op=Average, not {ReduceOp(op).name}")
