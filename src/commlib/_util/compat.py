@@ -3,7 +3,7 @@
 import pkgutil
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class PrivateNames:
     """Looks up one framework's private names. Each adapter has one, in its `_compat.py`.
 
     A name that has moved raises `ImportError`, which `hasattr` and `getattr` do not swallow.
-    Look a name up where it is used and not at import, so that the other features still work.
+    Importing a `_compat.py` must never raise it, so that the other features still work.
     """
 
     framework: str
@@ -25,6 +25,20 @@ class PrivateNames:
             return pkgutil.resolve_name(name)
         except (ImportError, AttributeError) as error:
             raise self.moved(name.replace(":", ".")) from error
+
+    def resolve_or_stub(self, name: str) -> Any:
+        """Return a function or class now, for a hot path or as a base class.
+
+        If it has moved, return a class in its place that raises when it is called.
+        """
+        try:
+            return self.resolve(name)
+        except ImportError:
+
+            def fail(*args: Any, **kwargs: Any) -> NoReturn:
+                raise self.moved(name.replace(":", ".").removesuffix(".__get__"))
+
+            return type("Moved", (), {"__new__": fail})
 
     def get(self, owner: Any, attribute: str) -> Any:
         """Return a private attribute of one of the framework's objects or classes."""

@@ -13,6 +13,7 @@ from commlib.training.elastic import frameworks
 
 __all__ = elastic.__all__
 
+frameworks.callback_error_types.append(jax.errors.JaxRuntimeError)
 frameworks.drains.append(finish_queued)
 # A jitted function has the rank and the size in its shapes and constants.
 frameworks.resets.append(jax.clear_caches)

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from commlib.jax import replicas
+from commlib.jax._compat import is_tracing
 from commlib.jax.byteps import add_step
 from commlib.jax.compression import Compression, Narrowing
-from commlib.jax.primitive import is_tracing
 from commlib.jax.trees import PyTree, compressed_allreduce
 from commlib.training import optimizer_checks
 from commlib.training.compression import LossyCompressor

@@ -1,7 +1,7 @@
-"""The JAX primitive behind every collective. No other file uses JAX's internals.
+"""The JAX primitive behind every collective.
 
-`jax.experimental.io_callback` would need none, but it cannot be differentiated, batched or
-rematerialized when it is ordered, and it copies its arguments into JAX arrays on the way.
+`jax.experimental.io_callback` would need no private names. But when it is ordered it cannot be
+differentiated, batched or rematerialized, and it copies its arguments into JAX arrays.
 """
 
 from collections.abc import Sequence
@@ -11,31 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import core, dispatch, effects
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from commlib.jax._compat import effect, pop_token
 from commlib.jax.calls import Call
+from commlib.training.callback_errors import tagging
 
 Array = Any
-
-
-class _Communication(effects.Effect):  # type: ignore[misc]
-    """An ordered effect. A call blocks its thread, so XLA must neither reorder nor drop one."""
-
-    def __str__(self) -> str:
-        return "commlib"
-
-
-_EFFECT = _Communication()
-for _registry in (
-    effects.ordered_effects,
-    effects.lowerable_effects,
-    effects.control_flow_allowed_effects,
-    effects.custom_derivatives_allowed_effects,
-    effects.remat_allowed_effects,
-):
-    _registry.add_type(_Communication)
 
 _collective = Primitive("commlib")
 _collective.multiple_results = True
@@ -46,16 +29,12 @@ def bind(call: Call, arrays: Sequence[Array]) -> list[Array]:
     return list(_collective.bind(*arrays, call=call))
 
 
-def is_tracing() -> bool:
-    return not core.trace_state_clean()
-
-
 def finish_queued() -> None:
     """Wait for the collectives in the jitted functions that this thread has called.
 
     The token that orders them is dropped, since one that holds an error fails every later call.
     """
-    if (token := dispatch.runtime_tokens.current_tokens.pop(_EFFECT, None)) is not None:
+    if (token := pop_token()) is not None:
         # The function's results raise it. Here only some ranks would: those where it ran late.
         with suppress(jax.errors.JaxRuntimeError):
             token.block_until_ready()
@@ -73,21 +52,21 @@ def _run_now(*arrays: Array, call: Call) -> list[Array]:
 def _abstract(*avals: Any, call: Call) -> tuple[list[Any], set[Any]]:
     shapes = call.traced().shapes([aval.shape for aval in avals])
     pairs = zip(shapes, avals, strict=False)  # a call may have fewer results
-    return [jax.core.ShapedArray(shape, aval.dtype) for shape, aval in pairs], {_EFFECT}
+    return [jax.core.ShapedArray(shape, aval.dtype) for shape, aval in pairs], {effect()}
 
 
 def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
     traced = call.traced()
     results, token, _ = mlir.emit_python_callback(
         ctx,
-        lambda *arrays: traced.run(list(arrays)),
-        ctx.tokens_in.get(_EFFECT),
+        tagging(lambda *arrays: traced.run(list(arrays))),
+        ctx.tokens_in.get(effect()),
         list(operands),
         ctx.avals_in,
         ctx.avals_out,
         has_side_effect=True,
     )
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({_EFFECT: token})))
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect(): token})))
     return results
 
 

@@ -9,21 +9,18 @@ from typing import Any
 
 import keras
 
-from commlib.keras import replicas
+from commlib.keras import _compat, replicas
 from commlib.keras.step import distributed_apply
-
-_JAX_STATE = [
-    f"{kind}_variables" for kind in ("trainable", "non_trainable", "optimizer", "metrics")
-]
 
 
 @functools.cache
 def install() -> None:
-    _agree_on_overflow()
     if keras.backend.backend() == "tensorflow":
-        _turn_off_automatic_xla()
+        # On a GPU, `jit_compile="auto"` means XLA, which cannot call Python.
+        _compat.veto_automatic_xla(_may_communicate)
     else:
         _raise_divergence_after_steps()
+    _agree_on_overflow()
 
 
 def drop_compiled_steps() -> None:
@@ -50,17 +47,6 @@ def _agree_on_overflow() -> None:
         return apply.on_all_ranks(is_finite) if apply else is_finite
 
     keras.optimizers.LossScaleOptimizer.check_finite = check_finite
-
-
-def _turn_off_automatic_xla() -> None:
-    """On a GPU, `jit_compile="auto"` means XLA, which cannot call Python."""
-    resolve = keras.Model._resolve_auto_jit_compile
-
-    @functools.wraps(resolve)
-    def resolve_auto_jit_compile(model: Any) -> bool:
-        return not _may_communicate(model) and bool(resolve(model))
-
-    keras.Model._resolve_auto_jit_compile = resolve_auto_jit_compile
 
 
 def _may_communicate(model: Any) -> bool:
@@ -95,6 +81,5 @@ def _train(model: Any, function: Callable[..., Any], *args: Any) -> Any:
     if not errors:
         return result
     if is_jax:
-        model._jax_state = dict(zip(_JAX_STATE, result[1], strict=True))
-        model.jax_state_sync()
+        _compat.store_jax_state(model, result[1])
     raise errors[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from commlib.keras import saved_arguments
+from commlib.keras import _compat, saved_arguments
 from commlib.keras.compression import Compression
 from commlib.keras.optimizer import DistributedOptimizer
 from commlib.keras.step import innermost
@@ -28,7 +28,7 @@ def load_model(
         from commlib.tensorflow.batch_norm import synchronize
 
         model.jit_compile = False  # the file holds what "auto" came to where it was saved
-        for layer in model._flatten_layers():
+        for layer in _compat.all_layers(model):
             if isinstance(layer, keras.layers.BatchNormalization) and layer.synchronized:
                 synchronize(layer)
     if getattr(model, "optimizer", None) is not None:

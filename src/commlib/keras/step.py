@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from commlib.keras import _compat
 from commlib.keras.byteps import pushing_step
 from commlib.keras.reducers import Options, make_reducer
 from commlib.keras.replicas import OptimizerCheck
@@ -28,7 +29,7 @@ class DistributedApply:
         self._options, self._shared = options, weights.SharedWeights("weights")
         self.reducer = make_reducer(options)
         self.check = OptimizerCheck("weights", options.process_set)
-        local_state.declare(optimizer._iterations, self._local_state)
+        local_state.declare(_compat.pass_counter(optimizer), self._local_state)
         self._min_reducer = make_reducer(
             Options(f"{options.name} are finite", Min, options.process_set)
         )
@@ -36,7 +37,7 @@ class DistributedApply:
     def __call__(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
         optimizer, grads = self._optimizer, list(grads)
         given = None if trainable_variables is None else list(trainable_variables)
-        variables = optimizer._trainable_variables if given is None else given
+        variables = _compat.trained_variables(optimizer) if given is None else given
         # Otherwise Keras has an error of its own, or nothing to do.
         if not grads or len(grads) != len(variables):
             return type(optimizer).apply(optimizer, grads, given)
@@ -68,9 +69,9 @@ class DistributedApply:
         """Return the optimizer's variables that depend on this rank's own gradients."""
         optimizer = self._optimizer
         if self._options.op != Adasum:
-            return list(getattr(optimizer, "_accumulated_gradients", ()))
-        averages = getattr(optimizer, "_model_variables_moving_average", ())
-        shared = {id(each) for each in (optimizer._iterations, optimizer._learning_rate, *averages)}
+            return _compat.accumulators(optimizer)
+        scalars = _compat.pass_counter(optimizer), _compat.learning_rate(optimizer)
+        shared = {id(each) for each in (*scalars, *_compat.moving_averages(optimizer))}
         return [each for each in optimizer.variables if id(each) not in shared]
 
     @contextmanager
@@ -93,21 +94,15 @@ class DistributedApply:
                 value = ops.add(start, step)
                 variable.assign(variable.constraint(value) if variable.constraint else value)
 
-        def update_averages(*args: Any) -> None:
-            combine()  # first, or each rank would average weights of its own
-            type(optimizer)._update_model_variables_moving_average(optimizer, *args)
-
-        vars(optimizer)["_update_model_variables_moving_average"] = update_averages
-        try:
+        # Combine first, or each rank would average weights of its own.
+        with _compat.before_moving_averages(optimizer, combine):
             yield
-        finally:
-            del vars(optimizer)["_update_model_variables_moving_average"]
         combine()
 
     def _is_due(self) -> Tensor:
         """Tell whether the next pass is the last before an update."""
         passes = self._optimizer.gradient_accumulation_steps
-        return ops.equal(ops.mod(ops.add(self._optimizer._iterations, 1), passes), 0)
+        return ops.equal(ops.mod(ops.add(_compat.pass_counter(self._optimizer), 1), passes), 0)
 
     def _reduce(self, grads: list[Tensor], variables: list[Any]) -> list[Tensor]:
         real = [i for i, variable in enumerate(variables) if _is_trained(variable)]
@@ -125,11 +120,8 @@ class DistributedApply:
     def _reduce_if_due(self, grads: list[Tensor], variables: list[Any]) -> list[Tensor]:
         """Let Keras accumulate, and in the last pass hand it the reduced total as the gradient."""
         optimizer = self._optimizer
-        optimizer._check_variables_are_known(variables)
         passes, is_due = optimizer.gradient_accumulation_steps, self._is_due()
-        accumulators = [
-            optimizer._accumulated_gradients[optimizer._get_variable_index(v)] for v in variables
-        ]
+        accumulators = _compat.accumulators_of(optimizer, variables)
         grads = [
             _dense(grad, accumulator) for grad, accumulator in zip(grads, accumulators, strict=True)
         ]
@@ -147,7 +139,7 @@ class DistributedApply:
             return [None if x is None else x * passes for x in self._combine(totals, variables)]
 
         results = ops.cond(is_due, reduce_totals, lambda: grads)
-        _order_after(optimizer._iterations, results)
+        _order_after(_compat.pass_counter(optimizer), results)
         for accumulator in accumulators:
             accumulator.assign(
                 ops.where(is_due, ops.zeros_like(accumulator.value), accumulator.value)

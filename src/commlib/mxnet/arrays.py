@@ -1,12 +1,12 @@
 """NDArrays as NumPy arrays, and back."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from commlib.mxnet._compat import address_when_ready
 from commlib.mxnet.framework import mx
 
 Array = Any
@@ -90,9 +90,4 @@ def _view(tensor: Array, writable: bool) -> NDArray[Any]:
     """Return a view through MXNet's C API, since NumPy 1.23 imports DLPack as read-only."""
     if not tensor.size:
         return np.empty(tensor.shape, tensor.dtype)
-    library, check, address = mx.base._LIB, mx.base.check_call, ctypes.c_void_p()
-    wait = library.MXNDArrayWaitToWrite if writable else library.MXNDArrayWaitToRead
-    check(wait(tensor.handle))
-    # This also takes the array out of any blocked layout that oneDNN has given it.
-    check(library.MXNDArrayGetData(tensor.handle, ctypes.byref(address)))
-    return np.asarray(_Memory(tensor, address.value or 0, writable))
+    return np.asarray(_Memory(tensor, address_when_ready(tensor, writable), writable))

@@ -4,8 +4,10 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from commlib.mxnet._compat import HookedTrainer
 from commlib.mxnet.arrays import Array, to_host
 from commlib.mxnet.byteps import pushing_step, read_compression
 from commlib.mxnet.compression import Compression
@@ -99,7 +101,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         self._optimizer.set_wd_mult(args_wd_mult)
 
 
-class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
+class DistributedTrainer(HookedTrainer):
     """A Trainer that averages gradients over the ranks. Pass `step` this rank's batch size.
 
     As in BytePS, the first step broadcasts the weights of `root_rank`: if that or
@@ -136,13 +138,13 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
                 stacklevel=2,
             )
             optimizer = optimizer._optimizer
-        super().__init__(params, optimizer, optimizer_params, kvstore=None)
+        super().__init__(params, optimizer, optimizer_params)
         self._averager = Averager(gradient_predivide_factor, num_groups, process_set, compression)
         self._name = f"{prefix or ''}gradients"
         self._root_rank, self._shared = root_rank, weights.SharedWeights("weights")
         self._check = ReplicaCheck(f"{prefix or ''}weights", process_set)
 
-    def _allreduce_grads(self) -> None:
+    def _reduce(self) -> None:
         """Trainer calls it from both `step` and `allreduce_grads`."""
         trained = self._trained()
         for param in trained:
@@ -150,22 +152,20 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
                 raise ValueError(f"{param.name} is on several devices: use one for each rank")
         if self._root_rank is not None:
             root, self._root_rank = self._root_rank, None
-            broadcast_parameters({param.name: param for param in self._params}, root)
+            broadcast_parameters({param.name: param for param in self._parameters}, root)
         if not _is_asynchronous(self._averager):
             gradients = [(param.name, param.grad()) for param in trained]
             self._averager.average(self._name, gradients, _GROUPS_IN_A_STEP)
             if self._check.count_step():
                 self._check.compare(((param.name, param.data()) for param in trained), to_host)
 
-    def _update(self, ignore_stale_grad: bool = False) -> None:
+    def _around_update(self) -> AbstractContextManager[None]:
         if not _is_asynchronous(self._averager):
-            super()._update(ignore_stale_grad)
-            return
-        with pushing_step(self._shared, [param.data() for param in self._trained()]):
-            super()._update(ignore_stale_grad)
+            return nullcontext()
+        return pushing_step(self._shared, [param.data() for param in self._trained()])
 
     def _trained(self) -> list[Any]:
-        return [param for param in self._params if param.grad_req != "null"]
+        return [param for param in self._parameters if param.grad_req != "null"]
 
 
 def _is_asynchronous(averager: Averager) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from commlib.errors import MismatchError
+from commlib.mxnet._compat import call_when_initialized
 from commlib.mxnet.arrays import Array, HostViews
 from commlib.mxnet.framework import mx
 from commlib.mxnet.operations import broadcast_
@@ -76,11 +77,4 @@ def _check_root_has_all(gathered: list[dict[str, Any]], root: int) -> None:
 
 
 def _broadcast_when_initialized(param: Any, root_rank: int, name: str) -> None:
-    """Gluon has no hook for this, so the method that makes the data is wrapped for one call."""
-
-    def initialize(*args: Any, **kwargs: Any) -> None:
-        del param._init_impl
-        param._init_impl(*args, **kwargs)
-        broadcast_(param.data(), root_rank, name)
-
-    param._init_impl = initialize
+    call_when_initialized(param, lambda: broadcast_(param.data(), root_rank, name))

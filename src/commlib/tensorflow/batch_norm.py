@@ -1,11 +1,14 @@
 """Batch normalization over the batches of all ranks."""
 
 import functools
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from commlib.tensorflow import _compat
 from commlib.tensorflow.collectives import allreduce, grouped_allreduce
 from commlib.training import basics
 from commlib.training.basics import Sum
@@ -25,26 +28,20 @@ def SyncBatchNormalization(fused: bool = False, **kwargs: Any) -> Any:
 
 
 def synchronize(layer: Any) -> Any:
-    """Have a layer insist on a job, and keep its model from XLA."""
-    if not hasattr(layer, "_moments"):
-        raise RuntimeError("commlib cannot synchronize the BatchNormalization of this Keras")
-    layer._moments = functools.partial(_moments, layer.axis)
+    """Have a layer always reduce its statistics, and keep XLA from compiling its model."""
+    _compat.set_moments(layer, functools.partial(_moments, layer.axis))
     layer.supports_jit = False
     return layer
 
 
-def _synchronize_copies() -> None:
+def _moments_of_any_layer(
+    keras_moments: Callable[..., Any], layer: Any, inputs: Tensor, mask: Tensor | None
+) -> Any:
     """A clone or a loaded copy is made from the configuration, which says only `synchronized`."""
-    keras_moments = _Layer._moments
-
-    @functools.wraps(keras_moments)
-    def moments(layer: Any, inputs: Tensor, mask: Tensor | None) -> Any:
-        # Under a strategy the flag is about its replicas.
-        if layer.synchronized and basics.is_initialized() and not tf.distribute.has_strategy():
-            return _moments(layer.axis, inputs, mask)
-        return keras_moments(layer, inputs, mask)
-
-    _Layer._moments = moments
+    # Under a strategy the flag is about its replicas.
+    if layer.synchronized and basics.is_initialized() and not tf.distribute.has_strategy():
+        return _moments(layer.axis, inputs, mask)
+    return keras_moments(layer, inputs, mask)
 
 
 def _moments(axis: int, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -66,5 +63,6 @@ def _moments(axis: int, inputs: Tensor, mask: Tensor | None) -> tuple[Tensor, Te
     return tf.reshape(mean, [-1]), tf.reshape(tf.math.divide_no_nan(squares, count), [-1])
 
 
-if keras.backend.backend() == "tensorflow" and hasattr(_Layer, "_moments"):
-    _synchronize_copies()
+if keras.backend.backend() == "tensorflow":
+    with suppress(ImportError):  # `synchronize` raises it, for the programs that need the name
+        _compat.wrap_moments(_moments_of_any_layer)

@@ -9,9 +9,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from commlib.communicator.tensors import Label, restore
-from commlib.tensorflow import errors, gpu, ordering, session_waits, sessions
+from commlib.tensorflow import _compat, errors, gpu, ordering, session_waits, sessions
 from commlib.tensorflow.errors import P, T
 from commlib.tensorflow.session_waits import Work
+from commlib.training.callback_errors import tagging
 from commlib.training.device_ops import HOST, DeviceOps, Tensor
 
 Body = Callable[[list[Tensor], DeviceOps, str | None], Work]
@@ -60,7 +61,7 @@ def call(
 
         def finish() -> list[Tensor]:
             # In a session this may run on a new thread, where eager mode may be off.
-            with tf.__internal__.eager_context.eager_mode(), device_ops.side_stream(None, values):
+            with _compat.eager_mode(), device_ops.side_stream(None, values):
                 done = body([tf.identity(x) for x in values], device_ops, name).finish()
                 return [tf.convert_to_tensor(x) for x in done]
 
@@ -79,7 +80,7 @@ def call(
 
     def add_op(function: Callable[..., Any], values: Sequence[Tensor], types: Any) -> Any:
         wrap = tf.py_function if device_ops else tf.numpy_function
-        return wrap(errors.recording(function), values, types, name=_OP_NAME)
+        return wrap(tagging(function), values, types, name=_OP_NAME)
 
     dtypes = [result.dtype for result in results]
     if not sessions.is_building():
@@ -98,7 +99,7 @@ _run_now = errors.translating(operator.call)
 
 def refuse_xla() -> None:
     """Raise while tracing, since XLA's own error comes later and names only an op."""
-    if tf.__internal__.get_enclosing_xla_context() is not None:
+    if _compat.is_in_xla():
         raise ValueError(
             "commlib's operations cannot be compiled by TensorFlow's XLA: pass jit_compile=False "
             "to tf.function or Model.compile, or compile only the parts that do not communicate"

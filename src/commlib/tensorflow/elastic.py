@@ -63,6 +63,7 @@ def _is_module(value: Any) -> bool:
     return isinstance(value, tf.Module)
 
 
+frameworks.callback_error_types.append(tf.errors.UnknownError)
 frameworks.handlers += [
     StateHandler(lambda x: isinstance(x, _Variables), _Variables.read, _Variables.write),
     StateHandler(

@@ -1,53 +1,45 @@
 """Errors that have both commlib's type and the one of TensorFlow's that Horovod raises.
 
 TensorFlow turns an exception in a graph's Python op into an `UnknownError` that only quotes it.
-So an op records what it raises, and `UnknownError.__new__` restores the type.
+So the op keeps the original, and `UnknownError.__new__` restores its type and attributes.
 """
 
 import functools
-from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import tensorflow as tf
 
 from commlib.errors import CommError, MismatchError
+from commlib.training.callback_errors import original_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Record(NamedTuple):
-    """Not the exception itself, whose traceback would keep tensors alive."""
-
-    kind: type
-    first_line: str
-    attributes: dict[str, Any]
-
-
-# The newest first. One run of a graph can fail in several ops.
-_records: deque[_Record] = deque(maxlen=64)
-
-
 class _Translated:
-    """The first base of each combined type."""
+    """The first base of a combined type.
 
-    kind: type
-    code: int
+    Each error has a type of its own, which holds the original's attributes. So they survive when
+    TensorFlow or Keras makes a new error of the type that it has caught.
+    """
+
+    _kind: type
+    _code: int
+    _attributes: dict[str, Any]
 
     # TensorFlow copies an error with these arguments, and Keras with only a message.
     def __init__(self, node_def: Any, op: Any = None, message: Any = None, *args: Any) -> None:
         if message is None:
             node_def, message = None, node_def
-        if (record := _find(message)) and record.kind is self.kind:
-            vars(self).update(record.attributes)
-        tf.errors.OpError.__init__(self, node_def, op, message, self.code, *args)
+        vars(self).update(self._attributes)
+        tf.errors.OpError.__init__(self, node_def, op, message, self._code, *args)
         self.args = (message,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """It is unpickled as commlib's type alone, which needs no TensorFlow."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return self.kind, self.args, public
+        return self._kind, self.args, public
 
 
 def translating(function: Callable[P, T]) -> Callable[P, T]:
@@ -61,41 +53,14 @@ def translating(function: Callable[P, T]) -> Callable[P, T]:
             is_ours = isinstance(error, CommError) or type(error) in (TypeError, ValueError)
             if not is_ours or isinstance(error, _Translated):
                 raise
-            raise _translated(error) from error.__cause__
+            translated = _combined_type(error, is_from_graph=False)(str(error))
+            raise translated.with_traceback(error.__traceback__) from error.__cause__
 
     return call
 
 
-def recording(function: Callable[..., T]) -> Callable[..., T]:
-    """Decorate the function of a graph's op, so that the graph's caller gets its `CommError`."""
-
-    def call(*values: Any) -> T:
-        try:
-            return function(*values)
-        except CommError as error:
-            first_line = str(error).partition("\n")[0]
-            kind = error.kind if isinstance(error, _Translated) else type(error)
-            _records.appendleft(_Record(kind, first_line, dict(vars(error))))
-            raise
-
-    return call
-
-
-def _translated(error: Exception) -> Exception:
-    kind: type = type(error)
-    result = _combined(kind, is_from_graph=False)(str(error))
-    vars(result).update(vars(error))
-    return result.with_traceback(error.__traceback__)
-
-
-def _find(message: object) -> _Record | None:
-    text = str(message)
-    return next((x for x in list(_records) if f"{x.kind.__name__}: {x.first_line}" in text), None)
-
-
-@functools.cache
-def _combined(kind: type, is_from_graph: bool) -> type[Exception]:
-    errors = tf.errors
+def _combined_type(original: Exception, is_from_graph: bool) -> type[Exception]:
+    errors, kind = tf.errors, type(original)
     if not issubclass(kind, CommError):
         code, bases = errors.INVALID_ARGUMENT, [errors.InvalidArgumentError]
     elif issubclass(kind, MismatchError):
@@ -103,13 +68,18 @@ def _combined(kind: type, is_from_graph: bool) -> type[Exception]:
         bases += [errors.UnknownError] * is_from_graph
     else:
         code, bases = errors.UNKNOWN, [errors.UnknownError]
-    members = {"kind": kind, "code": code, "__module__": kind.__module__}
+    members = {
+        "_kind": kind,
+        "_code": code,
+        "_attributes": dict(vars(original)),
+        "__module__": kind.__module__,
+    }
     return type(kind.__name__, (_Translated, kind, *bases), members)
 
 
 def _new_unknown_error(cls: type[Exception], *args: Any, **_: Any) -> Exception:
-    if cls is tf.errors.UnknownError and len(args) > 2 and (record := _find(args[2])):
-        cls = _combined(record.kind, is_from_graph=True)
+    if cls is tf.errors.UnknownError and len(args) > 2 and (original := original_of(str(args[2]))):
+        cls = _combined_type(original, is_from_graph=True)
     return Exception.__new__(cls, *args)
 
 

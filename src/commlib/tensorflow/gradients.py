@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from commlib.tensorflow import primitives, replicas
 from commlib.tensorflow.collectives import reduce_group
+from commlib.tensorflow.errors import translating
 from commlib.tensorflow.primitives import Call
 from commlib.tensorflow.queries import size_in
 from commlib.tensorflow.slices import divided
@@ -17,6 +18,8 @@ from commlib.training.device_ops import Tensor
 from commlib.training.mismatch import label_of
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.variable_checks import VariableCheck
+
+_step_now = translating(replicas.step_now)
 
 
 class GradientReducer:
@@ -104,7 +107,7 @@ class GradientReducer:
         if step:
             reduced = step.finish(reduced)
         elif check:
-            replicas.step_now(check, compared)
+            _step_now(check, compared)
         for index, grad in zip(shared, reduced, strict=True):
             results[index] = grad
         return results

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from commlib.tensorflow import _compat
 from commlib.tensorflow.bridge import no_autograph
 from commlib.tensorflow.byteps import add_step
 from commlib.tensorflow.compression import Compression
@@ -72,7 +73,7 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         # One that is made in a trace is made again in the next, which may come on only some ranks.
         is_traced = tf.inside_function()
         self._check = None if is_traced else VariableCheck("weights", reducer.process_set)
-        self._track_trackable(inner, "optimizer")
+        _compat.add_to_checkpoints(self, inner, "optimizer")
 
     def register_local_var(self, var: Any) -> None:
         """Keep the gradient of `var` on this rank."""
@@ -135,8 +136,10 @@ class _PeriodicOptimizer(_Wrapper):
             raise ValueError("no variable has a gradient")
         grads, variables = zip(*pairs, strict=True)
         with tf.init_scope():
-            totals = [self._zeros_slot(variable, "total", self._name) for variable in variables]
-            count = self._create_non_slot_variable(tf.constant(0, tf.int64), "passes", variables[0])
+            totals = [_compat.zeros_slot(self, variable, "total") for variable in variables]
+            count = _compat.non_slot_variable(
+                self, tf.constant(0, tf.int64), "passes", variables[0]
+            )
         self._declare_local_state(count, totals)
 
         def apply_totals() -> Tensor:

@@ -5,12 +5,12 @@ thread pool with a different one, and wait for ever.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import gradients_util
+
+from commlib.tensorflow import _compat
 
 _LAST = "_commlib_last_collective"
 
@@ -47,30 +47,20 @@ def _outside_control_flow() -> Any:
 
 @functools.cache
 def _order_variable() -> Any:
-    _order_gradients()
+    _compat.wrap_gradients(_differentiate_in_order)
     with tf.init_scope(), tf.device("CPU"):
         return tf.Variable(False, trainable=False, name="commlib_order")
 
 
-def _order_gradients() -> None:
+def _differentiate_in_order(differentiate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Add the functions, branches and loops that hold collectives to a gradient's chain.
 
     TensorFlow has no public hook for that: it calls their cached gradients without asking us.
     """
-    differentiate = gradients_util._GradientsHelper
-
-    @functools.wraps(differentiate)
-    def in_order(*args: Any, **kwargs: Any) -> Any:
-        gradients = differentiate(*args, **kwargs)
-        graph = tf.compat.v1.get_default_graph()
-        if graph.building_function and not graph._add_control_dependencies:
-            handles = [
-                inner for outer, inner in graph.captures if outer is _order_variable().handle
-            ]
-            users = sorted({op for x in handles for op in x.consumers()}, key=lambda op: op._id)
-            for earlier, later in itertools.pairwise(users):
-                later._add_control_input(earlier)
-            graph.control_outputs.extend(users[-1:])
-        return gradients
-
-    gradients_util._GradientsHelper = in_order
+    gradients = differentiate(*args, **kwargs)
+    graph = tf.compat.v1.get_default_graph()
+    if graph.building_function and not _compat.orders_stateful_ops(graph):
+        handles = [inner for outer, inner in graph.captures if outer is _order_variable().handle]
+        users = _compat.chain_in_order_of_creation({op for x in handles for op in x.consumers()})
+        graph.control_outputs.extend(users[-1:])
+    return gradients

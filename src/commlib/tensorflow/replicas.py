@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
-from tensorflow.python.framework.auto_control_deps import register_acd_resource_resolver
 
-from commlib.tensorflow import bridge, sessions
-from commlib.tensorflow.errors import translating
+from commlib.tensorflow import _compat, bridge, sessions
 from commlib.tensorflow.session_waits import Work
 from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
@@ -35,7 +33,7 @@ class StepCheck:
             # A session's ops run in any order, so they can share neither a count nor a name.
             name = sessions.traced_name("weights", process_set)
             self._check = type(check)(str(name), process_set)
-        is_ordered = tf.compat.v1.get_default_graph()._add_control_dependencies
+        is_ordered = _compat.orders_stateful_ops(tf.compat.v1.get_default_graph())
         self._compares_in_op = is_ordered and all(_is_eager(each) for _, each in self._weights)
 
     def needs_op(self) -> bool:
@@ -52,6 +50,7 @@ class StepCheck:
     def take(self, output: Tensor) -> None:
         self._is_due = output
         if self._compares_in_op:
+            _register_reads()
             graph = output.graph
             reads = getattr(graph, _READS, {})
             reads[output.op.name] = [graph.capture(each.handle) for _, each in self._weights]
@@ -80,7 +79,6 @@ class StepCheck:
             return [tf.identity(grad) for grad in grads]
 
 
-@translating
 def step_now(check: VariableCheck, weights: Weights) -> None:
     """Count a step, and compare the weights if that is due. They are eager, or variables."""
     if check.count_step():
@@ -93,7 +91,11 @@ def _is_eager(weight: Any) -> bool:
     return is_variable and not tf.is_symbolic_tensor(weight.handle)
 
 
-@register_acd_resource_resolver  # type: ignore[untyped-decorator]
+@functools.cache
+def _register_reads() -> None:
+    _compat.register_resource_resolver(_commlib_reads)
+
+
 def _commlib_reads(op: Any, reads: Any, writes: Any) -> bool:
     """Have a `tf.function` order a step's op as one that reads the weights, which costs nothing."""
     handles = getattr(op.graph, _READS, {}).pop(op.name, ())

@@ -4,6 +4,7 @@ import gc
 
 import tensorflow as tf
 
+from commlib.tensorflow import _compat
 from commlib.training import process_sets
 
 _has_trace_read = False
@@ -14,9 +15,7 @@ def drop_traces() -> None:
     for each in gc.get_objects():
         # Not isinstance, which would load lazy modules and proxies.
         if tf.types.experimental.PolymorphicFunction in type(each).__mro__:
-            cache = vars(each).get("_function_cache")
-            if cache is not None:
-                cache.clear()
+            _compat.clear_traces(each)
 
 
 def _note_query() -> None:

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.client.session import BaseSession
 
+from commlib.tensorflow import _compat
 from commlib.tensorflow.sessions import session_graph
 from commlib.training.device_ops import Tensor
 from commlib.training.operation import Operation
@@ -159,16 +159,14 @@ def _arguments(number: int, delivered: list[int]) -> list[Tensor]:
 @functools.cache
 def _track_sessions() -> None:
     """TensorFlow does not tell an op which session runs it."""
-    run = BaseSession._call_tf_sessionrun
+    _compat.wrap_session_run(_run_tracked)
 
-    @functools.wraps(run)
-    def run_tracked(session: Any, *args: Any, **kwargs: Any) -> Any:
-        waits = getattr(session.graph, _WAITS, None)
-        running = waits.sessions if waits else []
-        running.append(session)
-        try:
-            return run(session, *args, **kwargs)
-        finally:
-            running.remove(session)
 
-    BaseSession._call_tf_sessionrun = run_tracked
+def _run_tracked(run: Callable[..., Any], session: Any, *args: Any, **kwargs: Any) -> Any:
+    waits = getattr(session.graph, _WAITS, None)
+    running = waits.sessions if waits else []
+    running.append(session)
+    try:
+        return run(session, *args, **kwargs)
+    finally:
+        running.remove(session)

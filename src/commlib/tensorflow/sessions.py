@@ -9,8 +9,8 @@ from collections import Counter
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_v2_func_graphs import WhileBodyFuncGraph
 
+from commlib.tensorflow import _compat
 from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet, global_process_set
 
@@ -52,7 +52,7 @@ def claim_thread() -> bool:
     outside functions and loops, or it could run several times at once.
     """
     graph = tf.compat.v1.get_default_graph()
-    is_inside = graph.building_function or graph._get_control_flow_context()
+    is_inside = graph.building_function or _compat.v1_control_flow_context(graph)
     if is_inside or hasattr(graph, _HAS_BLOCKING_OP):
         return False
     setattr(graph, _HAS_BLOCKING_OP, True)
@@ -71,7 +71,7 @@ def _site_in(graph: Any) -> Tensor:
     _serialize_v1_loops(graph)
     if not graph.building_function:
         return tf.constant(0, tf.int64)
-    if isinstance(graph, WhileBodyFuncGraph):
+    if _compat.is_loop_body(graph):
         iteration = graph.get_operations()[0].outputs[0]
         return _site_in(graph.outer_graph) * _MAX_SITES + tf.cast(iteration, tf.int64)
     if graph.is_control_flow_graph:
@@ -79,24 +79,14 @@ def _site_in(graph: Any) -> Tensor:
     calls = itertools.count()
     with graph.as_default(), tf.control_dependencies(None):
         site = tf.compat.v1.placeholder(tf.int64, [])
-    # The public way to give each call a value of its own refuses a session's graph.
-    graph._function_captures.add_or_replace(
-        key=object(),
-        external=lambda: call_site() * _MAX_SITES + next(calls),
-        internal=site,
-        tracetype=tf.TensorSpec([], tf.int64),
-        is_by_ref=True,
-    )
+    _compat.capture_for_each_call(graph, site, lambda: call_site() * _MAX_SITES + next(calls))
     return site
 
 
 def _serialize_v1_loops(graph: Any) -> None:
     """TensorFlow 1's loops have no counter, so those around the next op get no parallelism."""
-    context = graph._get_control_flow_context()
+    context = _compat.v1_control_flow_context(graph)
     while context:
         if context.IsWhileContext() and context.parallel_iterations > 1:
-            context._parallel_iterations = 1
-            for op in graph.get_operations():
-                if op.type in ("Enter", "RefEnter") and op._get_control_flow_context() is context:
-                    op._set_attr("parallel_iterations", tf.compat.v1.AttrValue(i=1))
+            _compat.serialize_v1_loop(graph, context)
         context = context.outer_context

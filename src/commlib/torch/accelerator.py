@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from commlib.torch._compat import accelerator_type
 from commlib.torch.cuda import CudaOps
 from commlib.training.device_ops import Shape, Tensor
 
@@ -39,7 +40,7 @@ def accelerator_ops(where: torch.device) -> AcceleratorOps:
 
 def current_accelerator_ops(index: int) -> AcceleratorOps | None:
     """Return None unless this process uses such a device. A negative index is the current one."""
-    kind = torch._C._get_accelerator().type
+    kind = accelerator_type()
     if kind == "cpu" or (kind == "cuda" and torch.version.hip is None):
         return None
     module = torch.get_device_module(kind)

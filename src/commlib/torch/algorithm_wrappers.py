@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from commlib.torch._compat import mark_stepped
 from commlib.torch.compression import Compression
 from commlib.torch.replica import TorchReplica
 from commlib.torch.wrappers import AveragingWrapper, Closure, LocalWrapper, Wrapper
@@ -78,8 +79,8 @@ class AlgorithmWrapper(Wrapper):
         self._run.load(saved)
 
     def _run_algorithm(self, take_step: Callable[[], None]) -> None:
-        # Otherwise a scheduler warns, if the algorithm changes the weights itself.
-        self._wrapped._opt_called = True
+        # The algorithm may change the weights without calling the optimizer.
+        mark_stepped(self._wrapped)
         self._replica.take_step = take_step
         try:
             self._run.step()

@@ -1,18 +1,10 @@
 """Running code when a backward pass ends, before `backward()` returns."""
 
 import weakref
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol
 
-import torch
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-# A number for the backward pass that is running on this thread. A nested one has its own.
-current_pass: Callable[[], int] = torch._C._current_graph_task_id
-# Keeps `torch.compile` out of a function. Unlike `torch.compiler.disable`, it imports Dynamo only
-# when the function is first called.
-not_traced: Callable[[F], F] = torch._disable_dynamo
+from commlib.torch import _compat
+from commlib.torch._compat import current_pass, not_traced
 
 
 class Listener(Protocol):
@@ -33,7 +25,7 @@ class _EndOfPass:
     @not_traced
     def __call__(self) -> None:
         # Reentrant checkpointing runs a backward pass within a node of the outer pass.
-        if (node := torch._C._current_autograd_node()) is not None:
+        if (node := _compat.current_autograd_node()) is not None:
             node.register_hook(self._defer_to_outer_pass)
             return
         for listener in self.listeners:
@@ -57,5 +49,5 @@ def call_at_end(listener: Listener) -> None:
     number = current_pass()
     if (callback := _callbacks.get(number)) is None:
         callback = _callbacks[number] = _EndOfPass()
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        _compat.queue_after_pass(callback)
     callback.listeners.add(listener)

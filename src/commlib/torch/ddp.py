@@ -7,8 +7,10 @@ model.register_comm_hook(hvd.Compression.onebit(), compression_hook)
 import torch
 import torch.distributed as dist
 
+from commlib.errors import CommError
 from commlib.torch.tensors import export
 from commlib.training import collectives, lossy
+from commlib.training.callback_errors import tagged
 from commlib.training.compression import LossyCompressor
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.thread_pool import DaemonThreadPool
@@ -54,7 +56,7 @@ def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Fut
                 torch.get_device_module(buffer.device).set_device(buffer.device)
             operation.wait()
         except Exception as error:
-            future.set_exception(error)
+            future.set_exception(tagged(error) if isinstance(error, CommError) else error)
         else:
             future.set_result(buffer)
 

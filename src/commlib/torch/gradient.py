@@ -1,11 +1,11 @@
 """One parameter's gradient, which is stored in a bucket once the buckets are laid out."""
 
-import ctypes
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from commlib.torch._compat import storage_address, use_count
 from commlib.torch.arrays import dtype_name
 from commlib.torch.rescaling import rescale
 from commlib.torch.sparse import sparse_allreduce_async
@@ -14,14 +14,6 @@ from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
 
-
-def _read_refcount(address: int) -> int:
-    """In the releases that need this, it follows the pointer to the virtual functions."""
-    return ctypes.c_uint32.from_address(address + ctypes.sizeof(ctypes.c_void_p)).value
-
-
-# How many tensors view a storage. PyTorch has no public way to ask, and 2.5 one only with CUDA.
-_count_uses = getattr(torch._C, "_storage_Use_Count", _read_refcount)
 # Where a storage is plain memory, so that a slice of it is a storage too. On other devices the
 # program gets copies of what is in the buckets.
 _DEVICES_WITH_ADDRESSES = "cpu", "cuda"
@@ -77,7 +69,7 @@ class ParameterGradient:
         if slot is not None and self._device_type in _DEVICES_WITH_ADDRESSES:
             own = self._own_slot = self._with_own_storage(slot)
             self._storage, self._address = own.untyped_storage(), own.data_ptr()
-            self._own_uses = _count_uses(self._storage._cdata)
+            self._own_uses = use_count(storage_address(self._storage))
         elif slot is not None:
             self._own_slot = self._shaped(slot)
         self.redirect(None)
@@ -87,7 +79,7 @@ class ParameterGradient:
             return False
         if storage.data_ptr() != self._address:
             return True  # `share_memory_` has moved it out of the bucket
-        uses: int = _count_uses(storage._cdata) - self._own_uses
+        uses = use_count(storage_address(storage)) - self._own_uses
         if uses != 1:
             return uses > 1
         return (grad := self.parameter.grad) is None or not self._is_in_bucket(grad)

@@ -5,9 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from commlib.torch.backward import not_traced
+from commlib.torch._compat import not_traced, tree_leaves
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.state import broadcast_parameters
 from commlib.torch.synchronizer import GradientSynchronizer

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import torch
 
-from commlib.torch.backward import not_traced
+from commlib.torch._compat import not_traced
 
 
 class Rescaling:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from commlib.torch._compat import sparse_values, version_of
 from commlib.torch.gradient import ParameterGradient
 
 
@@ -50,13 +51,13 @@ class Snapshot:
         for key, (parameter, _, version) in self._entries.items():
             if (grad := parameter.grad) is None:
                 found.add(key)
-            elif grad._version != version and parameter is not reached:
+            elif version_of(grad) != version and parameter is not reached:
                 written[key] = grad
         if not any(_values(grad).any() for grad in written.values()):
             found.update(written)
         if found and (entry := self._entries.get(id(reached))):
             _, before, version = entry
-            if reached.grad._version > version + 1 or before() is not reached.grad:
+            if version_of(reached.grad) > version + 1 or before() is not reached.grad:
                 found.add(id(reached))
         return found
 
@@ -64,7 +65,7 @@ class Snapshot:
         """Tell whether a gradient was replaced by another, or changed in place."""
         return any(
             (grad := parameter.grad) is not None
-            and (grad._version != version or before() is not grad or self._differs(key, grad))
+            and (version_of(grad) != version or before() is not grad or self._differs(key, grad))
             for key, (parameter, before, version) in self._entries.items()
         )
 
@@ -76,11 +77,11 @@ class Snapshot:
     def _note(self, parameters: Iterable[torch.Tensor]) -> None:
         for parameter in parameters:
             if (grad := parameter.grad) is not None:
-                self._entries[id(parameter)] = parameter, weakref.ref(grad), grad._version
+                self._entries[id(parameter)] = parameter, weakref.ref(grad), version_of(grad)
 
 
 def _values(grad: torch.Tensor) -> torch.Tensor:
-    return grad.detach()._values() if grad.is_sparse else grad.detach()
+    return sparse_values(grad.detach()) if grad.is_sparse else grad.detach()
 
 
 def _norm(grad: torch.Tensor) -> torch.Tensor:

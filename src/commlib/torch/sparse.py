@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from commlib.torch import submission
+from commlib.torch._compat import sparse_indices, sparse_values
 from commlib.torch.arrays import dtype_name
 from commlib.training import collectives, integer_mean
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -27,7 +28,8 @@ def sparse_allreduce_async(
     tensor = tensor.detach()
     shape, size = tensor.shape, process_set.negotiator().size
     # An empty tensor has the ranks compare their shapes, which the entries do not show.
-    parts = [tensor._indices().T, tensor._values(), tensor._values().new_empty((0, *shape))]
+    entries = sparse_values(tensor)
+    parts = [sparse_indices(tensor).T, entries, entries.new_empty((0, *shape))]
     handle = submission.allgather(parts, name, process_set).in_background(list)
 
     def wait() -> torch.Tensor:

@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from commlib.torch._compat import BatchNorm
 from commlib.torch.operations import allreduce_
 from commlib.training import basics
 from commlib.training.reduction import ReduceOp
 
 
-class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
+class SyncBatchNorm(BatchNorm):
     """Takes input of two or more axes, whose second is the channel. Batches may differ in size."""
 
     def __init__(
@@ -23,7 +23,7 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
     ) -> None:
         super().__init__(num_features, eps, momentum, affine, track_running_stats)
 
-    def _check_input_dim(self, input: torch.Tensor) -> None:
+    def _check_shape(self, input: torch.Tensor) -> None:
         if input.dim() < 2 or input.shape[1] != self.num_features:
             raise ValueError(
                 f"the input must have the shape [batch, {self.num_features}, ...], "
@@ -33,7 +33,7 @@ class SyncBatchNorm(_BatchNorm):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if (not self.training and self.running_mean is not None) or basics.size() == 1:
             return super().forward(input)
-        self._check_input_dim(input)
+        self._check_shape(input)
         count, mean, variance = _statistics(input.detach())
         if self.training and self.track_running_stats:
             self.num_batches_tracked.add_(1)

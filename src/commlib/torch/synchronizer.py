@@ -15,7 +15,8 @@ from contextlib import suppress
 import torch
 
 from commlib.errors import CommError
-from commlib.torch.backward import call_at_end, current_pass
+from commlib.torch._compat import current_pass
+from commlib.torch.backward import call_at_end
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.hooks import GradientFactory, GradientHooks
 from commlib.torch.rescaling import Rescaling, cancel_rescaling

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from commlib.errors import DivergenceError
-from commlib.torch import operations
-from commlib.torch.backward import not_traced
+from commlib.torch import _compat, operations
+from commlib.torch._compat import not_traced
 from commlib.torch.hooks import GradientFactory
 from commlib.torch.synchronizer import GradientSynchronizer, keep_gradients_local
 from commlib.torch.tensors import to_host
@@ -29,7 +29,7 @@ _UNFINISHED = (
 )
 
 
-class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
+class Wrapper(_compat.ScalerAwareOptimizer):
     """An instance is of the wrapped optimizer's class too, and shares its groups and state."""
 
     # The arguments of `DistributedOptimizer`, which libraries read back.
@@ -76,15 +76,13 @@ class Wrapper(torch.optim.Optimizer):  # type: ignore[misc]
         basics.await_devices()
 
     def _step_locally(self, closure: Closure | None, *args: Any, **kwargs: Any) -> Any:
-        # Otherwise a scheduler of the wrapped optimizer warns that it stepped first.
-        self._wrapped._opt_called = True
+        _compat.mark_stepped(self._wrapped)
         arguments = args if closure is None and not args else (closure, *args)
         return super().step(*arguments, **kwargs)
 
 
 def _subclass(wrapper: type[Wrapper], wrapped: type) -> type:
-    # Otherwise PyTorch would run the step hooks twice: here, and in the wrapped optimizer.
-    wrapper.step.hooked = True
+    _compat.skip_step_hooks(wrapper.step)  # the wrapped class's `step` runs them
     bases = (wrapper,) if issubclass(wrapper, wrapped) else (wrapper, wrapped)
     return type(wrapped.__name__, bases, {"__module__": __name__})
 
@@ -117,13 +115,12 @@ class AveragingWrapper(Wrapper):
     def op(self) -> ReduceOp:
         return self._reducer.op
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this before it looks for an overflow, on which all must agree."""
+    def _before_scaler_step(self) -> bool:
+        """Make the gradients final first, so that all ranks agree on an overflow."""
         if not self._is_skipping:
             self._synchronizer.close()
         self._await_devices()  # or an abort would look like an overflow
-        return bool(getattr(self._wrapped, "_step_supports_amp_scaling", False))
+        return _compat.unscales_itself(self._wrapped)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._reducer.passes_per_step = optimizer_checks.passes(passes)
@@ -229,8 +226,9 @@ class AveragingWrapper(Wrapper):
 class LocalWrapper(Wrapper):
     """Leaves each rank its own gradients. Nothing is sent before `step`."""
 
-    # Otherwise `GradScaler` would skip `step` on a rank that overflowed, while the others wait.
-    _step_supports_amp_scaling = True
+    def _before_scaler_step(self) -> bool:
+        # Otherwise `GradScaler` would skip `step` on a rank that overflowed, while the others wait.
+        return True
 
     @classmethod
     def wrap(cls, optimizer: torch.optim.Optimizer) -> Self:

@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 
+from commlib.keras import _compat
 from commlib.keras.step import innermost
 from commlib.training import basics
 
@@ -112,5 +113,5 @@ def _velocities(optimizer: Any) -> list[Any]:
     if isinstance(optimizer, keras.optimizers.SGD) and optimizer.built:
         found = optimizer.momentums
     elif isinstance(optimizer, keras.optimizers.RMSprop) and optimizer.built:
-        found = optimizer._momentums
+        found = _compat.rmsprop_momentums(optimizer)
     return [velocity for velocity in found if velocity is not None]

@@ -1,11 +1,11 @@
 """Callbacks with which `Model.fit` commits, and goes on where it was. They work in any order."""
 
-import traceback
 from typing import Any
 
 import keras
 
 from commlib._util import checks
+from commlib.keras import _compat
 from commlib.training.elastic import State
 
 
@@ -64,7 +64,7 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.state.batch = 0
         if isinstance(self.model.stop_training, _EndOfEpoch):
             self.model.stop_training = False
-            _end_dataset_epoch()
+            _compat.end_dataset_epoch()  # which Keras skips after `stop_training`
 
 
 class UpdateEpochStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -80,15 +80,6 @@ class UpdateEpochStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 class _EndOfEpoch:
     """`stop_training` is the only way to end an epoch. This tells ours from an early stop."""
-
-
-def _end_dataset_epoch() -> None:
-    """Call a PyDataset's `on_epoch_end`, which Keras skips after `stop_training`."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "fit" and "epoch_iterator" in frame.f_locals:
-            adapter = frame.f_locals["epoch_iterator"].data_adapter
-            adapter.on_epoch_end()
-            return
 
 
 def _require_counter(state: Any, name: str) -> Any:

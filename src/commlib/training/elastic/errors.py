@@ -1,6 +1,8 @@
 """The exceptions of elastic training, and telling a rank failure from a program's own error."""
 
 from commlib.errors import CommError
+from commlib.training.callback_errors import original_of
+from commlib.training.elastic import frameworks
 
 
 class HostsUpdatedInterrupt(RuntimeError):
@@ -18,12 +20,14 @@ class StateLostError(CommError):
 def is_caused_by(error: BaseException, failure: BaseException) -> bool:
     """Return whether `error` is the form in which the engine's `failure` reached the program.
 
-    A compiled graph replaces an exception with one of the framework's own, and keeps only its
-    type's name and its text. An error that the program raised while it handled the failure does
-    not count.
+    A compiled graph replaces the exception of a callback with one of the framework's own. An error
+    that the program raised while it handled the failure does not count.
     """
-    kind = type(failure)
-    if isinstance(error, kind):
-        return True
-    is_reaction = isinstance(error.__cause__ or error.__context__, CommError)
-    return not is_reaction and f"{kind.__name__}: " in str(error)
+    if isinstance(error, CommError):
+        return isinstance(error, type(failure))
+    if isinstance(error.__cause__ or error.__context__, CommError):
+        return False
+    if original := original_of(str(error)):
+        return isinstance(original, type(failure))
+    # The program's own callbacks keep no original. If the error has another cause, it will recur.
+    return isinstance(error, tuple(frameworks.callback_error_types))

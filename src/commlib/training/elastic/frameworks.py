@@ -1,4 +1,4 @@
-"""What an adapter teaches elastic training about its framework, as it is imported."""
+"""The registries through which each adapter supports elastic training, filled on its import."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ class StateHandler(NamedTuple):
     read: Callable[[Any], Any]
     """Returns its content, which is picklable and may share its memory."""
     write: Callable[[Any, Any], object]
-    """Takes the object, and a content that is its to keep."""
+    """Takes the object, and a content that it may keep."""
     priority: int = 0
-    """Decides between keepers that accept the same object."""
+    """Decides between handlers that accept the same object."""
 
 
 def _has_state_dict(value: Any) -> bool:
@@ -30,6 +30,8 @@ reducers: dict[type, Callable[[Any], Any]] = {}
 drains: list[Callable[[], None]] = []
 # Each drops what its framework has compiled for other ranks.
 resets: list[Callable[[], None]] = []
+# What each framework raises when a Python callback in one of its graphs has failed.
+callback_error_types: list[type[Exception]] = []
 
 
 def handler_of(value: Any) -> StateHandler | None:
