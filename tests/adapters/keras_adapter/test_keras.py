@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from unittest import mock
 
+import adapter_checks
 import numpy as np
 import pytest
 from gpus import require_gpu
@@ -585,3 +586,22 @@ def test_the_best_model_is_kept(on_keras, tmp_path):
             best.on_epoch_end(epoch, {"loss": loss})
         model.load_weights(best.filepath)
         assert model.get_weights()[-1].tolist() == [1, 1, 1]
+
+
+def test_what_all_adapters_do_alike(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        adapter_checks.check_push_pull(hvd, keras.ops.convert_to_tensor, keras.ops.convert_to_numpy)
+        sgd = keras.optimizers.SGD()
+        adapter_checks.check_predivide_factor(lambda **x: hvd.DistributedOptimizer(sgd, **x))
+
+
+def test_a_moved_name_breaks_only_its_own_feature(on_keras):
+    @on_keras
+    def _(keras, hvd, rank):
+        adapter_checks.import_compat_without_private_names("keras")
+        sgd = keras.optimizers.SGD()
+        del sgd._iterations
+        with adapter_checks.raises_for_moved_name("keras", "SGD._iterations"):
+            hvd.DistributedOptimizer(sgd)
+        assert hvd.allreduce(1.0, op=hvd.Sum) == 2

@@ -163,3 +163,18 @@ def test_gradients_of_different_variables_are_never_added(on_tf, mode):
             with pytest.raises(commlib.MismatchError, match=f"rank 1 .*{message}"):
                 mode(tf, step)(loss)
         assert mode(tf, step)(lambda: tf.ones(1)) == [None, None]
+
+
+def test_an_error_of_the_programs_own_op_keeps_its_type_whatever_it_says(on_tf):
+    @on_tf
+    def _(tf, hvd, rank):
+        with pytest.raises(commlib.MismatchError) as ours:
+            tf.function(lambda: hvd.allreduce(tf.ones(rank), name="x"), autograph=False)()
+        assert ours.value.position == 0
+
+        def fail():
+            raise RuntimeError("TensorMismatchError: the ranks disagree on allreduce 'x'")
+
+        with pytest.raises(tf.errors.UnknownError) as theirs:
+            tf.function(lambda: tf.numpy_function(fail, [], []), autograph=False)()
+        assert not isinstance(theirs.value, commlib.CommError)

@@ -50,3 +50,17 @@ def test_the_asynchronous_mode_in_a_session(on_tf):
             bps.barrier()
             in_rank_order(rank, 3, lambda: session.run(train, {share: 1}))
             assert session.run(weight) == [56, 48, 40][rank]
+
+
+def test_the_asynchronous_mode_with_an_optimizer_of_keras(on_tf):
+    @on_tf
+    def _(tf, bps, rank):
+        import keras
+
+        with servers(asynchronous=True):
+            weight = keras.Variable([64.0])
+            optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1))
+            optimizer.apply([tf.zeros(1)], [weight])
+            bps.barrier()
+            in_rank_order(rank, 3, lambda: optimizer.apply([tf.constant([8.0])], [weight]))
+            assert weight.numpy() == [56, 48, 40][rank]
