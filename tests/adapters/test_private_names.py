@@ -12,8 +12,17 @@ FRAMEWORKS = "jax|jaxlib|keras|mxnet|optax|py4j|pyspark|ray|tensorflow|torch"
 PRIVATE_MODULE = re.compile(
     rf"({FRAMEWORKS})(\.\w+)*\._|tensorflow\.(python|core)\b|keras\.src\b", re.ASCII
 )
-# The standard library documents these, although they start with an underscore.
-STANDARD = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+# These are the standard library's.
+STANDARD = {
+    "_asdict",
+    "_exit",
+    "_field_defaults",
+    "_fields",
+    "_getframe",
+    "_inheriting",
+    "_make",
+    "_replace",
+}
 
 
 def is_private(name):

@@ -49,8 +49,9 @@ class Averager:
         """Begin to average one group, and return the function that finishes it."""
         names = [label for label, _ in gradients]
         cast, keys = self.compression, []
-        if isinstance(cast, LossyCompressor):
-            cast, keys = Compression.none, [f"{cast.label(self)}/{each}" for each in names]
+        if isinstance(self.compression, LossyCompressor):
+            label = self.compression.label(self)
+            cast, keys = Compression.none, [f"{label}/{each}" for each in names]
         with collectives.rejecting_on_failure("allreduce", name, self.process_set):
             views = CompressedViews(cast, [gradient for _, gradient in gradients], names)
         operation = lossy.allreduce_for(self.compression, keys)(

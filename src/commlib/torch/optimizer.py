@@ -171,11 +171,11 @@ def _encode(
     # A compressor of the user's may count on getting one gradient at a time.
     members: Sequence[Any] = bucket.members
     is_whole = compression is Compression.fp16 or compression is Compression.bf16
-    places = [restore(bucket.flat)] if is_whole else [member.place for member in members]
-    sent = Compressed(compression, places)
+    slots = [restore(bucket.flat)] if is_whole else [member.slot for member in members]
+    sent = Compressed(compression, slots)
 
     def decode(results: list[Tensor]) -> None:
-        for place, result in zip(places, sent.decompress(map(restore, results)), strict=True):
-            place.copy_(result)
+        for slot, result in zip(slots, sent.decompress(map(restore, results)), strict=True):
+            slot.copy_(result)
 
     return export(sent.tensors, bucket.name)[0], decode

@@ -500,7 +500,7 @@ def test_bad_arguments(on_keras):
             ("must be an instance", "sgd", {}),
             ("Average, Sum or Adasum", sgd(), {"op": hvd.Max}),
             ("needs op=Average", sgd(), {"op": hvd.Sum, "gradient_predivide_factor": 2}),
-            ("1 or more", sgd(), {"backward_passes_per_step": 0}),
+            ("at least 1", sgd(), {"backward_passes_per_step": 0}),
             ("has not been built", built, {"backward_passes_per_step": 2}),
             (
                 "the same number",

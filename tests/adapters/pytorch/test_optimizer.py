@@ -433,7 +433,7 @@ def test_misuse(on_cpus):
             ({"named_parameters": named[1:]}, r"lacks 1 .* shape \[8, 4\]"),
             ({"gradient_predivide_factor": 2, "op": hvd.Sum}, "needs op=Average"),
             ({"gradient_predivide_factor": 0}, "must be positive"),
-            ({"backward_passes_per_step": 0}, "positive integer"),
+            ({"backward_passes_per_step": 0}, "at least 1"),
             ({"groups": 0}, "positive integer"),
             ({"groups": [model[0].bias]}, "holds a Parameter"),
             ({"groups": [[model[0].bias]] * 2}, "groups 0 and 1 share"),

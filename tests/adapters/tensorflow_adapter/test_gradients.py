@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from harness import SHORT_TIMEOUT
 
 import commlib
 
@@ -76,9 +77,13 @@ def test_backward_passes_in_different_orders_never_add_different_gradients(on_tf
                 ys = [hvd.allreduce(x) for x in xs]
             return [tape.gradient(ys[n], xs[n]) for n in ([1, 0] if rank else [0, 1])]
 
+        step, xs = mode(tf, differentiate), [tf.ones(1), tf.ones(1)]
+        if step is not differentiate:
+            step.get_concrete_function(xs)  # so that the timeout need not cover the tracing
+        hvd.barrier()
         negotiator = hvd.global_process_set.negotiator()
-        negotiator.options = dataclasses.replace(negotiator.options, timeout=1.0)
+        negotiator.options = dataclasses.replace(negotiator.options, timeout=SHORT_TIMEOUT)
         with pytest.raises(commlib.CommTimeoutError, match="gradient of unnamed operation"):
-            mode(tf, differentiate)([tf.ones(1), tf.ones(1)])
+            step(xs)
         hvd.shutdown()
         hvd.init()

@@ -176,5 +176,5 @@ def test_an_error_of_the_programs_own_op_keeps_its_type_whatever_it_says(on_tf):
             raise RuntimeError("TensorMismatchError: the ranks disagree on allreduce 'x'")
 
         with pytest.raises(tf.errors.UnknownError) as theirs:
-            tf.function(lambda: tf.numpy_function(fail, [], []), autograph=False)()
+            tf.function(lambda: tf.numpy_function(fail, [], tf.bool), autograph=False)()
         assert not isinstance(theirs.value, commlib.CommError)

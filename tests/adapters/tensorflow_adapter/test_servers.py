@@ -59,7 +59,7 @@ def test_the_asynchronous_mode_with_an_optimizer_of_keras(on_tf):
 
         with servers(asynchronous=True):
             weight = keras.Variable([64.0])
-            optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1))
+            optimizer = bps.DistributedOptimizer(keras.optimizers.SGD(1.0))
             optimizer.apply([tf.zeros(1)], [weight])
             bps.barrier()
             in_rank_order(rank, 3, lambda: optimizer.apply([tf.constant([8.0])], [weight]))
