@@ -26,7 +26,24 @@ def push_pull(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Return the average or the sum of each leaf over the ranks."""
+    """Average or sum a tree over the ranks, through the parameter servers if there are any.
+
+    Args:
+        tree: This rank's pytree of arrays.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        A tree of the results.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out. Under
+            `jit` it arrives as a `jax.errors.JaxRuntimeError`.
+    """
     call = PushPull(name, average, priority, compression, process_set)
     return trees.compressed_allreduce(
         tree, call.compression, call.key, call.op, name, process_set, call.priority

@@ -25,7 +25,14 @@ def in_order(call: Callable[P, T]) -> Callable[P, T]:
 
 @in_order
 def join() -> int:
-    """Stand in for the others' allreduces until all have joined. Return the last rank to join."""
+    """Add zeros to the other ranks' allreduces until all ranks have joined.
+
+    Returns:
+        The last rank to join.
+
+    Raises:
+        CommError: A rank failed or timed out.
+    """
     return collectives.join().wait()
 
 

@@ -31,11 +31,24 @@ def allreduce_gradients(
     name: str | None = "gradients",
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return a stateless transformation that averages over the ranks, for `optax.chain`.
+    """Make an Optax transformation that reduces the gradients over the ranks.
 
-    With a `dtype` such as bfloat16, wider real gradients travel in that type. A lossy
-    `compression` keeps its residuals itself, outside the optimizer's state. The replica check
-    compares the parameters that `update` is given.
+    The replica check compares the parameters that `update` is given.
+
+    Args:
+        op: The reduction, by default `Average`.
+        dtype: A type such as bfloat16, in which wider real gradients are sent.
+        compression: Any `Compression`, in place of `dtype`. A lossy one keeps its residuals outside
+            the optimizer's state.
+        name: The name of the allreduce.
+        process_set: The ranks that take part.
+
+    Returns:
+        A stateless transformation, for `optax.chain`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        ImportError: Optax is not installed.
     """
     reduce = _reducer(op, _choose_compression(dtype, compression), name, process_set)
 
@@ -93,9 +106,24 @@ def DistributedOptimizer(
     name: str | None = "gradients",
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return `optimizer` with `allreduce_gradients` in front, or for Adasum behind.
+    """Make an Optax optimizer reduce the gradients over the ranks before it uses them.
 
-    Unlike a chain it has the state of `optimizer` itself, so the two can share checkpoints.
+    Args:
+        optimizer: An Optax `GradientTransformation`.
+        op: The reduction. `Adasum` combines the updates of the ranks' own optimizers.
+        dtype: A type such as bfloat16, in which wider real gradients are sent.
+        compression: Any `Compression`, in place of `dtype`. A lossy one keeps its residuals outside
+            the optimizer's state.
+        name: The name of the allreduce.
+        process_set: The ranks that take part.
+
+    Returns:
+        A transformation with the state of `optimizer` itself, so that the two can share
+        checkpoints.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        ImportError: Optax is not installed.
     """
     optax = _optax()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):

@@ -49,7 +49,25 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     priority: int = 0,
 ) -> PyTree:
-    """Return the reduction of each leaf over the ranks."""
+    """Reduce each leaf of a tree over the ranks.
+
+    Args:
+        tree: This rank's pytree of arrays.
+        op: The reduction, by default `Average`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+
+    Returns:
+        A tree of the reductions.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out. Under
+            `jit` it arrives as a `jax.errors.JaxRuntimeError`.
+    """
     leaves = _Leaves(tree, name, process_set)
     options = leaves.options(op, prescale_factor, postscale_factor, priority)
     return leaves.apply(calls.Allreduce(leaves.site, options))
@@ -91,7 +109,24 @@ def reducescatter(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Return this rank's rows of each leaf's reduction, divided as `numpy.array_split` does."""
+    """Reduce each leaf of a tree over the ranks, and divide its rows among them.
+
+    Args:
+        tree: This rank's pytree of arrays.
+        op: The reduction, by default `Average`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A tree of this rank's rows, divided as by `numpy.array_split`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out. Under
+            `jit` it arrives as a `jax.errors.JaxRuntimeError`.
+    """
     leaves = _Leaves(tree, name, process_set)
     options = leaves.options(op, prescale_factor, postscale_factor)
     if options.op == ReduceOp.Adasum:
@@ -104,7 +139,21 @@ def reducescatter(
 def allgather(
     tree: PyTree, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> PyTree:
-    """Join the ranks' leaves along axis 0, whose length may differ by rank unless it is traced."""
+    """Concatenate the ranks' leaves along axis 0, whose length may differ unless it is traced.
+
+    Args:
+        tree: This rank's pytree of arrays.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A tree of the concatenated leaves, in rank order.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out. Under
+            `jit` it arrives as a `jax.errors.JaxRuntimeError`.
+    """
     leaves = _Leaves(tree, name, process_set, jnp.atleast_1d)
     return leaves.apply(calls.Allgather(leaves.site))
 
@@ -116,7 +165,22 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Return the tree of `root_rank`, which is a rank of the job whatever the process set."""
+    """Send the root's tree to every rank.
+
+    Args:
+        tree: This rank's pytree of arrays.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The root's tree.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out. Under
+            `jit` it arrives as a `jax.errors.JaxRuntimeError`.
+    """
     leaves = _Leaves(tree, name, process_set)
     return leaves.apply(calls.Broadcast(leaves.site, operator.index(root_rank)))
 
@@ -135,10 +199,23 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> PyTree:
-    """Send an equal share of each leaf's rows to each rank, and return the rows that arrive.
+    """Send some of each leaf's rows to each rank.
 
-    With `splits`, rank r gets `splits[r]` rows, and the result is `(tree, received_splits)`.
-    That form cannot be traced.
+    Args:
+        tree: This rank's pytree of arrays.
+        splits: How many rows go to each rank, which cannot be traced. By default the rows must
+            divide evenly.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A tree of the rows that were sent to this rank. With `splits`, a pair of that and the number
+        of rows from each rank.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out. Under
+            `jit` it arrives as a `jax.errors.JaxRuntimeError`.
     """
     leaves = _Leaves(tree, name, process_set)
     if splits is None:

@@ -22,7 +22,22 @@ def push_pull(
     priority: int = 0,
     compression: Any = Compression.none,
 ) -> Tensor:
-    """Return the average or the sum of `value` over the ranks, between training steps."""
+    """Average or sum a value between steps, through the parameter servers if there are any.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        average: True for the average, and False for the sum.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+
+    Returns:
+        The result, as a tensor of the back end.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     call = PushPull(name, average, priority, compression)
     return reduce_value(value, call.cast, call.submit)
 

@@ -19,7 +19,21 @@ def load_model(
     compression: Any = Compression.none,
     legacy_opts: bool = False,
 ) -> Any:
-    """Load as Keras does, and distribute the model's optimizer, which keeps its saved state."""
+    """Load a model as Keras does, and distribute its optimizer, which keeps its saved state.
+
+    Args:
+        filepath: The saved model.
+        custom_optimizers: Optimizer classes that Keras does not know.
+        custom_objects: Other classes and functions that it does not know, by name.
+        compression: Goes to `DistributedOptimizer`.
+        legacy_opts: Must be False, since Keras 3 has no legacy optimizers.
+
+    Returns:
+        The model.
+
+    Raises:
+        ValueError: `legacy_opts` is true, or Keras cannot load the file.
+    """
     if legacy_opts:
         raise ValueError("legacy_opts cannot be used, because Keras 3 has no legacy optimizers")
     known = {each.__name__: each for each in custom_optimizers or ()} | dict(custom_objects or {})

@@ -30,10 +30,32 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Make `optimizer` reduce the gradients over the ranks before it applies them, and return it.
+    """Make an optimizer reduce the gradients over the ranks before it applies them.
 
     It keeps its class and its state, so that a saved model loads where there is no commlib.
-    All gradients travel as one group, whatever `num_groups` and `groups` say.
+
+    Args:
+        optimizer: A `keras.optimizers.Optimizer`.
+        name: The name of the allreduce, by default "gradients".
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: Any `Compression`, lossy ones included.
+        sparse_as_dense: Whether to make sparse gradients dense before they are reduced.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        op: `Average`, `Sum`, or `Adasum`, which combines the steps of the ranks' own optimizers.
+        backward_passes_per_step: Batches for each update. Above 1, the optimizer must not be built
+            yet.
+        average_aggregated_gradients: Whether to average those passes instead of summing them.
+        num_groups: Has no effect: all gradients are sent as one group.
+        groups: Has no effect.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        scale_local_gradients: Whether to divide local gradients by the number of ranks.
+
+    Returns:
+        `optimizer` itself.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
     """
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
@@ -74,7 +96,28 @@ def PartialDistributedOptimizer(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return a DistributedOptimizer that leaves the weights of `local_layers` to each rank."""
+    """Do `DistributedOptimizer`, but do not reduce the gradients of some layers.
+
+    Args:
+        optimizer: A `keras.optimizers.Optimizer`.
+        name: The name of the allreduce, by default "gradients".
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: Any `Compression`, lossy ones included.
+        sparse_as_dense: Whether to make sparse gradients dense before they are reduced.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        op: `Average`, `Sum`, or `Adasum`, which combines the steps of the ranks' own optimizers.
+        groups: Has no effect.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        local_layers: The built layers whose gradients stay on their rank.
+        scale_local_gradients: Whether to divide local gradients by the number of ranks.
+
+    Returns:
+        `optimizer` itself.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     layers = [] if local_layers is None else keras.tree.flatten(local_layers)
     if not all(isinstance(layer, keras.Layer) and layer.built for layer in layers):
         raise ValueError("local_layers must be Keras layers that have been built")

@@ -28,7 +28,24 @@ def allreduce(
     op: int | None = None,
     compression: Any = Compression.none,
 ) -> Tensor:
-    """Return the reduction of `value` over the ranks, by default the average."""
+    """Reduce a value over the ranks, between training steps.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        average: True for the average and False for the sum, in place of `op`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        op: The reduction, by default `Average`.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+
+    Returns:
+        The reduction, as a tensor of the back end.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     submit = functools.partial(
         collectives.allreduce,
         name=name,
@@ -41,18 +58,57 @@ def allreduce(
 
 @rejects_on_failure("allgather")
 def allgather(value: Any, name: str | None = None) -> Tensor:
-    """Join every rank's `value` along axis 0, whose length may differ by rank."""
+    """Concatenate the ranks' values along axis 0, whose length may differ by rank.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+
+    Returns:
+        The values in rank order, as a tensor of the back end.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return _result(collectives.allgather([as_array(value)], name=name))
 
 
 @rejects_on_failure("broadcast")
 def broadcast(value: Any, root_rank: int, name: str | None = None) -> Tensor:
+    """Send the root's value to every rank, between training steps.
+
+    Args:
+        value: This rank's tensor, array or number.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+
+    Returns:
+        The root's value, as a tensor of the back end.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return _result(collectives.broadcast([as_array(value)], root_rank, name=name))
 
 
 @rejects_on_failure("reducescatter")
 def reducescatter(value: Any, name: str | None = None, op: int = basics.Average) -> Tensor:
-    """Return this rank's rows of the reduction."""
+    """Reduce a value over the ranks, and divide its rows among them.
+
+    Args:
+        value: This rank's tensor, array or number.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+
+    Returns:
+        This rank's rows of the reduction. The first ranks get any rows that are left over.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     op = collectives.choose_op(op, None)
     return _result(collectives.reducescatter([as_array(value)], name=name, op=op))
 
@@ -61,7 +117,17 @@ def reducescatter(value: Any, name: str | None = None, op: int = basics.Average)
 def broadcast_variables(
     variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Overwrite Keras variables with those of `root_rank`."""
+    """Overwrite variables with the root's, between training steps.
+
+    Args:
+        variables: Keras variables.
+        root_rank: The rank that sends, as a rank of the whole job.
+        process_set: The ranks that take part.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     variables = list(variables)
     current = [as_array(variable) for variable in variables]
     operation = collectives.broadcast(current, root_rank, name="variables", process_set=process_set)
@@ -78,6 +144,14 @@ def broadcast_variables(
 
 
 def broadcast_global_variables(root_rank: int) -> None:
+    """Raise, since Keras 3 has no global variables.
+
+    Args:
+        root_rank: Is not used.
+
+    Raises:
+        RuntimeError: Always. Use `broadcast_variables` or the broadcast callback.
+    """
     raise RuntimeError(
         "Keras 3 has no global variables: pass callbacks.BroadcastGlobalVariablesCallback to fit, "
         "or call broadcast_variables(model.weights, root_rank)"

@@ -24,7 +24,23 @@ def push_pull(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
-    """Return the average or the sum over the ranks."""
+    """Average or sum a tensor over the ranks, through the parameter servers if there are any.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new array.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     copy = copy_like(tensor, *HostViews([tensor]).arrays)
     return push_pull_inplace(copy, average, name, priority, compression, process_set)
 
@@ -38,6 +54,23 @@ def push_pull_inplace(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
+    """Do `push_pull` in place.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`, which now holds the result.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     call = PushPull(name, average, priority, compression, process_set)
     views = CompressedViews(call.cast, [tensor])
     call.submit(views.arrays, views.arrays).wait()
@@ -52,7 +85,19 @@ def byteps_push_pull(
     name: str | None = None,
     is_average: bool = True,
 ) -> None:
-    """`push_pull_inplace`, with BytePS's signature."""
+    """Do `push_pull_inplace`, with BytePS's signature.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        version: Has no effect.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        is_average: True for the average, and False for the sum.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     push_pull_inplace(tensor, is_average, name, priority)
 
 

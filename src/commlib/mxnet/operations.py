@@ -24,7 +24,25 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     op: ReduceOp | None = None,
 ) -> Array:
-    """Return the reduction over the ranks, which by default is the average."""
+    """Reduce a tensor over the ranks.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: The reduction, by default `Average`.
+
+    Returns:
+        A new tensor with the reduction.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return grouped_allreduce(
         [tensor], average, name, priority, prescale_factor, postscale_factor, process_set, op
     )[0]
@@ -41,7 +59,25 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
     op: ReduceOp | None = None,
 ) -> Array:
-    """`allreduce` in place."""
+    """Reduce a tensor over the ranks, in place.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: The reduction, by default `Average`.
+
+    Returns:
+        `tensor`, which now holds the reduction.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return grouped_allreduce_(
         [tensor], average, name, priority, prescale_factor, postscale_factor, process_set, op
     )[0]
@@ -58,7 +94,25 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
     op: ReduceOp | None = None,
 ) -> list[Array]:
-    """`allreduce` of several arrays, as one operation."""
+    """Do `allreduce` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's dense NDArrays.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: The reduction, by default `Average`.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     inputs = HostViews(tensors)
     outputs = HostViews([empty_like(x) for x in inputs.tensors], writable=True)
     op = collectives.choose_op(op, average)
@@ -77,7 +131,25 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
     op: ReduceOp | None = None,
 ) -> Sequence[Array]:
-    """`grouped_allreduce` in place."""
+    """Do `allreduce_` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's dense NDArrays.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        op: The reduction, by default `Average`.
+
+    Returns:
+        The same tensors, which now hold the reductions.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     views = HostViews(tensors, writable=True)
     op = collectives.choose_op(op, average)
     _reduce(views, views, op, name, priority, prescale_factor, postscale_factor, process_set)
@@ -114,7 +186,21 @@ def allgather(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
-    """Join the ranks' arrays along axis 0, whose length may differ by rank."""
+    """Concatenate the ranks' tensors along axis 0, whose length may differ by rank.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+
+    Returns:
+        The ranks' tensors, concatenated in rank order.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return grouped_allgather([tensor], name, priority, process_set)[0]
 
 
@@ -125,7 +211,21 @@ def grouped_allgather(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Array]:
-    """`allgather` of several arrays, as one operation."""
+    """Do `allgather` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's dense NDArrays.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     inputs = HostViews(tensors)
     results = collectives.allgather(
         inputs.arrays, name=name, priority=priority, process_set=process_set
@@ -141,7 +241,22 @@ def broadcast(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
-    """Return the array of `root_rank`, which is a rank of the job whatever the process set."""
+    """Send the root's tensor to every rank.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+
+    Returns:
+        A copy of the root's tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     copy = copy_like(tensor, *HostViews([tensor]).arrays)
     return broadcast_(copy, root_rank, name, priority, process_set)
 
@@ -154,7 +269,22 @@ def broadcast_(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Array:
-    """`broadcast` in place."""
+    """Overwrite a tensor with the root's.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`, which now holds the root's values.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     views = HostViews([tensor], writable=True)
     collectives.broadcast(
         views.arrays,
@@ -176,9 +306,22 @@ def alltoall(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Array | tuple[Array, Array]:
-    """Send `splits[r]` rows to rank r, or equal shares, and return the rows that arrive.
+    """Send some of a tensor's rows to each rank.
 
-    With `splits`, the result is `(rows, received_splits)`.
+    Args:
+        tensor: This rank's dense NDArray.
+        splits: How many rows go to each rank. By default they are divided evenly.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that were sent to this rank. With `splits`, a pair of those and the number of rows
+        from each rank.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
     (array,) = HostViews([tensor]).arrays
     counts = None if splits is None else _counts(splits)
@@ -208,7 +351,24 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Array:
-    """Return this rank's rows of the reduction. The first ranks get any rows that are left over."""
+    """Reduce a tensor over the ranks, and divide its rows among them.
+
+    Args:
+        tensor: This rank's dense NDArray.
+        op: The reduction, by default `Average`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        This rank's rows of the reduction. The first ranks get any rows that are left over.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return grouped_reducescatter(
         [tensor], op, name, priority, process_set, prescale_factor, postscale_factor
     )[0]
@@ -224,7 +384,24 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Array]:
-    """`reducescatter` of several arrays, as one operation."""
+    """Do `reducescatter` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's dense NDArrays.
+        op: The reduction, by default `Average`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     inputs = HostViews(tensors)
     results = collectives.reducescatter(
         inputs.arrays,

@@ -24,7 +24,20 @@ _GROUPS_IN_A_STEP = 4
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
-    """It averages gradients before `optimizer` applies them, and has that one's attributes."""
+    """Wraps an optimizer, and averages the gradients over the ranks before each update.
+
+    Its attributes are those of the wrapped optimizer.
+
+    Args:
+        optimizer: An `mxnet.optimizer.Optimizer`.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        num_groups: Into how many operations an update's gradients are split. 0 means one.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        compression: Any `Compression`, lossy ones included.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
 
     def __init__(
         self,
@@ -102,10 +115,25 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
 
 
 class DistributedTrainer(HookedTrainer):
-    """A Trainer that averages gradients over the ranks. Pass `step` this rank's batch size.
+    """A Gluon Trainer that averages the gradients over the ranks.
 
-    As in BytePS, the first step broadcasts the weights of `root_rank`: if that or
-    `compression_params` is given, or the job has servers or a DMLC_ROLE.
+    Pass `step` this rank's batch size.
+
+    Args:
+        params: The parameters to train.
+        optimizer: An optimizer, or its name.
+        optimizer_params: The arguments for an optimizer that is given by name.
+        compression: Any `Compression`, lossy ones included.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        prefix: Is put before the operations' names, to tell several trainers apart.
+        num_groups: Into how many operations a step's gradients are split. 0 means four.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        root_rank: The rank whose weights the first step broadcasts. As in BytePS, it defaults to 0
+            if there are `compression_params`, parameter servers or a DMLC_ROLE.
+        compression_params: BytePS's description of a compressor, in place of `compression`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
     """
 
     def __init__(

@@ -18,9 +18,18 @@ def _label(prefix: str | None) -> str:
 
 @rejects_on_failure("allgather_object", lambda arguments: _label(arguments.get("prefix")))
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
-    """Overwrite a ParameterDict, or a dict of Parameters or NDArrays, with that of `root_rank`.
+    """Overwrite parameters with the root's.
 
     A parameter whose initialization is deferred on the root is sent when it is initialized.
+
+    Args:
+        params: A ParameterDict, or a dict of Parameters or NDArrays.
+        root_rank: The rank that sends, as a rank of the whole job.
+        prefix: Is put before the names, to tell several models apart.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
     if not isinstance(params, dict | mx.gluon.ParameterDict):
         raise ValueError(f"params must be a dict or a ParameterDict, not {type(params).__name__}")

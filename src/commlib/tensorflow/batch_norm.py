@@ -21,6 +21,13 @@ def SyncBatchNormalization(fused: bool = False, **kwargs: Any) -> Any:
     """Return a `keras.layers.BatchNormalization` whose statistics span the ranks.
 
     It is Keras's own class, so that a saved model loads where there is no commlib.
+
+    Args:
+        fused: Must be False.
+        **kwargs: Go to Keras's layer.
+
+    Raises:
+        ValueError: `fused` is true.
     """
     if fused:
         raise ValueError("SyncBatchNormalization cannot be fused")

@@ -40,10 +40,28 @@ def push_pull(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Return the average or the sum over the ranks. `scope` has no effect on that.
+    """Average or sum a tensor over the ranks, through the parameter servers if there are any.
 
-    With `enable_async`, add the tensor to the servers' total for its `name` or `scope`, which
-    starts at zero, and return that total.
+    Args:
+        tensor: This rank's tensor.
+        scope: With `enable_async`, names the total if there is no `name`.
+        average: True for the average and False for the sum, in place of `op`.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        op: The reduction, by default `Average`.
+        enable_async: Whether to add the tensor to a total on the servers, which starts at zero.
+            After the first call, that waits for no other rank.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        process_set: The ranks that take part.
+
+    Returns:
+        The average or the sum. With `enable_async`, the servers' new total.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
     if enable_async:
         weights.check(compression)

@@ -38,7 +38,29 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Tensor:
-    """Return the reduction over the ranks, by default the average. `IndexedSlices` stay sparse."""
+    """Reduce a tensor over the ranks.
+
+    Args:
+        tensor: This rank's tensor or `IndexedSlices`.
+        average: True for the average and False for the sum, in place of `op`.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+        ignore_name_scope: Has no effect.
+
+    Returns:
+        A new tensor with the reduction. `IndexedSlices` stay sparse.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        NotImplementedError: `IndexedSlices` are reduced by neither `Average` nor `Sum`.
+    """
     op = choose_op(op, average)
     call = Call(name, process_set, device_dense, op, prescale_factor, postscale_factor)
     return reduce_group([tensor], call, compression, device_sparse)[0]
@@ -58,7 +80,29 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> Tensors:
-    """Reduce several tensors in one operation."""
+    """Do `allreduce` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors or `IndexedSlices`.
+        average: True for the average and False for the sum, in place of `op`.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+        ignore_name_scope: Has no effect.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        NotImplementedError: `IndexedSlices` are reduced by neither `Average` nor `Sum`.
+    """
     op = choose_op(op, average)
     call = Call(name, process_set, device_dense, op, prescale_factor, postscale_factor)
     return reduce_group(list(tensors), call, compression, device_sparse)
@@ -76,7 +120,26 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """Return this rank's rows of the reduction. The first ranks get the rows that are left over."""
+    """Reduce a tensor over the ranks, and divide its rows among them.
+
+    Args:
+        tensor: This rank's tensor.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+        ignore_name_scope: Has no effect.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        This rank's rows of the reduction. The first ranks get any rows that are left over.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     op = choose_op(op, None)
     call = Call(name, process_set, device_dense, op, prescale_factor, postscale_factor)
     return _compressed(primitives.reducescatter, [tensor], call, compression)[0]
@@ -92,6 +155,24 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensors:
+    """Do `reducescatter` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     op = choose_op(op, None)
     call = Call(None, process_set, device_dense, op, prescale_factor, postscale_factor)
     return _compressed(primitives.reducescatter, tensors, call, compression)
@@ -104,7 +185,21 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Join every rank's tensor along axis 0, whose length may differ by rank."""
+    """Concatenate the ranks' tensors along axis 0, whose length may differ by rank.
+
+    Args:
+        tensor: This rank's tensor.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Returns:
+        The ranks' tensors, concatenated in rank order.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return grouped_allgather([tensor], name, process_set=process_set)[0]
 
 
@@ -115,6 +210,21 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensors:
+    """Do `allgather` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return primitives.allgather(_dense(tensors), Call(name, process_set))
 
 
@@ -126,7 +236,22 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Return the tensor of `root_rank`, which is a rank of the job whatever the process set."""
+    """Send the root's tensor to every rank.
+
+    Args:
+        tensor: This rank's tensor.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Returns:
+        A copy of the root's tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return primitives.broadcast(_dense([tensor]), root_rank, Call(name, process_set))[0]
 
 
@@ -138,7 +263,23 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Send `splits[r]` rows to rank r. With `splits`, also return how many came from each."""
+    """Send some of a tensor's rows to each rank.
+
+    Args:
+        tensor: This rank's tensor.
+        splits: How many rows go to each rank. By default they are divided evenly.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        ignore_name_scope: Has no effect.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that were sent to this rank. With `splits`, a pair of those and the number of rows
+        from each rank.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     counts = None if splits is None else tf.convert_to_tensor(splits)
     arrived, rows = primitives.alltoall(
         tf.convert_to_tensor(tensor), counts, Call(name, process_set)
@@ -147,9 +288,16 @@ def alltoall(
 
 
 def join(device: int = -1) -> Tensor:
-    """Stand in for the others' allreduces until all have joined, and return the last to join.
+    """Add zeros to the other ranks' allreduces until all ranks have joined.
 
-    `device` has no effect, since the rank uses the one GPU that it sees, if any.
+    Args:
+        device: Has no effect, since the rank uses the one GPU that it sees, if any.
+
+    Returns:
+        The last rank to join, as an int32 tensor.
+
+    Raises:
+        CommError: A rank failed or timed out.
     """
     device_ops = gpu.own_gpu_ops()
     ops_by_device = {device_ops.device: device_ops} if device_ops else {}

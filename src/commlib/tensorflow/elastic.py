@@ -15,7 +15,16 @@ __all__ += elastic.__all__
 
 
 class TensorFlowState(elastic.ObjectState):
-    """Variables, and any further values. Those of a graph need its `session`."""
+    """The elastic state of some variables, which are restored in place.
+
+    Args:
+        variables: The variables. By default, the global ones of the session's graph.
+        session: The `tf.compat.v1.Session` that holds their values, if any.
+        **values: Further values to keep, which become attributes.
+
+    Raises:
+        ValueError: There is neither `variables` nor `session`.
+    """
 
     def __init__(
         self, variables: Iterable[Any] | None = None, session: Any = None, **values: Any
@@ -35,7 +44,18 @@ class TensorFlowState(elastic.ObjectState):
 def TensorFlowKerasState(
     model: Any, optimizer: Any = None, backend: object = None, **values: Any
 ) -> elastic.ObjectState:
-    """Return a `commlib.keras.elastic.KerasState`."""
+    """Return a `commlib.keras.elastic.KerasState`.
+
+    Args:
+        model: A Keras model that has been built.
+        optimizer: Its optimizer, by default the compiled one. It is built if need be.
+        backend: Has no effect.
+        **values: Further values to keep, which become attributes.
+
+    Raises:
+        TypeError: `model` is not a Keras model.
+        ValueError: It has not been built.
+    """
     # Horovod's API has it here too, though commlib.keras implements it.
     from commlib.tensorflow.keras.elastic import KerasState
 

@@ -35,7 +35,31 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return an optimizer that reduces the gradients over the ranks before it applies them."""
+    """Make an optimizer reduce the gradients over the ranks before it applies them.
+
+    Args:
+        optimizer: An optimizer of Keras or of `tf.compat.v1.train`.
+        name: The name of the wrapper, or for Keras of the allreduce.
+        use_locking: Goes to `tf.compat.v1.train.Optimizer`.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: Any `Compression`, lossy ones included.
+        sparse_as_dense: Whether to make sparse gradients dense before they are reduced.
+        backward_passes_per_step: How many backward passes add up before each reduction.
+        op: `Average`, `Sum`, or `Adasum`, which combines the steps of the ranks' own optimizers.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        average_aggregated_gradients: Whether to average those passes instead of summing them.
+        num_groups: Has no effect: all gradients are sent as one group.
+        groups: Has no effect.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        scale_local_gradients: Whether to divide local gradients by the number of ranks.
+
+    Returns:
+        A Keras optimizer itself, changed as by `commlib.keras`. Any other in a wrapper.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
         # Horovod's API takes a Keras optimizer here too, which commlib.keras implements.
         from commlib.tensorflow import keras

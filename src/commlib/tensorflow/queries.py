@@ -16,18 +16,43 @@ _NOT_INITIALIZED, _UNKNOWN_SET = -1, -2
 
 
 def rank_op(name: str | None = None) -> Tensor:
+    """Return `rank()` as an int32 tensor, which a graph reads each time that it runs.
+
+    Args:
+        name: The name of the op.
+    """
     return _read(basics.rank, name)
 
 
 def local_rank_op(name: str | None = None) -> Tensor:
+    """Return `local_rank()` as an int32 tensor, which a graph reads each time that it runs.
+
+    Args:
+        name: The name of the op.
+    """
     return _read(basics.local_rank, name)
 
 
 def local_size_op(name: str | None = None) -> Tensor:
+    """Return `local_size()` as an int32 tensor, which a graph reads each time that it runs.
+
+    Args:
+        name: The name of the op.
+    """
     return _read(basics.local_size, name)
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
+    """Return a process set's size as an int32 tensor, which a graph reads each time that it runs.
+
+    Args:
+        process_set_id: The id of a process set. 0 is the global one.
+        name: The name of the op.
+
+    Raises:
+        ValueError: No process set has this id.
+    """
+
     def size() -> int:
         process_set = basics.session().sets.get(process_set_id)
         if process_set is None:
@@ -38,7 +63,15 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
-    """Return 1 inside the set and 0 outside it; -1 before `init`, and -2 for an unknown id."""
+    """Tell whether this rank is in a process set, each time that a graph runs.
+
+    Args:
+        process_set_id: The id of a process set. 0 is the global one.
+        name: The name of the op.
+
+    Returns:
+        An int32 tensor: 1 inside the set, 0 outside it, -1 before `init`, and -2 for an unknown id.
+    """
 
     def included() -> int:
         if not basics.is_initialized():

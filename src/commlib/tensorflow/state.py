@@ -22,9 +22,21 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Overwrite TensorFlow's or Keras's variables with those of `root_rank`, and return them.
+    """Overwrite variables with the root's.
 
-    For a session, return their new values: running any of those overwrites all the variables.
+    Args:
+        variables: TensorFlow's or Keras's variables.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The variables. For a session, their new values: running any of those overwrites all the
+        variables.
+
+    Raises:
+        TypeError: One of them is not a variable.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
     variables = list(variables)
     assigned = _assign(variables, root_rank, name, process_set)
@@ -41,13 +53,34 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> Any:
-    """Overwrite variables with those of `root_rank`. For a session, return the op that does."""
+    """Overwrite variables with the root's.
+
+    Args:
+        variables: TensorFlow's or Keras's variables.
+        root_rank: The rank that sends, as a rank of the whole job.
+        process_set: The ranks that take part.
+        inplace: Has no effect.
+
+    Returns:
+        For a session, the op that does it. Otherwise None.
+
+    Raises:
+        TypeError: One of them is not a variable.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     assigned = _assign(list(variables), root_rank, "variables", process_set)
     return tf.group(assigned) if sessions.is_building() else None
 
 
 def broadcast_global_variables(root_rank: int) -> Any:
-    """Return the op that broadcasts the global variables of a session's graph."""
+    """Return the op that overwrites the global variables of a session's graph with the root's.
+
+    Args:
+        root_rank: The rank that sends, as a rank of the whole job.
+
+    Raises:
+        RuntimeError: No such graph is being built.
+    """
     if not sessions.is_building():
         raise RuntimeError(
             "only the graph of a tf.compat.v1.Session has global variables: "
@@ -57,7 +90,12 @@ def broadcast_global_variables(root_rank: int) -> Any:
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
-    """Gives every rank the root's variables once a monitored session has made or restored them."""
+    """Gives every rank the root's variables once a monitored session has made or restored them.
+
+    Args:
+        root_rank: The rank that sends, as a rank of the whole job.
+        device: The device for the op.
+    """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         self.root_rank, self.device = root_rank, device
@@ -80,7 +118,18 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the root's picklable object. It runs at once, and so needs no `session`."""
+    """Return the root's picklable object, on every rank.
+
+    Args:
+        obj: The object. Only the root's is used.
+        root_rank: The rank that sends, as a rank of the whole job.
+        session: Has no effect, since the call runs at once.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Raises:
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return basics.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -90,6 +139,14 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
+    """Return a function of one object that calls `broadcast_object` with these arguments.
+
+    Args:
+        root_rank: The rank that sends, as a rank of the whole job.
+        session: Has no effect, since the call runs at once.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+    """
     return functools.partial(
         broadcast_object, root_rank=root_rank, name=name, process_set=process_set
     )
@@ -102,6 +159,17 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
+    """Return a list of every rank's object, in rank order.
+
+    Args:
+        obj: This rank's picklable object.
+        session: Has no effect, since the call runs at once.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Raises:
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return basics.allgather_object(obj, name, process_set)
 
 

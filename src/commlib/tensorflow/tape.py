@@ -15,9 +15,23 @@ Pairs = list[tuple[Any, Tensor]]
 
 
 class DistributedGradientTape:
-    """Wraps a `tf.GradientTape`, before or after it has recorded.
+    """Wraps a gradient tape, so that its gradients are reduced over the ranks.
 
-    All gradients travel as one group, whatever `num_groups` and `groups` say.
+    Args:
+        gradtape: A `tf.GradientTape`, before or after it has recorded.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: Any `Compression`, lossy ones included.
+        sparse_as_dense: Whether to make sparse gradients dense before they are reduced.
+        op: The reduction, by default `Average`.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        num_groups: Has no effect: all gradients are sent as one group.
+        groups: Has no effect.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        scale_local_gradients: Whether to divide local gradients by the number of ranks.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
     """
 
     def __init__(
@@ -59,7 +73,11 @@ class DistributedGradientTape:
         return getattr(object.__getattribute__(self, "_tape"), name)
 
     def register_local_source(self, source: Any) -> None:
-        """Keep the gradient of `source` on this rank."""
+        """Keep a gradient on this rank, unreduced.
+
+        Args:
+            source: The variable or tensor whose gradient it is.
+        """
         self._reducer.keep_local(source)
 
     def gradient(
@@ -71,7 +89,23 @@ class DistributedGradientTape:
         *,
         unconnected_gradients: Any = tf.UnconnectedGradients.NONE,
     ) -> Any:
-        """Return the reduced gradients, in the structure of `sources`."""
+        """Compute the gradients, and reduce them in one operation.
+
+        Args:
+            target: What to differentiate.
+            sources: A structure of the variables or tensors to differentiate by.
+            output_gradients: The gradients of `target`, as for `tf.GradientTape`.
+            use_generic_names: Has no effect.
+            unconnected_gradients: "zero" gives zeros in place of None, which must otherwise be at
+                the same places on all ranks.
+
+        Returns:
+            The reduced gradients, in the structure of `sources`.
+
+        Raises:
+            DivergenceError: The ranks' weights have come to differ.
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         grads = self._tape.gradient(target, sources, output_gradients, unconnected_gradients)
         flat = tf.nest.flatten(sources)
         reduced = self._reducer(tf.nest.flatten(grads), flat, self._reducer.check_of(flat))
@@ -84,7 +118,21 @@ class DistributedGradientTape:
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[Pairs, Pairs]:
-        """Return the pairs of source and gradient: those that stay local, and the others."""
+        """Do `gradient`, and separate the local gradients from the reduced ones.
+
+        Args:
+            target: What to differentiate.
+            sources: A structure of the variables or tensors to differentiate by.
+            output_gradients: The gradients of `target`, as for `tf.GradientTape`.
+            use_generic_names: Has no effect.
+
+        Returns:
+            Two lists of pairs of a source and its gradient: the local ones, and the others.
+
+        Raises:
+            DivergenceError: The ranks' weights have come to differ.
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         sources = tf.nest.flatten(sources)
         pairs = list(zip(sources, self.gradient(target, sources, output_gradients), strict=True))
         is_local = self._reducer.is_local
@@ -105,7 +153,25 @@ def PartialDistributedGradientTape(
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> DistributedGradientTape:
-    """Return a DistributedGradientTape that leaves the weights of `local_layers` to each rank."""
+    """Return a `DistributedGradientTape` that does not reduce the gradients of some layers.
+
+    Args:
+        gradtape: A `tf.GradientTape`, before or after it has recorded.
+        device_dense: "/cpu:0" sends dense TensorFlow tensors through the host instead of the GPU.
+        device_sparse: The same for `IndexedSlices`.
+        compression: Any `Compression`, lossy ones included.
+        sparse_as_dense: Whether to make sparse gradients dense before they are reduced.
+        op: The reduction, by default `Average`.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        num_groups: Has no effect: all gradients are sent as one group.
+        groups: Has no effect.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        local_layers: The layers whose gradients stay on their rank.
+        scale_local_gradients: Whether to divide local gradients by the number of ranks.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     tape = DistributedGradientTape(
         gradtape, device_dense, device_sparse, compression, sparse_as_dense, op,
         gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients,

@@ -25,7 +25,24 @@ def push_pull(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    """Return the average or the sum over the ranks. It has a gradient, unless it is lossy."""
+    """Average or sum a tensor over the ranks, through the parameter servers if there are any.
+
+    Args:
+        tensor: This rank's tensor.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        version: Has no effect.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor. It is differentiable, unless the compression is lossy.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     call = PushPull(name, average, priority, compression, process_set)
     if call.is_lossy:
         return _submit(call, tensor, in_place=False).tensors()[0]
@@ -44,6 +61,24 @@ def push_pull_inplace(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
+    """Do `push_pull` in place.
+
+    Args:
+        tensor: This rank's tensor.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        version: Has no effect.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`, which now holds the result.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     arguments = tensor, average, name, version, priority, compression, process_set
     return push_pull_async_inplace(*arguments).result()
 
@@ -58,7 +93,23 @@ def push_pull_async(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """Return a handle for `poll` and `synchronize`."""
+    """Start `push_pull` in the background.
+
+    Args:
+        tensor: This rank's tensor.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        version: Has no effect.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     call = PushPull(name, average, priority, compression, process_set)
     return _start(call, tensor, in_place=False)
 
@@ -73,6 +124,23 @@ def push_pull_async_inplace(
     compression: Any = Compression.none,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `push_pull_inplace` in the background. `byteps_push_pull` is another name for it.
+
+    Args:
+        tensor: This rank's tensor.
+        average: True for the average, and False for the sum.
+        name: Matches the call across ranks. A lossy compressor needs one, for its residuals.
+        version: Has no effect.
+        priority: Of the operations that are ready on all ranks, the highest goes first.
+        compression: Any `Compression`. Unless it is lossy, one from `declare` replaces it.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     call = PushPull(name, average, priority, compression, process_set)
     return _start(call, tensor, in_place=True)
 

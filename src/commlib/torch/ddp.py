@@ -21,7 +21,18 @@ _thread_pool = DaemonThreadPool()
 
 
 def compression_hook(state: State, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Average a bucket over all ranks, or over the process set that `state` pairs with."""
+    """Average one of DDP's buckets with lossy compression. Pass it to `register_comm_hook`.
+
+    Args:
+        state: A lossy compressor, or a pair of one and the process set to average over.
+        bucket: The bucket, which DDP passes.
+
+    Returns:
+        A future that gives the averaged bucket, or fails with the operation's error.
+
+    Raises:
+        TypeError: `state` has no lossy compressor, or the gradients are sparse.
+    """
     compressor, process_set = state if isinstance(state, tuple) else (state, global_process_set)
     if not isinstance(compressor, LossyCompressor):
         raise TypeError(

@@ -22,7 +22,13 @@ _THIS_PROCESS = uuid.uuid4()
 
 
 class TorchState(elastic.ObjectState):
-    """A model, its optimizer, and any further values. Commits are kept in the host's memory."""
+    """The elastic state of a model and its optimizer. Commits are kept in the host's memory.
+
+    Args:
+        model: The module, which is restored in place.
+        optimizer: Its optimizer, which is restored in place.
+        **values: Further values to keep, which become attributes.
+    """
 
     def __init__(
         self,

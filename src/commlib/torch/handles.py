@@ -28,12 +28,35 @@ _first = itemgetter(0)
 
 
 def poll(handle: Handle) -> bool:
-    """Tell whether `synchronize` would return or raise at once."""
+    """Tell whether an operation has ended.
+
+    Args:
+        handle: The result of one of the `_async` functions.
+
+    Returns:
+        True if `synchronize` would return or raise at once.
+
+    Raises:
+        ValueError: `handle` is something else.
+    """
     return _checked(handle).operation.done
 
 
 def synchronize(handle: Handle) -> Any:
-    """Return the result. For floats on a GPU the current stream waits, and the caller does not."""
+    """Wait for an operation.
+
+    For floats on a GPU the current stream waits, and the caller does not.
+
+    Args:
+        handle: The result of one of the `_async` functions.
+
+    Returns:
+        What the blocking call would return, with no gradient.
+
+    Raises:
+        ValueError: `handle` is something else.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return _checked(handle).result()
 
 
@@ -53,6 +76,23 @@ def allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `allreduce` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return submission.allreduce([tensor], name, options).in_background(_first)
 
@@ -67,6 +107,23 @@ def allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `allreduce_` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return submission.allreduce([tensor], name, options, in_place=True).in_background(_first)
 
@@ -81,6 +138,23 @@ def grouped_allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `grouped_allreduce` in the background.
+
+    Args:
+        tensors: This rank's tensors. Do not change them until `synchronize` has returned.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return submission.allreduce(as_group(tensors), name, options).in_background(list)
 
@@ -95,6 +169,23 @@ def grouped_allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `grouped_allreduce_` in the background.
+
+    Args:
+        tensors: This rank's tensors. Do not change them until `synchronize` has returned.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return submission.allreduce(as_group(tensors), name, options, in_place=True).in_background(list)
 
@@ -108,6 +199,22 @@ def reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
+    """Start `reducescatter` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
     return submission.reducescatter([tensor], name, options).in_background(_first)
 
@@ -121,6 +228,22 @@ def grouped_reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Handle:
+    """Start `grouped_reducescatter` in the background.
+
+    Args:
+        tensors: This rank's tensors. Do not change them until `synchronize` has returned.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
     return submission.reducescatter(as_group(tensors), name, options).in_background(list)
 
@@ -129,6 +252,19 @@ def grouped_reducescatter_async(
 def allgather_async(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Handle:
+    """Start `allgather` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     return submission.allgather([tensor], name, process_set).in_background(_first)
 
 
@@ -138,6 +274,19 @@ def grouped_allgather_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `grouped_allgather` in the background.
+
+    Args:
+        tensors: This rank's tensors. Do not change them until `synchronize` has returned.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     return submission.allgather(as_group(tensors), name, process_set).in_background(list)
 
 
@@ -148,6 +297,20 @@ def broadcast_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `broadcast` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     return submission.broadcast([tensor], root_rank, name, process_set).in_background(_first)
 
 
@@ -158,6 +321,20 @@ def broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
+    """Start `broadcast_` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     handle = submission.broadcast([tensor], root_rank, name, process_set, in_place=True)
     return handle.in_background(_first)
 
@@ -169,6 +346,20 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
-    """The result is always a pair: the tensor, and the rows that came from each rank."""
+    """Start `alltoall` in the background.
+
+    Args:
+        tensor: This rank's tensor. Do not change it until `synchronize` has returned.
+        splits: How many rows go to each rank. By default they are divided evenly.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A handle for `poll` and `synchronize`. Its result is always a pair: the rows, and the number
+        of rows from each rank.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+    """
     handle = submission.alltoall(tensor, splits, name, process_set)
     return handle.in_background(lambda pair: (pair[0], pair[1].int()))

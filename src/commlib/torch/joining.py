@@ -22,11 +22,19 @@ def sync_after_join(optimizer: AdasumWrapper | AveragingWrapper) -> None:
 
 
 def join(device: int = -1) -> int:
-    """Add zeros to the others' allreduces until all ranks have joined, and return the last to join.
+    """Add zeros to the other ranks' allreduces until all ranks have joined.
 
     Ranks that missed steps of a `DistributedOptimizer` then get its weights and state.
-    `device` is this rank's GPU, if that is not the current one. It counts only if the others
-    reduce tensors on GPUs.
+
+    Args:
+        device: This rank's GPU, or -1 for the current one. It matters only if the other ranks
+            reduce tensors on GPUs.
+
+    Returns:
+        The last rank to join.
+
+    Raises:
+        CommError: A rank failed or timed out.
     """
     ops_by_device: Mapping[str, DeviceOps] = {}
     if device_ops := current_accelerator_ops(device):

@@ -36,7 +36,25 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    """Return the reduction of the ranks' tensors, which is their average unless `op` is given."""
+    """Reduce a tensor over the ranks.
+
+    Args:
+        tensor: This rank's tensor.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A new tensor with the reduction.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return _compressed(differentiable.allreduce, [tensor], name, options, compression)[0]
 
@@ -51,6 +69,24 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
+    """Reduce a tensor over the ranks, in place.
+
+    Args:
+        tensor: This rank's tensor.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`, which now holds the reduction.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return submission.allreduce([tensor], name, options, in_place=True).tensors()[0]
 
@@ -66,6 +102,25 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
+    """Do `allreduce` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors, all on one device.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return _compressed(differentiable.allreduce, as_group(tensors), name, options, compression)
 
@@ -80,6 +135,24 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
+    """Do `allreduce_` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors, all on one device.
+        average: True for the average and False for the sum, in place of `op`.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: The reduction, by default `Average`.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+        process_set: The ranks that take part.
+
+    Returns:
+        The same tensors, which now hold the reductions.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     options = ReduceOptions(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     return submission.allreduce(as_group(tensors), name, options, in_place=True).tensors()
 
@@ -94,7 +167,24 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> torch.Tensor:
-    """Return this rank's rows of the reduction. The first ranks get those that are left over."""
+    """Reduce a tensor over the ranks, and divide its rows among them.
+
+    Args:
+        tensor: This rank's tensor.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        This rank's rows of the reduction. The first ranks get any rows that are left over.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
     return _compressed(differentiable.reducescatter, [tensor], name, options, compression)[0]
 
@@ -109,6 +199,24 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[torch.Tensor]:
+    """Do `reducescatter` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors, all on one device.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        compression: `Compression.fp16`, `.bf16`, or an object with `compress` and `decompress`.
+        op: The reduction, by default `Average`.
+        process_set: The ranks that take part.
+        prescale_factor: Multiplies the input before the reduction.
+        postscale_factor: Multiplies the result.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     options = ReduceOptions(choose_op(op, None), prescale_factor, postscale_factor, process_set)
     return _compressed(differentiable.reducescatter, as_group(tensors), name, options, compression)
 
@@ -117,7 +225,20 @@ def grouped_reducescatter(
 def allgather(
     tensor: torch.Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> torch.Tensor:
-    """Return the ranks' tensors, joined along axis 0, whose length may differ by rank."""
+    """Concatenate the ranks' tensors along axis 0, whose length may differ by rank.
+
+    Args:
+        tensor: This rank's tensor.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The ranks' tensors, concatenated in rank order.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return differentiable.allgather([tensor], name, process_set)[0]
 
 
@@ -127,6 +248,20 @@ def grouped_allgather(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
+    """Do `allgather` for several tensors, as one operation.
+
+    Args:
+        tensors: This rank's tensors, all on one device.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A list with the result for each tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return differentiable.allgather(as_group(tensors), name, process_set)
 
 
@@ -137,7 +272,21 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
-    """Return a copy of the root's tensor. `root_rank` is a rank of the job."""
+    """Send the root's tensor to every rank.
+
+    Args:
+        tensor: This rank's tensor.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        A copy of the root's tensor.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return differentiable.broadcast(tensor, root_rank, name, process_set)
 
 
@@ -148,6 +297,21 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
+    """Overwrite a tensor with the root's.
+
+    Args:
+        tensor: This rank's tensor.
+        root_rank: The rank that sends, as a rank of the whole job.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        `tensor`, which now holds the root's values.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     return submission.broadcast([tensor], root_rank, name, process_set, in_place=True).tensors()[0]
 
 
@@ -158,9 +322,21 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send `splits[r]` rows to rank r, and return the rows that came here.
+    """Send some of a tensor's rows to each rank.
 
-    With `splits`, return also how many came from each rank.
+    Args:
+        tensor: This rank's tensor.
+        splits: How many rows go to each rank. By default they are divided evenly.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows that were sent to this rank. With `splits`, a pair of those and the number of rows
+        from each rank.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
     result, received = differentiable.alltoall(tensor, splits, name, process_set)
     return result if splits is None else (result, received.int())

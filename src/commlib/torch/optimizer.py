@@ -43,11 +43,30 @@ def DistributedOptimizer(
     process_set: ProcessSet = global_process_set,
     algorithm: Algorithm | str | None = None,
 ) -> Any:
-    """Return an optimizer of the same class, whose gradients are reduced over the ranks.
+    """Wrap an optimizer, so that its gradients are reduced over the ranks.
 
-    They travel while the backward pass runs, and are final when `backward` returns. `step` raises
-    `DivergenceError` if the ranks' weights have come to differ. An `algorithm` chooses another
-    update rule: see docs/algorithms.md.
+    The gradients are sent while the backward pass runs, and are final when `backward` returns.
+    `step` raises `DivergenceError` if the ranks' weights have come to differ. All ranks must make
+    their optimizers in the same order.
+
+    Args:
+        optimizer: A `torch.optim.Optimizer`.
+        named_parameters: `model.named_parameters()`, for errors, stall warnings and the timeline.
+        compression: Any `Compression`, lossy ones included.
+        backward_passes_per_step: How many backward passes add up before each reduction.
+        op: The reduction. With `Adasum` each rank steps alone, and the steps are combined.
+        gradient_predivide_factor: Divides the gradients before the sum, and multiplies the average.
+        num_groups: The deprecated name of `groups`.
+        groups: A number of buckets for each dtype, or lists of parameters that share a bucket.
+        sparse_as_dense: Whether to make sparse gradients dense before they are reduced.
+        process_set: The ranks that reduce. The others keep their own gradients.
+        algorithm: Another update rule from `algorithms`, or its name.
+
+    Returns:
+        An instance of the optimizer's class, with the same groups and state.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid, or `init` has not been called.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(

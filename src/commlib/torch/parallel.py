@@ -21,7 +21,16 @@ from commlib.training.replicas import ReplicaCheck
 class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
     """Gives all ranks rank 0's weights, and averages the gradients within each backward pass.
 
-    A rank has one device, where the module and its inputs are already. Use a plain optimizer.
+    Use it with a plain optimizer.
+
+    Args:
+        module: The model. It and its inputs must already be on this rank's device.
+        device_ids: None, or a list of this rank's one device.
+        broadcast_buffers: Whether to broadcast rank 0's buffers before each training pass.
+
+    Raises:
+        ValueError: `device_ids` does not name exactly one device.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
 
     def __init__(
@@ -53,12 +62,16 @@ class DistributedDataParallel(torch.nn.Module):  # type: ignore[misc]
         return result
 
     def synchronize(self) -> None:
-        """Finish the reduction of a backward pass that failed. Any other has finished its own."""
+        """Finish the reduction of a backward pass that failed. Any other has finished its own.
+
+        Raises:
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         self._synchronizer.end_step()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Let the gradients of the passes in this block add up on their own rank."""
+        """Return a context in which the gradients add up on their own rank, unreduced."""
         before, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield

@@ -17,7 +17,21 @@ from commlib.training.rejection import rejects_on_failure
 def sparse_allreduce_async(
     tensor: torch.Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
 ) -> Callable[[], torch.Tensor]:
-    """Begin to reduce a sparse COO tensor, and return a function that waits for the result."""
+    """Start to reduce a sparse tensor, by gathering every rank's entries.
+
+    Args:
+        tensor: This rank's sparse COO tensor.
+        name: The name that matches the call across ranks. Unnamed calls match in order.
+        op: `Average` or `Sum`.
+        process_set: The ranks that take part.
+
+    Returns:
+        A function that waits, and returns the sparse result.
+
+    Raises:
+        TypeError: `tensor` is not a sparse COO tensor.
+        ValueError: `op` is another reduction.
+    """
     what = name or "the tensor"
     if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
         raise TypeError(f"{what} must be a sparse COO tensor")

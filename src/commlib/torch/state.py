@@ -23,7 +23,17 @@ def broadcast_parameters(
     root_rank: int,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Overwrite a `state_dict()`, `named_parameters()` or `parameters()` with the root's."""
+    """Overwrite a model's tensors with the root's.
+
+    Args:
+        params: A `state_dict()`, `named_parameters()` or `parameters()`.
+        root_rank: The rank that sends, as a rank of the whole job.
+        process_set: The ranks that take part.
+
+    Raises:
+        TypeError, ValueError: An argument is not valid.
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+    """
     if isinstance(params, Mapping):
         # A module's extra state is a copy, so there is nothing to overwrite.
         named = [(k, v) for k, v in sorted(params.items()) if not str(k).endswith("_extra_state")]
@@ -42,10 +52,18 @@ def broadcast_optimizer_state(
     model: torch.nn.Module | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> None:
-    """Load the root's state and hyperparameters, whether or not this rank has stepped yet.
+    """Load the root's optimizer state and hyperparameters, even before this rank's first step.
 
-    Its groups, dicts and tensors stay the same objects, and take the root's dtypes and bits.
-    `model` only supplies the names for an error.
+    The groups, dicts and tensors stay the same objects, and take the root's dtypes and bits.
+
+    Args:
+        optimizer: This rank's optimizer, distributed or not.
+        root_rank: The rank that sends, as a rank of the whole job.
+        model: Supplies the parameters' names for an error.
+        process_set: The ranks that take part.
+
+    Raises:
+        CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
     """
     if isinstance(optimizer, Wrapper):
         optimizer.end_step()  # which loading would do on all ranks but the root

@@ -11,7 +11,18 @@ from commlib.training.reduction import ReduceOp
 
 
 class SyncBatchNorm(BatchNorm):
-    """Takes input of two or more axes, whose second is the channel. Batches may differ in size."""
+    """Batch normalization with the statistics of all the ranks' batches.
+
+    The input has two or more axes, of which the second is the channel. The ranks' batches may
+    differ in size. Another shape raises `ValueError`.
+
+    Args:
+        num_features: The number of channels.
+        eps: Is added to the variance.
+        momentum: The weight of a batch in the running statistics, or None for a cumulative mean.
+        affine: Whether to learn a weight and a bias for each channel.
+        track_running_stats: Whether to keep running statistics, for evaluation.
+    """
 
     def __init__(
         self,

@@ -123,11 +123,24 @@ class AveragingWrapper(Wrapper):
         return _compat.unscales_itself(self._wrapped)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
+        """Change how many backward passes add up before each reduction.
+
+        Args:
+            passes: The new number.
+
+        Raises:
+            TypeError, ValueError: `passes` is not a positive integer.
+        """
         self._reducer.passes_per_step = optimizer_checks.passes(passes)
 
     @not_traced
     def synchronize(self) -> None:
-        """Reduce the gradients, unless `backward` has just done so."""
+        """Reduce the gradients, unless `backward` has just done so. All ranks must call it.
+
+        Raises:
+            RuntimeError: Some rank changed gradients that were not final.
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         self._synchronizer.close(again=self._synchronizer.is_synchronized)
         self._synchronizer.note_synchronize()
 
@@ -144,7 +157,7 @@ class AveragingWrapper(Wrapper):
 
     @contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Have `step` take the gradients as they are, because `synchronize` has been called."""
+        """Return a context in which `step` does not reduce, for use after `synchronize`."""
         before, self._is_skipping = self._is_skipping, True
         try:
             yield
@@ -152,6 +165,21 @@ class AveragingWrapper(Wrapper):
             self._is_skipping = before
 
     def step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Reduce the gradients if they are not final, and take the optimizer's step.
+
+        Args:
+            closure: Computes the loss and the gradients, which are then reduced.
+            *args: Go to the optimizer's own `step`.
+            **kwargs: Likewise.
+
+        Returns:
+            What the optimizer's own `step` returns.
+
+        Raises:
+            DivergenceError: The ranks' weights have come to differ.
+            RuntimeError: Some rank changed gradients that were not final.
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         closure = self._before_step(closure)
         try:
             return self._step_locally(closure, *args, **kwargs)

@@ -28,13 +28,26 @@ _declared: dict[str, LossyCompressor] = {}
 
 
 def declare(name: str, **options: Any) -> None:
-    """No name needs declaring. With `byteps_compressor_type`, its `push_pull` is compressed."""
+    """Choose a lossy compressor for the `push_pull` calls with this name.
+
+    A name that is not compressed needs no declaring. Declaring the same compressor again keeps its
+    residuals.
+
+    Args:
+        name: The `name` of those calls.
+        **options: BytePS's settings, such as `byteps_compressor_type="topk"` and
+            `byteps_compressor_k=0.01`. The values may be strings.
+
+    Raises:
+        TypeError: An option is unknown, or has the wrong type.
+        ValueError: An option's value is not valid.
+    """
     if unknown := sorted(options.keys() - _DECLARED_KEYS.keys()):
         raise TypeError(f"declare() takes {', '.join(_DECLARED_KEYS)}, but not {unknown[0]}")
     params = {_DECLARED_KEYS[key]: _read(_DECLARED_KEYS[key], v) for key, v in options.items()}
     momentum = params.pop("mu", None)
     compressor, earlier = compressor_from(params, momentum), _declared.get(name)
-    # Scripts declare in every step, which must not cost the residuals.
+    # Scripts declare in every step, which must not reset the residuals.
     if compressor and not (earlier and earlier.method == compressor.method):
         _declared[name] = compressor
 
@@ -47,7 +60,17 @@ def suspend() -> None:
 def resume(
     num_workers: int, num_servers: int, global_rank: int | None = None, context: object = None
 ) -> None:
-    """Meet again at the scheduler, with so many workers' hosts and servers."""
+    """Join the job again after `suspend`, through BytePS's scheduler.
+
+    Args:
+        num_workers: The new number of worker hosts.
+        num_servers: The new number of servers.
+        global_rank: This process's new rank, or None to keep its host's id.
+        context: Has no effect.
+
+    Raises:
+        CommError: The other ranks did not join in time.
+    """
     os.environ.update(DMLC_NUM_WORKER=str(num_workers), DMLC_NUM_SERVER=str(num_servers))
     if global_rank is not None and global_rank >= 0:
         per_host = int(variables.text("BYTEPS_LOCAL_SIZE") or 1)

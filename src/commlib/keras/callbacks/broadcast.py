@@ -14,7 +14,12 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
     """Gives every rank the root's weights and optimizer state, before and after the first batch.
 
     The second time covers what that batch creates, and what a later callback has restored on the
-    root. `local_variables` are left alone, and so are the gradients that a rank has accumulated.
+    root. The gradients that a rank has accumulated are not overwritten.
+
+    Args:
+        root_rank: The rank that sends, as a rank of the whole job.
+        device: Has no effect.
+        local_variables: Variables that are not overwritten, nor is their optimizer state.
     """
 
     def __init__(
@@ -26,6 +31,11 @@ class BroadcastGlobalVariablesCallback(keras.callbacks.Callback):  # type: ignor
         self._local = list(local_variables or ())
 
     def register_local_var(self, var: Any) -> None:
+        """Add a variable to `local_variables`.
+
+        Args:
+            var: A Keras variable.
+        """
         self._local.append(var)
 
     def on_train_begin(self, logs: Any = None) -> None:

@@ -7,7 +7,16 @@ import keras
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
-    """A ModelCheckpoint with `save_best_only`, whose `filepath` may be set after it is made."""
+    """A `ModelCheckpoint` with `save_best_only`, whose `filepath` may be set after it is made.
+
+    Args:
+        monitor: The metric to compare.
+        verbose: 1 prints a message for each checkpoint.
+        save_weights_only: Whether to save only the weights.
+        mode: "min", "max", or "auto" to choose by the metric's name.
+        save_freq: "epoch", or a number of batches.
+        filepath: Where to save. `fit` raises `ValueError` if it has not been set by then.
+    """
 
     def __init__(
         self,

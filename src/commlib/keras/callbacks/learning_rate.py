@@ -11,10 +11,20 @@ from commlib.training import basics
 
 
 class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Sets the rate to `initial_lr * multiplier(epoch)` from `start_epoch` until `end_epoch`.
+    """Sets the learning rate to `initial_lr * multiplier(epoch)`.
 
-    Without `staircase` it does so before every batch, and the epoch has a fraction. A number as
-    `multiplier` is a decay for each epoch since `start_epoch`.
+    Args:
+        initial_lr: The rate that is multiplied.
+        multiplier: A function of the epoch, or a number: the decay in each epoch since
+            `start_epoch`.
+        start_epoch: The first epoch in which it acts.
+        end_epoch: The first epoch in which it no longer acts, or None.
+        staircase: False sets the rate before every batch, for an epoch with a fraction.
+        momentum_correction: Whether to rescale the velocities of SGD and RMSprop with the rate.
+        steps_per_epoch: The length of an epoch, if Keras does not know it.
+
+    Raises:
+        ValueError: `initial_lr` is None.
     """
 
     def __init__(
@@ -81,7 +91,15 @@ class LearningRateScheduleCallback(keras.callbacks.Callback):  # type: ignore[mi
 
 
 class LearningRateWarmupCallback(LearningRateScheduleCallback):
-    """Raises the rate evenly from `initial_lr / size()` to `initial_lr`, over `warmup_epochs`."""
+    """Raises the learning rate linearly from `initial_lr / size()` to `initial_lr`.
+
+    Args:
+        initial_lr: The rate at the end of the warm-up.
+        warmup_epochs: Its length.
+        momentum_correction: Whether to rescale the velocities of SGD and RMSprop with the rate.
+        steps_per_epoch: The length of an epoch, if Keras does not know it.
+        verbose: 1 has rank 0 print a message at its end.
+    """
 
     def __init__(
         self,

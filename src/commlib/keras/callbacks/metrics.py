@@ -9,7 +9,11 @@ from commlib.training import collectives
 
 
 class MetricAverageCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Averages an epoch's logs over the ranks. List it before the callbacks that read them."""
+    """Averages an epoch's logs over the ranks. List it before the callbacks that read them.
+
+    Args:
+        device: Has no effect.
+    """
 
     def __init__(self, device: str = "") -> None:
         super().__init__()

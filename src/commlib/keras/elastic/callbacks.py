@@ -10,9 +10,16 @@ from commlib.training.elastic import State
 
 
 class CommitStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Commits after every `batches_per_commit` batches, and after each epoch.
+    """Commits the state after every `batches_per_commit` batches, and after each epoch.
 
-    It does so just before what comes next, when the other callbacks have updated the state.
+    It does so just before the next batch or epoch, once the other callbacks have updated the state.
+
+    Args:
+        state: The elastic state.
+        batches_per_commit: The batches between two commits.
+
+    Raises:
+        TypeError, ValueError: `batches_per_commit` is not a positive integer.
     """
 
     def __init__(self, state: State, batches_per_commit: int = 1) -> None:
@@ -44,7 +51,14 @@ class CommitStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class UpdateBatchStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Counts an epoch's batches in `state.batch`, and shortens a resumed epoch by that many."""
+    """Counts an epoch's batches in `state.batch`, and shortens a resumed epoch by that many.
+
+    Args:
+        state: An elastic state that was made with `batch=0`.
+
+    Raises:
+        ValueError: The state has no integer `batch`.
+    """
 
     def __init__(self, state: Any) -> None:
         super().__init__()
@@ -68,7 +82,14 @@ class UpdateBatchStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
 
 class UpdateEpochStateCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Counts the epochs that have ended in `state.epoch`."""
+    """Counts the epochs that have ended in `state.epoch`.
+
+    Args:
+        state: An elastic state that was made with `epoch=0`.
+
+    Raises:
+        ValueError: The state has no integer `epoch`.
+    """
 
     def __init__(self, state: Any) -> None:
         super().__init__()

@@ -11,7 +11,17 @@ from commlib.training.elastic.variables import paired
 
 
 class KerasState(ObjectState):
-    """A built model, its optimizer (by default the compiled one), and any further values."""
+    """The elastic state of a model and its optimizer, which are restored in place.
+
+    Args:
+        model: A Keras model that has been built.
+        optimizer: Its optimizer, by default the compiled one. It is built if need be.
+        **values: Further values to keep, which become attributes.
+
+    Raises:
+        TypeError: `model` is not a Keras model.
+        ValueError: It has not been built.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, **values: Any) -> None:
         if not isinstance(model, keras.Layer):
