@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from commlib.doctor.facts import Mpi, TorchBackend
+from commlib.doctor.probes._compat import accelerator_type
 from commlib.doctor.probes.child import step
 from commlib.errors import CommError
 
@@ -23,7 +24,7 @@ def of_torch(torch: Any) -> list[TorchBackend]:
     step("asking torch for its back ends")
     from commlib.communicator.backends.torch_backend import backend_for
 
-    accelerator = torch._C._get_accelerator().type
+    accelerator = accelerator_type(torch)
     kinds = {"cpu": 1}
     if accelerator != "cpu" and (accelerator != "cuda" or torch.version.hip):
         kinds[accelerator] = torch.get_device_module(accelerator).device_count()
