@@ -18,7 +18,7 @@ struct link {
   int socket;
 };
 
-/* A program brings its own way for the ranks to meet. For two, a socket pair will do. */
+/* A program supplies its own rendezvous. For two, a socket pair will do. */
 static int allgather(void* context, const void* mine, void* all, size_t bytes) {
   const struct link* link = context;
   char* slots = all;

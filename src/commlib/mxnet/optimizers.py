@@ -69,9 +69,33 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         return make, (self._optimizer, averager.predivide, averager.num_groups, *sets)
 
     def update(self, index: Any, weight: Array, grad: Array, state: Any) -> None:
+        """Average a gradient over the ranks, and have the wrapped optimizer apply it.
+
+        Args:
+            index: The weight's index, or a list of them.
+            weight: The weight, or a list.
+            grad: This rank's gradient, or a list. It is replaced by the average.
+            state: What `create_state` returned, or a list.
+
+        Raises:
+            DivergenceError: The ranks' weights have come to differ.
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         self._step(self._optimizer.update, index, weight, grad, state)
 
     def update_multi_precision(self, index: Any, weight: Array, grad: Array, state: Any) -> None:
+        """Do `update`, with the wrapped optimizer's `update_multi_precision`.
+
+        Args:
+            index: The weight's index, or a list of them.
+            weight: The weight, or a list.
+            grad: This rank's gradient, or a list. It is replaced by the average.
+            state: What `create_state_multi_precision` returned, or a list.
+
+        Raises:
+            DivergenceError: The ranks' weights have come to differ.
+            CommError: The ranks' calls differ (`MismatchError`), or a rank failed or timed out.
+        """
         self._step(self._optimizer.update_multi_precision, index, weight, grad, state)
 
     def _step(
@@ -99,18 +123,45 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
     # The base class has these, so __getattr__ would not reach the optimizer's own.
 
     def create_state(self, index: Any, weight: Array) -> Any:
+        """Return the wrapped optimizer's new state for a weight.
+
+        Args:
+            index: The weight's index.
+            weight: The weight.
+        """
         return self._optimizer.create_state(index, weight)
 
     def create_state_multi_precision(self, index: Any, weight: Array) -> Any:
+        """Return the wrapped optimizer's new state for a weight, for multi-precision updates.
+
+        Args:
+            index: The weight's index.
+            weight: The weight.
+        """
         return self._optimizer.create_state_multi_precision(index, weight)
 
     def set_learning_rate(self, lr: float) -> None:
+        """Set the wrapped optimizer's learning rate.
+
+        Args:
+            lr: The new rate.
+        """
         self._optimizer.set_learning_rate(lr)
 
     def set_lr_mult(self, args_lr_mult: dict[Any, float]) -> None:
+        """Set the wrapped optimizer's multipliers of the learning rate.
+
+        Args:
+            args_lr_mult: A multiplier for each weight's name or index.
+        """
         self._optimizer.set_lr_mult(args_lr_mult)
 
     def set_wd_mult(self, args_wd_mult: dict[Any, float]) -> None:
+        """Set the wrapped optimizer's multipliers of the weight decay.
+
+        Args:
+            args_wd_mult: A multiplier for each weight's name or index.
+        """
         self._optimizer.set_wd_mult(args_wd_mult)
 
 

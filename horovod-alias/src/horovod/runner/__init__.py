@@ -39,7 +39,33 @@ def run(
     cooldown_range: Sequence[float] | None = None,
     **options: Any,
 ) -> list[T]:
-    """Call `func(*args, **kwargs)` on `num_proc` ranks, and return their results."""
+    """Call `func(*args, **kwargs)` on several ranks, as `commlib.run` does.
+
+    Args:
+        func, args, kwargs: The function and its arguments, which must be picklable.
+        num_proc, np: The number of ranks. `np` is the older name.
+        hosts, hostfile: Where they run, as "host1:2,host2:2" or in a file. By default, here.
+        start_timeout: Seconds within which the ranks must start.
+        ssh_port, ssh_identity_file: How ssh reaches the other hosts.
+        network_interface, network_interfaces: The interfaces that the ranks may use.
+        output_filename: A folder for each rank's output.
+        verbose: Whether the ranks log at the level "info".
+        min_num_proc, max_num_proc, min_np, max_np: The limits of an elastic job's size.
+        host_discovery_script: A program that prints the hosts of an elastic job.
+        slots: The ranks on each discovered host for which it prints no number.
+        elastic_timeout: Seconds that an elastic job waits for enough hosts.
+        reset_limit: How often its ranks may change.
+        cooldown_range: The shortest and longest time for which a failed host is not used.
+        **options: `disable_cache`, `mpi_args`, `use_gloo` and `use_mpi` have no effect.
+
+    Returns:
+        Each rank's result, in rank order.
+
+    Raises:
+        TypeError: Any other option is not None.
+        ValueError: Both `hosts` and `hostfile` are given.
+        RankError: A rank failed.
+    """
     # Here, because every rank imports this package and none needs the launcher.
     from commlib.cli.run import default_start_timeout
     from commlib.launch import Ssh
