@@ -423,7 +423,7 @@ struct Entry {
       }
     } catch (nb::python_error& error) {
       if (is_foreign(error))
-        return method->forward(self, "_borrow", arguments, positional, keywords);
+        return method->forward(self, "_dispatch", arguments, positional, keywords);
       error.restore();
     } catch (const std::bad_alloc&) {
       // This and the next may have come before the call took its turn.

@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 
 add_library(commlib SHARED
   api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp
-  base/doorbell.cpp base/error.cpp base/fd.cpp base/host.cpp base/loan.cpp base/task.cpp
+  base/notifier.cpp base/error.cpp base/fd.cpp base/host.cpp base/cma.cpp base/task.cpp
   base/text.cpp base/view.cpp
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
   collectives/agreement.cpp collectives/algorithms.cpp collectives/call.cpp
@@ -11,15 +11,15 @@ add_library(commlib SHARED
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp
   control/gossip.cpp control/handshake.cpp control/hmac.cpp control/network.cpp
-  control/network_choice.cpp control/node.cpp control/roster.cpp control/socket.cpp
-  control/desk.cpp control/frames.cpp control/inquest.cpp control/switchboard.cpp
-  control/ballot.cpp control/wiretap.cpp
-  device/launch_order.cpp device/plugin.cpp device/team.cpp device/work.cpp
-  engine/communicator.cpp engine/driver.cpp engine/engine.cpp engine/routes.cpp engine/watch.cpp
-  engine/record.cpp engine/record_json.cpp engine/succession.cpp
+  control/network_choice.cpp control/node.cpp control/job_info.cpp control/socket.cpp
+  control/status_server.cpp control/frames.cpp control/failure_detector.cpp control/connection_manager.cpp
+  control/membership_consensus.cpp control/tcp_stall_monitor.cpp
+  device/launch_order.cpp device/plugin.cpp device/comm.cpp device/work.cpp
+  engine/communicator.cpp engine/driver.cpp engine/engine.cpp engine/routes.cpp engine/fault_monitor.cpp
+  engine/record.cpp engine/record_json.cpp engine/shrink_protocol.cpp
   kernels/dispatch.cpp kernels/portable.cpp
   plugins/loader.cpp
-  shm/arrays.cpp shm/backend.cpp shm/board.cpp shm/direct.cpp shm/mapping.cpp
+  shm/arrays.cpp shm/backend.cpp shm/exchange.cpp shm/direct.cpp shm/mapping.cpp
   transport/channel.cpp transport/link_transport.cpp transport/plugin_transport.cpp
   transport/ring_link.cpp transport/striped_transport.cpp transport/tcp_link.cpp)
 add_library(commlib::commlib ALIAS commlib)

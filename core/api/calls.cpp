@@ -20,7 +20,7 @@ struct Arguments {
 // threads, may have come before that, and the rank's next call would then pair with the others'
 // last.
 template <class Body>
-commlib_status in_turn(commlib_comm* comm, Body body) {
+commlib_status in_sequence(commlib_comm* comm, Body body) {
   return guarded([&] {
     try {
       body();
@@ -106,7 +106,7 @@ void await(const commlib_request& request, Seconds limit, void* stream) {
 
 commlib_status submit(commlib_comm* comm, const Arguments& arguments,
                       const commlib_options* given) {
-  return in_turn(comm, [&] {
+  return in_sequence(comm, [&] {
     Communicator& communicator = usable(comm);
     const commlib_options options = read_options(comm, given, arguments.kind);
     // A call on a device outlives even a blocking caller's wait.
@@ -210,7 +210,7 @@ commlib_status commlib_recv(commlib_comm* comm, const commlib_tensor* out, int32
 }
 
 commlib_status commlib_reject(commlib_comm* comm, const char* reason, int wait) {
-  return in_turn(comm, [&] {
+  return in_sequence(comm, [&] {
     Communicator& communicator = usable(comm);
     const Error error = {COMMLIB_BAD_VALUE, reason ? reason : "no reason given"};
     const auto operation = std::make_shared<Operation>(Kind::kRejected);
@@ -227,8 +227,8 @@ commlib_status commlib_reject(commlib_comm* comm, const char* reason, int wait) 
 commlib_status commlib_call_roll(commlib_comm* comm, int32_t* ranks, int32_t* count) {
   return guarded([&] {
     if (!ranks || !count) throw Error{COMMLIB_BAD_VALUE, "ranks and count must not be NULL"};
-    *count = static_cast<int32_t>(std::ranges::copy(usable(comm).engine().call_roll(), ranks).out -
-                                  ranks);
+    *count = static_cast<int32_t>(
+        std::ranges::copy(usable(comm).engine().probe_progress(), ranks).out - ranks);
   });
 }
 
@@ -236,7 +236,7 @@ commlib_status commlib_split(commlib_comm* comm, int64_t color, int64_t key, com
                              const commlib_options* options) {
   if (!group) return commlib_reject(comm, "split needs a place for the group", 1);
   *group = nullptr;
-  return in_turn(comm, [&] {
+  return in_sequence(comm, [&] {
     read_options(comm, options, Kind::kSplit);
     if (auto made = usable(comm).split(color, key)) *group = new commlib_comm{std::move(made)};
   });
@@ -263,14 +263,14 @@ commlib_status commlib_break(commlib_comm* comm, const char* reason) {
 }
 
 commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams) {
-  return in_turn(comm, [&] { usable(comm).set_streams(streams); });
+  return in_sequence(comm, [&] { usable(comm).set_streams(streams); });
 }
 
 commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like, void** data,
                              const commlib_options* options) {
   if (!like || !data) return commlib_reject(comm, "empty needs `like` and `data`", 1);
   *data = nullptr;
-  return in_turn(comm, [&] {
+  return in_sequence(comm, [&] {
     Communicator& communicator = usable(comm);
     read_options(comm, options, Kind::kEmpty);
     commlib_tensor described = *like;

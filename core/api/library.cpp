@@ -10,7 +10,7 @@ namespace {
 // Not thread_local: exit handlers run after those are destroyed, and may still call us.
 struct LastError {
   Error error;
-  std::string facts;   // of the last plugin that was checked
+  std::string events;  // of the last plugin that was checked
   std::string record;  // the last that was read
   commlib_error view = {COMMLIB_OK, 0, nullptr, "", 0};
 };
@@ -61,12 +61,12 @@ const char* commlib_threshold(int32_t index, size_t* bytes) {
   return thresholds::kAll[index].name;
 }
 
-commlib_status commlib_check_plugin(const char* name, const char** facts) {
+commlib_status commlib_check_plugin(const char* name, const char** events) {
   return guarded([&] {
-    if (!name || !facts) throw Error{COMMLIB_BAD_VALUE, "name and facts must not be NULL"};
-    *facts = nullptr;
+    if (!name || !events) throw Error{COMMLIB_BAD_VALUE, "name and facts must not be NULL"};
+    *events = nullptr;
     const auto describe = open_plugin(name).describe;
-    *facts = (last_error().facts = describe ? describe() : "{}").c_str();
+    *events = (last_error().events = describe ? describe() : "{}").c_str();
     load_plugin(name);
   });
 }

@@ -73,11 +73,11 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
     const KernelSet& kernels = find_kernels(config.kernel);
     const Tuning tuning = Tuning::parse(config.thresholds);
     const Log log = {config.log_level, config.rank};
-    auto node = std::make_shared<Node>(meet(config), log, describe_member);
-    const bool crowded = node->roster().crowded;
+    auto node = std::make_shared<Node>(bootstrap(config), log, describe_member);
+    const bool oversubscribed = node->job().oversubscribed;
     const Settings settings = {
         &kernels,
-        {config.timeout, std::min(config.stall_warning, config.timeout / 2), crowded},
+        {config.timeout, std::min(config.stall_warning, config.timeout / 2), oversubscribed},
         {config.interrupted, config.context},
         log,
         config.streams,
@@ -87,7 +87,8 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
     *comm = new commlib_comm{Communicator::open(std::move(node), 1, members, 0, settings)};
     log.info(config.size, " ranks, ", commlib_local_size(*comm), " on this host; transport ",
              commlib_transport(*comm), "; kernel ", kernels.name, "; cores ",
-             format_ranges(list_cores(usable_cores())), crowded ? " (more ranks than cores)" : "");
+             format_ranges(list_cores(usable_cores())),
+             oversubscribed ? " (more ranks than cores)" : "");
   });
 }
 

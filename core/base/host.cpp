@@ -42,7 +42,7 @@ std::vector<int> list_cores(const cpu_set_t& cores) {
 }
 
 // On three generations of AMD's processors it did not. No others have been measured.
-bool has_fast_attach() {
+bool has_fast_cma() {
 #if defined(__x86_64__)
   return __builtin_cpu_is("intel");
 #else

@@ -18,7 +18,7 @@ std::vector<int> list_cores(const cpu_set_t& cores);
 double cpu_quota();
 
 // Whether the kernel's one copy between processes beats our two through shared memory.
-bool has_fast_attach();
+bool has_fast_cma();
 
 // Whether the kernel knows of one, usable or not.
 bool has_rdma_device();

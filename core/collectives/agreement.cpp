@@ -7,7 +7,7 @@
 //   allgather, gather    rows                 hash of out's shape
 //   alltoall             rows; ~rows with     hash of out's shape   the splits, if any
 //                        splits
-//   scatter                                   hash of out's shape   the root's Preface
+//   scatter                                   hash of out's shape   the root's ScatterHeader
 //
 // `out` is zero where the allocator provides it. With `out_splits`, it is a hash of those.
 #include "collectives/agreement.h"
@@ -21,13 +21,15 @@
 namespace commlib {
 namespace {
 
-struct Preface {
+struct ScatterHeader {
   uint32_t label;
   int8_t dtype, device;
   int16_t ndim;  // the extents follow
 };
 
-size_t preface_size(const Shape& shape) { return sizeof(Preface) + shape.ndim * sizeof(int64_t); }
+size_t header_size(const Shape& shape) {
+  return sizeof(ScatterHeader) + shape.ndim * sizeof(int64_t);
+}
 
 int64_t shape_mark(const Shape& shape) { return static_cast<int64_t>(shape.hash() | 1); }
 
@@ -51,7 +53,7 @@ bool Agreement::contributes(const Call& call, int rank) const {
   return call.kind != Kind::kEmpty && (call.kind != Kind::kBroadcast || rank == call.root);
 }
 
-bool Agreement::can_anticipate(const Call& call) const {
+bool Agreement::can_prestage(const Call& call) const {
   return call.kind < Kind::kBarrier && call.kind != Kind::kScatter && call.splits.empty() &&
          !call.error && call.is_on_host() && !call.options.agree_only &&
          contributes(call, context_.rank);
@@ -76,7 +78,7 @@ Signature Agreement::propose(Call& call, Plan::Shared shared) {
   } else if (call.kind != Kind::kScatter) {
     signature.hash = mix(signature.hash, shape.hash());
   } else if (call.in) {
-    lead = preface_size(shape);
+    lead = header_size(shape);
   }
   if (!call.out_splits.empty()) {
     signature.out = splits_mark(context_.size, [&](int r) { return call.out_splits[r]; });
@@ -86,22 +88,23 @@ Signature Agreement::propose(Call& call, Plan::Shared shared) {
   signature.hash |= 1;
 
   const bool gives = moves && call.is_on_host() && contributes(call, context_.rank);
-  const size_t riding = gives && call.in.bytes() <= exchange_.ride_limit ? call.in.bytes() : 0;
-  std::byte* payload = exchange_.prepare(lead + riding);
+  const size_t inline_bytes =
+      gives && call.in.bytes() <= exchange_.inline_limit ? call.in.bytes() : 0;
+  std::byte* payload = exchange_.prepare(lead + inline_bytes);
   if (lead && call.kind == Kind::kScatter) {
-    const Preface preface = {call.options.label, int8_t(shape.dtype), int8_t(shape.device),
-                             int16_t(shape.ndim)};
-    std::memcpy(payload, &preface, sizeof preface);
-    std::memcpy(payload + sizeof preface, shape.dims, lead - sizeof preface);
+    const ScatterHeader header = {call.options.label, int8_t(shape.dtype), int8_t(shape.device),
+                                  int16_t(shape.ndim)};
+    std::memcpy(payload, &header, sizeof header);
+    std::memcpy(payload + sizeof header, shape.dims, lead - sizeof header);
   } else if (lead) {
     std::memcpy(payload, call.splits.data(), lead);
   }
-  call.in.read(0, riding, payload + lead);
-  if (gives && !riding && may_overflow_between_hosts(call, context_)) signature.in = 1;
+  call.in.read(0, inline_bytes, payload + lead);
+  if (gives && !inline_bytes && may_overflow_between_hosts(call, context_)) signature.in = 1;
   return signature;
 }
 
-bool Agreement::holds(Call& call) {
+bool Agreement::matches(Call& call) {
   const auto& records = exchange_.records;
   for (const Record& record : records) {
     if (call.error || record.signature.hash != records[0].signature.hash) return false;
@@ -109,12 +112,12 @@ bool Agreement::holds(Call& call) {
   shape_ = call.in.shape();
   if (call.kind == Kind::kScatter) {
     const std::byte* payload = records[call.root].payload.data();
-    const auto preface = load<Preface>(payload);
-    call.options.label = preface.label;
-    shape_.dtype = preface.dtype;
-    shape_.device = preface.device;
-    shape_.ndim = preface.ndim;
-    std::memcpy(shape_.dims, payload + sizeof preface, shape_.ndim * sizeof(int64_t));
+    const auto header = load<ScatterHeader>(payload);
+    call.options.label = header.label;
+    shape_.dtype = header.dtype;
+    shape_.device = header.device;
+    shape_.ndim = header.ndim;
+    std::memcpy(shape_.dims, payload + sizeof header, shape_.ndim * sizeof(int64_t));
   } else if (!has_uneven_rows(call.kind)) {
     return true;
   }
@@ -125,7 +128,7 @@ bool Agreement::holds(Call& call) {
     if (mark % 2 == 0) {
       const auto rows_from = [&](int from) { return rows_between(from, r, call.kind); };
       if (mark == splits_mark(context_.size, rows_from)) continue;
-      if (r == context_.rank) objection_ = first_wrong_split(call);
+      if (r == context_.rank) split_error_ = first_wrong_split(call);
     } else {
       const Shape needed = result_shape(call, r);
       if (mark == shape_mark(needed)) continue;
@@ -147,8 +150,8 @@ std::string Agreement::first_wrong_split(const Call& call) const {
 }
 
 Task Agreement::explain(Call& call) {
-  const std::string objection = std::exchange(objection_, {});
-  const std::string mine = (call.describe() + objection).substr(0, Exchange::extra_room(0));
+  const std::string split_error = std::exchange(split_error_, {});
+  const std::string mine = (call.describe() + split_error).substr(0, Exchange::extra_room(0));
   std::memcpy(exchange_.prepare(mine.size()), mine.data(), mine.size());
   co_await exchange_.run(call, {});
   if (call.error) co_return;
@@ -168,7 +171,7 @@ Task Agreement::explain(Call& call) {
     const std::string who = format_ranks(ranks);
     message += cat("  ", who, std::string(width + 2 - who.size(), ' '), text, "\n");
   }
-  if (rows.size() == 1 && objection.empty()) {
+  if (rows.size() == 1 && split_error.empty()) {
     message += "Only some hand it to a borrowed back end: are the tensors on one kind of device?\n";
   }
   call.error = {COMMLIB_MISMATCH,
@@ -193,26 +196,26 @@ Shape Agreement::result_shape(const Call& call, int rank) const {
 }
 
 // The part of `rank`'s payload that is its tensor.
-std::span<const std::byte> Agreement::rider(const Call& call, int rank) const {
+std::span<const std::byte> Agreement::inline_data(const Call& call, int rank) const {
   const Record& record = exchange_.records[rank];
-  if (call.kind == Kind::kScatter) return record.payload.subspan(preface_size(shape_));
+  if (call.kind == Kind::kScatter) return record.payload.subspan(header_size(shape_));
   const bool has_splits = call.kind == Kind::kAlltoall && record.signature.in < 0;
   return record.payload.subspan(has_splits ? context_.size * sizeof(int64_t) : 0);
 }
 
-bool Agreement::everything_rode(const Call& call) const {
+bool Agreement::is_all_inline(const Call& call) const {
   const size_t row_bytes = shape_.row_bytes();
   const bool from_root = call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
   for (int r = 0; r < context_.size; ++r) {
     if (from_root && r != call.root) continue;
     const int64_t rows =
         has_uneven_rows(call.kind) ? exchange_.records[r].signature.in : shape_.rows();
-    if (rider(call, r).size() != (rows < 0 ? ~rows : rows) * row_bytes) return false;
+    if (inline_data(call, r).size() != (rows < 0 ? ~rows : rows) * row_bytes) return false;
   }
   return true;
 }
 
-bool Agreement::settle(Call& call) {
+bool Agreement::finish_or_plan(Call& call) {
   if (call.kind >= Kind::kBarrier && call.kind != Kind::kSplit) return true;
   if (!call.out && call.has_result(context_.rank)) {
     call.allocate_out(result_shape(call, context_.rank));
@@ -223,11 +226,11 @@ bool Agreement::settle(Call& call) {
     }
     return true;
   }
-  const bool rode = everything_rode(call);
+  const bool is_inline = is_all_inline(call);
   // A whole small reduction needs no plan, and is the call whose latency matters most.
-  if (!rode || call.kind > Kind::kReduce) make_plan(call);
-  if (rode && call.out) finish(call);
-  return rode;
+  if (!is_inline || call.kind > Kind::kReduce) make_plan(call);
+  if (is_inline && call.out) finish(call);
+  return is_inline;
 }
 
 void Agreement::make_plan(Call& call) {
@@ -272,16 +275,16 @@ void Agreement::make_plan(Call& call) {
   }
   plan.shared.clear();
   plan.may_overflow = false;
-  plan.anticipated = call.kind < Kind::kBarrier && call.kind != Kind::kScatter;
+  plan.prestaged = call.kind < Kind::kBarrier && call.kind != Kind::kScatter;
   for (const Record& record : exchange_.records) {
     const int64_t in = record.signature.in;
     if (call.is_reduction() && !context_.group.all_near() && size > 1) {
       plan.may_overflow |= in != 0;
     } else if (call.is_reduction()) {
       plan.shared.push_back({in, record.signature.out});
-      plan.anticipated &= !in;
+      plan.prestaged &= !in;
     } else if (has_uneven_rows(call.kind)) {
-      plan.anticipated &= in > 0 && in * row_bytes > exchange_.ride_limit;
+      plan.prestaged &= in > 0 && in * row_bytes > exchange_.inline_limit;
     }
   }
 }
@@ -300,7 +303,7 @@ void Agreement::finish(Call& call) {
     return call.out.write(0, bytes, target);
   }
   if (call.kind == Kind::kScatter) {
-    const std::byte* mine = rider(call, call.root).data() + plan.send[rank].offset;
+    const std::byte* mine = inline_data(call, call.root).data() + plan.send[rank].offset;
     return call.out.write(0, call.out.bytes(), mine);
   }
   // A root that broadcasts in place has its result, and its memory may well be read-only.
@@ -310,7 +313,7 @@ void Agreement::finish(Call& call) {
     for (int to = 0; call.kind == Kind::kAlltoall && to < rank; ++to)
       skipped += rows_between(r, to);
     call.out.write(plan.receive[r].offset, plan.receive[r].size,
-                   rider(call, r).data() + skipped * shape_.row_bytes());
+                   inline_data(call, r).data() + skipped * shape_.row_bytes());
   }
 }
 

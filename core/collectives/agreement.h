@@ -12,32 +12,32 @@ class Agreement {
   Agreement(Context& context, Exchange& exchange) : context_(context), exchange_(exchange) {}
 
   // Whether a call that is too large to ride leaves the payload free, for a back end's first piece.
-  bool can_anticipate(const Call& call) const;
+  bool can_prestage(const Call& call) const;
   // Writes this rank's payload, and returns the signature to run the exchange with.
   Signature propose(Call& call, Plan::Shared shared);
   // After the exchange. If it is false on one rank it is on all, and they must explain().
-  bool holds(Call& call);
+  bool matches(Call& call);
   // Once it holds: whether the tensors are on devices.
   bool is_on_device() const { return shape_.device; }
   // Sets the call's error, to a table of who passed what unless it has its own.
   Task explain(Call& call);
   // Gets `out`, and makes the plan. Returns true if the result is complete already.
-  bool settle(Call& call);
+  bool finish_or_plan(Call& call);
 
  private:
   int64_t rows_between(int from, int to, Kind kind = Kind::kAlltoall) const;
   std::string first_wrong_split(const Call& call) const;
   Shape result_shape(const Call& call, int rank) const;
-  std::span<const std::byte> rider(const Call& call, int rank) const;
+  std::span<const std::byte> inline_data(const Call& call, int rank) const;
   bool contributes(const Call& call, int rank) const;
-  bool everything_rode(const Call& call) const;
+  bool is_all_inline(const Call& call) const;
   void make_plan(Call& call);
   void finish(Call& call);
 
   Context& context_;
   Exchange& exchange_;
-  Shape shape_;            // of x: this rank's, or in a scatter the root's
-  std::string objection_;  // from holds() to explain(): how this rank's out_splits are wrong
+  Shape shape_;              // of x: this rank's, or in a scatter the root's
+  std::string split_error_;  // from holds() to explain(): how this rank's out_splits are wrong
 };
 
 }  // namespace commlib

@@ -71,9 +71,9 @@ Task Algorithms::broadcast(Call& call) {
   const int hosts = topology.hosts(), source = topology.host_of(call.root);
   const int distance = (topology.host() + hosts - source) % hosts;
   const int count = static_cast<int>(locals.size());
-  for (size_t at = 0, turn = 0; at < whole.size; at += thresholds::kChunk, ++turn) {
+  for (size_t at = 0, step = 0; at < whole.size; at += thresholds::kChunk, ++step) {
     const Part chunk = whole.piece(at, thresholds::kChunk);
-    const int rail = static_cast<int>(turn % topology.rails());
+    const int rail = static_cast<int>(step % topology.rails());
     const int carrier = topology.neighbour(0, rail);
     const int first = static_cast<int>(std::ranges::find(locals, distance ? carrier : call.root) -
                                        locals.begin());

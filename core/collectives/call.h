@@ -86,7 +86,7 @@ struct Call {
   std::unique_ptr<DeviceWork> device;  // if its tensors are on one
   bool staged = false;                 // they are ready, and go through the host's back ends
   bool polls_device = false;           // it is the device that it waits for
-  bool awaits_turn = false;            // or rather an earlier call on it
+  bool awaits_order = false;           // or rather an earlier call on it
   bool promised = false;               // another rank's device may be waiting for this message
   bool launched = false;               // all of it is queued there
 };

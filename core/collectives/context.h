@@ -49,7 +49,7 @@ class Backend {
  public:
   virtual ~Backend() = default;
   // Before the agreement on a call that leaves its payload free, and uses no memory from `empty`.
-  virtual void anticipate(const Call&) {}
+  virtual void prestage(const Call&) {}
   // To decline leaves the call to the next back end. All ranks must decide alike.
   virtual bool accepts(const Call&) const { return true; }
   virtual Task run(Call& call) = 0;

@@ -13,13 +13,13 @@ namespace {
 
 // A team's failure is most often a rank's death. The news of that names the rank, and gets this
 // long to arrive.
-constexpr Seconds kNewsDelay = 0.8;
+constexpr Seconds kFailureEventDelay = 0.8;
 // What a device has sent is gone this long after its kernel has ended.
 constexpr Seconds kFlushTime = 1;
 // An error is not held back for longer while the device comes to rest.
 constexpr Seconds kAbortLimit = 0.5;
-// Closing is more patient, since the process may end next.
-constexpr Seconds kLeaveLimit = 5;
+// CloseReason is more patient, since the process may end next.
+constexpr Seconds kCloseLimit = 5;
 // Each query of the device slows down the framework's own launches.
 constexpr Seconds kQueryEvery = 50e-6;
 
@@ -41,7 +41,7 @@ Task poll_device(Call& call, Condition condition) {
     }
   });
   if (failure) {
-    const Seconds end = now() + kNewsDelay;
+    const Seconds end = now() + kFailureEventDelay;
     co_await call.fiber.until([&] { return now() > end; });
     throw Error{
         failure.status,
@@ -70,28 +70,28 @@ std::vector<commlib_part> only(int rank, int ranks, size_t bytes) {
   return parts;
 }
 
-commlib_job_kind job_kind(Kind kind) {
+commlib_command_kind command_kind(Kind kind) {
   // clang-format off
   switch (kind) {
-    case Kind::kAllreduce:     return COMMLIB_JOB_ALLREDUCE;
-    case Kind::kReduce:        return COMMLIB_JOB_REDUCE;
-    case Kind::kReduceScatter: return COMMLIB_JOB_REDUCE_SCATTER;
-    case Kind::kBroadcast:     return COMMLIB_JOB_BROADCAST;
-    case Kind::kAllgather:     return COMMLIB_JOB_ALLGATHER;
-    default:                   return COMMLIB_JOB_EXCHANGE;
+    case Kind::kAllreduce:     return COMMLIB_COMMAND_ALLREDUCE;
+    case Kind::kReduce:        return COMMLIB_COMMAND_REDUCE;
+    case Kind::kReduceScatter: return COMMLIB_COMMAND_REDUCE_SCATTER;
+    case Kind::kBroadcast:     return COMMLIB_COMMAND_BROADCAST;
+    case Kind::kAllgather:     return COMMLIB_COMMAND_ALLGATHER;
+    default:                   return COMMLIB_COMMAND_EXCHANGE;
   }
   // clang-format on
 }
 
 // Whether one tensor is this rank's own part of the other, which a device takes as it is.
-bool is_in_place(const commlib_job& job, Kind kind, int rank) {
-  if (job.in.axis_count || job.out.axis_count) return false;
-  const auto *in = static_cast<std::byte*>(job.in.data),
-             *out = static_cast<std::byte*>(job.out.data);
+bool is_in_place(const commlib_command& command, Kind kind, int rank) {
+  if (command.in.axis_count || command.out.axis_count) return false;
+  const auto *in = static_cast<std::byte*>(command.in.data),
+             *out = static_cast<std::byte*>(command.out.data);
   if (kind == Kind::kAllgather || kind == Kind::kGather)
-    return in == out + job.receive[rank].offset;
+    return in == out + command.receive[rank].offset;
   return (kind == Kind::kReduceScatter || kind == Kind::kScatter) &&
-         out == in + job.send[rank].offset;
+         out == in + command.send[rank].offset;
 }
 
 }  // namespace
@@ -110,7 +110,7 @@ void DeviceBackend::attach(Call& call, int device, void* stream) {
 }
 
 void DeviceBackend::note_submission(Call& call) {
-  if (call.is_collective()) return call.device->turn.submit();
+  if (call.is_collective()) return call.device->ticket.submit();
   if (call.in.bytes() + call.out.bytes() <= thresholds::kBufferedSend) return;
   const std::lock_guard lock(batching_);
   if (batch_) call.device->batch = batch_->add(call.root, call.kind == Kind::kSend);
@@ -121,15 +121,15 @@ void DeviceBackend::set_batching(bool on) {
   batch_ = on ? std::optional(Batch()) : std::nullopt;
 }
 
-int DeviceBackend::usual_device(const Roster& roster) const {
+int DeviceBackend::usual_device(const JobInfo& job) const {
   for (const int known : {device_.load(), last_device.load()}) {
     if (known >= 0) return known;
   }
   int32_t devices = 0;
   succeeded(device_plugin().count(&devices));
   // The local rank in the job, which a split does not change.
-  const auto members = roster.members.begin();
-  return std::ranges::count(members, members + roster.me, members[roster.me].host, &Member::host) %
+  const auto members = job.members.begin();
+  return std::ranges::count(members, members + job.me, members[job.me].host, &Member::host) %
          devices;
 }
 
@@ -138,8 +138,8 @@ Task DeviceBackend::ready(Call& call) {
   return poll_device(call, [&call] { return call.device->is_ready(); });
 }
 
-Task DeviceBackend::meet(Call& call, Exchange& exchange) {
-  if (std::exchange(met_, true)) co_return;
+Task DeviceBackend::init_comm(Call& call, Exchange& exchange) {
+  if (std::exchange(initialized_, true)) co_return;
   const commlib_device_identity mine = call.device->identity();
   co_await share(call, exchange, mine);
   std::map<std::string_view, int> users;
@@ -155,19 +155,19 @@ Task DeviceBackend::meet(Call& call, Exchange& exchange) {
     co_return;
   }
 
-  commlib_team_id id = group_.rank == 0 ? Team::make_id() : commlib_team_id{};
+  commlib_device_comm_id id = group_.rank == 0 ? DeviceComm::make_id() : commlib_device_comm_id{};
   co_await share(call, exchange, id);
   std::memcpy(&id, exchange.records[0].payload.data(), sizeof id);
-  team_.emplace(*call.device, id, group_.rank, group_.size);
+  comm_.emplace(*call.device, id, group_.rank, group_.size);
   log_.info("CUDA tensors go through NCCL, on cuda:", call.device->device);
 }
 
-Task DeviceBackend::take_turn(Call& call, Exchange& exchange) {
-  LaunchTurn& turn = call.device->turn;
+Task DeviceBackend::agree_on_order(Call& call, Exchange& exchange) {
+  LaunchTicket& ticket = call.device->ticket;
   constexpr uint64_t kNotReady = UINT64_MAX;
   while (true) {
     uint64_t time =
-        turn.are_earlier_decided() ? turn.propose(mix(group_.id, call.number)) : kNotReady;
+        ticket.are_earlier_decided() ? ticket.propose(mix(group_.id, call.number)) : kNotReady;
     co_await share(call, exchange, time);
     for (const Record& record : exchange.records) {
       uint64_t theirs;
@@ -175,32 +175,32 @@ Task DeviceBackend::take_turn(Call& call, Exchange& exchange) {
       time = std::max(time, theirs);
     }
     if (time != kNotReady) {
-      turn.decide(time);
+      ticket.decide(time);
       break;
     }
     // No rank holds a place until all are ready, which they then stay.
-    turn.withdraw();
+    ticket.withdraw();
     co_await await_earlier(call);
     exchange.prepare(0);
     co_await exchange.run(call, {});
   }
-  co_await await_turn(call, [&] { return turn.follows(nullptr); });
+  co_await await_order(call, [&] { return ticket.follows(nullptr); });
 }
 
 // The earlier calls may in turn be waiting for this one, on other ranks. Any order is safe.
 Task DeviceBackend::await_earlier(Call& call) {
-  LaunchTurn& turn = call.device->turn;
+  LaunchTicket& ticket = call.device->ticket;
   const Seconds end = now() + order_limit_;
-  co_await await_turn(call, [&] { return turn.are_earlier_decided() || now() > end; });
-  if (turn.are_earlier_decided()) co_return;
-  turn.pass_earlier();
+  co_await await_order(call, [&] { return ticket.are_earlier_decided() || now() > end; });
+  if (ticket.are_earlier_decided()) co_return;
+  ticket.pass_earlier();
   log_.warning(call.title(), " has waited ", order_limit_, " s for an earlier call on the GPU, ",
                "and goes ahead of it. Either a rank is late, or the ranks make the calls of ",
                "different groups in different orders: use one order on all");
 }
 
 Task DeviceBackend::run(Call& call, const Plan& plan, Exchange& exchange) {
-  co_await take_turn(call, exchange);
+  co_await agree_on_order(call, exchange);
   const bool is_root = group_.rank == call.root;
   auto send = to_parts(plan.send), receive = to_parts(plan.receive);
   if (call.kind == Kind::kGather) {
@@ -210,31 +210,33 @@ Task DeviceBackend::run(Call& call, const Plan& plan, Exchange& exchange) {
     receive = only(call.root, group_.size, call.out.bytes());
     if (!is_root) send.assign(group_.size, {});
   }
-  commlib_job job = {call.device->get(), job_kind(call.kind), call.op,     call.root,     false,
-                     call.in.layout(),   call.out.layout(),   send.data(), receive.data()};
-  job.overlaps = call.output_spoils_input() && !is_in_place(job, call.kind, group_.rank);
+  commlib_command command = {
+      call.device->get(), command_kind(call.kind), call.op,     call.root,     false,
+      call.in.layout(),   call.out.layout(),       send.data(), receive.data()};
+  command.overlaps = call.output_spoils_input() && !is_in_place(command, call.kind, group_.rank);
   if (call.kind == Kind::kBroadcast && !is_root) {
-    job.in = {};
+    command.in = {};
   } else if (call.kind == Kind::kBroadcast && call.in.is_same(call.out)) {
-    job.out = {};
+    command.out = {};
   }
   call.promised = true;
-  start(*team_, {&job, 1});
-  co_await finish(call, *team_);
+  start(*comm_, {&command, 1});
+  co_await finish(call, *comm_);
 }
 
-Team& DeviceBackend::pair_with(int peer, const commlib_team_id& id, const DeviceWork& work) {
+DeviceComm& DeviceBackend::pair_with(int peer, const commlib_device_comm_id& id,
+                                     const DeviceWork& work) {
   return pairs_.try_emplace(peer, work, id, group_.rank > peer, 2).first->second;
 }
 
-void DeviceBackend::start(Team& team, std::span<const commlib_job> jobs) {
-  under_way_ += jobs.size();  // and for good if they fail
-  team.start(jobs);
+void DeviceBackend::start(DeviceComm& comm, std::span<const commlib_command> commands) {
+  under_way_ += commands.size();  // and for good if they fail
+  comm.start(commands);
 }
 
-Task DeviceBackend::finish(Call& call, Team& team) {
-  co_await poll_device(call, [&] { return team.is_launched(*call.device); });
-  call.device->end_turn();
+Task DeviceBackend::finish(Call& call, DeviceComm& comm) {
+  co_await poll_device(call, [&] { return comm.is_launched(*call.device); });
+  call.device->release_ticket();
   call.launched = true;
   has_launched_collective_ |= call.is_collective();
   Seconds asked = now();
@@ -242,32 +244,32 @@ Task DeviceBackend::finish(Call& call, Team& team) {
     const Seconds moment = now();
     if (moment < asked + kQueryEvery) return false;
     asked = moment;
-    return team.is_finished(*call.device);
+    return comm.is_finished(*call.device);
   });
   last_finished_ = asked;
   --under_way_;
 }
 
 // All at once, since the abort of one may wait for the kernels of another.
-void DeviceBackend::leave_teams(Seconds limit) {
+void DeviceBackend::abort_comms(Seconds limit) {
   for (const Seconds end = now() + limit; now() < end;) {
-    bool all = !team_ || team_->has_left();
-    for (auto& [peer, team] : pairs_) all &= team.has_left();
+    bool all = !comm_ || comm_->poll_aborted();
+    for (auto& [peer, comm] : pairs_) all &= comm.poll_aborted();
     if (all) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
 void DeviceBackend::abandon() {
-  if (under_way_) leave_teams(kAbortLimit);
+  if (under_way_) abort_comms(kAbortLimit);
 }
 
 void DeviceBackend::close(const std::function<bool()>& is_needed) {
   while (now() < last_finished_ + kFlushTime && is_needed()) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  leave_teams(kLeaveLimit);
-  team_.reset();
+  abort_comms(kCloseLimit);
+  comm_.reset();
   pairs_.clear();
 }
 

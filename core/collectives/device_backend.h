@@ -10,7 +10,7 @@
 #include "collectives/exchange.h"
 #include "collectives/plan.h"
 #include "control/group.h"
-#include "device/team.h"
+#include "device/comm.h"
 
 namespace commlib {
 
@@ -31,33 +31,33 @@ class DeviceBackend {
   // Any thread. See commlib_start_batch.
   void set_batching(bool on);
   // For a rank that has no tensor to name one.
-  int usual_device(const Roster& roster) const;
+  int usual_device(const JobInfo& job) const;
   // Waits until the host may copy the call's tensors.
   static Task ready(Call& call);
 
   // Collective, and does something only the first time: forms a team, unless two ranks share a
   // device. The exchange's records are lost.
-  Task meet(Call& call, Exchange& exchange);
-  bool has_team() const { return team_.has_value(); }
+  Task init_comm(Call& call, Exchange& exchange);
+  bool has_comm() const { return comm_.has_value(); }
   // The exchange's records are lost here too.
   Task run(Call& call, const Plan& plan, Exchange& exchange);
 
   // For messages. Once this holds on one rank, all have the team.
   bool has_launched_collective() const { return has_launched_collective_; }
-  Team& team() { return team_.value(); }
+  DeviceComm& comm() { return comm_.value(); }
   // In its place two ranks can make a team of their own, in which the lower has rank 0.
-  Team& pair_with(int peer, const commlib_team_id& id, const DeviceWork& work);
+  DeviceComm& pair_with(int peer, const commlib_device_comm_id& id, const DeviceWork& work);
   // Waits until `condition` holds, which depends on the device's other calls.
   template <class Condition>
-  static Task await_turn(Call& call, Condition condition) {
+  static Task await_order(Call& call, Condition condition) {
     call.awaited = -1;
-    call.polls_device = call.awaits_turn = true;
+    call.polls_device = call.awaits_order = true;
     co_await call.fiber.until(condition);
-    call.polls_device = call.awaits_turn = false;
+    call.polls_device = call.awaits_order = false;
   }
   // Follow it with `finish` for each job's call.
-  void start(Team& team, std::span<const commlib_job> jobs);
-  Task finish(Call& call, Team& team);
+  void start(DeviceComm& comm, std::span<const commlib_command> commands);
+  Task finish(Call& call, DeviceComm& comm);
 
   // Aborts the teams if any call is under way.
   void abandon();
@@ -65,9 +65,9 @@ class DeviceBackend {
   void close(const std::function<bool()>& is_needed);
 
  private:
-  Task take_turn(Call& call, Exchange& exchange);
+  Task agree_on_order(Call& call, Exchange& exchange);
   Task await_earlier(Call& call);
-  void leave_teams(Seconds limit);
+  void abort_comms(Seconds limit);
 
   const Group& group_;
   const Seconds timeout_, order_limit_;
@@ -75,9 +75,9 @@ class DeviceBackend {
   std::atomic<int> device_ = -1;
   std::mutex batching_;
   std::optional<Batch> batch_;
-  bool met_ = false, has_launched_collective_ = false;
-  std::optional<Team> team_;
-  std::map<int, Team> pairs_;  // by peer
+  bool initialized_ = false, has_launched_collective_ = false;
+  std::optional<DeviceComm> comm_;
+  std::map<int, DeviceComm> pairs_;  // by peer
   size_t under_way_ = 0;
   Seconds last_finished_ = -kForever;
 };

@@ -15,8 +15,8 @@ class DeviceMessages {
   // What each end tells the other.
   struct Proposal {
     uint64_t time;
-    uint64_t has_team;     // and it serves messages
-    commlib_team_id pair;  // from the lower rank, unless it has the team
+    uint64_t has_comm;            // and it serves messages
+    commlib_device_comm_id pair;  // from the lower rank, unless it has the team
   };
 
   DeviceMessages(const Group& group, DeviceBackend& devices) : group_(group), devices_(devices) {}
@@ -26,22 +26,22 @@ class DeviceMessages {
   Task carry(Call& call, Proposal mine, Proposal theirs);
 
  private:
-  using Route = std::tuple<Team*, int, Kind>;
+  using Route = std::tuple<DeviceComm*, int, Kind>;
 
   struct Message {
     Call& call;
-    Team& team;
+    DeviceComm& comm;
     int peer;  // in the team
     bool is_started = false;
 
-    Route route() const { return {&team, peer, call.kind}; }
+    Route route() const { return {&comm, peer, call.kind}; }
   };
 
   void start_with_followers(Message& first);
 
   const Group& group_;
   DeviceBackend& devices_;
-  std::map<int, commlib_team_id> pair_ids_;  // by peer
+  std::map<int, commlib_device_comm_id> pair_ids_;  // by peer
   int undecided_ = 0;
   std::list<Message*> decided_;  // and not started
   std::set<Route> used_routes_;

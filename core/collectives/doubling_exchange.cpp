@@ -22,13 +22,13 @@ constexpr size_t kOwnPayload = 64;
 }  // namespace
 
 DoublingExchange::DoublingExchange(Transport& transport, const Topology& topology,
-                                   size_t ride_total, int ranks)
-    : Exchange(ranks, thresholds::share(ride_total, ranks)),
+                                   size_t inline_total, int ranks)
+    : Exchange(ranks, thresholds::share(inline_total, ranks)),
       transport_(transport),
       topology_(topology),
       // A rank that follows gets its own record back.
       capacity_(kOwnPayload +
-                (ranks + 1) * (sizeof(RecordHeader) + ride_limit + extra_room(ranks))),
+                (ranks + 1) * (sizeof(RecordHeader) + inline_limit + extra_room(ranks))),
       ranks_before_(1),
       ends_(ranks),
       handed_(topology.locals().size() - 1) {

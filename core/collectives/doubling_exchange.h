@@ -11,7 +11,7 @@ namespace commlib {
 // ceil(log2 h) rounds, each passes the records that it has to the host 1, 2, 4, ... below it.
 class DoublingExchange final : public Exchange {
  public:
-  DoublingExchange(Transport& transport, const Topology& topology, size_t ride_total, int ranks);
+  DoublingExchange(Transport& transport, const Topology& topology, size_t inline_total, int ranks);
 
   std::byte* prepare(size_t size) override;
   Task run(Call& call, Signature signature) override;

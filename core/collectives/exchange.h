@@ -24,10 +24,10 @@ struct Record {
 // the same whatever the call, so ranks that disagree still meet.
 class Exchange {
  public:
-  Exchange(int ranks, size_t ride_limit) : ride_limit(ride_limit), records(ranks) {}
+  Exchange(int ranks, size_t inline_limit) : inline_limit(inline_limit), records(ranks) {}
   virtual ~Exchange() = default;
 
-  // The most that a payload holds beside `ride_limit` bytes of a tensor.
+  // The most that a payload holds beside `inline_limit` bytes of a tensor.
   static constexpr size_t extra_room(int ranks) { return 1024 + 8 * static_cast<size_t>(ranks); }
 
   // Where to write this rank's next payload.
@@ -36,7 +36,7 @@ class Exchange {
   // The ranks that have not joined the exchange under way, where that can be seen.
   virtual std::vector<int> absent() const { return {}; }
 
-  const size_t ride_limit;
+  const size_t inline_limit;
   // By rank. The payloads are valid until the next prepare().
   std::vector<Record> records;
 };

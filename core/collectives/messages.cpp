@@ -34,8 +34,8 @@ Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flo
   }
 }
 
-Task borrow(Loans& loans, Call& call, Loan loan, size_t offset, Flow incoming, Scratch& scratch,
-            bool& ok) {
+Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow incoming,
+              Scratch& scratch, bool& ok) {
   const View& view = *incoming.view;
   const size_t step = view.dense() ? thresholds::kShmLongStep : kChunk;
   std::byte* unpacked = view.dense() ? nullptr : scratch.reserve(step);
@@ -43,7 +43,7 @@ Task borrow(Loans& loans, Call& call, Loan loan, size_t offset, Flow incoming, S
   for (size_t at = 0; at < incoming.part.size; at += step) {
     const Part piece = incoming.part.piece(at, step);
     std::byte* to = view.target(piece.offset, unpacked);
-    if (!(ok = loans.read(incoming.peer, loan, offset + at, to, piece.size))) co_return;
+    if (!(ok = cma.read(incoming.peer, region, offset + at, to, piece.size))) co_return;
     view.write(piece.offset, piece.size, to);
     co_await call.fiber.until([] { return true; });
   }

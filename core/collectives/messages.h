@@ -1,7 +1,7 @@
 // What the algorithms over a transport are built from.
 #pragma once
 
-#include "base/loan.h"
+#include "base/cma.h"
 #include "collectives/call.h"
 #include "collectives/plan.h"
 #include "transport/transport.h"
@@ -48,8 +48,8 @@ Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flo
               Scratch& scratch);
 
 // Fills a flow from what its peer has lent, from `offset` on. `ok` says whether that worked.
-Task borrow(Loans& loans, Call& call, Loan loan, size_t offset, Flow incoming, Scratch& scratch,
-            bool& ok);
+Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow incoming,
+              Scratch& scratch, bool& ok);
 
 // Copies between two tensors of this rank.
 void copy_part(const View& from, Part part, const View& to, size_t offset, Scratch& scratch);

@@ -32,7 +32,7 @@ struct Plan {
   // By rank: the part of `in` that it gets or reduces, and the part of `out` that comes from it.
   std::vector<Part> send, receive;
   size_t longest = 0;         // of all the parts of all ranks
-  bool anticipated = false;   // by the first back end, on all ranks that contribute
+  bool prestaged = false;     // by the first back end, on all ranks that contribute
   bool may_overflow = false;  // a partial sum of a mean, if it is stored in the tensor's dtype
   // In a reduction, by rank: where its `in` and `out` lie in memory from `empty`, or zeros.
   struct Shared {

@@ -20,14 +20,14 @@ struct Envelope {
     int32_t dtype;
     uint32_t follows;  // the content, unasked
   } header;
-  std::byte content[thresholds::kBufferedSend];  // or else its Whereabouts
+  std::byte content[thresholds::kBufferedSend];  // or else its Location
 
   bool holds_content() const { return header.bytes <= sizeof content; }
 };
 
-struct Whereabouts {
+struct Location {
   commlib_device_identity device;
-  Loan loan;
+  CmaRegion region;
 };
 
 struct Answer {
@@ -59,11 +59,12 @@ Task discard(Transport& transport, Call& call, uint64_t tag, int peer, size_t by
 }  // namespace
 
 // A send that waits for its device must not be overtaken by a later one with the same tag.
-Task PointToPoint::wait_in_line(Call& call, uint64_t serial, bool reads_device) {
-  const auto place = line_.emplace(call.root, call.tag, serial).first;
+Task PointToPoint::wait_in_order(Call& call, uint64_t serial, bool reads_device) {
+  const auto place = queued_sends_.emplace(call.root, call.tag, serial).first;
   if (reads_device) co_await DeviceBackend::ready(call);
-  co_await call.fiber.until([&] { return line_.lower_bound({call.root, call.tag, 0}) == place; });
-  line_.erase(place);
+  co_await call.fiber.until(
+      [&] { return queued_sends_.lower_bound({call.root, call.tag, 0}) == place; });
+  queued_sends_.erase(place);
 }
 
 Task PointToPoint::send(Call& call) {
@@ -75,15 +76,14 @@ Task PointToPoint::send(Call& call) {
       call.in.dense() && !call.device && call.in.bytes() <= thresholds::kEagerSend;
   envelope.header = {serial, call.in.bytes(), call.in.shape().dtype, is_expected || is_eager};
   const bool reads_device = call.device && envelope.holds_content();
-  if (reads_device || !line_.empty()) co_await wait_in_line(call, serial, reads_device);
+  if (reads_device || !queued_sends_.empty()) co_await wait_in_order(call, serial, reads_device);
   size_t enclosed = call.in.bytes();
   if (envelope.holds_content()) {
     call.in.read(0, enclosed, envelope.content);
   } else {
-    const bool lends = group_.is_near(peer) && loans_.is_worth(call.in.bytes());
-    const Whereabouts whereabouts = {identity_of(call),
-                                     loans_.lend(lends ? call.in.dense() : nullptr)};
-    std::memcpy(envelope.content, &whereabouts, enclosed = sizeof whereabouts);
+    const bool exposes = group_.is_near(peer) && cma_.is_worthwhile(call.in.bytes());
+    const Location location = {identity_of(call), cma_.expose(exposes ? call.in.dense() : nullptr)};
+    std::memcpy(envelope.content, &location, enclosed = sizeof location);
     call.promised = call.device != nullptr;
   }
   Transfer message;
@@ -126,24 +126,24 @@ Task PointToPoint::receive(Call& call) {
   if (!is_dtype(header.dtype)) throw Error{COMMLIB_FAILED, "a peer sent a damaged envelope"};
   const bool fits = header.dtype == call.out.shape().dtype && header.bytes == call.out.bytes();
 
-  Whereabouts whereabouts = {};
-  if (!envelope.holds_content()) std::memcpy(&whereabouts, envelope.content, sizeof whereabouts);
-  const bool direct = fits && joins_two_devices(call, whereabouts.device);
+  Location location = {};
+  if (!envelope.holds_content()) std::memcpy(&location, envelope.content, sizeof location);
+  const bool direct = fits && joins_two_devices(call, location.device);
   Answer answer = {fits, direct, false};
   if (direct) co_await devices_.propose(call, header.serial, answer.proposal);
   call.promised = direct;
   // Before the answer, which promises that the content will be taken at once.
   if (fits && !direct) co_await DeviceBackend::ready(call);
-  bool borrowed = false;
+  bool used_cma = false;
   if (!envelope.holds_content() && !header.follows) {
-    borrowed = fits && whereabouts.loan && group_.is_near(peer);
+    used_cma = fits && location.region && group_.is_near(peer);
     for (size_t at = 0; at == 0 || answer.is_reading; at += thresholds::kDirectRound) {
-      if (borrowed) {
+      if (used_cma) {
         const Part part = Part{0, header.bytes}.piece(at, thresholds::kDirectRound);
-        co_await borrow(loans_, call, whereabouts.loan, at, {&call.out, part, peer}, call.scratch,
-                        borrowed);
-        answer.wants_content = !borrowed;
-        answer.is_reading = borrowed && at + part.size < header.bytes;
+        co_await read_cma(cma_, call, location.region, at, {&call.out, part, peer}, call.scratch,
+                          used_cma);
+        answer.wants_content = !used_cma;
+        answer.is_reading = used_cma && at + part.size < header.bytes;
       }
       post_send(transport_, message, peer, kAnswerTag | header.serial, &answer, sizeof answer,
                 true);
@@ -166,7 +166,7 @@ Task PointToPoint::receive(Call& call) {
     post_receive(transport_, message, peer, kContentTag | header.serial, &theirs, sizeof theirs);
     co_await completion(call, message);
     co_await devices_.carry(call, answer.proposal, theirs);
-  } else if (!borrowed) {
+  } else if (!used_cma) {
     co_await transfer(transport_, call, kContentTag | header.serial, {},
                       {&call.out, {0, header.bytes}, peer}, call.scratch);
   }

@@ -3,7 +3,7 @@
 #include <set>
 #include <tuple>
 
-#include "base/loan.h"
+#include "base/cma.h"
 #include "collectives/device_messages.h"
 #include "transport/transport.h"
 
@@ -12,22 +12,22 @@ namespace commlib {
 // One communicator's sends and receives. Any number may be under way.
 class PointToPoint {
  public:
-  PointToPoint(const Group& group, Transport& transport, DeviceBackend& devices, Loans& loans)
-      : group_(group), transport_(transport), devices_(group, devices), loans_(loans) {}
+  PointToPoint(const Group& group, Transport& transport, DeviceBackend& devices, CmaAccess& cma)
+      : group_(group), transport_(transport), devices_(group, devices), cma_(cma) {}
 
   Task send(Call& call);
   Task receive(Call& call);
 
  private:
-  Task wait_in_line(Call& call, uint64_t serial, bool reads_device);
+  Task wait_in_order(Call& call, uint64_t serial, bool reads_device);
 
   const Group& group_;
   Transport& transport_;
   DeviceMessages devices_;
-  Loans& loans_;
+  CmaAccess& cma_;
   uint64_t sends_ = 0;
   // Sends whose envelope has to wait: peer, tag and serial number.
-  std::set<std::tuple<int, int, uint64_t>> line_;
+  std::set<std::tuple<int, int, uint64_t>> queued_sends_;
 };
 
 }  // namespace commlib

@@ -5,7 +5,7 @@
 namespace commlib {
 namespace {
 
-constexpr int kStrands = 4;
+constexpr int kPipelines = 4;
 
 size_t piece_size(const Context& context, const Topology& topology) {
   const int rails = topology.rails();
@@ -35,41 +35,41 @@ class RingAlgorithm::Pass {
         first(grid.reduces ? topology.rails() == 1 : hosts_),
         end(grid.spreads ? 2 * hosts_ - (topology.rails() == 1) : hosts_) {}
 
-  void begin(Strand& strand, int round) const {
+  void begin(Pipeline& pipeline, int round) const {
     const size_t carried = topology_.carried().size();
-    strand.round.begin(limit * (topology_.rails() + carried * (topology_.locals().size() + 3)));
-    strand.held.resize(carried);
-    strand.terms.resize(carried);
-    round < hosts_ ? collect(strand, round) : spread(strand, round - hosts_);
+    pipeline.round.begin(limit * (topology_.rails() + carried * (topology_.locals().size() + 3)));
+    pipeline.held.resize(carried);
+    pipeline.terms.resize(carried);
+    round < hosts_ ? collect(pipeline, round) : spread(pipeline, round - hosts_);
   }
 
-  void finish(Strand& strand, int round) const {
-    if (round < hosts_ && (round || !is_alone())) sum(strand, round);
+  void finish(Pipeline& pipeline, int round) const {
+    if (round < hosts_ && (round || !is_alone())) sum(pipeline, round);
   }
 
  private:
   bool is_alone() const { return topology_.locals().size() == 1; }
-  Part piece(const Strand& strand, int distance, int rail) const {
-    return grid_.cell(topology_.host(distance), rail).piece(strand.at, limit);
+  Part piece(const Pipeline& pipeline, int distance, int rail) const {
+    return grid_.cell(topology_.host(distance), rail).piece(pipeline.at, limit);
   }
 
   // A row's sum starts just after its own host, and grows on the way round.
-  void collect(Strand& strand, int step) const {
+  void collect(Pipeline& pipeline, int step) const {
     if (!step && is_alone()) return;
-    Round& round = strand.round;
+    Round& round = pipeline.round;
     for (int rail = 0, mine = 0; rail < topology_.rails(); ++rail) {
-      const Part part = piece(strand, -step - 1, rail);
+      const Part part = piece(pipeline, -step - 1, rail);
       if (const int carrier = topology_.neighbour(0, rail); carrier != topology_.rank()) {
         round.send(carrier, round.source(call_.in, part), part.size);
         continue;
       }
-      auto& terms = strand.terms[mine];
+      auto& terms = pipeline.terms[mine];
       terms.clear();
       if (step) {
-        const Part before = piece(strand, -step, rail);
-        if (step == 1 && is_alone()) strand.held[mine] = round.source(call_.in, before);
+        const Part before = piece(pipeline, -step, rail);
+        if (step == 1 && is_alone()) pipeline.held[mine] = round.source(call_.in, before);
         terms.push_back(round.receive(topology_.neighbour(-1, rail), part.size));
-        round.send(topology_.neighbour(1, rail), strand.held[mine], before.size);
+        round.send(topology_.neighbour(1, rail), pipeline.held[mine], before.size);
       }
       for (const int local : topology_.locals()) {
         terms.push_back(local == topology_.rank() ? round.source(call_.in, part)
@@ -79,19 +79,19 @@ class RingAlgorithm::Pass {
     }
   }
 
-  void sum(Strand& strand, int step) const {
+  void sum(Pipeline& pipeline, int step) const {
     const bool last = step == hosts_ - 1;
-    for (size_t mine = 0; mine < strand.held.size(); ++mine) {
-      Part part = piece(strand, -step - 1, topology_.carried()[mine]);
+    for (size_t mine = 0; mine < pipeline.held.size(); ++mine) {
+      Part part = piece(pipeline, -step - 1, topology_.carried()[mine]);
       if (!part.size) continue;
-      if (!grid_.spreads) part.offset = strand.at;
+      if (!grid_.spreads) part.offset = pipeline.at;
       // What came from the host before is this rank's to overwrite, and still in its cache.
-      std::byte* target = last   ? strand.round.target(call_.out, part)
-                          : step ? const_cast<std::byte*>(strand.terms[mine][0])
-                                 : strand.round.take(part.size);
-      context_.reduce(call_, {&target, 1}, strand.terms[mine], part.size, last);
+      std::byte* target = last   ? pipeline.round.target(call_.out, part)
+                          : step ? const_cast<std::byte*>(pipeline.terms[mine][0])
+                                 : pipeline.round.take(part.size);
+      context_.reduce(call_, {&target, 1}, pipeline.terms[mine], part.size, last);
       if (last && call_.out) call_.out.write(part.offset, part.size, target);
-      strand.held[mine] = target;
+      pipeline.held[mine] = target;
     }
   }
 
@@ -101,20 +101,20 @@ class RingAlgorithm::Pass {
     return step < (topology_.host(distance) + hosts_ - topology_.host_of(call_.root)) % hosts_;
   }
 
-  void spread(Strand& strand, int step) const {
-    Round& round = strand.round;
+  void spread(Pipeline& pipeline, int step) const {
+    Round& round = pipeline.round;
     const int rank = topology_.rank();
     for (int rail = 0, mine = 0; rail < topology_.rails(); ++rail) {
-      const Part part = piece(strand, -step, rail);
+      const Part part = piece(pipeline, -step, rail);
       if (const int carrier = topology_.neighbour(0, rail); carrier != rank) {
         if (call_.has_result(rank)) round.receive(carrier, call_.out, part);
         continue;
       }
-      const std::byte*& held = strand.held[mine++];
+      const std::byte*& held = pipeline.held[mine++];
       const std::byte* const data = step || grid_.reduces ? held : round.source(call_.out, part);
       if (forwards(-1, step)) {
-        held =
-            round.receive(topology_.neighbour(-1, rail), call_.out, piece(strand, -step - 1, rail));
+        held = round.receive(topology_.neighbour(-1, rail), call_.out,
+                             piece(pipeline, -step - 1, rail));
       }
       if (forwards(0, step)) round.send(topology_.neighbour(1, rail), data, part.size);
       for (const int local : topology_.locals()) {
@@ -135,7 +135,7 @@ class RingAlgorithm::Pass {
 };
 
 RingAlgorithm::RingAlgorithm(Context& context, Transport& transport) : context_(context) {
-  for (int i = 0; i < kStrands; ++i) strands_.emplace_back(transport);
+  for (int i = 0; i < kPipelines; ++i) pipelines_.emplace_back(transport);
 }
 
 Task RingAlgorithm::run(Call& call, const Topology& topology, const Grid grid) {
@@ -143,22 +143,22 @@ Task RingAlgorithm::run(Call& call, const Topology& topology, const Grid grid) {
   const int64_t rounds = pass.end - pass.first;
   const int64_t waves = (grid.longest() + pass.limit - 1) / pass.limit;
   // On one host a rank never waits for a wire, and more strands would only spill its cache.
-  const int64_t width = std::min<int64_t>(waves, context_.group.on_one_host() ? 1 : kStrands);
+  const int64_t width = std::min<int64_t>(waves, context_.group.on_one_host() ? 1 : kPipelines);
   for (int64_t tick = 0, unfinished = width; unfinished; ++tick) {
     for (int64_t lag = 0; lag < width && lag <= tick; ++lag) {
-      Strand& strand = strands_[lag];
-      const int64_t turn = tick - lag, turns = (waves - lag + width - 1) / width * rounds;
-      if (turn > turns) continue;
-      if (turn) {
-        co_await strand.round.completion(call);
-        pass.finish(strand, pass.first + (turn - 1) % rounds);
+      Pipeline& pipeline = pipelines_[lag];
+      const int64_t step = tick - lag, steps = (waves - lag + width - 1) / width * rounds;
+      if (step > steps) continue;
+      if (step) {
+        co_await pipeline.round.completion(call);
+        pass.finish(pipeline, pass.first + (step - 1) % rounds);
       }
-      if (turn == turns) {
+      if (step == steps) {
         --unfinished;
         continue;
       }
-      strand.at = (turn / rounds * width + lag) * pass.limit;
-      pass.begin(strand, pass.first + turn % rounds);
+      pipeline.at = (step / rounds * width + lag) * pass.limit;
+      pass.begin(pipeline, pass.first + step % rounds);
     }
   }
 }

@@ -22,8 +22,8 @@ class RingAlgorithm {
   Task run(Call& call, const Topology& topology, Grid grid);
 
  private:
-  struct Strand {
-    explicit Strand(Transport& transport) : round(transport) {}
+  struct Pipeline {
+    explicit Pipeline(Transport& transport) : round(transport) {}
 
     Round round;
     size_t at = 0;  // where its wave starts in each cell
@@ -34,7 +34,7 @@ class RingAlgorithm {
   class Pass;
 
   Context& context_;
-  std::deque<Strand> strands_;
+  std::deque<Pipeline> pipelines_;
 };
 
 }  // namespace commlib

@@ -3,10 +3,10 @@
 namespace commlib {
 
 void Round::begin(size_t room) {
-  free_ = memory_[++turn_ % 2].reserve(room);
+  free_ = memory_[++generation_ % 2].reserve(room);
   end_ = free_ + room;
   posted_ = completed_ = 0;
-  landings_.clear();
+  pending_copies_.clear();
 }
 
 std::byte* Round::take(size_t size) {
@@ -33,7 +33,7 @@ const std::byte* Round::receive(int peer, std::byte* data, size_t size) {
 
 const std::byte* Round::receive(int peer, const View& view, Part part) {
   const std::byte* data = receive(peer, target(view, part), part.size);
-  if (view && !view.dense()) landings_.push_back({&view, part, data});
+  if (view && !view.dense()) pending_copies_.push_back({&view, part, data});
   return data;
 }
 
@@ -43,8 +43,8 @@ bool Round::is_complete(Call& call) {
     call.awaited = transfers_[completed_].peer;
     return false;
   }
-  for (const auto& [view, part, data] : landings_) view->write(part.offset, part.size, data);
-  landings_.clear();
+  for (const auto& [view, part, data] : pending_copies_) view->write(part.offset, part.size, data);
+  pending_copies_.clear();
   return true;
 }
 

@@ -37,7 +37,7 @@ class Round {
   }
 
  private:
-  struct Landing {
+  struct PendingCopy {
     const View* view;
     Part part;
     const std::byte* data;
@@ -49,9 +49,9 @@ class Round {
   Transport& transport_;
   std::deque<Transfer> transfers_;  // they stay in place as it grows
   size_t posted_ = 0, completed_ = 0;
-  std::vector<Landing> landings_;
+  std::vector<PendingCopy> pending_copies_;
   Scratch memory_[2];
-  unsigned turn_ = 0;
+  unsigned generation_ = 0;
   std::byte *free_ = nullptr, *end_ = nullptr;
 };
 

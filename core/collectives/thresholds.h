@@ -8,9 +8,9 @@
 namespace commlib::thresholds {
 
 // Shared memory: a tensor up to this size rides in the agreement, and all ranks read all of it.
-inline constexpr size_t kShmRide = 1 << 10;
+inline constexpr size_t kShmInline = 1 << 10;
 // The same where a step is dear, with more ranks than cores. It is for all ranks together.
-inline constexpr size_t kShmRideTotal = 64 << 10;
+inline constexpr size_t kShmInlineTotal = 64 << 10;
 // What a rank stages in one step. It should fit the second-level cache.
 inline constexpr size_t kShmStep = 512 << 10;
 // The same where a step is dear: with many ranks, or more ranks than cores.
@@ -24,9 +24,9 @@ inline constexpr size_t kNever = size_t{1} << 40;
 // What it reads before it reports back, so that the sender sees progress and does not time out.
 inline constexpr size_t kDirectRound = 8 << 20;
 // A transport: what rides in the agreement, for all ranks together.
-inline constexpr size_t kTransportRideTotal = 128 << 10;
+inline constexpr size_t kTransportInlineTotal = 128 << 10;
 // The same between hosts, where all of it crosses every host's link.
-inline constexpr size_t kNetworkRideTotal = 32 << 10;
+inline constexpr size_t kNetworkInlineTotal = 32 << 10;
 // The size of one message of a large transfer.
 inline constexpr size_t kChunk = 512 << 10;
 // The same in a ring between hosts of one rank, for each stream. It shrinks as the rails grow in
@@ -50,14 +50,14 @@ inline constexpr size_t kEagerSend = 32 << 10;
 inline constexpr struct {
   const char* name;
   size_t bytes;
-} kAll[] = {{"shm_ride", kShmRide},
-            {"shm_ride_total", kShmRideTotal},
+} kAll[] = {{"shm_ride", kShmInline},
+            {"shm_ride_total", kShmInlineTotal},
             {"shm_step", kShmStep},
             {"shm_piece", kShmPiece},
             {"shm_direct", kShmDirect},
             {"shm_long_step", kShmLongStep},
-            {"transport_ride_total", kTransportRideTotal},
-            {"network_ride_total", kNetworkRideTotal},
+            {"transport_ride_total", kTransportInlineTotal},
+            {"network_ride_total", kNetworkInlineTotal},
             {"chunk", kChunk},
             {"host_ring_round", kHostRingRound},
             {"ring_piece", kRingPiece},

@@ -19,10 +19,10 @@ Topology::Topology(const std::vector<int>& host_of, int rank) : rank_(rank) {
   }
 }
 
-Topology Topology::of(const Roster& roster, const Group& group) {
+Topology Topology::of(const JobInfo& job, const Group& group) {
   std::vector<int> host_of;
   for (const int member : group.members) {
-    host_of.push_back(group.on_one_host() ? member : roster.members[member].host);
+    host_of.push_back(group.on_one_host() ? member : job.members[member].host);
   }
   return {host_of, group.rank};
 }

@@ -16,7 +16,7 @@ class Topology {
   // Ranks with the same entry share a host.
   Topology(const std::vector<int>& host_of, int rank);
   // Within one host no way is dearer than another, so each of its ranks then counts as a host.
-  static Topology of(const Roster& roster, const Group& group);
+  static Topology of(const JobInfo& job, const Group& group);
 
   int hosts() const { return static_cast<int>(ranks_.size()); }
   int rails() const { return rails_; }

@@ -18,11 +18,11 @@ constexpr struct Tunable {
   size_t Tuning::* field;
   size_t least, most;
 } kTunables[] = {
-    {"shm_ride", &Tuning::shm_ride, 64, 32 << 10},
+    {"shm_ride", &Tuning::shm_inline, 64, 32 << 10},
     {"shm_step", &Tuning::shm_step, 16 << 10, thresholds::kShmLongStep},
     {"shm_piece", &Tuning::shm_piece, 16 << 10, thresholds::kShmLongStep},
     {"shm_direct", &Tuning::shm_direct, 4 << 10, thresholds::kNever},
-    {"ride_total", &Tuning::ride_total, 1 << 10, 128 << 10},
+    {"ride_total", &Tuning::inline_total, 1 << 10, 128 << 10},
     {"ring_piece", &Tuning::ring_piece, 16 << 10, 2 << 20},
     {"ring_cell", &Tuning::ring_cell, 64, 8 << 20},
     {"chain_broadcast", &Tuning::chain_broadcast, 64, 1 << 30},

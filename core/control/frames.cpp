@@ -19,44 +19,44 @@ void FrameReader::add(std::string_view bytes) {
 
 std::optional<FrameReader::Frame> FrameReader::next() {
   const std::string_view rest = std::string_view(bytes_).substr(used_);
-  Fact fact;
-  if (rest.size() < sizeof fact) return {};
-  std::memcpy(&fact, rest.data(), sizeof fact);
-  if ((bad_ = !is_valid(fact))) return {};
-  const size_t length = fact.kind == Fact::kReport ? fact.status : 0;
-  if (rest.size() < sizeof fact + length) return {};
-  used_ += sizeof fact + length;
-  return Frame{fact, rest.substr(sizeof fact, length)};
+  MembershipEvent event;
+  if (rest.size() < sizeof event) return {};
+  std::memcpy(&event, rest.data(), sizeof event);
+  if ((bad_ = !is_valid(event))) return {};
+  const size_t length = event.kind == MembershipEvent::kStatusReport ? event.status : 0;
+  if (rest.size() < sizeof event + length) return {};
+  used_ += sizeof event + length;
+  return Frame{event, rest.substr(sizeof event, length)};
 }
 
-bool FrameReader::is_valid(const Fact& fact) const {
+bool FrameReader::is_valid(const MembershipEvent& event) const {
   const auto is_member = [&](uint64_t number) { return number < static_cast<uint64_t>(members_); };
-  if (!is_member(fact.member)) return false;
-  switch (fact.kind) {
-    case Fact::kHere:
-    case Fact::kGone:
-    case Fact::kInquiry:
-      return !fact.group;
-    case Fact::kLost:
-      return !fact.group && fact.status <= Fact::kApart;
-    case Fact::kSevered:
-      return !fact.group && is_member(fact.status);
-    case Fact::kClosed:
-      return fact.group && fact.status <= Fact::kToShrink;
-    case Fact::kFollows:
-      return fact.group && fact.value && fact.value <= 2 * kMaxRound && !fact.status;
-    case Fact::kDrops:
-    case Fact::kProposed:
-    case Fact::kDecided:
-      return fact.group && !fact.value && fact.status < kMaxRound;
-    case Fact::kBroke:
-    case Fact::kBlamed:
-      return fact.group && fact.status != COMMLIB_OK && fact.status <= COMMLIB_FAILED;
-    case Fact::kAsked:
-    case Fact::kEntered:
+  if (!is_member(event.member)) return false;
+  switch (event.kind) {
+    case MembershipEvent::kHeartbeat:
+    case MembershipEvent::kLeft:
+    case MembershipEvent::kStatusQuery:
+      return !event.group;
+    case MembershipEvent::kLost:
+      return !event.group && event.status <= MembershipEvent::kPartitioned;
+    case MembershipEvent::kDisconnected:
+      return !event.group && is_member(event.status);
+    case MembershipEvent::kClosed:
+      return event.group && event.status <= MembershipEvent::kShrinking;
+    case MembershipEvent::kVote:
+      return event.group && event.value && event.value <= 2 * kMaxRound && !event.status;
+    case MembershipEvent::kDropped:
+    case MembershipEvent::kProposed:
+    case MembershipEvent::kDecided:
+      return event.group && !event.value && event.status < kMaxRound;
+    case MembershipEvent::kBroke:
+    case MembershipEvent::kBlamed:
+      return event.group && event.status != COMMLIB_OK && event.status <= COMMLIB_FAILED;
+    case MembershipEvent::kProbe:
+    case MembershipEvent::kProbeReply:
       return true;
-    case Fact::kReport:
-      return is_member(fact.group) && fact.status <= kMaxReport;
+    case MembershipEvent::kStatusReport:
+      return is_member(event.group) && event.status <= kMaxReport;
   }
   return false;
 }

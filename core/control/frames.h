@@ -10,35 +10,36 @@ namespace commlib {
 
 // One statement about a member. Of two with the same kind, member and group, the one with the
 // higher `value` holds. So facts can arrive twice or out of order, and their number stays bounded.
-struct Fact {
+struct MembershipEvent {
   enum Kind : uint32_t {
     // About the process; `group` is zero.
-    kHere,     // opens a link, is its heartbeat, and goes no further
-    kLost,     // `status` is a Loss
-    kGone,     // it said goodbye, or no longer answers calls
-    kSevered,  // it lives, but nothing passes between it and the member `status`
+    kHeartbeat,     // opens a link, is its heartbeat, and goes no further
+    kLost,          // `status` is a FailureKind
+    kLeft,          // it said goodbye, or no longer answers calls
+    kDisconnected,  // it lives, but nothing passes between it and the member `status`
     // About its part in one communicator; `value` is the number of a collective.
-    kClosed,  // it closed, having finished this one; `status` is a Closing
+    kClosed,  // it closed, having finished this one; `status` is a CloseReason
     kBroke,   // it broke the communicator in this one; `status` says how
     kBlamed,  // it is the cause that a kBroke of this `status` names
     // With a `group` of zero, these two ask who is alive, and `value` counts the roll calls.
-    kAsked,    // who has entered this one? (`member` is zero)
-    kEntered,  // it has
-    // A Ballot, whose `group` is the communicator to be. `status` is a round, and part of the key.
-    kFollows,   // it has promised itself to a round, or accepted its proposal, as `value` says
-    kDrops,     // this round's proposal leaves it out
+    kProbe,       // who has entered this one? (`member` is zero)
+    kProbeReply,  // it has
+    // A MembershipConsensus, whose `group` is the communicator to be. `status` is a round, and part
+    // of the key.
+    kVote,      // it has promised itself to a round, or accepted its proposal, as `value` says
+    kDropped,   // this round's proposal leaves it out
     kProposed,  // the proposal is whole (`member` is zero)
     kDecided,   // and it holds (likewise)
     // For `commlib status`, and not remembered. `value` counts the asker's questions.
-    kInquiry,  // it asks what all are doing, to a depth of `status` calls
-    kReport,   // its answer for the member `group`, in the `status` bytes that follow
+    kStatusQuery,   // it asks what all are doing, to a depth of `status` calls
+    kStatusReport,  // its answer for the member `group`, in the `status` bytes that follow
   };
-  enum Loss : uint64_t {
-    kEnded,   // its link ended without a goodbye
-    kSilent,  // for the heartbeat timeout
-    kApart,   // so was most of the job, which suggests that it is we who are cut off
+  enum FailureKind : uint64_t {
+    kDied,         // its link ended without a goodbye
+    kSilent,       // for the heartbeat timeout
+    kPartitioned,  // so was most of the job, which suggests that it is we who are cut off
   };
-  enum Closing : uint64_t { kForGood, kToShrink };
+  enum CloseReason : uint64_t { kFinal, kShrinking };
 
   Kind kind;
   int32_t member;
@@ -55,7 +56,7 @@ inline constexpr size_t kMaxReport = 256 << 10;
 class FrameReader {
  public:
   struct Frame {
-    Fact fact;
+    MembershipEvent event;
     std::string_view report;  // valid until the next add()
   };
 
@@ -68,7 +69,7 @@ class FrameReader {
   bool is_bad() const { return bad_; }
 
  private:
-  bool is_valid(const Fact& fact) const;
+  bool is_valid(const MembershipEvent& event) const;
 
   int members_;
   std::string bytes_;

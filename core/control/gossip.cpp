@@ -18,179 +18,195 @@ bool is_timeout(int error) {
 
 }  // namespace
 
-void Gossip::add_link(int member, Fd socket) {
-  Link& link =
-      links_.emplace_back(Link{member, std::move(socket), FrameReader(members_), pulse_.time()});
-  link.outgoing = bytes_of(Fact{Fact::kHere, me_});
-  std::map<uint64_t, const Fact*> in_order;
-  for (const auto& [key, entry] : known_) in_order[entry.serial] = &entry.fact;
-  for (const auto& [serial, fact] : in_order) link.outgoing += bytes_of(*fact);
-  if (!is_shunned(link)) flush(link);
+void Gossip::add_connection(int member, Fd socket) {
+  Connection& connection = connections_.emplace_back(
+      Connection{member, std::move(socket), FrameReader(members_), clock_.time()});
+  connection.outgoing = bytes_of(MembershipEvent{MembershipEvent::kHeartbeat, me_});
+  std::map<uint64_t, const MembershipEvent*> in_order;
+  for (const auto& [key, entry] : known_) in_order[entry.serial] = &entry.event;
+  for (const auto& [serial, event] : in_order) connection.outgoing += bytes_of(*event);
+  if (!should_ignore(connection)) flush(connection);
 }
 
-bool Gossip::has_link(int member) const {
-  return std::ranges::any_of(
-      links_, [&](const Link& link) { return link.member == member && !link.parked; });
+bool Gossip::has_connection(int member) const {
+  return std::ranges::any_of(connections_, [&](const Connection& connection) {
+    return connection.member == member && !connection.is_parked;
+  });
 }
 
-Gossip::Key Gossip::key_of(const Fact& fact) {
-  const bool by_status = fact.kind == Fact::kSevered || fact.kind >= Fact::kDrops;
-  return {fact.group, fact.kind, fact.member, by_status ? fact.status : 0};
+Gossip::Key Gossip::key_of(const MembershipEvent& event) {
+  const bool by_status =
+      event.kind == MembershipEvent::kDisconnected || event.kind >= MembershipEvent::kDropped;
+  return {event.group, event.kind, event.member, by_status ? event.status : 0};
 }
 
-void Gossip::broadcast(const Fact& fact) {
-  for (Link& link : links_) {
-    if (!link.parked) link.outgoing += bytes_of(fact);
+void Gossip::broadcast(const MembershipEvent& event) {
+  for (Connection& connection : connections_) {
+    if (!connection.is_parked) connection.outgoing += bytes_of(event);
   }
 }
 
-void Gossip::learn(const Fact& fact) {
-  const auto [entry, added] = known_.try_emplace(key_of(fact));
-  if (!added && entry->second.fact.value >= fact.value) return;
-  entry->second = {fact, now(), ++serial_};
-  broadcast(fact);
-  events_.news(fact);
+void Gossip::learn(const MembershipEvent& event) {
+  const auto [entry, added] = known_.try_emplace(key_of(event));
+  if (!added && entry->second.event.value >= event.value) return;
+  entry->second = {event, now(), ++serial_};
+  broadcast(event);
+  callbacks_.on_event(event);
 }
 
-const Fact* Gossip::find(Fact::Kind kind, int member) const {
+const MembershipEvent* Gossip::find(MembershipEvent::Kind kind, int member) const {
   const auto entry = known_.find(key_of({kind, member}));
-  return entry == known_.end() ? nullptr : &entry->second.fact;
+  return entry == known_.end() ? nullptr : &entry->second.event;
 }
 
 bool Gossip::has_departed(int member) const {
-  return find(Fact::kLost, member) || find(Fact::kGone, member);
+  return find(MembershipEvent::kLost, member) || find(MembershipEvent::kLeft, member);
 }
 
-bool Gossip::is_severed_from(int member) const {
-  return known_.contains({0, Fact::kSevered, member, me_}) ||
-         known_.contains({0, Fact::kSevered, me_, member});
+bool Gossip::is_disconnected_from(int member) const {
+  return known_.contains({0, MembershipEvent::kDisconnected, member, me_}) ||
+         known_.contains({0, MembershipEvent::kDisconnected, me_, member});
 }
 
 std::vector<Gossip::Entry> Gossip::about(uint64_t group) const {
   std::vector<Entry> entries;
-  for (auto it = known_.lower_bound({group, Fact::kHere, 0, 0});
-       it != known_.end() && it->second.fact.group == group; ++it) {
+  for (auto it = known_.lower_bound({group, MembershipEvent::kHeartbeat, 0, 0});
+       it != known_.end() && it->second.event.group == group; ++it) {
     entries.push_back(it->second);
   }
   return entries;
 }
 
-void Gossip::say_goodbye(Seconds deadline) {
-  broadcast({Fact::kGone, me_});
+void Gossip::announce_leave(Seconds deadline) {
+  broadcast({MembershipEvent::kLeft, me_});
   flush();
-  for (Link& link : links_) {
-    if (is_shunned(link)) continue;
-    for (; !(link.outgoing.empty() && wind_down(link.socket)) && now() < deadline; flush(link)) {
+  for (Connection& connection : connections_) {
+    if (should_ignore(connection)) continue;
+    for (; !(connection.outgoing.empty() && wind_down(connection.socket)) && now() < deadline;
+         flush(connection)) {
       poll(nullptr, 0, 1);
     }
   }
 }
 
-void Gossip::beat() {
-  for (Link& link : links_) {
-    if (link.outgoing.empty() && !link.parked) link.outgoing = bytes_of(Fact{Fact::kHere, me_});
+void Gossip::send_heartbeats() {
+  for (Connection& connection : connections_) {
+    if (connection.outgoing.empty() && !connection.is_parked)
+      connection.outgoing = bytes_of(MembershipEvent{MembershipEvent::kHeartbeat, me_});
   }
 }
 
 void Gossip::add_silences(Silences& silences) const {
-  for (const Link& link : links_) silences.note(link.member, link.heard);
+  for (const Connection& connection : connections_)
+    silences.note(connection.member, connection.heard);
 }
 
-void Gossip::spread(const Fact& inquiry, int from) {
-  WayBack& way = ways_back_[inquiry.member];
-  if (inquiry.value <= way.inquiry) return;
-  way = {inquiry.value, from};
-  broadcast(inquiry);
-  const std::string report = events_.describe(inquiry.status);
-  pass_back({Fact::kReport, me_, uint64_t(inquiry.member), inquiry.value, report.size()}, report);
+void Gossip::forward_query(const MembershipEvent& query, int from) {
+  ReplyRoute& route = reply_routes_[query.member];
+  if (query.value <= route.query_id) return;
+  route = {query.value, from};
+  broadcast(query);
+  const std::string report = callbacks_.describe(query.status);
+  send_report(
+      {MembershipEvent::kStatusReport, me_, uint64_t(query.member), query.value, report.size()},
+      report);
 }
 
-void Gossip::pass_back(const Fact& header, std::string_view report) {
+void Gossip::send_report(const MembershipEvent& header, std::string_view report) {
   const int asker = static_cast<int>(header.group);
-  if (asker == me_) return events_.report(header.value, header.member, report);
-  const auto way = ways_back_.find(asker);
-  if (way == ways_back_.end()) return;
-  const auto link = std::ranges::find(links_, way->second.member, &Link::member);
-  if (link == links_.end() || link->parked || link->outgoing.size() > kMaxBacklog) return;
-  link->outgoing.append(bytes_of(header)).append(report);
+  if (asker == me_) return callbacks_.report(header.value, header.member, report);
+  const auto route = reply_routes_.find(asker);
+  if (route == reply_routes_.end()) return;
+  const auto connection =
+      std::ranges::find(connections_, route->second.member, &Connection::member);
+  if (connection == connections_.end() || connection->is_parked ||
+      connection->outgoing.size() > kMaxBacklog)
+    return;
+  connection->outgoing.append(bytes_of(header)).append(report);
 }
 
-void Gossip::watch(std::vector<pollfd>& fds) const {
-  for (const Link& link : links_) {
-    const int events = link.outgoing.empty() ? POLLIN : POLLIN | POLLOUT;
-    fds.push_back({link.socket.get(), static_cast<short>(events), 0});
+void Gossip::add_poll_fds(std::vector<pollfd>& fds) const {
+  for (const Connection& connection : connections_) {
+    const int events = connection.outgoing.empty() ? POLLIN : POLLIN | POLLOUT;
+    fds.push_back({connection.socket.get(), static_cast<short>(events), 0});
   }
 }
 
 // A member that was given up may wake, or be reached again. Then it would say that all the others
 // are lost, so it has no voice any more.
-bool Gossip::is_shunned(const Link& link) const {
-  const Fact* loss = find(Fact::kLost, link.member);
-  return find(Fact::kLost, me_) || (loss && loss->status != Fact::kEnded);
+bool Gossip::should_ignore(const Connection& connection) const {
+  const MembershipEvent* lost = find(MembershipEvent::kLost, connection.member);
+  return find(MembershipEvent::kLost, me_) || (lost && lost->status != MembershipEvent::kDied);
 }
 
 void Gossip::handle(const pollfd* fds, size_t count) {
-  auto link = links_.begin();
+  auto connection = connections_.begin();
   for (size_t i = 0; i < count; ++i) {
-    if (!(fds[i].revents & ~POLLOUT) || receive(*link)) {
-      ++link;
+    if (!(fds[i].revents & ~POLLOUT) || receive(*connection)) {
+      ++connection;
       continue;
     }
-    const bool died = link->vouching || link->incoming.is_bad();
-    const Fact end = link->timed_out ? Fact{Fact::kLost, link->member, 0, 0, Fact::kSilent}
-                                     : Fact{died ? Fact::kLost : Fact::kGone, link->member};
-    const bool is_news = !is_shunned(*link);
-    link = links_.erase(link);
-    if (is_news) learn(end);
+    const bool died = connection->is_established || connection->incoming.is_bad();
+    const MembershipEvent end =
+        connection->timed_out
+            ? MembershipEvent{MembershipEvent::kLost, connection->member, 0, 0,
+                              MembershipEvent::kSilent}
+            : MembershipEvent{died ? MembershipEvent::kLost : MembershipEvent::kLeft,
+                              connection->member};
+    const bool is_relevant = !should_ignore(*connection);
+    connection = connections_.erase(connection);
+    if (is_relevant) learn(end);
   }
   flush();
-  for (Link& each : links_) {
-    if ((each.parked = is_shunned(each))) each.outgoing = std::string();
+  for (Connection& each : connections_) {
+    if ((each.is_parked = should_ignore(each))) each.outgoing = std::string();
   }
 }
 
 // The last that a silent member is sent is that it is lost, which it reads when it wakes. A
 // minority keeps its verdict to itself, or a link that came back would put the majority out.
 void Gossip::flush() {
-  for (Link& link : links_) {
-    const Fact* loss = link.outgoing.empty() ? nullptr : find(Fact::kLost, link.member);
-    if (!loss || loss->status != Fact::kApart) flush(link);
+  for (Connection& connection : connections_) {
+    const MembershipEvent* lost =
+        connection.outgoing.empty() ? nullptr : find(MembershipEvent::kLost, connection.member);
+    if (!lost || lost->status != MembershipEvent::kPartitioned) flush(connection);
   }
 }
 
-void Gossip::flush(Link& link) {
-  if (link.outgoing.empty()) return;
-  const iovec all = {link.outgoing.data(), link.outgoing.size()};
-  const ssize_t sent = send_some(link.socket, {&all, 1});
-  link.timed_out |= sent == kStreamEnded && is_timeout(errno);
+void Gossip::flush(Connection& connection) {
+  if (connection.outgoing.empty()) return;
+  const iovec all = {connection.outgoing.data(), connection.outgoing.size()};
+  const ssize_t sent = send_some(connection.socket, {&all, 1});
+  connection.timed_out |= sent == kStreamEnded && is_timeout(errno);
   // What a broken link means is decided on reading it to its end.
-  link.outgoing.erase(0, sent == kStreamEnded ? all.iov_len : sent);
+  connection.outgoing.erase(0, sent == kStreamEnded ? all.iov_len : sent);
 }
 
 // Returns false at the link's end.
-bool Gossip::receive(Link& link) {
-  char buffer[1024 * sizeof(Fact)];
+bool Gossip::receive(Connection& connection) {
+  char buffer[1024 * sizeof(MembershipEvent)];
   errno = 0;
-  const ssize_t got = receive_some(link.socket, buffer, sizeof buffer);
-  link.timed_out |= got == kStreamEnded && is_timeout(errno);
+  const ssize_t got = receive_some(connection.socket, buffer, sizeof buffer);
+  connection.timed_out |= got == kStreamEnded && is_timeout(errno);
   if (got == kStreamEnded) return false;
-  if (is_shunned(link)) return true;
-  if (got) link.heard = pulse_.time();
-  link.incoming.add({buffer, static_cast<size_t>(got)});
-  while (const auto frame = link.incoming.next()) {
-    const Fact& fact = frame->fact;
-    if (fact.member == link.member && (fact.kind == Fact::kHere || fact.kind == Fact::kGone)) {
-      link.vouching = fact.kind == Fact::kHere;
+  if (should_ignore(connection)) return true;
+  if (got) connection.heard = clock_.time();
+  connection.incoming.add({buffer, static_cast<size_t>(got)});
+  while (const auto frame = connection.incoming.next()) {
+    const MembershipEvent& event = frame->event;
+    if (event.member == connection.member &&
+        (event.kind == MembershipEvent::kHeartbeat || event.kind == MembershipEvent::kLeft)) {
+      connection.is_established = event.kind == MembershipEvent::kHeartbeat;
     }
-    if (fact.kind == Fact::kInquiry) {
-      spread(fact, link.member);
-    } else if (fact.kind == Fact::kReport) {
-      pass_back(fact, frame->report);
-    } else if (fact.kind != Fact::kHere) {
-      learn(fact);
+    if (event.kind == MembershipEvent::kStatusQuery) {
+      forward_query(event, connection.member);
+    } else if (event.kind == MembershipEvent::kStatusReport) {
+      send_report(event, frame->report);
+    } else if (event.kind != MembershipEvent::kHeartbeat) {
+      learn(event);
     }
   }
-  return !link.incoming.is_bad();
+  return !connection.incoming.is_bad();
 }
 
 }  // namespace commlib

@@ -13,7 +13,7 @@
 #include "base/clock.h"
 #include "base/fd.h"
 #include "control/frames.h"
-#include "control/pulse.h"
+#include "control/liveness_clock.h"
 
 namespace commlib {
 
@@ -24,77 +24,79 @@ namespace commlib {
 class Gossip {
  public:
   struct Entry {
-    Fact fact;
+    MembershipEvent event;
     Seconds learnt;
     uint64_t serial;
   };
-  struct Events {
+  struct Callbacks {
     // Each fact that changes what is known.
-    std::function<void(const Fact&)> news;
+    std::function<void(const MembershipEvent&)> on_event;
     // Gives this member's answer to an inquiry, in at most kMaxReport bytes.
     std::function<std::string(size_t depth)> describe;
     // An answer to one of this member's inquiries.
-    std::function<void(uint64_t inquiry, int member, std::string_view)> report;
+    std::function<void(uint64_t query_id, int member, std::string_view)> report;
   };
 
-  Gossip(int me, int members, Pulse& pulse, Events events)
-      : me_(me), members_(members), pulse_(pulse), events_(std::move(events)) {}
+  Gossip(int me, int members, LivenessClock& clock, Callbacks callbacks)
+      : me_(me), members_(members), clock_(clock), callbacks_(std::move(callbacks)) {}
 
-  void add_link(int member, Fd socket);
-  bool has_link(int member) const;
-  void learn(const Fact& fact);
+  void add_connection(int member, Fd socket);
+  bool has_connection(int member) const;
+  void learn(const MembershipEvent& event);
   void flush();
   // What is known about a process, or null.
-  const Fact* find(Fact::Kind kind, int member) const;
+  const MembershipEvent* find(MembershipEvent::Kind kind, int member) const;
   bool has_departed(int member) const;
-  bool is_severed_from(int member) const;
+  bool is_disconnected_from(int member) const;
   std::vector<Entry> about(uint64_t group) const;
-  void say_goodbye(Seconds deadline);
+  void announce_leave(Seconds deadline);
 
-  void beat();
+  void send_heartbeats();
   void add_silences(Silences& silences) const;
   // Asks every member, this one too. `inquiry` must be higher each time. The answers come back
   // along the links over which the question first arrived, so they need no new connection.
-  void inquire(uint64_t inquiry, size_t depth) { spread({Fact::kInquiry, me_, 0, inquiry, depth}); }
+  void query_all(uint64_t query_id, size_t depth) {
+    forward_query({MembershipEvent::kStatusQuery, me_, 0, query_id, depth});
+  }
 
-  void watch(std::vector<pollfd>& fds) const;
+  void add_poll_fds(std::vector<pollfd>& fds) const;
   void handle(const pollfd* fds, size_t count);
 
  private:
-  struct Link {
+  struct Connection {
     int member;
     Fd socket;
     FrameReader incoming;
     Seconds heard;
     std::string outgoing = {};
-    // Between its kHere and its goodbye, when the link's end means that it died.
-    bool vouching = false;
+    // Between its kHeartbeat and its goodbye, when the link's end means that it died.
+    bool is_established = false;
     // The kernel gave up on it, which says nothing of the member's life.
     bool timed_out = false;
     // Shunned, and only kept open: to close it would tell the other side that this member died.
-    bool parked = false;
+    bool is_parked = false;
   };
-  struct WayBack {
-    uint64_t inquiry = 0;
+  struct ReplyRoute {
+    uint64_t query_id = 0;
     int member = 0;
   };
-  using Key = std::tuple<uint64_t, Fact::Kind, int, uint64_t>;
+  using Key = std::tuple<uint64_t, MembershipEvent::Kind, int, uint64_t>;
 
-  static Key key_of(const Fact& fact);
-  static void flush(Link& link);
-  bool receive(Link& link);
-  void broadcast(const Fact& fact);
-  bool is_shunned(const Link& link) const;
-  void spread(const Fact& inquiry, int from = 0);
-  void pass_back(const Fact& header, std::string_view report);
+  static Key key_of(const MembershipEvent& event);
+  static void flush(Connection& connection);
+  bool receive(Connection& connection);
+  void broadcast(const MembershipEvent& event);
+  bool should_ignore(const Connection& connection) const;
+  void forward_query(const MembershipEvent& query, int from = 0);
+  void send_report(const MembershipEvent& header, std::string_view report);
 
   int me_, members_;
-  Pulse& pulse_;
-  Events events_;
-  std::list<Link> links_;
+  LivenessClock& clock_;
+  Callbacks callbacks_;
+  std::list<Connection> connections_;
   std::map<Key, Entry> known_;
   uint64_t serial_ = 0;
-  std::map<int, WayBack> ways_back_;  // by asker
+  std::map<int, ReplyRoute> reply_routes_;  // by asker
 };
 
 }  // namespace commlib

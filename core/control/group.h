@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/hash.h"
-#include "control/roster.h"
+#include "control/job_info.h"
 
 namespace commlib {
 
@@ -13,15 +13,15 @@ constexpr uint64_t successor_of(uint64_t group) { return mix(mix(group, 0), 0) |
 
 // The members of one communicator, in rank order.
 struct Group {
-  Group(const Roster& roster, uint64_t id, std::vector<int> members_by_rank)
+  Group(const JobInfo& job, uint64_t id, std::vector<int> members_by_rank)
       : id(id), members(std::move(members_by_rank)), size(static_cast<int>(members.size())) {
     for (int r = 0; r < size; ++r) {
-      const bool local = roster.members[members[r]].host == roster.members[roster.me].host;
+      const bool local = job.members[members[r]].host == job.members[job.me].host;
       local_ranks.push_back(local ? local_size++ : -1);
-      if (members[r] == roster.me) rank = r;
+      if (members[r] == job.me) rank = r;
     }
-    shares_memory = roster.shared_memory;
-    has_network = roster.network != nullptr;
+    shares_memory = job.shared_memory;
+    has_network = job.network != nullptr;
   }
 
   int local_rank() const { return local_ranks[rank]; }
@@ -30,8 +30,8 @@ struct Group {
   bool is_near(int peer) const { return shares_memory && local_ranks[peer] >= 0; }
   bool all_near() const { return shares_memory && on_one_host(); }
   // Places in the segment that this rank maps.
-  int seats() const { return shares_memory ? local_size : 1; }
-  int seat_of(int peer) const { return shares_memory ? local_ranks[peer] : 0; }
+  int slot_count() const { return shares_memory ? local_size : 1; }
+  int slot_of(int peer) const { return shares_memory ? local_ranks[peer] : 0; }
   // Where the shared memory that a collective makes is delivered.
   uint64_t memory_channel(uint64_t collective) const { return mix(id, collective); }
 

@@ -7,17 +7,20 @@
 namespace commlib {
 
 Handshake::Handshake(Fd socket, const Digest& key, const Dial& dial, Fd attachment)
-    : socket_(std::move(socket)), attachment_(std::move(attachment)), key_(&key), is_caller_(true) {
+    : socket_(std::move(socket)),
+      attachment_(std::move(attachment)),
+      key_(&key),
+      is_initiator_(true) {
   last_.dial = dial;
 }
 
 Handshake::Handshake(Fd socket, const Digest& key, int me)
-    : socket_(std::move(socket)), key_(&key), is_caller_(false) {
+    : socket_(std::move(socket)), key_(&key), is_initiator_(false) {
   last_.dial.to = me;
 }
 
-pollfd Handshake::watch() const {
-  return {socket_.get(), static_cast<short>(is_caller_ && step_ == 0 ? POLLOUT : POLLIN), 0};
+pollfd Handshake::poll_fd() const {
+  return {socket_.get(), static_cast<short>(is_initiator_ && step_ == 0 ? POLLOUT : POLLIN), 0};
 }
 
 Digest Handshake::sign(Message message) const {
@@ -35,7 +38,7 @@ bool Handshake::send(bool accepted) {
 }
 
 Handshake::State Handshake::advance() {
-  if (is_caller_ && step_ == 0) return send(false) ? State::kWaiting : State::kFailed;
+  if (is_initiator_ && step_ == 0) return send(false) ? State::kWaiting : State::kFailed;
   const ssize_t got =
       receive_some(socket_, reinterpret_cast<char*>(&incoming_) + received_,
                    sizeof incoming_ - received_, step_ == 2 ? &attachment_ : nullptr);
@@ -48,9 +51,9 @@ Handshake::State Handshake::advance() {
   }
   last_ = incoming_;
   if (++step_ < 3) return send(false) ? State::kWaiting : State::kFailed;
-  return !is_caller_ || last_.accepted ? State::kProven : State::kRefused;
+  return !is_initiator_ || last_.accepted ? State::kAuthenticated : State::kRefused;
 }
 
-bool Handshake::give_verdict(bool accepted) { return send(accepted); }
+bool Handshake::send_decision(bool accepted) { return send(accepted); }
 
 }  // namespace commlib

@@ -32,19 +32,20 @@ struct Dial {
 // senders hold the job's key now. The third may carry a descriptor, and the fourth the verdict.
 class Handshake {
  public:
-  enum class State { kWaiting, kFailed, kProven, kRefused };
+  enum class State { kWaiting, kFailed, kAuthenticated, kRefused };
 
   // Calls.
   Handshake(Fd socket, const Digest& key, const Dial& dial, Fd attachment);
   // Answers.
   Handshake(Fd socket, const Digest& key, int me);
 
-  // After an event on watch(). An answerer gets kProven before the verdict, and must then give it.
+  // After an event on poll_fd(). An answerer gets kAuthenticated before the verdict, and must then
+  // give it.
   State advance();
-  bool give_verdict(bool accepted);
+  bool send_decision(bool accepted);
 
-  pollfd watch() const;
-  bool is_caller() const { return is_caller_; }
+  pollfd poll_fd() const;
+  bool is_initiator() const { return is_initiator_; }
   const Dial& dial() const { return last_.dial; }
   Fd& socket() { return socket_; }
   Fd& attachment() { return attachment_; }
@@ -64,7 +65,7 @@ class Handshake {
   Fd socket_;
   Fd attachment_;
   const Digest* key_;
-  bool is_caller_;
+  bool is_initiator_;
   uint32_t step_ = 0;
   Message last_ = {};
   Message incoming_ = {};

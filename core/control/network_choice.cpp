@@ -15,7 +15,7 @@ namespace {
 constexpr Seconds kTimeForTrial = 10;
 
 // "ranks 0-2: this; rank 5: that", of the ranks that have something to say.
-std::string who_says_what(const std::vector<std::string>& texts) {
+std::string group_by_text(const std::vector<std::string>& texts) {
   std::map<std::string, std::vector<int>> ranks;
   for (int r = 0; r < std::ssize(texts); ++r) {
     if (!texts[r].empty()) ranks[texts[r]].push_back(r);
@@ -36,39 +36,39 @@ std::string problems_of(const commlib_config& config, Step step) {
   } catch (const Error& error) {
     problem = error.message;
   }
-  return who_says_what(allgather_texts(config, problem));
+  return group_by_text(allgather_texts(config, problem));
 }
 
-struct Prospect {
+struct FabricCheck {
   std::string problems;
-  bool surprising;  // some rank has the hardware
+  bool has_hardware;  // some rank has the hardware
 };
 
-Prospect survey_all(const commlib_config& config) {
+FabricCheck check_fabrics(const commlib_config& config) {
   struct {
     char fabric[31];
     bool has_hardware;
   } mine = {};
   std::string problems = problems_of(config, [&] {
     mine.has_hardware = has_rdma_device();  // all that is known if the plugin is missing
-    const commlib_survey survey = load_transport().survey();
-    mine.has_hardware = survey.fabric || survey.surprising;
-    if (!survey.fabric) throw Error{COMMLIB_FAILED, survey.problem};
-    std::string(survey.fabric).copy(mine.fabric, sizeof mine.fabric - 1);
+    const commlib_fabric_info found = load_transport().find_fabric();
+    mine.has_hardware = found.fabric || found.has_hardware;
+    if (!found.fabric) throw Error{COMMLIB_FAILED, found.problem};
+    std::string(found.fabric).copy(mine.fabric, sizeof mine.fabric - 1);
   });
-  bool surprising = false, alike = true;
+  bool has_hardware = false, alike = true;
   std::vector<std::string> fabrics;
   for (const auto& theirs : allgather(config, mine)) {
-    surprising |= theirs.has_hardware;
+    has_hardware |= theirs.has_hardware;
     alike &= fabrics.emplace_back(theirs.fabric) == mine.fabric;
   }
-  if (problems.empty() && !alike) problems = "the fabrics differ: " + who_says_what(fabrics);
-  return {problems, surprising};
+  if (problems.empty() && !alike) problems = "the fabrics differ: " + group_by_text(fabrics);
+  return {problems, has_hardware};
 }
 
 // Each rank sends to the next. An active port alone proves little: it may be on another switch.
-void pass_around(const commlib_config& config, const Network& network, commlib_worker* worker,
-                 const std::vector<std::string>& addresses) {
+void test_ring(const commlib_config& config, const Network& network, commlib_worker* worker,
+               const std::vector<std::string>& addresses) {
   const commlib_transport_table& table = network.table;
   const int next = (config.rank + 1) % config.size;
   const int previous = (config.rank + config.size - 1) % config.size;
@@ -93,7 +93,7 @@ void pass_around(const commlib_config& config, const Network& network, commlib_w
   throw Error{COMMLIB_FAILED, "a trial message did not get through: " + why};
 }
 
-std::string try_out(const commlib_config& config, const Network& network) {
+std::string test_network(const commlib_config& config, const Network& network) {
   Network::Worker worker(nullptr, nullptr);
   const std::string problems = problems_of(config, [&] {
     constexpr size_t kAnyWindow = 4096;
@@ -101,7 +101,7 @@ std::string try_out(const commlib_config& config, const Network& network) {
   });
   if (!problems.empty()) return problems;
   const auto addresses = allgather_texts(config, network.address_of(worker));
-  return problems_of(config, [&] { pass_around(config, network, worker.get(), addresses); });
+  return problems_of(config, [&] { test_ring(config, network, worker.get(), addresses); });
 }
 
 }  // namespace
@@ -115,20 +115,20 @@ std::unique_ptr<Network> choose_network(const commlib_config& config, bool one_h
   };
   const std::string transport = config.transport;
   if (transport == kNetworkPlugin) {
-    const std::string problems = open(one_host ? COMMLIB_ONE_HOST : COMMLIB_ANY_WAY);
+    const std::string problems = open(one_host ? COMMLIB_ONE_HOST : COMMLIB_ANY_NETWORK);
     if (problems.empty()) return network;
     throw Error{COMMLIB_FAILED, cat("the transport '", transport, "' fails on ", problems)};
   }
   if (transport != "auto" || one_host) return nullptr;
 
-  auto [problems, surprising] = survey_all(config);
+  auto [problems, has_hardware] = check_fabrics(config);
   if (problems.empty()) problems = open(COMMLIB_FABRIC_ONLY);
-  if (problems.empty()) problems = try_out(config, *network);
+  if (problems.empty()) problems = test_network(config, *network);
   if (problems.empty()) return network;
   if (config.rank == 0) {
     const Log log = {config.log_level, config.rank};
-    const std::string news = "using TCP between hosts, not RDMA: " + problems;
-    surprising ? log.warning(news) : log.info(news);
+    const std::string message = "using TCP between hosts, not RDMA: " + problems;
+    has_hardware ? log.warning(message) : log.info(message);
   }
   return nullptr;
 }

@@ -6,27 +6,28 @@
 
 namespace commlib {
 
-Node::Node(Roster roster, Log log, Describe describe)
-    : roster_(std::move(roster)),
+Node::Node(JobInfo job, Log log, Describe describe)
+    : job_(std::move(job)),
       log_(log),
-      pulse_(roster_.heartbeat_timeout),
-      gossip_(roster_.me, static_cast<int>(roster_.members.size()), pulse_,
-              {.news = [this](const Fact& fact) { on_news(fact); },
-               .describe = std::bind_front(describe, roster_.job, roster_.me),
-               .report = std::bind_front(&Desk::deliver, &desk_)}),
-      switchboard_(roster_, pulse_,
-                   {.control_link = std::bind_front(&Gossip::add_link, &gossip_),
-                    .data_link = std::bind_front(&Wiretap::add, &wiretap_),
-                    .unreachable = [this](int member) { gossip_.learn({Fact::kGone, member}); },
-                    .delivered = [this] { notify(); }}),
-      wiretap_(pulse_),
-      inquest_(roster_.me, static_cast<int>(roster_.members.size()), pulse_, gossip_),
-      desk_(roster_, gossip_) {
-  if (roster_.members.size() == 1) return;
+      clock_(job_.heartbeat_timeout),
+      gossip_(job_.me, static_cast<int>(job_.members.size()), clock_,
+              {.on_event = [this](const MembershipEvent& event) { on_event(event); },
+               .describe = std::bind_front(describe, job_.id, job_.me),
+               .report = std::bind_front(&StatusServer::deliver, &status_server_)}),
+      connections_(
+          job_, clock_,
+          {.control_connection = std::bind_front(&Gossip::add_connection, &gossip_),
+           .data_connection = std::bind_front(&TcpStallMonitor::add, &stall_monitor_),
+           .unreachable = [this](int member) { gossip_.learn({MembershipEvent::kLeft, member}); },
+           .delivered = [this] { notify(); }}),
+      stall_monitor_(clock_),
+      failure_detector_(job_.me, static_cast<int>(job_.members.size()), clock_, gossip_),
+      status_server_(job_, gossip_) {
+  if (job_.members.size() == 1) return;
   wakeup_ = Fd::open([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
   if (!wakeup_) throw_errno("open an event descriptor");
   try {
-    desk_.open();
+    status_server_.open();
   } catch (const Error& error) {
     log_.info("`commlib status` cannot ask this rank: ", error.message);
   }
@@ -41,13 +42,13 @@ Node::~Node() {
   }
   wake();
   thread_.join();
-  gossip_.say_goodbye(now() + 1);
+  gossip_.announce_leave(now() + 1);
 }
 
 void Node::run() {
   std::vector<pollfd> fds;
   std::unique_lock lock(mutex_);
-  const auto can_connect = [&] { return !failure_ && !is_out(); };
+  const auto can_connect = [&] { return !failure_ && !is_excluded(); };
   const auto guarded = [&](auto step) {
     try {
       if (can_connect()) step();
@@ -56,22 +57,22 @@ void Node::run() {
       notify();
     }
   };
-  for (Seconds next_beat = 0; !stopping_;) {
+  for (Seconds next_heartbeat = 0; !stopping_;) {
     // Silence is judged as of this moment, and only after the poll that follows it.
-    const Seconds looked = pulse_.time();
-    guarded([&] { mend_links(); });
-    switchboard_.give_up([&](int member) {
-      return !can_connect() || gossip_.has_departed(member) || gossip_.is_severed_from(member);
+    const Seconds looked = clock_.time();
+    guarded([&] { repair_connections(); });
+    connections_.cancel_retries([&](int member) {
+      return !can_connect() || gossip_.has_departed(member) || gossip_.is_disconnected_from(member);
     });
     fds.assign(1, {wakeup_.get(), POLLIN, 0});
-    gossip_.watch(fds);
-    const size_t first_visit = fds.size();
-    desk_.watch(fds);
-    const size_t first_call = fds.size();
-    Seconds limit = next_beat - pulse_.time();
+    gossip_.add_poll_fds(fds);
+    const size_t first_client = fds.size();
+    status_server_.add_poll_fds(fds);
+    const size_t first_handshake = fds.size();
+    Seconds limit = next_heartbeat - clock_.time();
     if (can_connect()) {
-      switchboard_.watch(fds);
-      limit = std::min(limit, switchboard_.patience());
+      connections_.add_poll_fds(fds);
+      limit = std::min(limit, connections_.next_timeout());
     }
     lock.unlock();
     const timespec wait = to_timespec(limit);
@@ -79,81 +80,84 @@ void Node::run() {
     eventfd_t count;
     if (fds[0].revents) eventfd_read(wakeup_.get(), &count);
     lock.lock();
-    gossip_.handle(fds.data() + 1, first_visit - 1);
-    desk_.handle(fds.data() + first_visit, first_call - first_visit);
-    guarded([&] { switchboard_.handle(fds.data() + first_call, fds.size() - first_call); });
-    if (looked >= next_beat) {
-      beat(looked);
-      next_beat = looked + pulse_.beat;
+    gossip_.handle(fds.data() + 1, first_client - 1);
+    status_server_.handle(fds.data() + first_client, first_handshake - first_client);
+    guarded(
+        [&] { connections_.handle(fds.data() + first_handshake, fds.size() - first_handshake); });
+    if (looked >= next_heartbeat) {
+      heartbeat(looked);
+      next_heartbeat = looked + clock_.heartbeat_interval;
     }
   }
 }
 
-void Node::beat(Seconds looked) {
-  if (pulse_.timeout == kForever || is_out()) return;
-  gossip_.beat();
+void Node::heartbeat(Seconds looked) {
+  if (clock_.timeout == kForever || is_excluded()) return;
+  gossip_.send_heartbeats();
   Silences silences;
   gossip_.add_silences(silences);
-  switchboard_.add_silences(silences);
-  wiretap_.add_silences(silences);
-  inquest_.judge(silences, looked);
+  connections_.add_silences(silences);
+  stall_monitor_.add_silences(silences);
+  failure_detector_.check(silences, looked);
   gossip_.flush();
 }
 
-void Node::mend_links() {
-  const int size = static_cast<int>(roster_.members.size());
+void Node::repair_connections() {
+  const int size = static_cast<int>(job_.members.size());
   for (int distance = 1; distance < size; distance *= 2) {
     // Dialling can itself reveal a departure.
     for (int step = distance; step < size; ++step) {
-      const int member = (roster_.me + step) % size;
-      if (!gossip_.has_departed(member) && !gossip_.has_link(member) &&
+      const int member = (job_.me + step) % size;
+      if (!gossip_.has_departed(member) && !gossip_.has_connection(member) &&
           dialled_.insert(member).second) {
-        switchboard_.dial(member, Purpose::kControl, 0);
+        connections_.dial(member, Purpose::kControl, 0);
       }
       // A way around a suspect carries the roll call that decides on it.
-      if (!gossip_.has_departed(member) && !inquest_.suspects(member) &&
-          !gossip_.is_severed_from(member)) {
+      if (!gossip_.has_departed(member) && !failure_detector_.suspects(member) &&
+          !gossip_.is_disconnected_from(member)) {
         break;
       }
     }
   }
 }
 
-void Node::on_news(const Fact& fact) {
-  if (fact.kind == Fact::kLost || fact.kind == Fact::kSevered) on_loss(fact);
-  if (fact.kind == Fact::kGone) log_.debug("member ", fact.member, " has left");
-  if (fact.kind == Fact::kAsked && !fact.group) {
-    inquest_.answer_roll_call(fact.value);
-  } else if (fact.kind == Fact::kAsked) {
+void Node::on_event(const MembershipEvent& event) {
+  if (event.kind == MembershipEvent::kLost || event.kind == MembershipEvent::kDisconnected)
+    on_failure(event);
+  if (event.kind == MembershipEvent::kLeft) log_.debug("member ", event.member, " has left");
+  if (event.kind == MembershipEvent::kProbe && !event.group) {
+    failure_detector_.answer_probe(event.value);
+  } else if (event.kind == MembershipEvent::kProbe) {
     for (Listener* listener : listeners_) {
-      if (const auto entered = listener->on_roll_call(fact.group, fact.value)) {
-        gossip_.learn({Fact::kEntered, roster_.me, fact.group, *entered});
+      if (const auto entered = listener->on_progress_probe(event.group, event.value)) {
+        gossip_.learn({MembershipEvent::kProbeReply, job_.me, event.group, *entered});
       }
     }
-  } else if (fact.kind != Fact::kEntered) {
+  } else if (event.kind != MembershipEvent::kProbeReply) {
     notify();
   }
 }
 
 // The connections of a member that died end by themselves, and may still hold its last data.
-void Node::on_loss(const Fact& fact) {
-  if (fact.kind == Fact::kSevered) {
-    const int other = static_cast<int>(fact.status);
-    log_.debug("nothing passes between members ", fact.member, " and ", other);
-    if (fact.member == roster_.me) wiretap_.hang_up(other);
-    if (other == roster_.me) wiretap_.hang_up(fact.member);
+void Node::on_failure(const MembershipEvent& event) {
+  if (event.kind == MembershipEvent::kDisconnected) {
+    const int other = static_cast<int>(event.status);
+    log_.debug("nothing passes between members ", event.member, " and ", other);
+    if (event.member == job_.me) stall_monitor_.disconnect(other);
+    if (other == job_.me) stall_monitor_.disconnect(event.member);
     return;
   }
-  log_.debug("member ", fact.member, " is lost");
-  if (fact.member == roster_.me) {
-    for (int member = 0; member < std::ssize(roster_.members); ++member) wiretap_.hang_up(member);
-  } else if (fact.status != Fact::kEnded) {
-    wiretap_.hang_up(fact.member);
+  log_.debug("member ", event.member, " is lost");
+  if (event.member == job_.me) {
+    for (int member = 0; member < std::ssize(job_.members); ++member)
+      stall_monitor_.disconnect(member);
+  } else if (event.status != MembershipEvent::kDied) {
+    stall_monitor_.disconnect(event.member);
   }
 }
 
 void Node::notify() {
-  for (Listener* listener : listeners_) listener->on_news();
+  for (Listener* listener : listeners_) listener->on_event();
 }
 
 void Node::wake() const {
@@ -170,9 +174,9 @@ void Node::unsubscribe(Listener& listener) {
   listeners_.erase(&listener);
 }
 
-void Node::publish(const Fact& fact) {
+void Node::publish(const MembershipEvent& event) {
   const std::lock_guard lock(mutex_);
-  gossip_.learn(fact);
+  gossip_.learn(event);
   // Sent from this thread, so that the fact is out even if the process ends next.
   gossip_.flush();
   wake();
@@ -183,13 +187,13 @@ std::vector<Gossip::Entry> Node::about(uint64_t group) const {
   return gossip_.about(group);
 }
 
-std::vector<Fact> Node::snapshot(std::initializer_list<uint64_t> groups) const {
+std::vector<MembershipEvent> Node::snapshot(std::initializer_list<uint64_t> groups) const {
   const std::lock_guard lock(mutex_);
-  std::vector<Fact> facts;
+  std::vector<MembershipEvent> events;
   for (const uint64_t group : groups) {
-    for (const Gossip::Entry& entry : gossip_.about(group)) facts.push_back(entry.fact);
+    for (const Gossip::Entry& entry : gossip_.about(group)) events.push_back(entry.event);
   }
-  return facts;
+  return events;
 }
 
 Error Node::failure() const {
@@ -199,23 +203,23 @@ Error Node::failure() const {
 
 void Node::dial(int member, Purpose purpose, uint64_t channel, Fd attachment) {
   const std::lock_guard lock(mutex_);
-  switchboard_.dial(member, purpose, channel, std::move(attachment));
+  connections_.dial(member, purpose, channel, std::move(attachment));
   wake();
 }
 
-void Node::introduce(uint64_t channel, std::string card) {
+void Node::set_preamble(uint64_t channel, std::string preamble) {
   const std::lock_guard lock(mutex_);
-  switchboard_.introduce(channel, std::move(card));
+  connections_.set_preamble(channel, std::move(preamble));
 }
 
 Fd Node::take(int member, uint64_t channel) {
   const std::lock_guard lock(mutex_);
-  return switchboard_.take(member, channel);
+  return connections_.take(member, channel);
 }
 
 void Node::forget(uint64_t channel) {
   const std::lock_guard lock(mutex_);
-  switchboard_.forget(channel);
+  connections_.forget(channel);
 }
 
 }  // namespace commlib

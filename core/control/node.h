@@ -8,12 +8,12 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "control/desk.h"
+#include "control/connection_manager.h"
+#include "control/failure_detector.h"
 #include "control/gossip.h"
-#include "control/inquest.h"
-#include "control/roster.h"
-#include "control/switchboard.h"
-#include "control/wiretap.h"
+#include "control/job_info.h"
+#include "control/status_server.h"
+#include "control/tcp_stall_monitor.h"
 
 namespace commlib {
 
@@ -28,9 +28,9 @@ class Node {
   // Called with the node locked, on any thread.
   class Listener {
    public:
-    virtual void on_news() = 0;
+    virtual void on_event() = 0;
     // Returns the number of the last collective entered, if `group` is the listener's.
-    virtual std::optional<uint64_t> on_roll_call(uint64_t group, uint64_t number) = 0;
+    virtual std::optional<uint64_t> on_progress_probe(uint64_t group, uint64_t number) = 0;
 
    protected:
     ~Listener() = default;
@@ -39,46 +39,46 @@ class Node {
   // Says what a member of a job is doing, as a JSON array of at most kMaxReport bytes.
   using Describe = std::string (*)(uint64_t job, int member, size_t depth);
 
-  Node(Roster roster, Log log, Describe describe);
+  Node(JobInfo job, Log log, Describe describe);
   ~Node();
 
-  const Roster& roster() const { return roster_; }
+  const JobInfo& job() const { return job_; }
 
   void subscribe(Listener& listener);
   void unsubscribe(Listener& listener);
-  void publish(const Fact& fact);
+  void publish(const MembershipEvent& event);
   std::vector<Gossip::Entry> about(uint64_t group) const;
   // What is known of all of `groups` at one moment.
-  std::vector<Fact> snapshot(std::initializer_list<uint64_t> groups) const;
+  std::vector<MembershipEvent> snapshot(std::initializer_list<uint64_t> groups) const;
   // Why this process can no longer make connections, if so.
   Error failure() const;
 
-  // See Switchboard. Listeners hear of each delivery.
+  // See ConnectionManager. Listeners hear of each delivery.
   void dial(int member, Purpose purpose, uint64_t channel, Fd attachment = {});
-  void introduce(uint64_t channel, std::string card);
+  void set_preamble(uint64_t channel, std::string preamble);
   Fd take(int member, uint64_t channel);
   void forget(uint64_t channel);
 
  private:
   void run();
   void wake() const;
-  void on_news(const Fact& fact);
+  void on_event(const MembershipEvent& event);
   void notify();
-  void mend_links();
-  void beat(Seconds looked);
-  void on_loss(const Fact& fact);
+  void repair_connections();
+  void heartbeat(Seconds looked);
+  void on_failure(const MembershipEvent& event);
   // The others have given this member up.
-  bool is_out() const { return gossip_.find(Fact::kLost, roster_.me); }
+  bool is_excluded() const { return gossip_.find(MembershipEvent::kLost, job_.me); }
 
-  const Roster roster_;
+  const JobInfo job_;
   const Log log_;
   mutable std::mutex mutex_;
-  Pulse pulse_;
+  LivenessClock clock_;
   Gossip gossip_;
-  Switchboard switchboard_;
-  Wiretap wiretap_;
-  Inquest inquest_;
-  Desk desk_;
+  ConnectionManager connections_;
+  TcpStallMonitor stall_monitor_;
+  FailureDetector failure_detector_;
+  StatusServer status_server_;
   std::set<Listener*> listeners_;
   std::set<int> dialled_;
   Error failure_;

@@ -5,7 +5,7 @@
 
 namespace commlib {
 
-struct LaunchTurn::Order {
+struct LaunchTicket::Order {
   // Takes out the submissions of one thread that come before `end`.
   void drop(std::thread::id submitter, Submissions::iterator end) {
     for (auto each = submissions.begin(); each != end;) {
@@ -21,7 +21,7 @@ struct LaunchTurn::Order {
   Places places;
 };
 
-struct LaunchTurn::Orders {
+struct LaunchTicket::Orders {
   static Orders& get() {
     static auto& orders = *new Orders;  // calls may outlive the static objects
     return orders;
@@ -31,31 +31,32 @@ struct LaunchTurn::Orders {
   std::map<int, Order> by_device;
 };
 
-LaunchTurn::Order& LaunchTurn::order_of(int device) {
+LaunchTicket::Order& LaunchTicket::order_of(int device) {
   const std::lock_guard lock(Orders::get().mutex);
   return Orders::get().by_device[device];
 }
 
-LaunchTurn::LaunchTurn(int device) : order_(order_of(device)) {}
+LaunchTicket::LaunchTicket(int device) : order_(order_of(device)) {}
 
-void LaunchTurn::submit() {
+void LaunchTicket::submit() {
   const std::lock_guard lock(order_.mutex);
   submission_ = order_.submissions.insert(order_.submissions.end(), this);
   submitter_ = std::this_thread::get_id();
 }
 
-bool LaunchTurn::are_earlier_decided() const {
+bool LaunchTicket::are_earlier_decided() const {
   const std::lock_guard lock(order_.mutex);
   return submitter_ == std::thread::id() ||
-         std::ranges::find(order_.submissions, submitter_, &LaunchTurn::submitter_) == submission_;
+         std::ranges::find(order_.submissions, submitter_, &LaunchTicket::submitter_) ==
+             submission_;
 }
 
-void LaunchTurn::pass_earlier() {
+void LaunchTicket::pass_earlier() {
   const std::lock_guard lock(order_.mutex);
   if (submitter_ != std::thread::id()) order_.drop(submitter_, submission_);
 }
 
-void LaunchTurn::pass_all() {
+void LaunchTicket::pass_all() {
   const std::lock_guard lock(Orders::get().mutex);
   for (auto& [device, order] : Orders::get().by_device) {
     const std::lock_guard its_lock(order.mutex);
@@ -63,23 +64,23 @@ void LaunchTurn::pass_all() {
   }
 }
 
-uint64_t LaunchTurn::propose(uint64_t id) {
+uint64_t LaunchTicket::propose(uint64_t id) {
   const std::lock_guard lock(order_.mutex);
   place_ = order_.places.emplace(std::pair(++order_.clock, id), this);
   has_place_ = true;
   return order_.clock;
 }
 
-void LaunchTurn::withdraw() {
+void LaunchTicket::withdraw() {
   const std::lock_guard lock(order_.mutex);
   if (std::exchange(has_place_, false)) order_.places.erase(place_);
 }
 
-void LaunchTurn::leave_submissions() {
+void LaunchTicket::leave_submissions() {
   if (std::exchange(submitter_, {}) != std::thread::id()) order_.submissions.erase(submission_);
 }
 
-void LaunchTurn::decide(uint64_t time) {
+void LaunchTicket::decide(uint64_t time) {
   const std::lock_guard lock(order_.mutex);
   auto place = order_.places.extract(place_);
   place.key().first = time;
@@ -88,12 +89,12 @@ void LaunchTurn::decide(uint64_t time) {
   leave_submissions();
 }
 
-bool LaunchTurn::follows(const LaunchTurn* other) const {
+bool LaunchTicket::follows(const LaunchTicket* other) const {
   const std::lock_guard lock(order_.mutex);
   return place_ == (other ? std::next(other->place_) : order_.places.begin());
 }
 
-void LaunchTurn::end() {
+void LaunchTicket::end() {
   const std::lock_guard lock(order_.mutex);
   leave_submissions();
   if (std::exchange(has_place_, false)) order_.places.erase(place_);

@@ -16,11 +16,11 @@
 namespace commlib {
 
 // One call's place among the launches on its device. Any thread may use it.
-class LaunchTurn {
+class LaunchTicket {
  public:
-  explicit LaunchTurn(int device);
-  LaunchTurn(const LaunchTurn&) = delete;
-  ~LaunchTurn() { end(); }
+  explicit LaunchTicket(int device);
+  LaunchTicket(const LaunchTicket&) = delete;
+  ~LaunchTicket() { end(); }
 
   // Notes that it comes after the others that this thread has submitted.
   void submit();
@@ -36,15 +36,15 @@ class LaunchTurn {
   void withdraw();
   void decide(uint64_t time);
   // Once it is decided: whether it comes right after `other`, or first if that is null.
-  bool follows(const LaunchTurn* other) const;
+  bool follows(const LaunchTicket* other) const;
   // It is launched, or never will be.
   void end();
 
  private:
   struct Order;
   struct Orders;
-  using Submissions = std::list<LaunchTurn*>;
-  using Places = std::multimap<std::pair<uint64_t, uint64_t>, LaunchTurn*>;  // by time and id
+  using Submissions = std::list<LaunchTicket*>;
+  using Places = std::multimap<std::pair<uint64_t, uint64_t>, LaunchTicket*>;  // by time and id
 
   static Order& order_of(int device);
   void leave_submissions();

@@ -31,7 +31,7 @@ void DeviceWork::hand_over(void* stream, const commlib_options& options) {
     throw Error{COMMLIB_BAD_VALUE, "only one thread at a time may wait for a call on a device"};
   }
   const auto clear = [](std::atomic_flag* flag) { flag->clear(); };
-  const std::unique_ptr<std::atomic_flag, decltype(clear)> turn(&handing_over_);
+  const std::unique_ptr<std::atomic_flag, decltype(clear)> guard(&handing_over_);
   void* result = reserved_ ? allocate_result(options, *reserved_, device) : nullptr;
   reserved_.reset();
   succeeded(

@@ -33,13 +33,13 @@ class DeviceWork final : public Remote {
   void hand_over(void* stream, const commlib_options& options);
 
   // It will not be launched, or not again, so nothing need wait for it.
-  void end_turn() {
-    turn.end();
+  void release_ticket() {
+    ticket.end();
     batch = {};
   }
 
   const int device;
-  LaunchTurn turn{device};
+  LaunchTicket ticket{device};
   Batch::Share batch;
 
  private:

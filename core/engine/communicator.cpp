@@ -9,7 +9,7 @@
 #include "collectives/algorithms.h"
 #include "collectives/doubling_exchange.h"
 #include "engine/routes.h"
-#include "engine/succession.h"
+#include "engine/shrink_protocol.h"
 #include "shm/arrays.h"
 #include "shm/backend.h"
 #include "transport/link_transport.h"
@@ -19,40 +19,40 @@ namespace commlib {
 Communicator::Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<int> members,
                            uint64_t parent, const Settings& settings)
     : node_(std::move(node)),
-      group_(node_->roster(), id, std::move(members)),
+      group_(node_->job(), id, std::move(members)),
       settings_(settings),
       // A ring holds more than the window, so a buffered send never waits for room.
-      segment_(group_.seats(), 2 * LinkTransport::window(group_.size)),
-      loans_(
-          group_.size,
-          Tuning::either(settings.tuning.shm_direct,
-                         node_->roster().fast_attach ? thresholds::kShmDirect : thresholds::kNever),
-          {settings.log.level, group_.rank}),
-      devices_(group_, settings.patience.timeout, settings.patience.warning,
+      segment_(group_.slot_count(), 2 * LinkTransport::window(group_.size)),
+      cma_(group_.size,
+           Tuning::either(settings.tuning.shm_direct,
+                          node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
+           {settings.log.level, group_.rank}),
+      devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning,
                {settings.log.level, group_.rank}) {
-  doorbell_.emplace(!group_.all_near());
-  watch_.emplace(*node_, group_, parent, *doorbell_);
-  transport_ = open_transport(*node_, group_, segment_, *doorbell_, *settings.kernels);
+  notifier_.emplace(!group_.all_near());
+  monitor_.emplace(*node_, group_, parent, *notifier_);
+  transport_ = open_transport(*node_, group_, segment_, *notifier_, *settings.kernels);
   const int streams = transport_->set_streams(std::max(settings.streams, 1));
-  messages_.emplace(group_, *transport_, devices_, loans_);
-  context_.emplace(group_, Topology::of(node_->roster(), group_), streams, *settings.kernels,
+  messages_.emplace(group_, *transport_, devices_, cma_);
+  context_.emplace(group_, Topology::of(node_->job(), group_), streams, *settings.kernels,
                    settings.tuning);
   if (group_.all_near() || group_.size == 1) {
-    auto board = std::make_unique<Board>(segment_, *doorbell_, group_.rank, group_.size,
-                                         settings.patience.crowded, settings.tuning);
-    backends_.push_back(std::make_unique<ShmBackend>(*context_, segment_, *board, loans_,
-                                                     settings.patience.crowded));
-    exchange_ = std::move(board);
+    auto shm_exchange =
+        std::make_unique<ShmExchange>(segment_, *notifier_, group_.rank, group_.size,
+                                      settings.wait_policy.oversubscribed, settings.tuning);
+    backends_.push_back(std::make_unique<ShmBackend>(*context_, segment_, *shm_exchange, cma_,
+                                                     settings.wait_policy.oversubscribed));
+    exchange_ = std::move(shm_exchange);
   } else {
-    const size_t ride_total = Tuning::either(
-        settings.tuning.ride_total,
-        group_.on_one_host() ? thresholds::kTransportRideTotal : thresholds::kNetworkRideTotal);
-    exchange_ = std::make_unique<DoublingExchange>(*transport_, context_->topology, ride_total,
+    const size_t inline_total = Tuning::either(
+        settings.tuning.inline_total,
+        group_.on_one_host() ? thresholds::kTransportInlineTotal : thresholds::kNetworkInlineTotal);
+    exchange_ = std::make_unique<DoublingExchange>(*transport_, context_->topology, inline_total,
                                                    group_.size);
   }
   backends_.push_back(std::make_unique<Algorithms>(*context_, *transport_));
   agreement_.emplace(*context_, *exchange_);
-  engine_.emplace(static_cast<Work&>(*this), *watch_, *doorbell_, settings.patience,
+  engine_.emplace(static_cast<Executor&>(*this), *monitor_, *notifier_, settings.wait_policy,
                   settings.interrupt, Log{settings.log.level, group_.rank});
 }
 
@@ -68,18 +68,19 @@ std::unique_ptr<Communicator> Communicator::open(std::shared_ptr<Node> node, uin
 
 Error Communicator::close() {
   closing_ = true;
-  return engine_->close(
-      [this](uint64_t finished, bool broken) { release(finished, broken, Fact::kForGood); });
+  return engine_->close([this](uint64_t finished, bool broken) {
+    release(finished, broken, MembershipEvent::kFinal);
+  });
 }
 
-bool Communicator::release(uint64_t finished, bool broken, Fact::Closing closing) {
-  loans_.recall();
-  watch_->announce_close(finished, closing);
+bool Communicator::release(uint64_t finished, bool broken, MembershipEvent::CloseReason closing) {
+  cma_.revoke();
+  monitor_->announce_close(finished, closing);
   const bool interrupted = !broken && !deliver_sent();
-  devices_.close([&] { return !broken && !watch_->have_all_left(); });
+  devices_.close([&] { return !broken && !monitor_->have_all_left(); });
   messages_.reset();
   transport_.reset();
-  watch_.reset();
+  monitor_.reset();
   forget_channels(*node_, group_);
   // What a failed start-up or `empty` did not take.
   node_->forget(group_.memory_channel(finished + 1));
@@ -87,7 +88,7 @@ bool Communicator::release(uint64_t finished, bool broken, Fact::Closing closing
   agreement_.reset();
   exchange_.reset();
   context_.reset();
-  doorbell_.reset();
+  notifier_.reset();
   segment_.memory.reset();
   node_.reset();
   return !interrupted;
@@ -98,14 +99,14 @@ bool Communicator::deliver_sent() {
   Seconds waited = 0, checked = now();
   bool warned = false;
   for (int pause_ms = 1; !transport_->wind_down(); pause_ms = std::min(2 * pause_ms, 50)) {
-    if (waited > settings_.patience.timeout) break;
+    if (waited > settings_.wait_policy.timeout) break;
     if (settings_.interrupt.is_due()) return false;
-    if (waited > settings_.patience.warning && !std::exchange(warned, true)) {
+    if (waited > settings_.wait_policy.warning && !std::exchange(warned, true)) {
       settings_.log.warning("closing, but other ranks have yet to receive what was sent to them");
     }
     poll(nullptr, 0, pause_ms);
     const Seconds moment = now();
-    waited += std::min(moment - std::exchange(checked, moment), Patience::kSuspension);
+    waited += std::min(moment - std::exchange(checked, moment), WaitPolicy::kMaxClockGap);
   }
   return true;
 }
@@ -132,7 +133,7 @@ Task Communicator::connect(Operation& operation) {
   Fd memory;
   co_await share_memory(*node_, group_, operation, segment_.size(), memory);
   segment_.memory = map_shared(memory, segment_.size());
-  doorbell_->move_to(segment_.seat(group_.seat_of(group_.rank)).bell);
+  notifier_->move_to(segment_.slot(group_.slot_of(group_.rank)).wake_flag);
   co_await barrier(operation);
 }
 
@@ -152,25 +153,25 @@ Plan::Shared Communicator::shared_places(const Call& call) const {
 
 Task Communicator::collective(Operation& operation) {
   Plan::Shared places;
-  if (operation.in.bytes() > exchange_->ride_limit && agreement_->can_anticipate(operation)) {
+  if (operation.in.bytes() > exchange_->inline_limit && agreement_->can_prestage(operation)) {
     if (operation.kind == Kind::kAllreduce) places = shared_places(operation);
-    if (!places.in) backends_.front()->anticipate(operation);
+    if (!places.in) backends_.front()->prestage(operation);
   }
   Task exchange = exchange_->run(operation, agreement_->propose(operation, places));
-  if (!exchange && !operation.sequel) return conclude(operation);
+  if (!exchange && !operation.continuation) return conclude(operation);
   return conclude_after(std::move(exchange), operation);
 }
 
 Task Communicator::conclude_after(Task exchange, Operation& operation) {
   co_await exchange;
   co_await conclude(operation);
-  if (operation.sequel && !operation.error) co_await operation.sequel(operation);
+  if (operation.continuation && !operation.error) co_await operation.continuation(operation);
 }
 
 Task Communicator::conclude(Operation& call) {
-  if (!agreement_->holds(call)) return agreement_->explain(call);
+  if (!agreement_->matches(call)) return agreement_->explain(call);
   if (agreement_->is_on_device() && !call.staged) return conclude_on_device(call);
-  if (agreement_->settle(call)) return {};
+  if (agreement_->finish_or_plan(call)) return {};
   if (!call.gathers_in_place(context_->plan.receive[group_.rank].offset)) call.separate_input();
   // The last back end accepts everything.
   return (*std::ranges::find_if(backends_, [&](auto& each) { return each->accepts(call); }))
@@ -179,14 +180,13 @@ Task Communicator::conclude(Operation& call) {
 
 Task Communicator::conclude_on_device(Operation& call) {
   // Off the root, a scatter may have no tensor at all.
-  if (!call.device)
-    devices_.attach(call, devices_.usual_device(node_->roster()), COMMLIB_NO_STREAM);
-  if (agreement_->settle(call)) co_return;
-  co_await devices_.meet(call, *exchange_);
-  if (devices_.has_team()) {
+  if (!call.device) devices_.attach(call, devices_.usual_device(node_->job()), COMMLIB_NO_STREAM);
+  if (agreement_->finish_or_plan(call)) co_return;
+  co_await devices_.init_comm(call, *exchange_);
+  if (devices_.has_comm()) {
     co_await devices_.run(call, context_->plan, *exchange_);
   } else {
-    call.device->end_turn();
+    call.device->release_ticket();
     // From the start, as if they were strided tensors of the host.
     co_await devices_.ready(call);
     call.staged = true;
@@ -199,7 +199,7 @@ std::vector<int> Communicator::absent() const {
 }
 
 void Communicator::abandon(const Call* collective) {
-  loans_.recall();
+  cma_.revoke();
   transport_->abandon();
   devices_.abandon();
   if (!collective || !segment_.memory) return;
@@ -222,7 +222,7 @@ std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
   gather_choices(operation);
   // Taken inside the operation, because another thread may close this communicator at any time.
   std::shared_ptr<Node> node;
-  operation.sequel = [&](Operation&) -> Task {
+  operation.continuation = [&](Operation&) -> Task {
     node = node_;
     co_return;
   };
@@ -242,31 +242,32 @@ std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
     if (error.status != COMMLIB_PEER_LOST) throw;
     // The new group has other rank numbers, and may have seen only a neighbour of the loss. This
     // one has lost a rank too, so its next call fails, and names that rank as the caller knows it.
-    Operation doomed(Kind::kSplit);
-    gather_choices(doomed);
-    run(doomed);
+    Operation failing(Kind::kSplit);
+    gather_choices(failing);
+    run(failing);
     throw;
   }
 }
 
 std::unique_ptr<Communicator> Communicator::shrink() {
   // The survivors have failed in different calls, so some of those that they made have no partner.
-  LaunchTurn::pass_all();
+  LaunchTicket::pass_all();
   std::shared_ptr<Node> node;
   bool interrupted = false;
   engine_->close([&](uint64_t finished, bool broken) {
     node = node_;
-    interrupted = !release(finished, broken, Fact::kToShrink) || engine_->close_was_interrupted();
+    interrupted =
+        !release(finished, broken, MembershipEvent::kShrinking) || engine_->close_was_interrupted();
   });
   if (!node) throw Error{COMMLIB_FAILED, "the communicator is closed"};
-  Succession succession(*node, group_, settings_);
+  ShrinkProtocol protocol(*node, group_, settings_);
   std::unique_ptr<Communicator> next;
   try {
     if (interrupted) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
-    next.reset(new Communicator(node, successor_of(group_.id), succession.settle(closing_),
-                                group_.id, settings_));
+    next.reset(new Communicator(node, successor_of(group_.id), protocol.run(closing_), group_.id,
+                                settings_));
   } catch (...) {
-    succession.withdraw();
+    protocol.withdraw();
     throw;
   }
   Operation connect(Kind::kConnect);
@@ -283,7 +284,7 @@ void Communicator::set_streams(int count) {
   if (count < 1 || count > kMaxStreams) {
     operation.error = {COMMLIB_BAD_VALUE, cat("streams must be from 1 to 16, not ", count)};
   }
-  operation.sequel = [&](Operation&) -> Task {
+  operation.continuation = [&](Operation&) -> Task {
     context_->streams = transport_->set_streams(count);
     co_return;
   };
@@ -294,11 +295,11 @@ void* Communicator::empty(Operation& operation) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const size_t part = (operation.in.bytes() / page + 1) * page;
   std::unique_ptr<void, void (*)(void*)> array(nullptr, arrays::remove);
-  operation.sequel = [&](Operation& self) -> Task {
-    const size_t size = group_.seats() * part;
+  operation.continuation = [&](Operation& self) -> Task {
+    const size_t size = group_.slot_count() * part;
     Fd memory;
     co_await share_memory(*node_, group_, self, size, memory);
-    const Part own = {group_.seat_of(group_.rank) * part, part};
+    const Part own = {group_.slot_of(group_.rank) * part, part};
     array.reset(arrays::add(memory, size, own, group_.id, ++arrays_));
     co_await barrier(self);
   };

@@ -12,7 +12,7 @@
 namespace commlib {
 
 // One group's channels and back ends, put together.
-class Communicator final : Work {
+class Communicator final : Executor {
  public:
   // Collective over `members`.
   static std::unique_ptr<Communicator> open(std::shared_ptr<Node> node, uint64_t id,
@@ -35,7 +35,7 @@ class Communicator final : Work {
   Engine& engine() { return *engine_; }
   DeviceBackend& devices() { return devices_; }
   const Group& group() const { return group_; }
-  const std::string& job() const { return job_; }
+  const std::string& job() const { return job_name_; }
   const Settings& settings() const { return settings_; }
   // A forked child must leave all of it alone: its threads and descriptors stayed behind.
   bool is_inherited() const { return generation_ != fork_generation(); }
@@ -50,7 +50,7 @@ class Communicator final : Work {
   void abandon(const Call* collective) override;
 
   // These two return false if an interrupt cut them short.
-  bool release(uint64_t finished, bool broken, Fact::Closing closing);
+  bool release(uint64_t finished, bool broken, MembershipEvent::CloseReason closing);
   bool deliver_sent();
 
   Task connect(Operation& operation);
@@ -64,12 +64,12 @@ class Communicator final : Work {
   std::shared_ptr<Node> node_;
   const Group group_;
   const Settings settings_;
-  const std::string job_ = job_name(node_->roster().job);
+  const std::string job_name_ = job_name(node_->job().id);
   const uint32_t generation_ = fork_generation();
   Segment segment_;
-  Loans loans_;
-  std::optional<Doorbell> doorbell_;
-  std::optional<Watch> watch_;
+  CmaAccess cma_;
+  std::optional<Notifier> notifier_;
+  std::optional<FaultMonitor> monitor_;
   std::unique_ptr<Transport> transport_;
   std::optional<Context> context_;
   std::unique_ptr<Exchange> exchange_;

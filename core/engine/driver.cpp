@@ -13,7 +13,7 @@ namespace {
 constexpr int kSpins = 128;
 constexpr Seconds kYieldFor = 500e-6;
 // A device is asked again after this share of the time waited so far, or after the shortest nap.
-constexpr Seconds kShortestNap = 50e-6, kNapShare = 1.0 / 8;
+constexpr Seconds kMinPollInterval = 50e-6, kPollFraction = 1.0 / 8;
 
 }  // namespace
 
@@ -35,16 +35,16 @@ void Driver::add(Operation& operation) {
 }
 
 void Driver::start(Operation& operation) {
-  operation.mark = watch_.record().begin(operation);
-  if (watch_.is_troubled()) {
-    if (Error error = watch_.verdict_at_start(operation)) throw error;
+  operation.mark = monitor_.record().begin(operation);
+  if (monitor_.has_faults()) {
+    if (Error error = monitor_.check_at_start(operation)) throw error;
   }
   if (operation.requires_last && last_failed_) {
     throw Error{COMMLIB_FAILED,
                 "one of the collectives that make up a call failed, so the rest cannot go on\n"
                 "The communicator is broken: shrink or close it."};
   }
-  operation.task = work_.start(operation);
+  operation.task = executor_.start(operation);
   // At once, because the transport may still point into the frames of a task that threw.
   if (operation.task.await_ready()) operation.task.await_resume();
 }
@@ -52,7 +52,7 @@ void Driver::start(Operation& operation) {
 // The operations that can move by themselves.
 template <class Visit>
 void Driver::for_current(Visit visit) const {
-  if (!flying_.empty()) visit(*flying_.front());
+  if (!in_flight_.empty()) visit(*in_flight_.front());
   if (!collectives_.empty()) visit(*collectives_.front());
   for (Operation* each = messages_.front(); each; each = each->next) visit(*each);
 }
@@ -79,11 +79,11 @@ void Driver::retire_first(Queue<Operation>& to) {
 }
 
 bool Driver::advance() {
-  bool moved = work_.transport().progress();
+  bool moved = executor_.transport().progress();
   const auto is_over = [&](Operation& operation) {
     if (!operation.task.await_ready() && operation.fiber.poll()) moved = operation.moved = true;
-    if (operation.launched && watch_.is_troubled()) {
-      if (Error error = watch_.verdict_on_device(operation)) throw error;
+    if (operation.launched && monitor_.has_faults()) {
+      if (Error error = monitor_.check_on_device(operation)) throw error;
     }
     if (!operation.task.await_ready()) {
       if (operation.launched && !operation.issued.exchange(true)) has_issued_ = moved = true;
@@ -96,10 +96,10 @@ bool Driver::advance() {
     if (is_over(*first)) {
       retire_first(finished_);
     } else if (first->launched) {
-      retire_first(flying_);
+      retire_first(in_flight_);
     }
   }
-  while (!flying_.empty() && is_over(*flying_.front())) finished_.push(*flying_.pop());
+  while (!in_flight_.empty() && is_over(*in_flight_.front())) finished_.push(*in_flight_.pop());
   while (Operation* message = messages_.take(is_over)) finished_.push(*message);
   return moved;
 }
@@ -107,20 +107,20 @@ bool Driver::advance() {
 // Returns false once it is time to look at the clock.
 bool Driver::spin() {
   if (spins_++ == 0) idle_since_ = kForever;
-  if (spins_ > kSpins || patience_.crowded || has_only_launched()) return false;
+  if (spins_ > kSpins || wait_policy_.oversubscribed || has_only_launched()) return false;
   relax();
   return true;
 }
 
-void Driver::drive(Seconds limit, const std::atomic<bool>& called) {
+void Driver::drive(Seconds limit, const std::atomic<bool>& wake_requested) {
   Seconds deadline = kForever;  // set late, so that a quick call never reads the clock
   const auto has_results = [&] { return std::exchange(has_issued_, false) || !finished_.empty(); };
   try {
-    for (unsigned turn = 1; !is_idle(); ++turn) {
+    for (unsigned pass = 1; !is_idle(); ++pass) {
       const bool moved = advance();
       if (moved) spins_ = 0;
-      if (has_results() || called.load(std::memory_order_relaxed)) return;
-      if (moved ? turn % 8 != 0 : spin()) continue;
+      if (has_results() || wake_requested.load(std::memory_order_relaxed)) return;
+      if (moved ? pass % 8 != 0 : spin()) continue;
 
       const Seconds moment = now();
       bool polls = false, is_urgent = false;
@@ -140,8 +140,9 @@ void Driver::drive(Seconds limit, const std::atomic<bool>& called) {
         sched_yield();
       } else {
         spins_ = kSpins;
-        const Seconds nap = polls ? std::max(kShortestNap, idle * kNapShare) : kForever;
-        sleep(std::min(deadline - moment, nap), called);
+        const Seconds poll_interval =
+            polls ? std::max(kMinPollInterval, idle * kPollFraction) : kForever;
+        sleep(std::min(deadline - moment, poll_interval), wake_requested);
         looked_ = now();
         if (has_results()) return;
       }
@@ -151,42 +152,43 @@ void Driver::drive(Seconds limit, const std::atomic<bool>& called) {
   }
 }
 
-void Driver::sleep(Seconds limit, const std::atomic<bool>& called) {
+void Driver::sleep(Seconds limit, const std::atomic<bool>& wake_requested) {
   const Operation* first = collectives_.front();
-  const int awaited = first ? first->awaited : Doorbell::kNobody;
-  doorbell_.arm(awaited);
+  const int awaited = first ? first->awaited : Notifier::kNobody;
+  notifier_.arm(awaited);
   if (advance()) {
     spins_ = 0;
-  } else if (!called.load() && !watch_.has_news() && (!first || first->awaited == awaited)) {
+  } else if (!wake_requested.load() && !monitor_.has_events() &&
+             (!first || first->awaited == awaited)) {
     sockets_.clear();
-    work_.transport().watch(sockets_);
-    doorbell_.sleep(limit, sockets_);
+    executor_.transport().add_poll_fds(sockets_);
+    notifier_.sleep(limit, sockets_);
   }
-  doorbell_.disarm();
+  notifier_.disarm();
 }
 
 // Throws if the operation can wait no longer. It is judged as of `looked_`, since it has been
 // polled after that. The thread may have been descheduled between that poll and `moment`.
 void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
   const Seconds unwatched = moment - std::exchange(operation.checked, moment);
-  operation.since += std::max(0.0, unwatched - Patience::kSuspension);
+  operation.since += std::max(0.0, unwatched - WaitPolicy::kMaxClockGap);
   if (std::exchange(operation.moved, false)) operation.since = moment;
   const Seconds waited = looked_ - operation.since;
-  watch_.record().await(operation.mark, operation.awaited);
+  monitor_.record().await(operation.mark, operation.awaited);
   const Reach reach =
-      operation.awaited < 0 ? Reach::kUnknown : work_.transport().reach(operation.awaited);
-  if (watch_.is_troubled() || reach == Reach::kSevered || operation.kind == Kind::kConnect) {
-    if (Error error = watch_.verdict(operation, looked_, waited, reach)) throw error;
-    if (Error error = watch_.stranded(operation, any_moved ? 0 : looked_)) throw error;
+      operation.awaited < 0 ? Reach::kUnknown : executor_.transport().reach(operation.awaited);
+  if (monitor_.has_faults() || reach == Reach::kDisconnected || operation.kind == Kind::kConnect) {
+    if (Error error = monitor_.check_waiting(operation, looked_, waited, reach)) throw error;
+    if (Error error = monitor_.check_dead_shm_peer(operation, any_moved ? 0 : looked_)) throw error;
   }
-  if (waited < patience_.warning / 2) return;
+  if (waited < wait_policy_.warning / 2) return;
   // Asked early, so that the answers are in when the warning is due.
   if (operation.is_collective() && !operation.polls_device &&
-      !std::exchange(operation.roll_called, true)) {
-    watch_.call_roll(operation.number);
+      !std::exchange(operation.probed, true)) {
+    monitor_.probe_progress(operation.number);
     return;
   }
-  if (waited < (operation.warned ? patience_.timeout : patience_.warning)) return;
+  if (waited < (operation.warned ? wait_policy_.timeout : wait_policy_.warning)) return;
   time_out(operation);
 }
 
@@ -196,24 +198,25 @@ void Driver::time_out(Operation& operation) {
   if (!operation.polls_device) {
     ranks = operation.is_collective() ? absent() : std::vector{operation.root};
   }
-  const std::string whom = operation.awaits_turn    ? "an earlier call on the GPU"
-                           : operation.polls_device ? "the GPU"
-                                                    : format_ranks(ranks);
+  const std::string awaited = operation.awaits_order   ? "an earlier call on the GPU"
+                              : operation.polls_device ? "the GPU"
+                                                       : format_ranks(ranks);
   if (!std::exchange(operation.warned, true)) {
-    return log_.warning("still waiting for ", whom, " in ", operation.title(), " after ",
-                        patience_.warning, " s");
+    return log_.warning("still waiting for ", awaited, " in ", operation.title(), " after ",
+                        wait_policy_.warning, " s");
   }
   throw Error{
       COMMLIB_TIMEOUT,
-      cat("timed out after ", patience_.timeout, " s waiting for ", whom, " in ", operation.title(),
+      cat("timed out after ", wait_policy_.timeout, " s waiting for ", awaited, " in ",
+          operation.title(),
           "\nThe communicator is broken: shrink or close it. COMMLIB_TIMEOUT sets the limit."),
       ranks};
 }
 
 std::vector<int> Driver::absent() const {
   const Operation& first = *collectives_.front();
-  std::vector<int> ranks = work_.absent();
-  if (ranks.empty()) ranks = watch_.absent(first.number);
+  std::vector<int> ranks = executor_.absent();
+  if (ranks.empty()) ranks = monitor_.absent(first.number);
   if (ranks.empty() && first.awaited >= 0) ranks = {first.awaited};
   return ranks;
 }
@@ -223,13 +226,13 @@ void Driver::fail(Error error, bool announce) {
     failure_ = std::move(error);
     broken_ = announce || has_launched() || any_current(&Call::promised);
     if (announce) {
-      watch_.announce_break(failure_, last_finished_ + 1);
+      monitor_.announce_break(failure_, last_finished_ + 1);
     } else if (broken_) {
-      watch_.announce_desertion(last_finished_ + 1);
+      monitor_.announce_early_close(last_finished_ + 1);
     }
     // Only the wait that was interrupted reports the interrupt itself.
     if (failure_.status == COMMLIB_INTERRUPTED) failure_.status = COMMLIB_FAILED;
-    work_.abandon(collectives_.front());
+    executor_.abandon(collectives_.front());
     // Its caller may have gone on, and hears of it only at the next call.
     if (has_launched()) {
       aborted_ = failure_;
@@ -238,7 +241,7 @@ void Driver::fail(Error error, bool announce) {
       log_.warning(aborted_.message);
     }
   }
-  for (Queue<Operation>* queue : {&flying_, &collectives_, &messages_}) {
+  for (Queue<Operation>* queue : {&in_flight_, &collectives_, &messages_}) {
     while (Operation* operation = queue->pop()) {
       operation->task = {};
       // A bad argument is this rank's own fault, and the more useful thing to hear.

@@ -4,15 +4,15 @@
 
 #include "base/log.h"
 #include "base/queue.h"
+#include "engine/fault_monitor.h"
 #include "engine/operation.h"
 #include "engine/settings.h"
-#include "engine/watch.h"
 #include "transport/transport.h"
 
 namespace commlib {
 
 // What the driver needs of a communicator.
-class Work {
+class Executor {
  public:
   virtual Task start(Operation& operation) = 0;
   virtual Transport& transport() = 0;
@@ -22,7 +22,7 @@ class Work {
   virtual void abandon(const Call* collective) = 0;
 
  protected:
-  ~Work() = default;
+  ~Executor() = default;
 };
 
 // Advances the operations of one communicator: its collectives in order, and sends and receives
@@ -30,13 +30,18 @@ class Work {
 // and watches the clock and the peers. One thread at a time.
 class Driver {
  public:
-  Driver(Work& work, Watch& watch, Doorbell& doorbell, Patience patience, Log log)
-      : work_(work), watch_(watch), doorbell_(doorbell), patience_(patience), log_(log) {}
+  Driver(Executor& executor, FaultMonitor& monitor, Notifier& notifier, WaitPolicy wait_policy,
+         Log log)
+      : executor_(executor),
+        monitor_(monitor),
+        notifier_(notifier),
+        wait_policy_(wait_policy),
+        log_(log) {}
 
   void add(Operation& operation);
   // Returns when an operation has finished or is issued, when `called` is set, or after about
   // `limit`.
-  void drive(Seconds limit, const std::atomic<bool>& called);
+  void drive(Seconds limit, const std::atomic<bool>& wake_requested);
   // Ends every operation, now and from now on. `announce` breaks the other ranks too, and so does
   // any failure that would leave their devices waiting.
   void fail(Error error, bool announce);
@@ -44,7 +49,7 @@ class Driver {
   std::vector<int> absent() const;
 
   bool is_broken() const { return broken_; }
-  bool is_idle() const { return collectives_.empty() && messages_.empty() && flying_.empty(); }
+  bool is_idle() const { return collectives_.empty() && messages_.empty() && in_flight_.empty(); }
   // Whether a device has work whose caller may think it safely done.
   bool has_launched() const { return any_current(&Call::launched); }
   // Whether such work is all that there is.
@@ -64,15 +69,15 @@ class Driver {
   void time_out(Operation& operation);
   template <class Visit>
   void for_current(Visit visit) const;
-  void sleep(Seconds limit, const std::atomic<bool>& called);
+  void sleep(Seconds limit, const std::atomic<bool>& wake_requested);
 
-  Work& work_;
-  Watch& watch_;
-  Doorbell& doorbell_;
-  const Patience patience_;
+  Executor& executor_;
+  FaultMonitor& monitor_;
+  Notifier& notifier_;
+  const WaitPolicy wait_policy_;
   const Log log_;
   Queue<Operation> collectives_, messages_, finished_;
-  Queue<Operation> flying_;     // launched collectives, which finish in order
+  Queue<Operation> in_flight_;  // launched collectives, which finish in order
   bool has_issued_ = false;     // since drive() last returned
   uint64_t last_finished_ = 0;  // collective
   bool last_failed_ = false;

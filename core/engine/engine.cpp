@@ -13,10 +13,10 @@ constexpr Seconds kOnlyStart = -kForever;
 constexpr size_t kBrief = 64 << 10;
 // How long the background thread leaves brief messages to their caller, who is likely to post more
 // and then wait. To share a core with it costs several times as much as such a message.
-constexpr std::chrono::microseconds kDoze{100};
+constexpr std::chrono::microseconds kDeferFor{100};
 // How often it looks at calls that only wait for their device. In between, the next caller can
 // drive at once, and need wake nobody.
-constexpr std::chrono::microseconds kDeviceDoze{1000};
+constexpr std::chrono::microseconds kDevicePollInterval{1000};
 
 bool is_brief(const Operation& operation) {
   return operation.in.bytes() + operation.out.bytes() <= kBrief;
@@ -32,19 +32,19 @@ void Engine::submit(Operation& operation) {
   if (closed_) throw Error{COMMLIB_FAILED, "the communicator is closed"};
   if (operation.is_collective()) {
     operation.requires_last = required_ == submitted_;
-    watch_.enter(operation.number = ++submitted_);
+    monitor_.enter(operation.number = ++submitted_);
   }
   inbox_.push(operation);
   ++unfinished_;
   only_launched_ = false;
-  lengthy_ += !is_brief_message(operation);
-  call_driver();
+  long_calls_ += !is_brief_message(operation);
+  wake_driver();
 }
 
-void Engine::call_driver() {
+void Engine::wake_driver() {
   if (!driving_) return;
-  called_.store(true);
-  doorbell_.ring();
+  wake_requested_.store(true);
+  notifier_.notify();
 }
 
 void Engine::run(Operation& operation) {
@@ -77,10 +77,10 @@ void Engine::post(std::shared_ptr<Operation> operation) {
   if (unfinished_) wake_background();
 }
 
-void Engine::wake_background(bool may_doze) {
-  may_doze |= !lengthy_ || only_launched_;
-  if (may_doze && dozing_) return;
-  dozing_ = may_doze;
+void Engine::wake_background(bool may_defer) {
+  may_defer |= !long_calls_ || only_launched_;
+  if (may_defer && deferring_) return;
+  deferring_ = may_defer;
   work_.notify_one();
 }
 
@@ -106,9 +106,9 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
   } const caller{*this};
   ++callers_;
   const Seconds start = limit < kForever ? now() : 0;
-  bool roll_called = !operation.is_collective();
+  bool probed = !operation.is_collective();
   for (Seconds left = limit; !goal;) {
-    take_turn(lock, &goal, std::min(kSlice, roll_called ? left : left / 2));
+    drive_or_wait(lock, &goal, std::min(kSlice, probed ? left : left / 2));
     if (goal) return;
 
     // A signal handler can take any time, and a device's calls must be watched meanwhile.
@@ -118,20 +118,20 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
     if (interrupted) {
       const Error error = {COMMLIB_INTERRUPTED, "an interrupt broke the communicator: close it"};
       if (!operation.done && !stop_) stop_ = error;
-      hurried_ |= !operation.done;
-      call_driver();
-      while (!operation.done) take_turn(lock, &operation.done, kSlice);
+      abort_now_ |= !operation.done;
+      wake_driver();
+      while (!operation.done) drive_or_wait(lock, &operation.done, kSlice);
       throw error;
     }
     if (limit == kForever) continue;
     // The call is pending only if a turn that began after the deadline has not finished it.
-    const bool was_last_turn = left <= 0;
+    const bool was_last_attempt = left <= 0;
     left = std::max(0.0, start + limit - now());
-    if (!roll_called && left <= limit / 2) {
-      roll_called = true;
-      if (!closed_) watch_.call_roll(operation.number);
+    if (!probed && left <= limit / 2) {
+      probed = true;
+      if (!closed_) monitor_.probe_progress(operation.number);
     }
-    if (was_last_turn && !goal && !closed_) throw pending(operation, limit);
+    if (was_last_attempt && !goal && !closed_) throw pending(operation, limit);
   }
 }
 
@@ -148,11 +148,11 @@ void Engine::await_device(Seconds limit) {
   if (aborted_) throw aborted_;
 }
 
-std::vector<int> Engine::call_roll() {
+std::vector<int> Engine::probe_progress() {
   const Lock lock(mutex_);
   if (closed_) return {};
-  watch_.call_roll(submitted_);
-  return watch_.absent(submitted_);
+  monitor_.probe_progress(submitted_);
+  return monitor_.absent(submitted_);
 }
 
 void Engine::require_last() {
@@ -164,10 +164,10 @@ void Engine::abort(const Error& error) {
   Lock lock(mutex_);
   if (closed_) return;
   if (!stop_) stop_ = error;
-  hurried_ = true;
-  call_driver();
+  abort_now_ = true;
+  wake_driver();
   // A driver that is just leaving has not seen it.
-  turn_.wait_for(lock, std::chrono::duration<Seconds>(kSlice), [&] { return !driving_; });
+  progress_.wait_for(lock, std::chrono::duration<Seconds>(kSlice), [&] { return !driving_; });
   if (!driving_ && !closed_) drive(lock, nullptr, 0);
   if (unfinished_) wake_background();
 }
@@ -178,7 +178,7 @@ Error Engine::pending(const Operation& operation, Seconds limit) const {
                                  "\nIt goes on, and can be waited for again.")};
   }
   const std::vector<int> ranks =
-      operation.is_collective() ? watch_.absent(operation.number) : std::vector{operation.root};
+      operation.is_collective() ? monitor_.absent(operation.number) : std::vector{operation.root};
   return {COMMLIB_PENDING,
           cat(operation.name(), " is not done after ", limit, " s",
               ranks.empty() ? "" : ", and waits for " + format_ranks(ranks),
@@ -186,31 +186,31 @@ Error Engine::pending(const Operation& operation, Seconds limit) const {
           ranks};
 }
 
-void Engine::take_turn(Lock& lock, const Goal* goal, Seconds limit) {
+void Engine::drive_or_wait(Lock& lock, const Goal* goal, Seconds limit) {
   if (!driving_) return drive(lock, goal, limit);
-  turn_.wait_for(lock, std::chrono::duration<Seconds>(limit),
-                 [&] { return !driving_ || (goal && *goal); });
+  progress_.wait_for(lock, std::chrono::duration<Seconds>(limit),
+                     [&] { return !driving_ || (goal && *goal); });
 }
 
 // One stretch of driving: until an operation is done, something is submitted, or `limit` is over.
 void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   driving_ = true;
-  called_.store(false, std::memory_order_relaxed);
+  wake_requested_.store(false, std::memory_order_relaxed);
   Queue<Operation> arrivals = std::exchange(inbox_, {});
-  const bool stopping = static_cast<bool>(stop_), closing = closed_, hurried = hurried_;
+  const bool stopping = static_cast<bool>(stop_), closing = closed_, abort_now = abort_now_;
   lock.unlock();
 
   // `stop_` never changes once it is set.
-  if (stopping && (hurried || !driver_.has_launched())) driver_.fail(stop_, !closing);
+  if (stopping && (abort_now || !driver_.has_launched())) driver_.fail(stop_, !closing);
   while (Operation* operation = arrivals.pop()) driver_.add(*operation);
-  if (driver_.finished().empty() && limit != kOnlyStart) driver_.drive(limit, called_);
+  if (driver_.finished().empty() && limit != kOnlyStart) driver_.drive(limit, wake_requested_);
 
   lock.lock();
   while (Operation* operation = driver_.finished().pop()) {
     operation->task = {};
-    lengthy_ -= !is_brief_message(*operation);
+    long_calls_ -= !is_brief_message(*operation);
     if (operation->device) {
-      operation->device->end_turn();
+      operation->device->release_ticket();
       on_device_.erase(operation);
       if (!aborted_) aborted_ = driver_.aborted();
     }
@@ -223,19 +223,19 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   }
   only_launched_ = !on_device_.empty() && inbox_.empty() && driver_.has_only_launched();
   driving_ = false;
-  if (callers_ > (goal ? 1 : 0) || closed_) turn_.notify_all();
+  if (callers_ > (goal ? 1 : 0) || closed_) progress_.notify_all();
 }
 
 void Engine::serve() {
   Lock lock(mutex_);
   while (!closed_) {
-    if (dozing_) {
-      work_.wait_for(lock, on_device_.empty() ? kDoze : kDeviceDoze,
-                     [&] { return !dozing_ || closed_; });
-      dozing_ = false;
+    if (deferring_) {
+      work_.wait_for(lock, on_device_.empty() ? kDeferFor : kDevicePollInterval,
+                     [&] { return !deferring_ || closed_; });
+      deferring_ = false;
     } else if (unfinished_ && !callers_ && !driving_) {
       drive(lock, nullptr, only_launched_ ? 0 : kSlice);
-      dozing_ |= only_launched_;
+      deferring_ |= only_launched_;
     } else {
       work_.wait(lock);
     }
@@ -246,11 +246,12 @@ Error Engine::close(const std::function<void(uint64_t, bool)>& release) {
   Lock lock(mutex_);
   if (std::exchange(closed_, true)) return {};
   if (!stop_) stop_ = {COMMLIB_FAILED, "the communicator was closed before the call finished"};
-  call_driver();
+  wake_driver();
   work_.notify_one();
   while (driving_ || unfinished_) {
-    take_turn(lock, nullptr, kSlice);
-    if (unfinished_ && !hurried_ && is_interrupted(lock)) hurried_ = close_was_interrupted_ = true;
+    drive_or_wait(lock, nullptr, kSlice);
+    if (unfinished_ && !abort_now_ && is_interrupted(lock))
+      abort_now_ = close_was_interrupted_ = true;
   }
   lock.unlock();
   if (background_.joinable()) background_.join();

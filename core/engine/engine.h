@@ -16,12 +16,12 @@ class Engine {
  public:
   using Goal = std::atomic<bool>;
 
-  Engine(Work& work, Watch& watch, Doorbell& doorbell, Patience patience, Interrupt interrupt,
-         Log log)
-      : watch_(watch),
-        doorbell_(doorbell),
+  Engine(Executor& executor, FaultMonitor& monitor, Notifier& notifier, WaitPolicy wait_policy,
+         Interrupt interrupt, Log log)
+      : monitor_(monitor),
+        notifier_(notifier),
         interrupt_(interrupt),
-        driver_(work, watch, doorbell, patience, log) {}
+        driver_(executor, monitor, notifier, wait_policy, log) {}
 
   // Returns when the operation is done, and throws only for an interrupt.
   void run(Operation& operation);
@@ -33,7 +33,7 @@ class Engine {
   void await_device(Seconds limit);
   // The ranks that have not said that they are in the last collective submitted here. It asks them
   // too, so that a later call knows better.
-  std::vector<int> call_roll();
+  std::vector<int> probe_progress();
   // See commlib_require_last.
   void require_last();
   // Breaks the communicator from outside any operation.
@@ -51,36 +51,36 @@ class Engine {
   void submit(Operation& operation);
   void wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
   bool is_interrupted(Lock& lock);
-  void take_turn(Lock& lock, const Goal* goal, Seconds limit);
+  void drive_or_wait(Lock& lock, const Goal* goal, Seconds limit);
   void drive(Lock& lock, const Goal* goal, Seconds limit);
-  void call_driver();
-  void wake_background(bool may_doze = false);
+  void wake_driver();
+  void wake_background(bool may_defer = false);
   void serve();
   Error pending(const Operation& operation, Seconds limit) const;
 
-  Watch& watch_;
-  Doorbell& doorbell_;
+  FaultMonitor& monitor_;
+  Notifier& notifier_;
   const Interrupt interrupt_;
   Driver driver_;
 
   std::mutex mutex_;
-  std::condition_variable turn_;  // an operation is done, or nobody drives
-  std::condition_variable work_;  // for the background thread
+  std::condition_variable progress_;  // an operation is done, or nobody drives
+  std::condition_variable work_;      // for the background thread
   Queue<Operation> inbox_;
-  Error stop_;                        // asks the driver to fail everything
-  std::atomic<bool> called_ = false;  // the driver should come back for the two above
-  uint64_t submitted_ = 0;            // collectives
-  uint64_t required_ = 0;             // the last of them that the next one requires
+  Error stop_;                                // asks the driver to fail everything
+  std::atomic<bool> wake_requested_ = false;  // the driver should come back for the two above
+  uint64_t submitted_ = 0;                    // collectives
+  uint64_t required_ = 0;                     // the last of them that the next one requires
   int unfinished_ = 0;
   int callers_ = 0;  // inside wait()
   bool driving_ = false;
-  int lengthy_ = 0;      // of the unfinished, those that are more than a brief message
-  bool dozing_ = false;  // the background thread, which will then look for work by itself
+  int long_calls_ = 0;      // of the unfinished, those that are more than a brief message
+  bool deferring_ = false;  // the background thread, which will then look for work by itself
   std::set<Operation*> on_device_;  // of the unfinished
   bool only_launched_ = false;      // all the unfinished just wait for their device
   Error aborted_;                   // see Driver
   bool closed_ = false;
-  bool hurried_ = false;  // by an interrupt: not even the device is waited for
+  bool abort_now_ = false;  // by an interrupt: not even the device is waited for
   bool close_was_interrupted_ = false;
   std::thread background_;
 };

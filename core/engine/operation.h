@@ -15,7 +15,7 @@ struct Operation : Call {
   using Call::Call;
 
   // Runs once the ranks agree, for a collective that does more than move tensors.
-  std::function<Task(Operation&)> sequel;
+  std::function<Task(Operation&)> continuation;
   bool requires_last = false;  // it may start only if the collective before it succeeded
   // Keeps a non-blocking operation alive until it is done, whatever becomes of its request.
   std::shared_ptr<Operation> self;
@@ -28,7 +28,7 @@ struct Operation : Call {
   record::Mark mark;
   bool moved = true;  // since the last look at the clock
   Seconds since = 0, checked = 0;
-  bool roll_called = false;
+  bool probed = false;
   bool warned = false;
 };
 

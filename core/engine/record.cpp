@@ -13,17 +13,17 @@ namespace {
 std::atomic<Layout*> kept = nullptr;
 
 // An unused track, or else the one that was closed longest ago.
-Track* claim(Layout& layout) {
+CommRecord* claim(Layout& layout) {
   while (true) {
-    Track* oldest = nullptr;
-    for (Track& track : layout.tracks) {
-      if (track.state.replace(Track::kFree, Track::kClaimed)) return &track;
-      if (track.state == Track::kClosed && (!oldest || track.stamp < oldest->stamp)) {
-        oldest = &track;
+    CommRecord* oldest = nullptr;
+    for (CommRecord& comm : layout.comms) {
+      if (comm.state.replace(CommRecord::kFree, CommRecord::kClaimed)) return &comm;
+      if (comm.state == CommRecord::kClosed && (!oldest || comm.stamp < oldest->stamp)) {
+        oldest = &comm;
       }
     }
     if (!oldest) return nullptr;
-    if (!oldest->state.replace(Track::kClosed, Track::kClaimed)) continue;
+    if (!oldest->state.replace(CommRecord::kClosed, CommRecord::kClaimed)) continue;
     for (Entry& entry : oldest->collectives) entry.serial = 0;
     for (Entry& entry : oldest->messages) entry.serial = 0;
     return oldest;
@@ -60,34 +60,34 @@ Layout& current() {
   return *kept;
 }
 
-Writer::Writer(const Roster& roster, const Group& group, uint64_t parent)
-    : group_(group), layout_(current()), track_(claim(layout_)) {
-  if (!track_) track_ = (spare_ = std::make_unique<Track>()).get();
-  track_->stamp = layout_.stamps.increment();
-  track_->job = roster.job;
-  track_->id = group.id;
-  track_->parent = parent;
-  track_->pid = getpid();
-  track_->member = roster.me;
-  track_->rank = group.rank;
-  track_->size = group.size;
-  if (parent && group.size <= Track::kMembers) {
-    for (int r = 0; r < group.size; ++r) track_->members[r] = group.members[r];
+Writer::Writer(const JobInfo& job, const Group& group, uint64_t parent)
+    : group_(group), layout_(current()), comm_(claim(layout_)) {
+  if (!comm_) comm_ = (spare_ = std::make_unique<CommRecord>()).get();
+  comm_->stamp = layout_.stamps.increment();
+  comm_->job = job.id;
+  comm_->id = group.id;
+  comm_->parent = parent;
+  comm_->pid = getpid();
+  comm_->member = job.me;
+  comm_->rank = group.rank;
+  comm_->size = group.size;
+  if (parent && group.size <= CommRecord::kMembers) {
+    for (int r = 0; r < group.size; ++r) comm_->members[r] = group.members[r];
   }
-  track_->state = Track::kOpen;
+  comm_->state = CommRecord::kOpen;
 }
 
 Writer::~Writer() {
-  track_->stamp = layout_.stamps.increment();
-  track_->state = Track::kClosed;
+  comm_->stamp = layout_.stamps.increment();
+  comm_->state = CommRecord::kClosed;
 }
 
 Entry& Writer::place_for(const Call& call) {
-  if (call.is_collective()) return track_->collectives[call.number % Track::kCollectives];
+  if (call.is_collective()) return comm_->collectives[call.number % CommRecord::kCollectives];
   // A receive that has waited for long is the last thing to forget.
   for (int tried = 1;; ++tried) {
-    Entry& entry = track_->messages[next_message_++ % Track::kMessages];
-    if (!entry.serial || entry.outcome || tried == Track::kMessages) return entry;
+    Entry& entry = comm_->messages[next_message_++ % CommRecord::kMessages];
+    if (!entry.serial || entry.outcome || tried == CommRecord::kMessages) return entry;
   }
 }
 

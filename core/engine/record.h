@@ -53,7 +53,7 @@ struct alignas(128) Entry {
 };
 
 // One communicator.
-struct Track {
+struct CommRecord {
   static constexpr int kCollectives = 32, kMessages = 16, kMembers = 240;
   enum State : uint64_t { kFree, kClaimed, kOpen, kClosed };
 
@@ -69,7 +69,7 @@ struct Track {
 struct Layout {
   Word format;  // kMagic + kVersion
   Word stamps;
-  Track tracks[127];
+  CommRecord comms[127];
 };
 static_assert(sizeof(Layout) <= COMMLIB_RECORD_SIZE);
 
@@ -99,7 +99,7 @@ struct Mark {
 // Writes one communicator's track. Only the thread that drives may use it.
 class Writer {
  public:
-  Writer(const Roster& roster, const Group& group, uint64_t parent);
+  Writer(const JobInfo& job, const Group& group, uint64_t parent);
   ~Writer();
 
   Mark begin(const Call& call);
@@ -111,8 +111,8 @@ class Writer {
 
   const Group& group_;
   Layout& layout_;
-  std::unique_ptr<Track> spare_;  // if the record is full
-  Track* track_;
+  std::unique_ptr<CommRecord> spare_;  // if the record is full
+  CommRecord* comm_;
   uint64_t serial_ = 0;
   unsigned next_message_ = 0;
 };

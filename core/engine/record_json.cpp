@@ -69,18 +69,18 @@ std::string joined(const std::map<uint64_t, std::string>& items) {
   return "[" + text + "]";
 }
 
-std::string track_text(const Track& track, bool open, size_t depth) {
+std::string comm_text(const CommRecord& comm, bool open, size_t depth) {
   std::map<uint64_t, std::string> calls, members;
-  add_calls(track.collectives, true, depth, calls);
-  add_calls(track.messages, false, depth, calls);
-  const uint64_t size = track.size;
-  if (track.parent && size <= Track::kMembers) {
-    for (uint64_t r = 0; r < size; ++r) members[r] = cat(uint64_t{track.members[r]});
+  add_calls(comm.collectives, true, depth, calls);
+  add_calls(comm.messages, false, depth, calls);
+  const uint64_t size = comm.size;
+  if (comm.parent && size <= CommRecord::kMembers) {
+    for (uint64_t r = 0; r < size; ++r) members[r] = cat(uint64_t{comm.members[r]});
   }
-  return cat(R"({"job":")", job_name(track.job), R"(","id":")", std::hex, uint64_t{track.id},
-             std::dec, R"(","split":)", track.parent ? "true" : "false", R"(,"open":)",
-             open ? "true" : "false", R"(,"pid":)", uint64_t{track.pid}, R"(,"member":)",
-             uint64_t{track.member}, R"(,"rank":)", uint64_t{track.rank}, R"(,"size":)", size,
+  return cat(R"({"job":")", job_name(comm.job), R"(","id":")", std::hex, uint64_t{comm.id},
+             std::dec, R"(","split":)", comm.parent ? "true" : "false", R"(,"open":)",
+             open ? "true" : "false", R"(,"pid":)", uint64_t{comm.pid}, R"(,"member":)",
+             uint64_t{comm.member}, R"(,"rank":)", uint64_t{comm.rank}, R"(,"size":)", size,
              R"(,"members":)", members.empty() ? "null" : joined(members), R"(,"calls":)",
              joined(calls), "}");
 }
@@ -88,23 +88,23 @@ std::string track_text(const Track& track, bool open, size_t depth) {
 }  // namespace
 
 std::string describe(const Layout& layout, const Selection& selection) {
-  std::map<uint64_t, std::string> tracks;
-  for (const Track& track : layout.tracks) {
-    const uint64_t stamp = track.stamp, state = track.state;
-    if (state == Track::kFree) break;  // they are taken in order
-    const bool open = state == Track::kOpen;
+  std::map<uint64_t, std::string> comms;
+  for (const CommRecord& comm : layout.comms) {
+    const uint64_t stamp = comm.stamp, state = comm.state;
+    if (state == CommRecord::kFree) break;  // they are taken in order
+    const bool open = state == CommRecord::kOpen;
     if (const auto& member = selection.member) {
-      if (!open || track.job != member->first || track.member != uint64_t(member->second)) continue;
-    } else if (!open && state != Track::kClosed) {
+      if (!open || comm.job != member->first || comm.member != uint64_t(member->second)) continue;
+    } else if (!open && state != CommRecord::kClosed) {
       continue;
     }
-    std::string text = track_text(track, open, selection.depth);
-    if (track.stamp == stamp) tracks[stamp] = std::move(text);
+    std::string text = comm_text(comm, open, selection.depth);
+    if (comm.stamp == stamp) comms[stamp] = std::move(text);
   }
   size_t used = 2;
-  std::erase_if(tracks,
+  std::erase_if(comms,
                 [&](auto& each) { return (used += each.second.size() + 1) > selection.room; });
-  return joined(tracks);
+  return joined(comms);
 }
 
 std::string describe(std::span<const std::byte> copy) {

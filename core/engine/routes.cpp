@@ -18,17 +18,17 @@ uint64_t channel_of(const Group& group, int stream) {
 }  // namespace
 
 std::unique_ptr<Transport> open_transport(Node& node, const Group& group, const Segment& segment,
-                                          Doorbell& doorbell, const KernelSet& kernels) {
+                                          Notifier& notifier, const KernelSet& kernels) {
   std::vector<bool> in_memory(group.size);
   for (int r = 0; r < group.size; ++r) in_memory[r] = r == group.rank || group.is_near(r);
   const auto open_links = [&, in_memory](int stream) {
     const uint64_t channel = channel_of(group, stream);
     const auto open_link = [&, in_memory, channel](int peer) -> std::unique_ptr<Link> {
       if (!in_memory[peer]) return std::make_unique<TcpLink>(node, group.members[peer], channel);
-      const int mine = group.seat_of(group.rank), theirs = group.seat_of(peer);
+      const int mine = group.slot_of(group.rank), theirs = group.slot_of(peer);
       return std::make_unique<RingLink>(segment.ring(mine, theirs), segment.ring(theirs, mine),
-                                        segment.ring_capacity(), doorbell,
-                                        segment.seat(theirs).bell, kernels);
+                                        segment.ring_capacity(), notifier,
+                                        segment.slot(theirs).wake_flag, kernels);
     };
     return std::make_unique<LinkTransport>(group.size, open_link);
   };
@@ -39,7 +39,7 @@ std::unique_ptr<Transport> open_transport(Node& node, const Group& group, const 
   }
   return std::make_unique<RoutedTransport>(
       open_links(0),
-      std::make_unique<PluginTransport>(node, group, doorbell, LinkTransport::window(group.size)),
+      std::make_unique<PluginTransport>(node, group, notifier, LinkTransport::window(group.size)),
       in_memory);
 }
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "base/doorbell.h"
+#include "base/notifier.h"
 #include "control/group.h"
 #include "control/node.h"
 #include "shm/segment.h"
@@ -15,7 +15,7 @@ inline constexpr int kMaxStreams = 16;
 
 // The arguments must outlive the transport. `segment` need not be mapped yet.
 std::unique_ptr<Transport> open_transport(Node& node, const Group& group, const Segment& segment,
-                                          Doorbell& doorbell, const KernelSet& kernels);
+                                          Notifier& notifier, const KernelSet& kernels);
 // Once the transport is gone.
 void forget_channels(Node& node, const Group& group);
 const char* transport_name(const Group& group);

@@ -7,14 +7,14 @@
 
 namespace commlib {
 
-struct Patience {
+struct WaitPolicy {
   // A wait looks at the clock many times in this long, unless the process is suspended. The rest of
   // a gap is not held against the peers, who were likely suspended too.
-  static constexpr Seconds kSuspension = 0.5;
+  static constexpr Seconds kMaxClockGap = 0.5;
 
   Seconds timeout;
   Seconds warning;
-  bool crowded;  // spinning would only keep the awaited rank off the core
+  bool oversubscribed;  // spinning would only keep the awaited rank off the core
 };
 
 struct Interrupt {
@@ -30,7 +30,7 @@ struct Interrupt {
 // What a communicator hands down to those made from it.
 struct Settings {
   const KernelSet* kernels;
-  Patience patience;
+  WaitPolicy wait_policy;
   Interrupt interrupt;
   Log log;
   int streams;

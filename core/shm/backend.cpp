@@ -5,19 +5,19 @@
 
 namespace commlib {
 
-ShmBackend::ShmBackend(Context& context, const Segment& segment, Board& board, Loans& loans,
-                       bool crowded)
+ShmBackend::ShmBackend(Context& context, const Segment& segment, ShmExchange& exchange,
+                       CmaAccess& cma, bool oversubscribed)
     : context_(context),
       segment_(segment),
-      board_(board),
-      direct_(context, board, loans),
+      exchange_(exchange),
+      direct_(context, exchange, cma),
       rank_(context.rank),
       size_(context.size),
-      step_bytes_(Tuning::either(context.tuning.shm_step, crowded || size_ > 4
+      step_bytes_(Tuning::either(context.tuning.shm_step, oversubscribed || size_ > 4
                                                               ? thresholds::kShmLongStep
                                                               : thresholds::kShmStep)),
       cell_(thresholds::share(step_bytes_, size_)),
-      moved_step_(Tuning::either(context.tuning.shm_piece, crowded || size_ > 4
+      moved_step_(Tuning::either(context.tuning.shm_piece, oversubscribed || size_ > 4
                                                                ? thresholds::kShmLongStep
                                                                : thresholds::kShmPiece)),
       moved_cell_(std::min(thresholds::share(thresholds::kShmLongStep, size_), moved_step_)),
@@ -31,7 +31,7 @@ Task ShmBackend::run(Call& call) {
 Task ShmBackend::run_direct(Call& call) {
   bool done = false;
   co_await direct_.run(call, done);
-  context_.plan.anticipated = false;
+  context_.plan.prestaged = false;
   if (!done) co_await run_staged(call);
 }
 
@@ -53,12 +53,12 @@ void ShmBackend::unstage(std::byte* cell, const View& out, Part piece, bool only
 
 void ShmBackend::stage_for_owners(const Call& call, size_t at, size_t cell, auto part_of) {
   for (int r = 0; r < size_; ++r) {
-    if (r != rank_) stage(call.in, part_of(r).piece(at, cell), board_.next() + r * cell);
+    if (r != rank_) stage(call.in, part_of(r).piece(at, cell), exchange_.next() + r * cell);
   }
 }
 
 // The slot is free during the agreement, which can then be the first step too.
-void ShmBackend::anticipate(const Call& call) {
+void ShmBackend::prestage(const Call& call) {
   const size_t bytes = call.in.bytes();
   const auto rows_for = [&](int r) {
     const int64_t rows = call.in.shape().rows();
@@ -72,11 +72,11 @@ void ShmBackend::anticipate(const Call& call) {
       return stage_for_owners(call, 0, cell_, [&](int r) { return reduced_by(r, size_, bytes); });
     case Kind::kReduceScatter:
     case Kind::kAlltoall:
-      if (direct_.anticipate(call, rows_for)) return;
+      if (direct_.prestage(call, rows_for)) return;
       return stage_for_owners(call, 0, call.is_reduction() ? cell_ : moved_cell_, rows_for);
     default:
-      if (direct_.anticipate(call, [&](int) { return Part{0, bytes}; })) return;
-      if (is_wanted(call)) stage(call.in, Part{0, bytes}.piece(0, moved_step_), board_.next());
+      if (direct_.prestage(call, [&](int) { return Part{0, bytes}; })) return;
+      if (is_wanted(call)) stage(call.in, Part{0, bytes}.piece(0, moved_step_), exchange_.next());
   }
 }
 
@@ -96,8 +96,8 @@ bool ShmBackend::is_shared(const Call& call) const {
 // Each rank reads its part of every input, and writes the result into every output.
 Task ShmBackend::reduce_shared(Call& call) {
   const Plan& plan = context_.plan;
-  std::atomic<bool>& broken = segment_.seat(0).broken;
-  std::atomic<size_t>& writing_to = segment_.seat(rank_).writing_to;
+  std::atomic<bool>& broken = segment_.slot(0).broken;
+  std::atomic<size_t>& writing_to = segment_.slot(rank_).writing_to;
   for (size_t at = 0; at < plan.send[rank_].size; at += thresholds::kShmLongStep) {
     const Part piece = plan.send[rank_].piece(at, thresholds::kShmLongStep);
     for (int r = 0; r < size_; ++r) {
@@ -111,15 +111,15 @@ Task ShmBackend::reduce_shared(Call& call) {
     writing_to.store(0, std::memory_order_release);
     co_await call.fiber.until([&] { return !broken.load(); });
   }
-  co_await board_.step(call);
+  co_await exchange_.step(call);
 }
 
 // No rank begins another piece. One that is inside a piece may be frozen there, and finish it at
 // any time, so that piece of this rank's `out` moves to pages that no other process maps.
 void ShmBackend::abandon(const Call& call) {
-  segment_.seat(0).broken.store(true);
+  segment_.slot(0).broken.store(true);
   for (int r = 0; r < size_; ++r) {
-    const size_t end = segment_.seat(r).writing_to.load();
+    const size_t end = segment_.slot(r).writing_to.load();
     const size_t size = std::min(end, thresholds::kShmLongStep);
     if (end) arrays::make_private(call.out.dense() + end - size, size);
   }
@@ -132,18 +132,18 @@ Task ShmBackend::reduce_staged(Call& call) {
   const Plan& plan = context_.plan;
   const bool scattered = call.kind == Kind::kReduceScatter;
   for (size_t at = 0; at < plan.longest; at += cell_) {
-    if (at || !plan.anticipated) {
+    if (at || !plan.prestaged) {
       stage_for_owners(call, at, cell_, [&](int r) { return plan.send[r]; });
-      co_await board_.step(call);
+      co_await exchange_.step(call);
     }
-    std::byte* const cells = board_.from(rank_);
+    std::byte* const cells = exchange_.from(rank_);
 
     if (const Part mine = plan.send[rank_].piece(at, cell_); mine.size) {
       const size_t offset = scattered ? at : mine.offset;
       size_t target_count = 0;
       if (call.out) targets_[target_count++] = call.out.target(offset, cells + rank_ * cell_);
       for (int r = 0; r < size_; ++r) {
-        std::byte* theirs = board_.from(r) + rank_ * cell_;
+        std::byte* theirs = exchange_.from(r) + rank_ * cell_;
         context_.sources[r] = r == rank_ ? call.in.source(mine.offset, mine.size, theirs) : theirs;
         if (r != rank_) targets_[target_count++] = theirs;
       }
@@ -152,7 +152,7 @@ Task ShmBackend::reduce_staged(Call& call) {
     }
     if (scattered) continue;
 
-    co_await board_.step(call);
+    co_await exchange_.step(call);
     for (int r = 0; r < size_ && call.out; ++r) {
       const Part piece = plan.send[r].piece(at, cell_);
       if (r != rank_) unstage(cells + r * cell_, call.out, piece, false);
@@ -168,14 +168,14 @@ Task ShmBackend::gather(Call& call) {
   const bool one_reader = size_ == 2 || call.kind == Kind::kGather;
   for (size_t at = 0; at < plan.longest; at += moved_step_) {
     const Part piece = mine.piece(at, moved_step_);
-    if (at || !plan.anticipated) {
-      if (is_wanted(call)) stage(call.in, piece, board_.next());
-      co_await board_.step(call);
+    if (at || !plan.prestaged) {
+      if (is_wanted(call)) stage(call.in, piece, exchange_.next());
+      co_await exchange_.step(call);
     }
     if (call.out) copy_part(call.in, piece, call.out, parts[rank_].offset + at, context_.scratch);
     for (int r = 0; r < size_ && call.out; ++r) {
       const Part theirs = parts[r].piece(at, moved_step_);
-      if (r != rank_) unstage(board_.from(r), call.out, theirs, one_reader);
+      if (r != rank_) unstage(exchange_.from(r), call.out, theirs, one_reader);
     }
   }
 }
@@ -188,14 +188,14 @@ Task ShmBackend::scatter(Call& call) {
     return Part{0, r == call.root ? call.out.bytes() : 0};
   };
   for (size_t at = 0; at < plan.longest; at += moved_cell_) {
-    if (at || !plan.anticipated) {
+    if (at || !plan.prestaged) {
       if (call.in) stage_for_owners(call, at, moved_cell_, [&](int r) { return plan.send[r]; });
-      co_await board_.step(call);
+      co_await exchange_.step(call);
     }
     for (int r = 0; r < size_; ++r) {
       const Part piece = part_from(r).piece(at, moved_cell_);
       if (r != rank_) {
-        unstage(board_.from(r) + rank_ * moved_cell_, call.out, piece, true);
+        unstage(exchange_.from(r) + rank_ * moved_cell_, call.out, piece, true);
       } else if (call.in) {
         copy_part(call.in, plan.send[r].piece(at, moved_cell_), call.out, piece.offset,
                   context_.scratch);

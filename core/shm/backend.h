@@ -1,17 +1,18 @@
 #pragma once
 
 #include "collectives/context.h"
-#include "shm/board.h"
 #include "shm/direct.h"
+#include "shm/exchange.h"
 
 namespace commlib {
 
 // Whole collectives on the board, for ranks that all share one host.
 class ShmBackend final : public Backend {
  public:
-  ShmBackend(Context& context, const Segment& segment, Board& board, Loans& loans, bool crowded);
+  ShmBackend(Context& context, const Segment& segment, ShmExchange& exchange, CmaAccess& cma,
+             bool oversubscribed);
 
-  void anticipate(const Call& call) override;
+  void prestage(const Call& call) override;
   Task run(Call& call) override;
   void abandon(const Call& call) override;
 
@@ -31,7 +32,7 @@ class ShmBackend final : public Backend {
 
   Context& context_;
   const Segment& segment_;
-  Board& board_;
+  ShmExchange& exchange_;
   DirectReads direct_;
   const int rank_, size_;
   const size_t step_bytes_;

@@ -9,7 +9,7 @@ bool is_from_root(const Call& call) {
   return call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
 }
 
-bool is_dealt_out(const Call& call) {
+bool is_split_by_rank(const Call& call) {
   return call.kind == Kind::kScatter || call.kind == Kind::kAlltoall ||
          call.kind == Kind::kReduceScatter;
 }
@@ -19,14 +19,14 @@ bool is_dealt_out(const Call& call) {
 // Several readers of one tensor would queue for its pages, and staging serves them with one copy.
 bool DirectReads::serves(const Call& call) const {
   if (!works_ || context_.size == 1) return false;
-  if (is_dealt_out(call) || call.kind == Kind::kGather) return true;
+  if (is_split_by_rank(call) || call.kind == Kind::kGather) return true;
   return context_.size == 2 && (call.kind == Kind::kBroadcast || call.kind == Kind::kAllgather);
 }
 
 bool DirectReads::all_have_offered(const Call& call) const {
-  if (is_from_root(call)) return static_cast<bool>(board_.loan_of(call.root));
+  if (is_from_root(call)) return static_cast<bool>(exchange_.region_of(call.root));
   for (int r = 0; r < context_.size; ++r) {
-    if (!board_.loan_of(r)) return false;
+    if (!exchange_.region_of(r)) return false;
   }
   return true;
 }
@@ -34,15 +34,15 @@ bool DirectReads::all_have_offered(const Call& call) const {
 Task DirectReads::run(Call& call, bool& done) {
   const Plan& plan = context_.plan;
   const auto offer_input = [&] {
-    offer(call.in.dense(), [&](int r) { return is_dealt_out(call) ? plan.send[r] : Part{}; });
+    offer(call.in.dense(), [&](int r) { return is_split_by_rank(call) ? plan.send[r] : Part{}; });
   };
-  if (!plan.anticipated || !all_have_offered(call)) {
+  if (!plan.prestaged || !all_have_offered(call)) {
     offer_input();
-    co_await board_.step(call);
+    co_await exchange_.step(call);
     if (!all_have_offered(call)) co_return;
   }
   // After each round, the ranks tell each other how it went. That follows the offsets.
-  const size_t verdict = context_.size * sizeof(uint64_t);
+  const size_t status_offset = context_.size * sizeof(uint64_t);
   const size_t length = thresholds::share(thresholds::kDirectRound, context_.size);
   for (size_t at = 0; at < plan.longest && works_; at += length) {
     bool ok = true;
@@ -51,9 +51,10 @@ Task DirectReads::run(Call& call, bool& done) {
         call.is_reduction() ? reduce(call, {at, length}, ok) : move(call, {at, length}, ok);
     co_await round;
     if (at + length < plan.longest) offer_input();
-    board_.next()[verdict] = std::byte{ok};
-    co_await board_.step(call);
-    for (int r = 0; r < context_.size; ++r) works_ &= board_.from(r)[verdict] == std::byte{true};
+    exchange_.next()[status_offset] = std::byte{ok};
+    co_await exchange_.step(call);
+    for (int r = 0; r < context_.size; ++r)
+      works_ &= exchange_.from(r)[status_offset] == std::byte{true};
   }
   done = works_;
 }
@@ -61,8 +62,8 @@ Task DirectReads::run(Call& call, bool& done) {
 Task DirectReads::move(Call& call, Part round, bool& ok) {
   const int rank = context_.rank;
   // Each begins with itself, so that no two read one process at a time.
-  for (int turn = 0; turn < context_.size && call.out && ok; ++turn) {
-    const int r = (rank + turn) % context_.size;
+  for (int step = 0; step < context_.size && call.out && ok; ++step) {
+    const int r = (rank + step) % context_.size;
     const Part whole = call.kind == Kind::kScatter ? Part{0, r == call.root ? call.out.bytes() : 0}
                                                    : context_.plan.receive[r];
     const Part part = whole.piece(round.offset, round.size);
@@ -71,8 +72,8 @@ Task DirectReads::move(Call& call, Part round, bool& ok) {
     if (r == rank) {
       copy_part(call.in, {from, part.size}, call.out, part.offset, context_.scratch);
     } else {
-      co_await borrow(loans_, call, board_.loan_of(r), from, {&call.out, part, r}, context_.scratch,
-                      ok);
+      co_await read_cma(cma_, call, exchange_.region_of(r), from, {&call.out, part, r},
+                        context_.scratch, ok);
     }
   }
 }
@@ -84,9 +85,9 @@ Task DirectReads::reduce(Call& call, Part round, bool& ok) {
   std::byte* const cells = context_.scratch.reserve(size * cell);
   for (size_t at = 0; at < mine.size; at += cell) {
     const Part piece = mine.piece(at, cell);
-    for (int turn = 1; turn < size; ++turn) {
-      const int r = (rank + turn) % size;
-      ok = loans_.read(r, board_.loan_of(r), piece.offset, cells + r * cell, piece.size);
+    for (int step = 1; step < size; ++step) {
+      const int r = (rank + step) % size;
+      ok = cma_.read(r, exchange_.region_of(r), piece.offset, cells + r * cell, piece.size);
       if (!ok) co_return;
       context_.sources[r] = cells + r * cell;
     }

@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "base/doorbell.h"
-#include "base/loan.h"
+#include "base/cma.h"
+#include "base/notifier.h"
 #include "collectives/exchange.h"
 #include "collectives/thresholds.h"
 #include "shm/mapping.h"
@@ -12,24 +12,24 @@
 namespace commlib {
 
 // What one rank shows the others in one step. A tiny payload shares the counter's cache line.
-struct alignas(128) Slot {
+struct alignas(128) StepBuffer {
   std::atomic<uint32_t> step;
   uint32_t size;
   Signature signature;
   std::byte tiny[32];
-  Loan loan;
+  CmaRegion region;
   alignas(128) std::byte payload[thresholds::kShmLongStep];
 
   std::byte* place_for(size_t bytes) { return bytes <= sizeof tiny ? tiny : payload; }
 };
 
 // One rank's part of a segment. Only the bell and `broken` have another writer.
-struct Seat {
-  alignas(128) Bell bell;
+struct RankSlot {
+  alignas(128) WakeFlag wake_flag;
   // Where the piece ends that this rank is writing into every rank's `out`, or zero.
   alignas(128) std::atomic<size_t> writing_to;
   alignas(128) std::atomic<bool> broken;  // the first seat's stands for all
-  Slot slots[2];
+  StepBuffer buffers[2];
 };
 
 // The memory that a communicator's ranks on one host share: a seat for each, and a ring for each
@@ -40,7 +40,7 @@ class Segment {
 
   size_t size() const { return ring_offset(ranks_, 0); }
   size_t ring_capacity() const { return ring_capacity_; }
-  Seat& seat(int rank) const { return reinterpret_cast<Seat*>(memory.get())[rank]; }
+  RankSlot& slot(int rank) const { return reinterpret_cast<RankSlot*>(memory.get())[rank]; }
   Ring& ring(int from, int to) const {
     return *reinterpret_cast<Ring*>(memory.get() + ring_offset(from, to));
   }
@@ -49,7 +49,7 @@ class Segment {
 
  private:
   size_t ring_offset(size_t from, size_t to) const {
-    return ranks_ * sizeof(Seat) + (from * ranks_ + to) * (sizeof(Ring) + ring_capacity_);
+    return ranks_ * sizeof(RankSlot) + (from * ranks_ + to) * (sizeof(Ring) + ring_capacity_);
   }
 
   const int ranks_;

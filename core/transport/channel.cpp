@@ -152,9 +152,9 @@ bool Channel::route() {
   return true;
 }
 
-void Channel::watch(std::vector<pollfd>& sockets) const {
+void Channel::add_poll_fds(std::vector<pollfd>& sockets) const {
   const bool held_up = header_bytes_ == sizeof(Header) && !routed_;
-  link_->watch(sockets, !held_up, !outgoing_.empty());
+  link_->add_poll_fds(sockets, !held_up, !outgoing_.empty());
 }
 
 }  // namespace commlib

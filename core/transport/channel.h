@@ -22,7 +22,7 @@ class Channel {
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
   bool progress();
-  void watch(std::vector<pollfd>& sockets) const;
+  void add_poll_fds(std::vector<pollfd>& sockets) const;
   bool is_busy() const { return unfinished_ > 0; }
   Link& link() const { return *link_; }
 

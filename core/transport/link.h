@@ -21,7 +21,8 @@ class Link {
   virtual size_t read(std::byte* to, size_t size) = 0;
 
   // A link that rings the doorbell instead has nothing to add.
-  virtual void watch(std::vector<pollfd>& /*sockets*/, bool /*reading*/, bool /*writing*/) const {}
+  virtual void add_poll_fds(std::vector<pollfd>& /*sockets*/, bool /*reading*/,
+                            bool /*writing*/) const {}
   // See Transport.
   virtual Reach reach() const { return Reach::kUnknown; }
   virtual bool wind_down() { return true; }

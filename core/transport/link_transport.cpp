@@ -29,8 +29,8 @@ bool LinkTransport::progress() {
   return moved;
 }
 
-void LinkTransport::watch(std::vector<pollfd>& sockets) {
-  for (const Peer* peer : active_) peer->channel->watch(sockets);
+void LinkTransport::add_poll_fds(std::vector<pollfd>& sockets) {
+  for (const Peer* peer : active_) peer->channel->add_poll_fds(sockets);
 }
 
 Reach LinkTransport::reach(int peer) const {

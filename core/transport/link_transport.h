@@ -22,7 +22,7 @@ class LinkTransport final : public Transport {
   void send(Transfer& transfer) override { activate(transfer.peer).send(transfer); }
   void receive(Transfer& transfer) override { activate(transfer.peer).receive(transfer); }
   bool progress() override;
-  void watch(std::vector<pollfd>& sockets) override;
+  void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;
   bool wind_down() override;
   void abandon() override { active_.clear(); }

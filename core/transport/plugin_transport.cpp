@@ -10,15 +10,15 @@ namespace commlib {
 namespace {
 
 // How often a worker that nobody drives is looked after: the most, and while there is traffic.
-constexpr std::chrono::microseconds kSlowTending{50'000}, kQuickTending{250};
+constexpr std::chrono::microseconds kSlowPoll{50'000}, kFastPoll{250};
 // Nothing can wake a napping thread, so this is how late it may notice anything.
-constexpr std::chrono::microseconds kLongestNap{4'000};
+constexpr std::chrono::microseconds kMaxBackoff{4'000};
 // A wait asks for the reach all the time, and looking at the line is a system call.
-constexpr Seconds kLineCheck = 0.01;
+constexpr Seconds kConnectionCheck = 0.01;
 // A way that has failed for this long, with its peer still there, is no echo of a known loss.
-constexpr Seconds kFailureIsNews = 0.4;
+constexpr Seconds kWarnAfter = 0.4;
 
-using CardLength = uint32_t;
+using AddressLength = uint32_t;
 
 // Keeps the family, and enough of the rest to tell apart all messages that are under way.
 uint64_t fold(uint64_t tag) {
@@ -28,44 +28,44 @@ uint64_t fold(uint64_t tag) {
 
 }  // namespace
 
-PluginTransport::PluginTransport(Node& node, const Group& group, const Doorbell& doorbell,
+PluginTransport::PluginTransport(Node& node, const Group& group, const Notifier& notifier,
                                  size_t window)
     : node_(node),
       group_(group),
-      doorbell_(doorbell),
-      network_(*node.roster().network),
+      notifier_(notifier),
+      network_(*node.job().network),
       table_(network_.table),
       peers_(group.size),
       worker_(network_.open_worker({group.rank, group.size, window})) {
   const std::string address = network_.address_of(worker_);
-  const auto length = static_cast<CardLength>(address.size());
-  node_.introduce(group_.id, std::string(bytes_of(length)) + address);
-  tender_ =
-      start_thread("commlib-tend", [this, stopped = stop_.get_future().share()] { tend(stopped); });
+  const auto length = static_cast<AddressLength>(address.size());
+  node_.set_preamble(group_.id, std::string(bytes_of(length)) + address);
+  poller_ = start_thread("commlib-poll",
+                         [this, stopped = stop_.get_future().share()] { poll_when_idle(stopped); });
 }
 
 PluginTransport::~PluginTransport() {
   stop_.set_value();
-  tender_.join();
+  poller_.join();
 }
 
 // A peer may need this worker's answer to connect, to finish a small send or to close, while this
 // rank computes. With a transfer under way there is always a driver, who must see it finish.
-void PluginTransport::tend(std::shared_future<void> stopped) {
-  auto pause = kSlowTending;
+void PluginTransport::poll_when_idle(std::shared_future<void> stopped) {
+  auto pause = kSlowPoll;
   while (stopped.wait_for(pause) == std::future_status::timeout) {
     const std::unique_lock lock(lock_, std::try_to_lock);
-    const bool neglected = lock && !std::exchange(driven_, false) && table_.is_idle(worker_.get());
-    const bool moved = neglected && table_.progress(worker_.get());
-    pause = moved ? kQuickTending : std::min(2 * pause, kSlowTending);
+    const bool is_idle = lock && !std::exchange(driven_, false) && table_.is_idle(worker_.get());
+    const bool moved = is_idle && table_.progress(worker_.get());
+    pause = moved ? kFastPoll : std::min(2 * pause, kSlowPoll);
   }
 }
 
-PluginTransport::Peer& PluginTransport::call(int rank) {
+PluginTransport::Peer& PluginTransport::dial(int rank) {
   Peer& peer = peers_[rank];
-  if (!peer.line) {
-    peer.line = std::make_unique<TcpLink>(node_, group_.members[rank], group_.id);
-    calling_.push_back(rank);
+  if (!peer.connection) {
+    peer.connection = std::make_unique<TcpLink>(node_, group_.members[rank], group_.id);
+    connecting_.push_back(rank);
   }
   return peer;
 }
@@ -74,15 +74,16 @@ PluginTransport::Peer& PluginTransport::call(int rank) {
 bool PluginTransport::connect(int rank) {
   Peer& peer = peers_[rank];
   char piece[512];
-  while (const size_t got = peer.line->read(reinterpret_cast<std::byte*>(piece), sizeof piece)) {
-    peer.card.append(piece, got);
+  while (const size_t got =
+             peer.connection->read(reinterpret_cast<std::byte*>(piece), sizeof piece)) {
+    peer.preamble.append(piece, got);
   }
-  CardLength length = 0;
-  if (peer.card.size() < sizeof length) return false;
-  std::memcpy(&length, peer.card.data(), sizeof length);
-  if (peer.card.size() < sizeof length + length) return false;
+  AddressLength length = 0;
+  if (peer.preamble.size() < sizeof length) return false;
+  std::memcpy(&length, peer.preamble.data(), sizeof length);
+  if (peer.preamble.size() < sizeof length + length) return false;
 
-  table_.connect(worker_.get(), rank, std::exchange(peer.card, {}).data() + sizeof length);
+  table_.connect(worker_.get(), rank, std::exchange(peer.preamble, {}).data() + sizeof length);
   while (Transfer* held = peer.receives.pop()) pass_receive(*held);
   while (Transfer* held = peer.sends.pop()) pass_send(*held);
   return peer.connected = true;
@@ -100,74 +101,76 @@ void PluginTransport::pass_receive(Transfer& transfer) {
 
 void PluginTransport::send(Transfer& transfer) {
   const std::lock_guard lock(lock_);
-  Peer& peer = call(transfer.peer);
+  Peer& peer = dial(transfer.peer);
   peer.connected ? pass_send(transfer) : peer.sends.push(transfer);
 }
 
 void PluginTransport::receive(Transfer& transfer) {
   const std::lock_guard lock(lock_);
-  Peer& peer = call(transfer.peer);
+  Peer& peer = dial(transfer.peer);
   peer.connected ? pass_receive(transfer) : peer.receives.push(transfer);
 }
 
 bool PluginTransport::progress() {
   const std::lock_guard lock(lock_);
   driven_ = true;
-  const bool connected = std::erase_if(calling_, [this](int rank) { return connect(rank); });
+  const bool connected = std::erase_if(connecting_, [this](int rank) { return connect(rank); });
   const bool moved = table_.progress(worker_.get()) || connected;
-  if (moved) nap_ = {};
+  if (moved) backoff_ = {};
   return moved;
 }
 
-void PluginTransport::watch(std::vector<pollfd>& sockets) {
+void PluginTransport::add_poll_fds(std::vector<pollfd>& sockets) {
   std::unique_lock lock(lock_);
-  for (const int rank : calling_) peers_[rank].line->watch(sockets, true, false);
+  for (const int rank : connecting_) peers_[rank].connection->add_poll_fds(sockets, true, false);
   const int events = table_.arm(worker_.get());
   lock.unlock();
   if (events >= 0) return sockets.push_back({events, POLLIN, 0});
   // A worker cannot be armed while it waits for room in a peer's queue, which may take long.
-  std::this_thread::sleep_for(nap_);
-  nap_ = std::clamp(2 * nap_, kQuickTending, kLongestNap);
-  doorbell_.ring();
+  std::this_thread::sleep_for(backoff_);
+  backoff_ = std::clamp(2 * backoff_, kFastPoll, kMaxBackoff);
+  notifier_.notify();
 }
 
-bool PluginTransport::has_hung_up(const Peer& peer) {
+bool PluginTransport::is_disconnected(const Peer& peer) {
   std::byte nothing;
-  peer.line->read(&nothing, 1);
-  return peer.line->reach() == Reach::kSevered;
+  peer.connection->read(&nothing, 1);
+  return peer.connection->reach() == Reach::kDisconnected;
 }
 
 Reach PluginTransport::reach(int rank) const {
   const Peer& peer = peers_[rank];
   // A member that has closed this communicator still takes the call, and then says nothing.
   if (!peer.connected) {
-    return peer.line && peer.line->reach() == Reach::kSevered ? Reach::kSevered : Reach::kUnknown;
+    return peer.connection && peer.connection->reach() == Reach::kDisconnected
+               ? Reach::kDisconnected
+               : Reach::kUnknown;
   }
   const Seconds moment = now();
-  if (moment > peer.line_checked + kLineCheck) {
-    peer.line_checked = moment;
-    if (has_hung_up(peer)) return Reach::kSevered;
+  if (moment > peer.connection_checked + kConnectionCheck) {
+    peer.connection_checked = moment;
+    if (is_disconnected(peer)) return Reach::kDisconnected;
     const std::lock_guard lock(lock_);
     if (const char* failure = table_.failure(worker_.get(), rank)) {
       peer.failed_since = std::min(peer.failed_since, moment);
-      if (moment > peer.failed_since + kFailureIsNews && !std::exchange(peer.warned, true)) {
+      if (moment > peer.failed_since + kWarnAfter && !std::exchange(peer.warned, true)) {
         network_.log.warning("the way to rank ", rank, " over ", kNetworkPlugin,
                              " has failed: ", failure);
       }
     }
   }
-  return peer.failed_since < kForever ? Reach::kSevered : peer.line->reach();
+  return peer.failed_since < kForever ? Reach::kDisconnected : peer.connection->reach();
 }
 
 bool PluginTransport::wind_down() {
   std::set<int> lost;
-  for (const Fact& fact : node_.snapshot({0})) {
-    if (fact.kind == Fact::kLost) lost.insert(fact.member);
+  for (const MembershipEvent& event : node_.snapshot({0})) {
+    if (event.kind == MembershipEvent::kLost) lost.insert(event.member);
   }
   const std::lock_guard lock(lock_);
   for (int rank = 0; rank < group_.size; ++rank) {
     const Peer& peer = peers_[rank];
-    if (peer.connected && (lost.contains(group_.members[rank]) || has_hung_up(peer))) {
+    if (peer.connected && (lost.contains(group_.members[rank]) || is_disconnected(peer))) {
       table_.disconnect(worker_.get(), rank);
     }
   }
@@ -179,7 +182,7 @@ bool PluginTransport::wind_down() {
 
 void PluginTransport::abandon() {
   const std::lock_guard lock(lock_);
-  calling_.clear();
+  connecting_.clear();
   table_.abandon(worker_.get());
 }
 

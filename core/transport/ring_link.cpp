@@ -28,7 +28,7 @@ size_t RingLink::write(std::span<const iovec> pieces) {
   }
   if (written_ == start) return 0;
   out_.written.store(written_);
-  doorbell_.ring(peer_bell_);
+  notifier_.notify(peer_flag_);
   return written_ - start;
 }
 
@@ -45,7 +45,7 @@ size_t RingLink::read(std::byte* to, size_t size) {
   consumed_ += size;
   if (consumed_ - announced_ >= capacity_ / 8) {
     in_.consumed.store(announced_ = consumed_);
-    doorbell_.ring(peer_bell_);
+    notifier_.notify(peer_flag_);
   }
   return size;
 }

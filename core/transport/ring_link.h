@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "base/doorbell.h"
+#include "base/notifier.h"
 #include "kernels/kernels.h"
 #include "transport/link.h"
 
@@ -22,13 +22,13 @@ struct Ring {
 class RingLink final : public Link {
  public:
   // `capacity` is a power of two.
-  RingLink(Ring& out, Ring& in, size_t capacity, const Doorbell& doorbell, Bell& peer_bell,
+  RingLink(Ring& out, Ring& in, size_t capacity, const Notifier& notifier, WakeFlag& peer_flag,
            const KernelSet& kernels)
       : out_(out),
         in_(in),
         capacity_(capacity),
-        doorbell_(doorbell),
-        peer_bell_(peer_bell),
+        notifier_(notifier),
+        peer_flag_(peer_flag),
         kernels_(kernels) {}
 
   size_t write(std::span<const iovec> pieces) override;
@@ -38,8 +38,8 @@ class RingLink final : public Link {
   Ring& out_;
   Ring& in_;
   const size_t capacity_;
-  const Doorbell& doorbell_;
-  Bell& peer_bell_;
+  const Notifier& notifier_;
+  WakeFlag& peer_flag_;
   const KernelSet& kernels_;
   // Private copies of the counters, so that the peer's cache lines are fetched only when needed.
   uint64_t written_ = 0, peer_consumed_ = 0;

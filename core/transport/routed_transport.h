@@ -22,9 +22,9 @@ class RoutedTransport final : public Transport {
     const bool moved = near_->progress();
     return far_->progress() || moved;
   }
-  void watch(std::vector<pollfd>& sockets) override {
-    near_->watch(sockets);
-    far_->watch(sockets);
+  void add_poll_fds(std::vector<pollfd>& sockets) override {
+    near_->add_poll_fds(sockets);
+    far_->add_poll_fds(sockets);
   }
   Reach reach(int peer) const override { return routes_[peer]->reach(peer); }
   bool wind_down() override {

@@ -39,8 +39,8 @@ bool StripedTransport::progress() {
   return under_way_.remove_if(finish) || moved;
 }
 
-void StripedTransport::watch(std::vector<pollfd>& sockets) {
-  for (const auto& stream : streams_) stream->watch(sockets);
+void StripedTransport::add_poll_fds(std::vector<pollfd>& sockets) {
+  for (const auto& stream : streams_) stream->add_poll_fds(sockets);
 }
 
 // A stream is found severed only by a receive that it can no longer satisfy.

@@ -23,7 +23,7 @@ class StripedTransport final : public Transport {
   void send(Transfer& transfer) override { post(transfer, &Transport::send); }
   void receive(Transfer& transfer) override { post(transfer, &Transport::receive); }
   bool progress() override;
-  void watch(std::vector<pollfd>& sockets) override;
+  void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;
   bool wind_down() override;
   void abandon() override;

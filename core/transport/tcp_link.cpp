@@ -12,7 +12,7 @@ TcpLink::TcpLink(Node& node, int member, uint64_t channel)
 
 Reach TcpLink::reach() const {
   if (!socket_) return Reach::kUnknown;
-  return ended_ ? Reach::kSevered : Reach::kOpen;
+  return ended_ ? Reach::kDisconnected : Reach::kOpen;
 }
 
 bool TcpLink::is_connected() {
@@ -45,7 +45,7 @@ size_t TcpLink::read(std::byte* to, size_t size) {
   return size;
 }
 
-void TcpLink::watch(std::vector<pollfd>& sockets, bool reading, bool writing) const {
+void TcpLink::add_poll_fds(std::vector<pollfd>& sockets, bool reading, bool writing) const {
   // A dead socket is always ready, and watching it would turn the sleep into a spin.
   const int events = (reading && !ended_ ? POLLIN : 0) | (writing && !unwritable_ ? POLLOUT : 0);
   if (socket_ && events) sockets.push_back({socket_.get(), static_cast<short>(events), 0});

@@ -12,7 +12,7 @@ class TcpLink final : public Link {
 
   size_t write(std::span<const iovec> pieces) override;
   size_t read(std::byte* to, size_t size) override;
-  void watch(std::vector<pollfd>& sockets, bool reading, bool writing) const override;
+  void add_poll_fds(std::vector<pollfd>& sockets, bool reading, bool writing) const override;
   Reach reach() const override;
   bool wind_down() override { return !socket_ || commlib::wind_down(socket_); }
 

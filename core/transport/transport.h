@@ -32,8 +32,8 @@ struct Transfer {
 // What the way to a peer tells about it, from the least to the most.
 enum class Reach {
   kUnknown,
-  kOpen,     // more may still come, even from a peer that has closed
-  kSevered,  // the way has ended, and all that came over it has been read
+  kOpen,          // more may still come, even from a peer that has closed
+  kDisconnected,  // the way has ended, and all that came over it has been read
 };
 
 // Tagged messages between the ranks of one communicator. Those with the same peer and tag match
@@ -47,7 +47,7 @@ class Transport {
   // Moves what can be moved without waiting, and returns whether there was any.
   virtual bool progress() = 0;
   // Adds what a sleeper must watch, beside its doorbell, to notice progress on any transfer.
-  virtual void watch(std::vector<pollfd>& sockets) = 0;
+  virtual void add_poll_fds(std::vector<pollfd>& sockets) = 0;
   virtual Reach reach(int peer) const = 0;
   // For closing: takes no more, and returns whether all that was sent is now with its receivers.
   virtual bool wind_down() = 0;

@@ -41,7 +41,7 @@ endforeach()
 
 # The library does not export its parsers. One translation unit with little optimisation is quick.
 set(parsers base/error base/fd control/frames control/gossip control/handshake control/hmac
-  control/socket control/switchboard transport/channel)
+  control/socket control/connection_manager transport/channel)
 list(TRANSFORM parsers REPLACE ".+" "${CORE}/\\0.cpp")
 add_executable(fuzz_parsers
   fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp ${parsers})

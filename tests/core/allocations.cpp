@@ -29,7 +29,7 @@ void fail_each_allocation(Rank& self, bool blocking, const Step& step) {
       CHECK(status != COMMLIB_TIMEOUT && status != COMMLIB_MISMATCH);
       CHECK(status != COMMLIB_OK || x == Values(100, count * self.size));
     }
-    self.meet();
+    self.sync();
     commlib_destroy(comm);
     OK(commlib_broadcast(self.comm, Tensor(&has_failed, 1), Tensor(&has_failed, 1), 0, nullptr));
     CHECK(has_failed || blocking || number > 1);

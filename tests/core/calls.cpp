@@ -150,14 +150,14 @@ const Scenario messages("messages", [](Rank& self) {
 const Scenario requests("requests", [](Rank& self) {
   std::deque<Values> data;
   std::deque<Request> pending;
-  if (self.rank != 0) self.meet();
+  if (self.rank != 0) self.sync();
   for (const int64_t count : kCounts) {
     Values& x = data.emplace_back(input(self.rank, count));
     OK(commlib_allreduce(self.comm, Tensor(x), Tensor(x), COMMLIB_SUM, pending.emplace_back()));
   }
   if (self.rank == 0) {
     if (self.size > 1) EXPECT(COMMLIB_PENDING, pending[0].wait(0.01));
-    self.meet();
+    self.sync();
   }
   // A request that is freed goes on.
   Values orphan = input(self.rank, 5000);

@@ -124,12 +124,12 @@ const Scenario no_memory("no_memory", [](Rank& self) {
   } else {
     CHECK(commlib_allgather(self.comm, Tensor(x), Tensor(out), nullptr) != COMMLIB_OK);
   }
-  self.meet();
+  self.sync();
 });
 
 const Scenario departure("departure", [](Rank& self) {
   check_works(self.comm);
-  self.meet();
+  self.sync();
   if (self.rank == 1) return;
   Values x = input(self.rank, 300'000);
   EXPECT(COMMLIB_PEER_LOST, sum_in_place(self, x));
@@ -171,7 +171,7 @@ const Scenario close_in_mid_call("close_in_mid_call", [](Rank& self) {
 });
 
 const Scenario close_with_requests("close_with_requests", [](Rank& self) {
-  self.meet();
+  self.sync();
   if (self.rank == 0) {
     Values x(300'000);
     Request barrier, receiving, sending;
@@ -187,25 +187,25 @@ const Scenario close_with_requests("close_with_requests", [](Rank& self) {
       CHECK(last_error_says("closed"));
     }
   }
-  self.meet();
+  self.sync();
 });
 
 const Scenario timeout(
     "timeout",
     [](Rank& self) {
-      self.meet();
+      self.sync();
       if (self.rank != 1) {
         EXPECT(COMMLIB_TIMEOUT, commlib_barrier(self.comm, nullptr));
         CHECK(last_error_blames(1));
       }
-      self.meet();
+      self.sync();
       if (self.rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(200));
       CHECK(commlib_barrier(self.comm, nullptr) != COMMLIB_OK);
     },
     /*timeout=*/1);
 
 const Scenario interrupt("interrupt", [](Rank& self) {
-  self.meet();
+  self.sync();
   self.interrupted = self.rank == 0;
   if (self.rank == 0) {
     EXPECT(COMMLIB_INTERRUPTED, commlib_barrier(self.comm, nullptr));
@@ -213,7 +213,7 @@ const Scenario interrupt("interrupt", [](Rank& self) {
     CHECK(commlib_barrier(self.comm, nullptr) != COMMLIB_OK);
     CHECK(last_error_says("interrupt"));
   }
-  self.meet();
+  self.sync();
 });
 
 }  // namespace

@@ -22,8 +22,8 @@ struct Trap {
 thread_local Trap trap;
 
 void deschedule(Rank& self) {
-  self.meet();
-  self.meet();
+  self.sync();
+  self.sync();
   std::this_thread::sleep_for(350ms);
 }
 
@@ -41,12 +41,12 @@ void pause_at_each_reading(Rank& self, std::chrono::milliseconds after, bool sen
       OK(request.wait(limit));
       CHECK(x == input(1, 10));
     } else {
-      self.meet();
+      self.sync();
       OK(commlib_send(pair, Tensor(x), 0, 0, nullptr));
-      self.meet();
+      self.sync();
       if (sender_closes) commlib_close(pair);
     }
-    self.meet();
+    self.sync();
     commlib_destroy(pair);
   }
 }

@@ -19,11 +19,11 @@ auto& scenarios() {
 int allgather(void* context, const void* mine, void* all, size_t bytes) {
   Rank& self = *static_cast<Rank*>(context);
   if (self.rank == 0) self.mailbox.resize(self.size * bytes);
-  self.meet();
+  self.sync();
   std::memcpy(self.mailbox.data() + self.rank * bytes, mine, bytes);
-  self.meet();
+  self.sync();
   std::memcpy(all, self.mailbox.data(), self.size * bytes);
-  self.meet();
+  self.sync();
   return 0;
 }
 

@@ -28,7 +28,7 @@ struct Rank {
   std::vector<char>& mailbox;
   std::atomic<bool> interrupted = false;
 
-  void meet() { meeting.arrive_and_wait(); }
+  void sync() { meeting.arrive_and_wait(); }
   int next() const { return (rank + 1) % size; }
   int previous() const { return (rank + size - 1) % size; }
 };

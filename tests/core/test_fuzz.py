@@ -9,7 +9,7 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 500))
 
 ENDINGS = {
     "handshake": {"proven", "refused", "waiting"},
-    "switchboard": {"proven", "refused", "stranger"},
+    "connection_manager": {"proven", "refused", "stranger"},
     "control": {"kept", "dropped", "too-long"},
     "data": {"delivered", "refused", "waiting"},
 }

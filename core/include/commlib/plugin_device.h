@@ -11,11 +11,11 @@ extern "C" {
 /* One call's place between the caller's stream and the plugin's. */
 typedef struct commlib_work commlib_work;
 /* Ranks that each have a device of their own. Its jobs run in the order in which they start. */
-typedef struct commlib_team commlib_team;
+typedef struct commlib_device_comm commlib_device_comm;
 
-typedef struct commlib_team_id {
+typedef struct commlib_device_comm_id {
   uint8_t bytes[128];
-} commlib_team_id;
+} commlib_device_comm_id;
 
 /* Equal in processes that cannot be in one team because they use one device. Never all zeros. */
 typedef struct commlib_device_identity {
@@ -42,19 +42,19 @@ typedef struct commlib_part {
   size_t size;
 } commlib_part;
 
-typedef enum commlib_job_kind {
-  COMMLIB_JOB_ALLREDUCE,
-  COMMLIB_JOB_REDUCE,
-  COMMLIB_JOB_REDUCE_SCATTER,
-  COMMLIB_JOB_BROADCAST,
-  COMMLIB_JOB_ALLGATHER,
-  COMMLIB_JOB_EXCHANGE, /* any other collective: `send` and `receive` say it all */
-  COMMLIB_JOB_SEND,     /* `root` is the peer of these two, and the parts are NULL */
-  COMMLIB_JOB_RECEIVE
-} commlib_job_kind;
+typedef enum commlib_command_kind {
+  COMMLIB_COMMAND_ALLREDUCE,
+  COMMLIB_COMMAND_REDUCE,
+  COMMLIB_COMMAND_REDUCE_SCATTER,
+  COMMLIB_COMMAND_BROADCAST,
+  COMMLIB_COMMAND_ALLGATHER,
+  COMMLIB_COMMAND_EXCHANGE, /* any other collective: `send` and `receive` say it all */
+  COMMLIB_COMMAND_SEND,     /* `root` is the peer of these two, and the parts are NULL */
+  COMMLIB_COMMAND_RECEIVE
+} commlib_command_kind;
 
 /* A call that the ranks agree on. A tensor that this rank does not have has no bytes. */
-typedef struct commlib_job {
+typedef struct commlib_command {
   commlib_work* work;
   int32_t kind;
   int32_t op;
@@ -64,7 +64,7 @@ typedef struct commlib_job {
   /* By rank: the part of `in` that it gets or reduces, and the part of `out` that comes from it. */
   const commlib_part* send;
   const commlib_part* receive;
-} commlib_job;
+} commlib_command;
 
 /* A function that fails leaves its reason with `error`. One that polls returns COMMLIB_PENDING
  * until it returns COMMLIB_OK. One thread at a time uses a team. */
@@ -91,22 +91,22 @@ typedef struct commlib_device_table {
   commlib_status (*poll_idle)(commlib_work* work);
   void (*end)(commlib_work* work);
 
-  commlib_status (*make_team_id)(commlib_team_id* id);
-  commlib_status (*join)(commlib_work* work, const commlib_team_id* id, int32_t rank, int32_t size,
-                         commlib_team** team);
+  commlib_status (*make_comm_id)(commlib_device_comm_id* id);
+  commlib_status (*join)(commlib_work* work, const commlib_device_comm_id* id, int32_t rank,
+                         int32_t size, commlib_device_comm** comm);
   /* One collective, or messages that advance together. The last start on the device must be
    * launched, and all ranks must start what they share in one order. The first message to or from
    * each peer must start alone. Those with one peer and direction run one after another. */
-  commlib_status (*start)(commlib_team* team, const commlib_job* jobs, size_t count);
+  commlib_status (*start)(commlib_device_comm* comm, const commlib_command* commands, size_t count);
   /* Polls whether all of the job is queued on the device. */
-  commlib_status (*poll_launched)(commlib_team* team, commlib_work* work);
+  commlib_status (*poll_launched)(commlib_device_comm* comm, commlib_work* work);
   /* It must not be asked again once it has held. */
-  commlib_status (*poll_finished)(commlib_team* team, commlib_work* work);
+  commlib_status (*poll_finished)(commlib_device_comm* comm, commlib_work* work);
   /* Aborts whatever is left, and polls whether the device has come to rest. An unfinished job has
    * every bit of its `out` set before a stream can read it, or its bools true. Tell the other
    * ranks first, since their jobs may end early too. */
-  commlib_status (*poll_left)(commlib_team* team);
-  void (*release)(commlib_team* team);
+  commlib_status (*poll_aborted)(commlib_device_comm* comm);
+  void (*release)(commlib_device_comm* comm);
 
   /* Copies tensors of one dtype to or from consecutive parts of `fused`, times `scale`. */
   commlib_status (*fuse)(int32_t device, void* stream, const commlib_layout* parts, size_t count,

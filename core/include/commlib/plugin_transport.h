@@ -24,16 +24,16 @@ typedef struct commlib_network commlib_network;
 typedef struct commlib_worker commlib_worker;
 
 /* Whether this process has a way to other hosts that beats TCP. */
-typedef struct commlib_survey {
+typedef struct commlib_fabric_info {
   const char* fabric;  /* its kind, which ranks must share to reach each other; or NULL */
   const char* problem; /* without a fabric, why not */
-  bool surprising;     /* the hardware is there, so the user will want to hear of the problem */
-} commlib_survey;
+  bool has_hardware;   /* the hardware is there, so the user will want to hear of the problem */
+} commlib_fabric_info;
 
 typedef enum commlib_scope {
   COMMLIB_ONE_HOST = 0,    /* nothing may be open to other hosts */
   COMMLIB_FABRIC_ONLY = 1, /* between hosts, over what the survey found */
-  COMMLIB_ANY_WAY = 2      /* between hosts, over that or the interface that has `address` */
+  COMMLIB_ANY_NETWORK = 2  /* between hosts, over that or the interface that has `address` */
 } commlib_scope;
 
 typedef struct commlib_network_config {
@@ -54,7 +54,7 @@ typedef struct commlib_worker_config {
 } commlib_worker_config;
 
 typedef struct commlib_transport_table {
-  commlib_survey (*survey)(void);
+  commlib_fabric_info (*find_fabric)(void);
   const char* (*open_network)(const commlib_network_config* config, commlib_network** network);
   /* After all of its workers. */
   void (*close_network)(commlib_network* network);

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "installation.h"
-#include "team.h"
+#include "nccl_comm.h"
 #include "transfers.h"
 
 namespace commlib::cuda {
@@ -82,8 +82,8 @@ constexpr commlib_device_table kDeviceTable = {
     .poll_idle = [](Work* work) { return on(work->gpu, [&] { return work->is_idle(); }); },
     .end = [](Work* work) { guarded([&] { const auto last = std::move(work->self); }); },
 
-    .make_team_id =
-        [](commlib_team_id* id) {
+    .make_comm_id =
+        [](commlib_device_comm_id* id) {
           return guarded([&] {
             ncclUniqueId unique;
             check(ncclGetUniqueId(&unique), "open a meeting point");
@@ -91,19 +91,21 @@ constexpr commlib_device_table kDeviceTable = {
           });
         },
     .join =
-        [](Work* work, const commlib_team_id* id, int32_t rank, int32_t size, Team** team) {
-          return on(work->gpu, [&] { *team = Team::join(work->gpu, *id, rank, size); });
+        [](Work* work, const commlib_device_comm_id* id, int32_t rank, int32_t size,
+           NcclComm** nccl) {
+          return on(work->gpu, [&] { *nccl = NcclComm::join(work->gpu, *id, rank, size); });
         },
-    .start = [](Team* team, const commlib_job* jobs,
-                size_t count) { return on(team->gpu, [&] { team->start({jobs, count}); }); },
-    .poll_launched = [](Team* team,
-                        Work* work) { return guarded([&] { return team->poll_launched(*work); }); },
+    .start = [](NcclComm* nccl, const commlib_command* commands,
+                size_t count) { return on(nccl->gpu, [&] { nccl->start({commands, count}); }); },
+    .poll_launched = [](NcclComm* nccl,
+                        Work* work) { return guarded([&] { return nccl->poll_launched(*work); }); },
     .poll_finished =
-        [](Team* team, Work* work) {
-          return on(team->gpu, [&] { return team->poll_finished(*work); });
+        [](NcclComm* nccl, Work* work) {
+          return on(nccl->gpu, [&] { return nccl->poll_finished(*work); });
         },
-    .poll_left = [](Team* team) { return on(team->gpu, [&] { return team->poll_left(); }); },
-    .release = [](Team* team) { guarded([&] { team->release(); }); },
+    .poll_aborted =
+        [](NcclComm* nccl) { return on(nccl->gpu, [&] { return nccl->poll_aborted(); }); },
+    .release = [](NcclComm* nccl) { guarded([&] { nccl->release(); }); },
 
     .fuse =
         [](int32_t device, void* stream, const commlib_layout* parts, size_t count, void* fused,

@@ -99,7 +99,7 @@ bool has_happened(const Event& event) {
   return is_done(cudaEventQuery(event.get()));
 }
 
-void EventReturn::operator()(cudaEvent_t event) const {
+void EventRecycler::operator()(cudaEvent_t event) const {
   const std::lock_guard lock(gpu->mutex_);
   gpu->spare_events_.push_back(event);
 }

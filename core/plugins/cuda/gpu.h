@@ -50,14 +50,14 @@ class Backoff {
 };
 
 // Gives an event back to its device, for the next call.
-struct EventReturn {
+struct EventRecycler {
   void operator()(cudaEvent_t event) const;
   Gpu* gpu;
 };
 
 // From here on, the device must be current.
 using Stream = std::shared_ptr<CUstream_st>;
-using Event = std::unique_ptr<CUevent_st, EventReturn>;
+using Event = std::unique_ptr<CUevent_st, EventRecycler>;
 Stream make_stream(const Gpu& gpu);
 bool has_happened(const Event& event);
 
@@ -84,7 +84,7 @@ class Gpu {
   Stream own_stream;  // never made to wait for another
 
  private:
-  friend EventReturn;
+  friend EventRecycler;
 
   explicit Gpu(int device);
 

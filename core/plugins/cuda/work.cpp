@@ -19,33 +19,33 @@ commlib_work::commlib_work(Gpu& gpu, cudaStream_t callers, double timeout)
 }
 
 commlib_work::~commlib_work() {
-  if (result_) borrowed_.push_back(result_);
-  give_back();
+  if (result_) scratch_.push_back(result_);
+  free_scratch();
 }
 
-void commlib_work::take(const commlib_job& given, int ranks) {
-  job = given;
-  in_axes_.assign(job.in.axes, job.in.axes + job.in.axis_count);
-  out_axes_.assign(job.out.axes, job.out.axes + job.out.axis_count);
-  job.in.axes = in_axes_.data();
-  job.out.axes = out_axes_.data();
-  if (!job.send) return;
-  send.assign(job.send, job.send + ranks);
-  receive.assign(job.receive, job.receive + ranks);
-  job.send = send.data();
-  job.receive = receive.data();
+void commlib_work::take(const commlib_command& given, int ranks) {
+  command = given;
+  in_axes_.assign(command.in.axes, command.in.axes + command.in.axis_count);
+  out_axes_.assign(command.out.axes, command.out.axes + command.out.axis_count);
+  command.in.axes = in_axes_.data();
+  command.out.axes = out_axes_.data();
+  if (!command.send) return;
+  send.assign(command.send, command.send + ranks);
+  receive.assign(command.receive, command.receive + ranks);
+  command.send = send.data();
+  command.receive = receive.data();
 }
 
-std::byte* commlib_work::borrow(size_t bytes) {
-  return bytes ? borrowed_.emplace_back(gpu.allocate(bytes, stream.get())) : nullptr;
+std::byte* commlib_work::allocate_scratch(size_t bytes) {
+  return bytes ? scratch_.emplace_back(gpu.allocate(bytes, stream.get())) : nullptr;
 }
 
-void commlib_work::give_back() {
-  if (borrowed_.empty()) return;
+void commlib_work::free_scratch() {
+  if (scratch_.empty()) return;
   const OnDevice current(gpu);
   const RelaxedCapture relaxed;
   // A failure here is the device's, and the next query reports it.
-  for (std::byte* memory : std::exchange(borrowed_, {})) cudaFreeAsync(memory, stream.get());
+  for (std::byte* memory : std::exchange(scratch_, {})) cudaFreeAsync(memory, stream.get());
 }
 
 std::byte* commlib_work::reserve(size_t bytes) {
@@ -54,23 +54,23 @@ std::byte* commlib_work::reserve(size_t bytes) {
   return result_;
 }
 
-void commlib_work::seal() {
-  give_back();
+void commlib_work::mark_queued() {
+  free_scratch();
   finished_ = gpu.record(stream.get());
-  sealed_ = true;
+  queued_ = true;
 }
 
-void commlib_work::seal_after_failure() {
-  if (sealed_) return;
+void commlib_work::mark_queued_after_failure() {
+  if (queued_) return;
   try {
-    seal();
+    mark_queued();
   } catch (const Failure&) {
-    sealed_ = true;  // a device that cannot even do that runs nothing any more
+    queued_ = true;  // a device that cannot even do that runs nothing any more
   }
 }
 
 bool commlib_work::is_idle() const {
-  if (!sealed_) return stream == gpu.own_stream;
+  if (!queued_) return stream == gpu.own_stream;
   return !finished_ || has_happened(finished_);
 }
 

@@ -13,14 +13,14 @@ struct commlib_work {
   ~commlib_work();
 
   // Copies the job and all that it points to, since a launch may outlast a call that has failed.
-  void take(const commlib_job& given, int ranks);
+  void take(const commlib_command& given, int ranks);
   // Memory that lasts until the job's last step.
-  std::byte* borrow(size_t bytes);
+  std::byte* allocate_scratch(size_t bytes);
   std::byte* reserve(size_t bytes);
   // Nothing more will be queued for the job.
-  void seal();
-  void seal_after_failure();
-  bool is_sealed() const { return sealed_; }
+  void mark_queued();
+  void mark_queued_after_failure();
+  bool is_queued() const { return queued_; }
   // Whether the device is done with the tensors, or never had them.
   bool is_idle() const;
   void hand_over(cudaStream_t callers, std::byte* to, bool block);
@@ -30,16 +30,16 @@ struct commlib_work {
   std::shared_ptr<commlib_work> self;  // the core's share; the team's thread takes another
   commlib::cuda::Stream stream;        // the team's, once there is a job
   commlib::cuda::Event ready;
-  commlib_job job = {};
+  commlib_command command = {};
   std::vector<commlib_part> send, receive;
 
  private:
-  void give_back();
+  void free_scratch();
 
   std::vector<commlib_axis> in_axes_, out_axes_;
   commlib::cuda::Event finished_, delivered_;
-  std::atomic<bool> sealed_ = false;
-  std::vector<std::byte*> borrowed_;
+  std::atomic<bool> queued_ = false;
+  std::vector<std::byte*> scratch_;
   std::byte* result_ = nullptr;
   size_t result_bytes_ = 0;
 };

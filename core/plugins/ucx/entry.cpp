@@ -54,18 +54,18 @@ const char* describe() {
   for (const Port& port : inventory.ports) {
     json << (&port == inventory.ports.data() ? "" : ", ")
          << "{\"device\": " << json_string(port.device) << ", \"port\": " << port.number
-         << ", \"state\": " << json_string(port.state) << ", \"link\": " << json_string(port.link)
-         << ", \"gbps\": " << std::showpoint << port.gbps << ", \"numa_node\": " << port.numa_node
-         << "}";
+         << ", \"state\": " << json_string(port.state)
+         << ", \"link\": " << json_string(port.link_layer) << ", \"gbps\": " << std::showpoint
+         << port.gbps << ", \"numa_node\": " << port.numa_node << "}";
   }
   const Port* chosen = choose_port(inventory.ports, 0);
   json << "], \"chosen\": " << (chosen ? json_string(chosen->name()) : "null") << "}";
   return keep(json.str());
 }
 
-commlib_survey survey() {
+commlib_fabric_info find_fabric() {
   const auto [ports, problem] = list_ports();
-  if (const Port* port = choose_port(ports, 0)) return {keep(port->link), nullptr, false};
+  if (const Port* port = choose_port(ports, 0)) return {keep(port->link_layer), nullptr, false};
   if (std::ranges::any_of(ports, &Port::is_active)) {
     return {nullptr, "UCX_NET_DEVICES names no active RDMA port", false};
   }
@@ -88,18 +88,18 @@ const char* attempt(Make make) {
 // What UCX says during a transfer is mostly that a peer has gone, which the core tells better.
 template <auto kMethod, class... Arguments>
 auto on_messenger(commlib_worker* worker, Arguments... arguments) noexcept {
-  const Overhear overhear(worker->log(), COMMLIB_LOG_DEBUG);
+  const LogCapture capture(worker->log(), COMMLIB_LOG_DEBUG);
   return (worker->*kMethod)(arguments...);
 }
 
 template <auto kMethod, class... Arguments>
 auto on_worker(commlib_worker* worker, Arguments... arguments) noexcept {
-  const Overhear overhear(worker->log(), COMMLIB_LOG_DEBUG);
+  const LogCapture capture(worker->log(), COMMLIB_LOG_DEBUG);
   return (worker->worker().*kMethod)(arguments...);
 }
 
 constexpr commlib_transport_table kTransport = {
-    .survey = survey,
+    .find_fabric = find_fabric,
     .open_network =
         [](const commlib_network_config* config, commlib_network** network) {
           return attempt([&] { *network = new commlib_network(*config); });
@@ -107,12 +107,12 @@ constexpr commlib_transport_table kTransport = {
     .close_network = [](commlib_network* network) { delete network; },
     .open_worker =
         [](commlib_network* network, const commlib_worker_config* config, commlib_worker** worker) {
-          const Overhear overhear(network->log(), COMMLIB_LOG_WARNING);
+          const LogCapture capture(network->log(), COMMLIB_LOG_WARNING);
           return attempt([&] { *worker = new commlib_worker(*network, *config); });
         },
     .close_worker =
         [](commlib_worker* worker) {
-          const Overhear overhear(worker->log(), COMMLIB_LOG_DEBUG);
+          const LogCapture capture(worker->log(), COMMLIB_LOG_DEBUG);
           worker->abandon();
           delete worker;
         },
@@ -142,7 +142,7 @@ constexpr commlib_transport_table kTransport = {
 const commlib_plugin* commlib_plugin_entry() {
   using namespace commlib::ucx;
   static const commlib_plugin plugin = [] {
-    teach_manners();
+    undo_process_hooks();
     return commlib_plugin{COMMLIB_PLUGIN_ABI, probe, describe, &kTransport, nullptr};
   }();
   return &plugin;

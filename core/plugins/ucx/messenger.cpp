@@ -151,11 +151,11 @@ void Messenger::post_receive(Transfer& transfer, uint64_t marks) {
 // The callback may have run by now.
 void Messenger::track(Transfer& transfer, ucs_status_ptr_t request) {
   transfer.request = request;
-  if (UCS_PTR_IS_ERR(request)) land(transfer, UCS_PTR_STATUS(request));
+  if (UCS_PTR_IS_ERR(request)) on_released(transfer, UCS_PTR_STATUS(request));
 }
 
 // UCX has let go of the transfer. Returns whether it goes on.
-bool Messenger::land(Transfer& transfer, ucs_status_t status) {
+bool Messenger::on_released(Transfer& transfer, ucs_status_t status) {
   transfer.in_flight = false;
   if (!transfer.done) return false;
   if (status != UCS_OK) worker_.fail(transfer.peer, status);
@@ -163,14 +163,14 @@ bool Messenger::land(Transfer& transfer, ucs_status_t status) {
 }
 
 void Messenger::on_sent(Transfer& transfer, ucs_status_t status) {
-  if (!land(transfer, status)) return;
+  if (!on_released(transfer, status)) return;
   if (std::exchange(transfer.offering, false)) return accepted_.push_back(&transfer);
   finish(transfer);
 }
 
 void Messenger::on_received(Transfer& transfer, ucs_status_t status,
                             const ucp_tag_recv_info_t* message) {
-  if (!land(transfer, status)) return;
+  if (!on_released(transfer, status)) return;
   if (message->sender_tag & kOffer) {
     creditors_.push_back(transfer.peer);  // it can use whatever there is
     return accepted_.push_back(&transfer);
@@ -230,7 +230,7 @@ void Messenger::abandon() {
     if (holds_memory(transfer)) worker_.disconnect(transfer.peer);
   }
   // A receive that has had some of its fragments belongs to no endpoint, and cannot be cancelled.
-  if (!worker_.settle(all_released)) worker_.destroy();
+  if (!worker_.progress_until(all_released)) worker_.destroy();
 }
 
 }  // namespace commlib::ucx

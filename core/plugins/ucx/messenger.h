@@ -65,7 +65,7 @@ class Messenger {
   void post_send(Transfer& transfer, uint64_t marks, bool synchronous);
   void post_receive(Transfer& transfer, uint64_t marks);
   void track(Transfer& transfer, ucs_status_ptr_t request);
-  bool land(Transfer& transfer, ucs_status_t status);
+  bool on_released(Transfer& transfer, ucs_status_t status);
   void on_sent(Transfer& transfer, ucs_status_t status);
   void on_received(Transfer& transfer, ucs_status_t status, const ucp_tag_recv_info_t* message);
   void finish(Transfer& transfer);

@@ -37,7 +37,8 @@ std::string devices_for(const commlib_network_config& config) {
   const Inventory inventory = list_ports();
   const Port* port = choose_port(inventory.ports, config.local_rank);
   std::string devices = port ? port->name() : "";
-  const std::string interface = config.scope == COMMLIB_ANY_WAY ? interface_of(config.address) : "";
+  const std::string interface =
+      config.scope == COMMLIB_ANY_NETWORK ? interface_of(config.address) : "";
   if (!interface.empty()) devices += (port ? "," : "") + interface;
   if (devices.empty()) {
     throw std::runtime_error(std::string("no RDMA port is active, and no interface has ") +
@@ -50,45 +51,45 @@ std::string devices_for(const commlib_network_config& config) {
 
 void check(ucs_status_t status, const std::string& action) {
   if (status == UCS_OK) return;
-  throw std::runtime_error("UCX could not " + action + ": " + Overhear::explain(status));
+  throw std::runtime_error("UCX could not " + action + ": " + LogCapture::explain(status));
 }
 
 Network::Network(const commlib_network_config& config) : log_{config.log, config.context} {
-  const Overhear overhear(log_, COMMLIB_LOG_WARNING);
+  const LogCapture capture(log_, COMMLIB_LOG_WARNING);
   const SignalsBlocked blocked;
   ucp_config_t* read = nullptr;
   check(ucp_config_read(nullptr, nullptr, &read), "read its settings");
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> settings(read, ucp_config_release);
   // The user's variables win.
-  const auto suggest = [&](const std::string& name, const std::string& value) {
+  const auto set_default = [&](const std::string& name, const std::string& value) {
     if (std::getenv(("UCX_" + name).c_str())) return;
     check(ucp_config_modify(read, name.c_str(), value.c_str()), "take the setting " + name);
   };
 
-  const auto suggest_for_memory = [&](const std::string& name, const std::string& value) {
+  const auto set_shm_default = [&](const std::string& name, const std::string& value) {
     const auto is_set = [&](const char* prefix) { return std::getenv((prefix + name).c_str()); };
-    if (!is_set("UCX_SYSV_") && !is_set("UCX_POSIX_")) suggest("MM_" + name, value);
+    if (!is_set("UCX_SYSV_") && !is_set("UCX_POSIX_")) set_default("MM_" + name, value);
   };
 
   const char* given = std::getenv("UCX_NET_DEVICES");
   const std::string devices = given ? given : devices_for(config);
-  suggest("NET_DEVICES", devices);
+  set_default("NET_DEVICES", devices);
   if (config.first_port) {
-    suggest("TCP_PORT_RANGE",
-            std::to_string(config.first_port) + "-" + std::to_string(config.last_port));
+    set_default("TCP_PORT_RANGE",
+                std::to_string(config.first_port) + "-" + std::to_string(config.last_port));
   }
   // Each segment is a system call. The default, 8 KiB, halves the speed of large messages.
-  if (!std::getenv("UCX_TCP_RX_SEG_SIZE")) suggest("TCP_TX_SEG_SIZE", "64K");
+  if (!std::getenv("UCX_TCP_RX_SEG_SIZE")) set_default("TCP_TX_SEG_SIZE", "64K");
   if (config.scope == COMMLIB_ONE_HOST) {
     // Without this, endpoints that can be closed by force would not use shared memory.
-    suggest_for_memory("ERROR_HANDLING", "y");
+    set_shm_default("ERROR_HANDLING", "y");
     // UCX's queue of 256 buffers of 8 KiB is twice a second-level cache, and always cold.
-    suggest_for_memory("FIFO_SIZE", "32");
-    suggest_for_memory("SEG_SIZE", "16512");  // 16 KiB and the headers
-    suggest_for_memory("RX_BUFS_GROW", "64");
+    set_shm_default("FIFO_SIZE", "32");
+    set_shm_default("SEG_SIZE", "16512");  // 16 KiB and the headers
+    set_shm_default("RX_BUFS_GROW", "64");
   } else {
     // Ranks with different host ids may be on one machine, and must still not share memory.
-    suggest("TLS", "^sm");
+    set_default("TLS", "^sm");
   }
 
   ucp_params_t params = {};
@@ -103,7 +104,7 @@ Network::Network(const commlib_network_config& config) : log_{config.log, config
 }
 
 Network::~Network() {
-  const Overhear overhear(log_, COMMLIB_LOG_DEBUG);
+  const LogCapture capture(log_, COMMLIB_LOG_DEBUG);
   ucp_cleanup(context_);
 }
 

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "manners.h"
+#include "process_hooks.h"
 
 namespace commlib::ucx {
 

@@ -129,8 +129,9 @@ const Port* choose_port(const std::vector<Port>& ports, int local_rank) {
 
   // The fabric comes before nearness: a rank beside the storage network's card must still reach
   // the others. Ports of the fastest one's kind and rate are taken to be on one fabric.
-  keep_best(left,
-            [](const Port* port) { return std::tuple(-port->gbps, port->link == "Ethernet"); });
+  keep_best(left, [](const Port* port) {
+    return std::tuple(-port->gbps, port->link_layer == "Ethernet");
+  });
   const std::map<int, int> distances = node_distances();
   keep_best(left, [&](const Port* port) {
     constexpr int kFarthest = 255;

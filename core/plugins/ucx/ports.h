@@ -9,8 +9,8 @@ namespace commlib::ucx {
 struct Port {
   std::string device;
   int number = 0;
-  std::string state;  // "active", "down", ...
-  std::string link;   // "InfiniBand" or "Ethernet"
+  std::string state;       // "active", "down", ...
+  std::string link_layer;  // "InfiniBand" or "Ethernet"
   double gbps = 0;
   int numa_node = -1;
 

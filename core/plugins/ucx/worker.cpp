@@ -9,7 +9,7 @@ namespace commlib::ucx {
 namespace {
 
 // Closing by force needs no peer, and takes microseconds. This only bounds what never ends.
-constexpr std::chrono::milliseconds kTimeToSettle{100};
+constexpr std::chrono::milliseconds kProgressLimit{100};
 
 template <class Callback>
 ucp_request_param_t calling(Callback callback, void* argument) {
@@ -43,7 +43,7 @@ Worker::Worker(const Network& network, int peers) : peers_(peers) {
 
 void Worker::note_failure(void* peer, ucp_ep_h, ucs_status_t status) {
   std::string& failure = static_cast<Peer*>(peer)->failure;
-  if (failure.empty()) failure = Overhear::explain(status);
+  if (failure.empty()) failure = LogCapture::explain(status);
 }
 
 void Worker::connect(int peer, const void* address) {
@@ -94,8 +94,8 @@ void Worker::disconnect(int peer) {
   if (UCS_PTR_IS_PTR(ucp_ep_close_nbx(endpoint, &params))) ++closing_;
 }
 
-bool Worker::settle(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kTimeToSettle;
+bool Worker::progress_until(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kProgressLimit;
   while (!condition() && std::chrono::steady_clock::now() < deadline) {
     if (!progress()) sched_yield();
   }
@@ -105,7 +105,7 @@ bool Worker::settle(const std::function<bool()>& condition) {
 void Worker::destroy() {
   if (!handle_) return;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) disconnect(peer);
-  settle([this] { return closing_ == 0; });
+  progress_until([this] { return closing_ == 0; });
   ucp_worker_destroy(std::exchange(handle_, nullptr));
 }
 

@@ -39,7 +39,7 @@ class Worker {
   // Closes the endpoint by force, which cancels its requests.
   void disconnect(int peer);
   // Makes progress until `condition` holds, for a moment at most. Returns whether it does.
-  bool settle(const std::function<bool()>& condition);
+  bool progress_until(const std::function<bool()>& condition);
   void destroy();
 
  private:

@@ -194,7 +194,7 @@ class Communicator(_core.Communicator):
         """Return the communicator of a group that comes from this one."""
         return type(self)(handle, self._dispatcher.config)
 
-    def _borrow(self, method: str, args: Any, kwargs: Any) -> Any:
+    def _dispatch(self, method: str, args: Any, kwargs: Any) -> Any:
         """The compiled methods call this for a tensor on a device that has no plugin."""
         return self._dispatcher.call(self, method, args, kwargs)
 
@@ -206,7 +206,7 @@ class DispatchingCommunicator(Communicator):
 def _dispatching(method: str) -> Any:
     @functools.wraps(getattr(_core.Communicator, method))
     def call(self: Communicator, *args: Any, **kwargs: Any) -> Any:
-        return self._borrow(method, args, kwargs)
+        return self._dispatch(method, args, kwargs)
 
     return call
 

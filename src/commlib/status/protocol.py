@@ -16,7 +16,7 @@ from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.status.record import CommRecord
 
-# These three are core/control/desk.cpp's too.
+# These three are core/control/status_server.cpp's too.
 _MAGIC = b"commlib?"
 _DEATH_MAGIC = b"commlib!"
 _VERSION = 1

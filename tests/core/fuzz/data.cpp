@@ -13,8 +13,8 @@ namespace {
 // Moves a few bytes at a time, and damages what it writes if told to.
 class Wire final : public Link {
  public:
-  Wire(Dice& dice, std::string& in, std::string& out, bool faulty)
-      : dice_(dice), in_(in), out_(out), faulty_(faulty) {}
+  Wire(Rng& rng, std::string& in, std::string& out, bool faulty)
+      : dice_(rng), in_(in), out_(out), faulty_(faulty) {}
 
   size_t write(std::span<const iovec> pieces) override {
     std::string bytes;
@@ -38,7 +38,7 @@ class Wire final : public Link {
   }
 
  private:
-  Dice& dice_;
+  Rng& dice_;
   std::string &in_, &out_;
   bool faulty_;
 };
@@ -53,18 +53,18 @@ struct Message {
 constexpr size_t kWindow = 512;
 
 // A peer that ignores its credit, with messages that each fit the window.
-const char* flood(Dice& dice) {
+const char* flood(Rng& rng) {
   std::string ways[2];
-  Channel greedy(std::make_unique<Wire>(dice, ways[0], ways[1], false), 1000 * kWindow);
-  Channel modest(std::make_unique<Wire>(dice, ways[1], ways[0], false), kWindow);
-  std::vector<std::byte> data(dice.below(kWindow / 2));
+  Channel greedy(std::make_unique<Wire>(rng, ways[0], ways[1], false), 1000 * kWindow);
+  Channel modest(std::make_unique<Wire>(rng, ways[1], ways[0], false), kWindow);
+  std::vector<std::byte> data(rng.below(kWindow / 2));
   std::vector<Transfer> unasked(20, {.data = data.data(), .size = data.size()});
   Transfer other = {.tag = 1};
   modest.receive(other);
   bool refused = false;
   try {
     for (Transfer& transfer : unasked) greedy.send(transfer);
-    for (int turn = 0; turn < 1000; ++turn) greedy.progress(), modest.progress();
+    for (int step = 0; step < 1000; ++step) greedy.progress(), modest.progress();
   } catch (const Error&) {
     refused = true;
   }
@@ -74,23 +74,23 @@ const char* flood(Dice& dice) {
 
 }  // namespace
 
-const char* fuzz_data(Dice& dice) {
-  if (dice.one_in(50)) return flood(dice);
-  const bool faulty = !dice.one_in(5);
+const char* fuzz_data(Rng& rng) {
+  if (rng.one_in(50)) return flood(rng);
+  const bool faulty = !rng.one_in(5);
   std::string ways[2];
-  Channel ends[] = {{std::make_unique<Wire>(dice, ways[0], ways[1], faulty), kWindow},
-                    {std::make_unique<Wire>(dice, ways[1], ways[0], faulty), kWindow}};
-  std::vector<Message> messages(1 + dice.below(12));
+  Channel ends[] = {{std::make_unique<Wire>(rng, ways[0], ways[1], faulty), kWindow},
+                    {std::make_unique<Wire>(rng, ways[1], ways[0], faulty), kWindow}};
+  std::vector<Message> messages(1 + rng.below(12));
   for (Message& message : messages) {
-    for (const char byte : dice.bytes(dice.below(dice.one_in(3) ? 2 * kWindow : 60))) {
+    for (const char byte : rng.bytes(rng.below(rng.one_in(3) ? 2 * kWindow : 60))) {
       message.sent.push_back(static_cast<std::byte>(byte));
     }
     message.sent.shrink_to_fit();
-    message.received = std::vector<std::byte>(message.sent.size() + dice.below(2));
-    message.from = dice.below(2);
+    message.received = std::vector<std::byte>(message.sent.size() + rng.below(2));
+    message.from = rng.below(2);
     message.sending = {
-        .tag = dice.below(3), .data = message.sent.data(), .size = message.sent.size()};
-    message.sending.expected = dice.one_in(4);
+        .tag = rng.below(3), .data = message.sent.data(), .size = message.sent.size()};
+    message.sending.expected = rng.one_in(4);
     message.receiving = {.tag = message.sending.tag,
                          .data = message.received.data(),
                          .size = message.received.size()};
@@ -99,16 +99,16 @@ const char* fuzz_data(Dice& dice) {
   const auto is_done = [](const Message& each) { return each.sending.done && each.receiving.done; };
   try {
     auto to_send = messages.begin(), to_receive = messages.begin();
-    for (int turn = 0; turn < 1000 && !std::ranges::all_of(messages, is_done); ++turn) {
-      if (to_send != messages.end() && dice.one_in(2)) {
+    for (int step = 0; step < 1000 && !std::ranges::all_of(messages, is_done); ++step) {
+      if (to_send != messages.end() && rng.one_in(2)) {
         ends[to_send->from].send(to_send->sending);
         ++to_send;
       }
-      if (to_receive != messages.end() && dice.one_in(3)) {
+      if (to_receive != messages.end() && rng.one_in(3)) {
         ends[1 - to_receive->from].receive(to_receive->receiving);
         ++to_receive;
       }
-      ends[dice.below(2)].progress();
+      ends[rng.below(2)].progress();
     }
   } catch (const Error& error) {
     CHECK(faulty && error.status == COMMLIB_FAILED);

@@ -14,9 +14,9 @@
 #define CHECK(condition) check(condition, #condition, __FILE__, __LINE__)
 void check(bool holds, const char* text, const char* file, int line);
 
-class Dice {
+class Rng {
  public:
-  explicit Dice(uint64_t seed) : random_(seed) {}
+  explicit Rng(uint64_t seed) : random_(seed) {}
 
   uint64_t below(uint64_t limit) { return random_() % limit; }
   bool one_in(uint64_t count) { return !below(count); }
@@ -31,10 +31,10 @@ class Dice {
 };
 
 // Each plays one round, and says how it ended, so that the caller can see that all ways are taken.
-const char* fuzz_handshake(Dice& dice);
-const char* fuzz_switchboard(Dice& dice);
-const char* fuzz_control(Dice& dice);
-const char* fuzz_data(Dice& dice);
+const char* fuzz_handshake(Rng& rng);
+const char* fuzz_connection_manager(Rng& rng);
+const char* fuzz_control(Rng& rng);
+const char* fuzz_data(Rng& rng);
 
 std::pair<commlib::Fd, commlib::Fd> socket_pair();
 void put(const commlib::Fd& socket, std::string_view bytes,

@@ -31,19 +31,19 @@ void check(bool holds, const char* text, const char* file, int line) {
   std::_Exit(1);
 }
 
-uint64_t Dice::number() {
+uint64_t Rng::number() {
   if (one_in(3)) return below(8);
   if (one_in(4)) return random_();
   return (one_in(8) ? 0 : uint64_t{1} << below(64)) + below(3) - 1;
 }
 
-std::string Dice::bytes(size_t count) {
+std::string Rng::bytes(size_t count) {
   std::string bytes(count, '\0');
   for (char& byte : bytes) byte = static_cast<char>(random_());
   return bytes;
 }
 
-void Dice::damage(std::string& text) {
+void Rng::damage(std::string& text) {
   if (text.size() < 8) return void(text += bytes(1 + below(40)));
   const size_t at = below(text.size() - 7), length = 1 + below(text.size() - at);
   const uint64_t value = number();
@@ -85,18 +85,19 @@ std::string take(const Fd& socket, bool* ended) {
 }
 
 int main(int argc, char** argv) {
-  const std::map<std::string, const char* (*)(Dice&)> targets = {{"handshake", fuzz_handshake},
-                                                                 {"switchboard", fuzz_switchboard},
-                                                                 {"control", fuzz_control},
-                                                                 {"data", fuzz_data}};
+  const std::map<std::string, const char* (*)(Rng&)> targets = {
+      {"handshake", fuzz_handshake},
+      {"connection_manager", fuzz_connection_manager},
+      {"control", fuzz_control},
+      {"data", fuzz_data}};
   CHECK(argc == 4 && targets.contains(argv[1]));
   const uint64_t first = std::strtoull(argv[2], nullptr, 10);
   const uint64_t end = first + std::strtoull(argv[3], nullptr, 10);
   const auto files = open_files();
   std::map<std::string, uint64_t> endings;
   for (seed = first; seed < end; ++seed) {
-    Dice dice(seed);
-    ++endings[targets.at(argv[1])(dice)];
+    Rng rng(seed);
+    ++endings[targets.at(argv[1])(rng)];
   }
   CHECK(open_files() == files);
   for (const auto& [ending, count] : endings) std::printf("%s %lu\n", ending.c_str(), count);

@@ -12,7 +12,7 @@
 namespace commlib {
 
 // The part of a doorbell that others see. It may lie in shared memory; all zeros is its start.
-struct alignas(64) Bell {
+struct alignas(64) WakeFlag {
   std::atomic<uint32_t> state;
   // A sleeper that also watches sockets cannot use a futex, and is woken by a datagram to here.
   char socket_name[16];
@@ -22,35 +22,35 @@ struct alignas(64) Bell {
 //
 // The sleeper arms, looks once more, and sleeps. A ringer first publishes its news with sequential
 // consistency. So either the last look finds the news, or the ringer finds the bell armed.
-class Doorbell {
+class Notifier {
  public:
   static constexpr int kNobody = -1;
 
-  explicit Doorbell(bool with_sockets);
+  explicit Notifier(bool with_sockets);
 
   // From now on use `bell`, which must outlive every call.
-  void move_to(Bell& bell);
+  void move_to(WakeFlag& wake_flag);
 
-  // `awaited` is the one peer whose ring_if_awaited() matters.
+  // `awaited` is the one peer whose notify_if_awaited() matters.
   void arm(int awaited);
   void disarm();
-  // Ends early on a ring, a signal, or an event on one of `sockets`, which it may change.
+  // Ends early on a byte, a signal, or an event on one of `sockets`, which it may change.
   void sleep(Seconds limit, std::vector<pollfd>& sockets);
 
-  void ring() const { ring(*bell_.load()); }
-  void ring(Bell& bell) const {
-    if (bell.state.load()) wake(bell);
+  void notify() const { notify(*wake_flag_.load()); }
+  void notify(WakeFlag& wake_flag) const {
+    if (wake_flag.state.load()) wake(wake_flag);
   }
-  void ring_if_awaited(Bell& bell, int me) const {
-    if (bell.state.load() == armed_for(me)) wake(bell);
+  void notify_if_awaited(WakeFlag& wake_flag, int me) const {
+    if (wake_flag.state.load() == armed_for(me)) wake(wake_flag);
   }
 
  private:
   static uint32_t armed_for(int peer) { return peer + 2; }
-  void wake(Bell& bell) const;
+  void wake(WakeFlag& wake_flag) const;
 
-  Bell own_ = {};
-  std::atomic<Bell*> bell_ = &own_;
+  WakeFlag own_ = {};
+  std::atomic<WakeFlag*> wake_flag_ = &own_;
   uint32_t armed_ = 0;
   Fd socket_;
 };

@@ -1,4 +1,4 @@
-#include "manners.h"
+#include "process_hooks.h"
 
 #include <dlfcn.h>
 #include <ucs/config/global_opts.h>
@@ -18,7 +18,7 @@ const void* library_of(void* code) {
 }
 
 // Puts back the handler that libucs replaced as it was loaded.
-void take_back(int signal) {
+void restore_handler(int signal) {
   struct sigaction action = {};
   sigaction(signal, nullptr, &action);
   // The program may have set its own since, if something else loaded UCX first.
@@ -35,17 +35,17 @@ ucs_log_func_rc_t on_message(const char*, unsigned, const char*, ucs_log_level_t
   char message[1024];
   std::vsnprintf(message, sizeof message, format, arguments);
   static const bool wanted = std::getenv("UCX_LOG_LEVEL") || std::getenv("UCX_LOG_FILE");
-  const bool heard = Overhear::tell(level == UCS_LOG_LEVEL_ERROR, message);
-  return heard && !wanted ? UCS_LOG_FUNC_RC_STOP : UCS_LOG_FUNC_RC_CONTINUE;
+  const bool captured = LogCapture::forward(level == UCS_LOG_LEVEL_ERROR, message);
+  return captured && !wanted ? UCS_LOG_FUNC_RC_STOP : UCS_LOG_FUNC_RC_CONTINUE;
 }
 
 }  // namespace
 
-void teach_manners() {
+void undo_process_hooks() {
   // UCX would answer a hang-up by turning on its debug log, and the rank would live on.
-  if (!std::getenv("UCX_DEBUG_SIGNO")) take_back(SIGHUP);
+  if (!std::getenv("UCX_DEBUG_SIGNO")) restore_handler(SIGHUP);
   if (!std::getenv("UCX_HANDLE_ERRORS") && !std::getenv("UCX_ERROR_SIGNALS")) {
-    for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) take_back(signal);
+    for (const int signal : {SIGILL, SIGSEGV, SIGBUS, SIGFPE}) restore_handler(signal);
   }
   // As it loads, the module for cross-memory attach lets any process of the user trace this one.
   // It would not be used: a peer could go on reading a buffer that we have given back.
@@ -53,7 +53,7 @@ void teach_manners() {
   ucs_log_push_handler(on_message);
 }
 
-bool Overhear::tell(bool is_error, const char* message) {
+bool LogCapture::forward(bool is_error, const char* message) {
   if (!current_) return false;
   if (is_error && current_->first_error_.empty()) current_->first_error_ = message;
   // This is said of our own settings for a transport that is not in use.
@@ -64,7 +64,7 @@ bool Overhear::tell(bool is_error, const char* message) {
   return true;
 }
 
-std::string Overhear::explain(ucs_status_t status) {
+std::string LogCapture::explain(ucs_status_t status) {
   const std::string words = ucs_status_string(status);
   if (!current_ || current_->first_error_.empty()) return words;
   return words + " (" + current_->first_error_ + ")";

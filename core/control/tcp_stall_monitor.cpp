@@ -1,4 +1,4 @@
-#include "control/wiretap.h"
+#include "control/tcp_stall_monitor.h"
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -27,39 +27,41 @@ int unanswered_retries(int fd) {
 
 }  // namespace
 
-void Wiretap::add(int member, const Fd& socket) {
-  if (const ino_t inode = socket_inode(socket.get())) lines_[socket.get()] = {member, inode};
+void TcpStallMonitor::add(int member, const Fd& socket) {
+  if (const ino_t inode = socket_inode(socket.get())) connections_[socket.get()] = {member, inode};
 }
 
 // The caller holds the fork mutex, under which no Fd closes.
-void Wiretap::forget_closed() {
-  std::erase_if(lines_, [](auto& each) { return socket_inode(each.first) != each.second.inode; });
+void TcpStallMonitor::forget_closed() {
+  std::erase_if(connections_,
+                [](auto& each) { return socket_inode(each.first) != each.second.inode; });
 }
 
-void Wiretap::add_silences(Silences& silences) {
-  const Seconds moment = pulse_.time();
+void TcpStallMonitor::add_silences(Silences& silences) {
+  const Seconds moment = clock_.time();
   // The fork of a large process takes long, and the heartbeat must not wait for it.
   if (const std::unique_lock lock(fork_mutex(), std::try_to_lock); lock) {
     forget_closed();
-    for (auto& [fd, line] : lines_) {
+    for (auto& [fd, connection] : connections_) {
       const int retries = unanswered_retries(fd);
-      const int before = std::exchange(line.retries, retries);
-      if (!before || retries < before) line.stuck_since = retries ? moment : kForever;
+      const int before = std::exchange(connection.retries, retries);
+      if (!before || retries < before) connection.stuck_since = retries ? moment : kForever;
       // By now the members have a verdict, unless its peer had left before.
-      if (moment - line.stuck_since > 2 * pulse_.timeout) shutdown(fd, SHUT_RDWR);
+      if (moment - connection.stuck_since > 2 * clock_.timeout) shutdown(fd, SHUT_RDWR);
     }
   }
-  for (const auto& [fd, line] : lines_) {
-    if (line.retries) silences.note(line.member, line.stuck_since);
+  for (const auto& [fd, connection] : connections_) {
+    if (connection.retries) silences.note(connection.member, connection.stuck_since);
   }
 }
 
-void Wiretap::hang_up(int member) {
+void TcpStallMonitor::disconnect(int member) {
   const std::lock_guard lock(fork_mutex());
-  std::erase_if(lines_, [&](const auto& each) {
-    const auto& [fd, line] = each;
-    if (line.member == member && socket_inode(fd) == line.inode) shutdown(fd, SHUT_RDWR);
-    return line.member == member;
+  std::erase_if(connections_, [&](const auto& each) {
+    const auto& [fd, connection] = each;
+    if (connection.member == member && socket_inode(fd) == connection.inode)
+      shutdown(fd, SHUT_RDWR);
+    return connection.member == member;
   });
 }
 

@@ -1,4 +1,4 @@
-#include "team.h"
+#include "nccl_comm.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -8,7 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include "script.h"
+#include "launch_plan.h"
 
 using namespace commlib::cuda;
 
@@ -32,7 +32,8 @@ bool do_launches_block() {
 
 }  // namespace
 
-commlib_team::commlib_team(Gpu& gpu, const commlib_team_id& id, int rank, int size)
+commlib_device_comm::commlib_device_comm(Gpu& gpu, const commlib_device_comm_id& id, int rank,
+                                         int size)
     : gpu(gpu),
       rank(rank),
       size(size),
@@ -41,78 +42,79 @@ commlib_team::commlib_team(Gpu& gpu, const commlib_team_id& id, int rank, int si
       id_(id),
       launches_block_(do_launches_block()) {}
 
-commlib_team* commlib_team::join(Gpu& gpu, const commlib_team_id& id, int rank, int size) {
-  const std::shared_ptr<Team> team(new Team(gpu, id, rank, size));
-  team->start_thread(&Team::serve);
-  team->self_ = team;
-  return team.get();
+commlib_device_comm* commlib_device_comm::join(Gpu& gpu, const commlib_device_comm_id& id, int rank,
+                                               int size) {
+  const std::shared_ptr<NcclComm> nccl(new NcclComm(gpu, id, rank, size));
+  nccl->start_thread(&NcclComm::serve);
+  nccl->self_ = nccl;
+  return nccl.get();
 }
 
-void commlib_team::start_thread(void (commlib_team::*body)()) {
+void commlib_device_comm::start_thread(void (commlib_device_comm::*body)()) {
   // It may end before this counts it, but nothing reads the count until then.
-  std::thread([team = shared_from_this(), body] {
+  std::thread([nccl = shared_from_this(), body] {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     pthread_setname_np(pthread_self(), "commlib-nccl");
     {
-      const OnDevice current(team->gpu);
+      const OnDevice current(nccl->gpu);
       const RelaxedCapture relaxed;
-      (*team.*body)();
+      (*nccl.*body)();
     }
-    --team->threads_;
+    --nccl->threads_;
   }).detach();
   ++threads_;
 }
 
-void commlib_team::release() {
+void commlib_device_comm::release() {
   const auto last = std::move(self_);
   leave();
 }
 
-void commlib_team::throw_failure() {
+void commlib_device_comm::throw_failure() {
   const std::lock_guard lock(mutex_);
   if (failure_) throw *failure_;
 }
 
-void commlib_team::note_failure() {
+void commlib_device_comm::note_failure() {
   __atomic_store_n(aborted, 1, __ATOMIC_SEQ_CST);
   const std::lock_guard lock(mutex_);
   if (!failure_) failure_ = current_failure();
 }
 
-void commlib_team::start(std::span<const commlib_job> jobs) {
+void commlib_device_comm::start(std::span<const commlib_command> commands) {
   throw_failure();
   if (launched_.size() >= kMostKeys) launched_.clear();
   bool may_wait = launches_block_ || unfinished_ >= kMostQueued;
   Works works;
-  for (const commlib_job& job : jobs) {
-    may_wait |= launched_.insert(launch_key(job, size)).second;
-    works.push_back(job.work->self);
-    job.work->take(job, size);
+  for (const commlib_command& command : commands) {
+    may_wait |= launched_.insert(launch_key(command, size)).second;
+    works.push_back(command.work->self);
+    command.work->take(command, size);
   }
   for (const auto& work : works) work->stream = stream;
-  unfinished_ += jobs.size();
+  unfinished_ += commands.size();
   if (!may_wait) return launch(works);
   const std::lock_guard lock(mutex_);
   for_thread_ = std::move(works);
   changed_.notify_all();
 }
 
-void commlib_team::launch(const Works& works) {
+void commlib_device_comm::launch(const Works& works) {
   try {
     const std::lock_guard use(using_comm_);
     const RelaxedCapture relaxed;
     if (!is_connected_) connect();
-    launch_jobs(*this, works);
-    for (const auto& work : works) work->seal();
+    launch_commands(*this, works);
+    for (const auto& work : works) work->mark_queued();
   } catch (...) {
     note_failure();
-    for (const auto& work : works) work->seal_after_failure();
+    for (const auto& work : works) work->mark_queued_after_failure();
   }
 }
 
-void commlib_team::connect() {
+void commlib_device_comm::connect() {
   // In a group, so that there is a communicator to abort before the wait for the others begins.
   group([&](ncclComm_t) {
     ncclUniqueId unique;
@@ -126,12 +128,12 @@ void commlib_team::connect() {
   is_connected_ = true;
 }
 
-void commlib_team::start_group() const {
+void commlib_device_comm::start_group() const {
   if (leaving_) throw Failure{COMMLIB_FAILED, "the call was aborted"};
   check(ncclGroupStart(), "start a group");
 }
 
-void commlib_team::end_group() const {
+void commlib_device_comm::end_group() const {
   ncclResult_t state = ncclGroupEnd();
   // NCCL_COMM_BLOCKING=0 overrides our choice.
   for (const Backoff backoff; state == ncclInProgress; backoff.pause()) {
@@ -141,13 +143,13 @@ void commlib_team::end_group() const {
   check(state, "reach the other ranks");
 }
 
-bool commlib_team::poll_launched(const Work& work) {
-  const bool launched = work.is_sealed();
+bool commlib_device_comm::poll_launched(const Work& work) {
+  const bool launched = work.is_queued();
   throw_failure();
   return launched;
 }
 
-bool commlib_team::poll_finished(const Work& work) {
+bool commlib_device_comm::poll_finished(const Work& work) {
   const bool finished = work.is_idle();
   // Afterwards, because a kernel that met an error ends too.
   throw_failure();
@@ -165,22 +167,22 @@ bool commlib_team::poll_finished(const Work& work) {
   return finished;
 }
 
-bool commlib_team::poll_left() {
+bool commlib_device_comm::poll_aborted() {
   leave();
   const RelaxedCapture relaxed;
   return !threads_ && is_done(cudaStreamQuery(stream.get()));
 }
 
-void commlib_team::leave() {
+void commlib_device_comm::leave() {
   __atomic_store_n(aborted, 1, __ATOMIC_SEQ_CST);
   const std::lock_guard lock(mutex_);
   if (leaving_.exchange(true)) return;
   changed_.notify_all();
-  if (is_launching_) start_thread(&Team::unblock);
+  if (is_launching_) start_thread(&NcclComm::unblock);
 }
 
 // Also for a team that is well: ncclCommDestroy can wait for its peers, and nothing ends that wait.
-bool commlib_team::abort() {
+bool commlib_device_comm::abort() {
   const ncclComm_t comm = comm_.exchange(nullptr);
   if (comm) ncclCommAbort(comm);
   return comm;
@@ -188,7 +190,7 @@ bool commlib_team::abort() {
 
 // The rest runs on the team's threads.
 
-void commlib_team::serve() {
+void commlib_device_comm::serve() {
   std::unique_lock lock(mutex_);
   while (!leaving_ || !for_thread_.empty()) {
     if (for_thread_.empty()) {
@@ -208,7 +210,7 @@ void commlib_team::serve() {
   abort();
 }
 
-void commlib_team::unblock() {
+void commlib_device_comm::unblock() {
   std::unique_lock lock(mutex_);
   const auto limit = is_connected_ ? kStuckAfter : kStartUpStuckAfter;
   while (!changed_.wait_for(lock, limit, [&] { return !is_launching_; })) {

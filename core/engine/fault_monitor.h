@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "base/doorbell.h"
+#include "base/notifier.h"
 #include "collectives/call.h"
 #include "control/group.h"
 #include "control/node.h"
@@ -15,75 +15,77 @@ namespace commlib {
 
 // What the job's news means for one communicator. Unless a member says otherwise, only the thread
 // that drives the communicator may call it.
-class Watch final : Node::Listener {
+class FaultMonitor final : Node::Listener {
  public:
   // `parent` is the id of the communicator that this one is split or shrunk from, or zero.
-  Watch(Node& node, const Group& group, uint64_t parent, const Doorbell& doorbell);
-  ~Watch();
+  FaultMonitor(Node& node, const Group& group, uint64_t parent, const Notifier& notifier);
+  ~FaultMonitor();
 
   // Any thread: this rank has submitted the collective `number`.
   void enter(uint64_t number) {
     entered_.store(number);
-    if (number <= asked_.load()) publish(Fact::kEntered, group_.rank, number);
+    if (number <= probed_.load()) publish(MembershipEvent::kProbeReply, group_.rank, number);
   }
   // Any thread: asks who has entered `number`. absent() names those who have not answered.
-  void call_roll(uint64_t number) { node_.publish({Fact::kAsked, 0, group_.id, number}); }
+  void probe_progress(uint64_t number) {
+    node_.publish({MembershipEvent::kProbe, 0, group_.id, number});
+  }
   std::vector<int> absent(uint64_t number) const;
 
   record::Writer& record() { return record_; }
 
-  bool has_news() const { return news_.load(); }
+  bool has_events() const { return has_events_.load(); }
   // False as long as every rank is known to be well.
-  bool is_troubled() const { return troubled_ || has_news(); }
+  bool has_faults() const { return has_faults_ || has_events(); }
   // The error that keeps `call` from starting, if there is one.
-  Error verdict_at_start(const Call& call) { return judge(call, true, 0, Reach::kUnknown); }
+  Error check_at_start(const Call& call) { return find_error(call, true, 0, Reach::kUnknown); }
   // The error that ends `call`, if there is one by now. The driver has polled it after `looked`,
   // and it had then not moved for `quiet`. `reach` is that of the rank that it waits for.
-  Error verdict(const Call& call, Seconds looked, Seconds quiet, Reach reach);
+  Error check_waiting(const Call& call, Seconds looked, Seconds quiet, Reach reach);
   // For a call that a device has, even one that it has just finished. A rank that aborts its
   // kernels lets those of the others end without their data.
-  Error verdict_on_device(const Call& call);
+  Error check_on_device(const Call& call);
   // Whether all other ranks have closed, or are lost.
   bool have_all_left();
   // After a verdict of none. A rank that shared this one's memory has nothing on its way once it is
   // dead, so a call that has polled for it in vain after `quiet_since` need wait no longer.
-  Error stranded(const Call& call, Seconds quiet_since) const;
+  Error check_dead_shm_peer(const Call& call, Seconds quiet_since) const;
 
   void announce_break(const Error& error, uint64_t number);
   // This rank closes, and leaves undone what the others cannot do without.
-  void announce_desertion(uint64_t number) {
+  void announce_early_close(uint64_t number) {
     announce_break({COMMLIB_PEER_LOST, {}, {group_.rank}}, number);
   }
-  void announce_close(uint64_t finished, Fact::Closing closing) {
-    publish(Fact::kClosed, group_.rank, finished, closing);
+  void announce_close(uint64_t finished, MembershipEvent::CloseReason closing) {
+    publish(MembershipEvent::kClosed, group_.rank, finished, closing);
   }
 
  private:
   using ByRank = std::map<int, Gossip::Entry>;
 
-  void on_news() override;
-  std::optional<uint64_t> on_roll_call(uint64_t group, uint64_t number) override;
-  void publish(Fact::Kind kind, int rank, uint64_t value, uint64_t status = 0);
+  void on_event() override;
+  std::optional<uint64_t> on_progress_probe(uint64_t group, uint64_t number) override;
+  void publish(MembershipEvent::Kind kind, int rank, uint64_t value, uint64_t status = 0);
   void refresh();
-  Error judge(const Call& call, bool starting, Seconds quiet, Reach reach);
+  Error find_error(const Call& call, bool starting, Seconds quiet, Reach reach);
   ByRank::const_iterator first_break() const;
-  Error lost(const Call& call, std::vector<int> ranks) const;
-  std::string fate_of(const std::vector<int>& ranks) const;
+  Error lost_error(const Call& call, std::vector<int> ranks) const;
+  std::string describe_failure(const std::vector<int>& ranks) const;
   std::string hosts_of(const std::vector<int>& ranks) const;
-  Error put_out(const Call& call) const;
-  Error severed(const Call& call) const;
-  Error relayed(const Call& call, int rank, const Fact& fact) const;
+  Error excluded_error(const Call& call) const;
+  Error disconnected_error(const Call& call) const;
+  Error relayed_error(const Call& call, int rank, const MembershipEvent& event) const;
 
   Node& node_;
   const Group& group_;
   const uint64_t parent_;  // of a split
-  const Doorbell& doorbell_;
+  const Notifier& notifier_;
   record::Writer record_;
   std::map<int, int> rank_of_;
-  std::atomic<uint64_t> entered_ = 0, asked_ = 0;
-  std::atomic<bool> news_ = true;
+  std::atomic<uint64_t> entered_ = 0, probed_ = 0;
+  std::atomic<bool> has_events_ = true;
 
-  bool troubled_ = false;
+  bool has_faults_ = false;
   // The time that the driver has spent polling. Grace periods run on this clock, so that they
   // cannot pass while the thread is descheduled with the data already there.
   Seconds polled_ = 0, looked_ = 0;
@@ -91,9 +93,9 @@ class Watch final : Node::Listener {
   std::map<int, Seconds> unreachable_since_;  // on that clock, by rank
   Error failure_;
   commlib_status parent_broke_ = COMMLIB_OK;
-  ByRank lost_, gone_, closed_, broke_, blamed_;
-  ByRank lost_after_closing_;                   // by silence, so perhaps with data undelivered
-  std::optional<std::pair<int, int>> severed_;  // two ranks; this one first, if it is either
+  ByRank lost_, left_, closed_, broke_, blamed_;
+  ByRank lost_after_closing_;                        // by silence, so perhaps with data undelivered
+  std::optional<std::pair<int, int>> disconnected_;  // two ranks; this one first, if it is either
 };
 
 }  // namespace commlib

@@ -17,15 +17,16 @@
 // the device if much is queued. Those launches go to the thread, and the caller makes the rest. The
 // thread also aborts, which may wait for the kernels of other communicators. No member but `group`
 // waits for any of that.
-struct commlib_team : std::enable_shared_from_this<commlib_team> {
+struct commlib_device_comm : std::enable_shared_from_this<commlib_device_comm> {
   // It lives until its thread has ended, and `release` has been called.
-  static commlib_team* join(commlib::cuda::Gpu& gpu, const commlib_team_id& id, int rank, int size);
+  static commlib_device_comm* join(commlib::cuda::Gpu& gpu, const commlib_device_comm_id& id,
+                                   int rank, int size);
   void release();
 
-  void start(std::span<const commlib_job> jobs);
+  void start(std::span<const commlib_command> commands);
   bool poll_launched(const commlib_work& work);
   bool poll_finished(const commlib_work& work);
-  bool poll_left();
+  bool poll_aborted();
 
   // For a launch: makes the NCCL calls of `calls`, which gets the communicator, as one group.
   void group(auto calls) {
@@ -48,8 +49,9 @@ struct commlib_team : std::enable_shared_from_this<commlib_team> {
  private:
   using Works = std::vector<std::shared_ptr<commlib_work>>;
 
-  commlib_team(commlib::cuda::Gpu& gpu, const commlib_team_id& id, int rank, int size);
-  void start_thread(void (commlib_team::*body)());
+  commlib_device_comm(commlib::cuda::Gpu& gpu, const commlib_device_comm_id& id, int rank,
+                      int size);
+  void start_thread(void (commlib_device_comm::*body)());
   void throw_failure();
   void note_failure();
   void launch(const Works& works);
@@ -62,9 +64,9 @@ struct commlib_team : std::enable_shared_from_this<commlib_team> {
   void serve();
   void unblock();
 
-  const commlib_team_id id_;
+  const commlib_device_comm_id id_;
   const bool launches_block_;  // until their kernels have ended
-  std::shared_ptr<commlib_team> self_;
+  std::shared_ptr<commlib_device_comm> self_;
   std::unordered_set<uint64_t> launched_;  // see `launch_key`
   std::atomic<size_t> unfinished_ = 0;     // jobs
   std::atomic<int> threads_ = 0;
@@ -83,6 +85,6 @@ struct commlib_team : std::enable_shared_from_this<commlib_team> {
 
 namespace commlib::cuda {
 
-using Team = commlib_team;
+using NcclComm = commlib_device_comm;
 
 }  // namespace commlib::cuda

@@ -22,15 +22,15 @@ struct Member {
 };
 
 // What the processes settled when they met. It never changes afterwards.
-struct Roster {
-  uint64_t job = 0;  // tells this meeting from all others, and is no secret
+struct JobInfo {
+  uint64_t id = 0;  // tells this meeting from all others, and is no secret
   int me = 0;
   std::vector<Member> members;
   Digest key = {};
   Seconds heartbeat_timeout = 0;  // the longest that any member set
   bool shared_memory = true;      // between the members of one host
-  bool crowded = false;           // this host has more members than cores for them
-  bool fast_attach = true;        // as all members of this host say
+  bool oversubscribed = false;    // this host has more members than cores for them
+  bool fast_cma = true;           // as all members of this host say
   std::vector<Fd> listeners;
   std::unique_ptr<Network> network;  // if there is one, it takes the place of TCP
 };
@@ -39,6 +39,6 @@ struct Roster {
 std::string job_name(uint64_t job);
 
 // Meets the other processes through the caller's allgather.
-Roster meet(const commlib_config& config);
+JobInfo bootstrap(const commlib_config& config);
 
 }  // namespace commlib

@@ -13,43 +13,43 @@ namespace commlib {
 // leader waits for every member that is not dropped, and the dead do not count against a majority.
 // docs/architecture.md has the argument. It has no clock and no socket: it reads facts, which must
 // come in causal order, and says which to publish.
-class Ballot {
+class MembershipConsensus {
  public:
   enum class State {
-    kWaiting,      // for `ranks`
-    kDecided,      // `ranks` go on, and this one is among them
-    kGivenUp,      // the others took this rank for lost
-    kCutOff,       // nothing passes between it and `ranks`, which come first
-    kOutnumbered,  // by the silent `ranks`
+    kWaiting,   // for `ranks`
+    kDecided,   // `ranks` go on, and this one is among them
+    kExcluded,  // the others took this rank for lost
+    kCutOff,    // nothing passes between it and `ranks`, which come first
+    kMinority,  // by the silent `ranks`
   };
   struct Step {
     State state;
     std::vector<int> ranks = {};
-    std::vector<Fact> news = {};  // to publish, in this order
+    std::vector<MembershipEvent> to_publish = {};  // to publish, in this order
   };
 
   // `members` are the group's, by rank. All else is said of the id `successor`.
-  Ballot(std::vector<int> members, int rank, uint64_t group, uint64_t successor);
+  MembershipConsensus(std::vector<int> members, int rank, uint64_t group, uint64_t successor);
 
   // `facts` are those of the processes, the group and its successor, as known at one moment.
-  Step step(const std::vector<Fact>& facts) const;
+  Step step(const std::vector<MembershipEvent>& events) const;
 
  private:
-  enum class Fate { kPresent, kCutOff, kSilent, kGone };
+  enum class Presence { kPresent, kCutOff, kSilent, kLeft };
   struct View {
-    std::vector<Fate> fates;
-    std::vector<uint64_t> stances;
+    std::vector<Presence> presence;
+    std::vector<uint64_t> votes;
     std::vector<int> cut_from;                // the ranks for whose sake this one is dropped
     std::map<uint64_t, std::set<int>> drops;  // by round
     std::set<uint64_t> proposed, decided;     // rounds
     uint64_t round = 0;                       // the latest that anybody follows
-    bool is_out = false;
+    bool is_excluded = false;
 
-    std::vector<int> ranks(Fate fate) const;
+    std::vector<int> ranks(Presence wanted) const;
   };
 
-  View read(const std::vector<Fact>& facts) const;
-  bool outweighs(const std::vector<int>& side, const std::vector<int>& rest) const;
+  View read(const std::vector<MembershipEvent>& events) const;
+  bool has_majority_over(const std::vector<int>& side, const std::vector<int>& rest) const;
   Step outcome(View& view, uint64_t round) const;
   Step proposal(View& view, uint64_t round) const;
 

@@ -10,18 +10,19 @@ namespace commlib {
 
 // The time that this process has been able to listen. It all but stands still while the process is
 // suspended or starved, so that no member is blamed for our own absence. Not thread-safe.
-class Pulse {
+class LivenessClock {
  public:
-  explicit Pulse(Seconds timeout) : timeout(timeout), beat(std::clamp(timeout / 10, 0.001, 1.0)) {}
+  explicit LivenessClock(Seconds timeout)
+      : timeout(timeout), heartbeat_interval(std::clamp(timeout / 10, 0.001, 1.0)) {}
 
   // It must be called at least once in each `beat`.
   Seconds time() {
     const Seconds moment = now();
-    return time_ += std::min(moment - std::exchange(last_read_, moment), 2 * beat);
+    return time_ += std::min(moment - std::exchange(last_read_, moment), 2 * heartbeat_interval);
   }
 
   const Seconds timeout;  // of silence
-  const Seconds beat;
+  const Seconds heartbeat_interval;
 
  private:
   Seconds last_read_ = now();

@@ -7,52 +7,52 @@
 #include <vector>
 
 #include "control/gossip.h"
-#include "control/roster.h"
+#include "control/job_info.h"
 
 namespace commlib {
 
 // Answers `commlib status`, for this process's own user, at the abstract Unix socket
-// commlib-status-UID-JOB-MEMBER. A visitor sends one Question, and gets lines of JSON: the members
+// commlib-status-UID-JOB-MEMBER. A visitor sends one Query, and gets lines of JSON: the members
 // as this one knows them, and then each one's report as it comes. A launcher may
 // instead state that it saw a member die, and gets the first line once that is taken as a fact.
 // Not thread-safe.
-class Desk {
+class StatusServer {
  public:
-  Desk(const Roster& roster, Gossip& gossip) : roster_(roster), gossip_(gossip) {}
+  StatusServer(const JobInfo& job, Gossip& gossip) : job_(job), gossip_(gossip) {}
 
   // Throws if it cannot, and then stays closed.
   void open();
-  void deliver(uint64_t inquiry, int member, std::string_view report);
+  void deliver(uint64_t query_id, int member, std::string_view report);
 
-  void watch(std::vector<pollfd>& fds) const;
+  void add_poll_fds(std::vector<pollfd>& fds) const;
   void handle(const pollfd* fds, size_t count);
 
  private:
-  struct Question {
+  struct Query {
     char magic[8];
     uint32_t version;
     uint32_t subject;  // the depth of the reports, or the member that died
   };
-  struct Visitor {
+  struct Client {
     Fd socket;
     Seconds deadline;  // to ask
-    Question question = {};
+    Query query = {};
     size_t received = 0;
-    uint64_t inquiry = 0;
+    uint64_t query_id = 0;
     std::string outgoing = {};
   };
 
-  void admit();
-  bool serve(Visitor& visitor, short events);
-  bool answer(Visitor& visitor);
+  void accept_client();
+  bool serve(Client& client, short events);
+  bool answer(Client& client);
   std::string overview() const;
 
-  const Roster& roster_;
+  const JobInfo& job_;
   Gossip& gossip_;
   Fd listener_;
-  Seconds closed_until_ = 0;  // for want of descriptors
-  std::list<Visitor> visitors_;
-  uint64_t inquiries_ = 0;
+  Seconds paused_until_ = 0;  // for want of descriptors
+  std::list<Client> clients_;
+  uint64_t last_query_id_ = 0;
 };
 
 }  // namespace commlib

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/fd.h"
-#include "control/pulse.h"
+#include "control/liveness_clock.h"
 
 namespace commlib {
 
@@ -15,18 +15,18 @@ namespace commlib {
 //
 // It holds no descriptor, so that a connection still ends when its owner closes it. Not
 // thread-safe.
-class Wiretap {
+class TcpStallMonitor {
  public:
-  explicit Wiretap(Pulse& pulse) : pulse_(pulse) {}
+  explicit TcpStallMonitor(LivenessClock& clock) : clock_(clock) {}
 
   void add(int member, const Fd& socket);
   // Once in each beat. A connection that stays stuck well past the timeout is ended.
   void add_silences(Silences& silences);
   // Ends the connections to a member, so that not even `close` waits for it.
-  void hang_up(int member);
+  void disconnect(int member);
 
  private:
-  struct Line {
+  struct Connection {
     int member;
     ino_t inode;  // tells the socket from whatever gets its descriptor later
     int retries = 0;
@@ -35,8 +35,8 @@ class Wiretap {
 
   void forget_closed();
 
-  Pulse& pulse_;
-  std::map<int, Line> lines_;  // by descriptor
+  LivenessClock& clock_;
+  std::map<int, Connection> connections_;  // by descriptor
 };
 
 }  // namespace commlib

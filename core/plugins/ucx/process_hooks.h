@@ -13,7 +13,7 @@
 namespace commlib::ucx {
 
 // Once, after UCX is loaded.
-void teach_manners();
+void undo_process_hooks();
 
 // The core's log.
 struct Log {
@@ -27,25 +27,25 @@ struct Log {
 
 // While one lives, the warnings and errors that UCX has for this thread go to `log`, at `level`.
 // Other users of UCX in the process, such as MPI, are not affected.
-class Overhear {
+class LogCapture {
  public:
-  Overhear(const Log& log, int32_t level) : log_(log), level_(level), outer_(current_) {
+  LogCapture(const Log& log, int32_t level) : log_(log), level_(level), outer_(current_) {
     current_ = this;
   }
-  Overhear(const Overhear&) = delete;
-  ~Overhear() { current_ = outer_; }
+  LogCapture(const LogCapture&) = delete;
+  ~LogCapture() { current_ = outer_; }
 
   // Returns whether anybody was listening.
-  static bool tell(bool is_error, const char* message);
+  static bool forward(bool is_error, const char* message);
   // The status in words, with the first error overheard: that is where UCX names the cause.
   static std::string explain(ucs_status_t status);
 
  private:
-  static inline thread_local Overhear* current_ = nullptr;
+  static inline thread_local LogCapture* current_ = nullptr;
 
   const Log& log_;
   const int32_t level_;
-  Overhear* const outer_;
+  LogCapture* const outer_;
   std::string first_error_;
 };
 

@@ -1,4 +1,4 @@
-#include "base/doorbell.h"
+#include "base/notifier.h"
 
 #include <linux/futex.h>
 #include <sys/socket.h>
@@ -12,15 +12,15 @@
 namespace commlib {
 namespace {
 
-sockaddr_un address_of(const Bell& bell) {
+sockaddr_un address_of(const WakeFlag& wake_flag) {
   sockaddr_un address = {AF_UNIX, {}};
-  std::memcpy(address.sun_path + 1, bell.socket_name, sizeof bell.socket_name);
+  std::memcpy(address.sun_path + 1, wake_flag.socket_name, sizeof wake_flag.socket_name);
   return address;
 }
 
 }  // namespace
 
-Doorbell::Doorbell(bool with_sockets) {
+Notifier::Notifier(bool with_sockets) {
   if (!with_sockets) return;
   std::memcpy(own_.socket_name, random_nonce().data(), sizeof own_.socket_name);
   socket_ = Fd::open([] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
@@ -31,37 +31,37 @@ Doorbell::Doorbell(bool with_sockets) {
   }
 }
 
-void Doorbell::move_to(Bell& bell) {
-  std::memcpy(bell.socket_name, own_.socket_name, sizeof bell.socket_name);
-  bell_.store(&bell);
+void Notifier::move_to(WakeFlag& wake_flag) {
+  std::memcpy(wake_flag.socket_name, own_.socket_name, sizeof wake_flag.socket_name);
+  wake_flag_.store(&wake_flag);
 }
 
-void Doorbell::arm(int awaited) { bell_.load()->state.store(armed_ = armed_for(awaited)); }
+void Notifier::arm(int awaited) { wake_flag_.load()->state.store(armed_ = armed_for(awaited)); }
 
-void Doorbell::disarm() { bell_.load()->state.store(0); }
+void Notifier::disarm() { wake_flag_.load()->state.store(0); }
 
-void Doorbell::sleep(Seconds limit, std::vector<pollfd>& sockets) {
+void Notifier::sleep(Seconds limit, std::vector<pollfd>& sockets) {
   const timespec duration = to_timespec(limit);
   if (!socket_) {
-    syscall(SYS_futex, &bell_.load()->state, FUTEX_WAIT, armed_, &duration, nullptr, 0);
+    syscall(SYS_futex, &wake_flag_.load()->state, FUTEX_WAIT, armed_, &duration, nullptr, 0);
     return;
   }
   sockets.push_back({socket_.get(), POLLIN, 0});
   if (ppoll(sockets.data(), sockets.size(), &duration, nullptr) > 0 && sockets.back().revents) {
-    char ring;
-    recv(socket_.get(), &ring, 1, 0);
+    char byte;
+    recv(socket_.get(), &byte, 1, 0);
   }
 }
 
-void Doorbell::wake(Bell& bell) const {
-  if (!bell.state.exchange(0)) return;
+void Notifier::wake(WakeFlag& wake_flag) const {
+  if (!wake_flag.state.exchange(0)) return;
   // The ranks of one communicator either all have sockets, or none has.
   if (socket_) {
-    const sockaddr_un address = address_of(bell);
+    const sockaddr_un address = address_of(wake_flag);
     sendto(socket_.get(), "", 1, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),
            sizeof address);
   } else {
-    syscall(SYS_futex, &bell.state, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+    syscall(SYS_futex, &wake_flag.state, FUTEX_WAKE, 1, nullptr, nullptr, 0);
   }
 }
 

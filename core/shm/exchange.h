@@ -9,21 +9,21 @@ namespace commlib {
 // Ranks in lock step over shared memory. In each step every rank fills its slot, publishes the
 // step's number, and waits for all the others. Two slots take turns, and need no acknowledgement:
 // a rank that has published one step has finished reading the step before.
-class Board final : public Exchange {
+class ShmExchange final : public Exchange {
  public:
-  Board(const Segment& segment, const Doorbell& doorbell, int rank, int ranks, bool crowded,
-        const Tuning& tuning);
+  ShmExchange(const Segment& segment, const Notifier& notifier, int rank, int ranks,
+              bool oversubscribed, const Tuning& tuning);
 
   std::byte* prepare(size_t size) override;
   Task run(Call& call, Signature signature) override;
   std::vector<int> absent() const override;
 
   // This rank's payload for the next step, and a rank's payload from the last.
-  std::byte* next() const { return slot(rank_, step_ + 1).payload; }
-  std::byte* from(int rank) const { return slot(rank, step_).payload; }
+  std::byte* next() const { return buffer(rank_, step_ + 1).payload; }
+  std::byte* from(int rank) const { return buffer(rank, step_).payload; }
   // Likewise. A step that sets none leaves an old one in place.
-  Loan& next_loan() const { return slot(rank_, step_ + 1).loan; }
-  const Loan& loan_of(int rank) const { return slot(rank, step_).loan; }
+  CmaRegion& next_region() const { return buffer(rank_, step_ + 1).region; }
+  const CmaRegion& region_of(int rank) const { return buffer(rank, step_).region; }
 
   // Await the result.
   auto step(Call& call) {
@@ -32,8 +32,10 @@ class Board final : public Exchange {
   }
 
  private:
-  Slot& slot(int rank, uint32_t step) const { return segment_.seat(rank).slots[step % 2]; }
-  bool has_arrived(int rank) const { return slot(rank, step_).step.load() == step_; }
+  StepBuffer& buffer(int rank, uint32_t step) const {
+    return segment_.slot(rank).buffers[step % 2];
+  }
+  bool has_arrived(int rank) const { return buffer(rank, step_).step.load() == step_; }
   // Returns whether all ranks have arrived, after a brief spin.
   bool publish(Call& call);
   void collect();
@@ -45,13 +47,13 @@ class Board final : public Exchange {
   }
 
   const Segment& segment_;
-  const Doorbell& doorbell_;
+  const Notifier& notifier_;
   const int rank_, ranks_, spins_;
   uint32_t step_ = 0;
   int arrived_ = 0;
   // A tiny payload is gathered here and published in one go. A peer is polling the slot's first
   // line, and would take it away between two writes.
-  std::byte tiny_[sizeof(Slot::tiny)] = {};
+  std::byte tiny_[sizeof(StepBuffer::tiny)] = {};
   size_t size_ = 0;
 };
 

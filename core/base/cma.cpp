@@ -1,0 +1,50 @@
+#include "base/cma.h"
+
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include <bit>
+
+#include "base/random.h"
+
+namespace commlib {
+namespace {
+
+// The kernel copies in order, so a seal that holds was read after the data.
+bool read_and_check(const CmaRegion& region, size_t offset, std::byte* to, size_t size) {
+  uint64_t cookie = 0;
+  const iovec here[] = {{to, size}, {&cookie, sizeof cookie}};
+  const iovec there[] = {{reinterpret_cast<void*>(region.address + offset), size},
+                         {reinterpret_cast<void*>(region.cookie_address), sizeof cookie}};
+  const ssize_t got = process_vm_readv(static_cast<pid_t>(region.process), here, 2, there, 2, 0);
+  return got == static_cast<ssize_t>(size + sizeof cookie) && cookie == region.cookie;
+}
+
+}  // namespace
+
+CmaAccess::CmaAccess(int ranks, size_t least, Log log)
+    : least_(least),
+      log_(log),
+      process_(getpid()),
+      cookie_(std::bit_cast<std::array<uint64_t, 2>>(random_nonce())[0] | 1),
+      seen_(ranks) {}
+
+CmaRegion CmaAccess::expose(const std::byte* data) const {
+  if (!data) return {};
+  return {reinterpret_cast<uint64_t>(data), process_, reinterpret_cast<uint64_t>(&cookie_),
+          cookie_.load()};
+}
+
+bool CmaAccess::read(int owner, const CmaRegion& region, size_t offset, std::byte* to,
+                     size_t size) {
+  if (has_failed_) return false;
+  // First the seal alone, so that nothing of a stranger's is ever copied into a tensor.
+  has_failed_ = !region.cookie ||
+                (seen_[owner] != region.cookie && !read_and_check(region, 0, to, 0)) ||
+                !read_and_check(region, offset, to, size);
+  seen_[owner] = region.cookie;
+  if (has_failed_) log_.info("cannot read the memory of rank ", owner, ", so data will be staged");
+  return !has_failed_;
+}
+
+}  // namespace commlib

@@ -1,0 +1,173 @@
+#include "control/connection_manager.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+
+namespace commlib {
+namespace {
+
+// Limits on connections that have proved nothing yet. A member that is dropped calls again.
+constexpr int kMaxUnauthenticated = 256;
+constexpr Seconds kHandshakeTimeout = 10;
+// The pause before a call is made again doubles from this up to a beat.
+constexpr Seconds kFirstPause = 0.005;
+// How long the process may be out of descriptors before that is a failure.
+constexpr Seconds kMaxFdShortage = 5;
+// The channels of some hundred communicators. A call that is later still is held until the end.
+constexpr size_t kMaxForgotten = 4096;
+
+// A card has some hundred bytes, and a new socket has room for many thousand.
+void send_preamble(const Fd& socket, std::string& preamble) {
+  const iovec whole = {preamble.data(), preamble.size()};
+  if (send_some(socket, {&whole, 1}) != std::ssize(preamble)) shutdown(socket.get(), SHUT_WR);
+}
+
+}  // namespace
+
+void ConnectionManager::dial(int member, Purpose purpose, uint64_t channel, Fd attachment) {
+  if (purpose == Purpose::kData && !claimed_.emplace(channel, member).second) return;
+  try_connect({{channel, purpose, job_.me, member}, std::move(attachment), clock_.time(), 0});
+}
+
+void ConnectionManager::try_connect(Retry attempt) {
+  Fd socket = connect_to(job_.members[attempt.dial.to].address);
+  if (const int error = errno; !socket) return retry_later(std::move(attempt), error);
+  pending_.push_back(
+      {Handshake(std::move(socket), job_.key, attempt.dial, std::move(attempt.attachment)),
+       attempt.since, attempt.attempts});
+}
+
+// A full backlog, a dropped handshake or a missing route says nothing about the member, and only
+// the heartbeat timeout ends those. A refusal does. But it is left to the control links to say so,
+// which can tell a death from a firewall.
+void ConnectionManager::retry_later(Retry attempt, int error) {
+  if (error == ECONNREFUSED && attempt.dial.purpose == Purpose::kControl) {
+    return callbacks_.unreachable(attempt.dial.to);
+  }
+  const Seconds pause =
+      std::min(std::ldexp(kFirstPause, attempt.attempts++), clock_.heartbeat_interval);
+  retries_.emplace(clock_.time() + pause, std::move(attempt));
+}
+
+void ConnectionManager::cancel_retries(const std::function<bool(int member)>& is_unreachable) {
+  std::erase_if(retries_, [&](const auto& retry) { return is_unreachable(retry.second.dial.to); });
+}
+
+void ConnectionManager::add_silences(Silences& silences) const {
+  for (const auto& [due, retry] : retries_) silences.note(retry.dial.to, retry.since);
+  for (const Pending& pending : pending_) {
+    if (pending.handshake.is_initiator()) silences.note(pending.handshake.dial().to, pending.since);
+  }
+}
+
+Seconds ConnectionManager::next_timeout() const {
+  const Seconds limit = out_of_fds_since_ < kForever ? 0.2 : kForever;
+  return retries_.empty() ? limit : std::min(limit, retries_.begin()->first - clock_.time());
+}
+
+void ConnectionManager::set_preamble(uint64_t channel, std::string preamble) {
+  for (const auto& [key, socket] : delivered_) {
+    if (key.first == channel) send_preamble(socket, preamble);
+  }
+  preambles_[channel] = std::move(preamble);
+}
+
+Fd ConnectionManager::take(int member, uint64_t channel) {
+  auto entry = delivered_.extract({channel, member});
+  return entry ? std::move(entry.mapped()) : Fd();
+}
+
+void ConnectionManager::forget(uint64_t channel) {
+  if (forgotten_.size() == kMaxForgotten) forgotten_.pop_front();
+  forgotten_.push_back(channel);
+  preambles_.erase(channel);
+  std::erase_if(claimed_, [&](const Key& key) { return key.first == channel; });
+  std::erase_if(delivered_, [&](const auto& entry) { return entry.first.first == channel; });
+}
+
+void ConnectionManager::add_poll_fds(std::vector<pollfd>& fds) const {
+  const short events = out_of_fds_since_ < kForever ? 0 : POLLIN;
+  for (const Fd& listener : job_.listeners) fds.push_back({listener.get(), events, 0});
+  for (const Pending& pending : pending_) fds.push_back(pending.handshake.poll_fd());
+}
+
+void ConnectionManager::handle(const pollfd* fds, size_t count) {
+  const Seconds moment = clock_.time();
+  // Only this function removes entries, so those that were watched are still the first.
+  auto pending = pending_.begin();
+  for (size_t i = job_.listeners.size(); i < count; ++i) {
+    const bool late =
+        !pending->handshake.is_initiator() && moment > pending->since + kHandshakeTimeout;
+    const bool over = (fds[i].revents && advance(*pending)) || late;
+    pending = over ? pending_.erase(pending) : std::next(pending);
+  }
+  for (size_t i = 0; i < job_.listeners.size(); ++i) {
+    if (fds[i].revents || out_of_fds_since_ < kForever) accept(job_.listeners[i]);
+  }
+  while (!retries_.empty() && retries_.begin()->first <= moment) {
+    try_connect(std::move(retries_.extract(retries_.begin()).mapped()));
+  }
+}
+
+void ConnectionManager::accept(const Fd& listener) {
+  Fd socket = accept_from(listener);
+  const bool out_of_fds = !socket && (errno == EMFILE || errno == ENFILE);
+  out_of_fds_since_ = out_of_fds ? std::min(out_of_fds_since_, clock_.time()) : kForever;
+  if (clock_.time() > out_of_fds_since_ + kMaxFdShortage) throw_errno("accept a connection");
+  if (!socket) return;
+  const auto answering = [](const Pending& pending) { return !pending.handshake.is_initiator(); };
+  if (std::ranges::count_if(pending_, answering) >= kMaxUnauthenticated) {
+    pending_.erase(std::ranges::find_if(pending_, answering));
+  }
+  pending_.push_back({Handshake(std::move(socket), job_.key, job_.me), clock_.time(), 0});
+}
+
+bool ConnectionManager::is_valid(const Dial& dial) const {
+  return dial.purpose <= Purpose::kMemory && dial.from >= 0 &&
+         dial.from < std::ssize(job_.members) && dial.from != job_.me;
+}
+
+// Returns whether the handshake is over.
+bool ConnectionManager::advance(Pending& pending) {
+  Handshake& handshake = pending.handshake;
+  errno = 0;
+  const Handshake::State state = handshake.advance();
+  const Dial dial = handshake.dial();
+  if (state == Handshake::State::kFailed && handshake.is_initiator()) {
+    retry_later({dial, std::move(handshake.attachment()), pending.since, pending.attempts}, errno);
+  }
+  if (state != Handshake::State::kAuthenticated) return state != Handshake::State::kWaiting;
+
+  const int peer = handshake.is_initiator() ? dial.to : dial.from;
+  const Key key = {dial.channel, peer};
+  if (!handshake.is_initiator()) {
+    if (!is_valid(dial)) return true;
+    // When two calls cross, the lower member's wins.
+    const bool crossed = dial.purpose == Purpose::kData && claimed_.contains(key);
+    const bool accepted = !crossed || peer < job_.me;
+    if (!handshake.send_decision(accepted) || !accepted) return true;
+  }
+  if (dial.purpose == Purpose::kControl) {
+    callbacks_.control_connection(peer, std::move(handshake.socket()));
+  } else if (std::ranges::count(forgotten_, dial.channel)) {
+    return true;
+  } else if (dial.purpose == Purpose::kData) {
+    claimed_.insert(key);
+    callbacks_.data_connection(peer, handshake.socket());
+    if (preambles_.contains(dial.channel))
+      send_preamble(handshake.socket(), preambles_[dial.channel]);
+    delivered_[key] = std::move(handshake.socket());
+    callbacks_.delivered();
+  } else if (!handshake.is_initiator()) {
+    if (!handshake.attachment()) {
+      errno = EMFILE;  // the only reason for which the kernel drops a descriptor
+      throw_errno("receive shared memory");
+    }
+    delivered_[key] = std::move(handshake.attachment());
+    callbacks_.delivered();
+  }
+  return true;
+}
+
+}  // namespace commlib

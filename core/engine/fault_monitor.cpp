@@ -1,0 +1,305 @@
+#include "engine/fault_monitor.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+
+namespace commlib {
+namespace {
+
+// A rank may finish a call and end before the others have read what it sent. They get this long.
+constexpr Seconds kGrace = 0.2;
+// The same where the end is only inferred, and better news of it may still be on its way.
+constexpr Seconds kLongGrace = 0.6;
+// The most of a gap between two polls that counts towards these. A sleeping wait polls every 50 ms.
+constexpr Seconds kLongestGap = 0.07;
+
+constexpr const char* kBroken = "\nThe communicator is broken: shrink or close it.";
+
+}  // namespace
+
+FaultMonitor::FaultMonitor(Node& node, const Group& group, uint64_t parent,
+                           const Notifier& notifier)
+    : node_(node),
+      group_(group),
+      parent_(group.id == successor_of(parent) ? 0 : parent),
+      notifier_(notifier),
+      record_(node.job(), group, parent) {
+  for (int r = 0; r < group.size; ++r) rank_of_[group.members[r]] = r;
+  node_.subscribe(*this);
+}
+
+FaultMonitor::~FaultMonitor() { node_.unsubscribe(*this); }
+
+void FaultMonitor::on_event() {
+  has_events_.store(true);
+  notifier_.notify();
+}
+
+std::optional<uint64_t> FaultMonitor::on_progress_probe(uint64_t group, uint64_t number) {
+  if (group != group_.id) return {};
+  probed_.store(number);
+  return entered_.load();
+}
+
+void FaultMonitor::publish(MembershipEvent::Kind kind, int rank, uint64_t value, uint64_t status) {
+  node_.publish({kind, group_.members[rank], group_.id, value, status});
+}
+
+std::vector<int> FaultMonitor::absent(uint64_t number) const {
+  std::vector<bool> present(group_.size);
+  for (const MembershipEvent& event : node_.snapshot({group_.id})) {
+    const auto rank = rank_of_.find(event.member);
+    if (event.kind == MembershipEvent::kProbeReply && rank != rank_of_.end()) {
+      present[rank->second] = event.value >= number;
+    }
+  }
+  std::vector<int> ranks;
+  for (int r = 0; r < group_.size; ++r) {
+    if (!present[r] && r != group_.rank) ranks.push_back(r);
+  }
+  return ranks;
+}
+
+void FaultMonitor::refresh() {
+  if (!has_events_.exchange(false)) return;
+  std::vector<std::pair<int, int>> disconnected;  // a rank, and a member
+  // Departures first: a rank closes before it departs, so no close can be missed in between.
+  for (const uint64_t subject : {uint64_t{0}, group_.id}) {
+    for (const Gossip::Entry& entry : node_.about(subject)) {
+      const auto rank = rank_of_.find(entry.event.member);
+      if (rank == rank_of_.end()) continue;
+      const MembershipEvent::Kind kind = entry.event.kind;
+      if (kind == MembershipEvent::kLost) lost_[rank->second] = entry;
+      if (kind == MembershipEvent::kLeft) left_[rank->second] = entry;
+      if (kind == MembershipEvent::kClosed) closed_[rank->second] = entry;
+      if (kind == MembershipEvent::kBroke) broke_[rank->second] = entry;
+      if (kind == MembershipEvent::kBlamed) blamed_[rank->second] = entry;
+      if (kind == MembershipEvent::kDisconnected)
+        disconnected.emplace_back(rank->second, entry.event.status);
+    }
+  }
+  for (const auto& [rank, entry] : closed_) {
+    auto failure = lost_.extract(rank);
+    if (failure && failure.mapped().event.status != MembershipEvent::kDied)
+      lost_after_closing_[rank] = failure.mapped();
+    left_.erase(rank);
+  }
+  if (group_.size == 1) lost_.clear();  // alone, even a member that is out has all it needs
+  for (const auto& [one, member] : disconnected) {
+    if (!rank_of_.contains(member)) continue;
+    const int other = rank_of_[member];
+    if (other == group_.rank) {
+      disconnected_ = {other, one};
+    } else if (one == group_.rank || !disconnected_) {
+      disconnected_ = {one, other};
+    }
+  }
+  if (parent_) {
+    for (const MembershipEvent& event : node_.snapshot({parent_})) {
+      if (event.kind == MembershipEvent::kBroke)
+        parent_broke_ = static_cast<commlib_status>(event.status);
+    }
+  }
+  failure_ = node_.failure();
+  has_faults_ = failure_ || !lost_.empty() || !left_.empty() || !closed_.empty() ||
+                !broke_.empty() || disconnected_;
+}
+
+Error FaultMonitor::check_waiting(const Call& call, Seconds looked, Seconds quiet, Reach reach) {
+  polled_ += std::min(looked - std::exchange(looked_, looked), kLongestGap);
+  return find_error(call, false, quiet, reach);
+}
+
+Error FaultMonitor::check_on_device(const Call& call) {
+  refresh();
+  if (lost_.contains(group_.rank)) return excluded_error(call);
+  const auto first = first_break();
+  return first == broke_.end() ? Error{} : relayed_error(call, first->first, first->second.event);
+}
+
+// Of several breaks, the first is the cause. Ranks that close after it are not to blame.
+FaultMonitor::ByRank::const_iterator FaultMonitor::first_break() const {
+  return std::ranges::min_element(broke_, {}, [](auto& entry) { return entry.second.learnt; });
+}
+
+bool FaultMonitor::have_all_left() {
+  refresh();
+  for (int r = 0; r < group_.size; ++r) {
+    const bool has_left = closed_.contains(r) || lost_.contains(r) || left_.contains(r);
+    if (!has_left && r != group_.rank) return false;
+  }
+  return true;
+}
+
+Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, Reach reach) {
+  refresh();
+  if (failure_) return failure_;
+  // Whatever else this rank sees follows from that.
+  if (lost_.contains(group_.rank)) return excluded_error(call);
+  const bool collective = call.is_collective();
+  const auto noticed = [&](const Gossip::Entry& entry) {
+    return noticed_.try_emplace(entry.serial, polled_).first->second;
+  };
+  const auto is_stalled = [&](Seconds known_since, Seconds grace) {
+    return quiet > grace && polled_ > known_since + grace;
+  };
+  const auto ranks_where = [](const ByRank& entries, auto condition) {
+    std::vector<int> ranks;
+    for (const auto& [rank, entry] : entries) {
+      if (condition(rank, entry)) ranks.push_back(rank);
+    }
+    return ranks;
+  };
+
+  // What a rank sent before it ended may be waiting here, however late its receive starts.
+  const auto sender = call.kind == Kind::kRecv ? lost_.find(call.root) : lost_.end();
+  const bool sender_ended =
+      sender != lost_.end() && sender->second.event.status == MembershipEvent::kDied;
+  const auto is_due = [&](const Gossip::Entry& entry) {
+    if (sender_ended) return is_stalled(noticed(entry), kGrace);
+    // No collective that this rank has yet to start can have finished anywhere.
+    if (starting) return collective || now() > entry.learnt + kGrace;
+    return polled_ > noticed(entry) + kGrace;
+  };
+  std::vector<int> ranks = ranks_where(lost_, [&](int, auto& entry) { return is_due(entry); });
+  if (!ranks.empty()) return lost_error(call, ranks_where(lost_, [](int, auto&) { return true; }));
+
+  if (disconnected_ && lost_.empty()) return disconnected_error(call);
+
+  if (const auto first = first_break(); first != broke_.end()) {
+    const auto& [rank, entry] = *first;
+    // Ctrl-C reaches the ranks one by one, and each should raise its own interrupt.
+    const bool interrupted = entry.event.status == COMMLIB_INTERRUPTED;
+    if (interrupted && !starting && polled_ < noticed(entry) + kLongGrace) return {};
+    const bool cannot_finish = collective && call.number >= entry.event.value;
+    return cannot_finish || is_due(entry) ? relayed_error(call, rank, entry.event) : Error{};
+  }
+  if (!lost_.empty()) return {};
+
+  ranks = ranks_where(closed_, [&](int rank, auto& entry) {
+    if (collective) return entry.event.value < call.number;
+    // A rank that closes before its device has done its part announces a break.
+    return rank == call.root && !call.launched && reach != Reach::kOpen &&
+           is_stalled(noticed(entry), kGrace);
+  });
+  if (ranks.empty()) {
+    ranks = ranks_where(left_, [&](int rank, auto& entry) {
+      return (collective || rank == call.root) && is_stalled(noticed(entry), kLongGrace);
+    });
+  }
+  if (ranks.empty() &&
+      (reach == Reach::kDisconnected || lost_after_closing_.contains(call.awaited))) {
+    // From now, however long the wait has been: the news of why may be just behind.
+    const Seconds since = unreachable_since_.try_emplace(call.awaited, polled_).first->second;
+    if (is_stalled(since, kLongGrace)) ranks = {call.awaited};
+  }
+  if (!ranks.empty()) return lost_error(call, ranks);
+
+  if (call.kind == Kind::kConnect && parent_broke_ && quiet > kLongGrace) {
+    return {parent_broke_ == COMMLIB_PEER_LOST ? COMMLIB_PEER_LOST : COMMLIB_FAILED,
+            "the communicator broke while it was being split"};
+  }
+  return {};
+}
+
+Error FaultMonitor::check_dead_shm_peer(const Call& call, Seconds quiet_since) const {
+  // Those that are given shared memory wait for another thread.
+  if (call.kind == Kind::kConnect || call.kind == Kind::kEmpty) return {};
+  const auto failure = lost_.find(call.awaited);
+  if (failure == lost_.end() || !group_.is_near(call.awaited)) return {};
+  if (failure->second.event.status != MembershipEvent::kDied ||
+      failure->second.learnt >= quiet_since)
+    return {};
+  std::vector<int> ranks;
+  for (const auto& [rank, entry] : lost_) ranks.push_back(rank);
+  return lost_error(call, ranks);
+}
+
+Error FaultMonitor::lost_error(const Call& call, std::vector<int> ranks) const {
+  return {COMMLIB_PEER_LOST,
+          cat(format_ranks(ranks), describe_failure(ranks), ", so ", call.title(), " cannot finish",
+              kBroken),
+          ranks};
+}
+
+std::string FaultMonitor::describe_failure(const std::vector<int>& ranks) const {
+  size_t closed = 0, shrinking = 0, silent = 0, partitioned = 0;
+  for (const int rank : ranks) {
+    const ByRank& failures = closed_.contains(rank) ? lost_after_closing_ : lost_;
+    const auto failure =
+        failures.contains(rank) ? failures.at(rank).event.status : MembershipEvent::kDied;
+    closed += closed_.contains(rank);
+    shrinking +=
+        closed_.contains(rank) && closed_.at(rank).event.status == MembershipEvent::kShrinking;
+    silent += failure != MembershipEvent::kDied;
+    partitioned += failure == MembershipEvent::kPartitioned;
+  }
+  if (silent && silent == ranks.size()) {
+    return cat(
+        " on ", hosts_of(ranks), " gave no sign of life for ", node_.job().heartbeat_timeout,
+        partitioned ? " s (frozen, or it is this host that is cut off)" : " s (frozen or cut off)");
+  }
+  if (shrinking && shrinking == ranks.size()) return " called shrink";
+  return closed == ranks.size() ? " exited or closed the communicator" : " died or was cut off";
+}
+
+std::string FaultMonitor::hosts_of(const std::vector<int>& ranks) const {
+  std::set<std::string> names;
+  for (const int rank : ranks) names.insert(node_.job().members[group_.members[rank]].host_name);
+  if (names.size() > 3) return cat(names.size(), " hosts");
+  std::string text;
+  for (const std::string& name : names) text += (text.empty() ? "" : ", ") + name;
+  return text;
+}
+
+Error FaultMonitor::excluded_error(const Call& call) const {
+  const std::string cause =
+      lost_.at(group_.rank).event.status == MembershipEvent::kDied
+          ? "their connection to it ended"
+          : cat("it gave no sign of life for ", node_.job().heartbeat_timeout, " s");
+  return {COMMLIB_PEER_LOST,
+          cat("the others gave up this rank, rank ", group_.rank, ", when ", cause, ", so ",
+              call.title(), " cannot finish\nThe communicator is broken: close it."),
+          {group_.rank},
+          true};
+}
+
+// Neither end is more at fault than the other, so a rank that is neither names both.
+Error FaultMonitor::disconnected_error(const Call& call) const {
+  const auto [one, other] = *disconnected_;
+  const auto [low, high] = std::minmax(one, other);
+  return {COMMLIB_PEER_LOST,
+          cat("a connection between rank ", low, " on ", hosts_of({low}), " and rank ", high,
+              " on ", hosts_of({high}), " let nothing through for ", node_.job().heartbeat_timeout,
+              " s, though both are alive (a cut link, or a firewall), so ", call.title(),
+              " cannot finish", kBroken),
+          one == group_.rank ? std::vector{other} : std::vector{low, high}};
+}
+
+Error FaultMonitor::relayed_error(const Call& call, int rank, const MembershipEvent& event) const {
+  std::vector<int> ranks;
+  for (const auto& [blamed, entry] : blamed_) {
+    if (entry.event.status == event.status) ranks.push_back(blamed);
+  }
+  const auto status = static_cast<commlib_status>(event.status);
+  if (status == COMMLIB_PEER_LOST) return lost_error(call, ranks);
+  const std::string cause =
+      status == COMMLIB_TIMEOUT
+          ? "timed out waiting for " + (ranks.empty() ? "the GPU" : format_ranks(ranks))
+      : status == COMMLIB_INTERRUPTED ? "was interrupted inside a call"
+      : status == COMMLIB_NO_MEMORY   ? "ran out of memory inside a call"
+                                      : "failed inside a call";
+  return {status == COMMLIB_TIMEOUT ? status : COMMLIB_FAILED,
+          cat("rank ", rank, " ", cause, ", so ", call.title(), " cannot finish", kBroken), ranks};
+}
+
+void FaultMonitor::announce_break(const Error& error, uint64_t number) {
+  refresh();
+  if (!broke_.empty()) return;  // everyone hears of that one
+  for (const int rank : error.ranks) publish(MembershipEvent::kBlamed, rank, number, error.status);
+  publish(MembershipEvent::kBroke, group_.rank, number, error.status);
+}
+
+}  // namespace commlib

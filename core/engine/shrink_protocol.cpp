@@ -1,0 +1,85 @@
+#include "engine/shrink_protocol.h"
+
+#include "base/text.h"
+
+namespace commlib {
+
+ShrinkProtocol::ShrinkProtocol(Node& node, const Group& group, const Settings& settings)
+    : node_(node),
+      group_(group),
+      settings_(settings),
+      consensus_(group.members, group.rank, group.id, successor_) {
+  node_.subscribe(*this);
+}
+
+ShrinkProtocol::~ShrinkProtocol() { node_.unsubscribe(*this); }
+
+void ShrinkProtocol::on_event() {
+  has_events_.store(true);
+  notifier_.notify();
+}
+
+void ShrinkProtocol::sleep() {
+  std::vector<pollfd> none;
+  notifier_.arm(Notifier::kNobody);
+  if (!has_events_.load()) notifier_.sleep(Interrupt::kEvery, none);
+  notifier_.disarm();
+}
+
+std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
+  const WaitPolicy& wait_policy = settings_.wait_policy;
+  MembershipConsensus::Step step = {MembershipConsensus::State::kWaiting};
+  Seconds waited = 0, checked = now();
+  for (bool warned = false;; sleep()) {
+    if (has_events_.exchange(false)) {
+      if (Error failure = node_.failure()) throw failure;
+      step = consensus_.step(node_.snapshot({0, group_.id, successor_}));
+      if (step.state != MembershipConsensus::State::kWaiting) break;
+      for (const MembershipEvent& event : step.to_publish) node_.publish(event);
+      if (!step.to_publish.empty()) continue;
+    }
+    const Seconds moment = now();
+    // Not at each piece of news: an interpreter may be slow to answer.
+    if (moment < checked + Interrupt::kEvery / 2) continue;
+    waited += std::min(moment - std::exchange(checked, moment), WaitPolicy::kMaxClockGap);
+    if (settings_.interrupt.is_due()) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
+    if (abandoned)
+      throw Error{COMMLIB_FAILED, "the communicator was closed before shrink finished"};
+    if (waited > wait_policy.timeout && !has_events_.load()) {
+      throw Error{
+          COMMLIB_TIMEOUT,
+          cat("timed out after ", wait_policy.timeout, " s waiting for ", format_ranks(step.ranks),
+              " in shrink\nEvery living rank must call shrink or close. COMMLIB_TIMEOUT "
+              "sets the limit."),
+          step.ranks};
+    }
+    if (waited > wait_policy.warning && !std::exchange(warned, true)) {
+      Log{settings_.log.level, group_.rank}.warning("still waiting for ", format_ranks(step.ranks),
+                                                    " in shrink after ", wait_policy.warning, " s");
+    }
+  }
+  if (step.state != MembershipConsensus::State::kDecided) throw excluded_error(step);
+  for (int& rank : step.ranks) rank = group_.members[rank];
+  return step.ranks;
+}
+
+Error ShrinkProtocol::excluded_error(const MembershipConsensus::Step& step) const {
+  const std::string others = format_ranks(step.ranks);
+  const std::string cause =
+      step.state == MembershipConsensus::State::kMinority
+          ? cat(others,
+                " gave no sign of life, and may go on as the majority (a tie goes to the "
+                "side with the lowest member)")
+      : step.state == MembershipConsensus::State::kCutOff
+          ? cat("nothing passes between it and ", others, ", so only the lower member stays")
+          : "the others gave it up";
+  return {COMMLIB_PEER_LOST, cat("this rank, rank ", group_.rank, ", is excluded: ", cause),
+          step.ranks.empty() ? std::vector{group_.rank} : step.ranks, true};
+}
+
+void ShrinkProtocol::withdraw() {
+  node_.publish({MembershipEvent::kClosed, group_.members[group_.rank], successor_, 0,
+                 MembershipEvent::kFinal});
+}
+
+}  // namespace commlib
