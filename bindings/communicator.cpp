@@ -18,7 +18,7 @@ using namespace nb::literals;
 
 namespace {
 
-// It is too large for the allocator's own quick lists. The GIL guards these.
+// A Pending is too large for malloc's per-thread cache. The GIL guards these.
 void* spare_pendings[128];
 size_t spare_count = 0;
 
@@ -82,7 +82,7 @@ Communicator::~Communicator() {
   commlib_close(comm_);
   if (PyErr_Occurred()) PyErr_WriteUnraisable(nullptr);
   sweep();
-  // What is left was aborted, and its device has yet to come to rest. It must never be freed early.
+  // What is left was aborted, and the device may still be using its tensors, so they are leaked.
   for (auto& each : orphans_) each.release();
   commlib_destroy(comm_);
 }
@@ -131,7 +131,7 @@ void Communicator::adopt(std::unique_ptr<Pending> orphan) {
 }
 
 void Communicator::sweep() {
-  // Letting go of a tensor can run any Python code, even this function.
+  // Releasing a tensor can run any Python code, even this function.
   for (auto& each : std::exchange(orphans_, {})) {
     if (!commlib_done(each->request)) {
       orphans_.push_back(std::move(each));
@@ -357,7 +357,7 @@ nb::object call_on_device(Communicator& comm, Pending& pending, auto launch) {
   }
 }
 
-// Whether an argument is on a device that needs a borrowed back end.
+// Whether an argument is on a device that needs an external back end.
 bool is_foreign(const nb::python_error& error) {
   static Import foreign = {kTensorsModule, "ForeignDeviceError"};
   return error.matches(foreign.get());
@@ -381,7 +381,7 @@ struct Entry {
   static constexpr bool Blocking = Is == Form::kBlocking;
   static inline const Method* method = nullptr;
 
-  // Wrong arguments still take a collective's turn, so that the ranks stay in step.
+  // A call with bad arguments still counts as a collective, so that the ranks stay in step.
   static auto read(Communicator& comm, Pending& pending, auto... given) {
     try {
       std::array<nb::handle, count_arguments(Read)> values;
@@ -392,7 +392,7 @@ struct Entry {
       return launch;
     } catch (const nb::python_error& error) {
       if (!Collective || is_foreign(error)) throw;
-      const bool ordinary = error.matches(PyExc_Exception);  // Ctrl-C waits for nobody
+      const bool ordinary = error.matches(PyExc_Exception);  // after Ctrl-C, do not wait
       const nb::object reason = reason_for(error, ordinary);
       comm.reject(reason.is_valid() ? PyBytes_AsString(reason.ptr()) : nullptr,
                   Blocking && ordinary);
@@ -426,7 +426,7 @@ struct Entry {
         return method->forward(self, "_dispatch", arguments, positional, keywords);
       error.restore();
     } catch (const std::bad_alloc&) {
-      // This and the next may have come before the call took its turn.
+      // This and the next may have been thrown before the call was counted.
       nb::inst_ptr<Communicator>(self)->abort("out of memory");
       PyErr_NoMemory();
     } catch (const std::exception& error) {
@@ -437,7 +437,7 @@ struct Entry {
   }
 };
 
-// Defines `name`, its non-blocking twin, and the agreement alone for a borrowed back end.
+// Defines `name`, its non-blocking form, and the agreement alone for an external back end.
 template <auto Read, bool Collective = true>
 void define(nb::handle type, const std::string& name, const std::vector<Parameter>& parameters,
             const char* doc) {

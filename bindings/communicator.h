@@ -23,7 +23,7 @@ struct Pending {
   void find_device();
   // The stream that the caller's framework is using now.
   void* stream() const;
-  // The call's return value. It lets go of the arguments, unless a device still uses them.
+  // The call's return value. It releases the arguments, unless a device still uses them.
   nb::object finish();
 
   Tensor in, out;
@@ -49,7 +49,7 @@ class Communicator {
   int rank() const { return rank_; }
   int callers() const { return callers_; }
   void close();
-  // Takes a collective's turn, to tell the other ranks of `reason`.
+  // Takes the place of a collective, to tell the other ranks of `reason`.
   void reject(const char* reason, bool wait);
   // Breaks the communicator on every rank.
   commlib_status abort(const char* reason);
@@ -98,7 +98,7 @@ class Communicator {
   }
 
  private:
-  // Lets go of the orphans that are done.
+  // Releases the orphans that are done.
   void sweep();
 
   commlib_comm* const comm_;

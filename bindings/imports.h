@@ -1,4 +1,4 @@
-// Python objects that are looked up once and kept for good. The GIL is all that guards them: a
+// Python objects that are looked up once and never released. The GIL is all that guards them: a
 // lock could deadlock, since an import may release the GIL.
 #pragma once
 

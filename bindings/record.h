@@ -5,7 +5,7 @@
 namespace commlib::python {
 
 // Has the core write its flight record where COMMLIB_RECORD says, if a launcher holds one there.
-// The record is never worth an error: without it, the core keeps one of its own.
+// It never fails: without that memory, the core keeps the record in its own.
 void use_launchers_record();
 
 void bind_record(nanobind::module_& module);

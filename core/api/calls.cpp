@@ -15,10 +15,10 @@ struct Arguments {
   int64_t* received = nullptr;
 };
 
-// As `guarded`, for a call that has a place in the order of the calls. Whoever throws an Error has
-// seen to it that a collective takes its turn. Anything else, such as a lack of memory or of
-// threads, may have come before that, and the rank's next call would then pair with the others'
-// last.
+// As `guarded`, for a call that is part of the communicator's sequence. Code that throws an Error
+// has already counted the collective. Any other exception, such as a lack of memory or of threads,
+// may come before that. This rank's next call would then be matched with the others' current one,
+// so it breaks the communicator.
 template <class Body>
 commlib_status in_sequence(commlib_comm* comm, Body body) {
   return guarded([&] {

@@ -1,4 +1,4 @@
-// What stands behind the C API's opaque types, and how errors cross it.
+// The definitions of the C API's opaque types, and how errors cross it.
 #pragma once
 
 #include <algorithm>

@@ -10,7 +10,7 @@
 namespace commlib {
 namespace {
 
-// The kernel copies in order, so a seal that holds was read after the data.
+// The kernel copies in order, so a matching cookie shows that the region was valid during the read.
 bool read_and_check(const CmaRegion& region, size_t offset, std::byte* to, size_t size) {
   uint64_t cookie = 0;
   const iovec here[] = {{to, size}, {&cookie, sizeof cookie}};
@@ -38,7 +38,8 @@ CmaRegion CmaAccess::expose(const std::byte* data) const {
 bool CmaAccess::read(int owner, const CmaRegion& region, size_t offset, std::byte* to,
                      size_t size) {
   if (has_failed_) return false;
-  // First the seal alone, so that nothing of a stranger's is ever copied into a tensor.
+  // Check the cookie alone first, so that an unrelated process's memory is never copied into a
+  // tensor.
   has_failed_ = !region.cookie ||
                 (seen_[owner] != region.cookie && !read_and_check(region, 0, to, 0)) ||
                 !read_and_check(region, offset, to, size);

@@ -1,5 +1,5 @@
-// Cross-memory attach: a rank copies straight out of another process of its host. It never writes
-// there, so no tensor changes behind its owner's back.
+// Cross-memory attach (CMA): a rank copies straight out of another process on its host, with
+// process_vm_readv. It never writes to another process.
 #pragma once
 
 #include <atomic>
@@ -11,32 +11,32 @@
 
 namespace commlib {
 
-// Tells a peer where to find a stretch of memory. Empty where there is nothing to read.
+// Tells a peer where to find a range of memory. Empty where there is nothing to read.
 struct CmaRegion {
   uint64_t address = 0;
   int64_t process = 0;
-  // A random word of the lender's. It is another in any other process, as one with the same id in
-  // another namespace, and it is wiped before lent memory is given back to its owner.
+  // A random word in the owner's memory. It tells the owner from a process that has the same id in
+  // another namespace, and it is zeroed before the memory is returned to the caller.
   uint64_t cookie_address = 0, cookie = 0;
 
   explicit operator bool() const { return address; }
 };
 
-// One communicator's side of it.
+// Exposes and reads regions for one communicator.
 class CmaAccess {
  public:
-  // `least` is the size from which a loan beats two copies.
+  // `least` is the size from which one CMA read is faster than two copies.
   CmaAccess(int ranks, size_t least, Log log);
   ~CmaAccess() { revoke(); }
 
   bool is_worthwhile(size_t bytes) const { return bytes >= least_; }
   // Empty for null.
   CmaRegion expose(const std::byte* data) const;
-  // For good. What a peer has yet to finish reading fails there.
+  // Permanent. A peer's unfinished and later reads fail.
   void revoke() { cookie_.store(0); }
 
-  // False if the kernel refuses, or the loan has ended. `to` may then hold anything, and no later
-  // read is tried.
+  // False if the kernel refuses, or the region was revoked. `to` may then hold anything, and no
+  // later read is tried.
   bool read(int owner, const CmaRegion& region, size_t offset, std::byte* to, size_t size);
 
  private:
@@ -44,7 +44,7 @@ class CmaAccess {
   const Log log_;
   const int64_t process_;
   std::atomic<uint64_t> cookie_;
-  std::vector<uint64_t> seen_;  // by rank: the seal that was found where its loan said
+  std::vector<uint64_t> seen_;  // by rank: the last cookie that was verified
   bool has_failed_ = false;
 };
 

@@ -6,7 +6,7 @@
 
 namespace commlib {
 
-// Held across fork(), so that a child finds whatever it guards whole and unlocked.
+// Held across fork(), so that a child finds the data that it guards consistent and unlocked.
 std::mutex& fork_mutex();
 // Differs between a process and its forked children.
 uint32_t fork_generation();

@@ -11,7 +11,8 @@
 
 namespace commlib {
 
-// The part of a doorbell that others see. It may lie in shared memory; all zeros is its start.
+// The part of a Notifier that other threads and processes use. It may lie in shared memory, and
+// starts as all zeros.
 struct alignas(64) WakeFlag {
   std::atomic<uint32_t> state;
   // A sleeper that also watches sockets cannot use a futex, and is woken by a datagram to here.
@@ -20,21 +21,22 @@ struct alignas(64) WakeFlag {
 
 // Lets the one thread that drives a communicator sleep until something happens.
 //
-// The sleeper arms, looks once more, and sleeps. A ringer first publishes its news with sequential
-// consistency. So either the last look finds the news, or the ringer finds the bell armed.
+// The sleeper arms its flag, polls once more, and sleeps. A notifying thread first publishes its
+// data with sequential consistency. So either the last poll finds the data, or that thread finds
+// the flag armed.
 class Notifier {
  public:
   static constexpr int kNobody = -1;
 
   explicit Notifier(bool with_sockets);
 
-  // From now on use `bell`, which must outlive every call.
+  // From now on use `wake_flag`, which must outlive every call.
   void move_to(WakeFlag& wake_flag);
 
   // `awaited` is the one peer whose notify_if_awaited() matters.
   void arm(int awaited);
   void disarm();
-  // Ends early on a byte, a signal, or an event on one of `sockets`, which it may change.
+  // Ends early on a notification, a signal, or an event on one of `sockets`, which it may change.
   void sleep(Seconds limit, std::vector<pollfd>& sockets);
 
   void notify() const { notify(*wake_flag_.load()); }

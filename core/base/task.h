@@ -78,7 +78,7 @@ class Fiber {
     Fiber& fiber;
     Condition condition;
 
-    // A task that never has to wait still stops now and then, so that deadlines are looked at.
+    // A task that never has to wait still stops now and then, so that deadlines are checked.
     bool await_ready() { return ++fiber.waits_ % 16 != 0 && condition(); }
     void await_suspend(std::coroutine_handle<> task) {
       fiber.stopped_ = task;

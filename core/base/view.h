@@ -60,7 +60,7 @@ class View {
   View() {}
   // Checks the descriptor. `name` is for the error.
   void assign(const commlib_tensor& tensor, const char* name);
-  // Host memory, even if it stands in for a tensor on a device.
+  // Host memory, even if it is a staged copy of a tensor on a device.
   void assign_dense(void* data, const Shape& shape);
   // A device's memory, in C order.
   void assign_remote(void* data, const Shape& shape, const Remote& remote);

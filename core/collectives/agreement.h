@@ -6,18 +6,19 @@
 namespace commlib {
 
 // The first step of every collective: the ranks check that they make the same call, and learn
-// each other's sizes. Small tensors ride along, and then it is the only step.
+// each other's sizes. Small tensors are sent inline with it, and then it is the only step.
 class Agreement {
  public:
   Agreement(Context& context, Exchange& exchange) : context_(context), exchange_(exchange) {}
 
-  // Whether a call that is too large to ride leaves the payload free, for a back end's first piece.
+  // Whether a call that is too large to send inline leaves the payload free, for a back end's first
+  // piece.
   bool can_prestage(const Call& call) const;
   // Writes this rank's payload, and returns the signature to run the exchange with.
   Signature propose(Call& call, Plan::Shared shared);
   // After the exchange. If it is false on one rank it is on all, and they must explain().
   bool matches(Call& call);
-  // Once it holds: whether the tensors are on devices.
+  // Once the calls match: whether the tensors are on devices.
   bool is_on_device() const { return shape_.device; }
   // Sets the call's error, to a table of who passed what unless it has its own.
   Task explain(Call& call);
@@ -37,7 +38,7 @@ class Agreement {
   Context& context_;
   Exchange& exchange_;
   Shape shape_;              // of x: this rank's, or in a scatter the root's
-  std::string split_error_;  // from holds() to explain(): how this rank's out_splits are wrong
+  std::string split_error_;  // from matches() to explain(): how this rank's out_splits are wrong
 };
 
 }  // namespace commlib

@@ -61,8 +61,8 @@ Task Algorithms::pass_down(Call& call, Part chunk, int count, int place, bool ch
   }
 }
 
-// The rails take turns at carrying a chunk to the other hosts, where its carrier hands it out.
-// Every level works on its own chunk.
+// Chunks go to the other hosts on the rails in rotation. On each host, the rail's carrier forwards
+// the chunk to the other ranks. Every level works on its own chunk.
 Task Algorithms::broadcast(Call& call) {
   const Topology& topology = context_.topology;
   const std::vector<int>& locals = topology.locals();

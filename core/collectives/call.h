@@ -27,7 +27,7 @@ enum class Kind : uint8_t {
   kEmpty,
   kSetStreams,
   kConnect,   // a new communicator's first collective
-  kRejected,  // stands in for one that the caller could not even describe
+  kRejected,  // replaces a collective whose arguments the caller rejected
   kSend,
   kRecv,
 };

@@ -50,7 +50,7 @@ class Backend {
   virtual ~Backend() = default;
   // Before the agreement on a call that leaves its payload free, and uses no memory from `empty`.
   virtual void prestage(const Call&) {}
-  // To decline leaves the call to the next back end. All ranks must decide alike.
+  // False passes the call to the next back end. All ranks must decide alike.
   virtual bool accepts(const Call&) const { return true; }
   virtual Task run(Call& call) = 0;
   // After a failure: returns once no peer can change the tensors of the call under way.

@@ -11,14 +11,14 @@
 namespace commlib {
 namespace {
 
-// A team's failure is most often a rank's death. The news of that names the rank, and gets this
-// long to arrive.
+// A device communicator most often fails because a rank died. Wait this long for the membership
+// event, which names that rank.
 constexpr Seconds kFailureEventDelay = 0.8;
-// What a device has sent is gone this long after its kernel has ended.
+// Data that a device has sent is assumed delivered this long after its kernel has ended.
 constexpr Seconds kFlushTime = 1;
-// An error is not held back for longer while the device comes to rest.
+// The longest that an error is delayed while the device finishes an abort.
 constexpr Seconds kAbortLimit = 0.5;
-// CloseReason is more patient, since the process may end next.
+// Closing waits longer, since the process may end next.
 constexpr Seconds kCloseLimit = 5;
 // Each query of the device slows down the framework's own launches.
 constexpr Seconds kQueryEvery = 50e-6;
@@ -26,7 +26,7 @@ constexpr Seconds kQueryEvery = 50e-6;
 // Of any communicator.
 std::atomic<int> last_device = -1;
 
-// No doorbell rings for a device, so the driver keeps asking.
+// A device cannot wake the driver, so the driver polls it.
 template <class Condition>
 Task poll_device(Call& call, Condition condition) {
   call.awaited = -1;
@@ -187,7 +187,7 @@ Task DeviceBackend::agree_on_order(Call& call, Exchange& exchange) {
   co_await await_order(call, [&] { return ticket.follows(nullptr); });
 }
 
-// The earlier calls may in turn be waiting for this one, on other ranks. Any order is safe.
+// The earlier calls may themselves be waiting for this one, on other ranks. Any order is safe.
 Task DeviceBackend::await_earlier(Call& call) {
   LaunchTicket& ticket = call.device->ticket;
   const Seconds end = now() + order_limit_;
@@ -230,7 +230,7 @@ DeviceComm& DeviceBackend::pair_with(int peer, const commlib_device_comm_id& id,
 }
 
 void DeviceBackend::start(DeviceComm& comm, std::span<const commlib_command> commands) {
-  under_way_ += commands.size();  // and for good if they fail
+  under_way_ += commands.size();  // and never decremented if they fail
   comm.start(commands);
 }
 

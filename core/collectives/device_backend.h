@@ -17,7 +17,7 @@ namespace commlib {
 // Runs one communicator's calls on its ranks' devices, after the ranks have agreed on the host.
 //
 // A task here sets its call's `launched` once all is queued on the device, and goes on until the
-// device has finished, so that a loss can still abort it.
+// device has finished, so that a rank failure can still abort it.
 class DeviceBackend {
  public:
   // A collective waits `order_limit` for the earlier ones of its thread.
@@ -35,17 +35,18 @@ class DeviceBackend {
   // Waits until the host may copy the call's tensors.
   static Task ready(Call& call);
 
-  // Collective, and does something only the first time: forms a team, unless two ranks share a
-  // device. The exchange's records are lost.
+  // Collective, and does something only the first time: creates the device communicator, unless two
+  // ranks share a device. It overwrites the exchange's records.
   Task init_comm(Call& call, Exchange& exchange);
   bool has_comm() const { return comm_.has_value(); }
-  // The exchange's records are lost here too.
+  // This also overwrites the exchange's records.
   Task run(Call& call, const Plan& plan, Exchange& exchange);
 
-  // For messages. Once this holds on one rank, all have the team.
+  // For messages. Once this holds on one rank, all have the device communicator.
   bool has_launched_collective() const { return has_launched_collective_; }
   DeviceComm& comm() { return comm_.value(); }
-  // In its place two ranks can make a team of their own, in which the lower has rank 0.
+  // Without it, two ranks can create a device communicator of their own, in which the lower has
+  // rank 0.
   DeviceComm& pair_with(int peer, const commlib_device_comm_id& id, const DeviceWork& work);
   // Waits until `condition` holds, which depends on the device's other calls.
   template <class Condition>
@@ -55,11 +56,11 @@ class DeviceBackend {
     co_await call.fiber.until(condition);
     call.polls_device = call.awaits_order = false;
   }
-  // Follow it with `finish` for each job's call.
+  // Follow it with `finish` for each command's call.
   void start(DeviceComm& comm, std::span<const commlib_command> commands);
   Task finish(Call& call, DeviceComm& comm);
 
-  // Aborts the teams if any call is under way.
+  // Aborts the device communicators if any call is under way.
   void abandon();
   // `is_needed` tells whether a peer may have yet to receive what this rank's device has sent.
   void close(const std::function<bool()>& is_needed);

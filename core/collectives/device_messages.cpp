@@ -11,7 +11,7 @@ namespace {
 // received this one, and it is safe to go ahead.
 constexpr Seconds kGroupDelay = 0.02;
 // On more ranks than this, NCCL may serve the peers of a group one after another, in an order of
-// its own. So each pair of ranks then has its own team.
+// its own. So each pair of ranks then has its own device communicator.
 constexpr int kMostRanks = 8;
 
 }  // namespace
@@ -57,7 +57,7 @@ Task DeviceMessages::carry(Call& call, Proposal mine, Proposal theirs) {
 // The peers may group the same messages differently. That is safe as long as no message of a group
 // has to wait for one that comes after it in the order of launches.
 void DeviceMessages::start_with_followers(Message& first) {
-  // To connect holds up a whole group.
+  // Connecting to a peer would block the whole group.
   const bool connects = used_routes_.insert(first.route()).second;
   std::vector<commlib_command> commands;
   std::map<Route, std::vector<size_t>> sizes;

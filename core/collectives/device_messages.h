@@ -16,7 +16,7 @@ class DeviceMessages {
   struct Proposal {
     uint64_t time;
     uint64_t has_comm;            // and it serves messages
-    commlib_device_comm_id pair;  // from the lower rank, unless it has the team
+    commlib_device_comm_id pair;  // from the lower rank, unless it has the group's communicator
   };
 
   DeviceMessages(const Group& group, DeviceBackend& devices) : group_(group), devices_(devices) {}
@@ -31,7 +31,7 @@ class DeviceMessages {
   struct Message {
     Call& call;
     DeviceComm& comm;
-    int peer;  // in the team
+    int peer;  // its rank in `comm`
     bool is_started = false;
 
     Route route() const { return {&comm, peer, call.kind}; }

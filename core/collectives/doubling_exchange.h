@@ -6,8 +6,8 @@
 
 namespace commlib {
 
-// The exchange over a transport. The first rank of each host collects the records there, and hands
-// out all of them at the end. In between, these ranks use Bruck's recursive doubling: in
+// The exchange over a transport. The first rank of each host collects the records there, and
+// distributes all of them at the end. In between, these ranks use Bruck's recursive doubling: in
 // ceil(log2 h) rounds, each passes the records that it has to the host 1, 2, 4, ... below it.
 class DoublingExchange final : public Exchange {
  public:

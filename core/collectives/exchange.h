@@ -21,7 +21,7 @@ struct Record {
 };
 
 // Gives every rank one small record from each. It starts every collective, and its pattern is
-// the same whatever the call, so ranks that disagree still meet.
+// the same whatever the call, so it completes even if the ranks disagree.
 class Exchange {
  public:
   Exchange(int ranks, size_t inline_limit) : inline_limit(inline_limit), records(ranks) {}

@@ -47,7 +47,7 @@ struct Flow {
 Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flow incoming,
               Scratch& scratch);
 
-// Fills a flow from what its peer has lent, from `offset` on. `ok` says whether that worked.
+// Fills a flow from the peer's CMA region, from `offset` on. `ok` says whether that worked.
 Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow incoming,
               Scratch& scratch, bool& ok);
 

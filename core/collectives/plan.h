@@ -7,7 +7,7 @@
 
 namespace commlib {
 
-// A stretch of a tensor's bytes.
+// A range of a tensor's bytes.
 struct Part {
   size_t offset = 0;
   size_t size = 0;

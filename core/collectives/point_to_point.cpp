@@ -1,7 +1,7 @@
 // An envelope says what is being sent, and holds a small tensor itself. A large one follows only
 // when the receiver has answered that it fits: from device to device if each side has its own, and
-// otherwise over the transport. From the host, one that is expected or of middling size follows
-// unasked. On one host, the receiver may instead help itself to a large one, and then answers.
+// otherwise over the transport. A host tensor that is expected, or of medium size, is sent eagerly
+// with no answer. On one host, the receiver may instead read a large one by CMA, and then answers.
 #include "collectives/point_to_point.h"
 
 #include <cstring>
@@ -18,7 +18,7 @@ struct Envelope {
     uint64_t serial;
     uint64_t bytes;
     int32_t dtype;
-    uint32_t follows;  // the content, unasked
+    uint32_t follows;  // the content is sent eagerly
   } header;
   std::byte content[thresholds::kBufferedSend];  // or else its Location
 
@@ -93,7 +93,7 @@ Task PointToPoint::send(Call& call) {
   if (envelope.holds_content()) co_return;
 
   if (is_eager) {
-    // The transport holds it back if the peer has too much that it has not asked for.
+    // The transport holds it back if the peer has too many unmatched messages.
     post_send(transport_, message, peer, kContentTag | serial, call.in.dense(), call.in.bytes(),
               is_expected, true);
     co_return co_await completion(call, message);

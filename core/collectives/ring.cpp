@@ -142,7 +142,7 @@ Task RingAlgorithm::run(Call& call, const Topology& topology, const Grid grid) {
   const Pass pass(context_, call, topology, grid);
   const int64_t rounds = pass.end - pass.first;
   const int64_t waves = (grid.longest() + pass.limit - 1) / pass.limit;
-  // On one host a rank never waits for a wire, and more strands would only spill its cache.
+  // On one host a rank never waits for a wire, and more pipelines would only overflow its cache.
   const int64_t width = std::min<int64_t>(waves, context_.group.on_one_host() ? 1 : kPipelines);
   for (int64_t tick = 0, unfinished = width; unfinished; ++tick) {
     for (int64_t lag = 0; lag < width && lag <= tick; ++lag) {

@@ -13,8 +13,9 @@ namespace commlib {
 //   reducing    The locals give the row to its carriers, who add it to the sum from the host
 //   before. spreading   The carriers pass the row on to the next host, and to the locals.
 //
-// A few *strands* each work on a wave, a round apart, so that the links are busy while a rank
-// computes or copies. All ranks serve the strands in one order, which keeps their messages in step.
+// A few pipelines each work on a wave, a round apart, so that the links are busy while a rank
+// computes or copies. All ranks serve the pipelines in one order, which keeps their messages in
+// step.
 class RingAlgorithm {
  public:
   RingAlgorithm(Context& context, Transport& transport);

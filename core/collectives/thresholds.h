@@ -7,23 +7,25 @@
 
 namespace commlib::thresholds {
 
-// Shared memory: a tensor up to this size rides in the agreement, and all ranks read all of it.
+// Shared memory: a tensor up to this size is sent inline with the agreement, and all ranks read all
+// of it.
 inline constexpr size_t kShmInline = 1 << 10;
-// The same where a step is dear, with more ranks than cores. It is for all ranks together.
+// The same where a step is expensive, with more ranks than cores. It is for all ranks together.
 inline constexpr size_t kShmInlineTotal = 64 << 10;
 // What a rank stages in one step. It should fit the second-level cache.
 inline constexpr size_t kShmStep = 512 << 10;
-// The same where a step is dear: with many ranks, or more ranks than cores.
+// The same where a step is expensive: with many ranks, or more ranks than cores.
 inline constexpr size_t kShmLongStep = 1 << 20;
 // What a rank stages in one step for each reader, where nothing is reduced. Short steps let a
 // reader start early.
 inline constexpr size_t kShmPiece = 256 << 10;
-// From this size on, a reader takes its part straight from the sender's tensor, where that gains.
+// From this size on, a reader takes its part straight from the sender's tensor, where that is
+// faster.
 inline constexpr size_t kShmDirect = 32 << 10;
 inline constexpr size_t kNever = size_t{1} << 40;
 // What it reads before it reports back, so that the sender sees progress and does not time out.
 inline constexpr size_t kDirectRound = 8 << 20;
-// A transport: what rides in the agreement, for all ranks together.
+// A transport: what is sent inline with the agreement, for all ranks together.
 inline constexpr size_t kTransportInlineTotal = 128 << 10;
 // The same between hosts, where all of it crosses every host's link.
 inline constexpr size_t kNetworkInlineTotal = 32 << 10;

@@ -15,7 +15,7 @@ class Topology {
  public:
   // Ranks with the same entry share a host.
   Topology(const std::vector<int>& host_of, int rank);
-  // Within one host no way is dearer than another, so each of its ranks then counts as a host.
+  // Within one host all paths cost the same, so each of its ranks then counts as a host.
   static Topology of(const JobInfo& job, const Group& group);
 
   int hosts() const { return static_cast<int>(ranks_.size()); }
@@ -26,7 +26,7 @@ class Topology {
 
   // The rest is as this rank sees it.
   int rank() const { return rank_; }
-  // The host `distance` further round the ring of them, which is less than a whole turn.
+  // The host `distance` further round the ring of them, by less than their number.
   int host(int distance = 0) const { return (host_of_[rank_] + hosts() + distance) % hosts(); }
   int neighbour(int distance, int rail) const { return carrier(host(distance), rail); }
   const std::vector<int>& locals() const { return ranks_[host_of_[rank_]]; }

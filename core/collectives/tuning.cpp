@@ -9,7 +9,7 @@
 namespace commlib {
 namespace {
 
-// What the ranks compare when they meet.
+// The ranks compare this text at start-up.
 constexpr size_t kLongest = 256;
 
 // Stored files use these names and ranges, so a later version may only add to them.

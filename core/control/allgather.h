@@ -1,4 +1,4 @@
-// The caller's allgather, which is all that the processes have until they have met.
+// The caller's allgather, which is the only way to communicate during start-up.
 #pragma once
 
 #include <algorithm>

@@ -7,17 +7,18 @@
 namespace commlib {
 namespace {
 
-// Limits on connections that have proved nothing yet. A member that is dropped calls again.
+// Limits on connections that are not authenticated yet. A member that is dropped retries.
 constexpr int kMaxUnauthenticated = 256;
 constexpr Seconds kHandshakeTimeout = 10;
-// The pause before a call is made again doubles from this up to a beat.
+// The delay before a retry doubles from this, up to the heartbeat interval.
 constexpr Seconds kFirstPause = 0.005;
 // How long the process may be out of descriptors before that is a failure.
 constexpr Seconds kMaxFdShortage = 5;
-// The channels of some hundred communicators. A call that is later still is held until the end.
+// The channels of some hundred communicators. A connection for an older one is kept until the node
+// ends.
 constexpr size_t kMaxForgotten = 4096;
 
-// A card has some hundred bytes, and a new socket has room for many thousand.
+// A preamble has some hundred bytes, and a new socket has room for many thousand.
 void send_preamble(const Fd& socket, std::string& preamble) {
   const iovec whole = {preamble.data(), preamble.size()};
   if (send_some(socket, {&whole, 1}) != std::ssize(preamble)) shutdown(socket.get(), SHUT_WR);
@@ -39,8 +40,8 @@ void ConnectionManager::try_connect(Retry attempt) {
 }
 
 // A full backlog, a dropped handshake or a missing route says nothing about the member, and only
-// the heartbeat timeout ends those. A refusal does. But it is left to the control links to say so,
-// which can tell a death from a firewall.
+// the heartbeat timeout ends those. A refusal does. But only control connections report it, since
+// they can tell a death from a firewall.
 void ConnectionManager::retry_later(Retry attempt, int error) {
   if (error == ECONNREFUSED && attempt.dial.purpose == Purpose::kControl) {
     return callbacks_.unreachable(attempt.dial.to);
@@ -143,7 +144,7 @@ bool ConnectionManager::advance(Pending& pending) {
   const Key key = {dial.channel, peer};
   if (!handshake.is_initiator()) {
     if (!is_valid(dial)) return true;
-    // When two calls cross, the lower member's wins.
+    // When two members dial each other at once, the lower member's connection wins.
     const bool crossed = dial.purpose == Purpose::kData && claimed_.contains(key);
     const bool accepted = !crossed || peer < job_.me;
     if (!handshake.send_decision(accepted) || !accepted) return true;

@@ -16,7 +16,7 @@
 
 namespace commlib {
 
-// Makes and takes authenticated connections. Not thread-safe.
+// Opens and accepts authenticated connections. Not thread-safe.
 class ConnectionManager {
  public:
   struct Callbacks {
@@ -30,16 +30,16 @@ class ConnectionManager {
   ConnectionManager(const JobInfo& job, LivenessClock& clock, Callbacks callbacks)
       : job_(job), clock_(clock), callbacks_(std::move(callbacks)) {}
 
-  // It tries until it gets through, or until cancel_retries().
+  // It retries until it connects, or until cancel_retries().
   // Two members that dial each other for one data channel end up with the same one connection.
   void dial(int member, Purpose purpose, uint64_t channel, Fd attachment = {});
-  // Has every data connection of `channel` start with `card`, whoever dials, and whenever.
+  // Has every data connection of `channel` start with `preamble`, whoever dials, and whenever.
   void set_preamble(uint64_t channel, std::string preamble);
   // The data connection or memory from `member`, once it has been delivered.
   Fd take(int member, uint64_t channel);
-  // Calls on `channel` that are still on their way will be hung up on.
+  // Connections for `channel` that arrive later are closed.
   void forget(uint64_t channel);
-  // Calls no more the members for which `is_unreachable` holds. An attempt that is under way goes
+  // Stops dialling the members for which `is_unreachable` holds. An attempt that is under way goes
   // on: a member may have answered it, sent its data and left, before we have read the answer.
   void cancel_retries(const std::function<bool(int member)>& is_unreachable);
   void add_silences(Silences& silences) const;
@@ -52,10 +52,10 @@ class ConnectionManager {
 
  private:
   using Key = std::pair<uint64_t, int>;  // channel, member
-  // Moments are on the pulse's clock.
+  // Times are on the LivenessClock.
   struct Pending {
     Handshake handshake;
-    Seconds since;  // of a call: its first attempt
+    Seconds since;  // of an outgoing one: its first attempt
     int attempts;
   };
   struct Retry {
@@ -76,9 +76,9 @@ class ConnectionManager {
   Callbacks callbacks_;
   std::list<Pending> pending_;
   std::multimap<Seconds, Retry> retries_;  // by when each is due
-  // While there is no descriptor to accept a call with, the listeners are tried, not watched.
+  // While there is no descriptor to accept a connection with, the listeners are tried, not watched.
   Seconds out_of_fds_since_ = kForever;
-  std::set<Key> claimed_;  // data lines that are being dialled, or have been connected
+  std::set<Key> claimed_;  // data connections that are being dialled, or have been connected
   std::map<Key, Fd> delivered_;
   std::map<uint64_t, std::string> preambles_;  // by channel
   std::deque<uint64_t> forgotten_;             // the latest channels

@@ -7,17 +7,18 @@
 
 namespace commlib {
 
-// Decides what a silence means. Not thread-safe.
+// Decides whether a silent member has failed. Not thread-safe.
 //
-// Half-way to the timeout it calls the roll of the whole job, which reaches a member by any way
-// that is left. If the silent member answers, it is only the connection that has failed. If not,
-// it is lost, and with it all others that did not answer: a host's ranks are named together.
+// At half the timeout it sends a liveness probe to the whole job, which reaches a member by any
+// remaining route. If the silent member replies, only the connection has failed. If not, that
+// member and all others that did not reply are marked lost, so that a host's ranks are reported
+// together.
 class FailureDetector {
  public:
   FailureDetector(int me, int members, LivenessClock& clock, Gossip& gossip)
       : me_(me), members_(members), clock_(clock), gossip_(gossip) {}
 
-  // Once in each beat. The connections have been read since `moment`.
+  // Call it once for each heartbeat. The connections have been read since `moment`.
   void check(const Silences& silences, Seconds moment);
   void answer_probe(uint64_t number);
   bool suspects(int member) const { return suspects_.contains(member); }
@@ -29,9 +30,9 @@ class FailureDetector {
   const int me_, members_;
   LivenessClock& clock_;
   Gossip& gossip_;
-  uint64_t last_probe_ = 0;  // the latest, whoever made it
+  uint64_t last_probe_ = 0;  // the latest, from any member
   Seconds last_probe_time_ = -kForever;
-  std::map<int, uint64_t> suspects_;  // with the roll call that each must answer
+  std::map<int, uint64_t> suspects_;  // with the probe that each must answer
 };
 
 }  // namespace commlib

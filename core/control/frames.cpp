@@ -8,7 +8,7 @@
 namespace commlib {
 namespace {
 
-// Far above any that a ballot reaches, and far below where counting on would wrap around.
+// Far above any round that a consensus reaches, and far from overflow.
 constexpr uint64_t kMaxRound = uint64_t{1} << 40;
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What members send each other over a control link.
+// What members send each other over a control connection.
 #pragma once
 
 #include <cstdint>
@@ -9,35 +9,35 @@
 namespace commlib {
 
 // One statement about a member. Of two with the same kind, member and group, the one with the
-// higher `value` holds. So facts can arrive twice or out of order, and their number stays bounded.
+// higher `value` holds. So events can arrive twice or out of order, and their number stays bounded.
 struct MembershipEvent {
   enum Kind : uint32_t {
     // About the process; `group` is zero.
-    kHeartbeat,     // opens a link, is its heartbeat, and goes no further
+    kHeartbeat,     // also opens a connection; never forwarded
     kLost,          // `status` is a FailureKind
-    kLeft,          // it said goodbye, or no longer answers calls
-    kDisconnected,  // it lives, but nothing passes between it and the member `status`
+    kLeft,          // it announced its exit, or refuses connections
+    kDisconnected,  // it is alive, but its connection to the member `status` is stalled
     // About its part in one communicator; `value` is the number of a collective.
     kClosed,  // it closed, having finished this one; `status` is a CloseReason
     kBroke,   // it broke the communicator in this one; `status` says how
     kBlamed,  // it is the cause that a kBroke of this `status` names
-    // With a `group` of zero, these two ask who is alive, and `value` counts the roll calls.
+    // With a `group` of zero, these two are a liveness probe, and `value` counts the probes.
     kProbe,       // who has entered this one? (`member` is zero)
     kProbeReply,  // it has
     // A MembershipConsensus, whose `group` is the communicator to be. `status` is a round, and part
     // of the key.
     kVote,      // it has promised itself to a round, or accepted its proposal, as `value` says
     kDropped,   // this round's proposal leaves it out
-    kProposed,  // the proposal is whole (`member` is zero)
-    kDecided,   // and it holds (likewise)
-    // For `commlib status`, and not remembered. `value` counts the asker's questions.
+    kProposed,  // the proposal is complete (`member` is zero)
+    kDecided,   // the proposal is chosen (likewise)
+    // For `commlib status`, and not remembered. `value` counts the member's queries.
     kStatusQuery,   // it asks what all are doing, to a depth of `status` calls
     kStatusReport,  // its answer for the member `group`, in the `status` bytes that follow
   };
   enum FailureKind : uint64_t {
-    kDied,         // its link ended without a goodbye
+    kDied,         // its connection ended with no kLeft
     kSilent,       // for the heartbeat timeout
-    kPartitioned,  // so was most of the job, which suggests that it is we who are cut off
+    kPartitioned,  // most of the job was silent too, so this member is likely the one cut off
   };
   enum CloseReason : uint64_t { kFinal, kShrinking };
 
@@ -48,11 +48,11 @@ struct MembershipEvent {
   uint64_t status = 0;
 };
 
-// Only a report has more than its fact.
+// Only a report has a payload after its event.
 inline constexpr size_t kMaxReport = 256 << 10;
 
-// Cuts a link's bytes into frames. Only members can send any, but a fact's numbers are used as
-// indices, so each is checked.
+// Splits a connection's bytes into frames. Only members can send any, but an event's numbers are
+// used as indices, so each is checked.
 class FrameReader {
  public:
   struct Frame {
@@ -63,9 +63,9 @@ class FrameReader {
   explicit FrameReader(int members) : members_(members) {}
 
   void add(std::string_view bytes);
-  // Nothing if the next frame is not whole yet, or is bad.
+  // Nothing if the next frame is incomplete, or is bad.
   std::optional<Frame> next();
-  // Known from a frame's first 32 bytes, and for good.
+  // Known from a frame's first 32 bytes, and permanent.
   bool is_bad() const { return bad_; }
 
  private:

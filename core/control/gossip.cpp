@@ -9,7 +9,7 @@
 namespace commlib {
 namespace {
 
-// A link with this much unsent takes no more reports, which would only delay its facts.
+// A connection with this much unsent data takes no more reports, which would delay its events.
 constexpr size_t kMaxBacklog = 16 << 20;
 
 bool is_timeout(int error) {
@@ -132,8 +132,8 @@ void Gossip::add_poll_fds(std::vector<pollfd>& fds) const {
   }
 }
 
-// A member that was given up may wake, or be reached again. Then it would say that all the others
-// are lost, so it has no voice any more.
+// An excluded member may wake, or become reachable again. It would then report all the others as
+// lost, so its events are ignored.
 bool Gossip::should_ignore(const Connection& connection) const {
   const MembershipEvent* lost = find(MembershipEvent::kLost, connection.member);
   return find(MembershipEvent::kLost, me_) || (lost && lost->status != MembershipEvent::kDied);
@@ -163,8 +163,8 @@ void Gossip::handle(const pollfd* fds, size_t count) {
   }
 }
 
-// The last that a silent member is sent is that it is lost, which it reads when it wakes. A
-// minority keeps its verdict to itself, or a link that came back would put the majority out.
+// The last event sent to a silent member says that it is lost, which it reads when it wakes. A
+// minority does not send that, or a restored connection would exclude the majority.
 void Gossip::flush() {
   for (Connection& connection : connections_) {
     const MembershipEvent* lost =
@@ -178,11 +178,11 @@ void Gossip::flush(Connection& connection) {
   const iovec all = {connection.outgoing.data(), connection.outgoing.size()};
   const ssize_t sent = send_some(connection.socket, {&all, 1});
   connection.timed_out |= sent == kStreamEnded && is_timeout(errno);
-  // What a broken link means is decided on reading it to its end.
+  // receive() reports the failure, after it has read what is left.
   connection.outgoing.erase(0, sent == kStreamEnded ? all.iov_len : sent);
 }
 
-// Returns false at the link's end.
+// Returns false at the end of the stream.
 bool Gossip::receive(Connection& connection) {
   char buffer[1024 * sizeof(MembershipEvent)];
   errno = 0;

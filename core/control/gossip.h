@@ -17,10 +17,10 @@
 
 namespace commlib {
 
-// Floods facts over the control links, and remembers them. Not thread-safe.
+// Floods membership events over the control connections, and remembers them. Not thread-safe.
 //
-// A link carries facts in the order in which they were learnt. So whoever hears a fact already has
-// all that its author knew, or for one that has been replaced is about to get the newer.
+// A connection carries events in the order in which they were learnt. So a member that receives an
+// event already has every event that its sender knew, or is about to get a newer one in its place.
 class Gossip {
  public:
   struct Entry {
@@ -29,11 +29,11 @@ class Gossip {
     uint64_t serial;
   };
   struct Callbacks {
-    // Each fact that changes what is known.
+    // Each event that changes what is known.
     std::function<void(const MembershipEvent&)> on_event;
-    // Gives this member's answer to an inquiry, in at most kMaxReport bytes.
+    // Gives this member's answer to a status query, in at most kMaxReport bytes.
     std::function<std::string(size_t depth)> describe;
-    // An answer to one of this member's inquiries.
+    // An answer to one of this member's status queries.
     std::function<void(uint64_t query_id, int member, std::string_view)> report;
   };
 
@@ -53,8 +53,8 @@ class Gossip {
 
   void send_heartbeats();
   void add_silences(Silences& silences) const;
-  // Asks every member, this one too. `inquiry` must be higher each time. The answers come back
-  // along the links over which the question first arrived, so they need no new connection.
+  // Asks every member, this one too. `query_id` must be higher each time. The answers come back
+  // along the connections over which the query first arrived, so they need no new connection.
   void query_all(uint64_t query_id, size_t depth) {
     forward_query({MembershipEvent::kStatusQuery, me_, 0, query_id, depth});
   }
@@ -69,11 +69,11 @@ class Gossip {
     FrameReader incoming;
     Seconds heard;
     std::string outgoing = {};
-    // Between its kHeartbeat and its goodbye, when the link's end means that it died.
+    // Between its kHeartbeat and its kLeft, the end of the connection means that the member died.
     bool is_established = false;
-    // The kernel gave up on it, which says nothing of the member's life.
+    // TCP timed out, which does not mean that the member is dead.
     bool timed_out = false;
-    // Shunned, and only kept open: to close it would tell the other side that this member died.
+    // Ignored, but kept open: closing it would tell the other side that this member died.
     bool is_parked = false;
   };
   struct ReplyRoute {
@@ -96,7 +96,7 @@ class Gossip {
   std::list<Connection> connections_;
   std::map<Key, Entry> known_;
   uint64_t serial_ = 0;
-  std::map<int, ReplyRoute> reply_routes_;  // by asker
+  std::map<int, ReplyRoute> reply_routes_;  // by the member that sent the query
 };
 
 }  // namespace commlib

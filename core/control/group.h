@@ -29,7 +29,7 @@ struct Group {
   // Whether data to `peer` goes through memory rather than a socket.
   bool is_near(int peer) const { return shares_memory && local_ranks[peer] >= 0; }
   bool all_near() const { return shares_memory && on_one_host(); }
-  // Places in the segment that this rank maps.
+  // The rank slots in the segment that this rank maps.
   int slot_count() const { return shares_memory ? local_size : 1; }
   int slot_of(int peer) const { return shares_memory ? local_ranks[peer] : 0; }
   // Where the shared memory that a collective makes is delivered.

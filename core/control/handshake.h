@@ -11,12 +11,12 @@
 namespace commlib {
 
 enum class Purpose : uint32_t {
-  kControl,  // the connection carries news of the members
+  kControl,  // the connection carries membership events
   kData,     // the connection carries one communicator's messages
   kMemory,   // it only delivers a descriptor of shared memory
 };
 
-// Who calls whom, and why.
+// The two ends of a connection, and its purpose.
 struct Dial {
   uint64_t channel;
   Purpose purpose;
@@ -27,20 +27,21 @@ struct Dial {
   bool operator==(const Dial&) const = default;
 };
 
-// Opens every connection between members. Four messages of one fixed size alternate, the caller's
-// first. Each is signed together with the one before it, so the second and third prove that their
-// senders hold the job's key now. The third may carry a descriptor, and the fourth the verdict.
+// Opens every connection between members. Four messages of one fixed size alternate, the
+// initiator's first. Each is signed together with the one before it, so the second and third prove
+// that their senders hold the job's key now. The third may carry a descriptor, and the fourth says
+// whether the connection is accepted.
 class Handshake {
  public:
   enum class State { kWaiting, kFailed, kAuthenticated, kRefused };
 
-  // Calls.
+  // The initiator's side.
   Handshake(Fd socket, const Digest& key, const Dial& dial, Fd attachment);
-  // Answers.
+  // The responder's side.
   Handshake(Fd socket, const Digest& key, int me);
 
-  // After an event on poll_fd(). An answerer gets kAuthenticated before the verdict, and must then
-  // give it.
+  // After an event on poll_fd(). A responder that gets kAuthenticated must then call
+  // send_decision().
   State advance();
   bool send_decision(bool accepted);
 

@@ -137,7 +137,7 @@ JobInfo bootstrap(const commlib_config& config) {
     throw Error{COMMLIB_MISMATCH,
                 cat("the secret of ", format_ranks(wrong_secret), " differs from that of rank 0")};
   }
-  // From what all have said, because the ranks of a host must choose their algorithms alike.
+  // From every rank's values, because the ranks of a host must choose their algorithms alike.
   job.oversubscribed = neighbours > std::min<double>(CPU_COUNT(&cores), quota);
   job.network = choose_network(config, hosts.size() == 1, local_rank);
   return job;

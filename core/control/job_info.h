@@ -12,33 +12,33 @@
 
 namespace commlib {
 
-// A process of the job. Its id is its index in the roster, whatever ranks it has.
+// A process of the job. Its id is its index in JobInfo::members, whatever ranks it has.
 struct Member {
   int host;         // the lowest id on its host
   Address address;  // where this process reaches it
-  // For people only. The name has nothing that JSON or a terminal would take for more than text.
+  // For display only. The name has nothing that JSON or a terminal would take for more than text.
   std::string host_name = {};
   int pid = 0;
 };
 
-// What the processes settled when they met. It never changes afterwards.
+// What the processes agreed on at start-up. It never changes afterwards.
 struct JobInfo {
-  uint64_t id = 0;  // tells this meeting from all others, and is no secret
+  uint64_t id = 0;  // unique to this commlib_create, and not secret
   int me = 0;
   std::vector<Member> members;
   Digest key = {};
   Seconds heartbeat_timeout = 0;  // the longest that any member set
   bool shared_memory = true;      // between the members of one host
   bool oversubscribed = false;    // this host has more members than cores for them
-  bool fast_cma = true;           // as all members of this host say
+  bool fast_cma = true;           // on all members of this host
   std::vector<Fd> listeners;
   std::unique_ptr<Network> network;  // if there is one, it takes the place of TCP
 };
 
-// How users know a job.
+// The job's name in `commlib status`.
 std::string job_name(uint64_t job);
 
-// Meets the other processes through the caller's allgather.
+// Exchanges addresses and settings with the other processes, through the caller's allgather.
 JobInfo bootstrap(const commlib_config& config);
 
 }  // namespace commlib

@@ -8,14 +8,14 @@
 
 namespace commlib {
 
-// The time that this process has been able to listen. It all but stands still while the process is
-// suspended or starved, so that no member is blamed for our own absence. Not thread-safe.
+// A clock that almost stops while this process is suspended or gets no CPU, so that such a pause is
+// not taken for another member's silence. Not thread-safe.
 class LivenessClock {
  public:
   explicit LivenessClock(Seconds timeout)
       : timeout(timeout), heartbeat_interval(std::clamp(timeout / 10, 0.001, 1.0)) {}
 
-  // It must be called at least once in each `beat`.
+  // It must be called at least once in each `heartbeat_interval`.
   Seconds time() {
     const Seconds moment = now();
     return time_ += std::min(moment - std::exchange(last_read_, moment), 2 * heartbeat_interval);
@@ -29,7 +29,7 @@ class LivenessClock {
   Seconds time_ = 0;
 };
 
-// For each member, since when on the pulse's clock its quietest connection has shown no life.
+// For each member, the LivenessClock time since which its quietest connection has been silent.
 struct Silences : std::map<int, Seconds> {
   void note(int member, Seconds since) {
     Seconds& earliest = try_emplace(member, since).first->second;

@@ -38,7 +38,7 @@ MembershipConsensus::View MembershipConsensus::read(
   std::set<int> silent, closed;
   std::set<std::pair<int, int>> disconnected;  // members, the lower first
   for (const MembershipEvent& event : events) {
-    // The ballot that made this group has left facts of the same kinds.
+    // The consensus that created this group has left events of the same kinds.
     if (event.kind >= MembershipEvent::kVote && event.group != successor_) continue;
     if (event.kind == MembershipEvent::kProposed) view.proposed.insert(event.status);
     if (event.kind == MembershipEvent::kDecided) view.decided.insert(event.status);
@@ -62,11 +62,12 @@ MembershipConsensus::View MembershipConsensus::read(
       view.round = std::max(view.round, (event.value - 1) / 2);
     }
   }
-  // Its end, heard of later, says nothing of what its side has decided meanwhile. Its own word
-  // does, because all that it knew has come first.
+  // A silent member stays silent even if it is later reported dead, because its side may have
+  // decided meanwhile. Its own kClosed does count, because all the events that it knew arrive
+  // before that.
   for (const int rank : silent) view.presence[rank] = Presence::kSilent;
   for (const int rank : closed) view.presence[rank] = Presence::kLeft;
-  // With both ends of a cut, the new group would be broken from the start.
+  // With both ends of a failed connection, the new group would be broken from the start.
   for (const auto& [low, high] : disconnected) {
     if (!rank_of_.contains(high)) continue;
     const int first = rank_of_.at(low), second = rank_of_.at(high);
@@ -88,7 +89,7 @@ bool MembershipConsensus::has_majority_over(const std::vector<int>& side,
 
 MembershipConsensus::Step MembershipConsensus::step(
     const std::vector<MembershipEvent>& events) const {
-  // Alone, even a member that is out has all it needs.
+  // A group of one needs no other member, even if this one is excluded.
   if (members_.size() == 1) return {State::kDecided, {0}};
   View view = read(events);
   if (view.is_excluded) return {State::kExcluded};

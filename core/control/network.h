@@ -14,7 +14,7 @@ inline constexpr const char* kNetworkPlugin = "ucx";
 // Throws the reason if the plugin cannot be used.
 const commlib_transport_table& load_transport();
 
-// The plugin's network, open for one job. Both members throw the plugin's reason for a failure.
+// The plugin's network, open for one job. Its functions throw the plugin's reason for a failure.
 class Network {
  public:
   using Worker = std::unique_ptr<commlib_worker, void (*)(commlib_worker*)>;

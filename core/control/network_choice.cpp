@@ -14,7 +14,7 @@ namespace {
 // For a first message over the fabric. Connecting takes milliseconds where it works at all.
 constexpr Seconds kTimeForTrial = 10;
 
-// "ranks 0-2: this; rank 5: that", of the ranks that have something to say.
+// "ranks 0-2: this; rank 5: that", for the ranks whose text is not empty.
 std::string group_by_text(const std::vector<std::string>& texts) {
   std::map<std::string, std::vector<int>> ranks;
   for (int r = 0; r < std::ssize(texts); ++r) {
@@ -41,7 +41,7 @@ std::string problems_of(const commlib_config& config, Step step) {
 
 struct FabricCheck {
   std::string problems;
-  bool has_hardware;  // some rank has the hardware
+  bool has_hardware;  // on some rank
 };
 
 FabricCheck check_fabrics(const commlib_config& config) {

@@ -112,7 +112,7 @@ void Node::repair_connections() {
           dialled_.insert(member).second) {
         connections_.dial(member, Purpose::kControl, 0);
       }
-      // A way around a suspect carries the roll call that decides on it.
+      // Connect past a suspect too, so that the liveness probe has another route.
       if (!gossip_.has_departed(member) && !failure_detector_.suspects(member) &&
           !gossip_.is_disconnected_from(member)) {
         break;
@@ -142,7 +142,7 @@ void Node::on_event(const MembershipEvent& event) {
 void Node::on_failure(const MembershipEvent& event) {
   if (event.kind == MembershipEvent::kDisconnected) {
     const int other = static_cast<int>(event.status);
-    log_.debug("nothing passes between members ", event.member, " and ", other);
+    log_.debug("members ", event.member, " and ", other, " cannot reach each other");
     if (event.member == job_.me) stall_monitor_.disconnect(other);
     if (other == job_.me) stall_monitor_.disconnect(event.member);
     return;

@@ -17,12 +17,12 @@
 
 namespace commlib {
 
-// This process's presence in the job, shared by all of its communicators. Its thread keeps the
-// control links, beats on them, and answers calls. It never touches a tensor or an interpreter, so
-// neither a transfer nor a busy program can delay it.
+// This process's control plane, shared by all of its communicators. Its thread maintains the
+// control connections, sends heartbeats, and accepts connections. It never touches a tensor or an
+// interpreter, so neither a transfer nor a busy program can delay it.
 //
-// Each member links to the first living one at a distance of 1, 2, 4, ... and makes new links
-// as members depart. So the links stay connected whoever is lost.
+// Each member connects to the first living one at a distance of 1, 2, 4, ... and makes new
+// connections as members depart. So the graph stays connected whichever members fail.
 class Node {
  public:
   // Called with the node locked, on any thread.
@@ -53,7 +53,7 @@ class Node {
   // Why this process can no longer make connections, if so.
   Error failure() const;
 
-  // See ConnectionManager. Listeners hear of each delivery.
+  // See ConnectionManager. Listeners are notified of each delivery.
   void dial(int member, Purpose purpose, uint64_t channel, Fd attachment = {});
   void set_preamble(uint64_t channel, std::string preamble);
   Fd take(int member, uint64_t channel);
@@ -67,7 +67,7 @@ class Node {
   void repair_connections();
   void heartbeat(Seconds looked);
   void on_failure(const MembershipEvent& event);
-  // The others have given this member up.
+  // The others have marked this member as lost.
   bool is_excluded() const { return gossip_.find(MembershipEvent::kLost, job_.me); }
 
   const JobInfo job_;

@@ -58,12 +58,12 @@ void StatusServer::accept_client() {
   clients_.push_back({std::move(socket), now() + kQueryTimeout});
 }
 
-// Returns whether the visitor stays.
+// Returns whether to keep the connection.
 bool StatusServer::serve(Client& client, short events) {
   Query& query = client.query;
   const bool is_late = !client.query_id && now() >= client.deadline;
   if (events & ~POLLOUT || is_late) {
-    if (client.query_id) return false;  // it has left, or says more than it should
+    if (client.query_id) return false;  // it has closed, or sent more than one query
     const ssize_t got =
         receive_some(client.socket, reinterpret_cast<char*>(&query) + client.received,
                      sizeof query - client.received);
@@ -77,7 +77,7 @@ bool StatusServer::serve(Client& client, short events) {
   return sent != kStreamEnded;
 }
 
-// Returns whether it made sense. A visitor of another version learns ours from the first line.
+// Returns whether the query is valid. A client of another version finds ours in the first line.
 bool StatusServer::answer(Client& client) {
   const Query& query = client.query;
   const std::string_view magic(query.magic, sizeof query.magic);

@@ -12,7 +12,7 @@
 namespace commlib {
 
 // Answers `commlib status`, for this process's own user, at the abstract Unix socket
-// commlib-status-UID-JOB-MEMBER. A visitor sends one Query, and gets lines of JSON: the members
+// commlib-status-UID-JOB-MEMBER. A client sends one Query, and gets lines of JSON: the members
 // as this one knows them, and then each one's report as it comes. A launcher may
 // instead state that it saw a member die, and gets the first line once that is taken as a fact.
 // Not thread-safe.
@@ -35,7 +35,7 @@ class StatusServer {
   };
   struct Client {
     Fd socket;
-    Seconds deadline;  // to ask
+    Seconds deadline;  // for sending the query
     Query query = {};
     size_t received = 0;
     uint64_t query_id = 0;
@@ -50,7 +50,7 @@ class StatusServer {
   const JobInfo& job_;
   Gossip& gossip_;
   Fd listener_;
-  Seconds paused_until_ = 0;  // for want of descriptors
+  Seconds paused_until_ = 0;  // while out of descriptors
   std::list<Client> clients_;
   uint64_t last_query_id_ = 0;
 };

@@ -46,7 +46,7 @@ void TcpStallMonitor::add_silences(Silences& silences) {
       const int retries = unanswered_retries(fd);
       const int before = std::exchange(connection.retries, retries);
       if (!before || retries < before) connection.stuck_since = retries ? moment : kForever;
-      // By now the members have a verdict, unless its peer had left before.
+      // By now the failure detector has decided, unless the peer had already left.
       if (moment - connection.stuck_since > 2 * clock_.timeout) shutdown(fd, SHUT_RDWR);
     }
   }

@@ -11,7 +11,7 @@ namespace commlib {
 
 // Notices TCP data connections on which nothing gets through, as when a firewall forgets one.
 // They carry no heartbeat, but the kernel knows what goes unacknowledged. A peer that is only
-// busy still acknowledges, even with its buffer full; TCP_USER_TIMEOUT would give that one up.
+// busy still acknowledges, even with its buffer full; TCP_USER_TIMEOUT would drop that peer.
 //
 // It holds no descriptor, so that a connection still ends when its owner closes it. Not
 // thread-safe.
@@ -20,7 +20,7 @@ class TcpStallMonitor {
   explicit TcpStallMonitor(LivenessClock& clock) : clock_(clock) {}
 
   void add(int member, const Fd& socket);
-  // Once in each beat. A connection that stays stuck well past the timeout is ended.
+  // Call it once for each heartbeat. A connection that stays stuck well past the timeout is ended.
   void add_silences(Silences& silences);
   // Ends the connections to a member, so that not even `close` waits for it.
   void disconnect(int member);

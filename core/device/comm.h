@@ -6,12 +6,13 @@
 
 namespace commlib {
 
-// Ranks whose devices move data among themselves. Destroying it aborts what is under way.
+// A communicator of the device plugin (an NCCL communicator). Destroying it aborts what is under
+// way.
 class DeviceComm {
  public:
   static commlib_device_comm_id make_id();
 
-  // Returns at once. The first job waits for the other ranks.
+  // Returns at once. The first command waits for the other ranks.
   DeviceComm(const DeviceWork& work, const commlib_device_comm_id& id, int rank, int size);
   DeviceComm(const DeviceComm&) = delete;
   ~DeviceComm() { device_plugin().release(comm_); }
@@ -26,7 +27,7 @@ class DeviceComm {
   bool is_finished(const DeviceWork& work) {
     return succeeded(device_plugin().poll_finished(comm_, work.get()));
   }
-  // This also holds once it never will.
+  // Aborts, and returns whether the abort has finished or failed.
   bool poll_aborted() { return device_plugin().poll_aborted(comm_) != COMMLIB_PENDING; }
 
  private:

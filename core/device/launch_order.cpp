@@ -15,7 +15,7 @@ struct LaunchTicket::Order {
     }
   }
 
-  std::mutex mutex;  // also for the members of its turns
+  std::mutex mutex;  // also for the members of its tickets
   uint64_t clock = 0;
   Submissions submissions;  // that are not decided
   Places places;

@@ -37,7 +37,7 @@ class LaunchTicket {
   void decide(uint64_t time);
   // Once it is decided: whether it comes right after `other`, or first if that is null.
   bool follows(const LaunchTicket* other) const;
-  // It is launched, or never will be.
+  // Call it once the call is launched, or never will be.
   void end();
 
  private:

@@ -1,4 +1,4 @@
-// The way to the plugin that serves CUDA tensors.
+// Access to the plugin that serves CUDA tensors.
 #pragma once
 
 #include "base/view.h"

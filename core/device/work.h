@@ -10,7 +10,7 @@
 
 namespace commlib {
 
-// A call's hold on a device. Views reach the device's memory through it.
+// One call's state on a device. Views reach the device's memory through it.
 class DeviceWork final : public Remote {
  public:
   // The tensors may be used once `stream` has run what it holds now.

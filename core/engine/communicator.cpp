@@ -240,8 +240,9 @@ std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
     return open(std::move(node), id, std::move(members), group_.id, settings_);
   } catch (const Error& error) {
     if (error.status != COMMLIB_PEER_LOST) throw;
-    // The new group has other rank numbers, and may have seen only a neighbour of the loss. This
-    // one has lost a rank too, so its next call fails, and names that rank as the caller knows it.
+    // The new group has other rank numbers, and may have seen only a neighbour of the failed rank.
+    // This one has lost a rank too, so its next call fails, and names that rank as the caller knows
+    // it.
     Operation failing(Kind::kSplit);
     gather_choices(failing);
     run(failing);

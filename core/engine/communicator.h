@@ -37,7 +37,7 @@ class Communicator final : Executor {
   const Group& group() const { return group_; }
   const std::string& job() const { return job_name_; }
   const Settings& settings() const { return settings_; }
-  // A forked child must leave all of it alone: its threads and descriptors stayed behind.
+  // A forked child must not use it, because the child has neither its threads nor its descriptors.
   bool is_inherited() const { return generation_ != fork_generation(); }
 
  private:

@@ -9,10 +9,10 @@ namespace commlib {
 namespace {
 
 // A wait polls this often (some microseconds), then yields until kYieldFor is over, then sleeps.
-// Waking a sleeper takes tens of microseconds, which a shorter wait would feel.
+// Waking a sleeper takes tens of microseconds, which would dominate a shorter wait.
 constexpr int kSpins = 128;
 constexpr Seconds kYieldFor = 500e-6;
-// A device is asked again after this share of the time waited so far, or after the shortest nap.
+// A device is polled again after this fraction of the time waited so far, or the minimum interval.
 constexpr Seconds kMinPollInterval = 50e-6, kPollFraction = 1.0 / 8;
 
 }  // namespace
@@ -182,7 +182,7 @@ void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
     if (Error error = monitor_.check_dead_shm_peer(operation, any_moved ? 0 : looked_)) throw error;
   }
   if (waited < wait_policy_.warning / 2) return;
-  // Asked early, so that the answers are in when the warning is due.
+  // Probe early, so that the replies have arrived when the warning is due.
   if (operation.is_collective() && !operation.polls_device &&
       !std::exchange(operation.probed, true)) {
     monitor_.probe_progress(operation.number);
@@ -233,7 +233,7 @@ void Driver::fail(Error error, bool announce) {
     // Only the wait that was interrupted reports the interrupt itself.
     if (failure_.status == COMMLIB_INTERRUPTED) failure_.status = COMMLIB_FAILED;
     executor_.abandon(collectives_.front());
-    // Its caller may have gone on, and hears of it only at the next call.
+    // Its caller may have gone on, and sees the error only at the next call.
     if (has_launched()) {
       aborted_ = failure_;
       aborted_.message.insert(
@@ -244,7 +244,7 @@ void Driver::fail(Error error, bool announce) {
   for (Queue<Operation>* queue : {&in_flight_, &collectives_, &messages_}) {
     while (Operation* operation = queue->pop()) {
       operation->task = {};
-      // A bad argument is this rank's own fault, and the more useful thing to hear.
+      // A bad argument is this rank's own fault, and the more useful error.
       if (!operation->error) operation->error = failure_;
       finished_.push(*operation);
     }

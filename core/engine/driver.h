@@ -26,8 +26,8 @@ class Executor {
 };
 
 // Advances the operations of one communicator: its collectives in order, and sends and receives
-// beside them. A collective that is queued on a device makes way for the next. It spins, sleeps,
-// and watches the clock and the peers. One thread at a time.
+// beside them. A collective that is queued on a device lets the next one start. It spins, sleeps,
+// and checks for timeouts and failed peers. One thread at a time.
 class Driver {
  public:
   Driver(Executor& executor, FaultMonitor& monitor, Notifier& notifier, WaitPolicy wait_policy,
@@ -39,13 +39,13 @@ class Driver {
         log_(log) {}
 
   void add(Operation& operation);
-  // Returns when an operation has finished or is issued, when `called` is set, or after about
-  // `limit`.
+  // Returns when an operation has finished or is issued, when `wake_requested` is set, or after
+  // about `limit`.
   void drive(Seconds limit, const std::atomic<bool>& wake_requested);
   // Ends every operation, now and from now on. `announce` breaks the other ranks too, and so does
   // any failure that would leave their devices waiting.
   void fail(Error error, bool announce);
-  // Who holds up the first collective.
+  // The ranks that the first collective is waiting for.
   std::vector<int> absent() const;
 
   bool is_broken() const { return broken_; }

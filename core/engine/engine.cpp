@@ -111,7 +111,7 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
     drive_or_wait(lock, &goal, std::min(kSlice, probed ? left : left / 2));
     if (goal) return;
 
-    // A signal handler can take any time, and a device's calls must be watched meanwhile.
+    // A signal handler can take any time, and a device's calls must be polled meanwhile.
     if (!--callers_ && !on_device_.empty()) wake_background(true);
     const bool interrupted = is_interrupted(lock);
     ++callers_;
@@ -124,7 +124,7 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
       throw error;
     }
     if (limit == kForever) continue;
-    // The call is pending only if a turn that began after the deadline has not finished it.
+    // The call is pending only if an attempt that began after the deadline has not finished it.
     const bool was_last_attempt = left <= 0;
     left = std::max(0.0, start + limit - now());
     if (!probed && left <= limit / 2) {
@@ -192,7 +192,7 @@ void Engine::drive_or_wait(Lock& lock, const Goal* goal, Seconds limit) {
                      [&] { return !driving_ || (goal && *goal); });
 }
 
-// One stretch of driving: until an operation is done, something is submitted, or `limit` is over.
+// Drives once: until an operation is done, something is submitted, or `limit` is over.
 void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   driving_ = true;
   wake_requested_.store(false, std::memory_order_relaxed);

@@ -10,7 +10,7 @@ namespace {
 
 // A rank may finish a call and end before the others have read what it sent. They get this long.
 constexpr Seconds kGrace = 0.2;
-// The same where the end is only inferred, and better news of it may still be on its way.
+// The same where the end is only inferred, and a more precise event may still arrive.
 constexpr Seconds kLongGrace = 0.6;
 // The most of a gap between two polls that counts towards these. A sleeping wait polls every 50 ms.
 constexpr Seconds kLongestGap = 0.07;
@@ -86,7 +86,7 @@ void FaultMonitor::refresh() {
       lost_after_closing_[rank] = failure.mapped();
     left_.erase(rank);
   }
-  if (group_.size == 1) lost_.clear();  // alone, even a member that is out has all it needs
+  if (group_.size == 1) lost_.clear();  // a group of one needs no other member
   for (const auto& [one, member] : disconnected) {
     if (!rank_of_.contains(member)) continue;
     const int other = rank_of_[member];
@@ -191,7 +191,7 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
   }
   if (ranks.empty() &&
       (reach == Reach::kDisconnected || lost_after_closing_.contains(call.awaited))) {
-    // From now, however long the wait has been: the news of why may be just behind.
+    // From now, however long the wait has been: the event that explains it may be about to arrive.
     const Seconds since = unreachable_since_.try_emplace(call.awaited, polled_).first->second;
     if (is_stalled(since, kLongGrace)) ranks = {call.awaited};
   }
@@ -205,7 +205,7 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
 }
 
 Error FaultMonitor::check_dead_shm_peer(const Call& call, Seconds quiet_since) const {
-  // Those that are given shared memory wait for another thread.
+  // These receive shared memory from the control thread, which may still deliver it.
   if (call.kind == Kind::kConnect || call.kind == Kind::kEmpty) return {};
   const auto failure = lost_.find(call.awaited);
   if (failure == lost_.end() || !group_.is_near(call.awaited)) return {};
@@ -238,7 +238,7 @@ std::string FaultMonitor::describe_failure(const std::vector<int>& ranks) const 
   }
   if (silent && silent == ranks.size()) {
     return cat(
-        " on ", hosts_of(ranks), " gave no sign of life for ", node_.job().heartbeat_timeout,
+        " on ", hosts_of(ranks), " did not respond for ", node_.job().heartbeat_timeout,
         partitioned ? " s (frozen, or it is this host that is cut off)" : " s (frozen or cut off)");
   }
   if (shrinking && shrinking == ranks.size()) return " called shrink";
@@ -258,9 +258,9 @@ Error FaultMonitor::excluded_error(const Call& call) const {
   const std::string cause =
       lost_.at(group_.rank).event.status == MembershipEvent::kDied
           ? "their connection to it ended"
-          : cat("it gave no sign of life for ", node_.job().heartbeat_timeout, " s");
+          : cat("it did not respond for ", node_.job().heartbeat_timeout, " s");
   return {COMMLIB_PEER_LOST,
-          cat("the others gave up this rank, rank ", group_.rank, ", when ", cause, ", so ",
+          cat("the others excluded this rank, rank ", group_.rank, ", when ", cause, ", so ",
               call.title(), " cannot finish\nThe communicator is broken: close it."),
           {group_.rank},
           true};
@@ -272,7 +272,7 @@ Error FaultMonitor::disconnected_error(const Call& call) const {
   const auto [low, high] = std::minmax(one, other);
   return {COMMLIB_PEER_LOST,
           cat("a connection between rank ", low, " on ", hosts_of({low}), " and rank ", high,
-              " on ", hosts_of({high}), " let nothing through for ", node_.job().heartbeat_timeout,
+              " on ", hosts_of({high}), " was stalled for ", node_.job().heartbeat_timeout,
               " s, though both are alive (a cut link, or a firewall), so ", call.title(),
               " cannot finish", kBroken),
           one == group_.rank ? std::vector{other} : std::vector{low, high}};
@@ -297,7 +297,7 @@ Error FaultMonitor::relayed_error(const Call& call, int rank, const MembershipEv
 
 void FaultMonitor::announce_break(const Error& error, uint64_t number) {
   refresh();
-  if (!broke_.empty()) return;  // everyone hears of that one
+  if (!broke_.empty()) return;  // every rank gets the earlier break
   for (const int rank : error.ranks) publish(MembershipEvent::kBlamed, rank, number, error.status);
   publish(MembershipEvent::kBroke, group_.rank, number, error.status);
 }

@@ -13,8 +13,9 @@
 
 namespace commlib {
 
-// What the job's news means for one communicator. Unless a member says otherwise, only the thread
-// that drives the communicator may call it.
+// Tracks the membership events that concern one communicator, and turns them into errors for its
+// calls. Unless a function says otherwise, only the thread that drives the communicator may call
+// it.
 class FaultMonitor final : Node::Listener {
  public:
   // `parent` is the id of the communicator that this one is split or shrunk from, or zero.
@@ -35,7 +36,7 @@ class FaultMonitor final : Node::Listener {
   record::Writer& record() { return record_; }
 
   bool has_events() const { return has_events_.load(); }
-  // False as long as every rank is known to be well.
+  // False as long as every rank is known to be healthy.
   bool has_faults() const { return has_faults_ || has_events(); }
   // The error that keeps `call` from starting, if there is one.
   Error check_at_start(const Call& call) { return find_error(call, true, 0, Reach::kUnknown); }
@@ -47,12 +48,12 @@ class FaultMonitor final : Node::Listener {
   Error check_on_device(const Call& call);
   // Whether all other ranks have closed, or are lost.
   bool have_all_left();
-  // After a verdict of none. A rank that shared this one's memory has nothing on its way once it is
-  // dead, so a call that has polled for it in vain after `quiet_since` need wait no longer.
+  // Call it after check_waiting() found no error. A dead rank that used shared memory has no data
+  // in flight, so a call that has polled for it in vain after `quiet_since` fails at once.
   Error check_dead_shm_peer(const Call& call, Seconds quiet_since) const;
 
   void announce_break(const Error& error, uint64_t number);
-  // This rank closes, and leaves undone what the others cannot do without.
+  // This rank closes before it has done work that the others are waiting for.
   void announce_early_close(uint64_t number) {
     announce_break({COMMLIB_PEER_LOST, {}, {group_.rank}}, number);
   }

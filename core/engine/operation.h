@@ -10,7 +10,7 @@
 
 namespace commlib {
 
-// A call in the engine's hands.
+// A call, with the state that the engine keeps for it.
 struct Operation : Call {
   using Call::Call;
 

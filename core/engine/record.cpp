@@ -12,7 +12,7 @@ namespace {
 
 std::atomic<Layout*> kept = nullptr;
 
-// An unused track, or else the one that was closed longest ago.
+// An unused CommRecord, or else the one that was closed longest ago.
 CommRecord* claim(Layout& layout) {
   while (true) {
     CommRecord* oldest = nullptr;
@@ -48,7 +48,7 @@ void keep_in(void* memory, size_t size) {
 
 Layout& current() {
   if (Layout* layout = kept) return *layout;
-  // Mapped, so that only the tracks in use take memory.
+  // Mapped, so that only the records in use take memory.
   void* memory =
       mmap(nullptr, sizeof(Layout), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw_errno("map the flight record");
@@ -84,7 +84,7 @@ Writer::~Writer() {
 
 Entry& Writer::place_for(const Call& call) {
   if (call.is_collective()) return comm_->collectives[call.number % CommRecord::kCollectives];
-  // A receive that has waited for long is the last thing to forget.
+  // A receive that has waited for long is overwritten last.
   for (int tried = 1;; ++tried) {
     Entry& entry = comm_->messages[next_message_++ % CommRecord::kMessages];
     if (!entry.serial || entry.outcome || tried == CommRecord::kMessages) return entry;

@@ -1,5 +1,5 @@
 // The flight record: the last calls of each of this process's communicators. It may lie in memory
-// that another process holds, and is whole at every instant, so it outlasts even SIGKILL.
+// that another process holds, and is consistent at every instant, so it survives even SIGKILL.
 #pragma once
 
 #include <atomic>
@@ -36,11 +36,11 @@ struct Form {
   uint8_t device, has_tensor, is_invalid, unused;
 };
 
-// One call. A reader that finds the same `serial` before and after has seen it whole.
+// One call. A reader that finds the same `serial` before and after has a consistent copy.
 struct alignas(128) Entry {
   static constexpr int kDims = 9;  // a tensor with more is noted as flat
 
-  Word serial;   // counts the track's calls; zero while the entry is rewritten
+  Word serial;   // counts the communicator's calls; zero while the entry is rewritten
   Word outcome;  // zero while it runs, and then one more than its status
   // Nanoseconds of the host's monotonic clock: of its first wait, and then of its end. Until
   // either it is zero, so that a quick call reads the clock only once.
@@ -58,7 +58,7 @@ struct CommRecord {
   enum State : uint64_t { kFree, kClaimed, kOpen, kClosed };
 
   Word state;
-  Word stamp;  // orders the tracks by when they were opened, or closed
+  Word stamp;  // orders the communicators by when they were opened, or closed
   Word job, id, parent, pid, member, rank, size;
   Word members[kMembers];  // of a group that was split off, if they fit
   Entry collectives[kCollectives];
@@ -96,7 +96,7 @@ struct Mark {
   bool holds() const { return entry && entry->serial == serial; }
 };
 
-// Writes one communicator's track. Only the thread that drives may use it.
+// Writes one communicator's record. Only the thread that drives may use it.
 class Writer {
  public:
   Writer(const JobInfo& job, const Group& group, uint64_t parent);

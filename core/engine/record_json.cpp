@@ -10,7 +10,7 @@
 namespace commlib::record {
 namespace {
 
-// As the call's errors word it. Empty if the entry makes no sense.
+// The call as errors describe it. Empty if the entry is invalid.
 std::string call_text(const Entry& entry) {
   const auto form = std::bit_cast<Form>(uint64_t{entry.form});
   if (form.kind > static_cast<int>(Kind::kRecv)) return {};

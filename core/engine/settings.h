@@ -8,8 +8,8 @@
 namespace commlib {
 
 struct WaitPolicy {
-  // A wait looks at the clock many times in this long, unless the process is suspended. The rest of
-  // a gap is not held against the peers, who were likely suspended too.
+  // A wait reads the clock many times in this long, unless the process is suspended. The rest of a
+  // longer gap does not count towards the timeout, since the peers were likely suspended too.
   static constexpr Seconds kMaxClockGap = 0.5;
 
   Seconds timeout;
@@ -18,7 +18,7 @@ struct WaitPolicy {
 };
 
 struct Interrupt {
-  // How often a waiting thread comes up to look for one.
+  // How often a waiting thread checks for one.
   static constexpr Seconds kEvery = 0.05;
 
   int (*poll)(void*) = nullptr;
@@ -27,7 +27,7 @@ struct Interrupt {
   bool is_due() const { return poll && poll(context); }
 };
 
-// What a communicator hands down to those made from it.
+// What a communicator passes on to those made from it.
 struct Settings {
   const KernelSet* kernels;
   WaitPolicy wait_policy;

@@ -39,7 +39,7 @@ std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
       if (!step.to_publish.empty()) continue;
     }
     const Seconds moment = now();
-    // Not at each piece of news: an interpreter may be slow to answer.
+    // Not after every event, because an interpreter's interrupt check may be slow.
     if (moment < checked + Interrupt::kEvery / 2) continue;
     waited += std::min(moment - std::exchange(checked, moment), WaitPolicy::kMaxClockGap);
     if (settings_.interrupt.is_due()) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
@@ -68,11 +68,11 @@ Error ShrinkProtocol::excluded_error(const MembershipConsensus::Step& step) cons
   const std::string cause =
       step.state == MembershipConsensus::State::kMinority
           ? cat(others,
-                " gave no sign of life, and may go on as the majority (a tie goes to the "
+                " did not respond, and may go on as the majority (a tie goes to the "
                 "side with the lowest member)")
       : step.state == MembershipConsensus::State::kCutOff
-          ? cat("nothing passes between it and ", others, ", so only the lower member stays")
-          : "the others gave it up";
+          ? cat("it cannot reach ", others, ", so only the lower member stays")
+          : "the others consider it lost";
   return {COMMLIB_PEER_LOST, cat("this rank, rank ", group_.rank, ", is excluded: ", cause),
           step.ranks.empty() ? std::vector{group_.rank} : step.ranks, true};
 }

@@ -11,7 +11,7 @@
 
 namespace commlib {
 
-// Takes a rank through the ballot on who is left of its group, on the caller's thread.
+// Runs the consensus on a group's survivors for one rank, on the caller's thread.
 class ShrinkProtocol final : Node::Listener {
  public:
   ShrinkProtocol(Node& node, const Group& group, const Settings& settings);

@@ -6,7 +6,8 @@
 
 namespace commlib {
 
-// Opens libcommlib-NAME.so beside this library, for good. Throws the reason if it cannot.
+// Opens libcommlib-NAME.so beside this library, and never closes it. Throws the reason if it
+// cannot.
 const commlib_plugin& open_plugin(const std::string& name);
 // The same, and throws too if the plugin cannot work on this machine.
 const commlib_plugin& load_plugin(const std::string& name);

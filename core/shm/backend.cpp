@@ -57,7 +57,7 @@ void ShmBackend::stage_for_owners(const Call& call, size_t at, size_t cell, auto
   }
 }
 
-// The slot is free during the agreement, which can then be the first step too.
+// The step buffer is free during the agreement, which can then be the first step too.
 void ShmBackend::prestage(const Call& call) {
   const size_t bytes = call.in.bytes();
   const auto rows_for = [&](int r) {
@@ -105,7 +105,7 @@ Task ShmBackend::reduce_shared(Call& call) {
       context_.sources[r] = call.in.dense() + (theirs.in - mine.in) + piece.offset;
       targets_[r] = call.out.dense() + (theirs.out - mine.out) + piece.offset;
     }
-    // With abandon(): either this rank sees the break, or the breaker sees it writing.
+    // With abandon(): either this rank sees the break, or the aborting rank sees it writing.
     writing_to.store(piece.offset + piece.size);
     if (!broken.load()) context_.reduce(call, targets_, context_.sources, piece.size);
     writing_to.store(0, std::memory_order_release);
@@ -125,9 +125,10 @@ void ShmBackend::abandon(const Call& call) {
   }
 }
 
-// Each rank reduces its own part, a piece at a time. A slot has a cell for each rank's piece. The
-// owner of a piece writes the result over the cells that it has just read, so a cache line carries
-// data both ways. It does so even where nobody wants it, for the reason that `take` gives.
+// Each rank reduces its own part, a piece at a time. A step buffer has a cell for each rank's
+// piece. The owner of a piece writes the result over the cells that it has just read, so a cache
+// line carries data both ways. It does so even where nobody wants it, for the reason that `take`
+// gives.
 Task ShmBackend::reduce_staged(Call& call) {
   const Plan& plan = context_.plan;
   const bool scattered = call.kind == Kind::kReduceScatter;
@@ -160,7 +161,7 @@ Task ShmBackend::reduce_staged(Call& call) {
   }
 }
 
-// broadcast, allgather and gather: a slot holds one piece, for whoever wants it.
+// broadcast, allgather and gather: a step buffer holds one piece, for whoever wants it.
 Task ShmBackend::gather(Call& call) {
   const Plan& plan = context_.plan;
   const auto& parts = plan.receive;
@@ -180,7 +181,7 @@ Task ShmBackend::gather(Call& call) {
   }
 }
 
-// scatter and alltoall: a slot has a cell for each rank.
+// scatter and alltoall: a step buffer has a cell for each rank.
 Task ShmBackend::scatter(Call& call) {
   const Plan& plan = context_.plan;
   const auto part_from = [&](int r) {

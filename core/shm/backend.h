@@ -6,7 +6,7 @@
 
 namespace commlib {
 
-// Whole collectives on the board, for ranks that all share one host.
+// Whole collectives through the ShmExchange, for ranks that all share one host.
 class ShmBackend final : public Backend {
  public:
   ShmBackend(Context& context, const Segment& segment, ShmExchange& exchange, CmaAccess& cma,

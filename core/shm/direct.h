@@ -6,7 +6,7 @@
 namespace commlib {
 
 // Large collectives in which each byte has one reader, who takes it straight from the sender's
-// tensor. If any rank cannot, all of them go back to staging, for good.
+// tensor. If any rank cannot, all of them fall back to staging permanently.
 class DirectReads {
  public:
   DirectReads(Context& context, ShmExchange& exchange, CmaAccess& cma)
@@ -29,7 +29,7 @@ class DirectReads {
 
  private:
   bool serves(const Call& call) const;
-  // The loan has a place of its own, and the payload says where each reader's part begins.
+  // The region has a field of its own, and the payload says where each reader's part begins.
   void offer(const std::byte* input, auto part_for) {
     // A needless write would take the line from the peers, which fetch it with the counter.
     if (input || exchange_.next_region()) exchange_.next_region() = cma_.expose(input);
@@ -40,7 +40,7 @@ class DirectReads {
     return reinterpret_cast<const uint64_t*>(exchange_.from(rank))[context_.rank];
   }
   bool all_have_offered(const Call& call) const;
-  // `round` is a stretch of each rank's part.
+  // `round` is a range of each rank's part.
   Task move(Call& call, Part round, bool& ok);
   Task reduce(Call& call, Part round, bool& ok);
 

@@ -50,7 +50,7 @@ Task ShmExchange::collect_when_all_arrive(Call& call) {
 }
 
 void ShmExchange::collect() {
-  // The peers have finished with the other slot. Take its counter back while the caller is busy.
+  // The peers have finished with the other buffer. Take its counter back while the caller is busy.
   prefetch_for_writing(&buffer(rank_, step_ + 1));
   for (int r = 0; r < ranks_; ++r) {
     StepBuffer& theirs = buffer(r, step_);

@@ -6,8 +6,8 @@
 
 namespace commlib {
 
-// Ranks in lock step over shared memory. In each step every rank fills its slot, publishes the
-// step's number, and waits for all the others. Two slots take turns, and need no acknowledgement:
+// Ranks in lock step over shared memory. In each step every rank fills its buffer, publishes the
+// step's number, and waits for all the others. Two buffers alternate, and need no acknowledgement:
 // a rank that has published one step has finished reading the step before.
 class ShmExchange final : public Exchange {
  public:
@@ -51,7 +51,7 @@ class ShmExchange final : public Exchange {
   const int rank_, ranks_, spins_;
   uint32_t step_ = 0;
   int arrived_ = 0;
-  // A tiny payload is gathered here and published in one go. A peer is polling the slot's first
+  // A tiny payload is gathered here and published in one go. A peer is polling the buffer's first
   // line, and would take it away between two writes.
   std::byte tiny_[sizeof(StepBuffer::tiny)] = {};
   size_t size_ = 0;

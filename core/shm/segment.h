@@ -11,7 +11,7 @@
 
 namespace commlib {
 
-// What one rank shows the others in one step. A tiny payload shares the counter's cache line.
+// What one rank publishes in one step. A tiny payload shares the counter's cache line.
 struct alignas(128) StepBuffer {
   std::atomic<uint32_t> step;
   uint32_t size;
@@ -23,16 +23,16 @@ struct alignas(128) StepBuffer {
   std::byte* place_for(size_t bytes) { return bytes <= sizeof tiny ? tiny : payload; }
 };
 
-// One rank's part of a segment. Only the bell and `broken` have another writer.
+// One rank's part of a segment. Only `wake_flag` and `broken` have another writer.
 struct RankSlot {
   alignas(128) WakeFlag wake_flag;
   // Where the piece ends that this rank is writing into every rank's `out`, or zero.
   alignas(128) std::atomic<size_t> writing_to;
-  alignas(128) std::atomic<bool> broken;  // the first seat's stands for all
+  alignas(128) std::atomic<bool> broken;  // only the first slot's is used
   StepBuffer buffers[2];
 };
 
-// The memory that a communicator's ranks on one host share: a seat for each, and a ring for each
+// The memory that a communicator's ranks on one host share: a slot for each, and a ring for each
 // ordered pair. Pages cost nothing until they are touched. Indices are local ranks.
 class Segment {
  public:

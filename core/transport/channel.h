@@ -12,7 +12,7 @@ namespace commlib {
 
 // Tagged messages to and from one peer, over a link.
 //
-// A sender has `window` bytes of credit for messages that nobody has asked for. Without credit it
+// A sender has `window` bytes of credit for messages that have no posted receive. Without credit it
 // sends only an offer, and the data once the receiver accepts.
 class Channel {
  public:

@@ -20,7 +20,7 @@ class Link {
   virtual size_t write(std::span<const iovec> pieces) = 0;
   virtual size_t read(std::byte* to, size_t size) = 0;
 
-  // A link that rings the doorbell instead has nothing to add.
+  // A link that uses the Notifier instead has nothing to add.
   virtual void add_poll_fds(std::vector<pollfd>& /*sockets*/, bool /*reading*/,
                             bool /*writing*/) const {}
   // See Transport.

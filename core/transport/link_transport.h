@@ -14,7 +14,7 @@ class LinkTransport final : public Transport {
  public:
   using Open = std::function<std::unique_ptr<Link>(int peer)>;
 
-  // The bytes that one peer may send unasked. A rank's total stays near 2 MiB.
+  // The bytes that one peer may send with no posted receive. A rank's total stays near 2 MiB.
   static size_t window(int ranks);
 
   LinkTransport(int ranks, Open open) : open_(std::move(open)), peers_(ranks) {}

@@ -9,13 +9,13 @@
 namespace commlib {
 namespace {
 
-// How often a worker that nobody drives is looked after: the most, and while there is traffic.
+// How often a worker that nobody drives is polled: when it is quiet, and while there is traffic.
 constexpr std::chrono::microseconds kSlowPoll{50'000}, kFastPoll{250};
-// Nothing can wake a napping thread, so this is how late it may notice anything.
+// A thread that cannot arm the worker sleeps for at most this long, since nothing can wake it.
 constexpr std::chrono::microseconds kMaxBackoff{4'000};
-// A wait asks for the reach all the time, and looking at the line is a system call.
+// A wait asks for the reach all the time, and checking the connection is a system call.
 constexpr Seconds kConnectionCheck = 0.01;
-// A way that has failed for this long, with its peer still there, is no echo of a known loss.
+// Warn of a connection that has been down for this long. By then a peer's death would be known.
 constexpr Seconds kWarnAfter = 0.4;
 
 using AddressLength = uint32_t;
@@ -140,7 +140,7 @@ bool PluginTransport::is_disconnected(const Peer& peer) {
 
 Reach PluginTransport::reach(int rank) const {
   const Peer& peer = peers_[rank];
-  // A member that has closed this communicator still takes the call, and then says nothing.
+  // A member that has closed this communicator still accepts the connection, but sends nothing.
   if (!peer.connected) {
     return peer.connection && peer.connection->reach() == Reach::kDisconnected
                ? Reach::kDisconnected
@@ -154,7 +154,7 @@ Reach PluginTransport::reach(int rank) const {
     if (const char* failure = table_.failure(worker_.get(), rank)) {
       peer.failed_since = std::min(peer.failed_since, moment);
       if (moment > peer.failed_since + kWarnAfter && !std::exchange(peer.warned, true)) {
-        network_.log.warning("the way to rank ", rank, " over ", kNetworkPlugin,
+        network_.log.warning("the connection to rank ", rank, " over ", kNetworkPlugin,
                              " has failed: ", failure);
       }
     }

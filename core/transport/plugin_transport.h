@@ -17,9 +17,9 @@ namespace commlib {
 
 // The transport over a plugin's network.
 //
-// On first use two peers open a line, an authenticated connection of ours, and each side's control
-// thread sends its worker's address down it. The line then stays open and silent for as long as
-// the worker is there, so that its end is prompt and certain news.
+// On first use two peers open an authenticated connection of ours, and each side's control thread
+// sends its worker's address as the preamble. The connection then stays open and idle as long as
+// the worker exists, so its end promptly and reliably signals that the worker is gone.
 class PluginTransport final : public Transport {
  public:
   // The arguments must outlive it.
@@ -37,7 +37,7 @@ class PluginTransport final : public Transport {
  private:
   struct Peer {
     std::unique_ptr<TcpLink> connection;
-    std::string preamble;  // what has come of it: a length, then the address
+    std::string preamble;  // the bytes so far: a length, then the address
     bool connected = false;
     Queue<Transfer> sends, receives;  // held until then
     mutable Seconds connection_checked = 0, failed_since = kForever;
@@ -57,13 +57,13 @@ class PluginTransport final : public Transport {
   const Network& network_;
   const commlib_transport_table& table_;
   std::vector<Peer> peers_;
-  std::vector<int> connecting_;             // the peers that have a line, and are not yet connected
+  std::vector<int> connecting_;             // the peers that have been dialled, and are not yet connected
   std::chrono::microseconds backoff_ = {};  // in place of the next sleep, if that is not possible
 
-  // Between the thread that drives and the one that tends.
+  // Between the thread that drives and the polling thread.
   mutable SpinLock lock_;
-  Network::Worker worker_;  // after the lines, so that it is gone before they end
-  bool driven_ = false;     // since the tender last looked
+  Network::Worker worker_;  // after the connections, so that it is destroyed first
+  bool driven_ = false;     // since the polling thread last checked
   std::promise<void> stop_;
   std::thread poller_;
 };

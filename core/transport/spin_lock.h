@@ -6,7 +6,7 @@
 
 namespace commlib {
 
-// For a lock on the latency path that is hardly ever contended: letting go is a plain store, where
+// For a lock on the latency path that is hardly ever contended: unlocking is a plain store, where
 // a mutex would wait for all earlier stores to reach the peer.
 class SpinLock {
  public:

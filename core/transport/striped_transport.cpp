@@ -43,7 +43,7 @@ void StripedTransport::add_poll_fds(std::vector<pollfd>& sockets) {
   for (const auto& stream : streams_) stream->add_poll_fds(sockets);
 }
 
-// A stream is found severed only by a receive that it can no longer satisfy.
+// A stream is found disconnected only by a receive that it can no longer satisfy.
 Reach StripedTransport::reach(int peer) const {
   Reach worst = Reach::kUnknown;
   for (const auto& stream : streams_) worst = std::max(worst, stream->reach(peer));

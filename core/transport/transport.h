@@ -29,15 +29,15 @@ struct Transfer {
   Transfer* next = nullptr;
 };
 
-// What the way to a peer tells about it, from the least to the most.
+// The state of the connection to a peer, from the least to the most informative.
 enum class Reach {
   kUnknown,
   kOpen,          // more may still come, even from a peer that has closed
-  kDisconnected,  // the way has ended, and all that came over it has been read
+  kDisconnected,  // the connection has ended, and all that came over it has been read
 };
 
 // Tagged messages between the ranks of one communicator. Those with the same peer and tag match
-// in order. The data that nobody has asked for yet is bounded. One thread calls it at a time.
+// in order. The data that has no posted receive is bounded. One thread calls it at a time.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -46,12 +46,12 @@ class Transport {
   virtual void receive(Transfer& transfer) = 0;
   // Moves what can be moved without waiting, and returns whether there was any.
   virtual bool progress() = 0;
-  // Adds what a sleeper must watch, beside its doorbell, to notice progress on any transfer.
+  // Adds what a sleeper must watch, beside its Notifier, to notice progress on any transfer.
   virtual void add_poll_fds(std::vector<pollfd>& sockets) = 0;
   virtual Reach reach(int peer) const = 0;
   // For closing: takes no more, and returns whether all that was sent is now with its receivers.
   virtual bool wind_down() = 0;
-  // Lets go of every transfer, for good.
+  // Cancels every transfer. The transport cannot be used afterwards.
   virtual void abandon() = 0;
   // Between `exact` messages, on all ranks alike. Returns how many streams will share a large one.
   virtual int set_streams(int) { return 1; }

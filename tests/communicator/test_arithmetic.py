@@ -173,7 +173,7 @@ def test_a_float16_mean_between_hosts_does_not_overflow(pool, hosts):
     @pool.on_ranks("shm", len(hosts), connect=False)
     def _(rank):
         with commlib.init(transport="auto", host_id=str(hosts[rank])) as comm:
-            # These ride in the agreement, take halving, and take the ring.
+            # These are sent inline with the agreement, take halving, and take the ring.
             for count in (4, 20_001, 700_001):
                 inputs = noise(comm.size, count, np.dtype("float16"))
                 for x in inputs:

@@ -138,7 +138,7 @@ def check_training(rank, device):
     ("failure", "error", "words"),
     [
         ("dies", PeerLostError, "rank 1 died"),
-        ("freezes", PeerLostError, "rank 1 .* no sign of life"),
+        ("freezes", PeerLostError, "rank 1 .* did not respond"),
         ("fails", CommError, "rank 1 failed inside a call"),
     ],
 )

@@ -52,7 +52,7 @@ def repeat_until_lost(work, running=None):
             noticed = load_adjusted_time()
             assert_broken(comm, PeerLostError)
             return error.ranks, str(error), noticed
-        raise AssertionError("the loss went unnoticed")
+        raise AssertionError("the failure went unnoticed")
 
     return run
 

@@ -158,7 +158,7 @@ def test_a_rank_that_dies_inside_shrink_is_dropped_too(new_job, transport, secon
     job.start(lambda comm: shrink_until(comm.shrink(), 3), early)
     kill(job, second, 3)
     job.start(lambda comm: shrink_until(comm.shrink(), 3), [4])
-    # If news of its death comes late, the first communicator still has it, and is broken.
+    # If its death is reported late, the first communicator still has it, and is broken.
     first, *others = job.results([*early, 4])
     assert first in ([(*early, 4)], [(0, 1, 2, 4), (*early, 4)])
     assert others == [first] * 2

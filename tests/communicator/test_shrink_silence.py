@@ -34,7 +34,7 @@ def test_a_frozen_rank_is_dropped_and_told_so_when_it_wakes(new_job, way, victim
     os.kill(job.pid(victim), signal.SIGCONT)
     [(ranks, message)] = job.results([victim])
     assert ranks == [victim]
-    assert "the others gave it up" in message
+    assert "the others consider it lost" in message
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_of_two_ranks_that_cannot_reach_each_other_the_lower_stays(new_job, new_
     hosts[1].ip(f"neighbour replace {hosts[2].address} lladdr 02:00:00:00:00:01 dev eth0")
     [(ranks, message)] = job.results(divide(job, (0, 1)))
     assert ranks == [1]
-    assert "nothing passes between it and rank 1" in message
+    assert "it cannot reach rank 1" in message
 
 
 def test_a_death_that_the_launcher_confirms_needs_no_vote_and_no_heartbeat(new_job, new_cluster):

@@ -1,4 +1,4 @@
-"""Ranks that are frozen, busy or suspended, and links that let nothing through."""
+"""Ranks that are frozen, busy or suspended, and stalled connections."""
 
 import ctypes
 import os
@@ -57,13 +57,13 @@ def test_a_frozen_rank_is_named_by_all_and_learns_it_when_it_wakes(new_job, way,
     freeze(job, victim)
     for ranks, message, noticed in job.results(set(range(8)) - {victim}):
         assert ranks == [victim]
-        assert f"rank {victim} on {socket.gethostname()} gave no sign of life for 4 s" in message
+        assert f"rank {victim} on {socket.gethostname()} did not respond for 4 s" in message
         assert noticed - frozen > SILENCE / 2
 
     os.kill(job.pid(victim), signal.SIGCONT)
     [(ranks, message, _)] = job.results([victim])
     assert ranks == [victim]
-    assert f"the others gave up this rank, rank {victim}" in message
+    assert f"the others excluded this rank, rank {victim}" in message
 
 
 @slow
@@ -168,7 +168,7 @@ def test_a_host_that_is_cut_off_is_named_with_all_its_ranks(new_job, new_cluster
             assert "or it is this host that is cut off" in message
         else:
             assert ranks == [2, 3]
-            assert "ranks 2-3 on host1 gave no sign of life" in message
+            assert "ranks 2-3 on host1 did not respond" in message
 
 
 def test_a_rank_killed_on_another_host_needs_no_heartbeat(new_job, new_cluster):
@@ -207,7 +207,7 @@ def test_a_link_cut_between_only_two_hosts_names_both_ends(new_job, new_cluster)
     results = job.results()
     assert [ranks for ranks, *_ in results] == [[1, 2], [2], [1]]
     for _, message, _ in results:
-        assert "between rank 1 on host1 and rank 2 on host2 let nothing through" in message
+        assert "between rank 1 on host1 and rank 2 on host2 was stalled" in message
 
 
 def drop_unless(host, spared):
@@ -252,7 +252,7 @@ def test_closing_does_not_wait_for_a_host_that_is_cut_off(new_job, new_cluster, 
     job = new_job(2, hosts=hosts)
     job.run(assert_works, **QUICK)
     if peer == "has left":
-        # So that the end of its data connection never arrives, unlike its goodbye.
+        # So that the end of its data connection never arrives, unlike its announcement that it leaves.
         before = job.run(lambda _: time.sleep(0.5) or tcp_sockets()[1], **QUICK)[1]
         job.run(lambda comm: setattr(comm, "group", comm.split(0)), **QUICK)
         drop_unless(hosts[1], before)

@@ -47,7 +47,7 @@ def test_every_collective_on_any_layout(pool, layout):
     def _(rank):
         cell = LIMITS["ring_cell"] // 4
         with join(rank, layout) as comm:
-            # What rides; halving, for a reduction or an allgather too; a ring.
+            # Inline with the agreement; halving, for a reduction or an allgather too; a ring.
             for count in (1, 5_001, cell + 3, cell * cells(layout) + 17):
                 check_every_collective(comm, count, "int32", blocking=count != 5_001)
             check_every_collective(comm, 40_003, "float16")

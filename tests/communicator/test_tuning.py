@@ -43,7 +43,7 @@ def test_every_collective_is_right_at_the_ends_of_the_ranges(on_ranks, file, thr
 
 
 def test_a_threshold_takes_effect(new_job, new_cluster, file):
-    """What rides goes whole to each of three hosts, and a ring sends 4/3 of it."""
+    """Inline data goes whole to each of three hosts, and a ring sends 4/3 of it."""
 
     def reduce(comm):
         for _ in range(50):

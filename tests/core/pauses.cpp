@@ -27,7 +27,7 @@ void deschedule(Rank& self) {
   std::this_thread::sleep_for(350ms);
 }
 
-// A wait reads the clock in a few places, each of which gets its turn.
+// A wait reads the clock in a few places, and each is tried.
 void pause_at_each_reading(Rank& self, std::chrono::milliseconds after, bool sender_closes,
                            double limit) {
   for (int reading = 1; reading <= 3; ++reading) {

@@ -34,7 +34,7 @@ typedef struct commlib_error {
   int32_t rank_count;
   const int32_t* ranks; /* the lost or missing ranks */
   const char* message;
-  int32_t excluded; /* with COMMLIB_PEER_LOST: this rank is out, and the others go on without it */
+  int32_t excluded; /* with COMMLIB_PEER_LOST: this rank is excluded, and the others go on without it */
 } commlib_error;
 
 /* The calling thread's last failure. Valid until its next one. */
@@ -147,8 +147,8 @@ COMMLIB_API commlib_status commlib_split(commlib_comm* comm, int64_t color, int6
                                          commlib_comm** group, const commlib_options* options);
 /* For all living ranks of `comm`, broken or not. Closes it, and gives them a communicator of those
  * that are left, in their old order. `comm` must still be destroyed. A rank that was dropped gets
- * COMMLIB_PEER_LOST with `excluded` set. A further loss may leave `survivors` broken from the
- * start: shrink it in turn. It always blocks, and commlib_close on `comm` ends the wait. */
+ * COMMLIB_PEER_LOST with `excluded` set. Another rank failure may leave `survivors` broken from the
+ * start: shrink it again. It always blocks, and commlib_close on `comm` ends the wait. */
 COMMLIB_API commlib_status commlib_shrink(commlib_comm* comm, commlib_comm** survivors,
                                           const commlib_options* options);
 /* Collective, and it blocks. Later collectives use this many streams (see commlib_config). A
@@ -308,7 +308,7 @@ COMMLIB_API commlib_status commlib_unpack(const commlib_tensor* parts, size_t co
 #define COMMLIB_RECORD_SIZE 1048576
 
 /* The communicators that this process makes from now on note their last calls in `memory`: zeroed
- * pages, or a record already, which stay mapped for good. Mapped from a file, or shared with a
+ * pages, or a record already, which are never unmapped. Mapped from a file, or shared with a
  * parent, they outlast the process. Without this call the record is in the process's own memory. */
 COMMLIB_API commlib_status commlib_keep_record(void* memory, size_t size);
 /* Gives `record` as JSON, on the host that wrote it; for NULL, this process's own. The text is

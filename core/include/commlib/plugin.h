@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 
-/* Raised with every change to this table or to one that it points to. The core takes no other
- * version. */
+/* Raised with every change to the binary layout or the meaning of this table, or to one that it
+ * points to. The core takes no other version. */
 #define COMMLIB_PLUGIN_ABI 3
 
 typedef struct commlib_plugin {

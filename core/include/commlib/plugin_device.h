@@ -10,14 +10,16 @@ extern "C" {
 
 /* One call's place between the caller's stream and the plugin's. */
 typedef struct commlib_work commlib_work;
-/* Ranks that each have a device of their own. Its jobs run in the order in which they start. */
+/* A communicator of ranks that each have a device of their own. Its commands run in the order in
+ * which they start. */
 typedef struct commlib_device_comm commlib_device_comm;
 
 typedef struct commlib_device_comm_id {
   uint8_t bytes[128];
 } commlib_device_comm_id;
 
-/* Equal in processes that cannot be in one team because they use one device. Never all zeros. */
+/* Equal in processes that cannot be in one communicator because they use one device. Never all
+ * zeros. */
 typedef struct commlib_device_identity {
   uint8_t bytes[16];
 } commlib_device_identity;
@@ -36,7 +38,7 @@ typedef struct commlib_layout {
   const commlib_axis* axes; /* innermost first */
 } commlib_layout;
 
-/* A stretch of a tensor's bytes, counted as if it were in C order. */
+/* A range of a tensor's bytes, counted as if it were in C order. */
 typedef struct commlib_part {
   size_t offset;
   size_t size;
@@ -48,7 +50,7 @@ typedef enum commlib_command_kind {
   COMMLIB_COMMAND_REDUCE_SCATTER,
   COMMLIB_COMMAND_BROADCAST,
   COMMLIB_COMMAND_ALLGATHER,
-  COMMLIB_COMMAND_EXCHANGE, /* any other collective: `send` and `receive` say it all */
+  COMMLIB_COMMAND_EXCHANGE, /* any other collective: `send` and `receive` describe it */
   COMMLIB_COMMAND_SEND,     /* `root` is the peer of these two, and the parts are NULL */
   COMMLIB_COMMAND_RECEIVE
 } commlib_command_kind;
@@ -67,7 +69,7 @@ typedef struct commlib_command {
 } commlib_command;
 
 /* A function that fails leaves its reason with `error`. One that polls returns COMMLIB_PENDING
- * until it returns COMMLIB_OK. One thread at a time uses a team. */
+ * until it returns COMMLIB_OK. One thread at a time uses a communicator. */
 typedef struct commlib_device_table {
   const char* (*error)(void); /* of the calling thread */
   commlib_status (*count)(int32_t* devices);
@@ -83,9 +85,9 @@ typedef struct commlib_device_table {
                          void* host, int to_device);
   /* Memory for a result that has no tensor yet. It belongs to the work. */
   commlib_status (*reserve)(commlib_work* work, size_t bytes, void** data);
-  /* On the caller's thread, once the job is launched or if there is none: holds up `stream` until
-   * the job has finished. Unless `result` is NULL, the stream then copies the reserved memory
-   * there, and with `block` the function waits for that copy. */
+  /* On the caller's thread, once the command is launched or if there is none: makes `stream` wait
+   * until the command has finished. Unless `result` is NULL, the stream then copies the reserved
+   * memory there, and with `block` the function waits for that copy. */
   commlib_status (*hand_over)(commlib_work* work, void* stream, void* result, int block);
   /* Polls whether the device is done with the tensors, also after a failure. */
   commlib_status (*poll_idle)(commlib_work* work);
@@ -98,13 +100,13 @@ typedef struct commlib_device_table {
    * launched, and all ranks must start what they share in one order. The first message to or from
    * each peer must start alone. Those with one peer and direction run one after another. */
   commlib_status (*start)(commlib_device_comm* comm, const commlib_command* commands, size_t count);
-  /* Polls whether all of the job is queued on the device. */
+  /* Polls whether all of the command is queued on the device. */
   commlib_status (*poll_launched)(commlib_device_comm* comm, commlib_work* work);
-  /* It must not be asked again once it has held. */
+  /* It must not be called again once it has returned COMMLIB_OK. */
   commlib_status (*poll_finished)(commlib_device_comm* comm, commlib_work* work);
-  /* Aborts whatever is left, and polls whether the device has come to rest. An unfinished job has
+  /* Aborts whatever is left, and polls whether the device is idle. An unfinished command has
    * every bit of its `out` set before a stream can read it, or its bools true. Tell the other
-   * ranks first, since their jobs may end early too. */
+   * ranks first, since their commands may end early too. */
   commlib_status (*poll_aborted)(commlib_device_comm* comm);
   void (*release)(commlib_device_comm* comm);
 

@@ -1,6 +1,6 @@
 /* A plugin that carries messages between ranks.
  *
- * A network is what one commlib_create opens. A worker is one communicator's place on it. The core
+ * A network is what one commlib_create opens. A worker is one communicator's endpoint on it. The core
  * passes the workers' addresses around, and learns of lost ranks, by its own means. One thread at a
  * time calls a worker, though not always the same one.
  *
@@ -23,16 +23,16 @@ extern "C" {
 typedef struct commlib_network commlib_network;
 typedef struct commlib_worker commlib_worker;
 
-/* Whether this process has a way to other hosts that beats TCP. */
+/* Whether this process has a fabric to other hosts that is faster than TCP. */
 typedef struct commlib_fabric_info {
   const char* fabric;  /* its kind, which ranks must share to reach each other; or NULL */
   const char* problem; /* without a fabric, why not */
-  bool has_hardware;   /* the hardware is there, so the user will want to hear of the problem */
+  bool has_hardware;   /* the hardware is there, so the problem deserves a warning */
 } commlib_fabric_info;
 
 typedef enum commlib_scope {
   COMMLIB_ONE_HOST = 0,    /* nothing may be open to other hosts */
-  COMMLIB_FABRIC_ONLY = 1, /* between hosts, over what the survey found */
+  COMMLIB_FABRIC_ONLY = 1, /* between hosts, over what find_fabric found */
   COMMLIB_ANY_NETWORK = 2  /* between hosts, over that or the interface that has `address` */
 } commlib_scope;
 
@@ -41,7 +41,7 @@ typedef struct commlib_network_config {
   int32_t local_rank;  /* spreads a host's ranks over equally good ports */
   int32_t size;        /* the ranks of the job */
   const char* address; /* a numeric IP */
-  /* Takes what the plugin has to say, at a commlib_log_level, until the network is closed. */
+  /* Takes the plugin's log messages, at a commlib_log_level, until the network is closed. */
   void (*log)(const void* context, int32_t level, const char* message);
   const void* context;
   uint16_t first_port, last_port; /* the TCP ports to listen on; zeros for any */
@@ -69,7 +69,7 @@ typedef struct commlib_transport_table {
   void (*connect)(commlib_worker* worker, int32_t peer, const void* address);
   /* The peer is gone: stops waiting for it. */
   void (*disconnect)(commlib_worker* worker, int32_t peer);
-  /* Why the way to a peer has failed, or NULL. What depends on that way never gets done. */
+  /* Why the connection to a peer has failed, or NULL. Its transfers then never complete. */
   const char* (*failure)(commlib_worker* worker, int32_t peer);
 
   /* Messages with the same peer and tag match in order. These two never wait: they, or a later
@@ -89,7 +89,7 @@ typedef struct commlib_transport_table {
 
   /* Whether all that was sent is with its receivers. Ask again after progress; send no more. */
   bool (*flush)(commlib_worker* worker);
-  /* Lets go of every transfer. When it returns, neither side touches their memory again. */
+  /* Cancels every transfer. When it returns, neither side touches their memory again. */
   void (*abandon)(commlib_worker* worker);
 } commlib_transport_table;
 

@@ -86,7 +86,7 @@ constexpr commlib_device_table kDeviceTable = {
         [](commlib_device_comm_id* id) {
           return guarded([&] {
             ncclUniqueId unique;
-            check(ncclGetUniqueId(&unique), "open a meeting point");
+            check(ncclGetUniqueId(&unique), "create a unique id");
             std::memcpy(id, &unique, sizeof unique);
           });
         },

@@ -63,13 +63,13 @@ bool has_happened(const Event& event);
 
 class Gpu {
  public:
-  // Made on first use and kept for good: freeing pinned memory would synchronise the device. This
+  // Made on first use and never freed: freeing pinned memory would synchronise the device. This
   // alone does not need the device to be current.
   static Gpu& get(int device);
 
   // Marks how far `stream` has been filled.
   Event record(cudaStream_t stream);
-  // Holds this thread until `stream` has run what it has now.
+  // Blocks this thread until `stream` has run what it has now.
   void drain(cudaStream_t stream, double timeout);
   // The memory can be used, and must be freed, in the order of `stream`.
   std::byte* allocate(size_t bytes, cudaStream_t stream) const;

@@ -145,7 +145,7 @@ class LaunchPlan {
     });
   }
 
-  // A sum of float16 divided by 2^`halvings`, which is exact above the smallest values.
+  // A sum of float16 divided by 2^`shift`, which is exact above the smallest values.
   ncclRedOp_t float16_mean(int shift, ncclComm_t comm) {
     if (!nccl_.float16_mean) {
       auto bits = static_cast<uint16_t>(shift < 15 ? (15 - shift) << 10 : 1 << (24 - shift));

@@ -4,11 +4,12 @@
 
 namespace commlib::cuda {
 
-// NCCL connects to other ranks when a call first needs an algorithm or a peer. A job whose key the
-// team has launched before needs nothing new.
+// NCCL connects to other ranks when a call first needs an algorithm or a peer. A command whose key
+// the communicator has launched before needs nothing new.
 uint64_t launch_key(const commlib_command& command, int ranks);
 
-// Queues the works' jobs on the team's stream: one collective, or any number of messages.
+// Queues the works' commands on the communicator's stream: one collective, or any number of
+// messages.
 void launch_commands(NcclComm& nccl, std::span<const std::shared_ptr<Work>> works);
 
 }  // namespace commlib::cuda

@@ -21,8 +21,8 @@ constexpr size_t kMostKeys = 1 << 16;
 // of the failure, and get this long to set their own flags first.
 constexpr std::chrono::milliseconds kAbortDelay{250};
 // An abort frees the communicator, so it is safe beside a launch only once that does nothing but
-// wait. A launch that takes this long is taken to. Start-up does much more work, and no stream
-// waits for it.
+// wait. A launch that takes this long is assumed to be waiting. Start-up does much more work, and
+// no stream waits for it.
 constexpr std::chrono::seconds kStuckAfter{2}, kStartUpStuckAfter{30};
 
 bool do_launches_block() {
@@ -181,14 +181,15 @@ void commlib_device_comm::leave() {
   if (is_launching_) start_thread(&NcclComm::unblock);
 }
 
-// Also for a team that is well: ncclCommDestroy can wait for its peers, and nothing ends that wait.
+// Also for a healthy communicator: ncclCommDestroy can wait for its peers, and nothing ends that
+// wait.
 bool commlib_device_comm::abort() {
   const ncclComm_t comm = comm_.exchange(nullptr);
   if (comm) ncclCommAbort(comm);
   return comm;
 }
 
-// The rest runs on the team's threads.
+// The rest runs on the communicator's threads.
 
 void commlib_device_comm::serve() {
   std::unique_lock lock(mutex_);

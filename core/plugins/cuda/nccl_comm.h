@@ -68,7 +68,7 @@ struct commlib_device_comm : std::enable_shared_from_this<commlib_device_comm> {
   const bool launches_block_;  // until their kernels have ended
   std::shared_ptr<commlib_device_comm> self_;
   std::unordered_set<uint64_t> launched_;  // see `launch_key`
-  std::atomic<size_t> unfinished_ = 0;     // jobs
+  std::atomic<size_t> unfinished_ = 0;     // commands
   std::atomic<int> threads_ = 0;
   std::atomic<bool> is_connected_ = false, leaving_ = false;
 

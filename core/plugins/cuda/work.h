@@ -5,19 +5,20 @@
 
 #include "gpu.h"
 
-// One call. Two events tie it to the caller's stream: `ready` keeps the job from reading what the
-// caller has yet to compute, and `finished_` keeps the caller from reading too early.
-// Its device must be current for every member but the destructor.
+// One call. Two events tie it to the caller's stream: `ready` keeps the command from reading what
+// the caller has yet to compute, and `finished_` keeps the caller from reading too early. Its
+// device must be current for every member but the destructor.
 struct commlib_work {
   commlib_work(commlib::cuda::Gpu& gpu, cudaStream_t callers, double timeout);
   ~commlib_work();
 
-  // Copies the job and all that it points to, since a launch may outlast a call that has failed.
+  // Copies the command and all that it points to, since a launch may outlast a call that has
+  // failed.
   void take(const commlib_command& given, int ranks);
-  // Memory that lasts until the job's last step.
+  // Memory that lasts until the command's last step.
   std::byte* allocate_scratch(size_t bytes);
   std::byte* reserve(size_t bytes);
-  // Nothing more will be queued for the job.
+  // Nothing more will be queued for the command.
   void mark_queued();
   void mark_queued_after_failure();
   bool is_queued() const { return queued_; }
@@ -27,8 +28,8 @@ struct commlib_work {
 
   commlib::cuda::Gpu& gpu;
   const double timeout;
-  std::shared_ptr<commlib_work> self;  // the core's share; the team's thread takes another
-  commlib::cuda::Stream stream;        // the team's, once there is a job
+  std::shared_ptr<commlib_work> self;  // the core's reference; the NCCL thread has another
+  commlib::cuda::Stream stream;        // the NcclComm's, once there is a command
   commlib::cuda::Event ready;
   commlib_command command = {};
   std::vector<commlib_part> send, receive;

@@ -85,7 +85,7 @@ const char* attempt(Make make) {
   }
 }
 
-// What UCX says during a transfer is mostly that a peer has gone, which the core tells better.
+// During a transfer UCX mostly logs that a peer has gone, which the core reports more clearly.
 template <auto kMethod, class... Arguments>
 auto on_messenger(commlib_worker* worker, Arguments... arguments) noexcept {
   const LogCapture capture(worker->log(), COMMLIB_LOG_DEBUG);

@@ -154,7 +154,7 @@ void Messenger::track(Transfer& transfer, ucs_status_ptr_t request) {
   if (UCS_PTR_IS_ERR(request)) on_released(transfer, UCS_PTR_STATUS(request));
 }
 
-// UCX has let go of the transfer. Returns whether it goes on.
+// UCX has released the transfer. Returns whether it goes on.
 bool Messenger::on_released(Transfer& transfer, ucs_status_t status) {
   transfer.in_flight = false;
   if (!transfer.done) return false;

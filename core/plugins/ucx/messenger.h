@@ -10,7 +10,7 @@
 namespace commlib::ucx {
 
 // Tagged messages over a worker. UCX matches them, and moves them straight between the callers'
-// buffers. But it keeps any number that nobody has asked for, and this class sets the bound:
+// buffers. But it keeps any number of unmatched messages, and this class sets the bound:
 //
 // - An expected message goes at once. After a window's worth, one is sent synchronously: they are
 //   received in order, so when that one is done none is waiting.

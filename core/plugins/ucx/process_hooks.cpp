@@ -56,7 +56,7 @@ void undo_process_hooks() {
 bool LogCapture::forward(bool is_error, const char* message) {
   if (!current_) return false;
   if (is_error && current_->first_error_.empty()) current_->first_error_ = message;
-  // This is said of our own settings for a transport that is not in use.
+  // UCX logs this about our own settings for a transport that is not in use.
   const bool ours = std::string_view(message).starts_with("invalid configuration");
   // An error that matters comes back through explain().
   current_->log_(is_error || ours ? COMMLIB_LOG_DEBUG : current_->level_,

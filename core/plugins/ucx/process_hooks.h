@@ -1,5 +1,5 @@
-// UCX takes a process for its own: it handles signals, widens ptrace rights and prints to stdout.
-// These undo that, except where a UCX_* variable asks for it.
+// UCX changes the whole process when it loads: it handles signals, widens ptrace rights and prints
+// to stdout. These undo that, except where a UCX_* variable asks for it.
 #pragma once
 
 #include <ucs/type/status.h>
@@ -25,7 +25,7 @@ struct Log {
   }
 };
 
-// While one lives, the warnings and errors that UCX has for this thread go to `log`, at `level`.
+// While one exists, UCX's warnings and errors on this thread go to `log`, at `level`.
 // Other users of UCX in the process, such as MPI, are not affected.
 class LogCapture {
  public:
@@ -35,9 +35,9 @@ class LogCapture {
   LogCapture(const LogCapture&) = delete;
   ~LogCapture() { current_ = outer_; }
 
-  // Returns whether anybody was listening.
+  // Returns whether this thread has a LogCapture.
   static bool forward(bool is_error, const char* message);
-  // The status in words, with the first error overheard: that is where UCX names the cause.
+  // The status in words, with the first captured error: that is where UCX names the cause.
   static std::string explain(ucs_status_t status);
 
  private:

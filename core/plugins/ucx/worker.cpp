@@ -51,8 +51,8 @@ void Worker::connect(int peer, const void* address) {
   params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
   params.address = static_cast<const ucp_address_t*>(address);
-  // Not to learn of a loss, which takes UCX tens of seconds. In the other mode it refuses to close
-  // an endpoint by force, and aborts the process when a transfer fails.
+  // Not to detect a failed rank, which takes UCX tens of seconds. In the other mode it refuses to
+  // close an endpoint by force, and aborts the process when a transfer fails.
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler = {note_failure, &peers_[peer]};
   const ucs_status_t status = ucp_ep_create(handle_, &params, &peers_[peer].endpoint);

@@ -8,10 +8,10 @@
 
 namespace commlib::ucx {
 
-// A UCP worker and its endpoints, from their making to their end.
+// A UCP worker and its endpoints, from creation to destruction.
 //
-// Each communicator has its own. So no two threads meet in one, and destroying it is a sure way to
-// get back the memory of transfers that a lost peer left half done.
+// Each communicator has its own. So no two threads contend for one, and destroying it is a sure way
+// to get back the memory of transfers that a lost peer left half done.
 class Worker {
  public:
   Worker(const Network& network, int peers);
@@ -23,7 +23,7 @@ class Worker {
   const std::string& address() const { return address_; }
 
   void connect(int peer, const void* address);
-  // Null unless the way to `peer` works.
+  // Null unless the connection to `peer` works.
   ucp_ep_h endpoint(int peer) const {
     return peers_[peer].failure.empty() ? peers_[peer].endpoint : nullptr;
   }

@@ -1,4 +1,4 @@
-// What a member sends over a control link.
+// What a member sends over a control connection.
 #include "control/gossip.h"
 #include "control/hmac.h"
 #include "fuzz.h"
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kMembers = 6;
 
-// Member 1's own words, none of which puts member 0, 1 or 2 out.
+// A valid frame from member 1, which excludes none of members 0, 1 and 2.
 std::string valid_frame(Rng& rng) {
   const int member = 3 + static_cast<int>(rng.below(3));
   const uint64_t group = 1 + rng.below(3), value = rng.number();
@@ -72,7 +72,7 @@ const char* fuzz_control(Rng& rng) {
     poll(fds.data(), fds.size(), 0);
     gossip.handle(fds.data(), fds.size());
     take(speaker);
-    // Or one member's nonsense would end every link of the job.
+    // Or one member's invalid frame would end every connection of the job.
     for (passed_on.add(take(bystander)); passed_on.next();) {
     }
     CHECK(!passed_on.is_bad());

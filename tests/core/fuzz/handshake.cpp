@@ -1,4 +1,4 @@
-// The handshake with someone in the middle, and the switchboard with callers of all sorts.
+// The handshake with someone in the middle, and the connection manager with clients of all sorts.
 #include "control/connection_manager.h"
 #include "fuzz.h"
 
