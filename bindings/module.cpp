@@ -103,6 +103,10 @@ Handle shrink(Communicator& self) {
   return handle;
 }
 
+void confirm_death(Communicator& self, int32_t member) {
+  check(self.without_gil([&] { return commlib_confirm_death(self.get(), member); }));
+}
+
 nb::tuple members(const Communicator& self) {
   const int32_t* first = commlib_members(self.get());
   return nb::tuple(nb::cast(std::vector(first, first + commlib_size(self.get()))));
@@ -188,6 +192,7 @@ NB_MODULE(_core, module) {
       .def("_absent", absent)
       .def("_split", split, "color"_a.none(), "key"_a)
       .def("_shrink", shrink)
+      .def("_confirm_death", confirm_death)
       .def("_set_streams", set_streams)
       .def("_empty", empty);
 

@@ -103,6 +103,10 @@ commlib_status commlib_shrink(commlib_comm* comm, commlib_comm** survivors,
   });
 }
 
+commlib_status commlib_confirm_death(commlib_comm* comm, int32_t member) {
+  return guarded([&] { usable(comm).confirm_death(member); });
+}
+
 commlib_status commlib_close(commlib_comm* comm) {
   if (!comm || comm->communicator->is_inherited()) return COMMLIB_OK;
   Error aborted = comm->communicator->close();

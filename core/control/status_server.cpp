@@ -11,9 +11,8 @@
 namespace commlib {
 namespace {
 
-// These three are status/protocol.py's too.
+// status/protocol.py has these two as well.
 constexpr std::string_view kQueryMagic = "commlib?";
-constexpr std::string_view kDeathMagic = "commlib!";
 constexpr uint32_t kStatusVersion = 1;
 
 constexpr size_t kMaxClients = 16;
@@ -81,15 +80,10 @@ bool StatusServer::serve(Client& client, short events) {
 bool StatusServer::answer(Client& client) {
   const Query& query = client.query;
   const std::string_view magic(query.magic, sizeof query.magic);
-  const bool is_death = magic == kDeathMagic && query.subject < job_.members.size() &&
-                        static_cast<int>(query.subject) != job_.me;
-  if (!is_death && magic != kQueryMagic) return false;
-  const bool is_understood = query.version == kStatusVersion;
-  if (is_understood && is_death)
-    gossip_.learn({MembershipEvent::kLost, static_cast<int>(query.subject)});
+  if (magic != kQueryMagic) return false;
   client.outgoing = overview();
   client.query_id = ++last_query_id_;
-  if (is_understood && !is_death) gossip_.query_all(client.query_id, query.subject);
+  if (query.version == kStatusVersion) gossip_.query_all(client.query_id, query.depth);
   return true;
 }
 

@@ -13,9 +13,7 @@ namespace commlib {
 
 // Answers `commlib status`, for this process's own user, at the abstract Unix socket
 // commlib-status-UID-JOB-MEMBER. A client sends one Query, and gets lines of JSON: the members
-// as this one knows them, and then each one's report as it comes. A launcher may
-// instead state that it saw a member die, and gets the first line once that is taken as a fact.
-// Not thread-safe.
+// as this one knows them, and then each one's report as it comes. Not thread-safe.
 class StatusServer {
  public:
   StatusServer(const JobInfo& job, Gossip& gossip) : job_(job), gossip_(gossip) {}
@@ -31,7 +29,7 @@ class StatusServer {
   struct Query {
     char magic[8];
     uint32_t version;
-    uint32_t subject;  // the depth of the reports, or the member that died
+    uint32_t depth;  // the finished calls to report for each communicator
   };
   struct Client {
     Fd socket;

@@ -279,6 +279,17 @@ std::unique_ptr<Communicator> Communicator::shrink() {
   return next;
 }
 
+void Communicator::confirm_death(int member) const {
+  const std::shared_ptr<Node> node = weak_node_.lock();
+  if (!node) return;
+  const JobInfo& job = node->job();
+  if (member < 0 || member >= std::ssize(job.members)) {
+    throw Error{COMMLIB_BAD_VALUE,
+                cat("member must be from 0 to ", job.members.size() - 1, ", not ", member)};
+  }
+  if (member != job.me) node->publish({MembershipEvent::kLost, member});
+}
+
 void Communicator::set_streams(int count) {
   Operation operation(Kind::kSetStreams);
   operation.root = count;  // which the ranks must agree on

@@ -25,6 +25,8 @@ class Communicator final : Executor {
   // Closes this one, and returns that of the ranks that are left.
   std::unique_ptr<Communicator> shrink();
   void set_streams(int count);
+  // See commlib_confirm_death.
+  void confirm_death(int member) const;
   // `operation` describes the array.
   void* empty(Operation& operation);
   // Throws the operation's error.
@@ -62,6 +64,7 @@ class Communicator final : Executor {
   Plan::Shared shared_places(const Call& call) const;
 
   std::shared_ptr<Node> node_;
+  const std::weak_ptr<Node> weak_node_ = node_;  // for any thread, even after close()
   const Group group_;
   const Settings settings_;
   const std::string job_name_ = job_name(node_->job().id);

@@ -7,8 +7,6 @@ import pytest
 from harness import SHORT_TIMEOUT, assert_works
 from surviving import expect_exclusion, freeze, shrink_until
 
-from commlib.status.protocol import confirm_death
-
 QUICK = {"heartbeat_timeout": SHORT_TIMEOUT}
 slow = pytest.mark.silence
 
@@ -89,7 +87,10 @@ def test_of_two_ranks_that_cannot_reach_each_other_the_lower_stays(new_job, new_
 
 def test_a_death_that_the_launcher_confirms_needs_no_vote_and_no_heartbeat(new_job, new_cluster):
     def outlive(comm):
-        assert all(confirm_death(comm.job, member) for member in (0, 1))
+        with pytest.raises(ValueError, match="member must be from 0 to 2, not 3"):
+            comm._confirm_death(3)
+        for member in (0, 1, 2):  # its own is ignored
+            comm._confirm_death(member)
         return shrink_until(comm, 1)[-1]
 
     first, second = new_cluster(2).hosts
@@ -99,3 +100,16 @@ def test_a_death_that_the_launcher_confirms_needs_no_vote_and_no_heartbeat(new_j
     first.cut()
     job.start(outlive, [2], **never)
     assert job.results([2]) == [(2,)]
+
+
+def test_a_death_can_be_confirmed_through_a_communicator_that_has_shrunk(new_job):
+    def outlive(comm):
+        survivors = comm.shrink()
+        if comm.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        comm._confirm_death(1)
+        return shrink_until(survivors, 1)[-1]
+
+    job = new_job(2)
+    job.start(outlive, heartbeat_timeout=float("inf"))
+    assert job.results([0]) == [(0,)]

@@ -194,10 +194,10 @@ def test_the_same_stall_twice_is_the_programs_own(launch):
 
 def test_the_launcher_confirms_a_death(launch, die_if):
     def body():
-        heard, confirm = queue.SimpleQueue(), membership.confirm_death
-        membership.confirm_death = lambda job, member: heard.put((member, confirm(job, member)))
+        heard = queue.SimpleQueue()
+        commlib.Communicator._confirm_death = lambda comm, member: heard.put(member)
         elastic.init()
         die_if(connection().worker == 1)
         return heard.get(timeout=100)
 
-    assert launch(body, 2, min_np=1, cooldown_range=(600, 600)) == [(1, True)]
+    assert launch(body, 2, min_np=1, cooldown_range=(600, 600)) == [1]

@@ -34,7 +34,8 @@ typedef struct commlib_error {
   int32_t rank_count;
   const int32_t* ranks; /* the lost or missing ranks */
   const char* message;
-  int32_t excluded; /* with COMMLIB_PEER_LOST: this rank is excluded, and the others go on without it */
+  int32_t
+      excluded; /* with COMMLIB_PEER_LOST: this rank is excluded, and the others go on without it */
 } commlib_error;
 
 /* The calling thread's last failure. Valid until its next one. */
@@ -151,6 +152,13 @@ COMMLIB_API commlib_status commlib_split(commlib_comm* comm, int64_t color, int6
  * start: shrink it again. It always blocks, and commlib_close on `comm` ends the wait. */
 COMMLIB_API commlib_status commlib_shrink(commlib_comm* comm, commlib_comm** survivors,
                                           const commlib_options* options);
+/* Tells all ranks that the process which was rank `member` in commlib_create has ended, so that
+ * commlib_shrink drops it with no heartbeat timeout and no majority. Call it only if that is
+ * certain, as when a launcher has seen the exit. Any thread may call it. It also works after `comm`
+ * is closed or shrunk, while any communicator of that commlib_create is open. It does nothing for
+ * this process's own rank. */
+COMMLIB_API commlib_status commlib_confirm_death(commlib_comm* comm, int32_t member);
+
 /* Collective, and it blocks. Later collectives use this many streams (see commlib_config). A
  * communicator that is split from this one starts with the config's number. */
 COMMLIB_API commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams);

@@ -16,9 +16,8 @@ from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.status.record import CommRecord
 
-# These three are core/control/status_server.cpp's too.
+# core/control/status_server.cpp has these two as well.
 _MAGIC = b"commlib?"
-_DEATH_MAGIC = b"commlib!"
 _VERSION = 1
 
 # A frozen rank accepts the connection, but never replies. After this long the next is asked too.
@@ -83,7 +82,7 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
             working = [key.data.answer for key in selector.get_map().values()]
             needs_more = untried and not any(answer in useful for answer in working)
             if needs_more and (now >= ask_next_at or not working):
-                if connection := _Connection.open(job, untried.pop(), _MAGIC, depth):
+                if connection := _Connection.open(job, untried.pop(), depth):
                     connections.append(stack.enter_context(closing(connection)))
                     selector.register(connection.socket, selectors.EVENT_READ, connection)
                     ask_next_at = now + min(_SECONDS_TO_WAIT_FOR_ONE, timeout / 2 / len(ranks))
@@ -101,32 +100,6 @@ def ask(job: str, ranks: list[int], depth: int, timeout: float) -> Answer | None
     return max(answers, key=_usefulness, default=None)
 
 
-def confirm_death(job: str, member: int, timeout: float = 1.0) -> bool:
-    """Tell the ranks of `job` that the process which was rank `member` in `init` has ended.
-
-    Only for one who saw it end: `shrink` then needs no majority to drop it. Returns whether a rank
-    of this host, which passes the news on, has heard it within `timeout`.
-    """
-    if not 0 <= member < 2**31:
-        raise ValueError(f"member must be a rank, not {member}")
-    deadline = Deadline(timeout)
-    with ExitStack() as stack:
-        selector = stack.enter_context(selectors.DefaultSelector())
-        # All at once, because any of them may be frozen.
-        for rank in local_jobs().get(job, []):
-            if connection := _Connection.open(job, rank, _DEATH_MAGIC, member):
-                stack.enter_context(closing(connection))
-                selector.register(connection.socket, selectors.EVENT_READ, connection)
-        while selector.get_map() and not deadline.expired:
-            for key, _ in selector.select(deadline.poll_interval()):
-                is_open, answer = key.data.read(), key.data.answer
-                if answer.members and not answer.is_excluded:
-                    return True
-                if answer.members or not is_open:
-                    selector.unregister(key.fileobj)
-    return False
-
-
 def _usefulness(answer: Answer) -> tuple[bool, bool, int]:
     return bool(answer.members), not answer.is_excluded, len(answer.reports)
 
@@ -139,14 +112,14 @@ class _Connection:
         self._unread = b""
 
     @classmethod
-    def open(cls, job: str, rank: int, magic: bytes, subject: int) -> "_Connection | None":
+    def open(cls, job: str, rank: int, depth: int) -> "_Connection | None":
         sock = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
             sock.connect(f"\0commlib-status-{os.geteuid()}-{job}-{rank}")
             peer = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             # Any user can take such a name.
             if struct.unpack("iII", peer)[1] == os.geteuid():
-                sock.sendall(struct.pack("8sII", magic, _VERSION, subject))
+                sock.sendall(struct.pack("8sII", _MAGIC, _VERSION, depth))
                 return cls(sock)
         except (ConnectionError, BlockingIOError):
             pass

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import commlib
 from commlib.communicator import Communicator
 from commlib.errors import CommError
 from commlib.rendezvous import elastic
-from commlib.status.protocol import confirm_death
 from commlib.training.options import EngineOptions
 
 
@@ -40,7 +38,7 @@ class Membership:
         """In an elastic job, this waits for its next generation of ranks."""
         world, ranks = commlib.init(**self._settings), self._ranks
         if self.driver:
-            self.driver.watch(partial(confirm_death, world.job))
+            self.driver.watch(world._confirm_death)
         if not ranks:
             return world
         with world:
