@@ -1,17 +1,20 @@
 #include "errors.h"
 
-#include <cstring>
+#include <string_view>
 
 namespace commlib::python {
+
+nb::object decode(std::string_view text) {
+  // A peer's text may have been cut in the middle of a character.
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
 
 void raise_last_error() {
   if (PyErr_Occurred()) throw nb::python_error();
   const commlib_error& error = *commlib_last_error();
   const commlib_status status = error.status;
-  const bool excluded = error.excluded;
-  // A peer's reason may have been cut in the middle of a character.
-  const auto message = nb::steal(PyUnicode_DecodeUTF8(
-      error.message, static_cast<Py_ssize_t>(std::strlen(error.message)), "replace"));
+  const bool excluded = error.excluded, exited = error.exited;
+  const nb::object message = decode(error.message), reason = decode(error.reason);
   nb::list ranks;
   for (int i = 0; i < error.rank_count; ++i) ranks.append(error.ranks[i]);
 
@@ -36,6 +39,8 @@ void raise_last_error() {
         return errors.attr("CommError")(message);
     }
   }();
+  if (nb::len(reason)) exception.attr("reason") = reason;
+  if (exited) exception.attr("exited") = true;
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();
 }

@@ -3,9 +3,14 @@
 #include <commlib/commlib.h>
 #include <nanobind/nanobind.h>
 
+#include <string_view>
+
 namespace commlib::python {
 
 namespace nb = nanobind;
+
+// From UTF-8, with replacement characters. Null, with an exception, if there is no memory.
+nb::object decode(std::string_view text);
 
 // Raises the C API's last error, unless a callback has left a Python exception of its own.
 [[noreturn]] void raise_last_error();

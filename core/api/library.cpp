@@ -10,9 +10,10 @@ namespace {
 // Not thread_local: exit handlers run after those are destroyed, and may still call us.
 struct LastError {
   Error error;
-  std::string events;  // of the last plugin that was checked
+  std::string reason;
+  std::string facts;  // of the last plugin that was checked
   std::string record;  // the last that was read
-  commlib_error view = {COMMLIB_OK, 0, nullptr, "", 0};
+  commlib_error view = {COMMLIB_OK, 0, nullptr, "", 0, 0, ""};
 };
 
 LastError& last_error() {
@@ -30,8 +31,11 @@ LastError& last_error() {
 commlib_status set_last_error(Error error) {
   LastError& last = last_error();
   last.error = std::move(error);
-  last.view = {last.error.status, static_cast<int32_t>(last.error.ranks.size()),
-               last.error.ranks.data(), last.error.message.c_str(), last.error.excluded};
+  last.reason = last.error.message.substr(0, last.error.reason_size);
+  last.view = {last.error.status,       static_cast<int32_t>(last.error.ranks.size()),
+               last.error.ranks.data(), last.error.message.c_str(),
+               last.error.excluded,     last.error.exited,
+               last.reason.c_str()};
   return last.view.status;
 }
 
@@ -61,12 +65,12 @@ const char* commlib_threshold(int32_t index, size_t* bytes) {
   return thresholds::kAll[index].name;
 }
 
-commlib_status commlib_check_plugin(const char* name, const char** events) {
+commlib_status commlib_check_plugin(const char* name, const char** facts) {
   return guarded([&] {
-    if (!name || !events) throw Error{COMMLIB_BAD_VALUE, "name and facts must not be NULL"};
-    *events = nullptr;
+    if (!name || !facts) throw Error{COMMLIB_BAD_VALUE, "name and facts must not be NULL"};
+    *facts = nullptr;
     const auto describe = open_plugin(name).describe;
-    *events = (last_error().events = describe ? describe() : "{}").c_str();
+    *facts = (last_error().facts = describe ? describe() : "{}").c_str();
     load_plugin(name);
   });
 }

@@ -12,7 +12,9 @@ struct Error {
   commlib_status status = COMMLIB_OK;
   std::string message = {};
   std::vector<int> ranks = {};
-  bool excluded = false;  // a loss, and it is this rank that is out
+  // See commlib_error for these two.
+  bool excluded = false, exited = false;
+  uint32_t reason_size = 0;  // the message starts with commlib_error.reason
 
   explicit operator bool() const { return status != COMMLIB_OK; }
 };

@@ -238,6 +238,7 @@ void Driver::fail(Error error, bool announce) {
       aborted_ = failure_;
       aborted_.message.insert(
           0, "calls that were queued on the GPU are aborted, and their results are invalid: ");
+      aborted_.reason_size = 0;
       log_.warning(aborted_.message);
     }
   }

@@ -15,7 +15,15 @@ constexpr Seconds kLongGrace = 0.6;
 // The most of a gap between two polls that counts towards these. A sleeping wait polls every 50 ms.
 constexpr Seconds kLongestGap = 0.07;
 
-constexpr const char* kBroken = "\nThe communicator is broken: shrink or close it.";
+// The error of a call that cannot finish because of what happened on other ranks.
+Error call_error(commlib_status status, const std::string& reason, const Call& call,
+                 std::vector<int> ranks, const char* advice = "shrink or close it.") {
+  return {.status = status,
+          .message = cat(reason, ", so ", call.title(),
+                         " cannot finish\nThe communicator is broken: ", advice),
+          .ranks = std::move(ranks),
+          .reason_size = static_cast<uint32_t>(reason.size())};
+}
 
 }  // namespace
 
@@ -218,13 +226,6 @@ Error FaultMonitor::check_dead_shm_peer(const Call& call, Seconds quiet_since) c
 }
 
 Error FaultMonitor::lost_error(const Call& call, std::vector<int> ranks) const {
-  return {COMMLIB_PEER_LOST,
-          cat(format_ranks(ranks), describe_failure(ranks), ", so ", call.title(), " cannot finish",
-              kBroken),
-          ranks};
-}
-
-std::string FaultMonitor::describe_failure(const std::vector<int>& ranks) const {
   size_t closed = 0, shrinking = 0, silent = 0, partitioned = 0;
   for (const int rank : ranks) {
     const ByRank& failures = closed_.contains(rank) ? lost_after_closing_ : lost_;
@@ -236,13 +237,21 @@ std::string FaultMonitor::describe_failure(const std::vector<int>& ranks) const 
     silent += failure != MembershipEvent::kDied;
     partitioned += failure == MembershipEvent::kPartitioned;
   }
+  std::string cause = " died or was cut off";
+  bool exited = false;
   if (silent && silent == ranks.size()) {
-    return cat(
+    cause = cat(
         " on ", hosts_of(ranks), " did not respond for ", node_.job().heartbeat_timeout,
         partitioned ? " s (frozen, or it is this host that is cut off)" : " s (frozen or cut off)");
+  } else if (shrinking && shrinking == ranks.size()) {
+    cause = " called shrink";
+  } else if (closed == ranks.size()) {
+    cause = " exited or closed the communicator";
+    exited = true;
   }
-  if (shrinking && shrinking == ranks.size()) return " called shrink";
-  return closed == ranks.size() ? " exited or closed the communicator" : " died or was cut off";
+  Error error = call_error(COMMLIB_PEER_LOST, format_ranks(ranks) + cause, call, ranks);
+  error.exited = exited;
+  return error;
 }
 
 std::string FaultMonitor::hosts_of(const std::vector<int>& ranks) const {
@@ -259,23 +268,23 @@ Error FaultMonitor::excluded_error(const Call& call) const {
       lost_.at(group_.rank).event.status == MembershipEvent::kDied
           ? "their connection to it ended"
           : cat("it did not respond for ", node_.job().heartbeat_timeout, " s");
-  return {COMMLIB_PEER_LOST,
-          cat("the others excluded this rank, rank ", group_.rank, ", when ", cause, ", so ",
-              call.title(), " cannot finish\nThe communicator is broken: close it."),
-          {group_.rank},
-          true};
+  Error error = call_error(
+      COMMLIB_PEER_LOST, cat("the others excluded this rank, rank ", group_.rank, ", when ", cause),
+      call, {group_.rank}, "close it.");
+  error.excluded = true;
+  return error;
 }
 
 // Neither end is more at fault than the other, so a rank that is neither names both.
 Error FaultMonitor::disconnected_error(const Call& call) const {
   const auto [one, other] = *disconnected_;
   const auto [low, high] = std::minmax(one, other);
-  return {COMMLIB_PEER_LOST,
-          cat("a connection between rank ", low, " on ", hosts_of({low}), " and rank ", high,
-              " on ", hosts_of({high}), " was stalled for ", node_.job().heartbeat_timeout,
-              " s, though both are alive (a cut link, or a firewall), so ", call.title(),
-              " cannot finish", kBroken),
-          one == group_.rank ? std::vector{other} : std::vector{low, high}};
+  return call_error(
+      COMMLIB_PEER_LOST,
+      cat("a connection between rank ", low, " on ", hosts_of({low}), " and rank ", high, " on ",
+          hosts_of({high}), " was stalled for ", node_.job().heartbeat_timeout,
+          " s, though both are alive (a cut link, or a firewall)"),
+      call, one == group_.rank ? std::vector{other} : std::vector{low, high});
 }
 
 Error FaultMonitor::relayed_error(const Call& call, int rank, const MembershipEvent& event) const {
@@ -291,8 +300,8 @@ Error FaultMonitor::relayed_error(const Call& call, int rank, const MembershipEv
       : status == COMMLIB_INTERRUPTED ? "was interrupted inside a call"
       : status == COMMLIB_NO_MEMORY   ? "ran out of memory inside a call"
                                       : "failed inside a call";
-  return {status == COMMLIB_TIMEOUT ? status : COMMLIB_FAILED,
-          cat("rank ", rank, " ", cause, ", so ", call.title(), " cannot finish", kBroken), ranks};
+  return call_error(status == COMMLIB_TIMEOUT ? status : COMMLIB_FAILED,
+                    cat("rank ", rank, " ", cause), call, ranks);
 }
 
 void FaultMonitor::announce_break(const Error& error, uint64_t number) {

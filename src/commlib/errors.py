@@ -6,6 +6,9 @@ from collections.abc import Iterable
 class CommError(RuntimeError):
     """Communication failed. The base of commlib's exceptions."""
 
+    reason: str = ""
+    """What happened on other ranks, such as "rank 3 died or was cut off", or else empty."""
+
 
 class MismatchError(CommError):
     """The ranks disagree on a call. No data moved, and the communicator still works."""
@@ -19,6 +22,9 @@ class _BlamingError(CommError):
 
 class PeerLostError(_BlamingError):
     """The ranks in `ranks` died, exited or closed the communicator while they were needed."""
+
+    exited: bool = False
+    """Whether all of `ranks` exited or closed the communicator normally."""
 
 
 class ExcludedError(PeerLostError):

@@ -36,6 +36,10 @@ typedef struct commlib_error {
   const char* message;
   int32_t
       excluded; /* with COMMLIB_PEER_LOST: this rank is excluded, and the others go on without it */
+  int32_t exited; /* with COMMLIB_PEER_LOST: all of `ranks` exited or closed, and none failed */
+  /* What happened on other ranks, such as "rank 3 died or was cut off", without the call that it
+   * ended. Empty for a failure of this rank's own. */
+  const char* reason;
 } commlib_error;
 
 /* The calling thread's last failure. Valid until its next one. */

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -108,7 +107,8 @@ def _raise_if_broken(comm: _core.Communicator, seconds: float) -> None:
             _core.Communicator.send(comm, note, comm.rank, _TAG)
             _core.Communicator.recv(comm, note, comm.rank, _TAG)
         except CommError as error:
-            error.args = (re.sub(r"so (send|recv)\(.*? cannot", "so the call cannot", str(error)),)
+            if error.reason:  # The message names this probe, and not the caller's call.
+                error.args = (f"{error.reason}, so the call cannot finish{_BROKEN}",)
             raise
         if time.monotonic() >= deadline:
             return
