@@ -214,7 +214,7 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
       on_device_.erase(operation);
       if (!aborted_) aborted_ = driver_.aborted();
     }
-    record::Writer::end(operation->mark, operation->error.status);
+    monitor_.record().end(operation->mark, operation->error);
     const std::shared_ptr<Operation> kept = std::move(operation->self);
     // In this order, so that whoever sees `issued` also sees a failure.
     operation->done.store(true, std::memory_order_release);

@@ -119,10 +119,13 @@ void Writer::await(const Mark& mark, int rank) const {
   if (rank >= 0) mark.entry->awaited = group_.members[rank] + 1;
 }
 
-void Writer::end(const Mark& mark, commlib_status status) {
+void Writer::end(const Mark& mark, const Error& error) const {
   if (!mark.holds()) return;
   mark.entry->time = coarse_time();
-  mark.entry->outcome = status + 1;
+  if (error.status == COMMLIB_PEER_LOST && !error.ranks.empty()) {
+    mark.entry->awaited = Entry::kLost + group_.members[error.ranks.front()] + 1;
+  }
+  mark.entry->outcome = error.status + 1;
 }
 
 }  // namespace commlib::record

@@ -38,6 +38,7 @@ struct Form {
 
 // One call. A reader that finds the same `serial` before and after has a consistent copy.
 struct alignas(128) Entry {
+  static constexpr uint64_t kLost = uint64_t{1} << 32;
   static constexpr int kDims = 9;  // a tensor with more is noted as flat
 
   Word serial;   // counts the communicator's calls; zero while the entry is rewritten
@@ -48,7 +49,8 @@ struct alignas(128) Entry {
   Word number;
   Word form;
   Word root_and_tag;
-  Word awaited;  // one more than the member, if known
+  // One more than the member that it waits for, if known. With kLost, the one whose loss ended it.
+  Word awaited;
   Word dims[kDims];
 };
 
@@ -104,7 +106,7 @@ class Writer {
 
   Mark begin(const Call& call);
   void await(const Mark& mark, int rank) const;
-  static void end(const Mark& mark, commlib_status status);
+  void end(const Mark& mark, const Error& error) const;
 
  private:
   Entry& place_for(const Call& call);

@@ -49,7 +49,8 @@ void add_calls(std::span<const Entry> entries, bool numbered, size_t depth,
   for (const Entry& entry : entries) {
     const uint64_t serial = entry.serial;
     if (!serial) continue;
-    const uint64_t outcome = entry.outcome, time = entry.time, awaited = entry.awaited;
+    const uint64_t outcome = entry.outcome, time = entry.time, peer = entry.awaited;
+    const uint64_t awaited = !outcome || peer & Entry::kLost ? peer % Entry::kLost : 0;
     const uint64_t number = entry.number;
     const std::string text = call_text(entry);
     if (text.empty() || entry.serial != serial) continue;
@@ -57,7 +58,7 @@ void add_calls(std::span<const Entry> entries, bool numbered, size_t depth,
     (outcome ? over : calls)[serial] =
         cat(R"({"number":)", numbered ? cat(number - 1) : "null", R"(,"call":")", text,
             R"(","state":")", state_name(outcome), R"(","milliseconds":)", milliseconds,
-            R"(,"awaited":)", awaited && !outcome ? cat(awaited - 1) : "null", "}");
+            R"(,"awaited":)", awaited ? cat(awaited - 1) : "null", "}");
   }
   while (over.size() > depth) over.erase(over.begin());
   calls.merge(over);
