@@ -94,6 +94,7 @@ void Communicator::close() {
   // Or a job whose last results were aborted would end as if all were well.
   if (!has_raised_break_) check(status);
   sweep();
+  flush_log();
 }
 
 void Communicator::reject(const char* reason, bool wait) {
@@ -138,8 +139,9 @@ void Communicator::sweep() {
     } else if (!each->reported &&
                commlib_wait_on(each->request, 0, COMMLIB_NO_STREAM) == COMMLIB_MISMATCH) {
       // Any other failure breaks the communicator, and so is not missed.
-      PySys_FormatStderr("commlib warning (rank %d): a request that nobody waited for failed: %s\n",
-                         rank_, commlib_last_error()->message);
+      const std::string text = commlib_last_error()->message;
+      queue_log_record(nullptr, COMMLIB_LOG_WARNING, rank_,
+                       ("a request that nobody waited for failed: " + text).c_str());
     }
   }
   swept_to_ = orphans_.size();

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "log.h"
 #include "result.h"
 #include "tensor.h"
 
@@ -77,6 +78,7 @@ class Communicator {
     PyThreadState* thread = PyEval_SaveThread();
     const commlib_status status = body();
     PyEval_RestoreThread(thread);
+    flush_log();
     --callers_;
     return status;
   }
@@ -92,7 +94,10 @@ class Communicator {
     };
     ++callers_;
     const commlib_status status = body();
-    if (thread) PyEval_RestoreThread(thread);
+    if (thread) {
+      PyEval_RestoreThread(thread);
+      flush_log();
+    }
     --callers_;
     return status;
   }

@@ -50,9 +50,10 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
               const std::string& address, const std::string& transport, const std::string& kernel,
               const std::string& host_id, double timeout, double stall_warning,
               double heartbeat_timeout, uint16_t first_port, uint16_t last_port, int streams,
-              int log_level, const std::string& thresholds) {
+              const std::string& thresholds) {
   learn_numpy_layout();
   use_launchers_record();
+  start_log_forwarding();
   const nb::object main = nb::module_::import_("threading").attr("main_thread")();
   const commlib_config config = {
       .struct_size = sizeof config,
@@ -69,18 +70,21 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
       .host_id = host_id.c_str(),
       .timeout = timeout,
       .stall_warning = stall_warning,
-      .log_level = log_level,
+      .log_level = COMMLIB_LOG_DEBUG,  // the logger decides, and its level may change
       .reserved = 0,
       .heartbeat_timeout = heartbeat_timeout,
       .first_port = first_port,
       .last_port = last_port,
       .streams = streams,
-      .thresholds = thresholds.c_str()};
+      .thresholds = thresholds.c_str(),
+      .log = queue_log_record,
+      .log_context = nullptr};
   current_allgather = exchange;
   commlib_comm* comm = nullptr;
   PyThreadState* thread = PyEval_SaveThread();
   const commlib_status status = commlib_create(&config, &comm);
   PyEval_RestoreThread(thread);
+  flush_log();
   check(status);
   return {{comm, commlib_destroy}};
 }
@@ -198,10 +202,11 @@ NB_MODULE(_core, module) {
 
   module.def("create", create, nb::kw_only(), "rank"_a, "size"_a, "allgather"_a, "secret"_a,
              "address"_a, "transport"_a, "kernel"_a, "host_id"_a, "timeout"_a, "stall_warning"_a,
-             "heartbeat_timeout"_a, "first_port"_a, "last_port"_a, "streams"_a, "log_level"_a,
+             "heartbeat_timeout"_a, "first_port"_a, "last_port"_a, "streams"_a,
              "thresholds"_a = "");
   module.def("pack", fuse<commlib_pack>, "parts"_a, "buffer"_a, "scale"_a = 1.0);
   module.def("unpack", fuse<commlib_unpack>, "parts"_a, "buffer"_a, "scale"_a = 1.0);
+  module.def("stop_log_forwarding", stop_log_forwarding);
   module.def("version", commlib_version);
   module.def("check_plugin", [](const char* name) {
     const char* facts = nullptr;

@@ -11,7 +11,7 @@ namespace {
 struct LastError {
   Error error;
   std::string reason;
-  std::string facts;  // of the last plugin that was checked
+  std::string facts;   // of the last plugin that was checked
   std::string record;  // the last that was read
   commlib_error view = {COMMLIB_OK, 0, nullptr, "", 0, 0, ""};
 };

@@ -72,7 +72,7 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
     check_transport(config.transport);
     const KernelSet& kernels = find_kernels(config.kernel);
     const Tuning tuning = Tuning::parse(config.thresholds);
-    const Log log = {config.log_level, config.rank};
+    const Log log(config);
     auto node = std::make_shared<Node>(bootstrap(config), log, describe_member);
     const bool oversubscribed = node->job().oversubscribed;
     const Settings settings = {

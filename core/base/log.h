@@ -7,10 +7,20 @@
 
 namespace commlib {
 
-// Straight to stderr, because the core's threads must never call back into an interpreter.
-struct Log {
-  int level = COMMLIB_LOG_WARNING;
-  int rank = 0;
+// Sends messages to commlib_config.log, or else to stderr.
+class Log {
+ public:
+  explicit Log(const commlib_config& config)
+      : level_(config.log_level),
+        rank_(config.rank),
+        handler_(config.log),
+        context_(config.log_context) {}
+
+  Log for_rank(int rank) const {
+    Log log = *this;
+    log.rank_ = rank;
+    return log;
+  }
 
   template <class... Parts>
   void warning(const Parts&... parts) const {
@@ -28,11 +38,16 @@ struct Log {
  private:
   template <class... Parts>
   void print(int needed, const char* name, const Parts&... parts) const {
-    if (level < needed) return;
+    if (level_ < needed) return;
+    if (handler_) return handler_(context_, needed, rank_, cat(parts...).c_str());
     // One write, so that the lines of several ranks do not mix.
-    const std::string line = cat("commlib ", name, " (rank ", rank, "): ", parts..., "\n");
+    const std::string line = cat("commlib ", name, " (rank ", rank_, "): ", parts..., "\n");
     [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, line.data(), line.size());
   }
+
+  int level_, rank_;
+  decltype(commlib_config::log) handler_;
+  void* context_;
 };
 
 }  // namespace commlib

@@ -25,7 +25,7 @@ const commlib_transport_table& load_transport() {
 }
 
 Network::Network(const commlib_config& config, commlib_scope scope, int local_rank)
-    : table(load_transport()), log{config.log_level, config.rank} {
+    : table(load_transport()), log(config) {
   const commlib_network_config wanted = {
       scope,          local_rank, config.size,       config.address,
       log_for_plugin, &log,       config.first_port, config.last_port};

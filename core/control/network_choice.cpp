@@ -126,7 +126,7 @@ std::unique_ptr<Network> choose_network(const commlib_config& config, bool one_h
   if (problems.empty()) problems = test_network(config, *network);
   if (problems.empty()) return network;
   if (config.rank == 0) {
-    const Log log = {config.log_level, config.rank};
+    const Log log(config);
     const std::string message = "using TCP between hosts, not RDMA: " + problems;
     has_hardware ? log.warning(message) : log.info(message);
   }

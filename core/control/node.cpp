@@ -86,6 +86,7 @@ void Node::run() {
         [&] { connections_.handle(fds.data() + first_handshake, fds.size() - first_handshake); });
     if (looked >= next_heartbeat) {
       heartbeat(looked);
+      for (Listener* listener : listeners_) listener->on_tick();
       next_heartbeat = looked + clock_.heartbeat_interval;
     }
   }

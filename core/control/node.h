@@ -28,9 +28,13 @@ class Node {
   // Called with the node locked, on any thread.
   class Listener {
    public:
-    virtual void on_event() = 0;
+    virtual void on_event() {}
+    // At each heartbeat interval, which is at most a second.
+    virtual void on_tick() {}
     // Returns the number of the last collective entered, if `group` is the listener's.
-    virtual std::optional<uint64_t> on_progress_probe(uint64_t group, uint64_t number) = 0;
+    virtual std::optional<uint64_t> on_progress_probe(uint64_t /*group*/, uint64_t /*number*/) {
+      return {};
+    }
 
    protected:
     ~Listener() = default;

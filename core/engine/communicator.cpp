@@ -26,9 +26,9 @@ Communicator::Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<
       cma_(group_.size,
            Tuning::either(settings.tuning.shm_direct,
                           node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
-           {settings.log.level, group_.rank}),
+           settings.log.for_rank(group_.rank)),
       devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning,
-               {settings.log.level, group_.rank}) {
+               settings.log.for_rank(group_.rank)) {
   notifier_.emplace(!group_.all_near());
   monitor_.emplace(*node_, group_, parent, *notifier_);
   transport_ = open_transport(*node_, group_, segment_, *notifier_, *settings.kernels);
@@ -53,7 +53,8 @@ Communicator::Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<
   backends_.push_back(std::make_unique<Algorithms>(*context_, *transport_));
   agreement_.emplace(*context_, *exchange_);
   engine_.emplace(static_cast<Executor&>(*this), *monitor_, *notifier_, settings.wait_policy,
-                  settings.interrupt, Log{settings.log.level, group_.rank});
+                  settings.interrupt, settings.log.for_rank(group_.rank));
+  node_->subscribe(*engine_);
 }
 
 std::unique_ptr<Communicator> Communicator::open(std::shared_ptr<Node> node, uint64_t id,
@@ -80,6 +81,7 @@ bool Communicator::release(uint64_t finished, bool broken, MembershipEvent::Clos
   devices_.close([&] { return !broken && !monitor_->have_all_left(); });
   messages_.reset();
   transport_.reset();
+  node_->unsubscribe(*engine_);
   monitor_.reset();
   forget_channels(*node_, group_);
   // What a failed start-up or `empty` did not take.

@@ -64,9 +64,7 @@ void Engine::run(Operation& operation) {
 
 void Engine::post(std::shared_ptr<Operation> operation) {
   Lock lock(mutex_);
-  if (!closed_ && !background_.joinable()) {
-    background_ = start_thread("commlib-drive", [this] { serve(); });
-  }
+  start_background();
   submit(*operation);
   operation->self = operation;
   if (operation->device) on_device_.insert(operation.get());
@@ -75,6 +73,25 @@ void Engine::post(std::shared_ptr<Operation> operation) {
   const bool starts_here = is_brief_message(*operation) && inbox_.front() == operation.get();
   if (starts_here) drive(lock, nullptr, kOnlyStart);
   if (unfinished_) wake_background();
+}
+
+void Engine::start_background() {
+  if (closed_ || background_.joinable()) return;
+  background_ = start_thread("commlib-drive", [this] { serve(); });
+}
+
+// A caller can be stuck in its interrupt callback, as when another thread holds the GIL. Its call
+// must still make progress, and warn of a stall.
+void Engine::on_tick() {
+  // Only a try, because other threads lock the node while they hold this mutex.
+  const Lock lock(mutex_, std::try_to_lock);
+  if (!lock || !unfinished_ || callers_ || driving_) return;
+  try {
+    start_background();
+    wake_background();
+  } catch (const std::exception&) {
+    // With no thread, the call goes on when its caller returns.
+  }
 }
 
 void Engine::wake_background(bool may_defer) {

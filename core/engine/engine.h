@@ -10,9 +10,9 @@
 namespace commlib {
 
 // Decides which thread drives. A caller that waits drives for itself, with no hand-off. A
-// background thread, started with the first non-blocking call, drives when no caller does.
+// background thread, started when it is first needed, drives when no caller does.
 // Every member may be called from any thread.
-class Engine {
+class Engine final : public Node::Listener {
  public:
   using Goal = std::atomic<bool>;
 
@@ -48,6 +48,8 @@ class Engine {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  void on_tick() override;
+  void start_background();
   void submit(Operation& operation);
   void wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
   bool is_interrupted(Lock& lock);

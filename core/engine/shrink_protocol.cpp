@@ -54,8 +54,9 @@ std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
           step.ranks};
     }
     if (waited > wait_policy.warning && !std::exchange(warned, true)) {
-      Log{settings_.log.level, group_.rank}.warning("still waiting for ", format_ranks(step.ranks),
-                                                    " in shrink after ", wait_policy.warning, " s");
+      settings_.log.for_rank(group_.rank)
+          .warning("still waiting for ", format_ranks(step.ranks), " in shrink after ",
+                   wait_policy.warning, " s");
     }
   }
   if (step.state != MembershipConsensus::State::kDecided) throw excluded_error(step);

@@ -25,7 +25,6 @@ class ShrinkProtocol final : Node::Listener {
 
  private:
   void on_event() override;
-  std::optional<uint64_t> on_progress_probe(uint64_t, uint64_t) override { return {}; }
   void sleep();
   Error excluded_error(const MembershipConsensus::Step& step) const;
 

@@ -141,6 +141,11 @@ typedef struct commlib_config {
   int32_t streams; /* TCP connections for a large message to one peer, 1 to 16; 1 by default */
   /* "name=bytes,name=bytes" from the file of `commlib bench tune`; the same text on all ranks */
   const char* thresholds;
+  /* Takes each message up to `log_level`, the plugins' too, in place of stderr. It runs on any
+   * thread, perhaps under the core's locks, so it must return promptly and must not call
+   * commlib. */
+  void (*log)(void* log_context, int32_t level, int32_t rank, const char* message);
+  void* log_context;
 } commlib_config;
 
 /* Collective. */

@@ -257,6 +257,7 @@ def _close_all() -> None:
     # A rank that ends without closing would look as if it had crashed.
     communicators = list(_open)
     with ExitStack() as stack:  # which goes on if one of them raises
+        stack.callback(_core.stop_log_forwarding)
         stack.callback(_await_callers, communicators)
         for communicator in communicators:
             stack.callback(communicator.close)

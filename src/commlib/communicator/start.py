@@ -16,7 +16,7 @@ from commlib.communicator.group import Communicator, DispatchingCommunicator
 from commlib.rendezvous import Rendezvous, elastic, from_mpi, is_one_of_several, join
 from commlib.settings import Backend, Kernel, LogLevel, Settings, Transport, misspelt_variables
 
-_LOG_LEVELS = {"error": -1, "warning": 0, "info": 1, "debug": 2}
+
 
 
 def init(
@@ -102,7 +102,6 @@ def connect(
             first_port=settings.ports[0] if settings.ports else 0,
             last_port=settings.ports[-1] if settings.ports else 0,
             streams=settings.streams or 0,
-            log_level=_LOG_LEVELS[settings.log_level or "warning"],
             thresholds=tuning.as_text(thresholds),
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
