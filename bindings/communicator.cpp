@@ -9,6 +9,7 @@
 #include <string>
 #include <tuple>
 
+#include "docstrings.h"
 #include "imports.h"
 #include "method.h"
 
@@ -442,13 +443,12 @@ struct Entry {
 // Defines `name`, its non-blocking form, and the agreement alone for an external back end.
 template <auto Read, bool Collective = true>
 void define(nb::handle type, const std::string& name, const std::vector<Parameter>& parameters,
-            const char* doc) {
+            const docs::Call& doc) {
   using Blocking = Entry<Read, Collective, Form::kBlocking>;
-  using Twin = Entry<Read, Collective, Form::kRequest>;
-  Blocking::method = new Method(type, name, parameters, doc, Blocking::call);
-  Twin::method =
-      new Method(type, "i" + name, parameters,
-                 "Start `" + name + "`, and return a Request for its result.", Twin::call);
+  using NonBlocking = Entry<Read, Collective, Form::kRequest>;
+  Blocking::method = new Method(type, name, parameters, doc.blocking(), Blocking::call);
+  NonBlocking::method =
+      new Method(type, "i" + name, parameters, doc.non_blocking(name), NonBlocking::call);
   if constexpr (Collective && count_arguments(Read) > 0) {
     using Agreement = Entry<Read, Collective, Form::kAgreement>;
     Agreement::method = new Method(
@@ -461,13 +461,10 @@ void define(nb::handle type, const std::string& name, const std::vector<Paramete
 }  // namespace
 
 nb::class_<Communicator> bind_calls(nb::module_& module) {
-  nb::class_<Request>(module, "Request", "A call that advances while the caller computes.")
-      .def("wait", &Request::wait, "timeout"_a = nb::none(),
-           "Return the call's result. After `timeout` seconds raise StillPendingError, which "
-           "breaks nothing.")
+  nb::class_<Request>(module, "Request", docs::kRequest)
+      .def("wait", &Request::wait, "timeout"_a = nb::none(), docs::kWait)
       .def("_await_device", &Request::await_device, "timeout"_a = nb::none())
-      .def("done", &Request::done,
-           "Whether the call is over, so that `wait` would return or raise at once.")
+      .def("done", &Request::done, docs::kDone)
       .def_static(
           "__class_getitem__", [](nb::handle) { return nb::type<Request>(); }, nb::arg().none());
 
@@ -478,26 +475,18 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
   const Parameter root = {"root", nb::int_(0), true};
   const Parameter out = {"out", nb::none(), true};
   const Parameter out_splits = {"out_splits", nb::none(), true};
-  define<allreduce>(type, "allreduce", {x, op, out},
-                    "Reduce x over all ranks, and give each the same result.");
-  define<reduce>(type, "reduce", {x, op, root, out},
-                 "Reduce x over all ranks. Returns None off the root.");
-  define<reduce_scatter>(type, "reduce_scatter", {x, op, out},
-                         "Reduce x, and give each rank its rows, as numpy.array_split cuts them.");
-  define<broadcast>(type, "broadcast", {x, root},
-                    "Copy the root's x into x, or into a new tensor if x is immutable.");
-  define<allgather>(type, "allgather", {x, out, out_splits},
-                    "Join every rank's x along axis 0, whose length may differ.");
-  define<gather>(type, "gather", {x, root, out, out_splits},
-                 "Join every rank's x along axis 0. Returns None off the root.");
-  define<scatter>(type, "scatter", {x, root, out},
-                  "Give each rank its rows of the root's x. Off the root, x may be None.");
+  define<allreduce>(type, "allreduce", {x, op, out}, docs::kAllreduce);
+  define<reduce>(type, "reduce", {x, op, root, out}, docs::kReduce);
+  define<reduce_scatter>(type, "reduce_scatter", {x, op, out}, docs::kReduceScatter);
+  define<broadcast>(type, "broadcast", {x, root}, docs::kBroadcast);
+  define<allgather>(type, "allgather", {x, out, out_splits}, docs::kAllgather);
+  define<gather>(type, "gather", {x, root, out, out_splits}, docs::kGather);
+  define<scatter>(type, "scatter", {x, root, out}, docs::kScatter);
   define<alltoall>(type, "alltoall", {x, {"splits", nb::none(), true}, out, out_splits},
-                   "Send splits[r] rows of x to each rank r, and join what arrives.");
-  define<barrier>(type, "barrier", {}, "Wait for all ranks.");
-  define<send, false>(type, "send", {x, {"dst"}, tag}, "Send x to the rank dst.");
-  define<recv, false>(type, "recv", {{"out"}, {"src"}, tag},
-                      "Receive from the rank src into out, and return out.");
+                   docs::kAlltoall);
+  define<barrier>(type, "barrier", {}, docs::kBarrier);
+  define<send, false>(type, "send", {x, {"dst"}, tag}, docs::kSend);
+  define<recv, false>(type, "recv", {{"out"}, {"src"}, tag}, docs::kRecv);
   using Expected = Entry<send_expected, false, Form::kRequest>;
   Expected::method = new Method(type, "_isend_expected", {x, {"dst"}, tag},
                                 "`isend`, with commlib_options.is_expected.", Expected::call);

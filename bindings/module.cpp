@@ -176,13 +176,15 @@ NB_MODULE(_core, module) {
              if (!handle.comm) raise(PyExc_ValueError, "the handle has been used already");
              new (self) Communicator(handle.comm.release());
            })
-      .def_prop_ro("rank", property<commlib_rank>, "This process's number, from 0.")
+      .def_prop_ro("rank", property<commlib_rank>, "This process's rank, from 0 to `size` - 1.")
       .def_prop_ro("size", property<commlib_size>, "The number of ranks.")
-      .def_prop_ro("local_rank", property<commlib_local_rank>, "Its number among its host's ranks.")
-      .def_prop_ro("local_size", property<commlib_local_size>, "The number of ranks on its host.")
+      .def_prop_ro("local_rank", property<commlib_local_rank>,
+                   "This process's rank among those on its host.")
+      .def_prop_ro("local_size", property<commlib_local_size>, "The number of ranks on this host.")
       .def_prop_ro("members", members, "For each rank, the rank that it got from `init`.")
       .def_prop_ro("job", property<commlib_job_name>, "The name that `commlib status` shows.")
-      .def_prop_ro("transport", property<commlib_transport>, "'shm', 'tcp' or 'shm+tcp'.")
+      .def_prop_ro("transport", property<commlib_transport>,
+                   "How data moves: 'shm', 'tcp', 'ucx', 'shm+tcp' or 'shm+ucx'.")
       .def_prop_ro("kernel", property<commlib_kernel>, "The vector kernels in use.")
       .def_prop_ro("_callers", &Communicator::callers)
       .def("close", &Communicator::close,

@@ -1,0 +1,141 @@
+// The docstrings of the compiled methods of Communicator and Request.
+#pragma once
+
+#include <string>
+
+namespace commlib::python::docs {
+
+// Describes a call once, for its blocking and its non-blocking method.
+struct Call {
+  std::string summary, arguments, result;
+  const char* mismatch = "The ranks made different calls. The communicator still works.";
+
+  std::string blocking() const {
+    return summary + section("Args", arguments) + section("Returns", result) +
+           section("Raises",
+                   bad_argument() + (mismatch ? entry("MismatchError", mismatch) : "") +
+                       entry("PeerLostError", "A rank failed, exited or closed the communicator.") +
+                       entry("CommTimeoutError",
+                             "The call made no progress for the `timeout` setting.") +
+                       entry("CommError", "The communicator is closed or broken."));
+  }
+
+  std::string non_blocking(const std::string& name) const {
+    return "Start `" + name + "` without waiting for it." +
+           (arguments.empty() ? "" : " Leave its tensors alone until it is done.") +
+           section("Args", arguments) +
+           section("Returns",
+                   "\n    A `Request`, whose `wait` returns or raises what `" + name + "` would.") +
+           section("Raises", bad_argument() + entry("CommError", "The communicator is closed."));
+  }
+
+  static std::string entry(const std::string& name, const std::string& text) {
+    return "\n    " + name + ": " + text;
+  }
+
+ private:
+  std::string bad_argument() const {
+    return arguments.empty() ? "" : entry("TypeError, ValueError", "An argument is invalid.");
+  }
+
+  static std::string section(const std::string& title, const std::string& body) {
+    return body.empty() ? "" : "\n\n" + title + ":" + body;
+  }
+};
+
+inline const std::string kOp = R"(
+    op: "sum", "mean" (not for integers), "min", "max" or "prod".)";
+inline const std::string kOut = R"(
+    out: A writable tensor with the result's dtype and shape. It may overlap `x`.)";
+inline const std::string kOutSplits = R"(
+    out_splits: The number of rows to expect from each rank. Any other is a mismatch.)";
+inline const std::string kSameX = R"(
+    x: This rank's tensor, with the same dtype and shape on all ranks.)";
+inline const std::string kUnevenX = R"(
+    x: This rank's tensor. Only the length of axis 0 may differ between ranks.)";
+inline const std::string kReceivingRoot = R"(
+    root: The rank that gets the result.)";
+
+inline const Call kAllreduce = {
+    "Reduce `x` elementwise over all ranks, and give every rank the result.", kSameX + kOp + kOut,
+    R"(
+    The reduction, in `out` or else in a new tensor. All ranks get the same bits.)"};
+
+inline const Call kReduce = {"Reduce `x` elementwise over all ranks, and give the root the result.",
+                             kSameX + kOp + kReceivingRoot + kOut, R"(
+    On the root, the reduction, in `out` or else in a new tensor. None on the other ranks.)"};
+
+inline const Call kReduceScatter = {
+    "Reduce `x` elementwise over all ranks, and divide the result's rows among them.",
+    kSameX + kOp + kOut, R"(
+    This rank's rows, as `numpy.array_split` divides them, in `out` or else in a new tensor.)"};
+
+inline const Call kBroadcast = {"Copy the root's `x` to every rank.", kSameX + R"(
+    root: The rank that sends.)",
+                                R"(
+    `x`, overwritten with the root's values; a new tensor if `x` is immutable.)"};
+
+inline const Call kAllgather = {"Concatenate every rank's `x` along axis 0, on every rank.",
+                                kUnevenX + kOut + kOutSplits, R"(
+    The rows of all ranks in rank order, in `out` or else in a new tensor.)"};
+
+inline const Call kGather = {"Concatenate every rank's `x` along axis 0, on the root.",
+                             kUnevenX + kReceivingRoot + kOut + kOutSplits, R"(
+    On the root, the rows of all ranks in rank order, in `out` or else in a new tensor.
+    None on the other ranks.)"};
+
+inline const Call kScatter = {"Divide the rows of the root's `x` among the ranks.", R"(
+    x: On the root, the tensor to divide. The other ranks may pass None.
+    root: The rank that sends.)" + kOut,
+                              R"(
+    This rank's rows, as `numpy.array_split` divides them, in `out` or else in a new tensor.)"};
+
+inline const Call kAlltoall = {"Send some rows of `x` to each rank, and receive some from each.",
+                               kUnevenX + R"(
+    splits: The number of rows for each rank. By default, as `numpy.array_split` divides them.)" +
+                                   kOut + kOutSplits,
+                               R"(
+    The received rows in rank order, in `out` or else in a new tensor.)"};
+
+inline const Call kBarrier = {"Wait until all ranks have called `barrier`.", "", ""};
+
+inline const Call kSend = {R"(Send `x` to one rank, and wait until `x` may be changed again.
+
+A message of more than 8 KiB may wait for its `recv`.)",
+                           R"(
+    x: The tensor to send.
+    dst: The rank that receives.
+    tag: A number that is not negative. Messages with one source and tag arrive in order.)",
+                           "", nullptr};
+
+inline const Call kRecv = {"Receive a message from one rank into `out`.", R"(
+    out: A writable tensor with the sender's dtype and number of elements.
+    src: The rank that sends.
+    tag: The tag that the sender gave.)",
+                           R"(
+    `out`.)",
+                           "The message does not fit `out`, and was dropped."};
+
+inline constexpr const char* kRequest =
+    R"(A non-blocking call, such as one from `Communicator.iallreduce`.
+
+A background thread advances it while the caller computes. It runs to its end even if the
+request is dropped.)";
+
+inline constexpr const char* kWait = R"(Wait for the call. Waiting again gives the same outcome.
+
+Args:
+    timeout: The most seconds to wait. With None, only the `timeout` setting applies.
+
+Returns:
+    What the blocking call would return.
+
+Raises:
+    StillPendingError: `timeout` ran out. The call goes on, and can be waited for again.
+    CommError: The call failed, as the blocking call would have.
+    TypeError, ValueError: `timeout` is not a number, or is negative.)";
+
+inline constexpr const char* kDone =
+    "Return whether the call has ended, so that `wait` would return or raise at once.";
+
+}  // namespace commlib::python::docs
