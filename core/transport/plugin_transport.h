@@ -57,7 +57,7 @@ class PluginTransport final : public Transport {
   const Network& network_;
   const commlib_transport_table& table_;
   std::vector<Peer> peers_;
-  std::vector<int> connecting_;             // the peers that have been dialled, and are not yet connected
+  std::vector<int> connecting_;  // the peers that have been dialled, and are not yet connected
   std::chrono::microseconds backoff_ = {};  // in place of the next sleep, if that is not possible
 
   // Between the thread that drives and the polling thread.

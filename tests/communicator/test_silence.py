@@ -252,7 +252,7 @@ def test_closing_does_not_wait_for_a_host_that_is_cut_off(new_job, new_cluster, 
     job = new_job(2, hosts=hosts)
     job.run(assert_works, **QUICK)
     if peer == "has left":
-        # So that the end of its data connection never arrives, unlike its announcement that it leaves.
+        # So that the end of its data connection never arrives, unlike its notice of leaving.
         before = job.run(lambda _: time.sleep(0.5) or tcp_sockets()[1], **QUICK)[1]
         job.run(lambda comm: setattr(comm, "group", comm.split(0)), **QUICK)
         drop_unless(hosts[1], before)

@@ -11,7 +11,7 @@ import pytest
 import commlib
 from commlib import elastic
 from commlib.rendezvous.elastic import connection
-from commlib.training import basics, membership
+from commlib.training import basics
 
 
 def until_there_are(size, state):

@@ -1,8 +1,8 @@
 /* A plugin that carries messages between ranks.
  *
- * A network is what one commlib_create opens. A worker is one communicator's endpoint on it. The core
- * passes the workers' addresses around, and learns of lost ranks, by its own means. One thread at a
- * time calls a worker, though not always the same one.
+ * A network is what one commlib_create opens. A worker is one communicator's endpoint on it. The
+ * core passes the workers' addresses around, and learns of lost ranks, by its own means. One thread
+ * at a time calls a worker, though not always the same one.
  *
  * A function that returns a string gives NULL for success, and otherwise the reason. Unless said
  * otherwise, a string is valid until the calling thread's next call of the plugin. */

@@ -17,8 +17,6 @@ from commlib.rendezvous import Rendezvous, elastic, from_mpi, is_one_of_several,
 from commlib.settings import Backend, Kernel, LogLevel, Settings, Transport, misspelt_variables
 
 
-
-
 def init(
     *,
     mpi: Any = None,
