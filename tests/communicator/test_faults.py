@@ -14,6 +14,7 @@ from harness import SHORT_TIMEOUT, assert_works, require, wait_until
 from interrupts import interrupt_when_blocked, when_blocked
 from spawning import Spawner, load_adjusted_time
 
+import commlib
 from commlib import CommError, CommTimeoutError, PeerLostError
 
 LARGE = 4_000_000
@@ -457,3 +458,21 @@ def test_a_forked_child_does_not_hide_its_parents_death(new_job, transport, tmp_
             assert noticed - killed < 1
     finally:
         (tmp_path / "over").touch()
+
+
+@pytest.mark.parametrize("exits", [True, False])
+def test_an_error_and_the_flight_record_say_what_happened_to_the_lost_rank(new_job, exits):
+    def body(comm):
+        group = comm.split(0, key=-comm.rank)
+        comm.barrier()
+        if comm.rank == 1:
+            return group.close() if exits else os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(PeerLostError) as caught:
+            group.barrier()
+        last_call = commlib.status.flight_record()["communicators"][-1]["calls"][-1]
+        return caught.value.reason, caught.value.exited, last_call["awaited"]
+
+    job = new_job(2)
+    job.start(body)
+    cause = "exited or closed the communicator" if exits else "died or was cut off"
+    assert job.results([0]) == [(f"rank 0 {cause}", exits, 1)]
