@@ -24,6 +24,7 @@ from commlib.runtime.function import rank_error, results
 from commlib.runtime.job import Job
 from commlib.runtime.providers.agents import AgentProvider
 from commlib.runtime.providers.base import Provider
+from commlib.runtime.providers.cluster import MachineNames
 from commlib.runtime.providers.local import LocalProvider
 from commlib.runtime.result import Cause
 from commlib.runtime.scaling import Scaling
@@ -263,3 +264,9 @@ def test_a_rank_that_is_lost_but_never_heard_of_is_blamed():
 
 def test_a_token_does_not_show_the_secret():
     assert "hush" not in repr(addresses.JoinToken([], b"hush", None, None))
+
+
+def test_machines_that_share_a_host_name_get_names_of_their_own():
+    names = MachineNames()
+    machines = [("a", "first"), ("a", "second"), ("b", "third"), ("a", "first")]
+    assert [names.name(*each) for each in machines] == ["a", "a-2", "b", "a"]

@@ -225,3 +225,34 @@ def test_lost_output_raises_and_keeps_the_results(spark):
     with pytest.raises(OSError, match="cannot write to stdout: no room") as caught:
         run(lambda: print("lost") or 7, num_proc=1, stdout=full)
     assert caught.value.results == [7]
+
+
+@pytest.mark.spark
+def test_ranks_see_their_machines_gpus_and_know_their_own(sparks, tmp_path):
+    script = tmp_path / "gpus.sh"
+    script.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["5", "7"]}'\n""")
+    script.chmod(0o755)
+    amounts = {"worker": 2, "executor": 2, "task": 1}
+    settings = {f"spark.{owner}.resource.gpu.amount": count for owner, count in amounts.items()}
+    settings["spark.worker.resource.gpu.discoveryScript"] = str(script)
+    sparks.get("local-cluster[1,2,512]", **settings | {"spark.executor.memory": "512m"})
+
+    def fn():
+        from commlib.spark.task import get_available_devices
+
+        return sorted(os.environ["CUDA_VISIBLE_DEVICES"].split(",")), get_available_devices()
+
+    try:
+        assert run(fn, num_proc=2) == [(["5", "7"], ["0"]), (["5", "7"], ["1"])]
+    finally:
+        sparks.stop()
+
+
+@pytest.mark.spark
+def test_dynamic_allocation_needs_no_barrier_stage(sparks):
+    dynamic = {"enabled": "true", "testing": "true", "initialExecutors": "1"}
+    sparks.get("local[3]", **{f"spark.dynamicAllocation.{k}": v for k, v in dynamic.items()})
+    try:
+        assert run(lambda: commlib.init().allgather_object(1), num_proc=2) == [[1, 1]] * 2
+    finally:
+        sparks.stop()
