@@ -164,8 +164,10 @@ class ServerClient:
             never.wait(_PROBE_SECONDS)
         except PeerLostError as error:
             servers = name_ranks(range(self.layout.workers, self._world.size))
-            fate = str(error).partition(", so ")[0]
-            return PeerLostError(f"{fate}, so the servers ({servers}) cannot be used", error.ranks)
+            message = f"{error.reason or error}, so the servers ({servers}) cannot be used"
+            failure = PeerLostError(message, error.ranks)
+            failure.reason, failure.exited = error.reason, error.exited
+            return failure
         except CommError:
             pass
         return None

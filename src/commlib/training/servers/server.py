@@ -19,8 +19,6 @@ from commlib.training.servers.layout import exchange_layout
 from commlib.training.servers.protocol import Opcode, Tag
 from commlib.training.servers.start import connect_all
 
-_LEFT = " exited or closed the communicator"  # as the core says of ranks that have not died
-
 
 def serve() -> None:
     """Serve each `init` of one job's workers, and return when that job has ended."""
@@ -32,7 +30,7 @@ def serve() -> None:
             _serve_session(world, settings)
         except PeerLostError as error:
             # A worker may leave with a sum under way. Any other that needs the sum raises itself.
-            if _LEFT not in str(error):
+            if not error.exited:
                 raise
         try:
             rendezvous = roles.as_server(address, settings, is_again=True)
