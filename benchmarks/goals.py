@@ -36,8 +36,10 @@ def run(
     env: Mapping[str, str] | None = None,
 ) -> int:
     """Run a `commlib bench train`, and print its goals. Missing one does not change the status."""
+    if json_path == "-":  # Nothing else may be printed.
+        return subprocess.call([*command, "--json=-"], env=env)
     with tempfile.TemporaryDirectory(prefix="commlib-goals-") as folder:
-        path = Path(json_path or f"{folder}/figures.json")
+        path = Path(json_path or f"{folder}/figures.json").absolute()
         status = subprocess.call([*command, f"--json={path}"], env=env)
         if status == 0 and path.is_file():
             show(goals(json.loads(path.read_text())))

@@ -123,7 +123,7 @@ def test_a_missing_peer_is_named_and_the_rest_runs(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('no torch today')")
     done = bench("--peer", "gloo", "--peer", f"mpich={tmp_path}", PYTHONPATH=str(tmp_path))
     assert done.returncode == 0
-    assert f"Gloo is missing: {sys.executable}: ImportError: no torch today" in done.stdout
+    assert f"Gloo is missing: {sys.executable}: ImportError: no torch today (--peer" in done.stdout
     assert f"MPICH is missing: {tmp_path}/bin/python: No such file" in done.stdout
     assert len(row(done.stdout, "8 B")) == 2
 

@@ -11,7 +11,7 @@ import pytest
 
 from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, Role
 from commlib.bench.worker.collectives.devices import Arrays
-from commlib.bench.worker.collectives.libraries import Library
+from commlib.bench.worker.collectives.libraries.base import Library
 from commlib.bench.worker.collectives.timing import TimingLoop
 from commlib.cli import main
 

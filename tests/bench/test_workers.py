@@ -1,10 +1,11 @@
 """Workers that stay alive between calls, with a small program in place of a benchmark."""
 
 import contextlib
-import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ import os, sys, time
 
 class Rank:
     def __init__(self, spec):
+        globals().update(spec=spec)
         self.rank = int(os.environ["RANK"])
 
     def run(self, code):
@@ -28,7 +30,7 @@ class Rank:
 KILLED_HARNESS = """
 import runpy, sys
 with runpy.run_path(sys.argv[1])["started"](sys.argv[2], polls=True) as run:
-    print(*run("os.getpid()"), flush=True)
+    print(run("spec.store")[0], *run("os.getpid()"), flush=True)
     sys.stdin.read()
 """
 
@@ -71,6 +73,13 @@ def test_a_worker_imports_neither_commlib_nor_a_module_beside_its_script(tmp_pat
         assert run(code) == [False, False]
 
 
+def test_the_temporary_folder_may_be_too_long_for_a_socket(tmp_path, monkeypatch):
+    (folder := tmp_path / ("x" * 120)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with started(tmp_path) as run:
+        assert sorted(run("self.rank")) == [0, 1]
+
+
 def test_workers_that_poll_are_stopped_between_calls(tmp_path):
     with started(tmp_path, polls=True) as run:
         pids = run("os.getpid()")
@@ -84,15 +93,15 @@ def test_workers_that_poll_are_stopped_between_calls(tmp_path):
 def test_stopped_workers_end_when_the_harness_is_killed(tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", KILLED_HARNESS, __file__, tmp_path],
-        env=os.environ | {"TMPDIR": str(tmp_path)},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     ) as harness:
-        pids = [int(pid) for pid in harness.stdout.readline().split()]
+        store, *pids = harness.stdout.readline().decode().split()
         assert len(pids) == 2
         await_state(pids, "T")
         harness.send_signal(signal.SIGKILL)
     await_state(pids, "XZ")
+    shutil.rmtree(Path(store.removeprefix("file://")).parent)  # The killed harness could not.
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import queue
 import secrets
 import socket
 import subprocess
+import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +72,15 @@ def library_version(plan: Plan, candidate: Candidate) -> str:
         finally:
             worker.close(failed=True)
     except WorkersError as error:
-        raise UnavailableError(f"{candidate.python}: {error}") from None
+        hint = " (--peer NAME=ENV takes it from another environment)"
+        is_here = candidate.python == sys.executable
+        raise UnavailableError(f"{candidate.python}: {error}{hint * is_here}") from None
+
+
+def _folder_for_a_socket() -> "tempfile.TemporaryDirectory[str]":
+    # The path of a Unix socket is limited to 107 bytes.
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= 70
+    return tempfile.TemporaryDirectory(prefix="commlib-bench-", dir=None if is_short else "/tmp")
 
 
 class LaunchedWorkers:
@@ -83,7 +92,7 @@ class LaunchedWorkers:
         #: Each message as it arrives, and None for a connection that has ended.
         self._events: queue.SimpleQueue[tuple[Channel, Message | None]] = queue.SimpleQueue()
         with contextlib.ExitStack() as stack:
-            name = stack.enter_context(tempfile.TemporaryDirectory(prefix="commlib-bench-"))
+            name = stack.enter_context(_folder_for_a_socket())
             self._folder, self._log = Path(name), Path(name, "output.log")
             watchdog = Watchdog()
             stack.callback(watchdog.dismiss)

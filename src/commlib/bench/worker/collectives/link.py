@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from .devices import Arrays
-from .libraries import Library
+from .libraries.base import Library
 from .values import Values
 
 # Messages start at this size and double, so that a slow link takes no longer than a fast one.

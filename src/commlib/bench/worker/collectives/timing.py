@@ -9,7 +9,7 @@ import numpy as np
 from ..protocol import UnsupportedError
 from .benchmarks import Benchmark, Role
 from .devices import Arrays, Buffer
-from .libraries import Library
+from .libraries.base import Library
 from .values import Values
 
 

@@ -6,8 +6,6 @@ from .mpi import Mpi
 from .ours import Commlib, CommlibShared
 from .torch import TorchDistributed
 
-__all__ = ["LIBRARIES", "Library", "adapter"]
-
 LIBRARIES: dict[str, type[Library]] = {
     "commlib": Commlib,
     "commlib-shared": CommlibShared,
