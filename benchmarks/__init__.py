@@ -1,1 +1,1 @@
-"""The project's own measurements, each run by a `make bench-...` target. They are not shipped."""
+"""The project's own measurements, each with a target in the Makefile. They are not shipped."""
