@@ -5,7 +5,7 @@ from commlib.training.requirements import require
 require("tensorflow", "2.18", conda="commlib-tensorflow", pip="tensorflow")
 
 # ruff: noqa: E402
-from commlib.tensorflow import elastic, retracing  # noqa: F401
+from commlib.tensorflow import elastic, retracing, state  # noqa: F401
 from commlib.tensorflow.batch_norm import SyncBatchNormalization
 from commlib.tensorflow.byteps import push_pull
 from commlib.tensorflow.collectives import (
@@ -30,64 +30,27 @@ from commlib.tensorflow.queries import (
 )
 from commlib.tensorflow.state import (
     BroadcastGlobalVariablesHook,
-    allgather_object,
     broadcast_,
     broadcast_global_variables,
-    broadcast_object,
     broadcast_object_fn,
     broadcast_variables,
 )
 from commlib.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
-from commlib.training.basics import (
-    Adasum,
-    Average,
-    Max,
-    Min,
-    ProcessSet,
-    Product,
-    Sum,
-    add_process_set,
-    barrier,
-    ccl_built,
-    cross_rank,
-    cross_size,
-    cuda_built,
-    ddl_built,
-    global_process_set,
-    gloo_built,
-    gloo_enabled,
-    init,
-    is_homogeneous,
-    is_initialized,
-    local_rank,
-    local_size,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rank,
-    remove_process_set,
-    rocm_built,
-    shutdown,
-    size,
-    start_timeline,
-    stop_timeline,
-)  # fmt: skip
+from commlib.training import basics
+from commlib.training.basics import *  # noqa: F403
 from commlib.training.byteps import declare, resume, suspend
 
+# These two take a `session` too.
+allgather_object = state.allgather_object  # type: ignore[assignment]
+broadcast_object = state.broadcast_object  # type: ignore[assignment]
+
 __all__ = [
-    "Adasum", "Average", "BroadcastGlobalVariablesHook", "Compression", "DistributedGradientTape",
-    "DistributedOptimizer", "Max", "Min", "PartialDistributedGradientTape", "ProcessSet", "Product",
-    "Sum",
-    "SyncBatchNormalization", "add_process_set", "allgather", "allgather_object", "allreduce",
-    "alltoall", "barrier", "broadcast", "broadcast_", "broadcast_global_variables",
-    "broadcast_object", "broadcast_object_fn", "broadcast_variables", "ccl_built", "cross_rank",
-    "cross_size", "cuda_built", "ddl_built", "elastic", "global_process_set", "gloo_built",
-    "gloo_enabled",
-    "grouped_allgather", "grouped_allreduce", "grouped_reducescatter", "init", "is_homogeneous",
-    "is_initialized", "join", "local_rank", "local_rank_op", "local_size", "local_size_op",
-    "mpi_built", "mpi_enabled", "mpi_threads_supported", "nccl_built", "process_set_included_op",
-    "rank", "rank_op", "reducescatter", "remove_process_set", "rocm_built", "shutdown", "size",
-    "size_op", "start_timeline", "stop_timeline",
+    "BroadcastGlobalVariablesHook", "Compression", "DistributedGradientTape",
+    "DistributedOptimizer", "PartialDistributedGradientTape", "SyncBatchNormalization", "allgather",
+    "allreduce", "alltoall", "broadcast", "broadcast_", "broadcast_global_variables",
+    "broadcast_object_fn", "broadcast_variables", "elastic", "grouped_allgather",
+    "grouped_allreduce", "grouped_reducescatter", "join", "local_rank_op", "local_size_op",
+    "process_set_included_op", "rank_op", "reducescatter", "size_op",
 ]  # fmt: skip
+__all__ += basics.__all__
 __all__ += ["declare", "push_pull", "resume", "suspend"]  # BytePS's
