@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,3 +30,13 @@ def find_compiler(path=None):
 def system_compiler():
     """Return the C++ compiler with which pip would build, or skip the test."""
     return find_compiler(USER_ENV["PATH"]) or pytest.skip("the system has no C++ compiler")
+
+
+def system_cmake():
+    """Return the system's CMake, which pip prefers, or None if it is missing or too old."""
+    if cmake := shutil.which("cmake", path=USER_ENV["PATH"]):
+        output = subprocess.check_output([cmake, "--version"], env=USER_ENV, text=True, timeout=60)
+        major, minor = re.search(r"(\d+)\.(\d+)", output).groups()
+        if (int(major), int(minor)) >= (3, 24):
+            return cmake
+    return None

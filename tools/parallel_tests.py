@@ -42,6 +42,7 @@ _LONGEST_FIRST = (
     "adapters/jax_adapter",
     "manual/test_examples.py",
     "test_chaos.py",
+    "install/test_install.py",
 )
 # Tests mostly wait, so there are more workers than CPUs. Each worker imports every framework.
 _WORKERS_PER_CPU = 2

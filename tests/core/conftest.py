@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from user_shell import USER_ENV, find_compiler, system_compiler
+from user_shell import USER_ENV, find_compiler, system_cmake, system_compiler
 
 ROOT = Path(__file__).parents[2]
 BUILD_SECONDS = 900
@@ -34,8 +34,14 @@ class Core:
     """The core, installed into `prefix`."""
 
     def __init__(
-        self, source: Path, folder: Path, sanitizer: str | None, variables: dict[str, str]
+        self,
+        source: Path,
+        folder: Path,
+        cmake: str,
+        sanitizer: str | None,
+        variables: dict[str, str],
     ) -> None:
+        self._program = cmake
         self._variables = _SANITIZER_OPTIONS | variables | {"CCACHE_BASEDIR": str(folder)}
         self.sanitizer = sanitizer
         self.prefix = folder / "prefix"
@@ -46,7 +52,7 @@ class Core:
             # At -O3 the instrumented core takes many minutes to compile.
             options += [f"-DCOMMLIB_SANITIZE={sanitizer}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
         build = self._cmake(source, folder / "build", *options)
-        self.run(CMAKE, "--install", build, "--prefix", self.prefix)
+        self.run(self._program, "--install", build, "--prefix", self.prefix)
         (self.library,) = self.prefix.glob("lib*/libcommlib.so")
 
     def build(self, source: Path) -> Path:
@@ -75,17 +81,24 @@ class Core:
         ninja = shutil.which("ninja")
         generator = ["-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"] if ninja else []
         self.run(
-            CMAKE, *generator, "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *options
+            self._program,
+            *generator,
+            "-S",
+            source,
+            "-B",
+            build,
+            "-DCMAKE_BUILD_TYPE=Release",
+            *options,
         )
         jobs = len(os.sched_getaffinity(0))
-        self.run(CMAKE, "--build", build, "--parallel", jobs, seconds=BUILD_SECONDS)
+        self.run(self._program, "--build", build, "--parallel", jobs, seconds=BUILD_SECONDS)
         return build
 
 
 @pytest.fixture(scope="session", params=["environment", "system"])
 def core(request, tmp_path_factory):
     sanitizer, folder = request.config.getoption("--sanitize"), tmp_path_factory.mktemp("core")
-    source, variables = ROOT, {"CXX": find_compiler() or "c++", **os.environ}
+    source, cmake, variables = ROOT, CMAKE, {"CXX": find_compiler() or "c++", **os.environ}
     if request.param == "system":
         if sanitizer:
             pytest.skip("the sanitizers run with the environment's compiler")
@@ -93,12 +106,12 @@ def core(request, tmp_path_factory):
         if shutil.which(compiler) == shutil.which(variables["CXX"]):
             pytest.skip("the environment has no other compiler than the system's")
         variables = USER_ENV | {"CXX": compiler}
-        # Laid out as in tests/install, which then finds the core in the compiler cache.
-        source = folder
+        # With the same layout and CMake, tests/install finds the core in the compiler cache.
+        source, cmake = folder, system_cmake() or CMAKE
         shutil.copytree(ROOT / "core", source / "core")
         for name in ("CMakeLists.txt", "pyproject.toml"):
             shutil.copy(ROOT / name, source)
-    return Core(source, folder, sanitizer, variables)
+    return Core(source, folder, cmake, sanitizer, variables)
 
 
 @pytest.fixture(scope="session")
