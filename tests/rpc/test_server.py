@@ -194,6 +194,17 @@ def test_a_handler_that_raises_costs_one_connection_and_is_logged(caplog):
     assert caplog.records[0].exc_info[0] is UnicodeDecodeError
 
 
+def test_a_call_or_an_on_close_that_raises_is_logged_and_the_server_goes_on(caplog):
+    listener = socket.create_server(("127.0.0.1", 0))
+    endpoint = Endpoint(*listener.getsockname())
+    with closing(Server(Channel.send, lambda channel: {}[channel])) as server:
+        server.listen(listener, KEY)
+        server.call(lambda: 1 / 0)
+        for _ in range(2):
+            assert_serves(endpoint)
+    assert [record.exc_info[0] for record in caplog.records[:2]] == [ZeroDivisionError, KeyError]
+
+
 def test_pipes_are_served_and_a_backlog_from_another_thread_is_delivered():
     (from_peer, to_server), (from_server, to_peer) = os.pipe(), os.pipe()
     events, large = queue.SimpleQueue(), Echo(os.urandom(5 << 20))

@@ -2,12 +2,14 @@
 
 import os
 import pickle
+import queue
 import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import cloudpickle
 import numpy as np
@@ -15,16 +17,17 @@ import pytest
 from spawning import DEADLINE, eventually, state_of
 
 import commlib
-from commlib._rpc import Message
+from commlib._rpc import Message, Server, message
 from commlib.runtime import addresses, calls, worker
 from commlib.runtime.driver import run_job
-from commlib.runtime.events import HOST_FAILURE, HostReady, WorkerExited, WorkerReleased
+from commlib.runtime.events import HOST_FAILURE, HostReady, WorkerExited, WorkerReleased, WorkerStarted
 from commlib.runtime.failures import WorkerFailure, root_cause_first
 from commlib.runtime.function import rank_error, results
 from commlib.runtime.job import Job
 from commlib.runtime.providers.agents import AgentProvider
-from commlib.runtime.providers.base import Provider
+from commlib.runtime.providers.base import JobContext, Provider, WorkerSpec
 from commlib.runtime.providers.cluster import MachineNames
+from commlib.runtime.providers.connection import start_message
 from commlib.runtime.providers.local import LocalProvider
 from commlib.runtime.result import Cause
 from commlib.runtime.scaling import Scaling
@@ -251,6 +254,34 @@ def test_an_error_of_the_provider_leaves_no_worker(tmp_path):
     assert not state_of(int(os.readlink(link)))
 
 
+def test_a_request_that_cannot_be_sent_to_an_agent_fails_the_job(monkeypatch):
+    monkeypatch.setattr(message, "MAX_SIZE", 1 << 16)
+    job = Job(n=1, command=["true"], env={"LARGE": "x" * message.MAX_SIZE})
+    result = run_job(job, LocalProvider(job))
+    assert result.status == HOST_FAILURE
+    assert "a control message is limited to" in result.summary()[-1]
+
+
+def test_a_local_agent_that_is_dropped_kills_its_workers_and_is_replaced(tmp_path):
+    link, events = tmp_path / "pid", queue.SimpleQueue()
+    job = Job(n=1)
+    with closing(LocalProvider(job)) as provider, closing(Server()) as server:
+        listener, endpoints = provider.listen(job.settings())
+        server.listen(listener, b"secret")
+        token = addresses.JoinToken(endpoints, b"secret", None, None)
+        provider.open(JobContext(job, token, events.put, None))
+        provider.connect("here")
+        assert isinstance(events.get(timeout=DEADLINE), HostReady)
+        command = ["sh", "-c", f"ln -s $$ {link}; exec sleep 100"]
+        provider.start(WorkerSpec(1, "here", 0, 1, command, False))
+        assert isinstance(events.get(timeout=DEADLINE), WorkerStarted)
+        eventually(link.is_symlink)
+        provider.drop("here")
+        eventually(lambda: not state_of(int(os.readlink(link))))
+        provider.connect("here")
+        assert isinstance(events.get(timeout=DEADLINE), HostReady)
+
+
 def test_a_rank_that_is_lost_but_never_heard_of_is_blamed():
     def lose():
         raise commlib.PeerLostError("rank 1 is silent", [1])
@@ -262,7 +293,9 @@ def test_a_rank_that_is_lost_but_never_heard_of_is_blamed():
     assert str(error).startswith("second was still running when rank 0 lost it")
 
 
-def test_a_token_does_not_show_the_secret():
+def test_no_repr_shows_the_secret():
+    spec = WorkerSpec(0, "here", 0, 1, ["true"], False, {"COMMLIB_SECRET": "hush"})
+    assert "hush" not in repr((spec, start_message(spec, "none", False)))
     assert "hush" not in repr(addresses.JoinToken([], b"hush", None, None))
 
 

@@ -33,8 +33,9 @@ class _Pending(NamedTuple):
 class Server:
     """Calls `on_message` and `on_close` on its own thread, which starts at once.
 
-    If `on_message` raises, that channel is dropped, and its `error` says why. Other threads may use
-    `listen`, `attach`, `call` and `close`, and may send on any channel.
+    If `on_message` raises, that channel is dropped, and its `error` says why. An exception from any
+    other callback is logged, and the server goes on. Other threads may use `listen`, `attach`,
+    `call` and `close`, and may send on any channel.
     """
 
     def __init__(
@@ -93,7 +94,7 @@ class Server:
         self._pending.pop(channel, None)
         if channel in self._trusted:
             del self._trusted[channel]
-            self._on_close(channel)
+            _logging_errors(lambda: self._on_close(channel))
 
     def _wake(self) -> None:
         with suppress(OSError):  # Either a wake-up is pending already, or the server has ended.
@@ -138,7 +139,7 @@ class Server:
         if self._wakeups.fileno() in ready:
             self._wakeups.recv(4096)
             while not self._calls.empty():
-                self._calls.get()()
+                _logging_errors(self._calls.get())
         for channel in [c for c, pending in self._pending.items() if pending.deadline.expired]:
             self.drop(channel)
 
@@ -187,3 +188,11 @@ class Server:
             self.drop(channel)
         else:
             self._trust(channel)
+
+
+def _logging_errors(callback: Callable[[], object]) -> None:
+    # If the server's thread ended, whoever waits for one of its channels would wait for ever.
+    try:
+        callback()
+    except Exception:
+        logging.getLogger("commlib").exception("a callback of the control server raised")

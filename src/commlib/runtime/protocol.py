@@ -4,6 +4,7 @@ The agent also sends the events of its workers, from `WorkerStarted` to `WorkerR
 """
 
 from collections.abc import Iterator
+from dataclasses import field
 from typing import Literal
 
 from commlib._rpc import Message
@@ -57,10 +58,11 @@ class StartWorker(Message):
     slot: int
     slots: int
     command: list[bytes]
-    env: dict[bytes, bytes]
     bind: bool
     stdin: Stdin
     has_call: bool
+    env: dict[bytes, bytes] = field(repr=False)
+    """It holds the job's secret."""
 
 
 class Input(Message):

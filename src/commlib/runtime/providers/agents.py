@@ -126,9 +126,16 @@ class AgentProvider(Provider):
         action: Callable[[AgentConnection], None],
         otherwise: Callable[[], None] = lambda: None,
     ) -> None:
-        self.server.call(
-            lambda: action(self._agents[host]) if host in self._agents else otherwise()
-        )
+        def act() -> None:
+            if (agent := self._agents.get(host)) is None:
+                return otherwise()
+            try:
+                action(agent)
+            except Exception as error:
+                # The driver waits for an event, which is then the loss of the host.
+                agent.trouble = str(error) or repr(error)
+
+        self.server.call(act)
 
     def _forget(self, agent: AgentConnection) -> None:
         del self._agents[agent.host], self._by_channel[agent.channel]

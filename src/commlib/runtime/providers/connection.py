@@ -130,5 +130,5 @@ def start_message(
     command = list(map(os.fsencode, worker.command))
     env = {os.fsencode(name): os.fsencode(value) for name, value in worker.env.items()}
     return protocol.StartWorker(
-        worker.id, worker.slot, worker.slots, command, env, worker.bind, stdin, has_call
+        worker.id, worker.slot, worker.slots, command, worker.bind, stdin, has_call, env
     )

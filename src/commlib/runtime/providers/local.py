@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from commlib._rpc import Channel
 from commlib.runtime import protocol
@@ -20,34 +20,45 @@ class LocalProvider(AgentProvider):
         super().__init__()
         self.job = job
         self.this_host = socket.gethostname()
-        self._agent_thread: threading.Thread | None = None
-        self._cleanup = ExitStack()
+        self._agent: _AgentThread | None = None
 
     def discover(self) -> Mapping[str, int]:
         return {self.this_host: (self.job.scaling and self.job.scaling.max_np) or self.job.n}
 
     def connect(self, host: str) -> None:
-        if self._agent_thread is None:
-            ours, theirs = socket.socketpair()
-            agent = Agent(Channel(theirs))
-            self._agent_thread = threading.Thread(
-                target=agent.serve, name="commlib-agent", daemon=True
-            )
-            self._agent_thread.start()
-            self._cleanup.callback(self._agent_thread.join)
-            self._cleanup.callback(_shut_down, ours.dup())
-            self.attach(host, Channel(ours))
+        if self._agent is None or self._agent.closed:
+            self._join_agent()
+            self._agent = _AgentThread()
+            self.attach(host, self._agent)
         self.prepare(host)
 
     def stdin(self, worker: WorkerSpec) -> protocol.Stdin:
         return "inherited" if worker.id == 0 else "none"
 
     def close(self) -> None:
-        with self._cleanup:
+        try:
             super().close()
+        finally:
+            self._join_agent()
+
+    def _join_agent(self) -> None:
+        if self._agent is not None:
+            self._agent.close()
+            self._agent.thread.join()
 
 
-def _shut_down(connection: socket.socket) -> None:
-    # Closing would not be enough if the program has forked since, as the fork has it open too.
-    with connection, suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+class _AgentThread(Channel):
+    """The channel to an agent on a new thread. Once it is closed, the agent kills its workers."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        serve = Agent(Channel(theirs)).serve
+        self.thread = threading.Thread(target=serve, name="commlib-agent", daemon=True)
+        self.thread.start()
+
+    def close(self) -> None:
+        # Closing would not be enough if the program has forked since, as the fork has it open too.
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        super().close()

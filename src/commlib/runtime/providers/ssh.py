@@ -8,6 +8,7 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 
 from commlib._rpc import Channel, Endpoint
 from commlib._util.deadline import Deadline
@@ -37,6 +38,7 @@ class SshProvider(LocalProvider):
     def __init__(self, job: Job) -> None:
         self._watchdog = Watchdog()
         super().__init__(job)
+        self._cleanup = ExitStack()
         self._cleanup.callback(self._watchdog.dismiss)
         self._logins: dict[str, Login] = {}
         self._logging_out: dict[Login, Deadline] = {}
@@ -107,16 +109,17 @@ class SshProvider(LocalProvider):
         self._close_finished_logins()
 
     def close(self) -> None:
-        try:
-            for host in list(self._logins):
-                self.disconnect(host)
-            while self._close_finished_logins():
-                time.sleep(0.005)
-        finally:
-            for login in self._logging_out:
-                self._cleanup.callback(login.close)
-            self._logging_out.clear()
-            super().close()
+        with self._cleanup:
+            try:
+                for host in list(self._logins):
+                    self.disconnect(host)
+                while self._close_finished_logins():
+                    time.sleep(0.005)
+            finally:
+                for login in self._logging_out:
+                    self._cleanup.callback(login.close)
+                self._logging_out.clear()
+                super().close()
 
     @functools.cached_property
     def _forwarded(self) -> dict[str, str]:
