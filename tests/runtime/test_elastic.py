@@ -82,7 +82,7 @@ def test_a_frozen_worker_is_killed(elastic_job, frozen):
     elastic_job.generation(1 - frozen)
     gone(pid)
     assert elastic_job.finish().lines == [f"[{1 - frozen}] done 0 1"]
-    assert ["gave no sign of life", "was dropped by the others"][frozen] in job.err
+    assert ["did not respond", "was dropped by the others"][frozen] in job.err
 
 
 def test_below_the_minimum_the_job_waits_for_a_replacement(elastic_job):
@@ -175,8 +175,10 @@ def test_a_command_that_cannot_work_is_not_tried_again(elastic_job, spawn):
     assert job.last_error_line.endswith(
         "after ModuleNotFoundError: No module named 'no_such_thing'"
     )
-    missing = spawn.start([*COMMLIB, "run", "--min-np", "1", "no-such-thing"]).finish(127)
-    assert missing.last_error_line.endswith("cannot run 'no-such-thing': command not found")
+    missing = spawn.start([*COMMLIB, "run", "--min-np", "3", "no-such-thing"]).finish(127)
+    cause = "cannot run 'no-such-thing': command not found"
+    assert missing.err.count(f"commlib warning: {cause}") == 1
+    assert missing.last_error_line == f"commlib: {cause}"
 
 
 def test_the_first_workers_get_the_variables_of_a_fixed_job(spawn):

@@ -20,7 +20,7 @@ import commlib
 from commlib._rpc import Message, Server, message
 from commlib.runtime import addresses, calls, worker
 from commlib.runtime.driver import run_job
-from commlib.runtime.events import HOST_FAILURE, HostReady, WorkerExited, WorkerReleased, WorkerStarted
+from commlib.runtime.events import HOST_FAILURE, HostLost, HostReady, WorkerExited, WorkerReleased, WorkerStarted
 from commlib.runtime.failures import WorkerFailure, root_cause_first
 from commlib.runtime.function import rank_error, results
 from commlib.runtime.job import Job
@@ -204,6 +204,42 @@ def test_no_rank_starts_if_a_host_misses_the_start_timeout():
     with pytest.raises(commlib.CommTimeoutError, match=r"^b was not ready within") as caught:
         run(provider, print, 3, start_timeout=0.2)
     assert (caught.value.ranks, provider.processes) == ([1, 2], {})
+
+
+class Unreliable(Actors):
+    """Host b cannot be reached the first `failures` times."""
+
+    def __init__(self, failures, **hosts):
+        super().__init__(**hosts)
+        self.failures = failures
+
+    def connect(self, host):
+        if host == "b" and self.failures:
+            self.failures -= 1
+            return self.context.report(HostLost(host, "no route"))
+        return super().connect(host)
+
+
+def world_size():
+    """As a script of torch.distributed's, it never calls `init`."""
+    return os.environ["WORLD_SIZE"]
+
+
+def test_a_host_that_never_started_is_not_the_cause_of_how_an_elastic_job_ends():
+    scaling = Scaling(n=2, min_np=1)
+    assert run(Unreliable(1, a=1, b=1), world_size, 2, scaling=scaling) == ["1"]
+    with pytest.raises(commlib.RankError, match="ZeroDivisionError"):
+        run(Unreliable(1, a=1, b=1), lambda: 1 / 0, 2, scaling=scaling)
+
+
+def test_the_first_workers_wait_until_they_are_the_minimum():
+    scaling = Scaling(n=2, cooldown=(0.1, 0.1))
+    assert run(Unreliable(2, a=1, b=1), world_size, 2, scaling=scaling) == ["2", "2"]
+
+    provider = Unreliable(1, a=1, b=1)
+    with pytest.raises(commlib.CommTimeoutError, match="has 1 of the 2 workers"):
+        run(provider, world_size, 2, scaling=Scaling(n=2, timeout=0.5, cooldown=(600, 600)))
+    assert not provider.processes
 
 
 def test_ranks_go_machine_by_machine_where_a_machine_has_several_agents():

@@ -66,7 +66,7 @@ class RendezvousServer:
             case TimedOut(seconds), (current, _):
                 self._on_timeout(current, seconds)
             case _:
-                raise ProtocolError(f"a rank sent {type(message).__name__} out of turn")
+                raise ProtocolError(f"a rank sent an unexpected {type(message).__name__}")
 
     def _lost_in_init(self, rank: int) -> list[int]:
         """A rank may catch the error of its latest `init`, and exit with no exception."""

@@ -246,7 +246,7 @@ class _Driver:
             if worker.state is State.PENDING:
                 message = f"cannot start ranks on {host}: {reason}"
                 self._on_start_failure(worker, message, HOST_FAILURE)
-            elif worker.spec.env:
+            elif worker.was_started:
                 if not worker.is_elastic:
                     self._lost_hosts[host] = reason
                 exit = WorkerExited(worker.id, worker.pid, HOST_FAILURE, lost=reason)

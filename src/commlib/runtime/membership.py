@@ -112,8 +112,11 @@ class Membership:
         if worker.active:
             self._terminate(worker)
         if worker.is_elastic and not self.is_over:
-            self.latest_failure = failure
-            self._warn(failure.description.splitlines()[0])
+            # All the workers of a host that cannot start fail in the same words.
+            previous, self.latest_failure = self.latest_failure, failure
+            is_repeated = previous is not None and previous.description == failure.description
+            if not (is_repeated and self._pool.is_cooling_down(worker.host, self.now)):
+                self._warn(failure.description.splitlines()[0])
             self._pool.cool_down(worker.host, self.now)
 
     def kill_overdue(self) -> None:
@@ -134,7 +137,7 @@ class Membership:
         if self._has_enough_slots and not generations.finished and not state_is_lost:
             # Until a worker has reached init, the fault is more likely the command's.
             works = generations.begun or bool(table.in_state(State.WAITING))
-            self._pool.fill(self.now, retry_failed_hosts=works)
+            self._pool.fill(self.now, retry_failed_hosts=works or self._is_too_small_to_start())
         # A member that the others have dropped may yet exit, and its status says why.
         awaits_exit = any(worker.is_member for worker in table.in_state(State.LEAVING))
         if state_is_lost or (not table.active() and (generations.finished or generations.failed)):
@@ -160,7 +163,9 @@ class Membership:
 
     def decisive_failures(self) -> list[WorkerFailure]:
         """Return the failures that the job has not survived."""
-        failures = (worker.failure for worker in self.generations.failed if worker.failure)
+        # The workers that did start were not told of those whose host was never ready.
+        failed = (w for w in self.generations.failed if w.was_started or not self._pool.has_started)
+        failures = (worker.failure for worker in failed if worker.failure)
         return [each for each in failures if each.decisive or not self.generations.finished]
 
     def _on_shrink(self, report: protocol.Shrank) -> None:
@@ -205,7 +210,7 @@ class Membership:
         waiting_since = generations.waiting_since()
         for worker in generations.awaited():
             if now - worker.pinged_at >= heartbeat:
-                self._expel(worker, f"gave no sign of life for {heartbeat:g} s, and was killed")
+                self._expel(worker, f"did not respond for {heartbeat:g} s, and was killed")
             elif now - max(worker.since, waiting_since) >= timeout:
                 self._expel(worker, f"kept the others waiting for {timeout:g} s, and was killed")
             elif worker.pinged_at == math.inf and now - worker.answered_at >= heartbeat / 4:
@@ -223,12 +228,19 @@ class Membership:
                 if worker.id in current.workers:
                     self._send(worker, protocol.HostsChanged())
 
+    def _is_too_small_to_start(self) -> bool:
+        """Tell whether so many hosts have failed that the first workers must wait for more."""
+        return not self._pool.has_started and 0 < len(self._table.active()) < self._scaling.minimum
+
     def _check_minimum(self) -> Ending | None:
         table, generations, scaling = self._table, self.generations, self._scaling
         if not self._has_enough_slots or not table.active():
             since, slots = 0.0, sum(table.slots.values())
             shortage = f"the hosts have {slots} of the {scaling.n} slots that the job starts with"
             is_certain = bool(table.slots) or self._discovery_error is not None
+        elif self._is_too_small_to_start():
+            since, count, is_certain = 0.0, len(table.active()), True
+            shortage = f"the job has {count} of the {scaling.minimum} workers that it needs"
         elif not generations.awaited() and (count := len(generations.ready())) < generations.needed:
             since = generations.waiting_since()
             shortage = f"the job has {count} of the {generations.needed} workers that it needs"
@@ -248,6 +260,8 @@ class Membership:
         """Judge a job that has no member left."""
         generations = self.generations
         if not generations.finished:
+            if not (generations.begun or any(worker.exit for worker in generations.failed)):
+                return Ending(Cause.START_FAILED)
             is_elastic = self._job.scaling is not None
             return Ending(Cause.FAILURE, "no worker is left to carry on" if is_elastic else "")
         if self.decisive_failures():

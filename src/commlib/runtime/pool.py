@@ -31,7 +31,8 @@ class WorkerPool:
         self._scaling = self._job.bounds
         self._cooldown = HostCooldown(*self._scaling.cooldown)
         self._ids = itertools.count()
-        self._has_started = False
+        self.has_started = False
+        """Whether the first workers have been started."""
         self.hosts: dict[str, HostInfo | None] = {}
         """Those that have workers. None stands for one that is not ready yet."""
 
@@ -41,7 +42,7 @@ class WorkerPool:
         free = (
             (host, slot)
             for host, slot in table.free_slots()
-            if not self._cooldown.is_active(host, now)
+            if not self.is_cooling_down(host, now)
             and (retry_failed_hosts or not self._cooldown.has_failed(host))
         )
         room = maximum and max(0, maximum - sum(map(table.has_slot, table.active())))
@@ -61,14 +62,15 @@ class WorkerPool:
     def start_pending(self, now: float) -> None:
         """Start the workers whose hosts are ready.
 
-        The first workers wait for all of their hosts. So a bad host costs a fixed job nothing,
-        and RANK and WORLD_SIZE are true in an elastic one.
+        The first workers wait for all of their hosts, and until they are at least the minimum.
+        So no rank of a fixed job starts if a host is bad, and an elastic job's RANK and WORLD_SIZE
+        are true.
         """
         pending = self._table.in_state(State.PENDING)
         ready = [worker for worker in pending if self.hosts.get(worker.host)]
-        if not ready or (len(ready) < len(pending) and not self._has_started):
+        if len(ready) < (1 if self.has_started else max(len(pending), self._scaling.minimum)):
             return
-        self._has_started = True
+        self.has_started = True
         self._log_hosts(ready)
         for worker, env in zip(ready, self._variables(ready), strict=True):
             worker.spec = dataclasses.replace(worker.spec, env=env)
@@ -116,6 +118,9 @@ class WorkerPool:
         seconds = self._cooldown.begin(host, now)
         if seconds is not None and self._table.active():
             self._context.output.warn(f"{host} gets no new worker for {seconds:g} s")
+
+    def is_cooling_down(self, host: str, now: float) -> bool:
+        return self._cooldown.is_active(host, now)
 
     def _add(self, spec: WorkerSpec, now: float, *, is_server: bool = False) -> None:
         is_elastic = self._job.scaling is not None
@@ -169,5 +174,4 @@ class WorkerPool:
 
 
 def _started(workers: Iterable[Worker]) -> list[WorkerSpec]:
-    # A worker gets its variables when it starts.
-    return [worker.spec for worker in workers if worker.spec.env]
+    return [worker.spec for worker in workers if worker.was_started]

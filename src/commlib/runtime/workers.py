@@ -68,6 +68,11 @@ class Worker:
         return self.state not in _INACTIVE
 
     @property
+    def was_started(self) -> bool:
+        """Whether the provider was asked to start it, which is when it gets its variables."""
+        return bool(self.spec.env)
+
+    @property
     def last_rank(self) -> int:
         """Its rank, or its id if it has never had one."""
         return self.id if self.rank is None else self.rank
