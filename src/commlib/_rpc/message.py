@@ -27,6 +27,8 @@ MAX_SIZE = 64 << 20
 """The most bytes in one message. Send a larger value as several messages."""
 
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
+_JSON_SCALARS = (int, str, bool, float, type(None))
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 _classes: dict[str, type[Message]] = {}
 
 
@@ -61,7 +63,7 @@ class Message:
 def encode(message: Message) -> bytes:
     """Return the message as bytes. One that is longer than `MAX_SIZE` raises ValueError."""
     blob = bytearray()
-    text = json.dumps(_flatten(message, blob), separators=(",", ":")).encode()
+    text = _to_json(_flatten(message, blob)).encode()
     if len(text) + len(blob) > MAX_SIZE:
         raise ValueError(f"a control message is limited to {MAX_SIZE} bytes")
     return b"".join((HEADER.pack(len(text), len(blob)), text, blob))
@@ -88,6 +90,7 @@ def decode(data: bytes) -> Message:
     return message
 
 
+@functools.cache
 def _name(cls: type) -> str:
     # The top package's name is left out, since a benchmark's worker has another for it.
     return f"{cls.__module__.partition('.')[2]}.{cls.__qualname__}"
@@ -108,12 +111,12 @@ def _fields(cls: type) -> dict[str, Any] | None:
 
 def _flatten(value: Any, blob: bytearray) -> Any:
     cls: type = type(value)
+    if cls in _JSON_SCALARS:
+        return value
     if isinstance(value, enum.Enum):
         return {_name(cls): value.name}
-    if value is None or isinstance(value, (bool, str)):
+    if isinstance(value, str):
         return value
-    if isinstance(value, Real):
-        return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, (bytes, bytearray, memoryview)):
         start = len(blob)
         blob += value
@@ -122,6 +125,8 @@ def _flatten(value: Any, blob: bytearray) -> Any:
         return {"range": [value.start, value.stop, value.step]}
     if (fields := _fields(cls)) is not None:
         return {_name(cls): [_flatten(getattr(value, name), blob) for name in fields]}
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, Mapping):
         return {"dict": [_flatten(item, blob) for item in value.items()]}
     if isinstance(value, Sequence):
@@ -131,6 +136,8 @@ def _flatten(value: Any, blob: bytearray) -> Any:
 
 def _build(wanted: Any, value: Any, blob: memoryview) -> Any:
     """Return the `wanted` type's value for what `_flatten` made of it."""
+    if wanted is type(value) and wanted in _JSON_SCALARS:
+        return value
     origin, arguments = typing.get_origin(wanted) or wanted, typing.get_args(wanted)
     if origin in _UNIONS:
         # Float comes last, since it also takes an int.

@@ -43,6 +43,7 @@ class AgentConnection:
         self._open_streams: dict[int, set[int]] = {}
         self._replies: dict[int, list[bytes]] = defaultdict(list)
         self._stdin: StdinForwarder | None = None
+        self._unacknowledged = 0
 
     def prepare(self, context: JobContext, timeout: float) -> None:
         self._context, self._timeout = context, timeout
@@ -88,8 +89,7 @@ class AgentConnection:
                 self._open_streams[worker] = {0, 1}
                 context.report(message)
             case protocol.Output(worker, stream, data):
-                acknowledge = partial(self.channel.send, protocol.Consumed(len(data)))
-                context.output.feed(worker, stream, data, acknowledge)
+                context.output.feed(worker, stream, data, partial(self._acknowledge, len(data)))
                 if not data:
                     self._open_streams[worker].discard(stream)
             case protocol.Consumed(size) if self._stdin is not None:
@@ -122,6 +122,13 @@ class AgentConnection:
     def close(self) -> None:
         if self._stdin is not None:
             self._stdin.close()
+
+    def _acknowledge(self, size: int) -> None:
+        """On the output's thread. A message for each piece would double the cost of a line."""
+        self._unacknowledged += size
+        if self._unacknowledged >= protocol.WINDOW // 4:
+            self.channel.send(protocol.Consumed(self._unacknowledged))
+            self._unacknowledged = 0
 
 
 def start_message(
