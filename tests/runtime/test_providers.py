@@ -17,17 +17,24 @@ import pytest
 from spawning import DEADLINE, eventually, state_of
 
 import commlib
-from commlib._rpc import Message, Server, message
+from commlib._rpc import Channel, Message, Server, message
 from commlib.runtime import addresses, calls, worker
 from commlib.runtime.driver import run_job
-from commlib.runtime.events import HOST_FAILURE, HostLost, HostReady, WorkerExited, WorkerReleased, WorkerStarted
+from commlib.runtime.events import (
+    HOST_FAILURE,
+    HostLost,
+    HostReady,
+    WorkerExited,
+    WorkerReleased,
+    WorkerStarted,
+)
 from commlib.runtime.failures import WorkerFailure, root_cause_first
 from commlib.runtime.function import rank_error, results
 from commlib.runtime.job import Job
 from commlib.runtime.providers.agents import AgentProvider
 from commlib.runtime.providers.base import JobContext, Provider, WorkerSpec
 from commlib.runtime.providers.cluster import MachineNames
-from commlib.runtime.providers.connection import start_message
+from commlib.runtime.providers.connection import AgentConnection, start_message
 from commlib.runtime.providers.local import LocalProvider
 from commlib.runtime.result import Cause
 from commlib.runtime.scaling import Scaling
@@ -316,6 +323,15 @@ def test_a_local_agent_that_is_dropped_kills_its_workers_and_is_replaced(tmp_pat
         eventually(lambda: not state_of(int(os.readlink(link))))
         provider.connect("here")
         assert isinstance(events.get(timeout=DEADLINE), HostReady)
+
+
+def test_an_idle_local_agent_is_polled_only_for_its_heartbeats():
+    with closing(Channel(os.pipe())) as channel:
+        agent = AgentConnection("here", channel)
+        agent.poll(0.0)
+        assert [agent.needs_poll(now) for now in (0.2, 1.0)] == [False, True]
+        agent.stop([0], None, 0)
+        assert agent.needs_poll(0.2)
 
 
 def test_a_rank_that_is_lost_but_never_heard_of_is_blamed():

@@ -90,7 +90,6 @@ def decode(data: bytes) -> Message:
     return message
 
 
-@functools.cache
 def _name(cls: type) -> str:
     # The top package's name is left out, since a benchmark's worker has another for it.
     return f"{cls.__module__.partition('.')[2]}.{cls.__qualname__}"

@@ -28,7 +28,8 @@ from commlib.runtime.providers.base import JobContext, Provider
 from commlib.runtime.result import Cause, JobResult
 from commlib.runtime.workers import State, Worker, WorkerTable
 
-_TICK = 0.1
+# A signal that lands on another thread does not wake this one, so no sleep is longer.
+_TICK = 0.2
 # Time in which the driver did not run, as after Ctrl-Z, counts against no worker and no host.
 _LONGEST_TICK = 1.0
 # Wrappers such as `timeout` send a signal both to their child and to its process group.

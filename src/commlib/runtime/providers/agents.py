@@ -113,7 +113,9 @@ class AgentProvider(Provider):
                 if agent.trouble is not None:
                     self.server.drop(agent.channel)
 
-        self.server.call(poll_agents)
+        # Each wake-up of the server's thread takes a core from some worker.
+        if any(agent.needs_poll(now) for agent in list(self._agents.values())):
+            self.server.call(poll_agents)
 
     def close(self) -> None:
         self.server.close()

@@ -91,7 +91,7 @@ class Provider(ABC):
         """
 
     def poll(self, now: float) -> None:  # noqa: B027
-        """Called ten times a second, with a clock that stands still while the driver does."""
+        """Called every 0.2 s at the latest, with a clock that stops while the driver does."""
 
     def close(self) -> None:  # noqa: B027
         """Kill whatever is left. It is always called, and may be repeated."""

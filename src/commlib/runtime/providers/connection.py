@@ -62,6 +62,11 @@ class AgentConnection:
         self._kill_at |= dict.fromkeys(workers, self._now + grace)
         self.channel.send(protocol.StopWorkers(workers, number and int(number), grace))
 
+    def needs_poll(self, now: float) -> bool:
+        """From any thread. An agent that may be silent for ever needs only its heartbeats."""
+        is_timed = self._timeout < math.inf or bool(self._kill_at)
+        return is_timed or self.trouble is not None or now >= self._next_heartbeat
+
     def poll(self, now: float) -> None:
         """Send a heartbeat if one is due, and set `trouble` if the agent is silent."""
         self._now = now

@@ -20,7 +20,7 @@ class LocalProvider(AgentProvider):
         super().__init__()
         self.job = job
         self.this_host = socket.gethostname()
-        self._agent: _AgentThread | None = None
+        self._agent: _LocalAgentChannel | None = None
 
     def discover(self) -> Mapping[str, int]:
         return {self.this_host: (self.job.scaling and self.job.scaling.max_np) or self.job.n}
@@ -28,7 +28,7 @@ class LocalProvider(AgentProvider):
     def connect(self, host: str) -> None:
         if self._agent is None or self._agent.closed:
             self._join_agent()
-            self._agent = _AgentThread()
+            self._agent = _LocalAgentChannel()
             self.attach(host, self._agent)
         self.prepare(host)
 
@@ -47,7 +47,7 @@ class LocalProvider(AgentProvider):
             self._agent.thread.join()
 
 
-class _AgentThread(Channel):
+class _LocalAgentChannel(Channel):
     """The channel to an agent on a new thread. Once it is closed, the agent kills its workers."""
 
     def __init__(self) -> None:
