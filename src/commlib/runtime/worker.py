@@ -21,8 +21,11 @@ if TYPE_CHECKING:
     from commlib.runtime.providers.base import WorkerSpec
 
 
-def main() -> None:
-    """In a process of its own: make the call in one open file, and reply in the other."""
+def main(deliver: Callable[[bytes], bool] | None = None) -> None:
+    """In a process of its own: make the call in one open file, and reply in the other.
+
+    If the function returns, `deliver` may send the reply in another way, and says whether it did.
+    """
     call_file, reply_file = map(int, os.environ.pop(environment.CALL_FILES).split())
     os.set_inheritable(reply_file, False)
 
@@ -31,9 +34,12 @@ def main() -> None:
         with open(call_file, "rb"), mmap.mmap(call_file, 0, prot=mmap.PROT_READ) as call:
             return pickle.loads(call)
 
-    with open(reply_file, "wb") as reply:
+    with open(reply_file, "r+b") as reply:
         if status := _make_call(load, reply):
             sys.exit(status)
+        reply.seek(0)
+        if deliver is not None and deliver(reply.read()):
+            reply.truncate(0)
 
 
 def run_in_process(worker: "WorkerSpec", call: bytes) -> WorkerExited:

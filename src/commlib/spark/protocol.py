@@ -24,7 +24,7 @@ class ReportEnd(Message):
 
 
 class FunctionReturned(Message):
-    """From a rank whose result is complete, and which is about to exit. The answer is `Handled`."""
+    """From a rank that has sent its result as `ReportPart`s. The answer is `Handled`."""
 
     task: int
 

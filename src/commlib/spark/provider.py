@@ -17,7 +17,7 @@ from commlib._rpc import Channel, Message
 from commlib._util.deadline import Deadline
 from commlib.rendezvous.secret import new_secret
 from commlib.runtime.addresses import JoinToken
-from commlib.runtime.events import Event, WorkerExited
+from commlib.runtime.events import Event, HostLost, WorkerExited
 from commlib.runtime.job import settings_of
 from commlib.runtime.providers.agents import AgentProvider
 from commlib.runtime.providers.base import JobContext, WorkerSpec
@@ -39,6 +39,14 @@ class Task(NamedTuple):
         return f"task {self.number} of {self.machine}"
 
 
+class _Result(NamedTuple):
+    """Of a worker whose function has returned, and whose process has not ended yet."""
+
+    host: str
+    reply: bytes
+    exit_deadline: Deadline
+
+
 class TaskProvider(AgentProvider):
     """A subclass asks Spark for the tasks. `on_report` gets what ranks pass to `task.report`."""
 
@@ -57,9 +65,8 @@ class TaskProvider(AgentProvider):
         self._machines = MachineNames()
         self._report_parts: dict[Channel, list[bytes]] = defaultdict(list)
         self._reports: queue.SimpleQueue[tuple[Channel, bytes]] = queue.SimpleQueue()
-        # By task, its latest worker. By worker, the time that it has to exit.
-        self._workers: dict[int, WorkerSpec] = {}
-        self._exit_deadlines: dict[int, Deadline] = {}
+        self._workers: dict[int, WorkerSpec] = {}  # By task, its latest.
+        self._results: dict[int, _Result] = {}  # By worker.
 
         settings, secret = settings_of(options.env), os.fsencode(new_secret())
         self._exit_timeout = settings.timeout
@@ -69,10 +76,15 @@ class TaskProvider(AgentProvider):
 
     def open(self, context: JobContext) -> None:
         def report(event: Event) -> None:
-            # A result is kept even if the process then crashes, or must be killed.
-            if isinstance(event, WorkerExited) and event.worker in self._exit_deadlines:
-                del self._exit_deadlines[event.worker]
-                event = dataclasses.replace(event, code=0)
+            # A result is kept even if the process then crashes, is killed, or loses its executor.
+            if isinstance(event, WorkerExited) and event.worker in self._results:
+                event = dataclasses.replace(
+                    event, code=0, reply=self._results.pop(event.worker).reply
+                )
+            elif isinstance(event, HostLost):
+                for worker, result in list(self._results.items()):
+                    if result.host == event.host:
+                        report(WorkerExited(worker, 0, 0))
             context.report(event)
 
         super().open(context._replace(report=report))
@@ -87,7 +99,7 @@ class TaskProvider(AgentProvider):
     def poll(self, now: float) -> None:
         super().poll(now)
         for worker in self._workers.values():
-            if (deadline := self._exit_deadlines.get(worker.id)) and deadline.expired:
+            if (result := self._results.get(worker.id)) and result.exit_deadline.expired:
                 self.signal([worker], signal.SIGKILL)
         while self._on_report is not None and not self._reports.empty():
             channel, data = self._reports.get()
@@ -110,7 +122,8 @@ class TaskProvider(AgentProvider):
             case protocol.ReportEnd():
                 self._reports.put((channel, b"".join(self._report_parts.pop(channel))))
             case protocol.FunctionReturned(number):
-                self._exit_deadlines[self._workers[number].id] = Deadline(self._exit_timeout)
+                worker, reply = self._workers[number], b"".join(self._report_parts.pop(channel))
+                self._results[worker.id] = _Result(worker.host, reply, Deadline(self._exit_timeout))
                 channel.send(protocol.Handled())
 
     def on_close(self, channel: Channel) -> None:

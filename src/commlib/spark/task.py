@@ -4,7 +4,7 @@ import math
 import os
 import pickle
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import IO, Any, NamedTuple
 
 from commlib._rpc import Message
@@ -60,10 +60,18 @@ def take_stdin() -> int:
 def main() -> None:
     global _info, _input
     _input = os.fdopen(take_stdin(), "rb")
-    _info = info = pickle.load(_input)
-    worker.main()  # It raises SystemExit unless the function returns.
-    with suppress(CommError, OSError):  # Then the exit status decides, as for any worker.
-        _request([FunctionReturned(info.number)])
+    _info = pickle.load(_input)
+    worker.main(_deliver_result)
+
+
+def _deliver_result(reply: bytes) -> bool:
+    """The agent would send it only after this process has exited, if its executor lives so long."""
+    assert _info is not None
+    try:
+        _request([*map(ReportPart, split(reply)), FunctionReturned(_info.number)])
+    except (CommError, OSError):
+        return False  # Then the exit status decides, as for any worker.
+    return True
 
 
 def _request(messages: Iterable[Message]) -> None:

@@ -91,6 +91,17 @@ def test_results_are_kept_if_a_process_then_hangs_or_crashes(spark, nothing_left
         assert start(fn, num_proc=2, env=env | {"COMMLIB_TIMEOUT": "1"}) == [0, 1]
 
 
+@pytest.mark.spark
+@pytest.mark.parametrize("start", [run, run_elastic])
+def test_a_result_is_kept_if_its_task_is_lost_before_the_process_has_ended(spark, start):
+    def fn():
+        atexit.register(time.sleep, 600)
+        atexit.register(os.kill, os.getppid(), signal.SIGKILL)
+        return "kept"
+
+    assert start(fn, num_proc=1) == ["kept"]
+
+
 def test_a_killed_rank_is_named_with_its_signal(spark):
     def fn():
         comm = commlib.init()
