@@ -167,6 +167,7 @@ const Scenario close_in_mid_call("close_in_mid_call", [](Rank& self) {
   }
   EXPECT(self.rank ? COMMLIB_PEER_LOST : COMMLIB_FAILED, status);
   CHECK(self.rank == 0 || last_error_blames(0));
+  CHECK(self.rank == 0 || std::string(commlib_last_error()->reason).starts_with("rank 0 "));
   closer.join();
 });
 

@@ -106,12 +106,12 @@ int main(int argc, char** argv) {
   }
   CHECK(argc >= 4 && scenarios().contains(argv[1]));
   const int size = std::atoi(argv[3]);
-  std::barrier meeting(size);
+  std::barrier barrier(size);
   std::vector<char> mailbox;
   std::vector<std::thread> threads;
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank] {
-      Rank self = {rank, size, nullptr, meeting, mailbox};
+      Rank self = {rank, size, nullptr, barrier, mailbox};
       run(*scenarios().at(argv[1]), self, argv[2], argv[4]);
     });
   }

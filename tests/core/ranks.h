@@ -24,11 +24,11 @@ struct Rank {
   int size;
   commlib_comm* comm;
   // Joins the threads, and gives no help to commlib.
-  std::barrier<>& meeting;
+  std::barrier<>& barrier;
   std::vector<char>& mailbox;
   std::atomic<bool> interrupted = false;
 
-  void sync() { meeting.arrive_and_wait(); }
+  void sync() { barrier.arrive_and_wait(); }
   int next() const { return (rank + 1) % size; }
   int previous() const { return (rank + size - 1) % size; }
 };

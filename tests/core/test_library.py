@@ -28,6 +28,16 @@ def test_it_links_only_the_c_and_cpp_runtimes(core):
     assert any(re.match(SANITIZER_RUNTIMES if core.sanitizer else RUNTIMES, n) for n in needed)
 
 
+def test_messages_go_to_stderr_unless_there_is_a_handler(core, programs):
+    def create(*prefix):
+        return core.run("sh", "-c", '"$@" 2>&1', "sh", programs / "create", "auto", *prefix)
+
+    [message, _] = create().splitlines()
+    assert message.startswith("commlib info (rank 0): 1 ranks")
+    [message, _] = create("handled").splitlines()
+    assert message.startswith("handled 1 0 1 ranks")
+
+
 def test_the_c_example(core):
     build = core.build(Path(__file__).parents[2] / "examples" / "c")
     lines = sorted(core.run(build / "allreduce").splitlines())

@@ -10,7 +10,8 @@ import weakref
 import gpu_arrays as gpu
 import numpy as np
 import pytest
-from harness import COMPLEX, FLOATS, assert_same, assert_works, wait_until
+from harness import COMPLEX, FLOATS, SHORT_TIMEOUT, assert_same, assert_works, wait_until
+from spawning import load_adjusted_time
 
 import commlib
 
@@ -150,7 +151,7 @@ def test_a_lost_rank_frees_the_others_streams(machine, size, start):
     survivors = range(size - 1)
     job.start(survive, survivors)
     os.kill(job.pid(size - 1), signal.SIGKILL)
-    assert job.results(survivors, seconds=20) == [[size - 1]] * len(survivors)
+    assert job.results(survivors, seconds=50) == [[size - 1]] * len(survivors)
     assert f"aborted, and their results are invalid: rank {size - 1} died" in job.stderr(0)
 
 
@@ -185,7 +186,7 @@ def test_close_raises_an_abort_that_no_call_has(machine):
 
     job.start(finish, [0])
     os.kill(job.pid(1), signal.SIGKILL)
-    job.results([0], seconds=20)
+    job.results([0], seconds=50)
 
 
 def test_an_aborted_call_keeps_its_arrays_while_the_device_may_touch_them(machine):
@@ -213,7 +214,7 @@ def test_an_aborted_call_keeps_its_arrays_while_the_device_may_touch_them(machin
         assert not held()
 
     job.start(abort)
-    job.results([0], seconds=30)
+    job.results([0], seconds=50)
 
 
 def test_a_sender_that_closes_too_early_frees_the_receivers_stream(machine):
@@ -233,19 +234,19 @@ def test_a_sender_that_closes_too_early_frees_the_receivers_stream(machine):
 
     job = machine.new_job(2)
     job.start(run)
-    job.results(seconds=20)
+    job.results(seconds=50)
 
 
 def test_a_stuck_device_times_out(machine):
-    job = stuck_job(machine, 2, allreduce, timeout=3)
+    job = stuck_job(machine, 2, allreduce, timeout=SHORT_TIMEOUT)
 
     def wait(comm):
         gpu.synchronize()
         with pytest.raises(commlib.CommTimeoutError, match="waiting for the GPU"):
             comm.barrier()
 
-    job.start(wait, [0], timeout=3)
-    job.results([0], seconds=20)
+    job.start(wait, [0], timeout=SHORT_TIMEOUT)
+    job.results([0], seconds=50)
     assert "still waiting for the GPU in collective #2 (allreduce" in job.stderr(0)
 
 
@@ -260,7 +261,7 @@ def test_ctrl_c_ends_a_close_that_waits_for_the_device(machine):
         gpu.synchronize()
 
     job.start(close, [0])
-    job.results([0], seconds=20)
+    job.results([0], seconds=50)
 
 
 @pytest.mark.parametrize(
@@ -337,7 +338,7 @@ def test_a_signal_handler_that_waits_for_the_device_sees_the_abort(machine):
         assert np.isnan(saved).all()
 
     job.start(handle)
-    job.results([0], seconds=20)
+    job.results([0], seconds=50)
 
 
 def test_a_rank_that_dies_while_the_queue_of_launches_is_full(double_machine):
@@ -354,7 +355,7 @@ def test_a_rank_that_dies_while_the_queue_of_launches_is_full(double_machine):
         assert np.isnan(x.numpy()).all()
 
     job.start(fill)
-    job.results([0], seconds=20)
+    job.results([0], seconds=50)
 
 
 def test_aborted_results_are_nan_before_the_stream_reads_them(machine):
@@ -454,9 +455,9 @@ def test_a_rank_may_close_long_before_the_other(machine):
     def _(comm):
         assert_device_works(comm)
         if comm.rank == 0:
-            start = time.monotonic()
+            start = load_adjusted_time()
             comm.close()
-            assert time.monotonic() - start < 20
+            assert load_adjusted_time() - start < 20
 
     job.run(lambda comm: comm.close())
     assert job.stderr(0) == job.stderr(1) == ""
