@@ -172,7 +172,7 @@ Task Agreement::explain(Call& call) {
     message += cat("  ", who, std::string(width + 2 - who.size(), ' '), text, "\n");
   }
   if (rows.size() == 1 && split_error.empty()) {
-    message += "Only some hand it to a borrowed back end: are the tensors on one kind of device?\n";
+    message += "Only some use an external back end: are the tensors on one kind of device?\n";
   }
   call.error = {COMMLIB_MISMATCH,
                 message + "No tensor was changed, and the communicator can still be used."};

@@ -98,7 +98,7 @@ void Gossip::send_heartbeats() {
 
 void Gossip::add_silences(Silences& silences) const {
   for (const Connection& connection : connections_)
-    silences.note(connection.member, connection.heard);
+    silences.note(connection.member, connection.last_received);
 }
 
 void Gossip::forward_query(const MembershipEvent& query, int from) {
@@ -190,7 +190,7 @@ bool Gossip::receive(Connection& connection) {
   connection.timed_out |= got == kStreamEnded && is_timeout(errno);
   if (got == kStreamEnded) return false;
   if (should_ignore(connection)) return true;
-  if (got) connection.heard = clock_.time();
+  if (got) connection.last_received = clock_.time();
   connection.incoming.add({buffer, static_cast<size_t>(got)});
   while (const auto frame = connection.incoming.next()) {
     const MembershipEvent& event = frame->event;

@@ -67,7 +67,7 @@ class Gossip {
     int member;
     Fd socket;
     FrameReader incoming;
-    Seconds heard;
+    Seconds last_received;
     std::string outgoing = {};
     // Between its kHeartbeat and its kLeft, the end of the connection means that the member died.
     bool is_established = false;

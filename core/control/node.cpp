@@ -178,7 +178,7 @@ void Node::unsubscribe(Listener& listener) {
 void Node::publish(const MembershipEvent& event) {
   const std::lock_guard lock(mutex_);
   gossip_.learn(event);
-  // Sent from this thread, so that the fact is out even if the process ends next.
+  // Sent from this thread, so that the event is sent even if the process ends next.
   gossip_.flush();
   wake();
 }

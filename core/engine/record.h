@@ -49,7 +49,7 @@ struct alignas(128) Entry {
   Word number;
   Word form;
   Word root_and_tag;
-  // One more than the member that it waits for, if known. With kLost, the one whose loss ended it.
+  // One more than the member that it waits for, if known. With kLost, the lost member.
   Word awaited;
   Word dims[kDims];
 };

@@ -18,7 +18,7 @@ class Call(TypedDict):
     milliseconds: int
     """Since it started if it is running, and else since it ended."""
     awaited: int | None
-    """The member whose data a running call needs next, or the lowest whose loss failed the call."""
+    """The member whose data a running call needs next, or the first lost one if the call failed."""
 
 
 class CommRecord(TypedDict):
