@@ -100,12 +100,12 @@ def test_peer(key, name):
         assert ours["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
 
 
-def test_under_a_launcher_rank_0_reports_and_peers_run_in_the_same_processes(tmp_path):
+def test_under_a_launcher_rank_0_reports_and_peers_run_in_the_same_processes():
     launcher = [sys.executable, "-m", "commlib", "run", "-n", "2", "--no-tag"]
-    flags = [f"--json={tmp_path}/out.json", peer_option("gloo"), "--peer=mpich=/elsewhere/python"]
+    flags = ["--json=-", peer_option("gloo"), "--peer=mpich=/elsewhere/python"]
     command = [*launcher, *launcher[:3], "bench", "allreduce", *QUICK, *flags]
-    assert subprocess.check_output(command, timeout=400).count(b"geomean") == 1
-    document = json.loads((tmp_path / "out.json").read_text())
+    # Neither a second rank's report nor the lines that Gloo prints may be in it.
+    document = json.loads(subprocess.check_output(command, timeout=400))
     assert [each["name"] for each in document["contenders"]] == ["commlib", "comm.empty", "Gloo"]
     assert all(size["seconds"] for each in document["contenders"] for size in each["sizes"])
     assert document["notes"] == [

@@ -1,6 +1,8 @@
 """Runs a workload, from finding its candidates to presenting its report."""
 
 import contextlib
+import ctypes
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,7 +37,7 @@ def _open_harness(
     plan: Plan, workload: Workload[Any], peers: Mapping[Peer, str], outputs: Outputs
 ) -> Iterator[Harness]:
     if workload.runs_in_job and is_one_of_several():
-        with in_job.open_harness(plan, workload, peers) as harness:
+        with _stdout_to_stderr(), in_job.open_harness(plan, workload, peers) as harness:
             if harness.reports:
                 outputs.check_writable()
             yield harness
@@ -49,3 +51,17 @@ def _open_harness(
             missing.append(f"{peer.name} is missing: {error}")
     with Harness(plan, candidates, missing) as harness:
         yield harness
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep the lines that a library in this process prints, as Gloo does, out of the report."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
