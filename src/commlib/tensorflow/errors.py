@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 import tensorflow as tf
 
 from commlib.errors import CommError, MismatchError
-from commlib.training.callback_errors import original_of
+from commlib.training.callback_errors import original_of, untagged
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,6 +32,7 @@ class _Translated:
     def __init__(self, node_def: Any, op: Any = None, message: Any = None, *args: Any) -> None:
         if message is None:
             node_def, message = None, node_def
+        message = untagged(str(message))
         vars(self).update(self._attributes)
         tf.errors.OpError.__init__(self, node_def, op, message, self._code, *args)
         self.args = (message,)

@@ -46,6 +46,13 @@ def original_of(text: str) -> CommError | None:
     return next((error for tag, error in list(_originals) if tag in text), None)
 
 
+def untagged(text: str) -> str:
+    """Return a framework's message without its tags, once the original has been restored."""
+    for tag, _ in list(_originals):
+        text = text.replace(f" {tag}", "")
+    return text
+
+
 def _copy(error: CommError, message: str) -> CommError:
     """The copy has no traceback, which would keep tensors alive."""
     copy = CommError.__new__(type(error), message)

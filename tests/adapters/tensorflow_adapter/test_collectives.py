@@ -198,6 +198,7 @@ def test_a_mismatch_names_the_tensor_on_every_rank(on_tf, mode):
             mode(tf, lambda: hvd.allreduce(tf.ones(1 + rank // 2), name="loss"))()
         assert isinstance(caught.value, commlib.MismatchError)
         assert isinstance(caught.value, tf.errors.UnknownError) == (mode(tf, len) is not len)
+        assert "error id" not in f"{caught.value} {caught.value.args}"
         copy = pickle.loads(pickle.dumps(caught.value))
         assert isinstance(copy, commlib.MismatchError)
         assert "disagree on allreduce 'loss'" in str(copy)
