@@ -69,9 +69,9 @@ commlib_status commlib_check_plugin(const char* name, const char** facts) {
   return guarded([&] {
     if (!name || !facts) throw Error{COMMLIB_BAD_VALUE, "name and facts must not be NULL"};
     *facts = nullptr;
-    const auto describe = open_plugin(name).describe;
-    *facts = (last_error().facts = describe ? describe() : "{}").c_str();
-    load_plugin(name);
+    const commlib_plugin& plugin = open_plugin(name);
+    *facts = (last_error().facts = plugin.describe ? plugin.describe() : "{}").c_str();
+    probe_plugin(plugin);
   });
 }
 

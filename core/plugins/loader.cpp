@@ -7,16 +7,9 @@
 #include "base/text.h"
 
 namespace commlib {
-namespace {
-
-Error unusable_plugin(const std::string& name, const std::string& why) {
-  return {COMMLIB_FAILED, cat("the ", name, " plugin cannot be used: ", why)};
-}
-
-}  // namespace
 
 const commlib_plugin& open_plugin(const std::string& name) {
-  const auto unusable = [&](const auto&... why) { return unusable_plugin(name, cat(why...)); };
+  const auto unusable = [](const auto&... why) { return Error{COMMLIB_FAILED, cat(why...)}; };
   if (name.empty() || name.find('/') != std::string::npos) throw unusable("that is not a name");
   Dl_info self = {};
   dladdr(reinterpret_cast<void*>(&load_plugin), &self);
@@ -37,10 +30,16 @@ const commlib_plugin& open_plugin(const std::string& name) {
   return *plugin;
 }
 
-const commlib_plugin& load_plugin(const std::string& name) {
+void probe_plugin(const commlib_plugin& plugin) {
+  if (const char* reason = plugin.probe()) throw Error{COMMLIB_FAILED, reason};
+}
+
+const commlib_plugin& load_plugin(const std::string& name) try {
   const commlib_plugin& plugin = open_plugin(name);
-  if (const char* reason = plugin.probe()) throw unusable_plugin(name, reason);
+  probe_plugin(plugin);
   return plugin;
+} catch (const Error& error) {
+  throw Error{COMMLIB_FAILED, cat("the ", name, " plugin cannot be used: ", error.message)};
 }
 
 }  // namespace commlib

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from commlib import _core
+
 REASONS = {
     "WRONG_ABI": "4242",
     "NO_ENTRY": "commlib_plugin_entry",
@@ -39,6 +41,7 @@ def test_a_flawed_plugin(core, programs, plugin, flaw):
     shutil.copy(programs / f"lib{flaw}.so", plugin)
     outcome = core.run(programs / "create", "ucx")
     assert outcome.startswith("refused")
+    assert "the ucx plugin" in outcome
     assert REASONS[flaw] in outcome
     for transport in ("auto", "shm", "tcp"):
         assert core.run(programs / "create", transport) == "created\n"
@@ -51,3 +54,9 @@ def test_plugins_are_sought_only_beside_the_library(core, programs, plugin, tmp_
     )
     assert outcome.startswith("refused")
     assert REASONS["FAILING_PROBE"] not in outcome
+
+
+def test_checking_a_plugin_gives_the_reason_alone():
+    facts, problem = _core.check_plugin("absent")
+    assert facts is None
+    assert problem.startswith("it is not installed")

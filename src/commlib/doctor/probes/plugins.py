@@ -30,8 +30,6 @@ def ucx() -> UcxPlugin:
 def _load(name: str, kind: type[_F]) -> tuple[_F | None, str | None]:
     step(f"loading the {name.upper()} plugin")
     text, problem = _core.check_plugin(name)
-    # A finding names the plugin itself.
-    problem = problem and problem.removeprefix(f"the {name} plugin cannot be used: ")
     return None if text is None else _facts(kind, json.loads(text)), problem
 
 
