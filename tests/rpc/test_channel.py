@@ -89,3 +89,8 @@ def test_expect_ends_at_its_deadline_and_refuses_another_kind(pair):
     pair[0].send(Other())
     with pytest.raises(ProtocolError, match="expected Chunk, not Other"):
         pair[1].expect(Chunk, Deadline(DEADLINE))
+
+
+def test_an_error_of_a_source_of_messages_is_not_taken_for_the_peers_end(tmp_path):
+    with closing(Channel(os.pipe())) as channel, pytest.raises(FileNotFoundError):
+        channel.send_each(map(os.stat, [tmp_path / "absent"]))

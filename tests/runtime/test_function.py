@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,6 +37,16 @@ def test_large_values_pass_and_nothing_leaks():
         threading.active_count(),
         os.sched_getaffinity(0),
     ) == before
+
+
+def test_results_are_not_in_memory_twice():
+    size = 10_000_000
+    tracemalloc.start()
+    try:
+        assert list(map(len, run(bytes, 4, args=[size], timeout=DEADLINE))) == [size] * 4
+        assert tracemalloc.get_traced_memory()[1] < 7 * size
+    finally:
+        tracemalloc.stop()
 
 
 def test_two_jobs_at_once_from_threads_with_real_communicators():

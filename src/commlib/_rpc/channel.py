@@ -89,19 +89,19 @@ class Channel:
     def flush(self) -> None:
         """Send as much as the connection takes now."""
         with self._lock:
-            try:
-                while self.has_unsent:
-                    if self._unsent:
+            while self.has_unsent:
+                if self._unsent:
+                    try:
                         self._unsent = self._unsent[self._write(self._unsent) :]
-                    elif (data := next(self._queue[0], None)) is not None:
-                        self._unsent = memoryview(data)
-                    else:
-                        self._queue.popleft()
-            except BlockingIOError:
-                pass
-            except OSError:
-                # The peer may have said why it left, and that is still to be read.
-                self._discard_unsent()
+                    except BlockingIOError:
+                        return
+                    except OSError:
+                        # The peer may have said why it left, and that is still to be read.
+                        self._discard_unsent()
+                elif (data := next(self._queue[0], None)) is not None:
+                    self._unsent = memoryview(data)
+                else:
+                    self._queue.popleft()
 
     def drain(self, deadline: Deadline) -> None:
         """Wait until everything is sent, the connection ends, or the deadline passes."""

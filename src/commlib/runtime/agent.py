@@ -244,9 +244,7 @@ class Agent:
         for _ in range(2):  # The first read empties a pipe, and the second finds its end.
             self._forward(entry, process.pipes)
         if entry.reply is not None:
-            with entry.reply as file:
-                file.seek(0)
-                parts = protocol.split(file.read())
+            parts = protocol.split_file(entry.reply)
             self._channel.send_each(protocol.ReplyPart(worker, part) for part in parts)
         code = -int(signal.SIGKILL) if process.exit_code is None else process.exit_code
         printed, record = process.traceback.exception(), self._records.read(worker)

@@ -78,14 +78,15 @@ def run(
 
 
 def results(result: JobResult) -> list[Any]:
-    """Return what a job's function returned on each rank, or raise why the job failed."""
+    """Return what a job's function returned on each rank, or raise why it failed. Call it once."""
     if result.signal is not None:
         # The ranks are gone, so the signal can now do to the caller what it would have done.
         signal.raise_signal(result.signal)
     if result.cause is Cause.CLOSED_OUTPUT:
         raise BrokenPipeError("the job was stopped because nobody reads its output")
     if result.cause is Cause.FINISHED:
-        values = [_value(rank, reply) for rank, reply in enumerate(result.replies)]
+        # Each reply is freed once it is unpickled, so that large results are not in memory twice.
+        values = [_value(rank, result.replies.pop(0)) for rank in range(len(result.replies))]
         return unless_lost(values, result.lost_output)
     error = _error(result)
     for line in filter(None, [*result.notes, result.lost_output]):

@@ -5,7 +5,7 @@ The agent also sends the events of its workers, from `WorkerStarted` to `WorkerR
 
 from collections.abc import Iterator
 from dataclasses import field
-from typing import Literal
+from typing import IO, Literal
 
 from commlib._rpc import Message
 from commlib.runtime.addresses import HostInfo, JoinToken
@@ -113,3 +113,11 @@ def heartbeat_interval(timeout: float) -> float:
 def split(data: bytes) -> Iterator[bytes]:
     """Cut a value of any size into parts that fit in a message."""
     return (data[start : start + _PART_SIZE] for start in range(0, len(data), _PART_SIZE))
+
+
+def split_file(file: IO[bytes]) -> Iterator[bytes]:
+    """As `split`, for a file's contents, which are never all in memory. It closes the file."""
+    with file:
+        file.seek(0)
+        while part := file.read(_PART_SIZE):
+            yield part

@@ -50,7 +50,7 @@ class JobResult:
     notes: Sequence[str]
     """Lost hosts, and where the ranks' calls diverged."""
     lost_output: str | None
-    replies: Sequence[bytes] = field(repr=False)
+    replies: list[bytes] = field(repr=False)
     """The pickled outcome of the job's function on each rank that finished."""
 
     @property

@@ -1,6 +1,7 @@
 """The driver's end of the connection to one agent."""
 
 import dataclasses
+import io
 import math
 import os
 import threading
@@ -41,7 +42,7 @@ class AgentConnection:
         self._kill_at: dict[int, float] = {}
         self._exited: set[int] = set()
         self._open_streams: dict[int, set[int]] = {}
-        self._replies: dict[int, list[bytes]] = defaultdict(list)
+        self._replies: dict[int, io.BytesIO] = defaultdict(io.BytesIO)
         self._stdin: StdinForwarder | None = None
         self._unacknowledged = 0
 
@@ -102,12 +103,12 @@ class AgentConnection:
             case protocol.SignalSent():
                 self.signal_sent.set()
             case protocol.ReplyPart(worker, data):
-                self._replies[worker].append(data)
+                self._replies[worker].write(data)
             case StartFailed():
                 context.report(message)
             case WorkerExited(worker):
                 self._exited.add(worker)
-                reply = b"".join(self._replies.pop(worker, ()))
+                reply = self._replies.pop(worker, io.BytesIO()).getvalue()
                 context.report(dataclasses.replace(message, reply=reply))
             case WorkerReleased(worker):
                 self._kill_at.pop(worker, None)
