@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import cloudpickle
 import numpy as np
@@ -31,6 +31,7 @@ from commlib.runtime.events import (
 from commlib.runtime.failures import WorkerFailure, root_cause_first
 from commlib.runtime.function import rank_error, results
 from commlib.runtime.job import Job
+from commlib.runtime.providers import login
 from commlib.runtime.providers.agents import AgentProvider
 from commlib.runtime.providers.base import JobContext, Provider, WorkerSpec
 from commlib.runtime.providers.cluster import MachineNames
@@ -38,6 +39,7 @@ from commlib.runtime.providers.connection import AgentConnection, start_message
 from commlib.runtime.providers.local import LocalProvider
 from commlib.runtime.result import Cause
 from commlib.runtime.scaling import Scaling
+from commlib.runtime.watchdog import Watchdog
 from commlib.settings import Settings
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -332,6 +334,20 @@ def test_an_idle_local_agent_is_polled_only_for_its_heartbeats():
         assert [agent.needs_poll(now) for now in (0.2, 1.0)] == [False, True]
         agent.stop([0], None, 0)
         assert agent.needs_poll(0.2)
+
+
+def test_cancelling_a_login_does_not_wait_for_ssh(monkeypatch, tmp_path):
+    monkeypatch.setattr(login, "_SECONDS_TO_EXIT", 600)
+    link, outcomes, watchdog = tmp_path / "pid", [], Watchdog()
+    # The login sees its output end, and then waits for the exit status.
+    argv = ["sh", "-c", f"exec >&-; sleep 0.2; ln -s $$ {link}; exec sleep 600"]
+    with ThreadPoolExecutor() as threads, ExitStack() as stack:
+        stack.callback(watchdog.dismiss)
+        attempt = stack.enter_context(closing(login.Login(argv, b"", watchdog, outcomes.append)))
+        eventually(link.is_symlink)
+        stack.callback(os.kill, int(os.readlink(link)), signal.SIGKILL)
+        threads.submit(attempt.cancel).result(DEADLINE)
+    assert not outcomes
 
 
 def test_a_rank_that_is_lost_but_never_heard_of_is_blamed():

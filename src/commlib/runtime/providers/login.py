@@ -37,6 +37,7 @@ class Login:
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         self._stderr_start = 0
         self._cancelled = threading.Event()
+        self._calling_done = threading.Lock()
         self._thread = threading.Thread(
             target=self._run, args=[done], name="commlib-ssh", daemon=True
         )
@@ -55,13 +56,14 @@ class Login:
         return "the ssh connection or the agent ended" + (f" ({lines})" if lines else "")
 
     def cancel(self) -> None:
-        """Return once `done` will not be called any more."""
-        self._cancelled.set()
-        self._thread.join()
+        """Prevent any later call of `done`, without waiting for the login's thread."""
+        with self._calling_done:
+            self._cancelled.set()
 
     def close(self) -> None:
         """Kill ssh, if it still runs."""
         self.cancel()
+        self._thread.join()
         if self.process is not None:
             self.process.close()
         self._stderr.close()
@@ -74,8 +76,11 @@ class Login:
             if self._cancelled.wait(random.uniform(pause / 2, pause)):
                 return
             outcome = self._attempt()
-        if outcome is not None:
-            done(outcome)
+        with self._calling_done:
+            if outcome is not None and not self._cancelled.is_set():
+                done(outcome)
+            elif isinstance(outcome, Channel):
+                outcome.close()
 
     def _attempt(self) -> Channel | str | None:
         """Return the agent's channel, or why there is none, or None if cancelled."""
