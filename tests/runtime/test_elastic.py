@@ -181,6 +181,18 @@ def test_a_command_that_cannot_work_is_not_tried_again(elastic_job, spawn):
     assert missing.last_error_line == f"commlib: {cause}"
 
 
+def test_a_warning_does_not_continue_a_progress_bar(spawn):
+    script = """
+    if [ $RANK = 0 ]; then printf 50%% >&2; exec sleep 600; fi
+    until [ -e go ]; do sleep 0.05; done; exit 3
+    """
+    job = spawn.start([*COMMLIB, "run", "-n", "2", "--min-np", "1", "sh", "-c", script])
+    eventually(lambda: job.err == "[0] 50%")
+    (spawn.folder / "go").touch()
+    eventually(lambda: "exited with status 3" in job.err)
+    assert job.err.startswith("[0] 50%\ncommlib warning: worker 1 ")
+
+
 def test_the_first_workers_get_the_variables_of_a_fixed_job(spawn):
     def variables(*flags):
         job = spawn.start([*COMMLIB, "run", "-n", "2", *flags, "env"]).finish()

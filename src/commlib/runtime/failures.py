@@ -117,7 +117,7 @@ def root_cause_first(
 
 def describe_exit(code: int) -> str:
     if code == -signal.SIGKILL:
-        return "was killed by SIGKILL (perhaps for want of memory)"
+        return "was killed by SIGKILL (perhaps because memory ran out)"
     if code < 0:
         return f"was killed by {signal_name(-code)}"
     if code - 128 in signal.valid_signals() and code - 128 < signal.SIGRTMIN:

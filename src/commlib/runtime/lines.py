@@ -58,6 +58,12 @@ class Screen:
                     self._end_line()
         return min(map(self._due, self.streams), default=math.inf)
 
+    def interrupt(self) -> None:
+        """End the unfinished line, if there is one, so that something else can be written."""
+        if self._open is not None:
+            self._interrupted.add(self._open)
+            self._end_line()
+
     def _continue_line(self, stream: Stream, now: float) -> None:
         if stream.held:
             self._write(stream, stream.whole or len(stream.held), now)
@@ -82,9 +88,8 @@ class Screen:
             data = data.removeprefix(b"\n")  # The interruption has ended that line already.
         if not data:
             return
-        if self._open is not None and self._open is not stream:
-            self._interrupted.add(self._open)
-            self._end_line()
+        if self._open is not stream:
+            self.interrupt()
         stream.write(_tagged(data, stream.tag, self._last_byte))
         self._last_byte = data[-1:]
         self._open = None if self._last_byte == b"\n" else stream

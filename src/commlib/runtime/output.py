@@ -4,6 +4,7 @@ It is a thread of its own so that a stalled reader, such as a pager, holds up on
 and never the handling of signals and failures.
 """
 
+import logging
 import math
 import queue
 import sys
@@ -67,8 +68,8 @@ class OutputRelay:
         self._tasks.put(_Task(partial(self._close, worker)))
 
     def warn(self, text: str) -> None:
-        """Log a warning, after the output that has come so far."""
-        self._tasks.put(_Task(after_showing=partial(logger.warning, "%s", text)))
+        """Log a warning, after the output that has come so far and on a line of its own."""
+        self._tasks.put(_Task(after_showing=partial(self._warn, text)))
 
     def finish(self, keep_waiting: Callable[[], bool]) -> None:
         """Show what is left, for as long as the reader takes and `keep_waiting` allows."""
@@ -121,6 +122,11 @@ class OutputRelay:
         for log in self._logs.pop(worker, ()):
             with self.lost.writing_to(log.name):
                 log.close()
+
+    def _warn(self, text: str) -> None:
+        if logger.isEnabledFor(logging.WARNING):
+            self._screens[self._sinks[1].identity].interrupt()
+            logger.warning("%s", text)
 
     def _finish(self) -> None:
         self._finished = True
