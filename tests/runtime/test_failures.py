@@ -88,7 +88,7 @@ def test_a_rank_that_is_lost_but_still_runs_is_named(spawn):
     with join(Settings.load()) as group:
         if rank == 0:
             group.allgather(b"")
-    time.sleep(60)
+    time.sleep(600)
     """
     words = spawn.launch(code, 2, "--grace", "0.1").finish(1).last_error_line
     assert "first failure: rank 1" in words
@@ -103,7 +103,7 @@ def test_every_line_of_a_long_error_is_marked_as_the_launchers(spawn):
 
 
 def test_ranks_that_do_not_notice_are_stopped(spawn):
-    code = f"{ANNOUNCE}; {ALL_STARTED}\nsys.exit(3) if rank == 1 else time.sleep(60)"
+    code = f"{ANNOUNCE}; {ALL_STARTED}\nsys.exit(3) if rank == 1 else time.sleep(600)"
     job = spawn.launch(code, 3).finish(3)
     assert job.err.splitlines()[0] == "commlib: stopped ranks 0, 2"
     assert not any(map(state_of, spawn.pids(3)))
@@ -115,7 +115,7 @@ def test_ranks_that_are_stopped_get_sigterm_and_time_to_act(spawn):
     if rank == 0:
         signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.3), print("saved"), sys.exit(5)))
         Path("ready").touch()
-        time.sleep(60)
+        time.sleep(600)
     wait_for("ready")
     sys.exit(3)
     """,
@@ -224,7 +224,7 @@ def test_a_survivor_that_catches_the_error_of_a_call_and_exits_is_not_blamed(spa
 
 
 def test_a_running_rank_is_named_though_the_survivor_caught_the_error(spawn):
-    job = spawn.launch(CATCHES.format("sys.exit") + "time.sleep(60)", 2, "--grace", "0.1")
+    job = spawn.launch(CATCHES.format("sys.exit") + "time.sleep(600)", 2, "--grace", "0.1")
     line = job.finish(1).last_error_line
     assert re.search("first failure: rank 1 .* was still running when rank 0 lost it", line)
 

@@ -121,9 +121,9 @@ def test_a_jobs_log_level_holds_for_its_driver_and_ends_with_it(caplog):
 
 def test_a_timeout_stops_the_job():
     with pytest.raises(CommTimeoutError) as caught:
-        run(lambda: time.sleep(60), 2, timeout=0.2)
+        run(lambda: time.sleep(600), 2, timeout=0.2)
     assert caught.value.ranks == [0, 1]
-    assert launch(["sleep", "60"], 2, timeout=0.1) == 124
+    assert launch(["sleep", "600"], 2, timeout=0.1) == 124
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_ctrl_c_stops_the_ranks_and_then_the_caller(spawn):
     def sleep():
         rank = os.environ["RANK"]
         {ANNOUNCE}
-        time.sleep(60)
+        time.sleep(600)
     try:
         run(sleep, 2)
     except KeyboardInterrupt:

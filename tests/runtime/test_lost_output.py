@@ -69,7 +69,7 @@ def test_a_host_that_is_lost_with_the_output_of_a_finished_rank(site):
     code = """
     import subprocess
     if rank == 0:
-        subprocess.Popen(["sleep", "60"])
+        subprocess.Popen(["sleep", "600"])
         os.symlink(str(os.getppid()), "pid1")
         os.symlink(str(os.getpid()), "pid0")
     else:

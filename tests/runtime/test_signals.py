@@ -42,7 +42,7 @@ def test_a_rank_behind_a_wrapper_gets_the_signal_and_time_to_act(spawn, number):
         sys.exit()
     signal.signal({number}, save)
     {ANNOUNCE}
-    time.sleep(60)
+    time.sleep(600)
     """
     job = spawn.start(behind("", code))
     spawn.pids(2)
@@ -105,6 +105,6 @@ def test_ignored_signals_stay_ignored_but_statuses_are_not_lost(spawn):
 
 
 def test_what_a_rank_leaves_running_ends_with_the_job(spawn):
-    script = 'sleep 60 & ln -s $! "pid$RANK"'
+    script = 'sleep 600 & ln -s $! "pid$RANK"'
     spawn.start([*COMMLIB, "run", "-n", "2", "sh", "-c", script]).finish()
     assert not any(map(state_of, spawn.pids(2)))
