@@ -57,7 +57,8 @@ class Core:
 
     def build(self, source: Path) -> Path:
         """Build a CMake project that uses the core, and return the folder with its programs."""
-        options = [f"-DCMAKE_PREFIX_PATH={self.prefix}"]
+        # These programs take much longer to compile than to run.
+        options = [f"-DCMAKE_PREFIX_PATH={self.prefix}", "-DCMAKE_CXX_FLAGS_RELEASE=-O1"]
         if self.sanitizer:
             flags = f"-g -fsanitize={_SANITIZERS[self.sanitizer]}"
             options += [f"-DCMAKE_C_FLAGS={flags}", f"-DCMAKE_CXX_FLAGS={flags}"]
