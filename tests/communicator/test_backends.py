@@ -292,12 +292,12 @@ def test_the_doctor_names_the_back_ends(on_npus):
     @on_npus(connect=False)
     def summaries(rank):
         from commlib.doctor.checks.backends import check_backends
-        from commlib.doctor.facts import Framework
+        from commlib.doctor.facts import FrameworkFacts
         from commlib.doctor.probes import backends, frameworks
 
         sys.path.append(packages)
         found = backends.of_torch(frameworks.FRAMEWORK_APIS["torch"]().module)
-        facts = Framework("2.0", cuda=None, devices=0, plugin=None, backends=found)
+        facts = FrameworkFacts("2.0", cuda=None, devices=0, plugin=None, backends=found)
         return [finding.summary for finding in check_backends(backends.mpi(), facts)]
 
     mpi, cpu, npu = summaries[0]

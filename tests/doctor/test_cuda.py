@@ -3,7 +3,7 @@
 import pytest
 
 from commlib.doctor.checks.devices import check_device
-from commlib.doctor.facts import Cuda, Device
+from commlib.doctor.facts import Cuda, GpuFacts
 
 
 def test_mixed_compute_capabilities(installation):
@@ -38,7 +38,7 @@ def test_mixed_compute_capabilities(installation):
     ],
 )
 def test_cudas_rules_of_compatibility(capability, machine, ptx, driver, code, status, fix):
-    device = Device(0, "GPU", capability, "default", gpudirect=False, dma_buf=False)
+    device = GpuFacts(0, "GPU", capability, "default", gpudirect=False, dma_buf=False)
     finding = check_device(device, Cuda(12090, 22703, 22703, machine, ptx), driver)
     assert (finding.data["code"], finding.status) == (code, status)
     assert fix in (finding.fix or "")

@@ -6,7 +6,7 @@ import pytest
 from spawning import eventually, state_of
 
 from commlib.doctor.checks.driver import check_driver
-from commlib.doctor.facts import Driver
+from commlib.doctor.facts import GpuDriverFacts
 
 
 def assert_cpu_work_is_unaffected(report):
@@ -131,13 +131,13 @@ def test_gpus_on_the_bus_with_no_driver(host_with):
     for slot, (vendor, kind) in enumerate(functions):
         files[f"sys/bus/pci/devices/{slot}/vendor"] = vendor
         files[f"sys/bus/pci/devices/{slot}/class"] = kind
-    finding = check_driver(Driver(None, 0, 0, "", []), host_with(files))
+    finding = check_driver(GpuDriverFacts(None, 0, 0, "", []), host_with(files))
     assert finding.status == "warning"
     assert "1 GPU" in finding.summary
 
 
 def test_a_stub_in_front_of_a_real_driver_is_an_error(host_with):
     host = host_with({"sys/module/nvidia/version": "575.57"})
-    finding = check_driver(Driver("/stubs/libcuda.so", 0, 34, "", []), host)
+    finding = check_driver(GpuDriverFacts("/stubs/libcuda.so", 0, 34, "", []), host)
     assert finding.status == "error"
     assert finding.fix == "take /stubs out of LD_LIBRARY_PATH, or remove that file"

@@ -6,7 +6,7 @@ import pytest
 
 from commlib.doctor.checks.rdma import check_rdma
 from commlib.doctor.checks.transports import check_transports
-from commlib.doctor.facts import Device, Port, Ucx, UcxPlugin
+from commlib.doctor.facts import GpuFacts, Port, Ucx, UcxPlugin
 
 ABSENT = UcxPlugin(installed=False, problem="it is not installed", facts=None)
 CARD = {"sys/class/infiniband/mlx5_0/node_type": "1: CA"}
@@ -112,7 +112,7 @@ def test_gpudirect(host_with, capable, module, dma_buf, kernel, status, through)
     files = CARD | {"proc/sys/kernel/osrelease": kernel}
     if module:
         files["sys/module/nvidia_peermem/version"] = "575.57"
-    gpu = Device(0, "GPU", 80, "default", gpudirect=capable, dma_buf=dma_buf)
+    gpu = GpuFacts(0, "GPU", 80, "default", gpudirect=capable, dma_buf=dma_buf)
     [finding] = findings("rdma.gpudirect", host_with(files), gpus=[gpu])
     assert (finding.status, finding.data["through"]) == (status, through)
 

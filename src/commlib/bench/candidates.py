@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from commlib.bench.plan import Plan
-from commlib.bench.worker.protocol import COLLECTIVES, WorkerSpec
+from commlib.bench.worker.protocol import COLLECTIVES, ProgramSpec
 
 
 class UnavailableError(Exception):
@@ -22,7 +22,7 @@ class Setting:
     #: The command that starts a program on each rank.
     launcher: Sequence[str] = ()
     env: Mapping[str, str] = field(default_factory=dict)
-    #: See `WorkerSpec.options`.
+    #: See `ProgramSpec.options`.
     options: Mapping[str, Any] = field(default_factory=dict)
     #: The one benchmark to which it makes a difference, if there is only one.
     only: str | None = None
@@ -33,7 +33,7 @@ class Candidate:
     """A library under test. Its figures are those of its best setting."""
 
     name: str
-    #: See `WorkerSpec` for these two.
+    #: See `ProgramSpec` for these two.
     library: str = ""
     program: str = COLLECTIVES
     settings: Sequence[Setting] = ()
@@ -47,8 +47,8 @@ class Candidate:
     def label(self, setting: str) -> str:
         return f"{self.name} ({setting})" if len(self.settings) > 1 else self.name
 
-    def spec(self, plan: Plan, options: Mapping[str, Any], **more: Any) -> WorkerSpec:
-        return WorkerSpec(
+    def spec(self, plan: Plan, options: Mapping[str, Any], **more: Any) -> ProgramSpec:
+        return ProgramSpec(
             self.program, self.library, plan.device, plan.share_gpus, dict(options), **more
         )
 

@@ -15,7 +15,7 @@ from commlib.bench.workers import library_version
 @dataclass(frozen=True)
 class Peer:
     name: str
-    #: See `WorkerSpec.library`.
+    #: See `ProgramSpec.library`.
     library: str
     #: Takes the plan, and the Python of the peer's environment.
     settings: Callable[[Plan, str], list[Setting]]

@@ -1,4 +1,4 @@
-"""`commlib server` is a parameter server, and `commlib bpslaunch` stands for BytePS's launcher."""
+"""`commlib server` is a parameter server, and `commlib bpslaunch` replaces BytePS's launcher."""
 
 import argparse
 import os
@@ -55,9 +55,8 @@ def _server(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> i
     try:
         if roles.dmlc_role() == "scheduler":
             role_server = roles.serve(roles.find(), job_key(Settings.load()), os.getpid())
-            while not role_server.abandoned.wait(
-                0.5
-            ):  # in short waits, so that Ctrl-C is never missed
+            # In short waits, so that Ctrl-C is never missed.
+            while not role_server.abandoned.wait(0.5):
                 pass
         else:
             serve()

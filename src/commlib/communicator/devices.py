@@ -24,24 +24,24 @@ class Device(Protocol):
 
 
 def is_cuda(array: Any) -> bool:
-    """Tell whether an object that has `__dlpack__` is in CUDA memory."""
+    """Return whether an object that has `__dlpack__` is in CUDA memory."""
     locate = getattr(array, "__dlpack_device__", None)
     return locate is not None and locate()[0] in _DLPACK_CUDA
 
 
 def is_torch_gpu(x: Any) -> bool:
-    """Tell whether this is a PyTorch tensor on an accelerator of any kind."""
+    """Return whether this is a PyTorch tensor on an accelerator of any kind."""
     torch = sys.modules.get("torch")
     return bool(torch and isinstance(x, torch.Tensor) and not x.is_cpu and not x.is_meta)
 
 
 def is_foreign(x: Any) -> bool:
-    """Tell whether it is on one that we have no plugin for. ROCm reports itself as CUDA."""
+    """Return whether it is on one that we have no plugin for. ROCm reports itself as CUDA."""
     return is_torch_gpu(x) and not (x.is_cuda and sys.modules["torch"].version.hip is None)
 
 
 def is_on_gpu(x: Any) -> bool:
-    """Tell whether an argument of any framework is in CUDA memory."""
+    """Return whether an argument of any framework is in CUDA memory."""
     if isinstance(place := getattr(x, "device", None), str):  # TensorFlow's
         return "GPU:" in getattr(x, "backing_device", place)
     return is_torch_gpu(x) if hasattr(x, "is_meta") else is_cuda(x)

@@ -71,8 +71,8 @@ def init(
         warnings.warn(f"{variable} has no effect: did you mean {meant}?", stacklevel=2)
     _refuse_in_spawned_child()
     mpi = prepare(settings.backend, mpi)
-    if mpi is None and (line := elastic.connection()) is not None:
-        return line.join(settings, partial(connect, settings=settings))
+    if mpi is None and (driver := elastic.connection()) is not None:
+        return driver.join(settings, partial(connect, settings=settings))
     return connect(join(settings) if mpi is None else from_mpi(mpi, settings), settings)
 
 

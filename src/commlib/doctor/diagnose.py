@@ -13,7 +13,7 @@ from commlib.doctor.checks.frameworks import check_framework
 from commlib.doctor.checks.libraries import check_libraries
 from commlib.doctor.checks.rdma import check_rdma
 from commlib.doctor.checks.transports import check_transports, usable_transports
-from commlib.doctor.facts import Device, Framework
+from commlib.doctor.facts import FrameworkFacts, GpuFacts
 from commlib.doctor.findings import Finding
 from commlib.doctor.host import read_host
 from commlib.doctor.probes import backends, driver, frameworks, libraries, plugins, self_test
@@ -91,12 +91,12 @@ def _test_transports(runner: ProbeRunner, transports: Sequence[str]) -> Iterator
 
 def _test_cuda(
     runner: ProbeRunner,
-    devices: Sequence[Device],
-    imported: Mapping[str, Framework | ProbeFailure | None],
+    devices: Sequence[GpuFacts],
+    imported: Mapping[str, FrameworkFacts | ProbeFailure | None],
 ) -> Iterator[Finding]:
     places = self_test_checks.place_ranks(devices)
     with_gpus = [
-        name for name, each in imported.items() if isinstance(each, Framework) and each.devices
+        name for name, each in imported.items() if isinstance(each, FrameworkFacts) and each.devices
     ]
     if places and with_gpus:
         for name in with_gpus:  # One at a time, since they share the GPUs.

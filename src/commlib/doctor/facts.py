@@ -3,7 +3,7 @@
 from commlib._rpc import Message
 
 
-class Device(Message):
+class GpuFacts(Message):
     index: int
     name: str
     capability: int
@@ -13,7 +13,7 @@ class Device(Message):
     dma_buf: bool
 
 
-class Driver(Message):
+class GpuDriverFacts(Message):
     path: str | None
     """None if there is no libcuda."""
     version: int
@@ -21,7 +21,7 @@ class Driver(Message):
     error: int
     """What cuInit returned."""
     error_name: str
-    devices: list[Device]
+    devices: list[GpuFacts]
 
 
 class Cuda(Message):
@@ -70,26 +70,26 @@ class LibraryFiles(Message):
     """The files of libcudart and of libnccl that are on the search path."""
 
 
-class Mpi(Message):
+class MpiFacts(Message):
     library: str
     version: str
 
 
-class TorchBackend(Message):
+class TorchBackendFacts(Message):
     device: str
     devices: int
     backend: str | None
     """That of torch.distributed for this kind of device."""
 
 
-class Framework(Message):
+class FrameworkFacts(Message):
     version: str
     cuda: str | None
     """The CUDA version that it was built for."""
     devices: int
     plugin: CudaPlugin | None
     """The CUDA plugin as it is once the framework has brought in libraries of its own."""
-    backends: list[TorchBackend]
+    backends: list[TorchBackendFacts]
 
 
 class SelfTestFacts(Message):

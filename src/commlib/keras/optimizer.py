@@ -7,7 +7,7 @@ import keras
 
 from commlib.keras import hooks, saved_arguments
 from commlib.keras.compression import Compression
-from commlib.keras.reducers import Options
+from commlib.keras.reducers import ReducerOptions
 from commlib.keras.step import DistributedApply, innermost
 from commlib.training import optimizer_checks
 from commlib.training.basics import Adasum, Average, Sum
@@ -63,7 +63,7 @@ def DistributedOptimizer(
     if op not in (Average, Sum, Adasum):
         raise ValueError(f"gradients are reduced by Average, Sum or Adasum, not {op!r}")
     op = optimizer_checks.reduction(op, compression, gradient_predivide_factor)
-    options = Options(
+    options = ReducerOptions(
         name or "gradients", op, process_set, compression, gradient_predivide_factor,
         scale_local_gradients, device_dense, device_sparse, sparse_as_dense,
     )  # fmt: skip

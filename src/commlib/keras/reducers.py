@@ -24,7 +24,7 @@ _Named = Iterable[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
-class Options:
+class ReducerOptions:
     name: str
     op: ReduceOp
     process_set: ProcessSet
@@ -37,7 +37,7 @@ class Options:
     sparse_as_dense: bool = False
 
 
-class Reducer(Protocol):
+class BackendReducer(Protocol):
     def keep_local(self, source: Any) -> None: ...
 
     def is_local(self, source: Any) -> bool: ...
@@ -52,7 +52,7 @@ class Reducer(Protocol):
         """`check` compares the ranks' trained sources, or `weights` in their place."""
 
 
-def make_reducer(options: Options) -> Reducer:
+def make_reducer(options: ReducerOptions) -> BackendReducer:
     backend = keras.backend.backend()
     if backend == "tensorflow":
         from commlib.tensorflow.gradients import GradientReducer
@@ -69,7 +69,7 @@ def make_reducer(options: Options) -> Reducer:
 
 
 class _DenseReducer:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReducerOptions) -> None:
         self._options = options
         self._local: dict[int, Any] = {}
 
@@ -137,7 +137,7 @@ class _DenseReducer:
 
 
 class _JaxReducer(_DenseReducer):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReducerOptions) -> None:
         super().__init__(options)
         from commlib.jax import allreduce
 
@@ -182,7 +182,7 @@ def _count_step(check: VariableCheck, weights: _Named) -> None:
 
 
 class _TorchReducer(_DenseReducer):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ReducerOptions) -> None:
         super().__init__(options)
         import torch
 

@@ -12,16 +12,16 @@ from commlib.training.reduction import ReduceOp
 _NAME = re.compile(r"(.*?)(?:-(Sum|Adasum))?(-SumPasses)?", re.DOTALL)
 
 
-class Saved(NamedTuple):
+class SavedArguments(NamedTuple):
     own_name: str
     op: ReduceOp
     sums_passes: bool
 
 
-def read(optimizer: Any) -> Saved:
+def read(optimizer: Any) -> SavedArguments:
     match = _NAME.fullmatch(optimizer.name)
     assert match is not None
-    return Saved(match[1], ReduceOp[match[2] or "Average"], bool(match[3]))
+    return SavedArguments(match[1], ReduceOp[match[2] or "Average"], bool(match[3]))
 
 
 def write(optimizer: Any, op: ReduceOp, sums_passes: bool) -> None:

@@ -10,7 +10,7 @@ from keras import ops
 
 from commlib.keras import _compat
 from commlib.keras.byteps import pushing_step
-from commlib.keras.reducers import Options, make_reducer
+from commlib.keras.reducers import ReducerOptions, make_reducer
 from commlib.keras.replicas import OptimizerCheck
 from commlib.training import local_state
 from commlib.training.basics import Adasum, Min
@@ -24,14 +24,14 @@ class DistributedApply:
     All three back ends reach `apply`, and do so before any clipping.
     """
 
-    def __init__(self, optimizer: Any, options: Options, sums_passes: bool) -> None:
+    def __init__(self, optimizer: Any, options: ReducerOptions, sums_passes: bool) -> None:
         self._optimizer, self._sums_passes = optimizer, sums_passes
         self._options, self._shared = options, weights.SharedWeights("weights")
         self.reducer = make_reducer(options)
         self.check = OptimizerCheck("weights", options.process_set)
         local_state.declare(_compat.pass_counter(optimizer), self._local_state)
         self._min_reducer = make_reducer(
-            Options(f"{options.name} are finite", Min, options.process_set)
+            ReducerOptions(f"{options.name} are finite", Min, options.process_set)
         )
 
     def __call__(self, grads: Sequence[Tensor], trainable_variables: Any = None) -> Any:
@@ -100,7 +100,7 @@ class DistributedApply:
         combine()
 
     def _is_due(self) -> Tensor:
-        """Tell whether the next pass is the last before an update."""
+        """Return whether the next pass is the last before an update."""
         passes = self._optimizer.gradient_accumulation_steps
         return ops.equal(ops.mod(ops.add(_compat.pass_counter(self._optimizer), 1), passes), 0)
 

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 
 from commlib.errors import CommError
 from commlib.status import protocol
-from commlib.status.record import Call, CommRecord, last_collective
+from commlib.status.record import CallRecord, CommRecord, last_collective
 
 State = Literal["in a call", "outside commlib", "broken", "not answering", "lost", "left"]
 
@@ -95,7 +95,7 @@ def _job_status(job: str, local: list[int], depth: int, timeout: float) -> JobSt
     }
 
 
-def running(comm: CommRecord) -> list[Call]:
+def running(comm: CommRecord) -> list[CallRecord]:
     return [call for call in comm["calls"] if call["state"] == "running"]
 
 
@@ -125,7 +125,7 @@ def _waits(reports: Mapping[int, list[CommRecord]]) -> Iterator[Wait]:
         }
         some = next(iter(group.values()))
         members = (some["members"] or list(group)) if some["split"] else range(some["size"])
-        calls: dict[tuple[int | None, str], dict[int, Call]] = defaultdict(dict)
+        calls: dict[tuple[int | None, str], dict[int, CallRecord]] = defaultdict(dict)
         for rank, comm in group.items():
             for call in running(comm):
                 calls[call["number"], call["call"]][rank] = call

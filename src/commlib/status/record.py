@@ -9,7 +9,7 @@ VERSION = 1
 """The version of this format. The core's layout in memory has a version of its own."""
 
 
-class Call(TypedDict):
+class CallRecord(TypedDict):
     number: int | None
     """Of a collective, as errors count them; 0 is start-up. None for a send or a receive."""
     call: str
@@ -34,7 +34,7 @@ class CommRecord(TypedDict):
     size: int
     members: list[int] | None
     """By rank, for a group of up to 240 that was split off."""
-    calls: list[Call]
+    calls: list[CallRecord]
 
 
 class FlightRecord(TypedDict):
@@ -57,10 +57,10 @@ def decode(memory: bytes) -> FlightRecord:
     return {"version": VERSION, "communicators": json.loads(_core.read_record(memory))}
 
 
-def last_collective(comm: CommRecord) -> Call | None:
+def last_collective(comm: CommRecord) -> CallRecord | None:
     return next((call for call in reversed(comm["calls"]) if call["number"] is not None), None)
 
 
-def title(call: Call) -> str:
+def title(call: CallRecord) -> str:
     """Return "#12 allreduce(sum) float32[8]", or only the call if users know no number for it."""
     return f"#{call['number']} {call['call']}" if call["number"] else call["call"]

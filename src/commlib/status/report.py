@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from commlib._util.text import counted, name_ranks
 from commlib.status.jobs import JobStatus, RankStatus, running
-from commlib.status.record import Call, CommRecord, title
+from commlib.status.record import CallRecord, CommRecord, title
 
 _MOST_CALLS = 2
 _MOST_HOSTS = 3
@@ -52,7 +52,7 @@ def _cycle(ranks: list[int]) -> str:
     return f"{name_ranks(ranks)} {'wait for each other' if ranks[1:] else 'waits for itself'}"
 
 
-def _current(rank: RankStatus) -> list[tuple[Call, CommRecord]]:
+def _current(rank: RankStatus) -> list[tuple[CallRecord, CommRecord]]:
     """Return the calls that run, the oldest first; else the one that broke it, or the last."""
     comms = rank["communicators"]
     if calls := [(call, comm) for comm in comms for call in running(comm)]:

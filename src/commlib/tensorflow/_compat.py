@@ -44,7 +44,7 @@ def _internal(name: str) -> Any:
 
 
 def orders_stateful_ops(graph: Any) -> bool:
-    """Tell whether the graph adds control dependencies itself. That of a gradient does not."""
+    """Return whether the graph adds control dependencies itself. That of a gradient does not."""
     return bool(_private.get(graph, "_add_control_dependencies"))
 
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from commlib.communicator.tensors import Label, restore
 from commlib.tensorflow import _compat, errors, gpu, ordering, session_waits, sessions
 from commlib.tensorflow.errors import P, T
-from commlib.tensorflow.session_waits import Work
+from commlib.tensorflow.session_waits import PendingResult
 from commlib.training.callback_errors import tagging
 from commlib.training.device_ops import HOST, DeviceOps, Tensor
 
-Body = Callable[[list[Tensor], DeviceOps, str | None], Work]
+Body = Callable[[list[Tensor], DeviceOps, str | None], PendingResult]
 
 # XLA may be given a function that was traced without it. Its own error then shows this name.
 _OP_NAME = "commlib_needs_jit_compile_False"
@@ -53,7 +53,7 @@ def call(
     device_ops = gpu.gpu_ops_for(tensors, device)
     inputs = tensors if number is None else [*tensors, number]
 
-    def start(*values: Tensor, name: str | None = name) -> Work:
+    def start(*values: Tensor, name: str | None = name) -> PendingResult:
         if number is not None:
             name, values = f"{name} #{int(values[-1])}", values[:-1]
         if device_ops is None:
@@ -65,7 +65,7 @@ def call(
                 done = body([tf.identity(x) for x in values], device_ops, name).finish()
                 return [tf.convert_to_tensor(x) for x in done]
 
-        return Work(finish)
+        return PendingResult(finish)
 
     def run(*values: Tensor) -> list[Tensor]:
         return start(*values).finish()
@@ -75,7 +75,7 @@ def call(
         return done if device_ops else [_tensor(array) for array in done]
     refuse_xla()
 
-    def start_at(site: Tensor, *values: Tensor) -> Work:
+    def start_at(site: Tensor, *values: Tensor) -> PendingResult:
         return start(*values, name=f"{name}, call {int(site) + 1}" if int(site) else name)
 
     def add_op(function: Callable[..., Any], values: Sequence[Tensor], types: Any) -> Any:

@@ -12,7 +12,7 @@ from commlib.tensorflow.collectives import reduce_group
 from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.rejection import rejects_on_failure
-from commlib.tensorflow.session_waits import Work
+from commlib.tensorflow.session_waits import PendingResult
 from commlib.training.device_ops import Tensor
 from commlib.training.negotiator import Negotiator
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -83,8 +83,8 @@ def push_pull(
 def add_step(shared: SharedWeights, before: Sequence[Tensor], after: Sequence[Tensor]) -> Tensors:
     """`shared.step` for tensors, in eager mode and in graphs."""
 
-    def body(values: Tensors, *_: object) -> Work:
-        return Work(lambda: shared.step(values[: len(before)], values[len(before) :]))
+    def body(values: Tensors, *_: object) -> PendingResult:
+        return PendingResult(lambda: shared.step(values[: len(before)], values[len(before) :]))
 
     results = [tf.TensorSpec(x.shape, x.dtype) for x in before]
     return bridge.call(body, [*before, *after], results, device="CPU")
@@ -94,9 +94,9 @@ def _add_to_total(tensor: Tensor, name: str, process_set: ProcessSet) -> Tensor:
     if not name or process_set is not global_process_set:
         raise ValueError("enable_async needs a name or a scope, and the global process set")
 
-    def body(values: Tensors, *_: object) -> Work:
+    def body(values: Tensors, *_: object) -> PendingResult:
         totals = _totals.setdefault(process_set.negotiator(), {})
         shared = totals.setdefault(name, SharedWeights(f"the total of {name!r}"))
-        return Work(lambda: shared.step([np.zeros_like(values[0])], values))
+        return PendingResult(lambda: shared.step([np.zeros_like(values[0])], values))
 
     return bridge.call(body, [tensor], [tf.TensorSpec(tensor.shape, tensor.dtype)], device="CPU")[0]

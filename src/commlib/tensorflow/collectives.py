@@ -14,7 +14,7 @@ from commlib.tensorflow import bridge, gpu, primitives, slices
 from commlib.tensorflow.compression import Compression
 from commlib.tensorflow.primitives import Call, Tensors
 from commlib.tensorflow.rejection import rejects_on_failure
-from commlib.tensorflow.session_waits import Work
+from commlib.tensorflow.session_waits import PendingResult
 from commlib.training import collectives
 from commlib.training.basics import Average, Sum
 from commlib.training.casting import Compressed
@@ -302,8 +302,8 @@ def join(device: int = -1) -> Tensor:
     device_ops = gpu.own_gpu_ops()
     ops_by_device = {device_ops.device: device_ops} if device_ops else {}
 
-    def body(*_: object) -> Work:
-        return Work(lambda: [np.array(collectives.join(ops_by_device).wait(), np.int32)])
+    def body(*_: object) -> PendingResult:
+        return PendingResult(lambda: [np.array(collectives.join(ops_by_device).wait(), np.int32)])
 
     return bridge.call(body, [], [tf.TensorSpec([], tf.int32)], device="CPU")[0]
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from commlib.tensorflow import bridge
 from commlib.tensorflow.queries import rank_in, rank_op, size_in
 from commlib.tensorflow.replicas import StepCheck
-from commlib.tensorflow.session_waits import Work
+from commlib.tensorflow.session_waits import PendingResult
 from commlib.tensorflow.sessions import traced_name
 from commlib.training import collectives, lossy
 from commlib.training.compression import LossyCompressor
@@ -77,7 +77,7 @@ class Call:
         is_eager = tf.executing_eagerly()
         returns_number = not (name or is_eager)
 
-        def body(values: Tensors, device_ops: DeviceOps, name: str | None) -> Work:
+        def body(values: Tensors, device_ops: DeviceOps, name: str | None) -> PendingResult:
             common = {"name": name, "process_set": self.process_set, "device_ops": device_ops}
             operation = submit(values, **common, **arguments)
 
@@ -92,7 +92,7 @@ class Call:
                         done.append(number)
                 return [*done, step.run()] if step else done
 
-            return Work(finish, operation)
+            return PendingResult(finish, operation)
 
         extras = [_NUMBER] * returns_number + [_FLAG] * bool(step)
         outputs = bridge.call(

@@ -63,7 +63,7 @@ def size_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> Tensor:
-    """Tell whether this rank is in a process set, each time that a graph runs.
+    """Return whether this rank is in a process set, each time that a graph runs.
 
     Args:
         process_set_id: The id of a process set. 0 is the global one.

@@ -10,7 +10,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from commlib.tensorflow import _compat, bridge, sessions
-from commlib.tensorflow.session_waits import Work
+from commlib.tensorflow.session_waits import PendingResult
 from commlib.training.device_ops import Tensor
 from commlib.training.process_sets import ProcessSet
 from commlib.training.variable_checks import VariableCheck
@@ -37,7 +37,7 @@ class StepCheck:
         self._compares_in_op = is_ordered and all(_is_eager(each) for _, each in self._weights)
 
     def needs_op(self) -> bool:
-        """Tell whether the next op must call `run`."""
+        """Return whether the next op must call `run`."""
         return self._is_due is None
 
     def run(self) -> Tensor:
@@ -67,8 +67,8 @@ class StepCheck:
             self._check.compare(zip(names, values, strict=True))
             return [np.True_]
 
-        def body(values: list[Tensor], *_: object) -> Work:
-            return Work(lambda: compare_now(values))
+        def body(values: list[Tensor], *_: object) -> PendingResult:
+            return PendingResult(lambda: compare_now(values))
 
         def compare() -> Tensor:
             values = [tf.stop_gradient(tf.convert_to_tensor(weight)) for weight in weights]
@@ -86,7 +86,7 @@ def step_now(check: VariableCheck, weights: Weights) -> None:
 
 
 def _is_eager(weight: Any) -> bool:
-    """Tell whether this is a variable that is neither a session's nor a function's argument."""
+    """Return whether this is a variable that is neither a session's nor a function's argument."""
     is_variable = isinstance(weight, tf.Variable) and not sessions.is_building()
     return is_variable and not tf.is_symbolic_tensor(weight.handle)
 

@@ -31,7 +31,7 @@ _INLINE_WAIT, _MAX_POLL_INTERVAL = 0.005, 0.0005
 _MAX_MICROSECONDS, _MAX_SECONDS = 2**31 - 1, 2000
 
 
-class Work(NamedTuple):
+class PendingResult(NamedTuple):
     """`finish` waits, and returns the results. With an `operation`, it waits only for that."""
 
     finish: Callable[[], list[Tensor]]
@@ -47,7 +47,7 @@ class _Started(NamedTuple):
 
 def add_ops(
     add_op: Callable[..., list[Tensor]],
-    start: Callable[..., Work],
+    start: Callable[..., PendingResult],
     tensors: Sequence[Tensor],
     dtypes: Sequence[Any],
 ) -> list[Tensor]:
@@ -74,7 +74,7 @@ class _Waits:
             self._inputs = [tf.compat.v1.placeholder(tf.int64) for _ in range(3)]
             self._release_op = _unbatch(*self._inputs).op
 
-    def start(self, function: Callable[..., Work], *values: Tensor) -> list[Tensor]:
+    def start(self, function: Callable[..., PendingResult], *values: Tensor) -> list[Tensor]:
         number = next(self._numbers)
         finish, is_done = _in_background(function(*values))
         work = _Started(finish, is_done, set(self.sessions), time.monotonic())
@@ -112,7 +112,7 @@ class _Waits:
                     session.run(self._release_op, feeds, _ON_THIS_THREAD)
 
 
-def _in_background(work: Work) -> tuple[Callable[[], list[Tensor]], Callable[[], bool]]:
+def _in_background(work: PendingResult) -> tuple[Callable[[], list[Tensor]], Callable[[], bool]]:
     """Return a function that gets the results, and one that tells whether they are ready."""
     if work.operation:
         # With a thread for each, every operation that ended would wake all of those threads.

@@ -20,7 +20,7 @@ _MAX_SITES = 1_000_003  # calls of one function, or iterations that can be under
 
 
 def is_building() -> bool:
-    """Tell whether new ops go into a session's graph, or into a function that it will call."""
+    """Return whether new ops go into a session's graph, or into a function that it will call."""
     return not tf.compat.v1.executing_eagerly_outside_functions()
 
 
@@ -46,7 +46,7 @@ def traced_name(name: str | None, process_set: ProcessSet = global_process_set) 
 
 
 def claim_thread() -> bool:
-    """Tell whether the next op may wait on a session's thread, which is quicker.
+    """Return whether the next op may wait on a session's thread, which is quicker.
 
     One op of a graph may: all ranks reach it, since no other keeps them from a thread. It must be
     outside functions and loops, or it could run several times at once.

@@ -68,7 +68,7 @@ def skip_step_hooks(step: Any) -> None:
 
 
 def unscales_itself(optimizer: torch.optim.Optimizer) -> bool:
-    """Tell whether `GradScaler` leaves unscaling and the check for overflow to the optimizer."""
+    """Return whether `GradScaler` leaves unscaling and the check for overflow to the optimizer."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
 
 

@@ -28,7 +28,7 @@ _first = itemgetter(0)
 
 
 def poll(handle: Handle) -> bool:
-    """Tell whether an operation has ended.
+    """Return whether an operation has ended.
 
     Args:
         handle: The result of one of the `_async` functions.

@@ -33,11 +33,11 @@ class Snapshot:
             self._norms.pop(id(parameter), None)
 
     def holds(self, parameter: torch.Tensor, grad: torch.Tensor) -> bool:
-        """Tell whether `grad` is the tensor that was recorded for `parameter`."""
+        """Return whether `grad` is the tensor that was recorded for `parameter`."""
         return (entry := self._entries.get(id(parameter))) is not None and entry[1]() is grad
 
     def is_dropped(self) -> bool:
-        """Tell whether gradients were recorded, and all of them are now None."""
+        """Return whether gradients were recorded, and all of them are now None."""
         entries = self._entries.values()
         return bool(entries) and all(parameter.grad is None for parameter, _, _ in entries)
 
@@ -62,7 +62,7 @@ class Snapshot:
         return found
 
     def is_changed(self) -> bool:
-        """Tell whether a gradient was replaced by another, or changed in place."""
+        """Return whether a gradient was replaced by another, or changed in place."""
         return any(
             (grad := parameter.grad) is not None
             and (version_of(grad) != version or before() is not grad or self._differs(key, grad))

@@ -92,7 +92,7 @@ class GradientSynchronizer(GradientHooks):
 
     @property
     def is_final(self) -> bool:
-        """Tell whether the gradients have been reduced, and not dropped or assigned since."""
+        """Return whether the gradients have been reduced, and not dropped or assigned since."""
         snapshot = self._snapshot
         if not self._is_reduced or snapshot.is_dropped():
             return False
@@ -282,7 +282,7 @@ class GradientSynchronizer(GradientHooks):
         )
 
     def _has_unshared(self, gradients: list[ParameterGradient]) -> bool:
-        """Tell whether any of these belongs to a parameter that no newer optimizer shares."""
+        """Return whether any of these belongs to a parameter that no newer optimizer shares."""
         keys = {id(gradient.parameter) for gradient in gradients}
         return bool(keys.difference(*(other._gradients for other in self._newer_overlapping())))
 

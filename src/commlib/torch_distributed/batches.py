@@ -8,7 +8,7 @@ from commlib.communicator import Communicator
 from commlib.torch_distributed._compat import current_batch
 
 
-class Batches(threading.local):
+class P2PBatches(threading.local):
     """PyTorch posts the messages one by one, so the first starts a batch and the last ends it."""
 
     _messages: object = None

@@ -147,7 +147,7 @@ class PendingCall:
             self._fail(error)
 
     def _advance(self, deadline: float) -> bool:
-        """Tell whether it was this call that finished all the steps, on the current stream."""
+        """Return whether it was this call that finished all the steps, on the current stream."""
         if self.is_complete:  # though a waiter may yet hold the lock
             return False
         for call in self.earlier(self):

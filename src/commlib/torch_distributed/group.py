@@ -21,7 +21,7 @@ from commlib.rendezvous import from_store
 from commlib.settings import Settings
 from commlib.torch_distributed import _compat, backlog, steps
 from commlib.torch_distributed._compat import is_lone_scalar
-from commlib.torch_distributed.batches import Batches
+from commlib.torch_distributed.batches import P2PBatches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.deadlocks import DeadlockDetector
 from commlib.torch_distributed.reductions import ReduceSpec
@@ -90,7 +90,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._store = store
         self._name = self._description = ""
         self._coalesced: list[PendingCall] | None = None
-        self._batches = Batches()
+        self._batches = P2PBatches()
         self._recent_counts: deque[Work] = deque(maxlen=256)
         self._thread_pool = DaemonThreadPool()
         closed = threading.Event()

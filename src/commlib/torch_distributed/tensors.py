@@ -62,7 +62,7 @@ def gpu_of(tensors: Sequence[Tensor]) -> torch.device | None:
 
 
 def shows_abort(result: Tensor) -> bool:
-    """Tell whether a call that is aborted on the GPU leaves NaN in this result."""
+    """Return whether a call that is aborted on the GPU leaves NaN in this result."""
     return result.dtype in _WITH_NAN and not result.is_sparse
 
 

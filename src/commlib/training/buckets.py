@@ -24,7 +24,7 @@ class Gradient(Protocol):
     group: int | None  # the bucket that the user chose for it
 
     def is_expected(self) -> bool:
-        """Tell whether a backward pass could produce it."""
+        """Return whether a backward pass could produce it."""
 
     def sparse_axes(self) -> int | None:
         """Return its number of sparse axes: 0 if it is dense, and None if there is no gradient."""
@@ -33,7 +33,7 @@ class Gradient(Protocol):
         """Use this flat part of a bucket as its slot. None gives the slot up."""
 
     def is_aliased(self) -> bool:
-        """Tell whether the program holds a view of the slot, other than the current gradient."""
+        """Return whether the program holds a view of the slot, other than the current gradient."""
 
     def redirect(self, slot: Tensor | None) -> None:
         """Write to this slot instead, and give the program only copies of it. None undoes that."""

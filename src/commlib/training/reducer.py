@@ -78,29 +78,29 @@ class Reducer:
 
     @property
     def is_numbered(self) -> bool:
-        """Tell whether it has been numbered since the last `init` or elastic reset."""
+        """Return whether it has been numbered since the last `init` or elastic reset."""
         return self.has_peers() and self._number is not None
 
     @property
     def is_due(self) -> bool:
-        """Tell whether some gradient has had its last pass, so that only `finish` may touch it."""
+        """Whether some gradient has had its last pass, so that only `finish` may touch it."""
         return self.has_peers() and bool(self._step.final or self._step.sent)
 
     @property
     def is_idempotent(self) -> bool:
-        """Tell whether a gradient that has been reduced may be added to and reduced again.
+        """Return whether a gradient that has been reduced may be added to and reduced again.
 
         While some ranks have joined, the adapter must first divide it by `active_fraction`.
         """
         return self.op == ReduceOp.Average and self._compressor is None
 
     def can_precede(self, other: "Reducer") -> bool:
-        """Tell whether `other` gives the same result if this has reduced the gradients first."""
+        """Return whether `other` gives the same result if this has reduced the gradients first."""
         is_alike = self._process_set is other._process_set
         return is_alike and self.is_idempotent and other.is_idempotent
 
     def has_sent(self, gradient: Gradient) -> bool:
-        """Tell whether the reduction of its bucket has begun, and may be writing to it."""
+        """Return whether the reduction of its bucket has begun, and may be writing to it."""
         return self._bucket_of.get(gradient) in self._step.sent
 
     def record_order(self, gradient: Gradient) -> None:
@@ -254,7 +254,7 @@ class Reducer:
         return None if gradient in self._step.absent else axes or 0
 
     def has_peers(self) -> bool:
-        """Tell whether there is anything to reduce in the present job."""
+        """Return whether there is anything to reduce in the present job."""
         negotiator = self._process_set._negotiator
         if negotiator is not self._negotiator:
             # All this belonged to a job that has been shut down.

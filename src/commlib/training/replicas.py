@@ -74,7 +74,7 @@ class ReplicaCheck:
 
     @property
     def is_on(self) -> bool:
-        """Tell whether this rank checks at present. An elastic reset can change that."""
+        """Return whether this rank checks at present. An elastic reset can change that."""
         negotiator = self._process_set._negotiator
         return negotiator is not None and negotiator.size > 1 and negotiator.options.replica_check
 

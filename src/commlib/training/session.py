@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from commlib.communicator import Communicator
 from commlib.errors import CommError, PeerLostError
-from commlib.training.membership import Membership
+from commlib.training.connector import RankConnector
 from commlib.training.negotiator import Negotiator
 from commlib.training.options import EngineOptions
 from commlib.training.process_set_table import ProcessSetTable
@@ -39,9 +39,9 @@ class Session:
         self.timeline = Timeline()
         self.sets = ProcessSetTable(self._negotiator_for)
         self.is_running = False  # inside elastic.run
-        self._membership = Membership(group, self.options)
-        self.driver = driver = self._membership.driver
-        comm = self._membership.connect_ranks()
+        self._connector = RankConnector(group, self.options)
+        self.driver = driver = self._connector.driver
+        comm = self._connector.connect_ranks()
         # It never changes, since it chooses the GPU, which a running process cannot switch.
         self.local_rank = driver.slot if driver else comm.local_rank
         # Whether it joined a running elastic job, and has not received the state yet.
@@ -107,7 +107,7 @@ class Session:
         """Connect to the current ranks. The caller must then rebuild the process sets."""
         old = self._world
         try:
-            comm = self._membership.reconnect(old.comm, isinstance(failure, PeerLostError))
+            comm = self._connector.reconnect(old.comm, isinstance(failure, PeerLostError))
         finally:
             # This also waits until its thread no longer uses the program's tensors.
             with suppress(CommError):
@@ -121,7 +121,7 @@ class Session:
         except PeerLostError:
             if not (self.driver or self.is_running):
                 raise
-            return self._adopt(self._membership.reconnect(comm, after_failure=True))
+            return self._adopt(self._connector.reconnect(comm, after_failure=True))
         self.rank, self.size, self.local_size = comm.rank, comm.size, comm.local_size
         column = [rank for rank, each in enumerate(everyone) if each.local_rank == self.local_rank]
         self.cross_rank, self.cross_size = column.index(comm.rank), len(column)

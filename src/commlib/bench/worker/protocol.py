@@ -11,7 +11,7 @@ from ..._rpc import Endpoint, Message
 #: Holds the `ConnectInfo`. Unlike an argument, a variable is hidden from other users.
 VARIABLE = "COMMLIB_BENCH_CONNECT_INFO"
 
-#: The programs, for `WorkerSpec.program`.
+#: The programs, for `ProgramSpec.program`.
 COLLECTIVES = ".collectives.rank"
 TRAINING = ".training.rank"
 SLOW_NETWORK = ".slow_network.rank"
@@ -44,10 +44,10 @@ class ConnectInfo(NamedTuple):
 
 
 class Connected(Message):
-    """A worker's first message. Once all have sent it, each gets a `WorkerSpec`."""
+    """A worker's first message. Once all have sent it, each gets a `ProgramSpec`."""
 
 
-class WorkerSpec(Message):
+class ProgramSpec(Message):
     """What a worker is to run."""
 
     #: The name of a module, which may be relative to this package.

@@ -21,10 +21,10 @@ from .protocol import (
     Connected,
     ConnectInfo,
     Pause,
+    ProgramSpec,
     UnsupportedError,
     WorkerCall,
     WorkerReply,
-    WorkerSpec,
 )
 
 _LONGEST_SLEEP = 3600
@@ -33,7 +33,7 @@ _LONGEST_SLEEP = 3600
 class CallHandler:
     """Turns a call into a reply. The library starts with the first call that needs it."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         self._spec = spec
         self._rank: Any = None
 
@@ -63,7 +63,7 @@ def main() -> None:
     with contextlib.suppress(ConnectionError):
         while True:
             message = _receive(channel)
-            if isinstance(message, WorkerSpec):
+            if isinstance(message, ProgramSpec):
                 handler = CallHandler(message)
             elif isinstance(message, WorkerCall):
                 channel.send(handler.answer(message))

@@ -14,11 +14,11 @@ from commlib.errors import CommError
 from commlib.rendezvous import join
 from commlib.settings import Settings
 
-from .protocol import WorkerSpec
+from .protocol import ProgramSpec
 
 
 class Rank:
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         self._settings = Settings.load(**spec.options)
 
     def hello(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from commlib.communicator.backends.placement import HostPlacement
 
 
 @dataclass(frozen=True)
-class Collectives:
+class BackendCollectives:
     """A collective is a generator, which goes on when the transfer that it yielded is over."""
 
     backend: Backend

@@ -9,7 +9,7 @@ from typing import Any
 from commlib import _core
 from commlib.communicator import devices
 from commlib.communicator.backends.cache import BackendCache
-from commlib.communicator.backends.collectives import Collectives
+from commlib.communicator.backends.collectives import BackendCollectives
 from commlib.communicator.backends.interface import BackendConfig, supports_reduction
 from commlib.communicator.backends.placement import DevicePlacement, HostPlacement
 from commlib.communicator.backends.requests import CallQueue, QueuedRequest, StagedRequest
@@ -106,7 +106,7 @@ class Dispatcher:
                     result = placement.new_result(blank)
                 elif out is not None and not (name == "broadcast" and comm.rank == given["root"]):
                     result = placement.view(out)
-                yield from Collectives(
+                yield from BackendCollectives(
                     backend,
                     placement,
                     comm.rank,

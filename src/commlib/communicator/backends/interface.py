@@ -41,7 +41,7 @@ class Backend(Protocol):
 
 
 def supports_reduction(dtype: str, op: str, has_halves: bool) -> bool:
-    """Tell whether the libraries reduce as commlib promises to.
+    """Return whether the libraries reduce as commlib promises to.
 
     They differ on NaN in a minimum, on the overflow of narrow integers, and on bool.
     """

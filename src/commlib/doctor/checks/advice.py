@@ -13,7 +13,7 @@ _PLUGINS = {
 
 
 def from_conda(package: str) -> bool:
-    """Tell whether conda installed `package` here. pip may have, even in a conda environment."""
+    """Return whether conda installed `package` here. pip may have, even in a conda environment."""
     return any(Path(sys.prefix, "conda-meta").glob(f"{package}-[0-9]*.json"))
 
 

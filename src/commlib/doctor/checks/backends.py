@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from commlib.doctor.facts import Framework, Mpi
+from commlib.doctor.facts import FrameworkFacts, MpiFacts
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.runner import ProbeFailure
 
 
 def check_backends(
-    mpi: Mpi | ProbeFailure | None, torch: Framework | ProbeFailure | None
+    mpi: MpiFacts | ProbeFailure | None, torch: FrameworkFacts | ProbeFailure | None
 ) -> Iterator[Finding]:
     yield _check_mpi(mpi)
-    for each in torch.backends if isinstance(torch, Framework) else ():
+    for each in torch.backends if isinstance(torch, FrameworkFacts) else ():
         kind, backend, data = each.device, each.backend, asdict(each)
         if backend is None:
             status = Status.WARNING if kind != "cpu" and each.devices else Status.NOTE
@@ -28,7 +28,7 @@ def check_backends(
             yield Finding("borrowed.torch", Status.OK, summary, data=data)
 
 
-def _check_mpi(mpi: Mpi | ProbeFailure | None) -> Finding:
+def _check_mpi(mpi: MpiFacts | ProbeFailure | None) -> Finding:
     check, data = "borrowed.mpi", {"installed": mpi is not None}
     if mpi is None:
         return Finding(check, Status.NOTE, "mpi4py is not installed", data=data)

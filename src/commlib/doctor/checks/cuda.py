@@ -6,7 +6,7 @@ from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import capability, cuda_version, nccl_version
 from commlib.doctor.checks.devices import can_run, check_device
 from commlib.doctor.checks.driver import check_driver, devices_of
-from commlib.doctor.facts import Cuda, CudaPlugin, Device, Driver
+from commlib.doctor.facts import Cuda, CudaPlugin, GpuDriverFacts, GpuFacts
 from commlib.doctor.findings import Finding, Status, healthy
 from commlib.doctor.host import HostFacts
 from commlib.doctor.runner import ProbeFailure
@@ -17,8 +17,8 @@ _DRIVER_BRANCHES = {12: 525, 13: 580}
 
 
 def usable_devices(
-    driver: Driver | ProbeFailure, plugin: CudaPlugin | ProbeFailure
-) -> list[Device]:
+    driver: GpuDriverFacts | ProbeFailure, plugin: CudaPlugin | ProbeFailure
+) -> list[GpuFacts]:
     if isinstance(driver, ProbeFailure) or isinstance(plugin, ProbeFailure):
         return []
     if plugin.problem or (build := plugin.facts) is None:
@@ -27,7 +27,7 @@ def usable_devices(
 
 
 def check_cuda(
-    driver: Driver | ProbeFailure, plugin: CudaPlugin | ProbeFailure, host: HostFacts
+    driver: GpuDriverFacts | ProbeFailure, plugin: CudaPlugin | ProbeFailure, host: HostFacts
 ) -> Iterator[Finding]:
     version = 0 if isinstance(driver, ProbeFailure) else driver.version
     build = None if isinstance(plugin, ProbeFailure) else plugin.facts

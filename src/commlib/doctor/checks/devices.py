@@ -3,15 +3,15 @@
 from dataclasses import asdict
 
 from commlib.doctor.checks.advice import capability, cuda_version
-from commlib.doctor.facts import Cuda, Device
+from commlib.doctor.facts import Cuda, GpuFacts
 from commlib.doctor.findings import Finding, Status
 
 
-def can_run(device: Device, build: Cuda, driver: int) -> bool:
+def can_run(device: GpuFacts, build: Cuda, driver: int) -> bool:
     return device.compute_mode != "prohibited" and _code(device, build, driver) is not None
 
 
-def check_device(device: Device, build: Cuda | None, driver: int) -> Finding:
+def check_device(device: GpuFacts, build: Cuda | None, driver: int) -> Finding:
     number = device.capability
     summary = f"GPU {device.index}, {device.name}, compute capability {capability(number)}"
     code = _code(device, build, driver) if build else None
@@ -37,7 +37,7 @@ def check_device(device: Device, build: Cuda | None, driver: int) -> Finding:
     return Finding("cuda.device", status, summary, fix=fix, data=data)
 
 
-def _code(device: Device, build: Cuda, driver: int) -> str | None:
+def _code(device: GpuFacts, build: Cuda, driver: int) -> str | None:
     """Return the code that the driver would pick for a device, as nvcc names it."""
     number = device.capability
     # Machine code also runs on later minor versions, but never on another major one.

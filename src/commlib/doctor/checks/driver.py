@@ -3,7 +3,7 @@
 import os
 
 from commlib.doctor.checks.advice import cuda_version, failed
-from commlib.doctor.facts import Device, Driver
+from commlib.doctor.facts import GpuDriverFacts, GpuFacts
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.host import HostFacts
 from commlib.doctor.probes.driver import NO_DEVICE, STUB_LIBRARY
@@ -32,11 +32,11 @@ _CAUSES = {
 }
 
 
-def devices_of(driver: Driver | ProbeFailure) -> list[Device]:
+def devices_of(driver: GpuDriverFacts | ProbeFailure) -> list[GpuFacts]:
     return [] if isinstance(driver, ProbeFailure) else driver.devices
 
 
-def check_driver(driver: Driver | ProbeFailure, host: HostFacts) -> Finding:
+def check_driver(driver: GpuDriverFacts | ProbeFailure, host: HostFacts) -> Finding:
     if isinstance(driver, ProbeFailure):
         return failed("cuda.driver", driver, _REPAIR)
     status, summary, fix = _diagnose(driver, host)
@@ -52,7 +52,7 @@ def check_driver(driver: Driver | ProbeFailure, host: HostFacts) -> Finding:
     return Finding("cuda.driver", status, summary, details=details, fix=fix, data=data)
 
 
-def _diagnose(driver: Driver, host: HostFacts) -> tuple[Status, str, str | None]:
+def _diagnose(driver: GpuDriverFacts, host: HostFacts) -> tuple[Status, str, str | None]:
     if driver.path is None:
         if host.gpus:
             return Status.WARNING, f"no NVIDIA driver for this host's {host.gpus} GPU(s)", _INSTALL

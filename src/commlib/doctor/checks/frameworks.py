@@ -6,7 +6,7 @@ from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import nccl_version
 from commlib.doctor.checks.cuda import OLDEST_NCCL
-from commlib.doctor.facts import Cuda, CudaPlugin, Driver, Framework
+from commlib.doctor.facts import Cuda, CudaPlugin, FrameworkFacts, GpuDriverFacts
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.runner import ProbeFailure
 
@@ -20,8 +20,8 @@ _CUDA_BUILDS = {
 
 def check_framework(
     name: str,
-    framework: Framework | ProbeFailure | None,
-    driver: Driver | ProbeFailure,
+    framework: FrameworkFacts | ProbeFailure | None,
+    driver: GpuDriverFacts | ProbeFailure,
     plugin: CudaPlugin | ProbeFailure,
 ) -> Iterator[Finding]:
     check, title = f"frameworks.{name}", FRAMEWORKS[name]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from commlib.doctor import FRAMEWORKS
-from commlib.doctor.facts import CudaPlugin, Framework, LibraryFiles
+from commlib.doctor.facts import CudaPlugin, FrameworkFacts, LibraryFiles
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.probes.libraries import distinct
 from commlib.doctor.runner import ProbeFailure
@@ -12,7 +12,7 @@ from commlib.doctor.runner import ProbeFailure
 def check_libraries(
     found: LibraryFiles | ProbeFailure,
     plugin: CudaPlugin | ProbeFailure,
-    frameworks: Mapping[str, Framework | ProbeFailure | None],
+    frameworks: Mapping[str, FrameworkFacts | ProbeFailure | None],
 ) -> Iterator[Finding]:
     if isinstance(found, ProbeFailure):
         fix = "take folders that do not respond out of LD_LIBRARY_PATH"
@@ -21,7 +21,7 @@ def check_libraries(
     # Only the loader knows which file it picks, so ask the processes that have loaded one.
     users = {} if isinstance(plugin, ProbeFailure) else {"commlib": plugin.loaded}
     for name, framework in frameworks.items():
-        if isinstance(framework, Framework) and framework.plugin:
+        if isinstance(framework, FrameworkFacts) and framework.plugin:
             users[f"a process that imports {FRAMEWORKS[name]}"] = framework.plugin.loaded
     for library, paths in found.paths.items():
         loaded = {user: files[library] for user, files in users.items()}

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from commlib.doctor.facts import Device, Port, Ucx, UcxPlugin
+from commlib.doctor.facts import GpuFacts, Port, Ucx, UcxPlugin
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.host import HostFacts
 from commlib.doctor.runner import ProbeFailure
@@ -13,7 +13,7 @@ _DMA_BUF_KERNEL = (5, 12)
 
 
 def check_rdma(
-    plugin: UcxPlugin | ProbeFailure, gpus: Sequence[Device], host: HostFacts
+    plugin: UcxPlugin | ProbeFailure, gpus: Sequence[GpuFacts], host: HostFacts
 ) -> Iterator[Finding]:
     ucx = None if isinstance(plugin, ProbeFailure) else plugin.facts
     ports = ucx.ports if ucx else []
@@ -72,7 +72,7 @@ def _check_port(port: Port, ucx: Ucx) -> Finding:
     )
 
 
-def _check_gpudirect(gpus: Sequence[Device], host: HostFacts) -> Finding:
+def _check_gpudirect(gpus: Sequence[GpuFacts], host: HostFacts) -> Finding:
     capable = [gpu for gpu in gpus if gpu.gpudirect]
     details = [f"GPU {gpu.index} does not support it" for gpu in gpus if gpu not in capable]
     status, through, fix = Status.OK, None, None

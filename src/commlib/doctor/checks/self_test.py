@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks.advice import failed
-from commlib.doctor.facts import Device, SelfTestFacts
+from commlib.doctor.facts import GpuFacts, SelfTestFacts
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.runner import ProbeFailure
 
@@ -25,7 +25,7 @@ def check_transport_test(transport: str, result: SelfTestFacts | ProbeFailure) -
     return Finding(check, Status.OK, summary, data=asdict(result))
 
 
-def place_ranks(devices: Sequence[Device]) -> list[int]:
+def place_ranks(devices: Sequence[GpuFacts]) -> list[int]:
     """Return a device for each of two ranks, or nothing if there is no room for both."""
     if len(devices) == 1 and devices[0].compute_mode != "exclusive":
         return [devices[0].index] * 2

@@ -3,21 +3,21 @@
 from importlib import import_module
 from typing import Any
 
-from commlib.doctor.facts import Mpi, TorchBackend
+from commlib.doctor.facts import MpiFacts, TorchBackendFacts
 from commlib.doctor.probes._compat import accelerator_type
 from commlib.doctor.probes.child import step
 from commlib.errors import CommError
 
 
-def mpi() -> Mpi:
+def mpi() -> MpiFacts:
     step("loading the library of mpi4py")
     # Outside its launcher, some libraries abort when they are started.
     import_module("mpi4py").rc.initialize = False
     name, version = import_module("mpi4py.MPI").get_vendor()
-    return Mpi(library=name, version=".".join(map(str, version)))
+    return MpiFacts(library=name, version=".".join(map(str, version)))
 
 
-def of_torch(torch: Any) -> list[TorchBackend]:
+def of_torch(torch: Any) -> list[TorchBackendFacts]:
     """Describe the CPU, and an accelerator that commlib has no plugin for."""
     if not hasattr(torch, "distributed"):
         return []
@@ -34,5 +34,5 @@ def of_torch(torch: Any) -> list[TorchBackend]:
             backend = backend_for(kind)
         except CommError:
             backend = None
-        found.append(TorchBackend(device=kind, devices=count, backend=backend))
+        found.append(TorchBackendFacts(device=kind, devices=count, backend=backend))
     return found

@@ -3,7 +3,7 @@
 import ctypes
 from contextlib import suppress
 
-from commlib.doctor.facts import Device, Driver
+from commlib.doctor.facts import GpuDriverFacts, GpuFacts
 from commlib.doctor.probes.child import ProbeError, step
 from commlib.doctor.probes.libraries import file_of
 
@@ -13,11 +13,11 @@ _COMPUTE_MODE, _MAJOR, _MINOR, _GPU_DIRECT_RDMA, _DMA_BUF = 20, 75, 76, 116, 124
 _COMPUTE_MODES = {2: "prohibited", 3: "exclusive"}
 
 
-def probe() -> Driver:
+def probe() -> GpuDriverFacts:
     step("loading libcuda.so.1")
     cuda = _open()
     if cuda is None:
-        return Driver(path=None, version=0, error=0, error_name="", devices=[])
+        return GpuDriverFacts(path=None, version=0, error=0, error_name="", devices=[])
     path = file_of(cuda.cuInit) or cuda._name  # For a stub, the fix is often to remove this link.
     step(f"calling cuInit in {path}")
     error = cuda.cuInit(0)
@@ -26,7 +26,7 @@ def probe() -> Driver:
     cuda.cuDriverGetVersion(ctypes.byref(version))
     if not error:
         _call(cuda, "cuDeviceGetCount", ctypes.byref(count))
-    return Driver(
+    return GpuDriverFacts(
         path=path,
         version=version.value,
         error=error,
@@ -50,7 +50,7 @@ def _open() -> ctypes.CDLL | None:
     return None
 
 
-def _device(cuda: ctypes.CDLL, index: int) -> Device:
+def _device(cuda: ctypes.CDLL, index: int) -> GpuFacts:
     handle, name = ctypes.c_int(), ctypes.create_string_buffer(256)
     _call(cuda, "cuDeviceGet", ctypes.byref(handle), index)
     _call(cuda, "cuDeviceGetName", name, len(name), handle)
@@ -60,7 +60,7 @@ def _device(cuda: ctypes.CDLL, index: int) -> Device:
         cuda.cuDeviceGetAttribute(ctypes.byref(value), number, handle)
         return value.value
 
-    return Device(
+    return GpuFacts(
         index=index,
         name=name.value.decode(errors="replace"),
         capability=10 * attribute(_MAJOR) + attribute(_MINOR),

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 import commlib
-from commlib.doctor.facts import Framework
+from commlib.doctor.facts import FrameworkFacts
 from commlib.doctor.probes import backends, plugins
 from commlib.doctor.probes.child import ProbeError, step
 
@@ -87,7 +87,7 @@ FRAMEWORK_APIS: dict[str, type[FrameworkApi]] = {
 }
 
 
-def probe(name: str) -> Framework:
+def probe(name: str) -> FrameworkFacts:
     step(f"importing {name}")
     import numpy as np
 
@@ -102,7 +102,7 @@ def probe(name: str) -> Framework:
             raise ProbeError("the result is wrong")
     # The loader reuses a library that is loaded already, so the plugin gets the framework's NCCL.
     plugin = plugins.cuda() if cuda else None
-    return Framework(
+    return FrameworkFacts(
         version=api.module.__version__,
         cuda=cuda,
         devices=devices,

@@ -41,6 +41,6 @@ def _facts(kind: type[_F], reported: Any) -> _F:
 
 
 def _is_installed(name: str) -> bool:
-    """Tell whether the plugin's file is beside libcommlib, where the core looks for it."""
+    """Return whether the plugin's file is beside libcommlib, where the core looks for it."""
     core = file_of(ctypes.CDLL(_core.__file__).commlib_check_plugin)
     return os.path.exists(os.path.join(os.path.dirname(core), f"libcommlib-{name}.so"))

@@ -95,7 +95,7 @@ class State:
     # The rest is for `run`.
 
     def _has_custom_methods(self) -> bool:
-        """Tell whether a subclass has its own `save`, `restore` or `sync`."""
+        """Return whether a subclass has its own `save`, `restore` or `sync`."""
         return True
 
     def _sync_from(self, root: int, receivers: list[int]) -> None:

@@ -22,7 +22,7 @@ Array = NDArray[Any]
 
 
 def is_asynchronous(process_set: ProcessSet = global_process_set) -> bool:
-    """Tell whether this set's optimizers are asynchronous. Only the global set has servers."""
+    """Return whether this set's optimizers are asynchronous. Only the global set has servers."""
     negotiator = process_set._negotiator
     return bool(negotiator and negotiator.servers and negotiator.servers.is_asynchronous)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol import WorkerSpec
+from ..protocol import ProgramSpec
 from ..sharing import share_gpu
 from .benchmarks import BENCHMARKS
 from .devices import Arrays, Tensors, count_devices
@@ -27,7 +27,7 @@ _MOST_PASSES = 256
 _MOST_SINGLES = 200
 
 
-def load_library(spec: WorkerSpec) -> str:
+def load_library(spec: ProgramSpec) -> str:
     """Return the library's version, or raise if it or the device is missing."""
     if spec.device != "cpu":
         count_devices(spec.device)
@@ -37,7 +37,7 @@ def load_library(spec: WorkerSpec) -> str:
 class Rank:
     _loop: TimingLoop
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         self._spec = spec
         if spec.share_gpus:
             share_gpu()

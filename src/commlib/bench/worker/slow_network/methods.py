@@ -11,7 +11,7 @@ INTERVAL = 12
 
 
 @dataclass(frozen=True)
-class Method:
+class TrainingMethod:
     #: Methods of one name are the settings of one candidate, of which the best counts.
     name: str
     kind: Kind
@@ -32,10 +32,10 @@ class Method:
         return self.kind not in ("compression", "algorithm")
 
 
-UNCOMPRESSED = Method("uncompressed", "compression", "none")
+UNCOMPRESSED = TrainingMethod("uncompressed", "compression", "none")
 
 
-def choose(patterns: Sequence[str]) -> list[Method]:
+def choose(patterns: Sequence[str]) -> list[TrainingMethod]:
     """Return the methods whose names match, or all, and always the uncompressed one."""
     for pattern in patterns:
         if not any(_matches(each, [pattern]) for each in METHODS):
@@ -46,30 +46,30 @@ def choose(patterns: Sequence[str]) -> list[Method]:
     ]
 
 
-def _matches(method: Method, patterns: Sequence[str]) -> bool:
+def _matches(method: TrainingMethod, patterns: Sequence[str]) -> bool:
     return any(pattern.lower() in method.name.lower() for pattern in patterns)
 
 
-def _with_each_optimizer(method: Method) -> list[Method]:
+def _with_each_optimizer(method: TrainingMethod) -> list[TrainingMethod]:
     return [method, replace(method, optimizer="SGD", on_encoder=False)]
 
 
-def _compressors() -> list[Method]:
+def _compressors() -> list[TrainingMethod]:
     return [
         *_with_each_optimizer(UNCOMPRESSED),
-        Method("fp16", "compression", "fp16"),
-        Method("bf16", "compression", "bf16"),
-        Method("minmax()", "compression", "minmax"),
-        Method("dithering(7)", "compression", "dithering", {"levels": 7}),
-        Method("randomk(0.1)", "compression", "randomk", {"k": 0.1}, optimizer="SGD"),
-        *_with_each_optimizer(Method("onebit()", "compression", "onebit")),
-        *_with_each_optimizer(Method("topk(0.01)", "compression", "topk", {"k": 0.01})),
+        TrainingMethod("fp16", "compression", "fp16"),
+        TrainingMethod("bf16", "compression", "bf16"),
+        TrainingMethod("minmax()", "compression", "minmax"),
+        TrainingMethod("dithering(7)", "compression", "dithering", {"levels": 7}),
+        TrainingMethod("randomk(0.1)", "compression", "randomk", {"k": 0.1}, optimizer="SGD"),
+        *_with_each_optimizer(TrainingMethod("onebit()", "compression", "onebit")),
+        *_with_each_optimizer(TrainingMethod("topk(0.01)", "compression", "topk", {"k": 0.01})),
     ]
 
 
-def _algorithms() -> list[Method]:
-    def algorithm(name: str, period: int = 1, **options: Any) -> Method:
-        return Method(name, "algorithm", name.partition(",")[0], options, period=period)
+def _algorithms() -> list[TrainingMethod]:
+    def algorithm(name: str, period: int = 1, **options: Any) -> TrainingMethod:
+        return TrainingMethod(name, "algorithm", name.partition(",")[0], options, period=period)
 
     every = {"communication_interval": INTERVAL}
     return [
@@ -84,19 +84,23 @@ def _algorithms() -> list[Method]:
     ]
 
 
-def _peers() -> list[Method]:
+def _peers() -> list[TrainingMethod]:
     ways: dict[str, Kind] = {"DDP on Gloo": "ddp", "DDP, fp16 hook": "fp16"}
     plain = [
         # The digits' model fits into one bucket of either size.
-        Method(name, kind, "", {"bucket_cap_mb": mb}, f"{mb} MB buckets", on_digits=mb == 25)
+        TrainingMethod(
+            name, kind, "", {"bucket_cap_mb": mb}, f"{mb} MB buckets", on_digits=mb == 25
+        )
         for name, kind in ways.items()
         for mb in (25, 2)
     ]
     low_rank = [
-        Method("DDP, PowerSGD hook", "powersgd", "", {"matrix_approximation_rank": n}, f"rank {n}")
+        TrainingMethod(
+            "DDP, PowerSGD hook", "powersgd", "", {"matrix_approximation_rank": n}, f"rank {n}"
+        )
         for n in (1, 2, 4)
     ]
-    averaging = Method("PyTorch's model averaging", "averaging", period=INTERVAL)
+    averaging = TrainingMethod("PyTorch's model averaging", "averaging", period=INTERVAL)
     return [*plain, *(each for one in [*low_rank, averaging] for each in _with_each_optimizer(one))]
 
 

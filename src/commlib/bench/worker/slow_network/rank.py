@@ -15,9 +15,9 @@ from torch import nn
 import commlib
 import commlib.torch as hvd
 
-from ..protocol import WorkerSpec
+from ..protocol import ProgramSpec
 from ..training import models
-from .methods import METHODS, Method
+from .methods import METHODS, TrainingMethod
 from .setups import TrainingSetup, set_up, start_gloo
 
 # DDP and commlib lay out their buckets in the first two steps, and PowerSGD cannot start sooner.
@@ -30,7 +30,7 @@ _ADAM_RATE, _SGD_RATE, _MOMENTUM = 0.005, 0.1, 0.9
 class Rank:
     """All methods run in these same processes. A call names one by its index in `METHODS`."""
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         torch.set_num_threads(1)
         hvd.init()
 
@@ -132,7 +132,7 @@ class Rank:
         hvd.shutdown()
 
 
-def _digits_setup(method: Method, model: Any) -> TrainingSetup:
+def _digits_setup(method: TrainingMethod, model: Any) -> TrainingSetup:
     if method.optimizer == "Adam":
         return set_up(method, model, torch.optim.Adam(model.parameters(), _ADAM_RATE, fused=True))
     if method.kind != "compression" or method.member == "none":

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.model_averaging import averagers, utils
 import commlib.torch as hvd
 from commlib.rendezvous.interfaces import candidates
 
-from .methods import Method
+from .methods import TrainingMethod
 
 # PowerSGD starts further allreduces from its callbacks. With several buckets, Gloo's threads
 # would start those in different orders on the ranks, or all wait inside them.
@@ -43,7 +43,7 @@ def _interface_towards(host: str) -> str | None:
     return next((each.interface for each in candidates("*") if each.address == mine), None)
 
 
-def set_up(method: Method, model: Any, optimizer: Any) -> TrainingSetup:
+def set_up(method: TrainingMethod, model: Any, optimizer: Any) -> TrainingSetup:
     if method.kind == "compression":
         compression = getattr(hvd.Compression, method.member)
         if not isinstance(compression, type):
@@ -66,7 +66,7 @@ def set_up(method: Method, model: Any, optimizer: Any) -> TrainingSetup:
     return TrainingSetup(_ddp(method, model), optimizer)
 
 
-def _ddp(method: Method, model: Any) -> Any:
+def _ddp(method: TrainingMethod, model: Any) -> Any:
     megabytes = method.options.get("bucket_cap_mb", _ONE_BUCKET_MB)
     ddp = torch.nn.parallel.DistributedDataParallel(
         model, bucket_cap_mb=megabytes, gradient_as_bucket_view=True

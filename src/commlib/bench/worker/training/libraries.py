@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..protocol import WorkerSpec
+from ..protocol import ProgramSpec
 from ..sharing import share_gpu
 
 
@@ -23,7 +23,7 @@ class Library:
         """Import the library without starting it, and return its name and version."""
         return f"PyTorch {torch.__version__}"
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         #: Keyword arguments for the library's wrapper of the model or optimizer.
         self.options = spec.options
         if spec.share_gpus:
@@ -39,7 +39,7 @@ class Library:
         return model, optimizer
 
 
-def _take_device(spec: WorkerSpec, rank: int, size: int) -> Any:
+def _take_device(spec: ProgramSpec, rank: int, size: int) -> Any:
     if spec.device == "cpu":
         return torch.device("cpu")
     if (found := torch.cuda.device_count()) < (1 if spec.share_gpus else size):
@@ -59,7 +59,7 @@ def _load_commlib(module: str) -> str:
 class Ddp(Library):
     backend: str
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         super().__init__(spec)
         torch.distributed.init_process_group(
             self.backend, spec.store, rank=self.rank, world_size=self.size

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..collectives.devices import count_devices
-from ..protocol import WorkerSpec
+from ..protocol import ProgramSpec
 from . import memory, models, weights
 from .libraries import LIBRARIES
 
@@ -18,7 +18,7 @@ _SMALL_BATCHES = 5
 _SMALL_CALLS = 20
 
 
-def load_library(spec: WorkerSpec) -> str:
+def load_library(spec: ProgramSpec) -> str:
     """Return the library's version, or raise if it or the device is missing."""
     if spec.device != "cpu":
         count_devices(spec.device)
@@ -26,7 +26,7 @@ def load_library(spec: WorkerSpec) -> str:
 
 
 class Rank:
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         self._spec = spec
         self._version = LIBRARIES[spec.library].load()
         self._library = LIBRARIES[spec.library](spec)

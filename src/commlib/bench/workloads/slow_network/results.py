@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from commlib.bench.results import Results, Series
-from commlib.bench.worker.slow_network.methods import UNCOMPRESSED, Method
+from commlib.bench.worker.slow_network.methods import UNCOMPRESSED, TrainingMethod
 
 
 class Curve(NamedTuple):
@@ -23,7 +23,7 @@ class Curve(NamedTuple):
 class MethodSeries(Series):
     """Its rounds are of the encoder's step."""
 
-    method: Method
+    method: TrainingMethod
     #: In each round, the seconds of a step with no communication just before.
     baseline: list[float] = field(default_factory=list)
     curves: list[Curve] = field(default_factory=list)

@@ -16,5 +16,5 @@ LIBRARIES: dict[str, type[Library]] = {
 
 
 def adapter(library: str) -> type[Library]:
-    """Return the adapter for a `WorkerSpec.library`, such as "mpi" or "torch:gloo"."""
+    """Return the adapter for a `ProgramSpec.library`, such as "mpi" or "torch:gloo"."""
     return LIBRARIES[library.partition(":")[0]]

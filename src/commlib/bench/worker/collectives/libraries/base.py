@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ...protocol import WorkerSpec
+from ...protocol import ProgramSpec
 
 
 class Library(ABC):
@@ -32,11 +32,11 @@ class Library(ABC):
 
     @staticmethod
     @abstractmethod
-    def load(spec: WorkerSpec) -> str:
+    def load(spec: ProgramSpec) -> str:
         """Import the library without starting it, and return its name and version."""
 
     @abstractmethod
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         """Find the other ranks."""
 
     def empty(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from ...protocol import UnsupportedError, WorkerSpec
+from ...protocol import ProgramSpec, UnsupportedError
 from .base import Library, members
 
 # With a name that repeats, Horovod's cache skips the negotiation.
@@ -22,13 +22,13 @@ class Horovod(Library):
     takes_arrays = False
 
     @staticmethod
-    def load(spec: WorkerSpec) -> str:
+    def load(spec: ProgramSpec) -> str:
         if importlib.import_module("horovod.torch").init.__module__.startswith("commlib"):
             raise ImportError("this horovod is commlib's alias, not Horovod itself")
         horovod, torch = map(importlib.import_module, ["horovod", "torch"])
         return f"Horovod {horovod.__version__} with PyTorch {torch.__version__}"
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         self._hvd = hvd = importlib.import_module("horovod.torch")
         hvd.init()
         self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()

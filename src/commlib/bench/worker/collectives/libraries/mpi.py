@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...protocol import UnsupportedError, WorkerSpec
+from ...protocol import ProgramSpec, UnsupportedError
 from .base import Library, members
 
 _CALLS = {
@@ -39,7 +39,7 @@ class Mpi(Library):
     calls = _CALLS
 
     @staticmethod
-    def load(spec: WorkerSpec) -> str:
+    def load(spec: ProgramSpec) -> str:
         import mpi4py
 
         mpi4py.rc.initialize = False
@@ -48,7 +48,7 @@ class Mpi(Library):
         vendor, release = MPI.get_vendor()
         return f"{vendor} {'.'.join(map(str, release))}, mpi4py {mpi4py.__version__}"
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         from mpi4py import MPI
 
         if not MPI.Is_initialized():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...protocol import WorkerSpec
+from ...protocol import ProgramSpec
 from .base import Library, members
 
 _CALLS = {
@@ -30,12 +30,12 @@ class Commlib(Library):
     calls = _CALLS
 
     @staticmethod
-    def load(spec: WorkerSpec) -> str:
+    def load(spec: ProgramSpec) -> str:
         import commlib
 
         return f"commlib {commlib.__version__}"
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         import commlib
 
         self._comm = comm = commlib.init()

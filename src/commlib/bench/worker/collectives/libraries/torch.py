@@ -3,7 +3,7 @@
 import importlib
 import os
 
-from ...protocol import DEVICES, WorkerSpec, backend_title
+from ...protocol import DEVICES, ProgramSpec, backend_title
 from ..devices import Tensors
 from .base import Library, members
 
@@ -36,7 +36,7 @@ class TorchDistributed(Library):
     takes_arrays = False
 
     @staticmethod
-    def load(spec: WorkerSpec) -> str:
+    def load(spec: ProgramSpec) -> str:
         import torch.distributed
 
         importlib.import_module(DEVICES[spec.device])  # It may register the back end.
@@ -48,7 +48,7 @@ class TorchDistributed(Library):
             raise ImportError(f"PyTorch {torch.__version__} was built without {title}")
         return f"{title} of PyTorch {torch.__version__}"
 
-    def __init__(self, spec: WorkerSpec) -> None:
+    def __init__(self, spec: ProgramSpec) -> None:
         import torch.distributed as dist
 
         variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
@@ -81,5 +81,5 @@ class TorchDistributed(Library):
         dist.destroy_process_group(self._group)
 
 
-def _backend(spec: WorkerSpec) -> str:
+def _backend(spec: ProgramSpec) -> str:
     return spec.library.partition(":")[2]

@@ -12,7 +12,7 @@ from commlib.rendezvous import elastic
 from commlib.training.options import EngineOptions
 
 
-class Membership:
+class RankConnector:
     def __init__(self, group: Any, options: EngineOptions) -> None:
         """`group` is None for the whole job, some of its ranks, or an mpi4py communicator."""
         self.driver = elastic.connection()
