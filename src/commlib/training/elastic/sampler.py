@@ -97,6 +97,7 @@ class ElasticSampler:
             state_dict: What `state_dict` returned.
 
         Raises:
+            TypeError: An entry is missing, or is not an integer.
             ValueError: It has another version, or is from the middle of a dataset of another size.
         """
         if (version := state_dict.get("version")) != _VERSION:
