@@ -12,9 +12,9 @@ def require_gpu() -> None:
     """Skip the test unless the CUDA plugin works. Under `scripts/test-gpu`, fail it."""
     _, problem = _core.check_plugin("cuda")
     if problem and os.environ.get("TEST_NEEDS_GPU"):
-        pytest.fail(problem, pytrace=False)
+        pytest.fail(f"the CUDA plugin: {problem}", pytrace=False)
     if problem:
-        pytest.skip(problem)
+        pytest.skip(f"the CUDA plugin: {problem}")
 
 
 def require_torch_gpu() -> None:
