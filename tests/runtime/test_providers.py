@@ -251,6 +251,26 @@ def test_the_first_workers_wait_until_they_are_the_minimum():
     assert not provider.processes
 
 
+def test_a_job_that_never_calls_init_gets_no_later_workers(tmp_path):
+    class Growing(Actors):
+        def discover(self):
+            if self.processes:
+                self.hosts = {"a": 1, "b": 1}
+                self.offers += 1
+            if self.offers > 1:
+                (tmp_path / "offered").touch()
+            return self.hosts
+
+    def wait_for_the_offer():
+        while not (tmp_path / "offered").exists():
+            time.sleep(0.05)
+        return world_size()
+
+    provider = Growing(a=1)
+    provider.offers = 0
+    assert run(provider, wait_for_the_offer, 1, scaling=Scaling(n=1)) == ["1"]
+
+
 def test_ranks_go_machine_by_machine_where_a_machine_has_several_agents():
     def place():
         names = "LOCAL_RANK", "LOCAL_WORLD_SIZE", "HOROVOD_HOSTNAME", "GIVEN"

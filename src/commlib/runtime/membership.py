@@ -135,9 +135,7 @@ class Membership:
         state_is_lost = generations.begun and not table.members()
         self._pool.start_pending(self.now)
         if self._has_enough_slots and not generations.finished and not state_is_lost:
-            # Until a worker has reached init, the fault is more likely the command's.
-            works = generations.begun or bool(table.in_state(State.WAITING))
-            self._pool.fill(self.now, retry_failed_hosts=works or self._is_too_small_to_start())
+            self._add_workers()
         # A member that the others have dropped may yet exit, and its status says why.
         awaits_exit = any(worker.is_member for worker in table.in_state(State.LEAVING))
         if state_is_lost or (not table.active() and (generations.finished or generations.failed)):
@@ -167,6 +165,16 @@ class Membership:
         failed = (w for w in self.generations.failed if w.was_started or not self._pool.has_started)
         failures = (worker.failure for worker in failed if worker.failure)
         return [each for each in failures if each.decisive or not self.generations.finished]
+
+    def _add_workers(self) -> None:
+        table, pool = self._table, self._pool
+        reached_init = self.generations.begun or bool(table.in_state(State.WAITING))
+        if reached_init or self._is_too_small_to_start():
+            pool.fill(self.now, retry_failed_hosts=True)
+        # So far a failure is more likely the command's fault than a host's. And the command may
+        # never call init, as one that uses only torch.distributed, so that no newcomer could join.
+        elif not pool.has_started or len(table.active()) < self._scaling.minimum:
+            pool.fill(self.now, retry_failed_hosts=False)
 
     def _on_shrink(self, report: protocol.Shrank) -> None:
         if (dropped := self.generations.shrink(report, self.now)) is None:
