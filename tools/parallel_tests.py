@@ -41,7 +41,9 @@ _LONGEST_FIRST = (
     "adapters/tensorflow_adapter",
     "adapters/jax_adapter",
     "manual/test_examples.py",
-    "test_chaos.py",
+    "runtime/test_elastic.py",
+    "runtime/test_ssh.py",
+    "runtime/test_failures.py",
     "install/test_install.py",
 )
 # Tests mostly wait, so there are more workers than CPUs. Each worker imports every framework.
