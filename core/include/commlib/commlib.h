@@ -34,8 +34,7 @@ typedef struct commlib_error {
   int32_t rank_count;
   const int32_t* ranks; /* the lost or missing ranks */
   const char* message;
-  int32_t
-      excluded; /* with COMMLIB_PEER_LOST: this rank is excluded, and the others go on without it */
+  int32_t excluded; /* with COMMLIB_PEER_LOST: the others go on without this rank */
   int32_t exited; /* with COMMLIB_PEER_LOST: all of `ranks` exited or closed, and none failed */
   /* What happened on other ranks, such as "rank 3 died or was cut off", without the call that it
    * ended. Empty for a failure of this rank's own. */
