@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,8 @@ def pytest_sessionstart():
     os.environ.update(KMP_BLOCKTIME="0", GOMP_SPINCOUNT="0")
     # Ray would give its workers so low a priority that other tests starve them.
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
+    folders = [str(Path(__file__).with_name("fast_imports")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # A background job or nohup ignores these, and the processes under test would inherit that.
     # A handler that does nothing has the same effect here, and is not inherited.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
