@@ -35,7 +35,7 @@ typedef struct commlib_error {
   const int32_t* ranks; /* the lost or missing ranks */
   const char* message;
   int32_t excluded; /* with COMMLIB_PEER_LOST: the others go on without this rank */
-  int32_t exited; /* with COMMLIB_PEER_LOST: all of `ranks` exited or closed, and none failed */
+  int32_t exited;   /* with COMMLIB_PEER_LOST: all of `ranks` exited or closed, and none failed */
   /* What happened on other ranks, such as "rank 3 died or was cut off", without the call that it
    * ended. Empty for a failure of this rank's own. */
   const char* reason;
