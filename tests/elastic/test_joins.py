@@ -11,6 +11,7 @@ import pytest
 import commlib
 from commlib import elastic
 from commlib.rendezvous.elastic import connection
+from commlib.rendezvous.elastic_protocol import Joined
 from commlib.training import basics
 
 
@@ -149,6 +150,30 @@ def test_a_reset_callback_that_communicates_is_an_error_and_no_hang(launch, die_
 
     for (error,) in launch(body, 2, min_np=1):
         assert error.startswith("a reset callback cannot communicate")
+
+
+def test_a_death_may_be_heard_before_the_survivor_has_joined(launch, die_if, tmp_path):
+    def body():
+        driver = connection()
+        send = driver._send
+
+        def send_after_the_death(message):
+            if isinstance(message, Joined) and driver.worker == 0:
+                (tmp_path / "connected").touch()
+                while 1 not in driver._dead:
+                    time.sleep(0.02)
+                time.sleep(0.5)
+            send(message)
+
+        driver._send = send_after_the_death
+        commlib.init()
+        while not (tmp_path / "connected").exists():
+            time.sleep(0.02)
+        time.sleep(0.5 * driver.worker)  # so that the driver has read this worker's Joined
+        die_if(driver.worker == 1)
+        return driver.worker
+
+    assert launch(body, 2, min_np=1) == [0]
 
 
 def test_a_newcomer_is_not_taken_into_another_function(launch, die_if, tmp_path):

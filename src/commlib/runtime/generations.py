@@ -39,6 +39,13 @@ class Generations:
         limit = self._scaling.reset_limit
         return self.begun and limit is not None and self.resets >= limit and not self.finished
 
+    @property
+    def state_is_lost(self) -> bool:
+        """Whether training has begun, and no worker is left that has its state."""
+        # Each worker of the first generation has it, though a peer's death may be heard of first.
+        may_yet_join = not self.current.survivors and self._table.in_state(State.JOINING)
+        return self.begun and not self._table.members() and not may_yet_join
+
     def counts(self, worker: Worker) -> bool:
         """Tell whether the job depends on this worker, as it does on all until it has begun."""
         return worker.is_member or not self.begun

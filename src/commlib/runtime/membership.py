@@ -132,7 +132,7 @@ class Membership:
         self._dismiss_unwanted()
         self._expel_unresponsive()
         self._has_enough_slots |= sum(table.slots.values()) >= self._scaling.n
-        state_is_lost = generations.begun and not table.members()
+        state_is_lost = generations.state_is_lost
         self._pool.start_pending(self.now)
         if self._has_enough_slots and not generations.finished and not state_is_lost:
             self._add_workers()
