@@ -19,13 +19,13 @@ namespace {
 
 constexpr size_t kLargest = (64 << 20) / sizeof(float), kPiece = (256 << 10) / sizeof(float);
 
-struct Seat {
+struct RankSlot {
   alignas(128) std::atomic<unsigned> step;
   alignas(4096) float cell[kPiece];
   float shared[kLargest];
 };
 
-Seat *mine, *theirs;
+RankSlot *mine, *theirs;
 int rank;
 pid_t peer;
 
@@ -101,7 +101,7 @@ void bind_to_own_core() {
 }  // namespace
 
 int main() {
-  auto* seats = static_cast<Seat*>(map(2 * sizeof(Seat), MAP_SHARED));
+  auto* rank_slots = static_cast<RankSlot*>(map(2 * sizeof(RankSlot), MAP_SHARED));
   auto* x = static_cast<float*>(map(kLargest * sizeof(float), MAP_PRIVATE));
   const pid_t parent = getpid(), child = fork();
   if (child < 0) return std::perror("fork"), 1;
@@ -109,8 +109,8 @@ int main() {
   peer = rank ? parent : child;
   prctl(PR_SET_PDEATHSIG, rank ? SIGKILL : 0);
   alarm(120);  // nothing else would end a spin whose peer has died
-  mine = seats + rank;
-  theirs = seats + 1 - rank;
+  mine = rank_slots + rank;
+  theirs = rank_slots + 1 - rank;
   bind_to_own_core();
   std::fill_n(x, kLargest, 0);
   std::fill_n(mine->shared, kLargest, 0);
