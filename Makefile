@@ -45,8 +45,9 @@ test-elastic: ## Take TensorFlow, JAX and Keras through a rank failure and a new
 test-spark: ## Run the slower tests on Spark
 	@$(IN) test python -m pytest -m spark tests/adapters/spark_adapter $(ARGS)
 
+# One at a time, since some make thousands of small calls, which are slow on a busy machine.
 test-thorough: ## Run the slow tests that need nothing more than `make test` does
-	@$(WITH_MPI) $(IN) test $(PYTEST) -m thorough $(ARGS)
+	@$(WITH_MPI) $(IN) test python -m pytest -m thorough $(ARGS)
 
 test-mxnet: ## Test commlib.mxnet against MXNet, on Python 3.11
 	@$(IN) mxnet python -m pytest tests/adapters/mxnet_adapter \
