@@ -111,7 +111,7 @@ def test_cuda_without_a_gpu(monkeypatch, capsys):
         ("--device cuda --peer gloo", "choose from nccl, horovod"),
         ("--plot figure.svg", "--plot needs -H"),
         ("-H localhost:2", "--soak does not go with -H"),
-        ("--json /", "Is a directory"),
+        pytest.param("--json /", "Is a directory", marks=needs_torch),
     ],
 )
 def test_bad_arguments(args, message, capsys):

@@ -1,5 +1,6 @@
 """Elastic jobs on this host."""
 
+import importlib.util
 import os
 import signal
 import sys
@@ -207,6 +208,8 @@ def test_the_first_workers_get_the_variables_of_a_fixed_job(spawn):
 
 
 def test_ddp_starts_in_an_elastic_job(spawn):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs PyTorch")
     code = """
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
