@@ -25,11 +25,15 @@ def test_a_job_moves_to_other_hosts_but_not_to_a_word(elastic_job):
     assert "waits" not in job.err
 
     elastic_job.set_hosts("host0\nhost2")
-    moved = elastic_job.generation(2, 3)
+    # Either new worker may be ready first, and so get the state and rank 0.
+    elastic_job.until(lambda: elastic_job.facts(2).get("workers") in ([2, 3], [3, 2]))
+    order = elastic_job.facts(2)["workers"]
+    elastic_job.generation(*order)
+    moved = [elastic_job.facts(2), elastic_job.facts(3)]
     assert [each["host"] for each in (first, *moved)] == ["host1", "host0", "host2"]
     assert moved[0]["step"] > 0
     eventually(lambda: not state_of(first["pid"]))
-    assert elastic_job.finish().lines == ["[2] done 0 2", "[3] done 1 2"]
+    assert elastic_job.finish().lines == [f"[{w}] done {order.index(w)} 2" for w in (2, 3)]
 
 
 def test_a_failing_hosts_cooldown_doubles(elastic_job):
