@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -12,17 +11,12 @@ from typing import Generic, NamedTuple, TypeVar, cast
 from commlib._rpc import Channel, Message, ProtocolError
 from commlib._util.deadline import Deadline
 from commlib.doctor.probes.child import ProbeCall, ProbeRaised, ProbeStep
-from commlib.runtime.child import ChildProcess
+from commlib.runtime.child import ChildProcess, python_command
 from commlib.runtime.signals import signal_name
 from commlib.runtime.watchdog import Watchdog
 
 _T = TypeVar("_T", bound=Message)
 
-# A child imports what we can, and nothing from the current folder that we would not.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from commlib.doctor.probes.child import main; main()"
-)
 _POLL_SECONDS = 0.01
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 8192, 6, 300
 
@@ -44,7 +38,7 @@ class RunningProbe(Generic[_T]):
             # A file, which never fills up, whatever a library prints.
             self._log = stack.enter_context(tempfile.TemporaryFile())
             self._process = ChildProcess(
-                [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+                python_command("commlib.doctor.probes.child"),
                 watchdog,
                 env=environment,
                 stdin=subprocess.PIPE,

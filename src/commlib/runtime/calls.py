@@ -1,7 +1,6 @@
 """A function's call and its outcome, as they travel between the driver and a worker."""
 
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -9,9 +8,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from commlib.rendezvous.exit_report import ExitReport
-
-# The workers import what the caller can, commlib itself included, but never its main script.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {} import main; main()"
+from commlib.runtime.child import python_command
 
 
 class Returned(NamedTuple):
@@ -36,10 +33,9 @@ class Raised(NamedTuple):
         return cls(text, pickled, ExitReport.of(worker, error))
 
 
-def worker_command(module: str = "commlib.runtime.worker") -> list[str]:
-    """Return a command that runs a module's `main` with this process's Python and search path."""
-    search_path = [each for each in sys.path if isinstance(each, str)]
-    return [sys.executable, "-c", _BOOTSTRAP.format(module), *search_path]
+def worker_command() -> list[str]:
+    """Return the command of a worker that calls a function."""
+    return python_command("commlib.runtime.worker")
 
 
 def check_callable(fn: object) -> None:

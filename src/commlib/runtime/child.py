@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,14 @@ from commlib.runtime import sessions
 from commlib.runtime.watchdog import Watchdog
 
 _UNKNOWN_STATUS = 255
+# The child imports what this process can, commlib itself included, but never its main script.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from {} import main; main()"
+
+
+def python_command(module: str) -> list[str]:
+    """Return a command that runs a module's `main` with this process's Python and search path."""
+    search_path = [each for each in sys.path if isinstance(each, str)]
+    return [sys.executable, "-c", _BOOTSTRAP.format(module), *search_path]
 
 
 class ChildProcess:

@@ -18,8 +18,9 @@ from pyspark import TaskContext
 
 from commlib._rpc import Channel
 from commlib.errors import CommError
-from commlib.runtime import addresses, calls
+from commlib.runtime import addresses
 from commlib.runtime.agent import Agent
+from commlib.runtime.child import python_command
 from commlib.runtime.process import ProcessSpec
 from commlib.spark.protocol import TaskStarted
 from commlib.spark.task import TaskInfo
@@ -68,7 +69,7 @@ class _TaskAgent(Agent):
         self._feeding.callback(os.close, reader)
         return spec._replace(
             # The task's own Python and search path, which has the files of `addPyFile`.
-            command=calls.worker_command("commlib.spark.task"),
+            command=python_command("commlib.spark.task"),
             env={name: value for name, value in spec.env.items() if name not in _SPARK_SECRETS},
             stdin=reader,
         )

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from commlib.runtime.calls import worker_command
+from commlib.runtime.child import python_command
 from commlib.spark.common import frameworks
 from commlib.spark.common.archive import Parts
 from commlib.spark.task import take_stdin
@@ -30,7 +30,7 @@ class _Process:
         with theirs:
             self._process = subprocess.Popen(
                 # With the worker's search path, which has the files of `addPyFile`.
-                worker_command(__name__),
+                python_command(__name__),
                 env=env,
                 stdin=theirs.fileno(),
             )
