@@ -1,6 +1,7 @@
 """`commlib.run`. Functions are local, so that they are pickled by value as a notebook's are."""
 
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -47,6 +48,21 @@ def test_results_are_not_in_memory_twice():
         assert tracemalloc.get_traced_memory()[1] < 7 * size
     finally:
         tracemalloc.stop()
+
+
+def test_the_pickled_arguments_are_freed_before_the_results_are_loaded():
+    size = 10_000_000
+    data = bytes(size)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert len(run(lambda data: bytearray(data), 1, args=[data], timeout=DEADLINE)[0]) == size
+        left, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert left < size / 2
+    assert peak < 2.75 * size
 
 
 def test_two_jobs_at_once_from_threads_with_real_communicators():

@@ -30,6 +30,10 @@ class _Pending(NamedTuple):
     deadline: Deadline
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
 class Server:
     """Calls `on_message` and `on_close` on its own thread, which starts at once.
 
@@ -40,8 +44,8 @@ class Server:
 
     def __init__(
         self,
-        on_message: Callable[[Channel, Message], object] = lambda *_: None,
-        on_close: Callable[[Channel], object] = lambda _: None,
+        on_message: Callable[[Channel, Message], object] = _ignore,
+        on_close: Callable[[Channel], object] = _ignore,
     ) -> None:
         self.wrong_secrets = 0
         """How many connections have been refused for their secret."""
@@ -121,6 +125,8 @@ class Server:
             self._waker.close()
             for channel in self._trusted:
                 channel.close()
+            # The owner's methods would form a cycle, which keeps all that it holds in memory.
+            self._on_message = self._on_close = _ignore
 
     def _step(self, seconds: float | None) -> None:
         for channel in [c for c in self._trusted if c.closed]:

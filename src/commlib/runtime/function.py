@@ -74,7 +74,9 @@ def run(
     calls.check_callable(fn)
     job = Job.of(calls.worker_command(), n, options)
     job = dataclasses.replace(job, call=calls.dump_call(fn, args, kwargs))
-    return results(run_job(job, provider_for(job)))
+    result = run_job(job, provider_for(job))
+    del job  # The pickled arguments may be as large as the results.
+    return results(result)
 
 
 def results(result: JobResult) -> list[Any]:

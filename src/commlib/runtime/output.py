@@ -99,6 +99,7 @@ class OutputRelay:
         for name, sink in zip(STREAM_NAMES, self._sinks, strict=True):
             with self.lost.writing_to(name):
                 sink.finish()
+        self._screens.clear()  # Their streams refer to this relay, and so would keep the job.
 
     def _open(self, worker: int, logs: Sequence[BinaryIO]) -> None:
         tag = b"[%d] " % worker if self._job.tag else b""
