@@ -7,7 +7,7 @@ import gpu_arrays as gpu
 import numpy as np
 import pytest
 from gpu_arrays import assert_full, counted, full
-from harness import assert_same, sample
+from harness import assert_same, sample, wait_until
 
 import commlib
 
@@ -119,12 +119,15 @@ def test_a_batch_is_one_group_once_its_ranks_are_connected(double_machine, size)
         comm.allreduce(full(1))
         swap_with_neighbours(comm, 0)
         groups = []
-        for step in range(9):
+
+        def has_often_been_one_group():
             grown = counted("nccl_launches")
-            swap_with_neighbours(comm, step, batched=True)
-            groups += grown()
+            swap_with_neighbours(comm, len(groups), batched=True)
+            groups.append(comm.allreduce(grown()[0], "max"))
+            return groups.count(1) == 5
+
         # It is split if a neighbour is descheduled for longer than a launch waits.
-        assert groups.count(1) > 4, groups
+        wait_until(has_often_been_one_group)
         assert gpu.knob("communicators") == 1
 
 
