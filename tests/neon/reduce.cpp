@@ -34,7 +34,7 @@ bool read_call(Call& call) {
 void in_turn(Rank& self, const std::function<void()>& step) {
   for (int rank = 0; rank < self.size; ++rank) {
     if (rank == self.rank) step();
-    self.meet();
+    self.sync();
   }
 }
 
@@ -49,7 +49,7 @@ void serve(Rank& self) {
       std::fflush(stdout);
       more = read_call(call);
     }
-    self.meet();
+    self.sync();
     if (!more) return;
 
     // One byte in, so that nothing is aligned.
