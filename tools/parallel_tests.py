@@ -47,7 +47,7 @@ _LONGEST_FIRST = (
     "install/test_install.py",
 )
 # Tests mostly wait, so there are more workers than CPUs. Each worker imports every framework.
-_WORKERS_PER_CPU = 3
+_WORKERS_PER_CPU = 2
 _MOST_WORKERS = 8
 _SLOWEST_SHOWN = 20
 
