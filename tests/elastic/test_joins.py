@@ -176,6 +176,33 @@ def test_a_death_may_be_heard_before_the_survivor_has_joined(launch, die_if, tmp
     assert launch(body, 2, min_np=1) == [0]
 
 
+def test_a_shrink_may_be_heard_before_the_dropped_worker_has_joined(launch, die_if, tmp_path):
+    def body():
+        driver, withheld = connection(), []
+        send = driver._send
+        if driver.worker == 0:
+            driver._send = lambda each: (withheld.append if type(each) is Joined else send)(each)
+        comm = commlib.init()
+        comm.barrier()
+        if driver.worker == 0:
+            comm.close()
+            while not (tmp_path / "reported").exists():
+                time.sleep(0.02)
+            time.sleep(0.5)  # so that the driver has read the report
+            send(*withheld)
+            time.sleep(0.5)
+            die_if(True)
+        with pytest.raises(commlib.PeerLostError):
+            comm.barrier()
+        assert driver.report(comm.shrink().members)
+        (tmp_path / "reported").touch()
+        while 0 not in driver._dead:
+            time.sleep(0.02)
+        return driver.worker
+
+    assert launch(body, 2, min_np=1) == [1]
+
+
 def test_a_newcomer_is_not_taken_into_another_function(launch, die_if, tmp_path):
     def body():
         elastic.init()

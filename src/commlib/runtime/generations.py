@@ -26,7 +26,7 @@ class Generations:
         self._scaling = job.bounds
         self._start_timeout = job.start_timeout
         self._confirmed = False
-        self._shrinks = 0
+        self._last_shrink: Shrank | None = None
 
     @property
     def needed(self) -> int:
@@ -95,7 +95,7 @@ class Generations:
             min_size=self._scaling.minimum,
             resets_left=None if limit is None else limit - self.resets - self.begun,
         )
-        self._confirmed, self._shrinks = False, 0
+        self._confirmed, self._last_shrink = False, None
         return self.current
 
     def join(self, worker: Worker, now: float) -> bool:
@@ -112,10 +112,10 @@ class Generations:
 
     def shrink(self, report: Shrank, now: float) -> list[Worker] | None:
         """Return the members that the survivors have dropped, or None if the report is old."""
-        current = self.current
-        if report.generation != current.number or report.shrinks <= self._shrinks:
+        current, shrinks = self.current, self._last_shrink.shrinks if self._last_shrink else 0
+        if report.generation != current.number or report.shrinks <= shrinks:
             return None
-        self._shrinks = report.shrinks
+        self._last_shrink = report
         survivors = [each for rank, each in enumerate(current.workers) if rank in report.ranks]
         has_state = min(report.ranks, default=0) < current.survivors
         dropped = []
@@ -132,6 +132,14 @@ class Generations:
             self.resets += 1
             self._continue_with(survivors, dropped)
         return dropped
+
+    def drop_if_late(self, worker: Worker) -> bool:
+        """After `join`: apply a shrink that was heard first, and tell whether it drops `worker`."""
+        report = self._last_shrink
+        if report is None or self.current.workers.index(worker.id) in report.ranks:
+            return False
+        worker.is_member = not report.going_on
+        return True
 
     def _continue_with(self, ids: list[int], dropped: list[Worker] | None = None) -> None:
         """Training goes on with these workers, so the exits of others no longer decide it."""

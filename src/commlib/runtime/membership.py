@@ -79,6 +79,8 @@ class Membership:
             case protocol.Joined(number) if number == generations.current.number:
                 if generations.join(worker, self.now) and generations.resets:
                     self._announce_reset(len(generations.current.workers))
+                if generations.drop_if_late(worker):
+                    self._let_dropped_exit(worker)
             case protocol.Shrank():
                 self._on_shrink(message)
 
@@ -180,14 +182,17 @@ class Membership:
         if (dropped := self.generations.shrink(report, self.now)) is None:
             return
         for worker in dropped:
-            # One that is already exiting gets longer, since its status says why.
-            was_waiting = worker.state is State.WAITING
-            is_exiting = worker.id in self._server.exit_reports
-            self._let_exit(worker, SETTLE_SECONDS + (self._job.grace if is_exiting else 0))
-            if was_waiting:
-                self.on_message(worker, protocol.Waiting())
+            self._let_dropped_exit(worker)
         if report.going_on:
             self._announce_reset(len(report.ranks))
+
+    def _let_dropped_exit(self, worker: Worker) -> None:
+        # One that is already exiting gets longer, since its status says why.
+        was_waiting = worker.state is State.WAITING
+        is_exiting = worker.id in self._server.exit_reports
+        self._let_exit(worker, SETTLE_SECONDS + (self._job.grace if is_exiting else 0))
+        if was_waiting:
+            self.on_message(worker, protocol.Waiting())
 
     def _left_for_next_generation(self, worker: Worker) -> bool:
         """A death at the commit that announces a change can send only some ranks back to init."""
