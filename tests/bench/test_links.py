@@ -140,8 +140,9 @@ def test_bad_arguments(args, message, capsys):
 
 
 def run(command):
-    # The throttled links are far slower than any load can make the others.
-    return subprocess.run([*command, "--factor=10"], capture_output=True, text=True, timeout=400)
+    # Load can make one link many times slower than another, but never as slow as a throttled one.
+    limits = ["--factor=1e6", "--min-gbit=0.016"]
+    return subprocess.run([*command, *limits], capture_output=True, text=True, timeout=400)
 
 
 @pytest.mark.thorough

@@ -280,13 +280,16 @@ def test_a_batch_of_messages_is_one_launch(on_two, way):
                 work.wait()
             assert {value for out in outs for value in cuda.read(out)} == {6 - rank}
 
-        exchange(1)
-        counts = []
-        for _ in range(5):  # A launch does not wait long for a rank that has been descheduled.
+        def is_one_launch():
             launches = gpu.counted("nccl_launches")
             exchange(2)
-            counts += launches()
-        assert min(counts) == 1
+            most = torch.tensor(launches())
+            dist.all_reduce(most, dist.ReduceOp.MAX, group)
+            return most.item() == 1
+
+        exchange(1)
+        # A launch does not wait long for a rank that has been descheduled.
+        wait_until(is_one_launch)
 
 
 def test_a_plain_call_adds_no_cuda_call_and_no_copy(on_two):
