@@ -39,9 +39,15 @@ _SHOW_STACKS = signal.SIGRTMAX
 
 # Forks of one warm process start in milliseconds, so a test can afford to kill its ranks.
 _PROCESSES = multiprocessing.get_context("forkserver")
-_PROCESSES.set_forkserver_preload(
-    ["cloudpickle", "commlib.communicator", "ml_dtypes", "numpy.random", "numpy.testing", "pytest"]
-)
+PRELOADED = [
+    "cloudpickle",
+    "commlib.communicator",
+    "ml_dtypes",
+    "numpy.random",
+    "numpy.testing",
+    "pytest",
+]
+_PROCESSES.set_forkserver_preload(PRELOADED)
 
 
 def require(transport: str) -> None:

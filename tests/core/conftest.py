@@ -96,7 +96,8 @@ class Core:
         return build
 
 
-@pytest.fixture(scope="session", params=["environment", "system"])
+# The system's comes first, so that its objects are in the cache when tests/install needs them.
+@pytest.fixture(scope="session", params=["system", "environment"])
 def core(request, tmp_path_factory):
     sanitizer, folder = request.config.getoption("--sanitize"), tmp_path_factory.mktemp("core")
     source, cmake, variables = ROOT, CMAKE, {"CXX": find_compiler() or "c++", **os.environ}

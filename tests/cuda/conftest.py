@@ -1,11 +1,13 @@
 """Ranks with GPUs. Each test runs on the double and, marked `gpu`, on real devices."""
 
-import multiprocessing
+import functools
 import os
 import shutil
 import subprocess
 import sys
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import gpus
 import harness
@@ -49,6 +51,16 @@ def real_devices():
     return gpu_arrays.device_count()
 
 
+@functools.cache
+def fork_server(variables):
+    """Start one with these variables. The harness's own has the installed libcommlib already."""
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(harness.PRELOADED)
+    with mock.patch.dict(os.environ, variables):
+        server.ensure_running()
+    return server
+
+
 class Machine:
     """Starts jobs whose ranks use NCCL, or with `shared` take one device and go through the host.
 
@@ -58,6 +70,7 @@ class Machine:
     def __init__(self, variables, devices, folders):
         self.variables, self.devices, self._folders = variables, devices, folders
         self._jobs, self._kept = [], {}
+        self._forks = fork_server(tuple(variables.items()))
 
     def __enter__(self):
         return self
@@ -67,11 +80,9 @@ class Machine:
 
     def new_job(self, size, shared=False, transport="shm", one_device=False):
         """Return a job, whose `devices` has the index of each rank's device."""
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in self.variables.items():
-                patch.setenv(name, value)
-            # A fork would have the installed libcommlib already.
-            patch.setattr(harness, "_PROCESSES", multiprocessing.get_context("spawn"))
+        with mock.patch.object(
+            forkserver, "connect_to_new_process", self._forks.connect_to_new_process
+        ):
             job = harness.Job(size, self._folders.mktemp("ranks"), transport)
         self._jobs.append(job)
         devices = 1 if one_device else self.devices
