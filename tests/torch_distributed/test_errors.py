@@ -94,8 +94,11 @@ def test_a_mismatch_among_several_collectives_closes_the_group(on_three):
 def test_a_back_end_string_that_cannot_be_honoured_is_refused(on_three, backend, reason):
     @on_three
     def _(rank):
-        with pytest.raises(ValueError, match=f"'{backend}' cannot work.*{reason}"):
+        with pytest.raises(ValueError, match=f"'{backend}' cannot work.*{reason}") as caught:
             dist.new_group(backend=backend)
+        # The traceback keeps Gloo's half of the group, to which a peer may still be connecting.
+        dist.barrier()
+        del caught
         group = dist.new_group(backend="cpu:commlib,cuda:commlib")
         dist.all_reduce(x := torch.ones(1), group=group)
         assert x == 3
