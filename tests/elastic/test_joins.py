@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 import pytest
+from harness import wait_until
 
 import commlib
 from commlib import elastic
@@ -160,15 +161,13 @@ def test_a_death_may_be_heard_before_the_survivor_has_joined(launch, die_if, tmp
         def send_after_the_death(message):
             if isinstance(message, Joined) and driver.worker == 0:
                 (tmp_path / "connected").touch()
-                while 1 not in driver._dead:
-                    time.sleep(0.02)
+                wait_until(lambda: 1 in driver._dead)
                 time.sleep(0.5)
             send(message)
 
         driver._send = send_after_the_death
         commlib.init()
-        while not (tmp_path / "connected").exists():
-            time.sleep(0.02)
+        wait_until((tmp_path / "connected").exists)
         time.sleep(0.5 * driver.worker)  # so that the driver has read this worker's Joined
         die_if(driver.worker == 1)
         return driver.worker
@@ -186,8 +185,7 @@ def test_a_shrink_may_be_heard_before_the_dropped_worker_has_joined(launch, die_
         comm.barrier()
         if driver.worker == 0:
             comm.close()
-            while not (tmp_path / "reported").exists():
-                time.sleep(0.02)
+            wait_until((tmp_path / "reported").exists)
             time.sleep(0.5)  # so that the driver has read the report
             send(*withheld)
             time.sleep(0.5)
@@ -196,8 +194,7 @@ def test_a_shrink_may_be_heard_before_the_dropped_worker_has_joined(launch, die_
             comm.barrier()
         assert driver.report(comm.shrink().members)
         (tmp_path / "reported").touch()
-        while 0 not in driver._dead:
-            time.sleep(0.02)
+        wait_until(lambda: 0 in driver._dead)
         return driver.worker
 
     assert launch(body, 2, min_np=1) == [1]
