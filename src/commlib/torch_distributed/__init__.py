@@ -19,9 +19,9 @@ def register() -> None:
 
     if not dist.is_available():
         raise ImportError("this build of PyTorch has no torch.distributed: install one that has")
-    from commlib.torch_distributed.group import DEVICES, NAME, create
+    from commlib.torch_distributed.creation import register_backend
 
-    dist.Backend.register_backend(NAME, create, devices=list(DEVICES))
+    register_backend()
 
 
 register()

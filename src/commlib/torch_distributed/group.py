@@ -15,10 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commlib.communicator.guards import rejecting_on_failure
-from commlib.communicator.start import connect
 from commlib.errors import StillPendingError
-from commlib.rendezvous import from_store
-from commlib.settings import Settings
 from commlib.torch_distributed import _compat, backlog, steps
 from commlib.torch_distributed._compat import is_lone_scalar
 from commlib.torch_distributed.batches import P2PBatches
@@ -38,41 +35,10 @@ from commlib.torch_distributed.work import Work
 from commlib.training.thread_pool import DaemonThreadPool
 
 NAME = "commlib"
-DEVICES = ["cpu", "cuda"]
 
 Tensors = Sequence[Tensor]
 
 _ASYNC = SimpleNamespace(asyncOp=True)
-
-
-def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> "ProcessGroup":
-    """PyTorch calls this on each rank of a new group, with a store for that group only."""
-    devices = _chosen_devices()
-    # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
-    is_default = timeout == dist.constants.default_pg_timeout
-    settings = Settings.load(timeout=None if is_default else timeout.total_seconds())
-    comm = connect(from_store(store, rank, size, settings), settings)
-    # This is also a barrier: the store may live in rank 0, which must not leave while others still
-    # read from it. The first call on a GPU would be too late, since it may be a message.
-    cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
-    if cuda_comm and cuda_comm.size < size:  # so no collective can be on GPUs
-        cuda_comm.close()
-        cuda_comm = None
-    return ProcessGroup(Sequences(comm, cuda_comm), devices, store)
-
-
-def _chosen_devices() -> list[str]:
-    backends = _compat.backend_of_each_device() or dict.fromkeys(DEVICES, NAME)
-    text = ",".join(f"{device}:{name}" for device, name in backends.items())
-    if set(backends.values()) != {NAME}:
-        raise ValueError(
-            f"the back end {text!r} cannot work, because PyTorch gives all of a group's tensors to "
-            f"a back end that is written in Python, as {NAME} is. Pass {NAME!r} alone, which keeps "
-            "CPU and CUDA collectives in separate sequences, or make a group for each back end."
-        )
-    if not set(backends) <= set(DEVICES):
-        raise ValueError(f"the back end {text!r} cannot work: {NAME} serves only cpu and cuda")
-    return list(backends)
 
 
 @_compat.with_private_aliases
