@@ -12,6 +12,7 @@
 #include "docstrings.h"
 #include "imports.h"
 #include "method.h"
+#include "torch_calls.h"
 
 namespace commlib::python {
 
@@ -47,7 +48,7 @@ void Pending::borrow(nb::handle x, nb::handle target) {
   in.borrow(x, "x", false);
   options.label = in.label();
   if (target.is_none()) return;
-  in_place = target.is(x) && in.is_plainly_writable();
+  in_place = target.is(x) && in.make_writable();
   if (!in_place) out.borrow(target, "out", true);
   value = nb::borrow(target);
 }
@@ -267,7 +268,7 @@ auto broadcast(Communicator& c, Pending& p, H x, H root_rank) {
   const int root = to_int(root_rank, "root");
   p.borrow(x, nb::none());
   if (p.in.is_mutable()) {
-    if (root != c.rank() && !p.in.is_plainly_writable()) p.in.borrow(x, "x", true);
+    if (root != c.rank() && !p.in.make_writable()) p.in.borrow(x, "x", true);
     p.in_place = true;
     p.value = nb::borrow(x);
   } else if (nb::hasattr(x, "assign")) {
@@ -391,6 +392,10 @@ struct Entry {
       method->match(given..., values);
       auto launch = std::apply([&](auto... each) { return Read(comm, pending, each...); }, values);
       if (pending.in.device().is_valid() || pending.out.device().is_valid()) pending.find_device();
+      if constexpr (!Blocking) {
+        pending.in.hold_storage();
+        pending.out.hold_storage();
+      }
       comm.sweep_devices();
       return launch;
     } catch (const nb::python_error& error) {
@@ -490,6 +495,7 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
   using Expected = Entry<send_expected, false, Form::kRequest>;
   Expected::method = new Method(type, "_isend_expected", {x, {"dst"}, tag},
                                 "`isend`, with commlib_options.is_expected.", Expected::call);
+  bind_torch_calls(module);
   return type;
 }
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "imports.h"
+#include "torch_tensor.h"
 
 namespace commlib::python {
 namespace {
@@ -83,6 +84,13 @@ void* Result::allocate(void* self, const commlib_tensor* result, size_t bytes, u
 
 nb::object Result::take(std::optional<uint32_t> label) {
   if (!memory_) return owner_.is_valid() ? owner_ : nb::none();
+  if (!owner_.is_valid() && label.value_or(label_) == kTorchLabel) {
+    Memory memory = std::move(*memory_);
+    memory_.reset();
+    owner_ = make_torch(memory.data, dtype_, {shape_, ndim_}, memory.allocation, memory.free);
+    if (owner_.is_valid()) return owner_;
+    memory_.emplace(std::move(memory));
+  }
   if (!owner_.is_valid()) owner_ = nb::cast(std::move(*memory_));
   return wrap(owner_, dtype_, {shape_, ndim_}, label.value_or(label_));
 }

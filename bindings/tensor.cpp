@@ -4,24 +4,15 @@
 #include <bit>
 #include <utility>
 
+#include "dlpack.h"
 #include "imports.h"
 #include "numpy_layout.h"
+#include "torch_tensor.h"
 
 namespace commlib::python {
 namespace {
 
 static_assert(sizeof(Py_ssize_t) == sizeof(int64_t), "commlib needs a 64-bit platform");
-
-using Code = nb::dlpack::dtype_code;
-
-// By commlib_dtype.
-constexpr struct {
-  Code code;
-  uint8_t bits;
-} kDlpackTypes[] = {{Code::Bool, 8},   {Code::Int, 8},      {Code::Int, 16},     {Code::Int, 32},
-                    {Code::Int, 64},   {Code::UInt, 8},     {Code::UInt, 16},    {Code::UInt, 32},
-                    {Code::UInt, 64},  {Code::Float, 16},   {Code::Bfloat, 16},  {Code::Float, 32},
-                    {Code::Float, 64}, {Code::Complex, 64}, {Code::Complex, 128}};
 
 // From a format of the struct module, without its byte order. Negative if it is not ours.
 int dtype_of(const char* format, size_t size) {
@@ -72,6 +63,10 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
     }
     tensor_.shape = shape_;
     tensor_.strides = strides_;
+  } else if ((plain_ = describe_torch(object, tensor_, shape_, strides_))) {
+    array_ = nb::borrow(object);
+    label_ = kTorchLabel;
+    if (writable) increment_version(object);
   } else {
     const nb::object view = adopt.get()(object, name, writable);
     const nb::object source = view.attr("source");
@@ -85,6 +80,7 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
       learn_bfloat16();
     }
     label_ = nb::cast<uint32_t>(view.attr("label"));
+    if (label_ == kTorchLabel) learn_torch();
     mutable_ = nb::cast<bool>(view.attr("is_mutable"));
     if (nb::object device = view.attr("device"); !device.is_none()) {
       tensor_.device_id = nb::cast<int32_t>(device.attr("index"));
@@ -93,6 +89,16 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
   }
   if (writable && readonly_) raise(PyExc_ValueError, "%s is read-only", name);
   present_ = true;
+}
+
+bool Tensor::make_writable() {
+  if (!plain_ || readonly_) return false;
+  if (label_ == kTorchLabel) increment_version(array_);
+  return true;
+}
+
+void Tensor::hold_storage() {
+  if (array_ && label_ == kTorchLabel) array_ = storage_of(array_);
 }
 
 void* stream_of(nb::handle device) {
@@ -136,16 +142,14 @@ bool Tensor::from_buffer(nb::handle object) {
 void Tensor::from_dlpack(nb::handle capsule, const char* name) {
   auto& array = dlpack_.emplace();
   const bool taken = nb::try_cast(capsule, array, false);
-  const auto* type = std::ranges::find_if(kDlpackTypes, [&](const auto& known) {
-    return taken && array.dtype() == nb::dlpack::dtype{uint8_t(known.code), known.bits, 1};
-  });
-  if (type == std::end(kDlpackTypes)) {
+  const int dtype = taken ? dlpack::dtype_of(array.dtype()) : -1;
+  if (dtype < 0) {
     raise(PyExc_TypeError, "%s has a dtype that commlib does not support", name);
   }
   if (array.ndim() > COMMLIB_MAX_DIMS) raise(PyExc_ValueError, "%s has too many dimensions", name);
-  for (size_t d = 0; d < array.ndim(); ++d) strides_[d] = array.stride(d) * (type->bits / 8);
+  for (size_t d = 0; d < array.ndim(); ++d) strides_[d] = array.stride(d) * array.itemsize();
   tensor_ = {const_cast<void*>(array.data()),
-             static_cast<int32_t>(type - kDlpackTypes),
+             dtype,
              static_cast<int32_t>(array.ndim()),
              array.shape_ptr(),
              strides_,

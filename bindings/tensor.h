@@ -1,5 +1,5 @@
-// From Python objects to the C API's tensors. A plain NumPy array is handled here, with no
-// Python frame; commlib.communicator.tensors knows about everything else.
+// From Python objects to the C API's tensors. A plain NumPy array or PyTorch CPU tensor is handled
+// here, with no Python frame; commlib.communicator.tensors knows about everything else.
 #pragma once
 
 #include <nanobind/ndarray.h>
@@ -19,8 +19,10 @@ class Tensor {
 
   // `name` is for errors.
   void borrow(nb::handle object, const char* name, bool writable);
-  // Spares a second borrow() of the same object, where that would change nothing.
-  bool is_plainly_writable() const { return plain_ && !readonly_; }
+  // Spares a second borrow() of the same object, for writing. False if that is needed after all.
+  bool make_writable();
+  // For a call that goes on while the program runs, and perhaps gives the tensor other data.
+  void hold_storage();
   void release();
   // Holds the memory of a tensor on a device too.
   void share(const Tensor& other) { dlpack_ = other.dlpack_; }
@@ -41,7 +43,7 @@ class Tensor {
   uint32_t label_ = 0;
   nb::object device_;
   // One of these three holds the memory.
-  nb::object array_;
+  nb::object array_;  // a plain one, or its storage
   Py_buffer buffer_;
   std::optional<nb::ndarray<nb::ro>> dlpack_;
   int64_t shape_[COMMLIB_MAX_DIMS], strides_[COMMLIB_MAX_DIMS];

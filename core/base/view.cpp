@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "base/hash.h"
@@ -106,6 +107,8 @@ void* allocate_result(const commlib_options& options, const Shape& shape, int de
 }
 
 void View::assign(const commlib_tensor& tensor, const char* name) {
+  if (tensor.flags == COMMLIB_TENSOR_PARTS) return assign_parts(tensor, name);
+  part_bytes_ = 0;
   const int device = device_of(tensor);
   if (device < 0) {
     throw Error{COMMLIB_BAD_TYPE,
@@ -159,6 +162,25 @@ void View::assign(const commlib_tensor& tensor, const char* name) {
   present_ = true;
 }
 
+void View::assign_parts(const commlib_tensor& tensor, const char* name) {
+  commlib_tensor whole = tensor;
+  whole.strides = nullptr;
+  whole.flags = 0;
+  assign(whole, name);
+  if (!bytes_) return;
+  const int64_t each = tensor.strides ? tensor.strides[0] : 0;
+  if (shape_.device || each <= 0 || bytes_ % each || each % shape_.item()) {
+    throw Error{COMMLIB_BAD_VALUE,
+                cat(name, " is in parts, so it must be on the CPU, and strides[0] must divide it ",
+                    "into equal numbers of elements")};
+  }
+  part_bytes_ = each;
+  dense_ = false;
+  if (std::ranges::count(parts(), nullptr)) {
+    throw Error{COMMLIB_BAD_VALUE, cat(name, " has a part with no data")};
+  }
+}
+
 void View::assign_remote(void* data, const Shape& shape, const Remote& remote) {
   assign_dense(data, shape);
   const auto item = static_cast<int64_t>(shape.item());
@@ -177,11 +199,24 @@ void View::assign_dense(void* data, const Shape& shape) {
   data_ = static_cast<std::byte*>(data);
   shape_ = shape;
   bytes_ = shape.bytes();
+  part_bytes_ = 0;
   present_ = dense_ = true;
   swapped_ = false;
 }
 
+void View::copy_parts(size_t offset, size_t size, std::byte* packed, bool to_view) const {
+  while (size) {
+    const size_t run = std::min(size, part_bytes_ - offset % part_bytes_);
+    std::byte* piece = contiguous(offset, run);
+    if (piece != packed) std::memcpy(to_view ? piece : packed, to_view ? packed : piece, run);
+    packed += run;
+    offset += run;
+    size -= run;
+  }
+}
+
 void View::copy_strided(size_t offset, size_t size, std::byte* packed, bool to_view) const {
+  if (part_bytes_) return copy_parts(offset, size, packed, to_view);
   if (remote_) return remote_->copy(*this, offset, size, packed, to_view);
   const auto item = static_cast<int64_t>(shape_.item());
   const auto copy = run_copier(shape_.dtype);
@@ -213,30 +248,51 @@ void View::copy_strided(size_t offset, size_t size, std::byte* packed, bool to_v
 
 bool View::is_same(const View& other) const {
   if (data_ != other.data_ || bytes_ != other.bytes_ || dense_ != other.dense_) return false;
+  if (part_bytes_ || other.part_bytes_) return part_bytes_ == other.part_bytes_;
   return dense_ ||
          (swapped_ == other.swapped_ &&
           std::equal(axes_, axes_ + axis_count_, other.axes_, other.axes_ + other.axis_count_,
                      [](Axis a, Axis b) { return a.extent == b.extent && a.stride == b.stride; }));
 }
 
+// Of a tensor that is not in parts: its lowest address, and the one past its highest.
+std::pair<uintptr_t, uintptr_t> View::range() const {
+  auto low = reinterpret_cast<uintptr_t>(data_);
+  if (dense_) return {low, low + bytes_};
+  uintptr_t high = low + shape_.item();
+  for (const Axis& axis : std::span(axes_, axis_count_)) {
+    (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
+  }
+  return {low, high};
+}
+
+bool View::overlaps_range(uintptr_t low, uintptr_t high) const {
+  if (!part_bytes_) {
+    const auto [own_low, own_high] = range();
+    return low < own_high && own_low < high;
+  }
+  return std::ranges::any_of(parts(), [&](const std::byte* part) {
+    const auto start = reinterpret_cast<uintptr_t>(part);
+    return low < start + part_bytes_ && start < high;
+  });
+}
+
 bool View::overlaps(const View& other) const {
-  const auto range = [](const View& view) {
-    auto low = reinterpret_cast<uintptr_t>(view.data_);
-    if (view.dense_) return std::pair(low, low + view.bytes_);
-    uintptr_t high = low + view.shape_.item();
-    for (const Axis& axis : std::span(view.axes_, view.axis_count_)) {
-      (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
-    }
-    return std::pair(low, high);
-  };
   if (!bytes_ || !other.bytes_) return false;
-  const auto [low, high] = range(*this);
-  const auto [other_low, other_high] = range(other);
-  return low < other_high && other_low < high;
+  if (other.part_bytes_) return part_bytes_ || other.overlaps(*this);
+  const auto [low, high] = other.range();
+  return overlaps_range(low, high);
 }
 
 bool View::overlaps_itself() const {
   if (dense_) return false;
+  if (part_bytes_) {
+    std::vector<uintptr_t> starts(parts().size());
+    std::memcpy(starts.data(), data_, parts().size_bytes());
+    std::ranges::sort(starts);
+    const auto overlap = [&](uintptr_t a, uintptr_t b) { return b - a < part_bytes_; };
+    return std::ranges::adjacent_find(starts, overlap) != starts.end();
+  }
   Axis sorted[COMMLIB_MAX_DIMS];
   Axis* end = std::transform(axes_, axes_ + axis_count_, sorted,
                              [](Axis axis) { return Axis{axis.extent, std::abs(axis.stride)}; });

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <string>
+#include <utility>
 
 #include "base/dtype.h"
 #include "commlib/plugin_device.h"
@@ -75,6 +77,13 @@ class View {
   // The memory itself if it is the host's and is laid out as seen, and otherwise null.
   std::byte* dense() const { return dense_ ? data_ : nullptr; }
 
+  // The same for one piece, which may also lie within a part of a tensor in parts.
+  std::byte* contiguous(size_t offset, size_t size) const {
+    if (dense_) return data_ + offset;
+    if (!part_bytes_ || !size || offset % part_bytes_ + size > part_bytes_) return nullptr;
+    return parts()[offset / part_bytes_] + offset % part_bytes_;
+  }
+
   void read(size_t offset, size_t size, std::byte* to) const {
     if (!size) return;
     if (dense_) {
@@ -94,13 +103,17 @@ class View {
   }
   // The piece itself, or a copy in `scratch`.
   const std::byte* source(size_t offset, size_t size, std::byte* scratch) const {
-    if (dense_) return data_ + offset;
+    if (const std::byte* piece = contiguous(offset, size)) return piece;
     read(offset, size, scratch);
     return scratch;
   }
   // Where to produce a piece, before passing it to write().
   std::byte* target(size_t offset, std::byte* scratch) const {
     return dense_ ? data_ + offset : scratch;
+  }
+  std::byte* target(size_t offset, size_t size, std::byte* scratch) const {
+    std::byte* piece = contiguous(offset, size);
+    return piece ? piece : scratch;
   }
 
   bool is_same(const View& other) const;
@@ -109,10 +122,18 @@ class View {
   bool overlaps_itself() const;
 
  private:
+  std::span<std::byte* const> parts() const {
+    return {reinterpret_cast<std::byte* const*>(data_), bytes_ / part_bytes_};
+  }
+  void assign_parts(const commlib_tensor& tensor, const char* name);
+  void copy_parts(size_t offset, size_t size, std::byte* packed, bool to_view) const;
   void copy_strided(size_t offset, size_t size, std::byte* packed, bool to_view) const;
+  bool overlaps_range(uintptr_t low, uintptr_t high) const;
+  std::pair<uintptr_t, uintptr_t> range() const;
 
   std::byte* data_ = nullptr;
   size_t bytes_ = 0;
+  size_t part_bytes_ = 0;  // if it is in parts, whose addresses are then at `data_`
   bool present_ = false;
   bool dense_ = true;
   bool swapped_ = false;

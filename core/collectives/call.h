@@ -52,8 +52,8 @@ struct Call {
   void separate_input();
   // Whether the input already lies where it belongs in the output, at `offset`.
   bool gathers_in_place(size_t offset) const {
-    return (kind == Kind::kAllgather || kind == Kind::kGather) && out.dense() &&
-           in.dense() == out.dense() + offset;
+    return (kind == Kind::kAllgather || kind == Kind::kGather) && out && in.dense() &&
+           in.dense() == out.contiguous(offset, in.bytes());
   }
 
   bool is_collective() const { return kind < Kind::kSend; }

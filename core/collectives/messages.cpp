@@ -20,7 +20,7 @@ Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flo
     const Part out = outgoing.part.piece(at, kChunk), in = incoming.part.piece(at, kChunk);
     if (in.size) {
       post_receive(transport, receiving, incoming.peer, tag,
-                   incoming.view->target(in.offset, unpacked), in.size, true);
+                   incoming.view->target(in.offset, in.size, unpacked), in.size, true);
     }
     if (out.size) {
       post_send(transport, sending, outgoing.peer, tag,
@@ -42,7 +42,7 @@ Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow 
   ok = true;
   for (size_t at = 0; at < incoming.part.size; at += step) {
     const Part piece = incoming.part.piece(at, step);
-    std::byte* to = view.target(piece.offset, unpacked);
+    std::byte* to = view.target(piece.offset, piece.size, unpacked);
     if (!(ok = cma.read(incoming.peer, region, offset + at, to, piece.size))) co_return;
     view.write(piece.offset, piece.size, to);
     co_await call.fiber.until([] { return true; });

@@ -25,10 +25,12 @@ class Round {
   const std::byte* receive(int peer, const View& view, Part part);
 
   const std::byte* source(const View& view, Part part) {
-    return view.source(part.offset, part.size, view.dense() ? nullptr : take(part.size));
+    const std::byte* piece = view.contiguous(part.offset, part.size);
+    return piece ? piece : view.source(part.offset, part.size, take(part.size));
   }
   std::byte* target(const View& view, Part part) {
-    return view && view.dense() ? view.dense() + part.offset : take(part.size);
+    std::byte* piece = view ? view.contiguous(part.offset, part.size) : nullptr;
+    return piece ? piece : take(part.size);
   }
 
   // Await the result.

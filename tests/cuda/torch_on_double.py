@@ -159,6 +159,7 @@ def _gpu_of(x):
 
 def _patch_tensors():
     base, export = torch._C.TensorBase, torch.utils.dlpack.to_dlpack
+    Tensor.__dlpack_c_exchange_api__ = None  # it would say that every tensor is on the CPU
 
     def to_dlpack(x):
         capsule = export(x)

@@ -82,6 +82,9 @@ typedef enum commlib_op {
 
 /* The elements are stored in the other byte order. */
 #define COMMLIB_TENSOR_SWAPPED 1u
+/* The tensor is on the CPU, in parts of `strides[0]` bytes that together hold its elements in C
+ * order. `data` points to their addresses, which must last as long as the parts. */
+#define COMMLIB_TENSOR_PARTS 2u
 
 /* A call copies the descriptor, shape and strides. The data must outlive the call or request. */
 typedef struct commlib_tensor {

@@ -1,8 +1,8 @@
 """Any tensor to a view of its memory, and a result back to the caller's type.
 
-The compiled module handles plain NumPy arrays itself, and calls `adopt`, `restore` and `allocate`
-for the rest. A framework is imported only if one of its tensors has been seen, here or on a
-scatter's root.
+The compiled module handles plain NumPy arrays and PyTorch's plain CPU tensors itself, and calls
+`adopt`, `restore` and `allocate` for the rest. A framework is imported only if one of its tensors
+has been seen, here or on a scatter's root.
 """
 
 import sys

@@ -6,7 +6,8 @@ costs nothing until one has moved.
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,16 @@ def with_private_aliases(kind: type[T]) -> type[T]:
         if ours in vars(kind):
             setattr(kind, private, vars(kind)[ours])
     return kind
+
+
+is_profiling: Callable[[], bool] = _private.resolve_or_stub("torch.autograd:_profiler_enabled")
+
+
+@contextmanager
+def recording(name: str, inputs: Iterable[Tensor]) -> Iterator[None]:
+    """As `torch.profiler.record_function`, but with the shapes and dtypes of `inputs`."""
+    with _private.resolve("torch._C._profiler:_RecordFunctionFast")(name, list(inputs)):
+        yield
 
 
 def in_backward() -> bool:

@@ -18,32 +18,32 @@ class Backlog:
     """
 
     def __init__(self) -> None:
-        self._calls: OrderedDict[PendingCall, None] = OrderedDict()
+        self.pending: OrderedDict[PendingCall, None] = OrderedDict()
         self._lock = threading.Lock()  # futures are completed on other threads
         self._failed: PendingCall | None = None  # the first that `advance` found
 
     def add(self, call: PendingCall) -> None:
         if not call.is_complete:
             with self._lock:
-                self._calls[call] = None
+                self.pending[call] = None
             call.on_report, call.earlier = self._forget, self._before
 
     def advance(self, *, wait: bool) -> None:
         """Complete all the calls, or those that the core has finished, and forget them."""
-        while self._calls and (call := self._oldest()):
+        while self.pending and (call := self._oldest()):
             if wait:
                 call.complete()
             elif not call.done():
                 return
             with self._lock:
-                self._calls.pop(call, None)
+                self.pending.pop(call, None)
                 if call.error is not None and not call.is_reported:
                     self._failed = self._failed or call
                     _warn(call.error)
 
     def calls(self) -> list[PendingCall]:
         with self._lock:
-            return [*filter(None, [self._failed]), *self._calls]
+            return [*filter(None, [self._failed]), *self.pending]
 
     def drain(self) -> None:
         """Wait for the calls, except those whose wait has already timed out."""
@@ -55,19 +55,19 @@ class Backlog:
 
     def _before(self, call: PendingCall) -> list[PendingCall]:
         with self._lock:
-            if call not in self._calls:
+            if call not in self.pending:
                 return []
-            return list(itertools.takewhile(lambda other: other is not call, self._calls))
+            return list(itertools.takewhile(lambda other: other is not call, self.pending))
 
     def _forget(self, call: PendingCall) -> None:
         with self._lock:
-            self._calls.pop(call, None)
+            self.pending.pop(call, None)
             if self._failed is call:
                 self._failed = None
 
     def _oldest(self) -> PendingCall | None:
         with self._lock:
-            return next(iter(self._calls), None)
+            return next(iter(self.pending), None)
 
 
 def complete(calls: Sequence[PendingCall], deadline: float) -> None:

@@ -14,15 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from commlib._core import TorchCalls
 from commlib.communicator.guards import rejecting_on_failure
 from commlib.errors import StillPendingError
-from commlib.torch_distributed import _compat, backlog, steps
+from commlib.torch_distributed import _compat, backlog, profiling, steps
 from commlib.torch_distributed._compat import is_lone_scalar
 from commlib.torch_distributed.batches import P2PBatches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.deadlocks import DeadlockDetector
 from commlib.torch_distributed.reductions import ReduceSpec
 from commlib.torch_distributed.sequences import CallSequence, Sequences
+from commlib.torch_distributed.short_path import ShortPath
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import (
     gpu_of,
@@ -56,6 +58,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._store = store
         self._name = self._description = ""
         self._coalesced: list[PendingCall] | None = None
+        self._short = ShortPath(sequences, takes_cpu_tensors="cpu" in devices)
         self._batches = P2PBatches()
         self._recent_counts: deque[Work] = deque(maxlen=256)
         self._thread_pool = DaemonThreadPool()
@@ -67,11 +70,21 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # ---- Reductions ----
 
-    def allreduce(self, tensors: Tensor | Tensors, opts: Any = None, *, op: Any = None) -> Work:
+    def allreduce(
+        self, tensors: Tensor | Tensors, opts: Any = None, *, op: Any = None
+    ) -> dist.Work:
+        return self._short.run(TorchCalls.all_reduce, tensors, None, opts) or self._all_reduce(
+            tensors, opts, op
+        )
+
+    def _all_reduce(self, tensors: Tensor | Tensors, opts: Any, op: Any) -> Work:
         reduction = opts if op is None else op
         xs = listed(tensors)
         work = self._each(
-            lambda x: steps.all_reduce(x, ReduceSpec.of(reduction), self._size), opts, xs
+            "all_reduce",
+            lambda x: steps.all_reduce(x, ReduceSpec.of(reduction), self._size),
+            opts,
+            xs,
         )
         # DDP's join hands the work of such a count to C++, and drops it. Only its C++ half
         # would live on, and waiting for that never ends.
@@ -81,25 +94,33 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         return self._each(
+            "reduce",
             lambda x: steps.reduce(x, ReduceSpec.of(opts), _root(opts), self._rank, self._size),
             opts,
             listed(tensors),
         )
 
-    def reduce_scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any = None) -> Work:
-        return self._run(
+    def reduce_scatter(
+        self, outs: Tensors, lists: Sequence[Tensors], opts: Any = None
+    ) -> dist.Work:
+        return self._short.run(TorchCalls.reduce_scatter, outs, lists, opts) or self._run(
+            "reduce_scatter",
             lambda: steps.reduce_scatter(
                 single(outs), single_list(lists), ReduceSpec.of(opts), self._rank, self._size
             ),
             opts,
             listed(outs),
+            single_list(lists),
         )
 
-    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([out], [x], opts)
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
+        return self._short.run(
+            TorchCalls.reduce_scatter_single, out, x, opts
+        ) or self.reduce_scatter_single_coalesced([out], [x], opts)
 
     def reduce_scatter_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
         return self._each(
+            "reduce_scatter",
             lambda out, x: steps.reduce_scatter_single(out, x, ReduceSpec.of(opts), self._size),
             opts,
             outs,
@@ -108,12 +129,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     # ---- Collectives that only move data ----
 
-    def broadcast(self, tensors: Tensor | Tensors, opts: Any = 0) -> Work:
-        return self._each(lambda x: steps.broadcast(x, _root(opts)), opts, listed(tensors))
+    def broadcast(self, tensors: Tensor | Tensors, opts: Any = 0) -> dist.Work:
+        return self._short.run(TorchCalls.broadcast, tensors, None, opts) or self._each(
+            "broadcast", lambda x: steps.broadcast(x, _root(opts)), opts, listed(tensors)
+        )
 
-    def allgather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Work:
+    def allgather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any = None) -> dist.Work:
+        return self._short.run(TorchCalls.all_gather, lists, xs, opts) or self._all_gather(
+            lists, xs, opts
+        )
+
+    def _all_gather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any) -> Work:
         outs = single_list(lists)
         return self._run(
+            "all_gather",
             lambda: steps.all_gather(outs, single(xs), self._rank, self._size),
             opts,
             outs,
@@ -125,19 +154,22 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             pairs = zip(zip(*lists, strict=True), xs, strict=True)
             return [s for o, x in pairs for s in steps.all_gather(o, x, self._rank, self._size)]
 
-        return self._run(plan, opts, [out for outs in lists for out in outs])
+        return self._run("all_gather", plan, opts, [out for outs in lists for out in outs])
 
-    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([out], [x], opts)
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
+        return self._short.run(
+            TorchCalls.all_gather_single, out, x, opts
+        ) or self.all_gather_single_coalesced([out], [x], opts)
 
     def all_gather_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
         return self._each(
-            lambda out, x: steps.all_gather_single(out, x, self._size), opts, outs, xs
+            "all_gather", lambda out, x: steps.all_gather_single(out, x, self._size), opts, outs, xs
         )
 
     def gather(self, lists: Sequence[Tensors], xs: Tensors, opts: Any) -> Work:
         outs = single_list(lists)
         return self._run(
+            "gather",
             lambda: steps.gather(outs, single(xs), _root(opts), self._rank, self._size),
             opts,
             outs,
@@ -146,6 +178,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def gather_single(self, out: Tensor, x: Tensor, opts: Any) -> Work:
         return self._run(
+            "gather",
             lambda: steps.gather_single(out, x, _root(opts), self._rank, self._size),
             opts,
             [out],
@@ -155,19 +188,29 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def scatter(self, outs: Tensors, lists: Sequence[Tensors], opts: Any) -> Work:
         parts = single_list(lists)
         return self._run(
+            "scatter",
             lambda: steps.scatter(single(outs), parts, _root(opts), self._rank, self._size),
             opts,
             listed(outs),
         )
 
     def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
-        return self._run(lambda: steps.all_to_all(outs, xs, self._size), opts, outs, xs)
+        return self._run(
+            "all_to_all", lambda: steps.all_to_all(outs, xs, self._size), opts, outs, xs
+        )
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_rows: Sequence[int], rows: Sequence[int], opts: Any = None
-    ) -> Work:
-        return self._run(
-            lambda: steps.all_to_all_single(out, x, out_rows, rows, self._size), opts, [out]
+    ) -> dist.Work:
+        is_even = len(rows) == len(out_rows) == 0
+        return (
+            is_even and self._short.run(TorchCalls.all_to_all_single, out, x, opts)
+        ) or self._run(
+            "all_to_all",
+            lambda: steps.all_to_all_single(out, x, out_rows, rows, self._size),
+            opts,
+            [out],
+            [x],
         )
 
     def barrier(self, opts: Any = None) -> Work:
@@ -181,10 +224,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         step = Step("barrier", {}, wait=wait if earlier or sequences.has_used_gpu else None)
         sequence = sequences.for_barrier(len(sequences.all) > 1 and _names_a_gpu(opts))
         # Without a timeout of the program's, PyTorch passes a negative one.
-        if getattr(opts, "asyncOp", True) or (timeout := opts.timeout) <= timedelta():
-            return self._run_in(sequence, None, lambda: [step], opts, [])
-        work = self._run_in(sequence, None, lambda: [step], _ASYNC, [])
-        work.wait(timeout)
+        with profiling.event("barrier"):
+            if getattr(opts, "asyncOp", True) or (timeout := opts.timeout) <= timedelta():
+                return self._run_in(sequence, None, lambda: [step], opts, [])
+            work = self._run_in(sequence, None, lambda: [step], _ASYNC, [])
+            work.wait(timeout)
         return work
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = False) -> None:
@@ -202,11 +246,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, dst: int, tag: int) -> Work:
         step = Step("send", {"x": sendable(single(tensors)), "dst": dst, "tag": tag})
-        return Work([self._post(step, tensors)], self._thread_pool, is_collective=False)
+        with profiling.event("send", tensors):
+            return Work([self._post(step, tensors)], self._thread_pool, is_collective=False)
 
     def recv(self, tensors: Tensors, src: int, tag: int) -> Work:
         step = Step("recv", {"out": sendable(single(tensors)), "src": src, "tag": tag})
-        return Work([self._post(step, tensors)], self._thread_pool, is_collective=False, source=src)
+        with profiling.event("recv", tensors):
+            return Work(
+                [self._post(step, tensors)], self._thread_pool, is_collective=False, source=src
+            )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise NotImplementedError("commlib cannot receive from any source: pass src")
@@ -214,10 +262,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def begin_coalesced_block(self, device: torch.device) -> None:
         if self._coalesced is None:  # unless an exception has kept the last block from ending
             self._sequences.cuda.comm._start_batch()
-        self._coalesced = []
+        self._coalesced, self._short.is_suspended = [], True
 
     def end_coalesced_block(self, device: torch.device) -> Work:
         calls, self._coalesced = self._coalesced or [], None
+        self._short.is_suspended = False
         self._sequences.cuda.comm._end_batch()
         return Work(calls, self._thread_pool, is_collective=False)
 
@@ -262,19 +311,27 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     # ---- Running a call ----
 
     def _each(
-        self, plan: Callable[..., list[Step]], opts: Any, outs: Tensors, *more: Tensors
+        self, name: str, plan: Callable[..., list[Step]], opts: Any, outs: Tensors, *more: Tensors
     ) -> Work:
         """Run `plan` for each of `outs`, with the tensors at the same place in `more`."""
         groups = zip(outs, *more, strict=True)
-        return self._run(lambda: [step for each in groups for step in plan(*each)], opts, outs)
+        return self._run(
+            name, lambda: [step for each in groups for step in plan(*each)], opts, outs, *more[:1]
+        )
 
     def _run(
-        self, plan: Callable[[], list[Step]], opts: Any, results: Tensors, inputs: Tensors = ()
+        self,
+        name: str,
+        plan: Callable[[], list[Step]],
+        opts: Any,
+        results: Tensors,
+        inputs: Tensors = (),
     ) -> Work:
-        """`inputs` choose the sequence, for a call that may have no `results` on this rank."""
+        """`name` is for the profiler. A call with no `inputs` is known by its `results`."""
         device = gpu_of(inputs or results)
         sequence = self._sequences.cpu if device is None else self._sequences.cuda
-        return self._run_in(sequence, device, plan, opts, results)
+        with profiling.event(name, inputs or results):
+            return self._run_in(sequence, device, plan, opts, results)
 
     def _run_in(
         self,

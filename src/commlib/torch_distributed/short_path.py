@@ -1,0 +1,94 @@
+"""The common blocking collectives on CPU tensors, which need no steps and no pending call."""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from threading import get_ident
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import ReduceOp, distributed_c10d
+
+from commlib._core import TorchCalls
+from commlib.errors import CommError
+from commlib.torch_distributed import profiling
+from commlib.torch_distributed._compat import is_profiling
+from commlib.torch_distributed.calls import breaks_group
+from commlib.torch_distributed.sequences import Sequences
+
+# In the order of commlib_op.
+_CORE_OPS = [ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT]
+_PYTORCH_GLOBALS = vars(distributed_c10d)
+
+
+class _FinishedWork(dist.Work):  # type: ignore[misc]
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+_FINISHED = _FinishedWork()
+
+
+class ShortPath:
+    """Takes calls that come straight from a function such as `dist.all_reduce`, and that block.
+
+    Those functions set no timeout, and only wait for the work, so all calls can share one. A rank
+    may take this path or the general one, whatever the others do.
+    """
+
+    def __init__(self, sequences: Sequences, *, takes_cpu_tensors: bool) -> None:
+        self._sequences, self._sequence = sequences, sequences.cpu
+        self._backlog = sequences.cpu.backlog.pending
+        self._has_deadlock_detector = len(sequences.all) > 1
+        comm = sequences.cpu.comm
+        self._is_usable = takes_cpu_tensors and comm.backend == "auto"
+        self.calls = TorchCalls(comm, [ReduceOp(kind) for kind in _CORE_OPS])
+        self.is_suspended = False
+
+    def run(self, call: Callable[..., bool], out: Any, x: Any, opts: Any) -> dist.Work | None:
+        """Make a call with a method of `TorchCalls`. Only a method of the group may call this.
+
+        Return None, having done nothing, if the call must take the general path.
+        """
+        try:
+            caller = sys._getframe(2)
+        except ValueError:  # on a thread of PyTorch's C++ code
+            return None
+        if (
+            caller.f_globals is not _PYTORCH_GLOBALS
+            or not self._is_usable
+            or self.is_suspended
+            or self._backlog
+            or self._sequences.has_used_gpu
+        ):
+            return None
+        is_async = getattr(opts, "asyncOp", None)
+        # PyTorch 2.7 leaves it out of some calls' options.
+        if is_async or (is_async is None and caller.f_locals.get("async_op", True)):
+            return None
+        try:
+            if self._has_deadlock_detector or is_profiling():
+                return _FINISHED if self._run_observed(call, out, x, opts) else None
+            return _FINISHED if call(self.calls, out, x, opts, None) else None
+        except CommError as error:
+            self._sequences.has_raised |= breaks_group(error)
+            self._sequences.propagate(error)
+            raise
+
+    def _run_observed(self, call: Callable[..., bool], out: Any, x: Any, opts: Any) -> bool:
+        sequence, thread = self._sequence, get_ident()
+        sequence.awaited[thread] = sequence.count = sequence.count + 1
+        try:
+            if is_profiling():
+                name = call.__name__.removesuffix("_single")
+                event = profiling.event(name, out if x is None else x)
+                with ExitStack() as stack:
+                    is_made = call(self.calls, out, x, opts, lambda: stack.enter_context(event))
+            else:
+                is_made = call(self.calls, out, x, opts, None)
+        finally:
+            sequence.awaited.pop(thread, None)
+        if not is_made:
+            sequence.count -= 1
+        return is_made
