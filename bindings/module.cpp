@@ -98,6 +98,23 @@ std::optional<Handle> split(Communicator& self, std::optional<int64_t> color, in
   return Handle{{group, commlib_destroy}};
 }
 
+Handle subgroup(Communicator& self, const std::vector<int32_t>& ranks, const std::string& name,
+                const std::vector<int32_t>& global_ranks, double timeout, double stall_warning) {
+  if (global_ranks.size() != ranks.size()) raise(PyExc_ValueError, "each rank needs a global rank");
+  const commlib_subgroup_config config = {.struct_size = sizeof config,
+                                          .ranks = ranks.data(),
+                                          .size = static_cast<int32_t>(ranks.size()),
+                                          .reserved = 0,
+                                          .name = name.c_str(),
+                                          .global_ranks = global_ranks.data(),
+                                          .timeout = timeout,
+                                          .stall_warning = stall_warning};
+  commlib_comm* group = nullptr;
+  // A failure here does not break the parent.
+  check(self.without_gil([&] { return commlib_subgroup(self.get(), &config, &group); }));
+  return {{group, commlib_destroy}};
+}
+
 Handle shrink(Communicator& self) {
   commlib_comm* survivors = nullptr;
   const commlib_status status =
@@ -197,6 +214,7 @@ NB_MODULE(_core, module) {
       .def("_await_device", &Communicator::await_device, "timeout"_a = nb::none())
       .def("_absent", absent)
       .def("_split", split, "color"_a.none(), "key"_a)
+      .def("_subgroup", subgroup)
       .def("_shrink", shrink)
       .def("_confirm_death", confirm_death)
       .def("_set_streams", set_streams)

@@ -83,8 +83,9 @@ commlib_status commlib_read_record(const void* copy, size_t size, const char** j
   return guarded([&] {
     if (!json) throw Error{COMMLIB_BAD_VALUE, "json must not be NULL"};
     *json = nullptr;
-    last_error().record = copy ? record::describe({static_cast<const std::byte*>(copy), size})
-                               : record::describe(record::current());
+    last_error().record =
+        copy ? record::describe(std::span(static_cast<const std::byte*>(copy), size))
+             : record::describe();
     *json = last_error().record.c_str();
   });
 }

@@ -10,6 +10,9 @@
 namespace commlib {
 namespace {
 
+// Or the reports of a large job with many groups would fill its control connections.
+constexpr size_t kMostIdleReported = 127;
+
 commlib_config with_defaults(commlib_config config) {
   if (config.size < 1 || config.rank < 0 || config.rank >= config.size) {
     throw Error{COMMLIB_BAD_VALUE, cat("there is no rank ", config.rank, " of ", config.size)};
@@ -45,8 +48,40 @@ void check_transport(const std::string& name) {
   throw Error{COMMLIB_BAD_VALUE, cat("transport must be auto, shm, tcp or ucx, not '", name, "'")};
 }
 
+std::vector<int> checked_ranks(const commlib_subgroup_config& config, const Group& parent) {
+  if (!config.ranks || config.size < 1) throw Error{COMMLIB_BAD_VALUE, "a sub-group needs ranks"};
+  const std::vector<int> ranks(config.ranks, config.ranks + config.size);
+  std::vector<bool> listed(parent.size);
+  for (const int rank : ranks) {
+    if (rank < 0 || rank >= parent.size) {
+      throw Error{COMMLIB_BAD_VALUE,
+                  cat("a sub-group's ranks must be from 0 to ", parent.size - 1, ", not ", rank)};
+    }
+    if (listed[rank])
+      throw Error{COMMLIB_BAD_VALUE, cat("the sub-group lists rank ", rank, " twice")};
+    listed[rank] = true;
+  }
+  if (!listed[parent.rank]) {
+    throw Error{COMMLIB_BAD_VALUE,
+                cat("this rank, rank ", parent.rank, ", is not in the sub-group")};
+  }
+  return ranks;
+}
+
+Naming checked_naming(const commlib_subgroup_config& config, const Group& parent) {
+  Naming naming = {printable(config.name ? config.name : "", COMMLIB_MAX_NAME), {}};
+  for (int r = 0; r < config.size; ++r) {
+    const int global =
+        config.global_ranks ? config.global_ranks[r] : parent.naming.of(config.ranks[r]);
+    if (global < 0) throw Error{COMMLIB_BAD_VALUE, "global_ranks must not be negative"};
+    naming.global_ranks.push_back(global);
+  }
+  return naming;
+}
+
 std::string describe_member(uint64_t job, int member, size_t depth) {
-  return record::describe(record::current(), {std::pair(job, member), depth, kMaxReport});
+  return record::describe(
+      record::Selection{std::pair(job, member), depth, kMaxReport, kMostIdleReported});
 }
 
 }  // namespace
@@ -84,11 +119,33 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
         tuning};
     std::vector<int> members(config.size);
     std::iota(members.begin(), members.end(), 0);
-    *comm = new commlib_comm{Communicator::open(std::move(node), 1, members, 0, settings)};
+    Group all(node->job(), 1, members);
+    *comm = new commlib_comm{Communicator::open(std::move(node), std::move(all), settings)};
     log.info(config.size, " ranks, ", commlib_local_size(*comm), " on this host; transport ",
              commlib_transport(*comm), "; kernel ", kernels.name, "; cores ",
              format_ranges(list_cores(usable_cores())),
              oversubscribed ? " (more ranks than cores)" : "");
+  });
+}
+
+commlib_status commlib_subgroup(commlib_comm* comm, const commlib_subgroup_config* given,
+                                commlib_comm** group) {
+  return guarded([&] {
+    if (!given || !group) throw Error{COMMLIB_BAD_VALUE, "config and group must not be NULL"};
+    *group = nullptr;
+    Communicator& parent = usable(comm);
+    const commlib_subgroup_config config = read_sized(given);
+    const std::vector<int> ranks = checked_ranks(config, parent.group());
+    if (!(config.timeout >= 0 && config.stall_warning >= 0)) {
+      throw Error{COMMLIB_BAD_VALUE, "timeout and stall_warning must not be negative"};
+    }
+    Settings settings = parent.settings();
+    WaitPolicy& policy = settings.wait_policy;
+    if (config.timeout) policy.timeout = config.timeout;
+    policy.warning =
+        std::min(config.stall_warning ? config.stall_warning : policy.warning, policy.timeout / 2);
+    *group =
+        new commlib_comm{parent.subgroup(ranks, checked_naming(config, parent.group()), settings)};
   });
 }
 

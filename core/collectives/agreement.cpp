@@ -143,8 +143,8 @@ std::string Agreement::first_wrong_split(const Call& call) const {
   for (int from = 0; from < context_.size; ++from) {
     const int64_t sent = rows_between(from, context_.rank, call.kind);
     if (sent == call.out_splits[from]) continue;
-    return cat(", which expects ", call.out_splits[from], " from rank ", from, " but is sent ",
-               sent);
+    return cat(", which expects ", call.out_splits[from], " from rank ", call.naming->of(from),
+               " but is sent ", sent);
   }
   return {};
 }
@@ -165,10 +165,11 @@ Task Agreement::explain(Call& call) {
     row->second.push_back(r);
   }
   size_t width = 0;
-  for (const auto& row : rows) width = std::max(width, format_ranks(row.second).size());
-  std::string message = cat("the ranks disagree on collective #", call.number - 1, "\n");
+  for (const auto& row : rows) width = std::max(width, call.naming->format(row.second).size());
+  std::string message =
+      cat("the ranks disagree on collective #", call.number - 1, call.naming->suffix(), "\n");
   for (const auto& [text, ranks] : rows) {
-    const std::string who = format_ranks(ranks);
+    const std::string who = call.naming->format(ranks);
     message += cat("  ", who, std::string(width + 2 - who.size(), ' '), text, "\n");
   }
   if (rows.size() == 1 && split_error.empty()) {

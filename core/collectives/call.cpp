@@ -147,8 +147,8 @@ void Call::separate_input() {
 const char* Call::name() const { return kNames[static_cast<int>(kind)]; }
 
 std::string Call::title() const {
-  if (!is_collective() || kind == Kind::kConnect) return describe();
-  return cat("collective #", number - 1, " (", describe(), ")");
+  if (!is_collective() || kind == Kind::kConnect) return describe() + naming->suffix();
+  return cat("collective #", number - 1, " (", describe(), ")", naming->suffix());
 }
 
 std::string Call::describe() const {
@@ -156,10 +156,10 @@ std::string Call::describe() const {
   if (kind == Kind::kSetStreams) return cat(name(), "(", root, ")");
   std::string text = name();
   if (!is_collective()) {
-    text += cat(kind == Kind::kSend ? "(dst=" : "(src=", root, ", tag=", tag, ")");
+    text += cat(kind == Kind::kSend ? "(dst=" : "(src=", shown_root(), ", tag=", tag, ")");
   } else if (is_reduction() || has_root()) {
     text += cat("(", is_reduction() ? kOpNames[op] : "", is_reduction() && has_root() ? ", " : "",
-                has_root() ? cat("root=", root) : "", ")");
+                has_root() ? cat("root=", shown_root()) : "", ")");
   }
   if (kind == Kind::kRecv) return cat(text, " ", out.shape().text());
   return in && kind != Kind::kSplit ? cat(text, " ", in.shape().text()) : text;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/naming.h"
 #include "base/scratch.h"
 #include "base/task.h"
 #include "base/view.h"
@@ -63,9 +64,11 @@ struct Call {
   bool has_root() const;
   bool has_result(int rank) const;
   const char* name() const;
+  // `root`, as errors show it.
+  int shown_root() const { return kind == Kind::kSetStreams ? root : naming->of(root); }
   // "allreduce(sum) float32[1024, 8]"
   std::string describe() const;
-  // "collective #12 (allreduce(sum) float32[1024, 8])"
+  // "collective #12 (allreduce(sum) float32[1024, 8])", and the group's name if it has one
   std::string title() const;
 
   Kind kind;
@@ -79,6 +82,7 @@ struct Call {
 
   uint64_t number = 0;  // of a collective, as submitted; 1 is start-up, which users do not count
   Error error;          // set from the start for a bad argument; such an error breaks nothing
+  const Naming* naming = &kUnnamed;  // its communicator's, once it is submitted
   Fiber fiber;
   int awaited = -1;  // the rank that it is waiting for, if it knows
   Scratch scratch;

@@ -149,7 +149,8 @@ Task DeviceBackend::init_comm(Call& call, Exchange& exchange) {
         std::string_view(reinterpret_cast<const char*>(payload.data()), payload.size()), r);
     if (is_new) continue;
     if (group_.rank == r) {
-      log_.warning("ranks ", first->second, " and ", r, " share a GPU, which NCCL does not allow, ",
+      log_.warning("ranks ", group_.naming.of(first->second), " and ", group_.naming.of(r),
+                   " share a GPU, which NCCL does not allow, ",
                    "so CUDA tensors go through host memory");
     }
     co_return;

@@ -156,8 +156,9 @@ Task PointToPoint::receive(Call& call) {
     }
     const DtypeInfo sent = kDtypes[header.dtype];
     call.error = {COMMLIB_MISMATCH,
-                  cat("rank ", peer, " sent ", header.bytes / sent.size, " elements of ", sent.name,
-                      " with tag ", call.tag, ", but out is ", call.out.shape().text(),
+                  cat("rank ", call.naming->of(peer), call.naming->suffix(), " sent ",
+                      header.bytes / sent.size, " elements of ", sent.name, " with tag ", call.tag,
+                      ", but out is ", call.out.shape().text(),
                       "\nThe message was dropped, and the communicator can still be used.")};
   } else if (envelope.holds_content()) {
     call.out.write(0, header.bytes, envelope.content);

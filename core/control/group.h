@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/hash.h"
+#include "base/naming.h"
 #include "control/job_info.h"
 
 namespace commlib {
@@ -11,10 +12,23 @@ namespace commlib {
 // The id of the group that `group` shrinks to. There is at most one.
 constexpr uint64_t successor_of(uint64_t group) { return mix(mix(group, 0), 0) | 1; }
 
+// The communicator that another is made from, and how.
+struct Origin {
+  enum Kind { kCreate, kSplit, kSubgroup, kShrink };
+
+  Kind kind = kCreate;
+  uint64_t parent = 0;
+};
+
 // The members of one communicator, in rank order.
 struct Group {
-  Group(const JobInfo& job, uint64_t id, std::vector<int> members_by_rank)
-      : id(id), members(std::move(members_by_rank)), size(static_cast<int>(members.size())) {
+  Group(const JobInfo& job, uint64_t id, std::vector<int> members_by_rank, Origin origin = {},
+        Naming naming = {})
+      : id(id),
+        origin(origin),
+        naming(std::move(naming)),
+        members(std::move(members_by_rank)),
+        size(static_cast<int>(members.size())) {
     for (int r = 0; r < size; ++r) {
       const bool local = job.members[members[r]].host == job.members[job.me].host;
       local_ranks.push_back(local ? local_size++ : -1);
@@ -36,6 +50,8 @@ struct Group {
   uint64_t memory_channel(uint64_t collective) const { return mix(id, collective); }
 
   uint64_t id;  // never zero, and never used again: a new membership gets a new id
+  Origin origin;
+  Naming naming;
   std::vector<int> members;
   std::vector<int> local_ranks;  // by rank; -1 on another host
   int size;

@@ -16,21 +16,20 @@
 
 namespace commlib {
 
-Communicator::Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<int> members,
-                           uint64_t parent, const Settings& settings)
+Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings)
     : node_(std::move(node)),
-      group_(node_->job(), id, std::move(members)),
+      group_(std::move(group)),
       settings_(settings),
       // A ring holds more than the window, so a buffered send never waits for room.
       segment_(group_.slot_count(), 2 * LinkTransport::window(group_.size)),
       cma_(group_.size,
            Tuning::either(settings.tuning.shm_direct,
                           node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
-           settings.log.for_rank(group_.rank)),
+           settings.log.for_rank(group_.naming.of(group_.rank))),
       devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning,
-               settings.log.for_rank(group_.rank)) {
+               settings.log.for_rank(group_.naming.of(group_.rank))) {
   notifier_.emplace(!group_.all_near());
-  monitor_.emplace(*node_, group_, parent, *notifier_);
+  monitor_.emplace(*node_, group_, *notifier_);
   transport_ = open_transport(*node_, group_, segment_, *notifier_, *settings.kernels);
   const int streams = transport_->set_streams(std::max(settings.streams, 1));
   messages_.emplace(group_, *transport_, devices_, cma_);
@@ -53,15 +52,14 @@ Communicator::Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<
   backends_.push_back(std::make_unique<Algorithms>(*context_, *transport_));
   agreement_.emplace(*context_, *exchange_);
   engine_.emplace(static_cast<Executor&>(*this), *monitor_, *notifier_, settings.wait_policy,
-                  settings.interrupt, settings.log.for_rank(group_.rank));
+                  settings.interrupt, settings.log.for_rank(group_.naming.of(group_.rank)));
   node_->subscribe(*engine_);
 }
 
-std::unique_ptr<Communicator> Communicator::open(std::shared_ptr<Node> node, uint64_t id,
-                                                 std::vector<int> members, uint64_t parent,
+std::unique_ptr<Communicator> Communicator::open(std::shared_ptr<Node> node, Group group,
                                                  const Settings& settings) {
   std::unique_ptr<Communicator> communicator(
-      new Communicator(std::move(node), id, std::move(members), parent, settings));
+      new Communicator(std::move(node), std::move(group), settings));
   Operation operation(Kind::kConnect);
   communicator->run(operation);
   return communicator;
@@ -75,6 +73,7 @@ Error Communicator::close() {
 }
 
 bool Communicator::release(uint64_t finished, bool broken, MembershipEvent::CloseReason closing) {
+  released_ = true;
   cma_.revoke();
   monitor_->announce_close(finished, closing);
   const bool interrupted = !broken && !deliver_sent();
@@ -208,6 +207,12 @@ void Communicator::abandon(const Call* collective) {
   for (const auto& backend : backends_) backend->abandon(*collective);
 }
 
+Group Communicator::derive(const Node& node, Origin::Kind kind, uint64_t id, std::vector<int> ranks,
+                           Naming naming) const {
+  for (int& rank : ranks) rank = group_.members[rank];
+  return {node.job(), id, std::move(ranks), {kind, group_.id}, std::move(naming)};
+}
+
 std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
   struct Choice {
     int64_t color, key;
@@ -231,15 +236,15 @@ std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
   run(operation);
   if (color == COMMLIB_NO_COLOR) return nullptr;
 
-  std::vector<int> members;
+  std::vector<int> ranks;
   for (int r = 0; r < group_.size; ++r) {
-    if (all[r].color == color) members.push_back(r);
+    if (all[r].color == color) ranks.push_back(r);
   }
-  std::ranges::stable_sort(members, {}, [&](int r) { return all[r].key; });
-  for (int& member : members) member = group_.members[member];
+  std::ranges::stable_sort(ranks, {}, [&](int r) { return all[r].key; });
   const uint64_t id = mix(mix(group_.id, operation.number), color) | 1;
   try {
-    return open(std::move(node), id, std::move(members), group_.id, settings_);
+    return open(node, derive(*node, Origin::kSplit, id, ranks, group_.naming.restricted_to(ranks)),
+                settings_);
   } catch (const Error& error) {
     if (error.status != COMMLIB_PEER_LOST) throw;
     // The new group has other rank numbers, and may have seen only a neighbour of the failed rank.
@@ -250,6 +255,21 @@ std::unique_ptr<Communicator> Communicator::split(int64_t color, int64_t key) {
     run(failing);
     throw;
   }
+}
+
+std::unique_ptr<Communicator> Communicator::subgroup(const std::vector<int>& ranks, Naming naming,
+                                                     const Settings& settings) {
+  const std::shared_ptr<Node> node = weak_node_.lock();
+  if (!node || released_) throw Error{COMMLIB_FAILED, "the communicator is closed"};
+  // All of `ranks` have made the same number of groups of exactly these ranks, so they arrive at
+  // the same id with no exchange.
+  uint64_t id = mix(group_.id, ~uint64_t{0});
+  for (const int rank : ranks) id = mix(id, rank);
+  {
+    const std::lock_guard lock(subgroups_mutex_);
+    id = mix(id, ++subgroups_[id]) | 1;
+  }
+  return open(node, derive(*node, Origin::kSubgroup, id, ranks, std::move(naming)), settings);
 }
 
 std::unique_ptr<Communicator> Communicator::shrink() {
@@ -267,8 +287,10 @@ std::unique_ptr<Communicator> Communicator::shrink() {
   std::unique_ptr<Communicator> next;
   try {
     if (interrupted) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
-    next.reset(new Communicator(node, successor_of(group_.id), protocol.run(closing_), group_.id,
-                                settings_));
+    const std::vector<int> ranks = protocol.run(closing_);
+    Group survivors = derive(*node, Origin::kShrink, successor_of(group_.id), ranks,
+                             group_.naming.restricted_to(ranks));
+    next.reset(new Communicator(node, std::move(survivors), settings_));
   } catch (...) {
     protocol.withdraw();
     throw;

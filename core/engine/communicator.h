@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -14,14 +16,17 @@ namespace commlib {
 // One group's channels and back ends, put together.
 class Communicator final : Executor {
  public:
-  // Collective over `members`.
-  static std::unique_ptr<Communicator> open(std::shared_ptr<Node> node, uint64_t id,
-                                            std::vector<int> members, uint64_t parent,
+  // Collective over `group`.
+  static std::unique_ptr<Communicator> open(std::shared_ptr<Node> node, Group group,
                                             const Settings& settings);
   ~Communicator() { close(); }
 
   // Null for COMMLIB_NO_COLOR.
   std::unique_ptr<Communicator> split(int64_t color, int64_t key);
+  // Collective over `ranks`, which are distinct and include this one. It is no call of this
+  // communicator's, and works even if that is broken.
+  std::unique_ptr<Communicator> subgroup(const std::vector<int>& ranks, Naming naming,
+                                         const Settings& settings);
   // Closes this one, and returns that of the ranks that are left.
   std::unique_ptr<Communicator> shrink();
   void set_streams(int count);
@@ -43,8 +48,11 @@ class Communicator final : Executor {
   bool is_inherited() const { return generation_ != fork_generation(); }
 
  private:
-  Communicator(std::shared_ptr<Node> node, uint64_t id, std::vector<int> members, uint64_t parent,
-               const Settings& settings);
+  Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings);
+
+  // The group of some of this one's ranks.
+  Group derive(const Node& node, Origin::Kind kind, uint64_t id, std::vector<int> ranks,
+               Naming naming) const;
 
   Task start(Operation& operation) override;
   Transport& transport() override { return *transport_; }
@@ -82,6 +90,9 @@ class Communicator final : Executor {
   std::optional<PointToPoint> messages_;
   uint64_t arrays_ = 0;
   std::atomic<bool> closing_ = false;  // ends a shrink that another thread is in
+  std::atomic<bool> released_ = false;
+  std::mutex subgroups_mutex_;
+  std::map<uint64_t, uint64_t> subgroups_;  // how many it has made, by a hash of their ranks
   std::optional<Engine> engine_;
 };
 

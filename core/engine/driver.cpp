@@ -200,7 +200,7 @@ void Driver::time_out(Operation& operation) {
   }
   const std::string awaited = operation.awaits_order   ? "an earlier call on the GPU"
                               : operation.polls_device ? "the GPU"
-                                                       : format_ranks(ranks);
+                                                       : operation.naming->format(ranks);
   if (!std::exchange(operation.warned, true)) {
     return log_.warning("still waiting for ", awaited, " in ", operation.title(), " after ",
                         wait_policy_.warning, " s");

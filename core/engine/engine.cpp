@@ -30,6 +30,7 @@ bool is_brief_message(const Operation& operation) {
 
 void Engine::submit(Operation& operation) {
   if (closed_) throw Error{COMMLIB_FAILED, "the communicator is closed"};
+  operation.naming = &monitor_.naming();
   if (operation.is_collective()) {
     operation.requires_last = required_ == submitted_;
     monitor_.enter(operation.number = ++submitted_);
@@ -191,16 +192,23 @@ void Engine::abort(const Error& error) {
 
 Error Engine::pending(const Operation& operation, Seconds limit) const {
   if (operation.issued) {
-    return {COMMLIB_PENDING, cat(operation.name(), " is not done on the GPU yet",
-                                 "\nIt goes on, and can be waited for again.")};
+    return {COMMLIB_PENDING,
+            cat(operation.name(), operation.naming->suffix(), " is not done on the GPU yet",
+                "\nIt goes on, and can be waited for again.")};
   }
   const std::vector<int> ranks =
       operation.is_collective() ? monitor_.absent(operation.number) : std::vector{operation.root};
   return {COMMLIB_PENDING,
-          cat(operation.name(), " is not done after ", limit, " s",
-              ranks.empty() ? "" : ", and waits for " + format_ranks(ranks),
+          cat(operation.name(), operation.naming->suffix(), " is not done after ", limit, " s",
+              ranks.empty() ? "" : ", and waits for " + operation.naming->format(ranks),
               "\nIt goes on, and can be waited for again."),
-          ranks};
+          operation.naming->of(ranks)};
+}
+
+// Below the engine, an error lists ranks by their numbers in the communicator.
+Error Engine::for_caller(Error error) const {
+  error.ranks = monitor_.naming().of(std::move(error.ranks));
+  return error;
 }
 
 void Engine::drive_or_wait(Lock& lock, const Goal* goal, Seconds limit) {
@@ -229,9 +237,10 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
     if (operation->device) {
       operation->device->release_ticket();
       on_device_.erase(operation);
-      if (!aborted_) aborted_ = driver_.aborted();
+      if (!aborted_) aborted_ = for_caller(driver_.aborted());
     }
     monitor_.record().end(operation->mark, operation->error);
+    if (operation->error) operation->error = for_caller(std::move(operation->error));
     const std::shared_ptr<Operation> kept = std::move(operation->self);
     // In this order, so that whoever sees `issued` also sees a failure.
     operation->done.store(true, std::memory_order_release);
@@ -272,8 +281,9 @@ Error Engine::close(const std::function<void(uint64_t, bool)>& release) {
   }
   lock.unlock();
   if (background_.joinable()) background_.join();
+  const Error aborted = for_caller(driver_.aborted());
   release(driver_.last_finished(), driver_.is_broken());
-  return driver_.aborted();
+  return aborted;
 }
 
 }  // namespace commlib

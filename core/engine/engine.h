@@ -59,6 +59,7 @@ class Engine final : public Node::Listener {
   void wake_background(bool may_defer = false);
   void serve();
   Error pending(const Operation& operation, Seconds limit) const;
+  Error for_caller(Error error) const;
 
   FaultMonitor& monitor_;
   Notifier& notifier_;

@@ -15,6 +15,9 @@ constexpr Seconds kLongGrace = 0.6;
 // The most of a gap between two polls that counts towards these. A sleeping wait polls every 50 ms.
 constexpr Seconds kLongestGap = 0.07;
 
+// The number of a communicator's first collective.
+constexpr uint64_t kStartUp = 1;
+
 // The error of a call that cannot finish because of what happened on other ranks.
 Error call_error(commlib_status status, const std::string& reason, const Call& call,
                  std::vector<int> ranks, const char* advice = "shrink or close it.") {
@@ -27,15 +30,15 @@ Error call_error(commlib_status status, const std::string& reason, const Call& c
 
 }  // namespace
 
-FaultMonitor::FaultMonitor(Node& node, const Group& group, uint64_t parent,
-                           const Notifier& notifier)
-    : node_(node),
-      group_(group),
-      parent_(group.id == successor_of(parent) ? 0 : parent),
-      notifier_(notifier),
-      record_(node.job(), group, parent) {
+FaultMonitor::FaultMonitor(Node& node, const Group& group, const Notifier& notifier)
+    : node_(node), group_(group), notifier_(notifier), record_(node.job(), group) {
   for (int r = 0; r < group.size; ++r) rank_of_[group.members[r]] = r;
   node_.subscribe(*this);
+  // The others may have been waiting for long, and have asked already.
+  for (const MembershipEvent& event : node_.snapshot({group_.id})) {
+    uint64_t none = 0;
+    if (event.kind == MembershipEvent::kProbe) probed_.compare_exchange_strong(none, event.value);
+  }
 }
 
 FaultMonitor::~FaultMonitor() { node_.unsubscribe(*this); }
@@ -104,15 +107,26 @@ void FaultMonitor::refresh() {
       disconnected_ = {one, other};
     }
   }
-  if (parent_) {
-    for (const MembershipEvent& event : node_.snapshot({parent_})) {
-      if (event.kind == MembershipEvent::kBroke)
-        parent_broke_ = static_cast<commlib_status>(event.status);
-    }
-  }
+  if (entered_.load() <= kStartUp) refresh_parent();
   failure_ = node_.failure();
   has_faults_ = failure_ || !lost_.empty() || !left_.empty() || !closed_.empty() ||
                 !broke_.empty() || disconnected_;
+}
+
+// What becomes of the parent matters only during start-up. All of its ranks are inside a split,
+// so any break may keep one away. A sub-group needs only its own ranks.
+void FaultMonitor::refresh_parent() {
+  const auto [kind, parent] = group_.origin;
+  if (kind != Origin::kSplit && kind != Origin::kSubgroup) return;
+  for (const Gossip::Entry& entry : node_.about(parent)) {
+    const MembershipEvent& event = entry.event;
+    if (kind == Origin::kSplit && event.kind == MembershipEvent::kBroke) {
+      parent_broke_ = static_cast<commlib_status>(event.status);
+    } else if (kind == Origin::kSubgroup && event.kind == MembershipEvent::kClosed &&
+               rank_of_.contains(event.member)) {
+      closed_parent_[rank_of_[event.member]] = entry;
+    }
+  }
 }
 
 Error FaultMonitor::check_waiting(const Call& call, Seconds looked, Seconds quiet, Reach reach) {
@@ -205,7 +219,18 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
   }
   if (!ranks.empty()) return lost_error(call, ranks);
 
-  if (call.kind == Kind::kConnect && parent_broke_ && quiet > kLongGrace) {
+  if (call.kind != Kind::kConnect) return {};
+  if (!closed_parent_.empty()) {
+    // A rank may close the parent as soon as its own start-up is over. It then answers the probe.
+    if (probed_.load() < kStartUp) probe_progress(kStartUp);
+    const std::vector<int> missing = absent(kStartUp);
+    ranks = ranks_where(closed_parent_, [&](int rank, auto& entry) {
+      return is_stalled(noticed(entry), kLongGrace) && std::ranges::count(missing, rank) &&
+             !closed_.contains(rank);
+    });
+    if (!ranks.empty()) return closed_parent_error(call, ranks);
+  }
+  if (parent_broke_ && quiet > kLongGrace) {
     return {parent_broke_ == COMMLIB_PEER_LOST ? COMMLIB_PEER_LOST : COMMLIB_FAILED,
             "the communicator broke while it was being split"};
   }
@@ -249,7 +274,17 @@ Error FaultMonitor::lost_error(const Call& call, std::vector<int> ranks) const {
     cause = " exited or closed the communicator";
     exited = true;
   }
-  Error error = call_error(COMMLIB_PEER_LOST, format_ranks(ranks) + cause, call, ranks);
+  Error error = call_error(COMMLIB_PEER_LOST, naming().format(ranks) + cause, call, ranks);
+  error.exited = exited;
+  return error;
+}
+
+Error FaultMonitor::closed_parent_error(const Call& call, const std::vector<int>& ranks) const {
+  const bool exited = std::ranges::all_of(ranks, [&](int rank) {
+    return closed_parent_.at(rank).event.status == MembershipEvent::kFinal;
+  });
+  const char* cause = exited ? " exited or closed the parent communicator" : " called shrink";
+  Error error = call_error(COMMLIB_PEER_LOST, naming().format(ranks) + cause, call, ranks);
   error.exited = exited;
   return error;
 }
@@ -269,8 +304,9 @@ Error FaultMonitor::excluded_error(const Call& call) const {
           ? "their connection to it ended"
           : cat("it did not respond for ", node_.job().heartbeat_timeout, " s");
   Error error = call_error(
-      COMMLIB_PEER_LOST, cat("the others excluded this rank, rank ", group_.rank, ", when ", cause),
-      call, {group_.rank}, "close it.");
+      COMMLIB_PEER_LOST,
+      cat("the others excluded this rank, rank ", naming().of(group_.rank), ", when ", cause), call,
+      {group_.rank}, "close it.");
   error.excluded = true;
   return error;
 }
@@ -281,9 +317,9 @@ Error FaultMonitor::disconnected_error(const Call& call) const {
   const auto [low, high] = std::minmax(one, other);
   return call_error(
       COMMLIB_PEER_LOST,
-      cat("a connection between rank ", low, " on ", hosts_of({low}), " and rank ", high, " on ",
-          hosts_of({high}), " was stalled for ", node_.job().heartbeat_timeout,
-          " s, though both are alive (a cut link, or a firewall)"),
+      cat("a connection between rank ", naming().of(low), " on ", hosts_of({low}), " and rank ",
+          naming().of(high), " on ", hosts_of({high}), " was stalled for ",
+          node_.job().heartbeat_timeout, " s, though both are alive (a cut link, or a firewall)"),
       call, one == group_.rank ? std::vector{other} : std::vector{low, high});
 }
 
@@ -296,12 +332,12 @@ Error FaultMonitor::relayed_error(const Call& call, int rank, const MembershipEv
   if (status == COMMLIB_PEER_LOST) return lost_error(call, ranks);
   const std::string cause =
       status == COMMLIB_TIMEOUT
-          ? "timed out waiting for " + (ranks.empty() ? "the GPU" : format_ranks(ranks))
+          ? "timed out waiting for " + (ranks.empty() ? "the GPU" : naming().format(ranks))
       : status == COMMLIB_INTERRUPTED ? "was interrupted inside a call"
       : status == COMMLIB_NO_MEMORY   ? "ran out of memory inside a call"
                                       : "failed inside a call";
   return call_error(status == COMMLIB_TIMEOUT ? status : COMMLIB_FAILED,
-                    cat("rank ", rank, " ", cause), call, ranks);
+                    cat("rank ", naming().of(rank), " ", cause), call, ranks);
 }
 
 void FaultMonitor::announce_break(const Error& error, uint64_t number) {

@@ -18,8 +18,7 @@ namespace commlib {
 // it.
 class FaultMonitor final : Node::Listener {
  public:
-  // `parent` is the id of the communicator that this one is split or shrunk from, or zero.
-  FaultMonitor(Node& node, const Group& group, uint64_t parent, const Notifier& notifier);
+  FaultMonitor(Node& node, const Group& group, const Notifier& notifier);
   ~FaultMonitor();
 
   // Any thread: this rank has submitted the collective `number`.
@@ -33,6 +32,7 @@ class FaultMonitor final : Node::Listener {
   }
   std::vector<int> absent(uint64_t number) const;
 
+  const Naming& naming() const { return group_.naming; }
   record::Writer& record() { return record_; }
 
   bool has_events() const { return has_events_.load(); }
@@ -68,9 +68,11 @@ class FaultMonitor final : Node::Listener {
   std::optional<uint64_t> on_progress_probe(uint64_t group, uint64_t number) override;
   void publish(MembershipEvent::Kind kind, int rank, uint64_t value, uint64_t status = 0);
   void refresh();
+  void refresh_parent();
   Error find_error(const Call& call, bool starting, Seconds quiet, Reach reach);
   ByRank::const_iterator first_break() const;
   Error lost_error(const Call& call, std::vector<int> ranks) const;
+  Error closed_parent_error(const Call& call, const std::vector<int>& ranks) const;
   std::string hosts_of(const std::vector<int>& ranks) const;
   Error excluded_error(const Call& call) const;
   Error disconnected_error(const Call& call) const;
@@ -78,7 +80,6 @@ class FaultMonitor final : Node::Listener {
 
   Node& node_;
   const Group& group_;
-  const uint64_t parent_;  // of a split
   const Notifier& notifier_;
   record::Writer record_;
   std::map<int, int> rank_of_;
@@ -92,7 +93,8 @@ class FaultMonitor final : Node::Listener {
   std::map<uint64_t, Seconds> noticed_;       // on that clock, by an entry's serial
   std::map<int, Seconds> unreachable_since_;  // on that clock, by rank
   Error failure_;
-  commlib_status parent_broke_ = COMMLIB_OK;
+  commlib_status parent_broke_ = COMMLIB_OK;  // of a split
+  ByRank closed_parent_;                      // of a sub-group
   ByRank lost_, left_, closed_, broke_, blamed_;
   ByRank lost_after_closing_;                        // by silence, so perhaps with data undelivered
   std::optional<std::pair<int, int>> disconnected_;  // two ranks; this one first, if it is either

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <bit>
+#include <set>
 
 #include "base/text.h"
 
@@ -11,6 +12,23 @@ namespace commlib::record {
 namespace {
 
 std::atomic<Layout*> kept = nullptr;
+
+// Guarded by the fork mutex. Never destroyed: the core's threads may outlive static destructors.
+std::set<std::shared_ptr<const CommRecord>>& spares() {
+  static auto* all = new std::set<std::shared_ptr<const CommRecord>>;
+  return *all;
+}
+
+void note_name(CommRecord& comm, const std::string& name) {
+  const size_t first = comm.listed_members();
+  std::string kept = printable(name, (CommRecord::kWords - first) * sizeof(Word));
+  comm.name_size = kept.size();
+  for (size_t at = 0; at < kept.size(); at += sizeof(Word)) {
+    uint64_t word = 0;
+    kept.copy(reinterpret_cast<char*>(&word), sizeof word, at);
+    comm.words[first + at / sizeof word] = word;
+  }
+}
 
 // An unused CommRecord, or else the one that was closed longest ago.
 CommRecord* claim(Layout& layout) {
@@ -60,26 +78,39 @@ Layout& current() {
   return *kept;
 }
 
-Writer::Writer(const JobInfo& job, const Group& group, uint64_t parent)
+std::vector<std::shared_ptr<const CommRecord>> overflow() {
+  const std::lock_guard lock(fork_mutex());
+  return {spares().begin(), spares().end()};
+}
+
+Writer::Writer(const JobInfo& job, const Group& group)
     : group_(group), layout_(current()), comm_(claim(layout_)) {
-  if (!comm_) comm_ = (spare_ = std::make_unique<CommRecord>()).get();
+  if (!comm_) {
+    comm_ = (spare_ = std::make_shared<CommRecord>()).get();
+    const std::lock_guard lock(fork_mutex());
+    spares().insert(spare_);
+  }
   comm_->stamp = layout_.stamps.increment();
   comm_->job = job.id;
   comm_->id = group.id;
-  comm_->parent = parent;
+  comm_->parent = group.origin.parent;
   comm_->pid = getpid();
   comm_->member = job.me;
   comm_->rank = group.rank;
   comm_->size = group.size;
-  if (parent && group.size <= CommRecord::kMembers) {
-    for (int r = 0; r < group.size; ++r) comm_->members[r] = group.members[r];
-  }
+  for (size_t r = 0; r < comm_->listed_members(); ++r) comm_->words[r] = group.members[r];
+  note_name(*comm_, group.naming.group);
+  comm_->global_rank =
+      group.naming.global_ranks.empty() ? 0 : group.naming.of(group.rank) + uint64_t{1};
   comm_->state = CommRecord::kOpen;
 }
 
 Writer::~Writer() {
   comm_->stamp = layout_.stamps.increment();
   comm_->state = CommRecord::kClosed;
+  if (!spare_) return;
+  const std::lock_guard lock(fork_mutex());
+  spares().erase(spare_);
 }
 
 Entry& Writer::place_for(const Call& call) {
@@ -106,7 +137,8 @@ Mark Writer::begin(const Call& call) {
   entry.form = std::bit_cast<uint64_t>(Form{byte(call.kind), byte(call.op), byte(shape.dtype),
                                             byte(ndim), byte(shape.device), has_tensor,
                                             static_cast<bool>(call.error), 0});
-  entry.root_and_tag = uint64_t{static_cast<uint32_t>(call.root)} << 32 | uint32_t(call.tag);
+  entry.root_and_tag =
+      uint64_t{static_cast<uint32_t>(call.shown_root())} << 32 | uint32_t(call.tag);
   entry.awaited = call.is_collective() ? 0 : group_.members[call.root] + 1;
   for (int d = 0; d < ndim; ++d) entry.dims[d] = flat ? view.bytes() / shape.item() : shape.dims[d];
   entry.serial = ++serial_;

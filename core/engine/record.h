@@ -8,13 +8,15 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "collectives/call.h"
 #include "control/group.h"
 
 namespace commlib::record {
 
-// Any change to the structs below, or to the values of Kind, needs a new version.
+// A change to the structs below, or to the values of Kind, needs a new version, unless it only
+// gives a meaning to bytes that were zero.
 inline constexpr uint64_t kVersion = 1;
 inline constexpr uint64_t kMagic = 0x636d6c62'00000000;
 
@@ -56,16 +58,26 @@ struct alignas(128) Entry {
 
 // One communicator.
 struct CommRecord {
-  static constexpr int kCollectives = 32, kMessages = 16, kMembers = 240;
+  static constexpr int kCollectives = 32, kMessages = 16, kMembers = 240, kWords = 245;
   enum State : uint64_t { kFree, kClaimed, kOpen, kClosed };
 
   Word state;
   Word stamp;  // orders the communicators by when they were opened, or closed
   Word job, id, parent, pid, member, rank, size;
-  Word members[kMembers];  // of a group that was split off, if they fit
+  // The members of a group that was split off, if there are at most kMembers. Then as much of its
+  // name as fits.
+  Word words[kWords];
+  Word name_size;
+  Word global_rank;  // one more than it, or zero if the group has none
   Entry collectives[kCollectives];
   Entry messages[kMessages];
+
+  size_t listed_members() const {
+    const uint64_t count = size;
+    return parent && count <= kMembers ? count : 0;
+  }
 };
+static_assert(sizeof(CommRecord) == 8192);
 
 // All zeros is an empty record. Several processes may share one.
 struct Layout {
@@ -78,16 +90,21 @@ static_assert(sizeof(Layout) <= COMMLIB_RECORD_SIZE);
 // Communicators that are made from now on write to `memory`.
 void keep_in(void* memory, size_t size);
 Layout& current();
+// The open communicators of this process for which that had no room.
+std::vector<std::shared_ptr<const CommRecord>> overflow();
 
 // Which part of a record to describe.
 struct Selection {
   std::optional<std::pair<uint64_t, int>> member = {};  // of a job: only its open communicators
   size_t depth = SIZE_MAX;                              // calls that are over, of each communicator
-  size_t room = SIZE_MAX;                               // bytes; later communicators are left out
+  // In bytes. Those that have been idle the longest are left out first.
+  size_t room = SIZE_MAX;
+  size_t most_idle = SIZE_MAX;  // communicators with no call that runs or has failed
 };
-// A JSON array, which docs/status.md explains. It takes a damaged record, and one being written.
-std::string describe(const Layout& layout, const Selection& selection = {});
-// The same for a copy. Throws if that is no record of this version.
+// This process's record as a JSON array, which docs/status.md explains. It may be written
+// meanwhile.
+std::string describe(const Selection& selection = {});
+// The same for a copy, which may be damaged. Throws if that is no record of this version.
 std::string describe(std::span<const std::byte> copy);
 
 // Where a call has been noted.
@@ -101,7 +118,7 @@ struct Mark {
 // Writes one communicator's record. Only the thread that drives may use it.
 class Writer {
  public:
-  Writer(const JobInfo& job, const Group& group, uint64_t parent);
+  Writer(const JobInfo& job, const Group& group);
   ~Writer();
 
   Mark begin(const Call& call);
@@ -113,7 +130,7 @@ class Writer {
 
   const Group& group_;
   Layout& layout_;
-  std::unique_ptr<CommRecord> spare_;  // if the record is full
+  std::shared_ptr<CommRecord> spare_;  // if the record is full
   CommRecord* comm_;
   uint64_t serial_ = 0;
   unsigned next_message_ = 0;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <iomanip>
 #include <map>
 
 #include "base/text.h"
@@ -45,23 +46,24 @@ const char* state_name(uint64_t outcome) {
 // Adds the calls that run, and the last `depth` of the others, by their serial.
 void add_calls(std::span<const Entry> entries, bool numbered, size_t depth,
                std::map<uint64_t, std::string>& calls) {
-  std::map<uint64_t, std::string> over;
+  std::map<uint64_t, const Entry*, std::greater<>> latest_first;
   for (const Entry& entry : entries) {
-    const uint64_t serial = entry.serial;
-    if (!serial) continue;
+    if (const uint64_t serial = entry.serial) latest_first[serial] = &entry;
+  }
+  for (const auto& [serial, place] : latest_first) {
+    const Entry& entry = *place;
     const uint64_t outcome = entry.outcome, time = entry.time, peer = entry.awaited;
+    if (outcome && !depth) continue;
     const uint64_t awaited = !outcome || peer & Entry::kLost ? peer % Entry::kLost : 0;
     const uint64_t number = entry.number;
     const std::string text = call_text(entry);
     if (text.empty() || entry.serial != serial) continue;
     const uint64_t milliseconds = time ? (std::max(coarse_time(), time) - time) / 1'000'000 : 0;
-    (outcome ? over : calls)[serial] =
-        cat(R"({"number":)", numbered ? cat(number - 1) : "null", R"(,"call":")", text,
-            R"(","state":")", state_name(outcome), R"(","milliseconds":)", milliseconds,
-            R"(,"awaited":)", awaited ? cat(awaited - 1) : "null", "}");
+    depth -= outcome != 0;
+    calls[serial] = cat(R"({"number":)", numbered ? cat(number - 1) : "null", R"(,"call":")", text,
+                        R"(","state":")", state_name(outcome), R"(","milliseconds":)", milliseconds,
+                        R"(,"awaited":)", awaited ? cat(awaited - 1) : "null", "}");
   }
-  while (over.size() > depth) over.erase(over.begin());
-  calls.merge(over);
 }
 
 std::string joined(const std::map<uint64_t, std::string>& items) {
@@ -70,42 +72,86 @@ std::string joined(const std::map<uint64_t, std::string>& items) {
   return "[" + text + "]";
 }
 
+// A JSON string, or null.
+std::string name_text(const CommRecord& comm) {
+  std::string bytes;
+  const uint64_t size = std::min<uint64_t>(comm.name_size, COMMLIB_MAX_NAME);
+  for (size_t at = comm.listed_members(); at < CommRecord::kWords && bytes.size() < size; ++at) {
+    bytes += bytes_of(uint64_t{comm.words[at]});
+  }
+  if (bytes.empty()) return "null";
+  return cat(std::quoted(printable(bytes.substr(0, size), size)));
+}
+
+// How much a communicator matters to whoever looks for the cause of a stall.
+struct Relevance {
+  bool is_busy = false;  // a call runs, or has failed
+  uint64_t last_used = 0;
+
+  explicit Relevance(const CommRecord& comm) {
+    for (const auto entries : {std::span<const Entry>(comm.collectives), {comm.messages}}) {
+      for (const Entry& entry : entries) {
+        if (!entry.serial) continue;
+        is_busy |= !entry.outcome || entry.outcome - 1 > COMMLIB_MISMATCH;
+        last_used = std::max<uint64_t>(last_used, entry.time);
+      }
+    }
+  }
+  auto operator<=>(const Relevance&) const = default;
+};
+
 std::string comm_text(const CommRecord& comm, bool open, size_t depth) {
   std::map<uint64_t, std::string> calls, members;
   add_calls(comm.collectives, true, depth, calls);
   add_calls(comm.messages, false, depth, calls);
-  const uint64_t size = comm.size;
-  if (comm.parent && size <= CommRecord::kMembers) {
-    for (uint64_t r = 0; r < size; ++r) members[r] = cat(uint64_t{comm.members[r]});
-  }
+  const uint64_t size = comm.size, global_rank = comm.global_rank;
+  for (size_t r = 0; r < comm.listed_members(); ++r) members[r] = cat(uint64_t{comm.words[r]});
   return cat(R"({"job":")", job_name(comm.job), R"(","id":")", std::hex, uint64_t{comm.id},
              std::dec, R"(","split":)", comm.parent ? "true" : "false", R"(,"open":)",
              open ? "true" : "false", R"(,"pid":)", uint64_t{comm.pid}, R"(,"member":)",
              uint64_t{comm.member}, R"(,"rank":)", uint64_t{comm.rank}, R"(,"size":)", size,
-             R"(,"members":)", members.empty() ? "null" : joined(members), R"(,"calls":)",
-             joined(calls), "}");
+             R"(,"members":)", members.empty() ? "null" : joined(members), R"(,"name":)",
+             name_text(comm), R"(,"global_rank":)", global_rank ? cat(global_rank - 1) : "null",
+             R"(,"calls":)", joined(calls), "}");
+}
+
+std::vector<const CommRecord*> in_use(const Layout& layout) {
+  std::vector<const CommRecord*> comms;
+  for (const CommRecord& comm : layout.comms) {
+    if (comm.state == CommRecord::kFree) break;  // they are taken in order
+    comms.push_back(&comm);
+  }
+  return comms;
+}
+
+std::string describe_all(const std::vector<const CommRecord*>& comms, const Selection& selection) {
+  std::multimap<Relevance, const CommRecord*, std::greater<>> most_relevant_first;
+  for (const CommRecord* comm : comms) most_relevant_first.emplace(Relevance(*comm), comm);
+  std::map<uint64_t, std::string> texts;
+  size_t used = 2, idle = 0;
+  for (const auto& [relevance, comm] : most_relevant_first) {
+    const uint64_t stamp = comm->stamp, state = comm->state;
+    const bool open = state == CommRecord::kOpen;
+    if (const auto& member = selection.member) {
+      if (!open || comm->job != member->first || comm->member != uint64_t(member->second)) continue;
+    } else if (!open && state != CommRecord::kClosed) {
+      continue;
+    }
+    if (!relevance.is_busy && ++idle > selection.most_idle) break;
+    std::string text = comm_text(*comm, open, selection.depth);
+    if ((used += text.size() + 1) > selection.room) break;
+    if (comm->stamp == stamp) texts[stamp] = std::move(text);
+  }
+  return joined(texts);
 }
 
 }  // namespace
 
-std::string describe(const Layout& layout, const Selection& selection) {
-  std::map<uint64_t, std::string> comms;
-  for (const CommRecord& comm : layout.comms) {
-    const uint64_t stamp = comm.stamp, state = comm.state;
-    if (state == CommRecord::kFree) break;  // they are taken in order
-    const bool open = state == CommRecord::kOpen;
-    if (const auto& member = selection.member) {
-      if (!open || comm.job != member->first || comm.member != uint64_t(member->second)) continue;
-    } else if (!open && state != CommRecord::kClosed) {
-      continue;
-    }
-    std::string text = comm_text(comm, open, selection.depth);
-    if (comm.stamp == stamp) comms[stamp] = std::move(text);
-  }
-  size_t used = 2;
-  std::erase_if(comms,
-                [&](auto& each) { return (used += each.second.size() + 1) > selection.room; });
-  return joined(comms);
+std::string describe(const Selection& selection) {
+  std::vector<const CommRecord*> comms = in_use(current());
+  const auto spares = overflow();
+  for (const auto& spare : spares) comms.push_back(spare.get());
+  return describe_all(comms, selection);
 }
 
 std::string describe(std::span<const std::byte> copy) {
@@ -119,7 +165,7 @@ std::string describe(std::span<const std::byte> copy) {
     throw Error{COMMLIB_BAD_VALUE, cat("the flight record has version ", format - kMagic,
                                        ", but this commlib reads version ", kVersion)};
   }
-  return describe(*layout);
+  return describe_all(in_use(*layout), {});
 }
 
 }  // namespace commlib::record

@@ -28,6 +28,7 @@ void ShrinkProtocol::sleep() {
 
 std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
   const WaitPolicy& wait_policy = settings_.wait_policy;
+  const Naming& naming = group_.naming;
   MembershipConsensus::Step step = {MembershipConsensus::State::kWaiting};
   Seconds waited = 0, checked = now();
   for (bool warned = false;; sleep()) {
@@ -46,26 +47,26 @@ std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
     if (abandoned)
       throw Error{COMMLIB_FAILED, "the communicator was closed before shrink finished"};
     if (waited > wait_policy.timeout && !has_events_.load()) {
-      throw Error{
-          COMMLIB_TIMEOUT,
-          cat("timed out after ", wait_policy.timeout, " s waiting for ", format_ranks(step.ranks),
-              " in shrink\nEvery living rank must call shrink or close. COMMLIB_TIMEOUT "
-              "sets the limit."),
-          step.ranks};
+      throw Error{COMMLIB_TIMEOUT,
+                  cat("timed out after ", wait_policy.timeout, " s waiting for ",
+                      naming.format(step.ranks), " in shrink", naming.suffix(),
+                      "\nEvery living rank must call shrink or close. COMMLIB_TIMEOUT "
+                      "sets the limit."),
+                  naming.of(step.ranks)};
     }
     if (waited > wait_policy.warning && !std::exchange(warned, true)) {
-      settings_.log.for_rank(group_.rank)
-          .warning("still waiting for ", format_ranks(step.ranks), " in shrink after ",
-                   wait_policy.warning, " s");
+      settings_.log.for_rank(naming.of(group_.rank))
+          .warning("still waiting for ", naming.format(step.ranks), " in shrink", naming.suffix(),
+                   " after ", wait_policy.warning, " s");
     }
   }
   if (step.state != MembershipConsensus::State::kDecided) throw excluded_error(step);
-  for (int& rank : step.ranks) rank = group_.members[rank];
   return step.ranks;
 }
 
 Error ShrinkProtocol::excluded_error(const MembershipConsensus::Step& step) const {
-  const std::string others = format_ranks(step.ranks);
+  const Naming& naming = group_.naming;
+  const std::string others = naming.format(step.ranks);
   const std::string cause =
       step.state == MembershipConsensus::State::kMinority
           ? cat(others,
@@ -74,8 +75,9 @@ Error ShrinkProtocol::excluded_error(const MembershipConsensus::Step& step) cons
       : step.state == MembershipConsensus::State::kCutOff
           ? cat("it cannot reach ", others, ", so only the lower member stays")
           : "the others consider it lost";
-  return {COMMLIB_PEER_LOST, cat("this rank, rank ", group_.rank, ", is excluded: ", cause),
-          step.ranks.empty() ? std::vector{group_.rank} : step.ranks, true};
+  return {COMMLIB_PEER_LOST,
+          cat("this rank, rank ", naming.of(group_.rank), ", is excluded: ", cause),
+          naming.of(step.ranks.empty() ? std::vector{group_.rank} : step.ranks), true};
 }
 
 void ShrinkProtocol::withdraw() {

@@ -154,8 +154,8 @@ Reach PluginTransport::reach(int rank) const {
     if (const char* failure = table_.failure(worker_.get(), rank)) {
       peer.failed_since = std::min(peer.failed_since, moment);
       if (moment > peer.failed_since + kWarnAfter && !std::exchange(peer.warned, true)) {
-        network_.log.warning("the connection to rank ", rank, " over ", kNetworkPlugin,
-                             " has failed: ", failure);
+        network_.log.warning("the connection to rank ", group_.naming.of(rank), " over ",
+                             kNetworkPlugin, " has failed: ", failure);
       }
     }
   }

@@ -84,7 +84,7 @@ def test_old_calls_and_groups_make_room_but_a_waiting_receive_stays(new_job):
         return record
 
     record = new_job(2).run(work)[0]
-    assert len(record["communicators"]) == 127
+    assert len(record["communicators"]) == 131
     noted = calls(record, 0)
     assert [number for number, *_ in noted if number] == list(range(299, 331))
     assert noted[0] == (None, "recv(src=1, tag=9) float64[1]", "running")
@@ -137,7 +137,7 @@ def test_ranks_that_are_all_in_one_call_have_not_diverged():
 
     ranks = [record | {"rank": r, "host": "a", "pid": 1, "state": "in a call"} for r in range(2)]
     job = {"job": "a", "size": 2, "ranks": ranks, "error": None, "deadlock": False}
-    assert "slow or cut" in list(describe(job | {"waiting_for": []}))[-1]
+    assert "slow or cut" in list(describe(job | {"waiting_for": [], "waits": [], "groups": []}))[-1]
 
 
 def test_a_long_description_keeps_the_rank_that_is_behind():

@@ -157,6 +157,30 @@ COMMLIB_API commlib_status commlib_create(const commlib_config* config, commlib_
 #define COMMLIB_NO_COLOR INT64_MIN
 COMMLIB_API commlib_status commlib_split(commlib_comm* comm, int64_t color, int64_t key,
                                          commlib_comm** group, const commlib_options* options);
+
+#define COMMLIB_MAX_NAME 200
+
+/* Zero or NULL picks a field's default. Later versions only append fields. */
+typedef struct commlib_subgroup_config {
+  size_t struct_size;   /* sizeof(commlib_subgroup_config) */
+  const int32_t* ranks; /* in the parent, in their new order; the caller's is among them */
+  int32_t size;
+  uint32_t reserved; /* zero */
+  /* For errors, warnings and `commlib status`: UTF-8, which is cut to COMMLIB_MAX_NAME bytes. */
+  const char* name;
+  /* The number that errors and warnings give each rank; by default the one that the parent's give
+   * it. Arguments such as `root` always count within the group. */
+  const int32_t* global_ranks;
+  double timeout; /* as in commlib_config; the parent's by default */
+  double stall_warning;
+} commlib_subgroup_config;
+
+/* Collective over the new group alone, and it blocks. The other ranks of `comm` take no part, and
+ * `comm` may be broken. Groups with the same ranks are matched in the order in which they are made.
+ * The new communicator may outlive its parent. */
+COMMLIB_API commlib_status commlib_subgroup(commlib_comm* comm,
+                                            const commlib_subgroup_config* config,
+                                            commlib_comm** group);
 /* For all living ranks of `comm`, broken or not. Closes it, and gives them a communicator of those
  * that are left, in their old order. `comm` must still be destroyed. A rank that was dropped gets
  * COMMLIB_PEER_LOST with `excluded` set. Another rank failure may leave `survivors` broken from the

@@ -6,8 +6,9 @@ import operator
 import pickle
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any, NoReturn, Self, SupportsIndex
 
 import numpy as np
@@ -20,6 +21,7 @@ from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
 from commlib.communicator.tensors import dtype_code
 from commlib.errors import CommError
+from commlib.settings import Settings
 
 # No user's tensor has this shape, so an object is never matched with a tensor by mistake.
 _OBJECT_AXES = (1,) * 9
@@ -213,6 +215,23 @@ def _dispatching(method: str) -> Any:
 
 for _method in (*COLLECTIVES, *(f"i{name}" for name in COLLECTIVES)):
     setattr(DispatchingCommunicator, _method, _dispatching(_method))
+
+
+def subgroup(
+    parent: Communicator,
+    ranks: Sequence[int],
+    name: str,
+    settings: Settings,
+    global_ranks: Sequence[int] | None = None,
+) -> Communicator:
+    """Make a group of some of `parent`'s ranks. Only they call this, and `parent` may be broken.
+
+    Its errors and warnings give `name`, and call the ranks `global_ranks`, or else `ranks`. It
+    takes its timeout and its stall warning from `settings`, and all else from `parent`.
+    """
+    shown = ranks if global_ranks is None else global_ranks
+    handle = parent._subgroup(ranks, name, shown, settings.timeout, settings.stall_warning)
+    return type(parent)(handle, replace(parent._dispatcher.config, timeout=settings.timeout))
 
 
 def _integer(value: SupportsIndex, name: str) -> int:

@@ -46,7 +46,8 @@ def _describe(comms: Mapping[int, CommRecord]) -> Iterator[str]:
         return
 
     some = next(iter(comms.values()))
-    who = f"the group of {name_ranks(comms)}" if some["split"] else "the ranks"
+    group = f"group {name}" if (name := some.get("name")) else "the group"
+    who = f"{group} of {name_ranks(comms)}" if some["split"] else "the ranks"
     rows: dict[str, list[int]] = defaultdict(list)
     for rank, comm in comms.items():
         rows[_position(comm)].append(rank)

@@ -11,6 +11,8 @@ from commlib.status import protocol
 from commlib.status.record import CallRecord, CommRecord, last_collective
 
 State = Literal["in a call", "outside commlib", "broken", "not answering", "lost", "left"]
+# By a communicator's id, each rank's record of it.
+_Groups = dict[str, dict[int, CommRecord]]
 
 
 class RankStatus(TypedDict):
@@ -26,8 +28,18 @@ class Wait(TypedDict):
     call: str
     number: int | None
     communicator: str
+    group: str | None
+    """The communicator's name, if it has one."""
     waiting_for: list[int]
     """Empty while a collective that all have entered moves its data."""
+
+
+class GroupStatus(TypedDict):
+    communicator: str
+    name: str | None
+    size: int
+    ranks: list[int]
+    """Of a group of over 240, only those that have reported it."""
 
 
 class JobStatus(TypedDict):
@@ -35,6 +47,7 @@ class JobStatus(TypedDict):
     size: int | None
     """None if no rank of this host answers. `ranks` then lists only those."""
     ranks: list[RankStatus]
+    groups: list[GroupStatus]
     waits: list[Wait]
     waiting_for: list[int]
     """The ranks at the end of every chain of waits, or those that wait for each other."""
@@ -82,12 +95,14 @@ def _job_status(job: str, local: list[int], depth: int, timeout: float) -> JobSt
     elif answer.is_excluded:
         error = "the job has excluded its ranks on this host: ask on another host"
 
-    waits = list(_waits(answer.reports))
+    groups = _by_communicator(answer.reports)
+    waits = list(_waits(groups))
     blockers, deadlock = _blockers(waits)
     return {
         "job": job,
         "size": len(answer.members) or None,
         "ranks": ranks,
+        "groups": list(_subgroups(groups)),
         "waits": waits,
         "waiting_for": blockers,
         "deadlock": deadlock,
@@ -112,19 +127,34 @@ def _state(comms: list[CommRecord]) -> State:
     return "broken" if "failed" in states else "outside commlib"
 
 
-def _waits(reports: Mapping[int, list[CommRecord]]) -> Iterator[Wait]:
-    groups: dict[str, dict[int, CommRecord]] = defaultdict(dict)
+def _by_communicator(reports: Mapping[int, list[CommRecord]]) -> _Groups:
+    groups: _Groups = defaultdict(dict)
     for rank, comms in sorted(reports.items()):
         for comm in comms:
             groups[comm["id"]][rank] = comm
-    for name, group in groups.items():
+    return groups
+
+
+def _members(group: Mapping[int, CommRecord]) -> list[int]:
+    some = next(iter(group.values()))
+    return (some["members"] or list(group)) if some["split"] else list(range(some["size"]))
+
+
+def _subgroups(groups: _Groups) -> Iterator[GroupStatus]:
+    for key, group in groups.items():
+        if (some := next(iter(group.values())))["split"]:
+            name, ranks = some.get("name"), _members(group)
+            yield {"communicator": key, "name": name, "size": some["size"], "ranks": ranks}
+
+
+def _waits(groups: _Groups) -> Iterator[Wait]:
+    for key, group in groups.items():
         reached = {
             rank: last["number"] or 0
             for rank, comm in group.items()
             if (last := last_collective(comm))
         }
-        some = next(iter(group.values()))
-        members = (some["members"] or list(group)) if some["split"] else range(some["size"])
+        members = _members(group)
         calls: dict[tuple[int | None, str], dict[int, CallRecord]] = defaultdict(dict)
         for rank, comm in group.items():
             for call in running(comm):
@@ -141,7 +171,8 @@ def _waits(reports: Mapping[int, list[CommRecord]]) -> Iterator[Wait]:
                 "ranks": list(callers),
                 "call": text,
                 "number": number,
-                "communicator": name,
+                "communicator": key,
+                "group": next(iter(group.values())).get("name"),
                 "waiting_for": sorted(behind),
             }
 

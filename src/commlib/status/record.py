@@ -1,7 +1,7 @@
 """A flight record as plain values, which JSON can carry."""
 
 import json
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from commlib import _core
 
@@ -34,6 +34,10 @@ class CommRecord(TypedDict):
     size: int
     members: list[int] | None
     """By rank, for a group of up to 240 that was split off."""
+    name: NotRequired[str | None]
+    """Of a sub-group, such as "2 ('mesh_tp')". Records that were saved earlier lack the key."""
+    global_rank: NotRequired[int | None]
+    """The number that a sub-group's errors give this rank."""
     calls: list[CallRecord]
 
 

@@ -8,6 +8,7 @@ from commlib.status.jobs import JobStatus, RankStatus, running
 from commlib.status.record import CallRecord, CommRecord, title
 
 _MOST_CALLS = 2
+_MOST_GROUPS = 8
 _MOST_HOSTS = 3
 _ABSENCES = {
     "not answering": "not answering: frozen, or cut off",
@@ -26,12 +27,13 @@ def describe(job: JobStatus, *, calls: bool = False) -> Iterator[str]:
     for rank in job["ranks"]:
         alike[_activity(rank)].append(rank)
     rows = [
-        (name_ranks(rank["rank"] for rank in ranks), _place(ranks), activity + _duration(ranks))
+        (_who(ranks), _place(ranks), activity + _duration(ranks))
         for activity, ranks in alike.items()
     ]
     widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
     for who, where, what in rows:
         yield f"  {who:{widths[0]}}  {where:{widths[1]}}  {what}"
+    yield from _named_groups(job)
 
     if calls:
         for rank in job["ranks"]:
@@ -41,11 +43,41 @@ def describe(job: JobStatus, *, calls: bool = False) -> Iterator[str]:
     elif job["deadlock"]:
         yield f"Nobody can go on, if this lasts: {_cycle(job['waiting_for'])}."
     elif job["waiting_for"]:
-        yield f"Waiting for {name_ranks(job['waiting_for'])}."
+        yield f"Waiting for {_who([r for r in job['ranks'] if r['rank'] in job['waiting_for']])}."
     elif all(any(map(running, rank["communicators"])) for rank in job["ranks"]):
         yield "Every rank has made its call. If this lasts, a link between two is slow or cut."
     else:
         yield "No rank is waiting for another."
+
+
+def _who(ranks: list[RankStatus]) -> str:
+    """Name ranks as the job does. Add the program's numbers if they differ, as after a shrink."""
+    numbers = [rank["rank"] for rank in ranks]
+    shown = [number for rank in ranks if (number := _global_rank(rank)) is not None]
+    differs = len(shown) == len(numbers) and shown != numbers
+    return name_ranks(numbers) + (f" (global {name_ranks(shown)})" if differs else "")
+
+
+def _global_rank(rank: RankStatus) -> int | None:
+    latest_first = (comm.get("global_rank") for comm in reversed(rank["communicators"]))
+    return next((number for number in latest_first if number is not None), None)
+
+
+def _named_groups(job: JobStatus) -> Iterator[str]:
+    """Yield a line for each group that has a name, and first for those in which a rank waits."""
+    waits: dict[str, set[int]] = defaultdict(set)
+    for wait in job["waits"]:
+        waits[wait["communicator"]].update(wait["waiting_for"])
+    groups = [group for group in job["groups"] if group["name"]]
+    groups.sort(key=lambda group: group["communicator"] not in waits)
+    for group in groups[:_MOST_GROUPS]:
+        is_whole = len(group["ranks"]) == group["size"]
+        who = name_ranks(group["ranks"]) if is_whole else f"{group['size']} ranks"
+        awaited = waits.get(group["communicator"])
+        state = f", waiting for {name_ranks(awaited)}" if awaited else ""
+        yield f"  group {group['name']}: {who}{state}"
+    if len(groups) > _MOST_GROUPS:
+        yield "  and more groups"
 
 
 def _cycle(ranks: list[int]) -> str:
@@ -77,6 +109,8 @@ def _activity(rank: RankStatus) -> str:
 def _group(comm: CommRecord) -> str:
     if not comm["split"]:
         return ""
+    if name := comm.get("name"):
+        return f" of group {name}"
     members = comm["members"]
     return f" with {name_ranks(members)}" if members else f" in a group of {comm['size']}"
 

@@ -1,6 +1,6 @@
 """Making the process groups that PyTorch asks for."""
 
-from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,21 +11,29 @@ from commlib.settings import Settings
 from commlib.torch_distributed import _compat
 from commlib.torch_distributed.group import NAME, ProcessGroup
 from commlib.torch_distributed.sequences import Sequences
+from commlib.torch_distributed.subgroups import open_subgroup
 
 DEVICES = ["cpu", "cuda"]
 
 
 def register_backend() -> None:
-    dist.Backend.register_backend(NAME, create, devices=list(DEVICES))
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=list(DEVICES))
 
 
-def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
-    """PyTorch calls this on each rank of a new group, with a store for that group only."""
+def create(options: Any, pg_options: object = None) -> ProcessGroup:
+    """PyTorch calls this on each member of a new group, with a store for that group only.
+
+    The program's `pg_options` are ignored, as they are by Gloo.
+    """
+    store, size, timeout = options.store, options.group_size, options.timeout
     devices = _chosen_devices()
     # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
     is_default = timeout == dist.constants.default_pg_timeout
     settings = Settings.load(timeout=None if is_default else timeout.total_seconds())
-    comm = connect(from_store(store, rank, size, settings), settings)
+    if options.global_ranks_in_group:  # PyTorch lists none for the default group
+        comm = open_subgroup(options, settings)
+    else:
+        comm = connect(from_store(store, options.group_rank, size, settings), settings)
     # This is also a barrier: the store may live in rank 0, which must not leave while others still
     # read from it. The first call on a GPU would be too late, since it may be a message.
     cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
