@@ -141,6 +141,12 @@ bench-slow-network: ## Time the compressors and algorithms beside PyTorch's, on 
 bench-recovery: ## Time an elastic job's recovery from a kill, beside torchrun's restart
 	@$(IN) test python -m benchmarks.recovery $(ARGS)
 
+bench-torch: ## Time small calls from PyTorch beside Gloo, and bfloat16 sums beside DeepSpeed
+	@$(IN) torch-deepspeed python -m benchmarks.torch_calls $(ARGS)
+
+bench-generate: ## Time tensor-parallel generation with a small Llama, beside Gloo
+	@$(IN) test commlib bench generate $(ARGS)
+
 bench-train: ## Time a training step beside DDP on Gloo, and Horovod
 	@horovod=$$(scripts/environment path horovod) && \
 		$(IN) test python -m benchmarks.training --peer "horovod=$$horovod" $(ARGS)

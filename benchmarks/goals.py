@@ -1,4 +1,4 @@
-"""The project's goals for training, checked against the JSON of `commlib bench train`."""
+"""The project's speed goals. Those for training are checked against `commlib bench train`."""
 
 import json
 import math
@@ -47,36 +47,40 @@ def run(
 
 
 def show(goals: Iterable[Goal]) -> None:
-    table = Table("goal", "measured", "at most", "", left=[0])
+    table(goals).show()
+
+
+def table(goals: Iterable[Goal]) -> Table:
+    rows = Table("goal", "measured", "at most", "", left=[0])
     for goal in goals:
         value = "-" if goal.value is None else f"{goal.value:,.2f}"
         result = {True: "met", False: "MISSED", None: "not measured"}[goal.met]
-        table.add_row(goal.what, value, f"{goal.limit:.3g}", result)
-    table.show()
+        rows.add_row(goal.what, value, f"{goal.limit:.3g}", result)
+    return rows
 
 
 def on_one_host(document: Json) -> Iterator[Goal]:
     # Only a series that was right, and finished, has an added time.
     valid = [each for each in document["series"] if each["added_seconds"]]
     ours = {each["name"]: each for each in valid if each["name"] in OURS}
-    for name, limit in zip(OURS, (0.6, 1 / 3), strict=True):
-        ratio = ours.get(name, {}).get("ratio_to_peer")
+    for name in OURS:
+        share = ours.get(name, {}).get("ratio_to_peer")
         if document["plan"]["device"] == "cuda":
-            yield Goal(f"{name}: step over DDP on NCCL's", ratio, 1.05)
+            yield Goal(f"{name}: step over DDP on NCCL's", share, 1.05)
         else:
-            yield Goal(f"{name}: added time over DDP on Gloo's", ratio, limit)
+            yield Goal(f"{name}: added time over DDP on Gloo's", share, 1 / 3)
 
     small = {
         each["name"]: statistics.median(rounds)
         for each in valid
         if (rounds := each["small_allreduce_rounds"])
     }
-    ratio = _ratio(small.get("DistributedOptimizer"), small.get("Horovod"))
-    yield Goal("small hvd.allreduce: time over Horovod's", ratio, 0.2)
+    share = ratio(small.get("DistributedOptimizer"), small.get("Horovod"))
+    yield Goal("small hvd.allreduce: time over Horovod's", share, 0.2)
 
     for name in OURS:
         extra, soak = (ours.get(name, {}).get(key) for key in ("extra_bytes", "soak_bytes"))
-        copies = _ratio(extra, document["model"]["bytes"])
+        copies = ratio(extra, document["model"]["bytes"])
         yield Goal(f"{name}: extra copies of the gradients", copies, 1)
         what = f"{name}: KiB gained in {document['plan']['soak']:,} steps of a tiny model"
         yield Goal(what, (soak[-1] - soak[0]) / 1024 if soak else None, _FLAT_KIB)
@@ -86,7 +90,7 @@ def between_hosts(document: Json) -> Iterator[Goal]:
     timed = [each for each in document["series"] if each["rounds"]]
     added = {each["name"]: each["added_seconds"] for each in timed if not each["is_peer"]}
     for name in ("onebit()", "topk(0.01)"):
-        share = _ratio(added.get(name), added["uncompressed"])
+        share = ratio(added.get(name), added["uncompressed"])
         yield Goal(f"{name}: added time over uncompressed, %", share and 100 * share, 100 / 15)
 
     trained = [each for each in document["series"] if each["digits"]]
@@ -99,8 +103,8 @@ def between_hosts(document: Json) -> Iterator[Goal]:
 
     own = min(map(_seconds, ours))
     peer = min((_seconds(each) for each in best if each["is_peer"]), default=None)
-    ratio = None if own == peer == math.inf else _ratio(own, peer)
-    yield Goal(f"time to {document['plan']['accuracy']:.0%}: our best over PyTorch's", ratio, 1)
+    share = None if own == peer == math.inf else ratio(own, peer)
+    yield Goal(f"time to {document['plan']['accuracy']:.0%}: our best over PyTorch's", share, 1)
 
 
 def _accuracy(series: Json) -> float:
@@ -111,5 +115,5 @@ def _seconds(series: Json) -> float:
     return float(series["seconds_to_accuracy"] or math.inf)
 
 
-def _ratio(value: float | None, reference: float | None) -> float | None:
+def ratio(value: float | None, reference: float | None) -> float | None:
     return value / reference if value is not None and reference and reference > 0 else None

@@ -102,7 +102,7 @@ def test_only_the_project_s_own_benchmark_shows_goals(capsys):
     assert "goal" not in for_users
     assert "MISSED" not in for_users
     goals.show(goals.on_one_host(report.document))
-    assert "DDP on commlib: added time over DDP on Gloo's 0.70 0.6 MISSED" in lines_of(capsys)
+    assert "DDP on commlib: added time over DDP on Gloo's 0.70 0.333 MISSED" in lines_of(capsys)
 
 
 def test_goals_use_each_peer_s_best_setting_for_each_figure():

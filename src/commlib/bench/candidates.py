@@ -43,6 +43,8 @@ class Candidate:
     is_peer: bool = False
     #: Whether its ranks use the processor even when idle, and so must be stopped between calls.
     polls: bool = False
+    #: Its number of ranks, where that is not the plan's.
+    ranks: int | None = None
 
     def label(self, setting: str) -> str:
         return f"{self.name} ({setting})" if len(self.settings) > 1 else self.name

@@ -37,6 +37,7 @@ class Instance:
         if self._workers:
             return self._workers
         plan = self._harness.plan
+        plan = dataclasses.replace(plan, ranks=self.candidate.ranks or plan.ranks)
         try:
             self._workers = self._harness.start_workers(plan, self.candidate, self.setting)
             ranks = self._workers.call("hello", plan.start_timeout)

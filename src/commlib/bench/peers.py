@@ -63,7 +63,8 @@ def _horovod(plan: Plan, python: str) -> list[Setting]:
     return [setting("0.1"), setting("0")]
 
 
-def _torch(plan: Plan, python: str) -> list[Setting]:
+def torch_settings(plan: Plan) -> list[Setting]:
+    """Return the settings for a back end of `torch.distributed`. commlib's takes the first."""
     loopback = {} if plan.hosts else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     env = {**mpi_settings.KEEP_FREED_MEMORY, **loopback}
     launcher = commlib_run(plan, env)
@@ -71,8 +72,16 @@ def _torch(plan: Plan, python: str) -> list[Setting]:
     return [Setting("bound", launcher, env), Setting("unbound", [*launcher, "--no-bind"], env)]
 
 
+def _deepspeed(plan: Plan, python: str) -> list[Setting]:
+    if plan.hosts or plan.transport == "tcp":
+        raise UnavailableError("it is timed only over shared memory on this host")
+    bound = torch_settings(plan)[0]
+    return [replace(bound, name=v, options={"variant": v}) for v in ("function", "operator")]
+
+
 def _backend(name: str, device: str | None = None) -> Peer:
-    return Peer(backend_title(name), f"torch:{name}", _torch, device=device)
+    title = backend_title(name)
+    return Peer(title, f"torch:{name}", lambda plan, _: torch_settings(plan), device=device)
 
 
 #: The peers of the collectives, by their names in `--peer`.
@@ -84,6 +93,7 @@ PEERS = {
     "xccl": _backend("xccl", "xpu"),
     "hccl": _backend("hccl", "npu"),
     "horovod": Peer("Horovod", "horovod", _horovod, polls=True),
+    "deepspeed": Peer("DeepSpeed", "deepspeed", _deepspeed, device="cpu"),
     "mpi": Peer("MPI", "mpi", mpi_settings.any_mpi),
 }
 

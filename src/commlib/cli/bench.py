@@ -1,4 +1,4 @@
-"""`commlib bench`: checks and times collectives, messages and training, beside other libraries."""
+"""`commlib bench`: checks and times collectives, messages and models, beside other libraries."""
 
 import argparse
 
@@ -10,7 +10,7 @@ from commlib.bench.sizes import format_size, parse_sizes
 from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, GROUPS
 from commlib.bench.workloads.collectives.results import DTYPES
 from commlib.bench.workloads.collectives.workload import Collectives
-from commlib.cli import bench_links, bench_shared, bench_train, bench_tune
+from commlib.cli import bench_generate, bench_links, bench_shared, bench_train, bench_tune
 
 # As `Communicator` spells it.
 _ALIASES = {"reduce_scatter": "reducescatter"}
@@ -19,7 +19,7 @@ _ALIASES = {"reduce_scatter": "reducescatter"}
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "bench",
-        help="check and time collectives, messages, links or training",
+        help="check and time collectives, messages, links, training or generation",
         description="Check and time commlib, beside other libraries.",
     )
     benchmarks = parser.add_subparsers(title="benchmarks", metavar="BENCHMARK", required=True)
@@ -37,6 +37,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     bench_links.add_parser(benchmarks)
     bench_tune.add_parser(benchmarks)
     bench_train.add_parser(benchmarks)
+    bench_generate.add_parser(benchmarks)
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ VARIABLE = "COMMLIB_BENCH_CONNECT_INFO"
 #: The programs, for `ProgramSpec.program`.
 COLLECTIVES = ".collectives.rank"
 TRAINING = ".training.rank"
+GENERATION = ".generation.rank"
 SLOW_NETWORK = ".slow_network.rank"
 TUNE = ".tune"
 
@@ -62,6 +64,10 @@ class ProgramSpec(Message):
     store: str = "env://"
     #: The rank, size and local rank for `torch.distributed`, or nothing to read variables.
     place: tuple[int, ...] = ()
+
+    def torch_place(self) -> tuple[int, ...]:
+        variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+        return self.place or tuple(int(os.environ.get(name, 0)) for name in variables)
 
 
 class WorkerCall(Message):

@@ -63,11 +63,13 @@ class Rank:
             "seconds": self._start_up,
         }
 
-    def prepare(self, benchmark: str, size: int, dtype: str, host_time: bool) -> int:
+    def prepare(
+        self, benchmark: str, size: int, dtype: str, host_time: bool, variant: str = ""
+    ) -> int:
         """Make the tensors, and return how many elements of a first pass were wrong."""
         library, chosen = self._library, BENCHMARKS[benchmark]
         role = chosen.role(library.rank, library.size, size)
-        variant = self._spec.options.get("variant", "")
+        variant = variant or self._spec.options.get("variant", "")
         self._loop = TimingLoop(
             library, self._device, chosen, role, size, dtype, host_time, variant
         )

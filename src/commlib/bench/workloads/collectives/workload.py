@@ -48,6 +48,8 @@ class Collectives(Workload[list[CollectiveResults]]):
     iterations: int | None = None
     #: Whether the clock stops when a call returns, and not when the device has finished it.
     host_time: bool = False
+    #: Selects other calls of the libraries that have them: see `Library.calls`.
+    variant: str = ""
     #: Whether the tables have every figure of the peers too.
     details: bool = False
 
@@ -81,7 +83,7 @@ class Collectives(Workload[list[CollectiveResults]]):
         return suite
 
     def report(self, results: list[CollectiveResults]) -> Report:
-        options = self.describe(results[0].plan, "benchmarks", "details")
+        options = self.describe(results[0].plan, "benchmarks", "variant", "details")
         return build_report(results, options, self.details)
 
 
@@ -159,7 +161,9 @@ class _Schedule:
                 self.results.note(f"{series.label} got {series.wrong} elements wrong at {where}.")
 
     def _prepare(self, benchmark: str, size: int) -> None:
-        options = {"dtype": self._workload.dtype, "host_time": self._workload.host_time}
+        options = {
+            name: getattr(self._workload, name) for name in ("dtype", "host_time", "variant")
+        }
         for series, wrong in self._call_each("prepare", benchmark=benchmark, size=size, **options):
             series.wrong += sum(wrong)
 

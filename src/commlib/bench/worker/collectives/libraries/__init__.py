@@ -1,17 +1,20 @@
 """An adapter for each library under test. The library itself is imported only when it is chosen."""
 
 from .base import Library
+from .deepspeed import DeepSpeed
 from .horovod import Horovod
 from .mpi import Mpi
-from .ours import Commlib, CommlibShared
+from .ours import Commlib, CommlibShared, CommlibTensors
 from .torch import TorchDistributed
 
 LIBRARIES: dict[str, type[Library]] = {
     "commlib": Commlib,
     "commlib-shared": CommlibShared,
+    "commlib-tensors": CommlibTensors,
     "mpi": Mpi,
     "torch": TorchDistributed,
     "horovod": Horovod,
+    "deepspeed": DeepSpeed,
 }
 
 

@@ -50,3 +50,7 @@ class Commlib(Library):
 class CommlibShared(Commlib):
     def empty(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
         return self._comm.empty(count, dtype)
+
+
+class CommlibTensors(Commlib):
+    takes_arrays = False

@@ -1,7 +1,6 @@
 """Any back end of `torch.distributed`."""
 
 import importlib
-import os
 
 from ...protocol import DEVICES, ProgramSpec, backend_title
 from ..devices import Tensors
@@ -10,6 +9,7 @@ from .base import Library, members
 _CALLS = {
     "allreduce": "all_reduce(x, group=group)",
     "allgather": "all_gather_single(y, x, group=group)",
+    "allgather/lists": "all_gather(ys, x, group=group)",
     "alltoall": "all_to_all_single(y, x, group=group)",
     "barrier": "barrier(group)",
     "broadcast": "broadcast(x, 0, group)",
@@ -17,6 +17,7 @@ _CALLS = {
     "reduce": "reduce(x, 0, group=group)",
     "scatter": "scatter(y, xs or None, 0, group)",
     "reducescatter": "reduce_scatter_single(y, x, group=group)",
+    "reducescatter/lists": "reduce_scatter(y, xs, group=group)",
     "send": "send({}, partner, group)",
     "recv": "recv({}, partner, group)",
     "isend": "isend({}, partner, group)",
@@ -51,9 +52,7 @@ class TorchDistributed(Library):
     def __init__(self, spec: ProgramSpec) -> None:
         import torch.distributed as dist
 
-        variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-        place = spec.place or [int(os.environ.get(name, 0)) for name in variables]
-        self.rank, self.size, self.local_rank = place
+        self.rank, self.size, self.local_rank = spec.torch_place()
         Tensors(spec.device, self.local_rank)  # A group takes the current device.
         if dist.is_initialized():
             self._group = dist.new_group(backend=_backend(spec))
@@ -65,8 +64,8 @@ class TorchDistributed(Library):
         self.calls = _CALLS if spec.device == "cpu" else _CALLS | _BATCHED
         self.names = members(
             dist,
-            "all_reduce all_to_all_single barrier broadcast gather reduce scatter "
-            "send recv isend irecv P2POp batch_isend_irecv",
+            "all_gather all_reduce all_to_all_single barrier broadcast gather reduce "
+            "reduce_scatter scatter send recv isend irecv P2POp batch_isend_irecv",
         )
         self.names["group"] = self._group
         for name, older in [

@@ -1,0 +1,1 @@
+"""`commlib bench generate`: tensor-parallel generation, beside Gloo and one process."""
