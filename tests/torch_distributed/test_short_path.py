@@ -92,6 +92,7 @@ def test_a_list_may_name_one_tensor_twice(on_three):
         assert own.unique().tolist() == [9]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="PyTorch 2.7 makes every call asynchronous")
 def test_it_comes_after_earlier_asynchronous_calls(on_three):
     @on_three
     def _(rank):

@@ -20,6 +20,8 @@ from commlib.torch_distributed.sequences import Sequences
 # In the order of commlib_op.
 _CORE_OPS = [ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT]
 _PYTORCH_GLOBALS = vars(distributed_c10d)
+# PyTorch 2.7 leaves it out of some calls' options, or leaves it unset.
+_OPTIONS_HAVE_ASYNC_OP = hasattr(dist.AllreduceOptions, "asyncOp")
 
 
 class _FinishedWork(dist.Work):  # type: ignore[misc]
@@ -63,9 +65,10 @@ class ShortPath:
             or self._sequences.has_used_gpu
         ):
             return None
-        is_async = getattr(opts, "asyncOp", None)
-        # PyTorch 2.7 leaves it out of some calls' options.
-        if is_async or (is_async is None and caller.f_locals.get("async_op", True)):
+        if not _OPTIONS_HAVE_ASYNC_OP:
+            if caller.f_locals.get("async_op", True):
+                return None
+        elif getattr(opts, "asyncOp", True):
             return None
         try:
             if self._has_deadlock_detector or is_profiling():
