@@ -119,6 +119,20 @@ nb::object Communicator::wait(Pending& pending, double limit) {
   return pending.finish();
 }
 
+double Communicator::call_timeout() const {
+  if (call_timeouts_.empty()) return 0;
+  const auto found = call_timeouts_.find(PyThread_get_thread_ident());
+  return found == call_timeouts_.end() ? 0 : found->second;
+}
+
+void Communicator::set_call_timeout(nb::handle timeout) {
+  if (const double limit = to_limit(timeout); limit > 0) {
+    call_timeouts_[PyThread_get_thread_ident()] = limit;
+  } else {
+    call_timeouts_.erase(PyThread_get_thread_ident());
+  }
+}
+
 void Communicator::await_device(nb::handle timeout) {
   const double limit = to_limit(timeout);
   check(without_gil([&] { return commlib_await_device(comm_, limit); }));
@@ -165,6 +179,11 @@ class Request {
 
   bool done() const { return commlib_done(pending_->request); }
 
+  nb::object src() const {
+    const bool is_known = pending_->options.source && (pending_->reported || done());
+    return is_known && pending_->source != COMMLIB_ANY ? nb::int_(pending_->source) : nb::none();
+  }
+
   nb::object wait(nb::handle timeout) { return comm_.wait(*pending_, to_limit(timeout)); }
 
   void await_device(nb::handle timeout) {
@@ -196,6 +215,10 @@ int64_t to_integer(nb::handle value, const char* name, int64_t limit = INT_MAX) 
 }
 
 int to_int(nb::handle value, const char* name) { return static_cast<int>(to_integer(value, name)); }
+
+// commlib.ANY is no number, so that a rank which was computed wrongly is never taken for it.
+enum class Wildcard { kAny };
+nb::handle any_source;
 
 // By commlib_op. They are interned, as the same words are in a caller's source.
 const std::array<nb::handle, 5>& op_names() {
@@ -327,9 +350,11 @@ auto send_expected(Communicator& c, Pending& p, H x, H dst, H tag) {
 
 auto recv(Communicator& c, Pending& p, H out, H src, H tag) {
   p.out.borrow(p.value = nb::borrow(out), "out", true);
-  return [&, src = to_int(src, "src"), tag = to_int(tag, "tag")] {
-    return commlib_recv(c.get(), p.out.get(), src, tag, &p.options);
-  };
+  p.options.source = &p.source;
+  return
+      [&, src = src.is(any_source) ? COMMLIB_ANY : to_int(src, "src"), tag = to_int(tag, "tag")] {
+        return commlib_recv(c.get(), p.out.get(), src, tag, &p.options);
+      };
 }
 
 template <class Launch, class... Arguments>
@@ -396,6 +421,7 @@ struct Entry {
         pending.in.hold_storage();
         pending.out.hold_storage();
       }
+      pending.options.timeout = comm.call_timeout();
       comm.sweep_devices();
       return launch;
     } catch (const nb::python_error& error) {
@@ -470,10 +496,20 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
       .def("wait", &Request::wait, "timeout"_a = nb::none(), docs::kWait)
       .def("_await_device", &Request::await_device, "timeout"_a = nb::none())
       .def("done", &Request::done, docs::kDone)
+      .def_prop_ro("src", &Request::src, docs::kSrc)
       .def_static(
           "__class_getitem__", [](nb::handle) { return nb::type<Request>(); }, nb::arg().none());
 
+  any_source = nb::enum_<Wildcard>(module, "Wildcard")
+                   .value("ANY", Wildcard::kAny)
+                   .export_values()
+                   .attr("ANY");
+
   nb::class_<Communicator> type(module, "Communicator");
+  type.def("_set_timeout", [](Communicator& self, double timeout) {
+    check(commlib_set_timeout(self.get(), timeout));
+  });
+  type.def("_set_call_timeout", &Communicator::set_call_timeout, nb::arg().none());
   const Parameter x = {"x"};
   const Parameter op = {"op", nb::borrow(op_names()[COMMLIB_SUM])};
   const Parameter tag = {"tag", nb::int_(0)};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -36,7 +37,8 @@ struct Pending {
   std::vector<int64_t> splits, out_splits, rows;
   commlib_options options = {
       sizeof options, nullptr, Result::allocate, &result, nullptr, nullptr, COMMLIB_NO_STREAM, 0, 0,
-      nullptr,        0,       nullptr,          0};
+      nullptr,        0,       nullptr,          0,       nullptr, 0};
+  int32_t source = COMMLIB_ANY;  // of a receive, once it is known
   commlib_request* request = nullptr;
 };
 
@@ -67,6 +69,9 @@ class Communicator {
   }
   // Returns the call's value, as Request.wait does.
   nb::object wait(Pending& pending, double limit);
+  // The timeout of the calls that this thread makes, or zero for the communicator's own.
+  double call_timeout() const;
+  void set_call_timeout(nb::handle timeout);
   // See commlib_await_device.
   void await_device(nb::handle timeout);
 
@@ -111,7 +116,8 @@ class Communicator {
   int callers_ = 0;
   bool closed_ = false, has_raised_break_ = false, holds_devices_ = false;
   std::vector<std::unique_ptr<Pending>> orphans_;
-  size_t swept_to_ = 0;  // orphans left by the last sweep
+  std::map<unsigned long, double> call_timeouts_;  // by thread
+  size_t swept_to_ = 0;                            // orphans left by the last sweep
 };
 
 // Defines Request, and Communicator with the calls that move tensors.

@@ -110,7 +110,7 @@ A message of more than 8 KiB may wait for its `recv`.)",
 
 inline const Call kRecv = {"Receive a message from one rank into `out`.", R"(
     out: A writable tensor with the sender's dtype and number of elements.
-    src: The rank that sends.
+    src: The rank that sends, or `commlib.ANY`. The request of `irecv` tells which it was.
     tag: The tag that the sender gave.)",
                            R"(
     `out`.)",
@@ -134,6 +134,9 @@ Raises:
     StillPendingError: `timeout` ran out. The call goes on, and can be waited for again.
     CommError: The call failed, as the blocking call would have.
     TypeError, ValueError: `timeout` is not a number, or is negative.)";
+
+inline constexpr const char* kSrc =
+    "The rank whose message a receive has taken, once the request is done. Otherwise None.";
 
 inline constexpr const char* kDone =
     "Return whether the call has ended, so that `wait` would return or raise at once.";

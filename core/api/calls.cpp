@@ -89,6 +89,7 @@ commlib_options read_options(commlib_comm* comm, const commlib_options* given, K
     if (options.out_splits && !has_uneven_rows(kind)) {
       throw Error{COMMLIB_BAD_VALUE, "out_splits is for allgather, gather and alltoall"};
     }
+    if (!(options.timeout >= 0)) throw Error{COMMLIB_BAD_VALUE, "timeout must not be negative"};
     return options;
   } catch (const Error& error) {
     if (kind < Kind::kSend) commlib_reject(comm, error.message.c_str(), 0);
@@ -264,6 +265,13 @@ commlib_status commlib_break(commlib_comm* comm, const char* reason) {
 
 commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams) {
   return in_sequence(comm, [&] { usable(comm).set_streams(streams); });
+}
+
+commlib_status commlib_set_timeout(commlib_comm* comm, double timeout) {
+  return guarded([&] {
+    if (!(timeout > 0)) throw Error{COMMLIB_BAD_VALUE, "timeout must be positive"};
+    usable(comm).engine().set_timeout(timeout);
+  });
 }
 
 commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like, void** data,

@@ -110,13 +110,12 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
     const Log log(config);
     auto node = std::make_shared<Node>(bootstrap(config), log, describe_member);
     const bool oversubscribed = node->job().oversubscribed;
-    const Settings settings = {
-        &kernels,
-        {config.timeout, std::min(config.stall_warning, config.timeout / 2), oversubscribed},
-        {config.interrupted, config.context},
-        log,
-        config.streams,
-        tuning};
+    const Settings settings = {&kernels,
+                               {config.timeout, config.stall_warning, oversubscribed},
+                               {config.interrupted, config.context},
+                               log,
+                               config.streams,
+                               tuning};
     std::vector<int> members(config.size);
     std::iota(members.begin(), members.end(), 0);
     Group all(node->job(), 1, members);
@@ -142,8 +141,7 @@ commlib_status commlib_subgroup(commlib_comm* comm, const commlib_subgroup_confi
     Settings settings = parent.settings();
     WaitPolicy& policy = settings.wait_policy;
     if (config.timeout) policy.timeout = config.timeout;
-    policy.warning =
-        std::min(config.stall_warning ? config.stall_warning : policy.warning, policy.timeout / 2);
+    if (config.stall_warning) policy.stall_warning = config.stall_warning;
     *group =
         new commlib_comm{parent.subgroup(ranks, checked_naming(config, parent.group()), settings)};
   });

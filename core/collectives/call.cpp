@@ -65,7 +65,7 @@ bool Call::has_result(int rank) const {
 }
 
 void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int rank, int size) {
-  if ((has_root() || !is_collective()) && (root < 0 || root >= size)) {
+  if ((has_root() || !is_collective()) && (root < 0 || root >= size) && !awaits_any_source()) {
     bad_value(kind == Kind::kSend   ? "dst"
               : kind == Kind::kRecv ? "src"
                                     : "root",
@@ -156,7 +156,8 @@ std::string Call::describe() const {
   if (kind == Kind::kSetStreams) return cat(name(), "(", root, ")");
   std::string text = name();
   if (!is_collective()) {
-    text += cat(kind == Kind::kSend ? "(dst=" : "(src=", shown_root(), ", tag=", tag, ")");
+    text += cat(kind == Kind::kSend ? "(dst=" : "(src=",
+                awaits_any_source() ? "ANY" : cat(shown_root()), ", tag=", tag, ")");
   } else if (is_reduction() || has_root()) {
     text += cat("(", is_reduction() ? kOpNames[op] : "", is_reduction() && has_root() ? ", " : "",
                 has_root() ? cat("root=", shown_root()) : "", ")");

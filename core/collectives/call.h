@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -58,6 +59,10 @@ struct Call {
   }
 
   bool is_collective() const { return kind < Kind::kSend; }
+  // Any thread may read a message's peer, which a receive from any source learns as it runs.
+  int peer() const { return std::atomic_ref(const_cast<int&>(root)).load(); }
+  void set_peer(int rank) { std::atomic_ref(root).store(rank); }
+  bool awaits_any_source() const { return kind == Kind::kRecv && peer() == COMMLIB_ANY; }
   bool is_reduction() const { return kind <= Kind::kReduceScatter; }
   // Whether the host may read `in` now.
   bool is_on_host() const { return !in.shape().device || staged; }

@@ -116,8 +116,43 @@ Task PointToPoint::send(Call& call) {
   }
 }
 
+// Of the ranks whose message is there, the one that was served longest ago.
+std::optional<int> PointToPoint::next_sender(uint64_t tag) {
+  std::optional<int> found;
+  for (int r = 0; r < group_.size; ++r) {
+    if ((!found || last_served_[r] < last_served_[*found]) && transport_.has_message(r, tag)) {
+      found = r;
+    }
+  }
+  return found;
+}
+
+// Any message with its tag would go to a receive from any source, so later receives wait behind it.
+Task PointToPoint::find_source(Call& call) {
+  const uint64_t serial = ++receives_;
+  const auto place = queued_receives_.emplace(call.tag, serial).first;
+  if (!call.awaits_any_source()) call.awaited = call.root;
+  co_await call.fiber.until([&] { return queued_receives_.lower_bound({call.tag, 0}) == place; });
+  if (call.awaits_any_source()) {
+    for (int r = 0; r < group_.size; ++r) transport_.listen(r, true);
+    // The driver polls the transport before it asks again. Without that, a sender whose messages
+    // have been read already would always win.
+    std::optional<int> sender;
+    bool has_polled = false;
+    co_await call.fiber.until([&] {
+      return std::exchange(has_polled, true) && (sender = next_sender(kEnvelopeTag | call.tag));
+    });
+    for (int r = 0; r < group_.size; ++r) transport_.listen(r, false);
+    last_served_[*sender] = serial;
+    call.set_peer(*sender);
+  }
+  queued_receives_.erase(place);
+}
+
 Task PointToPoint::receive(Call& call) {
+  if (call.awaits_any_source() || !queued_receives_.empty()) co_await find_source(call);
   const int peer = call.root;
+  if (call.options.source) *call.options.source = peer;
   Envelope envelope;
   Transfer message;
   post_receive(transport_, message, peer, kEnvelopeTag | call.tag, &envelope, sizeof envelope);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <tuple>
+#include <vector>
 
 #include "base/cma.h"
 #include "collectives/device_messages.h"
@@ -20,6 +22,8 @@ class PointToPoint {
 
  private:
   Task wait_in_order(Call& call, uint64_t serial, bool reads_device);
+  Task find_source(Call& call);
+  std::optional<int> next_sender(uint64_t tag);
 
   const Group& group_;
   Transport& transport_;
@@ -28,6 +32,10 @@ class PointToPoint {
   uint64_t sends_ = 0;
   // Sends whose envelope has to wait: peer, tag and serial number.
   std::set<std::tuple<int, int, uint64_t>> queued_sends_;
+  // Receives from any source, and later ones with their tag: the tag and a serial number.
+  std::set<std::pair<int, uint64_t>> queued_receives_;
+  uint64_t receives_ = 0;
+  std::vector<uint64_t> last_served_ = std::vector<uint64_t>(group_.size);  // such a serial number
 };
 
 }  // namespace commlib

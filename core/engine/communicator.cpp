@@ -26,7 +26,7 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
            Tuning::either(settings.tuning.shm_direct,
                           node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
            settings.log.for_rank(group_.naming.of(group_.rank))),
-      devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning,
+      devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning(),
                settings.log.for_rank(group_.naming.of(group_.rank))) {
   notifier_.emplace(!group_.all_near());
   monitor_.emplace(*node_, group_, *notifier_);
@@ -102,7 +102,7 @@ bool Communicator::deliver_sent() {
   for (int pause_ms = 1; !transport_->wind_down(); pause_ms = std::min(2 * pause_ms, 50)) {
     if (waited > settings_.wait_policy.timeout) break;
     if (settings_.interrupt.is_due()) return false;
-    if (waited > settings_.wait_policy.warning && !std::exchange(warned, true)) {
+    if (waited > settings_.wait_policy.warning() && !std::exchange(warned, true)) {
       settings_.log.warning("closing, but other ranks have yet to receive what was sent to them");
     }
     poll(nullptr, 0, pause_ms);
@@ -295,6 +295,7 @@ std::unique_ptr<Communicator> Communicator::shrink() {
     protocol.withdraw();
     throw;
   }
+  next->engine_->set_timeout(engine_->timeout());
   Operation connect(Kind::kConnect);
   next->engine_->run(connect);
   if (connect.error.excluded) throw std::move(connect.error);

@@ -167,6 +167,16 @@ void Driver::sleep(Seconds limit, const std::atomic<bool>& wake_requested) {
   notifier_.disarm();
 }
 
+// A receive from any source has only to know whether some peer's message may still come.
+Reach Driver::reach_for(const Operation& operation) const {
+  const Transport& transport = executor_.transport();
+  if (operation.awaited >= 0) return transport.reach(operation.awaited);
+  if (!operation.awaits_any_source() || !monitor_.has_faults()) return Reach::kUnknown;
+  const auto is_open = [&](int rank) { return transport.reach(rank) == Reach::kOpen; };
+  return std::ranges::any_of(monitor_.peers_of(operation), is_open) ? Reach::kOpen
+                                                                    : Reach::kUnknown;
+}
+
 // Throws if the operation can wait no longer. It is judged as of `looked_`, since it has been
 // polled after that. The thread may have been descheduled between that poll and `moment`.
 void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
@@ -175,20 +185,20 @@ void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
   if (std::exchange(operation.moved, false)) operation.since = moment;
   const Seconds waited = looked_ - operation.since;
   monitor_.record().await(operation.mark, operation.awaited);
-  const Reach reach =
-      operation.awaited < 0 ? Reach::kUnknown : executor_.transport().reach(operation.awaited);
+  const Reach reach = reach_for(operation);
   if (monitor_.has_faults() || reach == Reach::kDisconnected || operation.kind == Kind::kConnect) {
     if (Error error = monitor_.check_waiting(operation, looked_, waited, reach)) throw error;
     if (Error error = monitor_.check_dead_shm_peer(operation, any_moved ? 0 : looked_)) throw error;
   }
-  if (waited < wait_policy_.warning / 2) return;
+  const Seconds timeout = operation.options.timeout, warning = wait_policy_.warning(timeout);
+  if (waited < warning / 2) return;
   // Probe early, so that the replies have arrived when the warning is due.
   if (operation.is_collective() && !operation.polls_device &&
       !std::exchange(operation.probed, true)) {
     monitor_.probe_progress(operation.number);
     return;
   }
-  if (waited < (operation.warned ? wait_policy_.timeout : wait_policy_.warning)) return;
+  if (waited < (operation.warned ? timeout : warning)) return;
   time_out(operation);
 }
 
@@ -196,18 +206,18 @@ void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
 void Driver::time_out(Operation& operation) {
   std::vector<int> ranks;
   if (!operation.polls_device) {
-    ranks = operation.is_collective() ? absent() : std::vector{operation.root};
+    ranks = operation.is_collective() ? absent() : monitor_.peers_of(operation);
   }
   const std::string awaited = operation.awaits_order   ? "an earlier call on the GPU"
                               : operation.polls_device ? "the GPU"
                                                        : operation.naming->format(ranks);
   if (!std::exchange(operation.warned, true)) {
     return log_.warning("still waiting for ", awaited, " in ", operation.title(), " after ",
-                        wait_policy_.warning, " s");
+                        wait_policy_.warning(operation.options.timeout), " s");
   }
   throw Error{
       COMMLIB_TIMEOUT,
-      cat("timed out after ", wait_policy_.timeout, " s waiting for ", awaited, " in ",
+      cat("timed out after ", operation.options.timeout, " s waiting for ", awaited, " in ",
           operation.title(),
           "\nThe communicator is broken: shrink or close it. COMMLIB_TIMEOUT sets the limit."),
       ranks};

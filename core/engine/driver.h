@@ -64,6 +64,7 @@ class Driver {
   void retire_first(Queue<Operation>& to);
   bool advance();
   bool spin();
+  Reach reach_for(const Operation& operation) const;
   void check(Operation& operation, Seconds moment, bool any_moved);
   bool any_current(bool Call::* flag) const;
   void time_out(Operation& operation);

@@ -35,6 +35,7 @@ void Engine::submit(Operation& operation) {
     operation.requires_last = required_ == submitted_;
     monitor_.enter(operation.number = ++submitted_);
   }
+  if (!operation.options.timeout) operation.options.timeout = timeout();
   inbox_.push(operation);
   ++unfinished_;
   only_launched_ = false;
@@ -197,7 +198,7 @@ Error Engine::pending(const Operation& operation, Seconds limit) const {
                 "\nIt goes on, and can be waited for again.")};
   }
   const std::vector<int> ranks =
-      operation.is_collective() ? monitor_.absent(operation.number) : std::vector{operation.root};
+      operation.is_collective() ? monitor_.absent(operation.number) : monitor_.peers_of(operation);
   return {COMMLIB_PENDING,
           cat(operation.name(), operation.naming->suffix(), " is not done after ", limit, " s",
               ranks.empty() ? "" : ", and waits for " + operation.naming->format(ranks),

@@ -21,6 +21,7 @@ class Engine final : public Node::Listener {
       : monitor_(monitor),
         notifier_(notifier),
         interrupt_(interrupt),
+        timeout_(wait_policy.timeout),
         driver_(executor, monitor, notifier, wait_policy, log) {}
 
   // Returns when the operation is done, and throws only for an interrupt.
@@ -34,6 +35,9 @@ class Engine final : public Node::Listener {
   // The ranks that have not said that they are in the last collective submitted here. It asks them
   // too, so that a later call knows better.
   std::vector<int> probe_progress();
+  // Of the operations that are submitted from now on, and have none of their own.
+  Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
+  void set_timeout(Seconds timeout) { timeout_.store(timeout); }
   // See commlib_require_last.
   void require_last();
   // Breaks the communicator from outside any operation.
@@ -64,6 +68,7 @@ class Engine final : public Node::Listener {
   FaultMonitor& monitor_;
   Notifier& notifier_;
   const Interrupt interrupt_;
+  std::atomic<Seconds> timeout_;
   Driver driver_;
 
   std::mutex mutex_;

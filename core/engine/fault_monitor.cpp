@@ -73,6 +73,15 @@ std::vector<int> FaultMonitor::absent(uint64_t number) const {
   return ranks;
 }
 
+std::vector<int> FaultMonitor::peers_of(const Call& message) const {
+  if (const int peer = message.peer(); peer != COMMLIB_ANY) return {peer};
+  std::vector<int> ranks;
+  for (int r = 0; r < group_.size; ++r) {
+    if (r != group_.rank || group_.size == 1) ranks.push_back(r);
+  }
+  return ranks;
+}
+
 void FaultMonitor::refresh() {
   if (!has_events_.exchange(false)) return;
   std::vector<std::pair<int, int>> disconnected;  // a rank, and a member
@@ -210,6 +219,10 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
     ranks = ranks_where(left_, [&](int rank, auto& entry) {
       return (collective || rank == call.root) && is_stalled(noticed(entry), kLongGrace);
     });
+  }
+  if (call.awaits_any_source() && group_.size > 1 && reach != Reach::kOpen && have_all_left()) {
+    const Seconds since = unreachable_since_.try_emplace(COMMLIB_ANY, polled_).first->second;
+    if (is_stalled(since, kLongGrace)) ranks = peers_of(call);
   }
   if (ranks.empty() &&
       (reach == Reach::kDisconnected || lost_after_closing_.contains(call.awaited))) {

@@ -32,6 +32,9 @@ class FaultMonitor final : Node::Listener {
   }
   std::vector<int> absent(uint64_t number) const;
 
+  // Any thread: the ranks that a send or receive may be with.
+  std::vector<int> peers_of(const Call& message) const;
+
   const Naming& naming() const { return group_.naming; }
   record::Writer& record() { return record_; }
 

@@ -139,7 +139,8 @@ Mark Writer::begin(const Call& call) {
                                             static_cast<bool>(call.error), 0});
   entry.root_and_tag =
       uint64_t{static_cast<uint32_t>(call.shown_root())} << 32 | uint32_t(call.tag);
-  entry.awaited = call.is_collective() ? 0 : group_.members[call.root] + 1;
+  entry.awaited =
+      call.is_collective() || call.awaits_any_source() ? 0 : group_.members[call.root] + 1;
   for (int d = 0; d < ndim; ++d) entry.dims[d] = flat ? view.bytes() / shape.item() : shape.dims[d];
   entry.serial = ++serial_;
   return {&entry, serial_};

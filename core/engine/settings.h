@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "base/clock.h"
 #include "base/log.h"
 #include "collectives/tuning.h"
@@ -13,8 +15,12 @@ struct WaitPolicy {
   static constexpr Seconds kMaxClockGap = 0.5;
 
   Seconds timeout;
-  Seconds warning;
+  Seconds stall_warning;
   bool oversubscribed;  // spinning would only keep the awaited rank off the core
+
+  // A warning always comes before the timeout.
+  Seconds warning(Seconds limit) const { return std::min(stall_warning, limit / 2); }
+  Seconds warning() const { return warning(timeout); }
 };
 
 struct Interrupt {

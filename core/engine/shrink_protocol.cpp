@@ -54,10 +54,10 @@ std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
                       "sets the limit."),
                   naming.of(step.ranks)};
     }
-    if (waited > wait_policy.warning && !std::exchange(warned, true)) {
+    if (waited > wait_policy.warning() && !std::exchange(warned, true)) {
       settings_.log.for_rank(naming.of(group_.rank))
           .warning("still waiting for ", naming.format(step.ranks), " in shrink", naming.suffix(),
-                   " after ", wait_policy.warning, " s");
+                   " after ", wait_policy.warning(), " s");
     }
   }
   if (step.state != MembershipConsensus::State::kDecided) throw excluded_error(step);

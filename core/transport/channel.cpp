@@ -43,6 +43,10 @@ void Channel::receive(Transfer& transfer) {
   flush();
 }
 
+bool Channel::has_message(uint64_t tag) const {
+  return std::ranges::any_of(early_, [&](const Early& each) { return each.header.tag == tag; });
+}
+
 // For an offer, or an eager message that has arrived whole. Null `data` is in place already.
 void Channel::match(Transfer& transfer, const Header& header, const std::byte* data) {
   require(header.size <= transfer.size);

@@ -21,6 +21,8 @@ class Channel {
 
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
+  bool has_message(uint64_t tag) const;
+  void listen(bool starts) { unfinished_ += starts ? 1 : -1; }
   bool progress();
   void add_poll_fds(std::vector<pollfd>& sockets) const;
   bool is_busy() const { return unfinished_ > 0; }
@@ -57,7 +59,7 @@ class Channel {
   size_t spent_ = 0;  // of the peer's credit
   size_t owed_ = 0;   // of that, what is to be handed back
   uint64_t tickets_ = 0;
-  int unfinished_ = 0;
+  int unfinished_ = 0;  // transfers and listeners
 
   std::vector<Frame> outgoing_;
   size_t first_outgoing_ = 0;

@@ -21,6 +21,8 @@ class LinkTransport final : public Transport {
 
   void send(Transfer& transfer) override { activate(transfer.peer).send(transfer); }
   void receive(Transfer& transfer) override { activate(transfer.peer).receive(transfer); }
+  bool has_message(int peer, uint64_t tag) override { return activate(peer).has_message(tag); }
+  void listen(int peer, bool starts) override { activate(peer).listen(starts); }
   bool progress() override;
   void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;

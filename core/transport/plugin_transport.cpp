@@ -55,7 +55,8 @@ void PluginTransport::poll_when_idle(std::shared_future<void> stopped) {
   auto pause = kSlowPoll;
   while (stopped.wait_for(pause) == std::future_status::timeout) {
     const std::unique_lock lock(lock_, std::try_to_lock);
-    const bool is_idle = lock && !std::exchange(driven_, false) && table_.is_idle(worker_.get());
+    const bool is_idle =
+        lock && !std::exchange(driven_, false) && !listeners_ && table_.is_idle(worker_.get());
     const bool moved = is_idle && table_.progress(worker_.get());
     pause = moved ? kFastPoll : std::min(2 * pause, kSlowPoll);
   }
@@ -109,6 +110,17 @@ void PluginTransport::receive(Transfer& transfer) {
   const std::lock_guard lock(lock_);
   Peer& peer = dial(transfer.peer);
   peer.connected ? pass_receive(transfer) : peer.receives.push(transfer);
+}
+
+bool PluginTransport::has_message(int peer, uint64_t tag) {
+  const std::lock_guard lock(lock_);
+  return peers_[peer].connected && table_.has_message(worker_.get(), peer, fold(tag));
+}
+
+void PluginTransport::listen(int peer, bool starts) {
+  const std::lock_guard lock(lock_);
+  dial(peer);
+  listeners_ += starts ? 1 : -1;
 }
 
 bool PluginTransport::progress() {
@@ -183,6 +195,7 @@ bool PluginTransport::wind_down() {
 void PluginTransport::abandon() {
   const std::lock_guard lock(lock_);
   connecting_.clear();
+  listeners_ = 0;
   table_.abandon(worker_.get());
 }
 

@@ -28,6 +28,8 @@ class PluginTransport final : public Transport {
 
   void send(Transfer& transfer) override;
   void receive(Transfer& transfer) override;
+  bool has_message(int peer, uint64_t tag) override;
+  void listen(int peer, bool starts) override;
   bool progress() override;
   void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;
@@ -64,6 +66,7 @@ class PluginTransport final : public Transport {
   mutable SpinLock lock_;
   Network::Worker worker_;  // after the connections, so that it is destroyed first
   bool driven_ = false;     // since the polling thread last checked
+  int listeners_ = 0;
   std::promise<void> stop_;
   std::thread poller_;
 };

@@ -18,6 +18,10 @@ class RoutedTransport final : public Transport {
 
   void send(Transfer& transfer) override { routes_[transfer.peer]->send(transfer); }
   void receive(Transfer& transfer) override { routes_[transfer.peer]->receive(transfer); }
+  bool has_message(int peer, uint64_t tag) override {
+    return routes_[peer]->has_message(peer, tag);
+  }
+  void listen(int peer, bool starts) override { routes_[peer]->listen(peer, starts); }
   bool progress() override {
     const bool moved = near_->progress();
     return far_->progress() || moved;

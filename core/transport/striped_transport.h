@@ -22,6 +22,8 @@ class StripedTransport final : public Transport {
 
   void send(Transfer& transfer) override { post(transfer, &Transport::send); }
   void receive(Transfer& transfer) override { post(transfer, &Transport::receive); }
+  bool has_message(int peer, uint64_t tag) override { return streams_[0]->has_message(peer, tag); }
+  void listen(int peer, bool starts) override { streams_[0]->listen(peer, starts); }
   bool progress() override;
   void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;

@@ -44,6 +44,10 @@ class Transport {
 
   virtual void send(Transfer& transfer) = 0;
   virtual void receive(Transfer& transfer) = 0;
+  // Whether a message has arrived that a receive would match at once. Only while listening.
+  virtual bool has_message(int peer, uint64_t tag) = 0;
+  // Starts or stops reading from a peer even with no transfer under way. Calls may nest.
+  virtual void listen(int peer, bool starts) = 0;
   // Moves what can be moved without waiting, and returns whether there was any.
   virtual bool progress() = 0;
   // Adds what a sleeper must watch, beside its Notifier, to notice progress on any transfer.

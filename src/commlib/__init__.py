@@ -9,7 +9,7 @@ The names in `__all__` are the public API.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from commlib._core import Request, version
+from commlib._core import ANY, Request, version
 from commlib.errors import (
     CommError,
     CommTimeoutError,
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from commlib.launch import RankError, run
 
 __all__ = [
+    "ANY",
     "CommError",
     "CommTimeoutError",
     "Communicator",

@@ -197,6 +197,9 @@ COMMLIB_API commlib_status commlib_confirm_death(commlib_comm* comm, int32_t mem
 /* Collective, and it blocks. Later collectives use this many streams (see commlib_config). A
  * communicator that is split from this one starts with the config's number. */
 COMMLIB_API commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams);
+/* Changes commlib_config.timeout for this rank's later calls. It is not collective, and any thread
+ * may call it. commlib_shrink keeps it, and commlib_split starts from the config's. */
+COMMLIB_API commlib_status commlib_set_timeout(commlib_comm* comm, double timeout);
 /* Fails whatever is pending, tells the peers, and waits until they have what was sent.
  * Any thread may call it, any number of times. Calls that are queued on a device finish first.
  * If any had to be aborted, now or earlier, the first close says why, and closes all the same. */
@@ -252,6 +255,10 @@ struct commlib_options {
   const int64_t* out_splits;
   /* Not zero, with `request`: the caller waits for it next, so no other thread takes it over. */
   int64_t waits_next;
+  /* If set, in a receive: gets the rank that sent the message, by the time that the call ends. */
+  int32_t* source;
+  /* Seconds without progress after which this call fails, in place of the communicator's. */
+  double timeout;
 };
 
 /* `out` may be `in`, or overlap it in any way. Off the root, reduce and gather ignore `out`, and
@@ -303,7 +310,11 @@ COMMLIB_API commlib_status commlib_break(commlib_comm* comm, const char* reason)
  * them. Any thread may call it, also while another waits. */
 COMMLIB_API commlib_status commlib_call_roll(commlib_comm* comm, int32_t* ranks, int32_t* count);
 
-/* Messages between two ranks with one tag arrive in order. Tags are not negative. */
+/* As `src`: whichever rank's message with that tag is there. Senders take turns. */
+#define COMMLIB_ANY INT32_MIN
+
+/* Messages between two ranks with one tag arrive in order, and go to the receives in the order in
+ * which those were made. Tags are not negative. */
 COMMLIB_API commlib_status commlib_send(commlib_comm* comm, const commlib_tensor* in, int32_t dst,
                                         int32_t tag, const commlib_options* options);
 COMMLIB_API commlib_status commlib_recv(commlib_comm* comm, const commlib_tensor* out, int32_t src,

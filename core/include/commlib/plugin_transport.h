@@ -80,6 +80,8 @@ typedef struct commlib_transport_table {
                bool expected, bool* done);
   void (*receive)(commlib_worker* worker, int32_t peer, uint64_t tag, void* data, size_t* size,
                   bool* done);
+  /* Whether a message has arrived that a receive would match, as of the last progress. */
+  bool (*has_message)(commlib_worker* worker, int32_t peer, uint64_t tag);
   /* Moves what can be moved without waiting, and returns whether there was any. */
   bool (*progress)(commlib_worker* worker);
   /* Whether every transfer is done. */

@@ -116,6 +116,12 @@ void Messenger::receive(int peer, uint64_t tag, void* data, size_t* size, bool* 
   if (owes_follow_up()) follow_up();
 }
 
+bool Messenger::has_message(int peer, uint64_t tag) {
+  ucp_tag_recv_info_t message;
+  return ucp_tag_probe_nb(worker_.handle(), uint64_t(peer) << kRankShift | tag, kMatched, 0,
+                          &message);
+}
+
 void Messenger::post_send(Transfer& transfer, uint64_t marks, bool synchronous) {
   const ucp_ep_h endpoint = worker_.endpoint(transfer.peer);
   if (!endpoint) return;

@@ -27,6 +27,7 @@ class Messenger {
   // See commlib_transport_table.
   void send(int peer, uint64_t tag, const void* data, size_t size, bool expected, bool* done);
   void receive(int peer, uint64_t tag, void* data, size_t* size, bool* done);
+  bool has_message(int peer, uint64_t tag);
   bool progress();
   bool is_idle() const { return unfinished_ == 0; }
   void abandon();

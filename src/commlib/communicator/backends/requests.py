@@ -14,6 +14,8 @@ from commlib.errors import StillPendingError
 class QueuedRequest:
     """A call in a CallQueue."""
 
+    src = None  # It is always a collective.
+
     def __init__(self, name: str, agreement: Any, work: Callable[[], Any]) -> None:
         self._name, self._agreement = name, agreement
         self._work: Callable[[], Any] | None = work
@@ -96,6 +98,11 @@ class StagedRequest:
         self._request = request
         self._finish: Callable[[Any], Any] | None = finish
         self._value: Any = None
+
+    @property
+    def src(self) -> int | None:
+        source: int | None = self._request.src
+        return source
 
     def done(self) -> bool:
         return bool(self._request.done())
