@@ -253,15 +253,25 @@ def test_subgroups(on_three):
         dist.barrier()
 
 
-def test_a_destroyed_group_leaves_no_thread(on_three):
+def test_groups_share_the_threads_that_complete_futures(on_three):
     @on_three
     def _(rank):
-        before = threading.active_count()
+        groups, before = [dist.new_group() for _ in range(20)], threading.active_count()
+        for group in groups:
+            future = dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future()
+            assert torch.futures.wait_all([future]) == [[3]]
+        assert threading.active_count() < before + 10
+        for group in groups:
+            dist.destroy_process_group(group)
+
+
+def test_destroying_a_group_ends_its_futures(on_three):
+    @on_three
+    def _(rank):
         group = dist.new_group()
         never = dist.irecv(torch.zeros(1), (rank + 1) % 3, group).get_future()
-        assert threading.active_count() > before
         dist.destroy_process_group(group)
-        assert threading.active_count() == before
+        assert never.done()
         with pytest.raises(RuntimeError, match="closed"):
             never.wait()
 

@@ -118,11 +118,12 @@ def test_an_external_back_ends_request_can_be_awaited_as_one_on_a_gpu_is(on_thre
 def test_the_deadlock_detector_stops_using_a_store_that_has_ended():
     from commlib.torch_distributed import deadlocks
 
-    sequences, store, stopped = mock.Mock(), mock.Mock(), mock.Mock()
+    sequences, store = mock.Mock(), mock.Mock()
     sequences.cpu.awaited = {threading.main_thread().ident: 1}
     store.set.side_effect = dist.DistNetworkError("Broken pipe")
-    stopped.wait.side_effect = [False] * 10 + [True]
-    deadlocks.DeadlockDetector(sequences, store).run(stopped)
+    detector = deadlocks.DeadlockDetector(sequences, store)
+    for _ in range(10):
+        detector.poll()
     assert store.set.call_count == 1
 
 

@@ -7,29 +7,34 @@ costs nothing until one has moved.
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import P2POp, distributed_c10d
+from torch.nn.parallel import distributed as ddp_module
 
 from commlib._util.compat import PrivateNames
 
 T = TypeVar("T")
 
 _private = PrivateNames("torch", "2.7 to 2.14")
-_MOST_FRAMES = 10
+_MOST_FRAMES = 12
 
 # PyTorch calls a process group or a work by the names on the left.
 _ALIASES = {
     "_allgather_base": "all_gather_single",
     "_reduce_scatter_base": "reduce_scatter_single",
-    "_start_coalescing": "begin_coalesced_block",
-    "_end_coalescing": "end_coalesced_block",
+    "_start_coalescing": "start_coalescing",
+    "_end_coalescing": "end_coalescing",
     "_device_types": "served_devices",
     "_get_backend": "backend_for_device",
     "_source_rank": "source_rank",
+    "_has_hooks": "has_hooks",
+    "_enable_collectives_timing": "enable_timing",
 }
 
 
@@ -49,6 +54,56 @@ def recording(name: str, inputs: Iterable[Tensor]) -> Iterator[None]:
     """As `torch.profiler.record_function`, but with the shapes and dtypes of `inputs`."""
     with _private.resolve("torch._C._profiler:_RecordFunctionFast")(name, list(inputs)):
         yield
+
+
+def never_compiled(kind: type[T]) -> type[T]:
+    """Decorate a class, to have `torch.compile` run its methods and all that they call as they are.
+
+    `torch.compiler.disable` would import the compiler, which takes seconds, and wrap each call.
+    """
+    # If these have moved, only a compiled program may fail, and not the import of this package.
+    with suppress(AttributeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        for method in vars(kind).values():
+            if isinstance(method, FunctionType):
+                frames.set_code_exec_strategy(method.__code__, skip)  # for a call from C++
+                vars(method)["_torchdynamo_disable"] = True  # for one from code that is traced
+    return kind
+
+
+class EqualToProcessGroup(type(distributed_c10d.ProcessGroup)):  # type: ignore[misc]
+    """A metaclass. In 2.7 and 2.10, `torch.compile` knows a group by `==` on its type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is distributed_c10d.ProcessGroup
+
+    __hash__ = type.__hash__
+
+
+@functools.cache
+def replace_builtin_fp16_hook(kind: type) -> None:
+    """Give DDP on a group of this kind PyTorch's Python hook, which computes the same.
+
+    The C++ hook needs a future of a C++ list of tensors, which no `torch.futures.Future` holds.
+    """
+    ddp = ddp_module.DistributedDataParallel
+    with suppress(AttributeError):  # and then no program can ask for that hook
+        register = ddp._register_builtin_comm_hook
+
+        @functools.wraps(register)
+        def register_hook(model: Any, comm_hook_type: Any) -> None:
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+            group = model.process_group
+            if isinstance(group, kind) and comm_hook_type == dist.BuiltinCommHookType.FP16_COMPRESS:
+                # A model whose hook holds a group could not be pickled.
+                state = None if group is dist.group.WORLD else group
+                model.register_comm_hook(state, fp16_compress_hook)
+            else:
+                register(model, comm_hook_type)
+
+        ddp._register_builtin_comm_hook = register_hook
 
 
 def in_backward() -> bool:
@@ -115,15 +170,25 @@ def current_batch() -> list[P2POp] | None:
     return batch
 
 
+def in_ddp_join() -> bool:
+    """Return whether a rank that has joined is running DDP's hook, with no backward pass."""
+    return _calling_frame("_match_all_reduce_for_bwd_pass", ddp_module) is not None
+
+
 def _callers_variable(function: str, name: str) -> Any:
     """Return a local variable of one of PyTorch's functions, or None if that is not a caller."""
+    frame = _calling_frame(function, distributed_c10d)
+    try:
+        return frame and frame.f_locals[name]
+    except KeyError:
+        raise _private.moved(f"the variable {name} of {function}") from None
+
+
+def _calling_frame(function: str, module: ModuleType) -> FrameType | None:
     frame = sys._getframe(2)
     for _ in range(_MOST_FRAMES):
-        if frame.f_code.co_name == function and frame.f_globals is vars(distributed_c10d):
-            try:
-                return frame.f_locals[name]
-            except KeyError:
-                raise _private.moved(f"the variable {name} of {function}") from None
+        if frame.f_code.co_name == function and frame.f_globals is vars(module):
+            return frame
         if frame.f_back is None:
             break
         frame = frame.f_back

@@ -4,13 +4,14 @@ Such calls are in different sequences, so the communicators never compare them.
 """
 
 import threading
-from contextlib import suppress
+import time
 
 import torch.distributed as dist
 
 from commlib.torch_distributed.sequences import Sequences
 
 _SECONDS_BETWEEN_CHECKS = 1.0
+_SECONDS_TO_END = 2.0
 
 
 class DeadlockDetector:
@@ -26,16 +27,29 @@ class DeadlockDetector:
         # A store may hold the keys of an earlier group of the same name.
         self._rank, self._prefix = comm.rank, f"commlib/{comm.job}/waiting"
         self._published: tuple[str, int] | None = None
+        self._before: tuple[str, int] | None = None
+        self._polling = threading.RLock()
+        self._is_stopped = False
 
-    def run(self, stopped: threading.Event) -> None:
-        before = None
-        # The store may end with rank 0, and PyTorch then logs a stack trace for each use of it.
-        with suppress(RuntimeError):
-            while not stopped.wait(_SECONDS_BETWEEN_CHECKS):
-                now = self._awaited()
-                if now is not None and now == before:
-                    self._check(*now)
-                before = now
+    def start(self) -> None:
+        _poller.add(self)
+
+    def stop(self) -> None:
+        """Wait for a poll to end: one that is inside PyTorch as Python exits aborts the process."""
+        self._is_stopped = True
+        _poller.discard(self)
+        if self._polling.acquire(timeout=_SECONDS_TO_END):
+            self._polling.release()
+
+    def poll(self) -> None:
+        with self._polling:
+            before, self._before = self._before, self._awaited()
+            if before is not None and before == self._before and not self._is_stopped:
+                try:
+                    self._check(*before)
+                except RuntimeError:
+                    # The store may end with rank 0, and PyTorch then logs each use of it.
+                    self.stop()
 
     def _awaited(self) -> tuple[str, int] | None:
         for name, sequence in self._by_name.items():
@@ -60,3 +74,38 @@ class DeadlockDetector:
                 f"one on {other_name} tensors: pass the same kind of tensor on all ranks\n"
                 "The process group is broken: destroy it."
             )
+
+
+class _Poller:
+    """One thread polls the detectors of all groups, for as long as there are any."""
+
+    def __init__(self) -> None:
+        self._detectors: set[DeadlockDetector] = set()
+        self._lock = threading.RLock()  # the garbage collector may close a group at any time
+        self._is_running = False
+
+    def add(self, detector: DeadlockDetector) -> None:
+        with self._lock:
+            self._detectors.add(detector)
+            if not self._is_running:
+                threading.Thread(target=self._run, name="commlib-deadlock", daemon=True).start()
+                self._is_running = True
+
+    def discard(self, detector: DeadlockDetector) -> None:
+        with self._lock:
+            self._detectors.discard(detector)
+
+    def _run(self) -> None:
+        while self._poll_all():
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+
+    def _poll_all(self) -> bool:
+        with self._lock:
+            detectors = list(self._detectors)
+            self._is_running = bool(detectors)
+        for detector in detectors:
+            detector.poll()
+        return bool(detectors)
+
+
+_poller = _Poller()

@@ -1,4 +1,10 @@
-"""Futures whose errors stay commlib's, even inside DDP's backward pass."""
+"""Futures whose errors stay commlib's, even inside DDP's backward pass.
+
+The callbacks of a DDP hook may start collectives, as PowerSGD's do. They run on another thread,
+where those would race with the next bucket's, and come in a different order on each rank. So the
+callbacks that a thread adds during a backward pass are *ordered*: the thread goes on computing,
+but lets them end before it communicates again, or adds a callback to another future.
+"""
 
 import functools
 import threading
@@ -8,9 +14,48 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from commlib.torch_distributed import _compat
 from commlib.torch_distributed._compat import in_backward, set_unwrap_function
 
+# By thread, the future whose ordered callbacks may not have ended.
+unfinished: dict[int, "Future"] = {}
 
+
+class _Thread(threading.local):
+    publishing: tuple["Future", ...] = ()  # the futures whose callbacks it is running
+
+
+_thread = _Thread()
+
+
+def finish_ordered_callbacks() -> None:
+    """Wait for those that this thread has added, unless it is running them."""
+    if not unfinished or _ordering_future():
+        return
+    if future := unfinished.pop(threading.get_ident(), None):
+        future._finish_callbacks()
+
+
+def check_after_backward(check: Callable[[], object]) -> bool:
+    """Have `check` run at the end of the backward pass, and return whether there is one."""
+    if future := _ordering_future():
+        future._checks.append(check)
+    elif in_backward():
+        _compat.after_backward(check)
+    else:
+        return False
+    return True
+
+
+def _ordering_future() -> "Future | None":
+    """Return the future whose ordered callbacks this thread is running."""
+    for future in _thread.publishing:
+        if future._is_ordered:
+            return future
+    return None
+
+
+@_compat.never_compiled
 class Future(torch.futures.Future):  # type: ignore[misc]
     """Holds `results` once `wait_for_call` has returned.
 
@@ -20,7 +65,7 @@ class Future(torch.futures.Future):  # type: ignore[misc]
     def __init__(
         self,
         wait_for_call: Callable[[], object],
-        results: list[Tensor],
+        results: list[Tensor] | list[list[Tensor]],
         device: torch.device | None,
         *,
         is_collective: bool,
@@ -34,6 +79,8 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         self._is_on_current_stream = is_on_current_stream
         self._publishing = threading.Lock()
         self._error: Exception | None = None
+        self._is_ordered = False
+        self._checks: list[Callable[[], object]] = []  # of the calls that its callbacks have made
 
     def complete(self) -> None:
         """Wait for the call, and publish its outcome unless another thread does."""
@@ -72,10 +119,29 @@ class Future(torch.futures.Future):  # type: ignore[misc]
         super().add_done_callback(callback)
 
     def _before_callback(self) -> None:
-        # The callbacks of a DDP hook may start collectives, as PowerSGD's do. On another thread
-        # those would race with the next bucket's, and come in a different order on each rank.
-        if self._is_collective and in_backward() and not self.done():
+        if not self._is_collective:
+            return
+        if _ordering_future() or _compat.in_ddp_join():
+            if not self.done():
+                self.complete()  # so that the callback runs at once, on this thread
+        elif in_backward() and unfinished.get(thread := threading.get_ident()) is not self:
+            finish_ordered_callbacks()
+            if not self.done():
+                self._is_ordered, unfinished[thread] = True, self
+                _compat.after_backward(functools.partial(self._check_callbacks, thread))
+
+    def _finish_callbacks(self) -> None:
+        if not self.done():
             self.complete()
+        with self._publishing:
+            pass
+
+    def _check_callbacks(self, thread: int) -> None:
+        if unfinished.get(thread) is self:
+            del unfinished[thread]
+        self._finish_callbacks()
+        for check in self._checks:
+            check()
 
     def _complete(self) -> None:
         outcome: object = self._results
@@ -89,7 +155,12 @@ class Future(torch.futures.Future):  # type: ignore[misc]
             if not self.done():
                 if isinstance(outcome, _Failure):
                     set_unwrap_function(self, _Failure.raise_error)
-                self.set_result(outcome)
+                outer = _thread.publishing
+                try:
+                    _thread.publishing = (*outer, self)
+                    self.set_result(outcome)
+                finally:
+                    _thread.publishing = outer
 
 
 class _Failure:

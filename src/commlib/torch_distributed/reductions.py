@@ -18,10 +18,10 @@ class ReduceSpec(NamedTuple):
 
     @classmethod
     def of(cls, options: Any) -> "ReduceSpec":
-        """Read a call's options, which may also be a bare `ReduceOp`, or None for a sum."""
-        if options is None:
-            return cls()
-        op = getattr(options, "reduceOp", options)
+        """Read a call's options. Without any, or without a reduction, it is a sum."""
+        op = getattr(options, "reduceOp", None)
+        if op is None:
+            return _PLAIN[ReduceOp.SUM]
         kind = getattr(op, "op", op)
         if kind in _PLAIN:
             return _PLAIN[kind]

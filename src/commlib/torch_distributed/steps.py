@@ -15,7 +15,21 @@ from torch import Tensor
 
 from commlib.torch_distributed import means
 from commlib.torch_distributed.reductions import ReduceSpec
-from commlib.torch_distributed.tensors import has_elements, one_for_each_rank, plain_view, sendable
+from commlib.torch_distributed.tensors import (
+    alike,
+    has_elements,
+    one_for_each_rank,
+    plain_view,
+    sendable,
+)
+
+_FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "mean": torch.add,
+    "prod": torch.mul,
+    "min": torch.minimum,
+    "max": torch.maximum,
+}
 
 
 class Step(NamedTuple):
@@ -35,6 +49,15 @@ def all_reduce(tensor: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
         return [_fold("allgather", reduction.prepare(x).reshape(1, -1), x, reduction)]
     step = Step("allreduce", {"x": reduction.prepare(x), "op": reduction.op, "out": x})
     return [_with_integer_mean(step, size)]
+
+
+def all_reduce_together(tensors: Sequence[Tensor], reduction: ReduceSpec, size: int) -> list[Step]:
+    """As on Gloo, each of a rank's several tensors gets the reduction of all ranks' tensors."""
+    if len(tensors) == 1:
+        return all_reduce(tensors[0], reduction, size)
+    xs = [x if x.is_sparse else plain_view(x) for x in alike(tensors)]
+    total = functools.reduce(reduction.fold or _FOLDS[reduction.op], xs)
+    return _then_copy(all_reduce(total, reduction, size), [(x, total) for x in xs])
 
 
 def reduce(tensor: Tensor, reduction: ReduceSpec, root: int, rank: int, size: int) -> list[Step]:
@@ -77,8 +100,13 @@ def reduce_scatter(
     return steps
 
 
-def broadcast(tensor: Tensor, root: int) -> list[Step]:
-    return [Step("broadcast", {"x": sendable(tensor), "root": root})]
+def broadcast(tensors: Sequence[Tensor], root: int, index: int) -> list[Step]:
+    """Each of a rank's tensors gets the one that the root has at `index`."""
+    if not 0 <= index < len(tensors):
+        raise ValueError(f"rootTensor is {index}, but the call has {len(tensors)} tensors")
+    xs = [sendable(tensor) for tensor in alike(tensors)]
+    x = xs.pop(index)
+    return _then_copy([Step("broadcast", {"x": x, "root": root})], [(other, x) for other in xs])
 
 
 def all_gather_single(out: Tensor, x: Tensor, size: int) -> list[Step]:
@@ -90,6 +118,19 @@ def all_gather(parts: Sequence[Tensor], x: Tensor, rank: int, size: int) -> list
     one_for_each_rank(parts, "tensor_list", size, x)
     has_elements(parts[rank], f"tensor_list[{rank}]", x.numel())
     return [_into_list(parts, "allgather", x=sendable(x).reshape(-1))]
+
+
+def all_gather_together(
+    lists: Sequence[Sequence[Tensor]], xs: Sequence[Tensor], size: int
+) -> list[Step]:
+    """As on Gloo, each list gets all of rank 0's several tensors, then all of rank 1's."""
+    if len(lists) != len(xs) or any(len(outs) != size * len(xs) for outs in lists):
+        raise ValueError(f"{len(xs)} inputs need {len(xs)} lists of {size * len(xs)} outputs")
+    alike([*xs, *(out for outs in lists for out in outs)])
+    x = _join(xs, sendable)
+    whole = x.new_empty(size * len(xs), *xs[0].shape)
+    copies = [pair for outs in lists for pair in zip(map(sendable, outs), whole, strict=True)]
+    return _then_copy(all_gather_single(whole, x, size), copies)
 
 
 def gather_single(out: Tensor, x: Tensor, root: int, rank: int, size: int) -> list[Step]:
@@ -135,6 +176,19 @@ def all_to_all(outs: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> li
     one_for_each_rank(outs, "output_tensor_list", size, parts[0])
     splits = [part.numel() for part in parts]
     return [_into_list(outs, "alltoall", x=_join(parts, sendable), splits=splits)]
+
+
+def _then_copy(steps: list[Step], copies: Sequence[tuple[Tensor, Tensor]]) -> list[Step]:
+    """Have the last step end by filling the first tensor of each pair from the second."""
+    last = steps[-1]
+
+    def finish(result: Tensor) -> None:
+        if last.finish is not None:
+            last.finish(result)
+        for target, source in copies:
+            target.copy_(source)
+
+    return [*steps[:-1], last._replace(finish=finish)] if copies else steps
 
 
 def _row(x: Tensor) -> Tensor:

@@ -77,6 +77,14 @@ def one_for_each_rank(parts: Sequence[Tensor], name: str, size: int, like: Tenso
             )
 
 
+def alike(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    if not tensors:
+        raise ValueError("the call needs a tensor, but its list is empty")
+    if len(tensors) > 1 and len({(x.dtype, x.shape, x.device) for x in tensors}) > 1:
+        raise ValueError("the tensors of one call must have the same dtype, shape and device")
+    return tensors
+
+
 def has_elements(tensor: Tensor, name: str, count: int) -> None:
     if tensor.numel() != count:
         raise ValueError(f"{name} has {tensor.numel()} elements, but must have {count}")

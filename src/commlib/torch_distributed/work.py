@@ -8,15 +8,19 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import Tensor
 
-from commlib.torch_distributed._compat import after_backward, in_backward, with_private_aliases
+from commlib.torch_distributed._compat import never_compiled, with_private_aliases
 from commlib.torch_distributed.calls import PendingCall
-from commlib.torch_distributed.futures import Future
+from commlib.torch_distributed.futures import Future, check_after_backward
 from commlib.training.thread_pool import DaemonThreadPool
 
 
+@never_compiled
 @with_private_aliases
 class Work(dist.Work):  # type: ignore[misc]
     """One call, or the several of a coalescing block. `source` is the sender of a receive."""
+
+    nested_results: list[list[Tensor]] | None = None
+    """What the future holds in place of `result()`, for a call that fills several lists."""
 
     def __init__(
         self,
@@ -62,15 +66,15 @@ class Work(dist.Work):  # type: ignore[misc]
         device = next((call.device for call in self._calls if call.device), None)
         future = Future(
             self.wait,
-            self.result(),
+            self.nested_results or self.result(),
             device,
             is_collective=self._is_collective,
             is_on_current_stream=any(call.is_blocking for call in self._calls),
         )
-        is_for_gradients = self._is_collective and in_backward()
-        if is_for_gradients:
-            # Ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error.
-            after_backward(self._wait_on_host if device else future.wait)
+        # Ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error.
+        is_for_gradients = self._is_collective and check_after_backward(
+            self._wait_on_host if device else future.wait
+        )
         # A call on a GPU is settled once it is launched, which is too soon to be worth a thread.
         if (is_for_gradients and device) or all(call.is_complete for call in self._calls):
             future.complete()  # DDP's join waits for a work, and then reads its future at once.
