@@ -20,8 +20,7 @@ sockaddr_un address_of(const WakeFlag& wake_flag) {
 
 }  // namespace
 
-Notifier::Notifier(bool with_sockets) {
-  if (!with_sockets) return;
+void Notifier::open_socket() {
   std::memcpy(own_.socket_name, random_nonce().data(), sizeof own_.socket_name);
   socket_ = Fd::open([] { return socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
   const sockaddr_un address = address_of(own_);
@@ -29,6 +28,7 @@ Notifier::Notifier(bool with_sockets) {
       bind(socket_.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
     throw_errno("open a wake-up socket");
   }
+  has_socket_ = true;
 }
 
 void Notifier::move_to(WakeFlag& wake_flag) {
@@ -56,7 +56,7 @@ void Notifier::sleep(Seconds limit, std::vector<pollfd>& sockets) {
 void Notifier::wake(WakeFlag& wake_flag) const {
   if (!wake_flag.state.exchange(0)) return;
   // The ranks of one communicator either all have sockets, or none has.
-  if (socket_) {
+  if (has_socket_) {
     const sockaddr_un address = address_of(wake_flag);
     sendto(socket_.get(), "", 1, MSG_NOSIGNAL, reinterpret_cast<const sockaddr*>(&address),
            sizeof address);

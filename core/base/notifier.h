@@ -28,8 +28,8 @@ class Notifier {
  public:
   static constexpr int kNobody = -1;
 
-  explicit Notifier(bool with_sockets);
-
+  // Lets sleep() watch sockets, at the price of a descriptor. Only before move_to().
+  void open_socket();
   // From now on use `wake_flag`, which must outlive every call.
   void move_to(WakeFlag& wake_flag);
 
@@ -55,6 +55,7 @@ class Notifier {
   std::atomic<WakeFlag*> wake_flag_ = &own_;
   uint32_t armed_ = 0;
   Fd socket_;
+  std::atomic<bool> has_socket_ = false;
 };
 
 }  // namespace commlib

@@ -79,6 +79,16 @@ Fd ConnectionManager::take(int member, uint64_t channel) {
   return entry ? std::move(entry.mapped()) : Fd();
 }
 
+std::map<int, Fd> ConnectionManager::take_all(uint64_t channel) {
+  std::map<int, Fd> taken;
+  auto entry = delivered_.lower_bound({channel, 0});
+  for (; entry != delivered_.end() && entry->first.first == channel;
+       entry = delivered_.erase(entry)) {
+    taken[entry->first.second] = std::move(entry->second);
+  }
+  return taken;
+}
+
 void ConnectionManager::forget(uint64_t channel) {
   if (forgotten_.size() == kMaxForgotten) forgotten_.pop_front();
   forgotten_.push_back(channel);

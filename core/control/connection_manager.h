@@ -37,6 +37,8 @@ class ConnectionManager {
   void set_preamble(uint64_t channel, std::string preamble);
   // The data connection or memory from `member`, once it has been delivered.
   Fd take(int member, uint64_t channel);
+  // All that have been delivered for `channel`, by member.
+  std::map<int, Fd> take_all(uint64_t channel);
   // Connections for `channel` that arrive later are closed.
   void forget(uint64_t channel);
   // Stops dialling the members for which `is_unreachable` holds. An attempt that is under way goes

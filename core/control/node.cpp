@@ -19,7 +19,7 @@ Node::Node(JobInfo job, Log log, Describe describe)
           {.control_connection = std::bind_front(&Gossip::add_connection, &gossip_),
            .data_connection = std::bind_front(&TcpStallMonitor::add, &stall_monitor_),
            .unreachable = [this](int member) { gossip_.learn({MembershipEvent::kLeft, member}); },
-           .delivered = [this] { notify(); }}),
+           .delivered = [this] { on_delivery(); }}),
       stall_monitor_(clock_),
       failure_detector_(job_.me, static_cast<int>(job_.members.size()), clock_, gossip_),
       status_server_(job_, gossip_) {
@@ -155,6 +155,13 @@ void Node::on_failure(const MembershipEvent& event) {
   } else if (event.status != MembershipEvent::kDied) {
     stall_monitor_.disconnect(event.member);
   }
+}
+
+void Node::on_delivery() {
+  for (auto& [member, socket] : connections_.take_all(Multiplexer::kChannel)) {
+    multiplexer_.adopt(member, std::move(socket));
+  }
+  notify();
 }
 
 void Node::notify() {

@@ -12,6 +12,7 @@
 #include "control/failure_detector.h"
 #include "control/gossip.h"
 #include "control/job_info.h"
+#include "control/multiplexer.h"
 #include "control/status_server.h"
 #include "control/tcp_stall_monitor.h"
 
@@ -62,11 +63,13 @@ class Node {
   void set_preamble(uint64_t channel, std::string preamble);
   Fd take(int member, uint64_t channel);
   void forget(uint64_t channel);
+  Multiplexer& multiplexer() { return multiplexer_; }
 
  private:
   void run();
   void wake() const;
   void on_event(const MembershipEvent& event);
+  void on_delivery();
   void notify();
   void repair_connections();
   void heartbeat(Seconds looked);
@@ -83,6 +86,7 @@ class Node {
   TcpStallMonitor stall_monitor_;
   FailureDetector failure_detector_;
   StatusServer status_server_;
+  Multiplexer multiplexer_;
   std::set<Listener*> listeners_;
   std::set<int> dialled_;
   Error failure_;

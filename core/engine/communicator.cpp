@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "collectives/algorithms.h"
 #include "collectives/doubling_exchange.h"
-#include "engine/routes.h"
 #include "engine/shrink_protocol.h"
 #include "shm/arrays.h"
 #include "shm/backend.h"
@@ -16,7 +15,8 @@
 
 namespace commlib {
 
-Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings)
+Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings,
+                           Sockets parents)
     : node_(std::move(node)),
       group_(std::move(group)),
       settings_(settings),
@@ -26,11 +26,16 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
            Tuning::either(settings.tuning.shm_direct,
                           node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
            settings.log.for_rank(group_.naming.of(group_.rank))),
+      sockets_(initial_sockets(group_, parents)),
       devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning(),
                settings.log.for_rank(group_.naming.of(group_.rank))) {
-  notifier_.emplace(!group_.all_near());
+  notifier_.emplace();
+  if (sockets_ == Sockets::kOwn || sockets_ == Sockets::kUndecided) {
+    reservation_.emplace(descriptors_needed(group_, std::max(settings.streams, 1)));
+  }
+  if (sockets_ == Sockets::kOwn) notifier_->open_socket();
   monitor_.emplace(*node_, group_, *notifier_);
-  transport_ = open_transport(*node_, group_, segment_, *notifier_, *settings.kernels);
+  transport_ = open_transport(*node_, group_, segment_, sockets_, *notifier_, *settings.kernels);
   const int streams = transport_->set_streams(std::max(settings.streams, 1));
   messages_.emplace(group_, *transport_, devices_, cma_);
   context_.emplace(group_, Topology::of(node_->job(), group_), streams, *settings.kernels,
@@ -80,9 +85,11 @@ bool Communicator::release(uint64_t finished, bool broken, MembershipEvent::Clos
   devices_.close([&] { return !broken && !monitor_->have_all_left(); });
   messages_.reset();
   transport_.reset();
+  set_aside_.reset();
+  reservation_.reset();
   node_->unsubscribe(*engine_);
   monitor_.reset();
-  forget_channels(*node_, group_);
+  forget_channels(*node_, group_, sockets_);
   // What a failed start-up or `empty` did not take.
   node_->forget(group_.memory_channel(finished + 1));
   backends_.clear();
@@ -130,7 +137,24 @@ Task Communicator::start(Operation& operation) {
   }
 }
 
+// A group has connections of its own only if every rank can afford them.
+Task Communicator::choose_sockets(Operation& operation) {
+  set_aside_ = std::exchange(transport_, open_startup_transport(*node_, group_, *notifier_));
+  DoublingExchange votes(*transport_, context_->topology, 0, group_.size);
+  votes.prepare(0);
+  co_await votes.run(operation, {.hash = reservation_->is_within_budget()});
+  transport_ = std::move(set_aside_);
+  if (std::ranges::all_of(votes.records, [](const Record& vote) { return vote.signature.hash; })) {
+    sockets_ = Sockets::kOwn;
+    notifier_->open_socket();
+  } else {
+    sockets_ = Sockets::kShared;
+    reservation_.reset();
+  }
+}
+
 Task Communicator::connect(Operation& operation) {
+  if (sockets_ == Sockets::kUndecided) co_await choose_sockets(operation);
   Fd memory;
   co_await share_memory(*node_, group_, operation, segment_.size(), memory);
   segment_.memory = map_shared(memory, segment_.size());
@@ -290,7 +314,7 @@ std::unique_ptr<Communicator> Communicator::shrink() {
     const std::vector<int> ranks = protocol.run(closing_);
     Group survivors = derive(*node, Origin::kShrink, successor_of(group_.id), ranks,
                              group_.naming.restricted_to(ranks));
-    next.reset(new Communicator(node, std::move(survivors), settings_));
+    next.reset(new Communicator(node, std::move(survivors), settings_, sockets_));
   } catch (...) {
     protocol.withdraw();
     throw;

@@ -6,9 +6,11 @@
 #include <optional>
 #include <vector>
 
+#include "base/fd_reservation.h"
 #include "collectives/agreement.h"
 #include "collectives/point_to_point.h"
 #include "engine/engine.h"
+#include "engine/routes.h"
 #include "shm/segment.h"
 
 namespace commlib {
@@ -48,7 +50,8 @@ class Communicator final : Executor {
   bool is_inherited() const { return generation_ != fork_generation(); }
 
  private:
-  Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings);
+  Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings,
+               Sockets parents = Sockets::kNone);
 
   // The group of some of this one's ranks.
   Group derive(const Node& node, Origin::Kind kind, uint64_t id, std::vector<int> ranks,
@@ -64,6 +67,7 @@ class Communicator final : Executor {
   bool deliver_sent();
 
   Task connect(Operation& operation);
+  Task choose_sockets(Operation& operation);
   Task collective(Operation& operation);
   Task conclude_after(Task exchange, Operation& operation);
   Task conclude(Operation& operation);
@@ -81,7 +85,10 @@ class Communicator final : Executor {
   CmaAccess cma_;
   std::optional<Notifier> notifier_;
   std::optional<FaultMonitor> monitor_;
+  Sockets sockets_;
+  std::optional<FdReservation> reservation_;
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Transport> set_aside_;  // that, while the start-up transport takes its place
   std::optional<Context> context_;
   std::unique_ptr<Exchange> exchange_;
   std::optional<Agreement> agreement_;

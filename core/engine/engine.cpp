@@ -18,6 +18,12 @@ constexpr std::chrono::microseconds kDeferFor{100};
 // drive at once, and need wake nobody.
 constexpr std::chrono::microseconds kDevicePollInterval{1000};
 
+// How long it waits for more work before it ends. In a process with more than kManyThreads of them,
+// most communicators are used too seldom to be worth one.
+constexpr std::chrono::microseconds kLinger{1'000'000}, kShortLinger{1000};
+constexpr int kManyThreads = 16;
+std::atomic<int> background_threads = 0;
+
 bool is_brief(const Operation& operation) {
   return operation.in.bytes() + operation.out.bytes() <= kBrief;
 }
@@ -67,6 +73,7 @@ void Engine::run(Operation& operation) {
 void Engine::post(std::shared_ptr<Operation> operation) {
   Lock lock(mutex_);
   start_background();
+  ++posted_;
   submit(*operation);
   operation->self = operation;
   if (operation->device) on_device_.insert(operation.get());
@@ -79,7 +86,11 @@ void Engine::post(std::shared_ptr<Operation> operation) {
 
 void Engine::start_background() {
   if (closed_ || background_.joinable()) return;
-  background_ = start_thread("commlib-drive", [this] { serve(); });
+  background_ = start_thread("commlib-drive", [this] {
+    ++background_threads;
+    serve();
+    --background_threads;
+  });
 }
 
 // A caller can be stuck in its interrupt callback, as when another thread holds the GIL. Its call
@@ -263,10 +274,17 @@ void Engine::serve() {
     } else if (unfinished_ && !callers_ && !driving_) {
       drive(lock, nullptr, only_launched_ ? 0 : kSlice);
       deferring_ |= only_launched_;
-    } else {
-      work_.wait(lock);
+    } else if (!await_work(lock)) {
+      return background_.detach();
     }
   }
+}
+
+// Returns false if the thread is no longer needed. The next non-blocking call starts another.
+bool Engine::await_work(Lock& lock) {
+  const uint64_t seen = posted_;
+  work_.wait_for(lock, background_threads > kManyThreads ? kShortLinger : kLinger);
+  return posted_ != seen || unfinished_ || deferring_ || closed_;
 }
 
 Error Engine::close(const std::function<void(uint64_t, bool)>& release) {

@@ -10,7 +10,8 @@
 namespace commlib {
 
 // Decides which thread drives. A caller that waits drives for itself, with no hand-off. A
-// background thread, started when it is first needed, drives when no caller does.
+// background thread, started when it is first needed, drives when no caller does, and ends when it
+// has had no work for a while.
 // Every member may be called from any thread.
 class Engine final : public Node::Listener {
  public:
@@ -62,6 +63,7 @@ class Engine final : public Node::Listener {
   void wake_driver();
   void wake_background(bool may_defer = false);
   void serve();
+  bool await_work(Lock& lock);
   Error pending(const Operation& operation, Seconds limit) const;
   Error for_caller(Error error) const;
 
@@ -79,6 +81,7 @@ class Engine final : public Node::Listener {
   std::atomic<bool> wake_requested_ = false;  // the driver should come back for the two above
   uint64_t submitted_ = 0;                    // collectives
   uint64_t required_ = 0;                     // the last of them that the next one requires
+  uint64_t posted_ = 0;                       // non-blocking calls
   int unfinished_ = 0;
   int callers_ = 0;  // inside wait()
   bool driving_ = false;

@@ -13,11 +13,29 @@ namespace commlib {
 
 inline constexpr int kMaxStreams = 16;
 
-// The arguments must outlive the transport. `segment` need not be mapped yet.
+// How a communicator reaches the ranks with which it shares no memory. All its ranks do the same.
+enum class Sockets {
+  kNone,       // there are no such ranks
+  kUndecided,  // until start-up
+  kOwn,        // the fastest: connections that only its driver reads
+  kShared,     // the node's, which cost no descriptors
+};
+
+// `parent` is that of the communicator that `group` is made from.
+Sockets initial_sockets(const Group& group, Sockets parent);
+// About how many descriptors Sockets::kOwn may take.
+size_t descriptors_needed(const Group& group, int streams);
+
+// The arguments must outlive the transport. Until it is used, `segment` need not be mapped, nor
+// `sockets` decided.
 std::unique_ptr<Transport> open_transport(Node& node, const Group& group, const Segment& segment,
-                                          Notifier& notifier, const KernelSet& kernels);
-// Once the transport is gone.
-void forget_channels(Node& node, const Group& group);
+                                          const Sockets& sockets, Notifier& notifier,
+                                          const KernelSet& kernels);
+// A transport for deciding on the sockets. It needs neither a segment nor descriptors of its own.
+std::unique_ptr<Transport> open_startup_transport(Node& node, const Group& group,
+                                                  Notifier& notifier);
+// Once the transports are gone.
+void forget_channels(Node& node, const Group& group, Sockets sockets);
 const char* transport_name(const Group& group);
 
 }  // namespace commlib

@@ -33,7 +33,7 @@ class ShrinkProtocol final : Node::Listener {
   const Settings& settings_;
   const uint64_t successor_ = successor_of(group_.id);
   const MembershipConsensus consensus_;
-  Notifier notifier_{false};
+  Notifier notifier_;
   std::atomic<bool> has_events_ = true;
 };
 
