@@ -223,8 +223,14 @@ def test_messages(on_three):
             out = torch.tensor(0)
             assert dist.recv(out, left, tag=tag) == left
             assert out == tag
-        with pytest.raises(NotImplementedError, match="pass src"):
-            dist.recv(out)
+
+        work = dist.irecv(out, tag=3)
+        with pytest.raises(RuntimeError, match="no message yet"):
+            work.source_rank()
+        dist.barrier()
+        dist.send(torch.tensor(rank), right, tag=3)
+        work.get_future().wait()
+        assert work.source_rank() == out == left
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="the calls came with PyTorch 2.14")
@@ -249,6 +255,7 @@ def test_subgroups(on_three):
             assert (group.rank(), group.size(), group.group_desc) == (rank // 2, 2, "outer")
             dist.broadcast(x := torch.tensor(rank), 2, group)
             assert x == 2
+            assert dist.send(x, 0, group) is None if rank else dist.recv(x, group=group) == 2
         dist.destroy_process_group(group)
         dist.barrier()
 

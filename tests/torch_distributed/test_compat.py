@@ -64,5 +64,5 @@ def test_a_variable_of_a_calling_function():
 
 
 def test_pytorch_still_has_the_private_methods_that_are_overridden():
-    bases = torch.distributed.ProcessGroup, torch.distributed.Work
+    bases = c10d.ProcessGroup, c10d.Work, c10d.ProcessGroupGloo
     assert [name for name in _compat._ALIASES if not any(hasattr(x, name) for x in bases)] == []

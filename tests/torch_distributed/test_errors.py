@@ -62,6 +62,9 @@ def test_a_mismatch_raises_on_every_rank_however_it_is_waited_for(on_three):
         (lambda x: dist.all_reduce(x.bool(), dist.ReduceOp.AVG), "mean"),
         (lambda x: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX), "only be summed"),
         (lambda x: dist.broadcast(x.to_sparse(), 0), "only all_reduce takes a sparse"),
+        (lambda x: dist.group.WORLD.allreduce([x, x[1:]]), "same dtype, shape and device"),
+        (lambda x: dist.group.WORLD.allreduce([]), "its list is empty"),
+        (lambda x: dist.group.WORLD.allgather([[x] * 3], [x, x]), "2 lists of 6 outputs"),
     ],
 )
 def test_one_ranks_bad_argument_reaches_the_others(on_three, bad_call, message):
@@ -69,6 +72,19 @@ def test_one_ranks_bad_argument_reaches_the_others(on_three, bad_call, message):
     def _(rank):
         with pytest.raises((TypeError, ValueError) if rank == 1 else MismatchError, match=message):
             bad_call(torch.ones(4)) if rank == 1 else dist.barrier()
+        assert_works()
+
+
+def test_a_call_that_fits_no_overload_is_refused(on_three):
+    @on_three
+    def _(rank):
+        group, x = dist.group.WORLD, torch.ones(1)
+        with pytest.raises(TypeError, match="exactly one of the arguments tensors and tensor"):
+            group.allreduce([x], tensor=x)
+        with pytest.raises(TypeError, match="takes its root, op and timeout from them"):
+            group.broadcast([x], dist.BroadcastOptions(), root=1)
+        with pytest.raises(TypeError, match="must be a timedelta"):
+            group.barrier(timeout="soon")
         assert_works()
 
 

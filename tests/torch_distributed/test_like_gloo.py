@@ -241,6 +241,33 @@ def test_functions_that_take_ranks_within_the_group(on_three):
     compare(on_three, case)
 
 
+def test_receiving_from_any_source(on_three):
+    def case(group, rank):
+        if rank != 1:
+            for tag in (1, 2):
+                dist.send(values(rank + tag), 1, group, tag)
+            return None
+        outs = list(torch.zeros(4, 6))
+        sources = [dist.recv(out, group=group, tag=1) for out in outs[:2]]
+        for work in [dist.irecv(out, group=group, tag=2) for out in outs[2:]]:
+            work.wait()
+            sources.append(work._source_rank())
+        return sorted(zip([1, 1, 2, 2], sources, [out.tolist() for out in outs], strict=True))
+
+    compare(on_three, case)
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.10", reason="PyTorch itself demands a source")
+def test_receiving_objects_from_any_source(on_three):
+    def case(group, rank):
+        objects = [rank, str(rank)]
+        if rank == 2:
+            dist.send_object_list(objects, 1, group)
+        return dist.recv_object_list(objects, group=group) if rank == 1 else None, objects
+
+    compare(on_three, case)
+
+
 def all_gather_out(functional, x, group):
     call = operator.attrgetter("ops._c10d_functional.all_gather_into_tensor_out")(torch)
     return functional.wait_tensor(call(x, 3, group.group_name, out=torch.zeros(9, 6)))

@@ -8,7 +8,8 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import FrameType, FunctionType, ModuleType
+from datetime import timedelta
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -33,6 +34,7 @@ _ALIASES = {
     "_device_types": "served_devices",
     "_get_backend": "backend_for_device",
     "_source_rank": "source_rank",
+    "_set_default_timeout": "set_timeout",
     "_has_hooks": "has_hooks",
     "_enable_collectives_timing": "enable_timing",
 }
@@ -106,6 +108,26 @@ def replace_builtin_fp16_hook(kind: type) -> None:
         ddp._register_builtin_comm_hook = register_hook
 
 
+def backend_options(name: str, timeout: timedelta) -> SimpleNamespace:
+    """Return what programs read from the `options` of Gloo's back end."""
+    return SimpleNamespace(backend=name, _timeout=timeout)
+
+
+def as_backend(group: Any) -> Any:
+    """Return the group, or in 2.7's and 2.10's `_set_pg_timeout` what passes there for Gloo."""
+    is_for_timeout = _calling_frame("_set_pg_timeout", distributed_c10d) is not None
+    return _TimeoutSetter(group) if is_for_timeout and dist.is_gloo_available() else group
+
+
+class _TimeoutSetter:
+    def __init__(self, group: Any) -> None:
+        self._set_default_timeout = group.set_timeout
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:  # which `isinstance` reads
+        return dist.ProcessGroupGloo
+
+
 def in_backward() -> bool:
     """Return whether this thread is running a backward pass."""
     try:
@@ -168,6 +190,11 @@ def current_batch() -> list[P2POp] | None:
     """
     batch: list[P2POp] | None = _callers_variable("batch_isend_irecv", "p2p_op_list")
     return batch
+
+
+def in_blocking(message: str) -> bool:
+    """Return whether `torch.distributed.send` or `recv`, as `message` says, posts this message."""
+    return _calling_frame(message, distributed_c10d) is not None
 
 
 def in_ddp_join() -> bool:

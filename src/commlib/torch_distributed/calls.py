@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from commlib import Request
-from commlib.errors import CommError, MismatchError, StillPendingError
+from commlib.errors import CommError, CommTimeoutError, MismatchError, StillPendingError
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import plain_view, shows_abort
 
@@ -24,7 +24,8 @@ class PendingCall:
     """The steps of one `torch.distributed` call. `results` are the tensors that they write.
 
     `device` is the GPU, if the call runs on one. `number` is a collective's position in `sequence`.
-    A `deadline` is a reading of `time.monotonic`.
+    `timeout` takes the place of the group's. If it is infinite, the group's counts from the start
+    of a wait that has no `deadline`. That is a reading of `time.monotonic`.
     """
 
     def __init__(
@@ -36,14 +37,16 @@ class PendingCall:
         *,
         number: int = 0,
         blocking: bool = False,
+        timeout: float | None = None,
     ) -> None:
         self.results, self.device, self.is_blocking = results, device, blocking
         self.error: BaseException | None = None
+        self.source: int | None = None  # of a receive that has ended
         self.is_reported = self.has_timed_out = False
         self.on_report: Callable[[PendingCall], None] | None = None
         # The calls whose results must be in place first, since this one may overwrite them.
         self.earlier: Callable[[PendingCall], list[PendingCall]] = lambda _: []
-        self._sequence, self._number = sequence, number
+        self._sequence, self._number, self._timeout = sequence, number, timeout
         self._lock = threading.Lock()
         self._pending: deque[tuple[Step, Request[Any]]] = deque()
         self._queued: list[Request[Any]] = []  # on the GPU, where they can still be aborted
@@ -60,6 +63,8 @@ class PendingCall:
         self._has_several_steps = len(steps) > 1
         comm = sequence.comm
         try:
+            if timeout:
+                comm._set_call_timeout(timeout)
             for step in steps:
                 if self._pending:
                     comm._require_last()  # which may fail long before anybody waits for it
@@ -74,6 +79,9 @@ class PendingCall:
             self._fail(error)
             self.report()
             raise
+        finally:
+            if timeout:
+                comm._set_call_timeout(None)
 
     @property
     def is_complete(self) -> bool:
@@ -96,7 +104,9 @@ class PendingCall:
 
     def wait(self, deadline: float = math.inf, *, on_host: bool = False) -> None:
         """On a GPU it is the current stream that waits for the data, unless `on_host`."""
-        if self._pending or (self.device is not None and (on_host or not self.is_blocking)):
+        if self._pending and self._timeout == deadline == math.inf:
+            self._wait_within_group_timeout()
+        elif self._pending or (self.device is not None and (on_host or not self.is_blocking)):
             try:
                 self._wait(deadline, on_host)
             except StillPendingError:
@@ -136,6 +146,16 @@ class PendingCall:
         if self._copies and not has_followed:
             self._copies.follow_end()
 
+    def _wait_within_group_timeout(self) -> None:
+        try:
+            self._advance(time.monotonic() + self._sequence.group.timeout)
+        except StillPendingError as pending:
+            text = f"timed out: {str(pending).splitlines()[0]}\nThe process group is broken."
+            error = CommTimeoutError(f"{text} Its `timeout` sets the limit.", pending.ranks)
+            self._sequence.comm._break(text)
+            self._advance(math.inf)  # so that the core has let go of the tensor
+            self._fail(error)
+
     def _check(self, wait: Callable[[Request[Any]], object]) -> None:
         """Wait again for what is on the GPU, which tells whether it has been aborted since."""
         try:
@@ -157,7 +177,8 @@ class PendingCall:
 
     def _finish_steps(self, deadline: float) -> bool:
         seconds = seconds_left(deadline)
-        if not self._lock.acquire(timeout=-1 if seconds is None else seconds):
+        limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
+        if not self._lock.acquire(timeout=limit):
             raise StillPendingError(f"the call is not done after {seconds:.3g} s, and goes on")
         try:
             is_first = not self._queued
@@ -173,6 +194,8 @@ class PendingCall:
                 except Exception as error:
                     self._fail(error)
                     break
+                if step.call == "recv":
+                    self.source = request.src
                 if self.device is not None:
                     self._queued.append(request)
                 if self._copies:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from commlib._core import TorchCalls
+from commlib._core import ANY, TorchCalls, Wildcard
 from commlib.torch_distributed import _compat, overloads, profiling, steps
 from commlib.torch_distributed._compat import is_lone_scalar
 from commlib.torch_distributed.deadlocks import DeadlockDetector
@@ -28,6 +28,8 @@ from commlib.torch_distributed.work import Work
 from commlib.training.thread_pool import DaemonThreadPool
 
 __all__ = ["NAME", "ProcessGroup"]
+
+_LONGEST = timedelta(days=36500)  # for an endless timeout, which no `timedelta` can hold
 
 
 @_compat.with_private_aliases
@@ -348,10 +350,12 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
             self._timed_barrier(overloads.plain(None, timeout), names_a_gpu=False)
 
     def _timed_barrier(self, opts: Any, *, names_a_gpu: bool) -> Work:
-        """The barrier goes on when its timeout runs out."""
-        seconds = overloads.seconds_of(opts)
-        work = self._runner.barrier(Options(), names_a_gpu=names_a_gpu)
-        work.wait(opts.timeout if seconds else None)
+        """The barrier goes on when its timeout runs out, which may be longer than the group's."""
+        seconds = overloads.seconds_of(opts) or 0
+        is_long = 2 * seconds > self._sequences.timeout
+        limit = Options(2 * min(opts.timeout, _LONGEST) if is_long else None)
+        work = self._runner.barrier(limit, names_a_gpu=names_a_gpu)
+        work.wait(min(opts.timeout, _LONGEST) if seconds else None)
         return work
 
     # The same calls under other names, most of them from before PyTorch 2.13.
@@ -366,12 +370,12 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         step = Step("send", {"x": sendable(single(tensors)), "dst": dstRank, "tag": tag})
         return self._runner.post(step, tensors)
 
-    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int | Wildcard, tag: int) -> Work:
         step = Step("recv", {"out": sendable(single(tensors)), "src": srcRank, "tag": tag})
         return self._runner.post(step, tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise NotImplementedError("commlib cannot receive from any source: pass src")
+        return self.recv(tensors, ANY, tag)
 
     def start_coalescing(self, device_type: torch.device) -> None:
         self._runner.begin_coalesced_block()
@@ -406,7 +410,19 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         return [torch.device(device) for device in self._devices]
 
     def backend_for_device(self, device: torch.device) -> Any:
-        return self
+        return _compat.as_backend(self)
+
+    @property
+    def options(self) -> object:
+        seconds = min(self._sequences.timeout, _LONGEST.total_seconds())
+        return _compat.backend_options(NAME, timedelta(seconds=seconds))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """Change the timeout of the calls that this rank starts from now on."""
+        seconds = overloads.seconds_of(overloads.plain(None, timeout))
+        if seconds is None:
+            raise ValueError(f"a group's timeout must be positive, not {timeout}")
+        self._sequences.set_timeout(seconds)
 
     def has_hooks(self) -> bool:
         """Those are NCCL's, which run when a work completes."""

@@ -1,5 +1,6 @@
 """Starting a group's calls, each in its sequence."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from commlib.communicator.guards import rejecting_on_failure
 from commlib.errors import StillPendingError
-from commlib.torch_distributed import backlog, profiling
+from commlib.torch_distributed import _compat, backlog, overloads, profiling
 from commlib.torch_distributed.batches import P2PBatches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.futures import finish_ordered_callbacks
@@ -81,7 +82,10 @@ class CallRunner:
                 with self._batches.posting(sequence.comm):
                     call = PendingCall(sequence, [step], list(tensors), device)
             else:
-                call = PendingCall(sequence, [step], list(tensors), device)
+                # As on Gloo, an `irecv` or `isend` may stay posted for as long as nobody waits.
+                is_timed = device is not None or _compat.in_blocking(step.call)
+                timeout = None if is_timed else math.inf
+                call = PendingCall(sequence, [step], list(tensors), device, timeout=timeout)
         if self._coalesced is not None:
             self._coalesced.append(call)
         return Work([call], self.thread_pool, is_collective=False, source=step.arguments.get("src"))
@@ -121,7 +125,13 @@ class CallRunner:
                 if len(self._devices) == 1 and planned and planned[0].call != "barrier":
                     self._check_device(device)
             call = PendingCall(
-                sequence, planned, list(results), device, number=number, blocking=blocking
+                sequence,
+                planned,
+                list(results),
+                device,
+                number=number,
+                blocking=blocking,
+                timeout=overloads.seconds_of(opts),
             )
         finally:
             sequence.awaited.pop(thread, None)

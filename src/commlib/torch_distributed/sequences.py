@@ -6,6 +6,7 @@ while another trains on the GPU.
 
 import threading
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from commlib.communicator import Communicator
 from commlib.errors import CommError, PeerLostError, StillPendingError
@@ -34,6 +35,17 @@ class Sequences:
         self.all = [self.cpu, self.cuda] if cuda_comm else [self.cpu]
         self.has_used_gpu = False
         self.has_raised = False  # an error that broke the group
+
+    @property
+    def timeout(self) -> float:
+        return self.cpu.comm._dispatcher.config.timeout
+
+    def set_timeout(self, seconds: float) -> None:
+        """Change it for the calls that this rank starts from now on."""
+        for sequence in self.all:
+            sequence.comm._set_timeout(seconds)
+            dispatcher = sequence.comm._dispatcher
+            dispatcher.config = replace(dispatcher.config, timeout=seconds)
 
     def for_barrier(self, names_a_gpu: bool) -> CallSequence:
         """A barrier of the training loop must not come among the collectives of a checkpoint."""

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch import Tensor
 
+from commlib._core import Wildcard
 from commlib.torch_distributed._compat import never_compiled, with_private_aliases
 from commlib.torch_distributed.calls import PendingCall
 from commlib.torch_distributed.futures import Future, check_after_backward
@@ -17,7 +18,7 @@ from commlib.training.thread_pool import DaemonThreadPool
 @never_compiled
 @with_private_aliases
 class Work(dist.Work):  # type: ignore[misc]
-    """One call, or the several of a coalescing block. `source` is the sender of a receive."""
+    """One call, or the several of a coalescing block. `source` is a receive's `src`."""
 
     nested_results: list[list[Tensor]] | None = None
     """What the future holds in place of `result()`, for a call that fills several lists."""
@@ -28,7 +29,7 @@ class Work(dist.Work):  # type: ignore[misc]
         thread_pool: DaemonThreadPool,
         *,
         is_collective: bool = True,
-        source: int | None = None,
+        source: int | Wildcard | None = None,
     ) -> None:
         super().__init__()
         self._calls = calls
@@ -85,7 +86,12 @@ class Work(dist.Work):  # type: ignore[misc]
     def source_rank(self) -> int:
         if self._source is None:
             raise RuntimeError("only the work of a receive has a source rank")
-        return self._source
+        if not isinstance(self._source, Wildcard):
+            return self._source
+        call = self._calls[0]
+        if not call.done() or call.source is None:
+            raise RuntimeError("the receive has taken no message yet: wait for its work first")
+        return call.source
 
     def _wait_on_host(self) -> None:
         """An optimizer comes next, and would step with the NaN of an aborted reduction."""
