@@ -211,6 +211,72 @@ const Scenario split("split", [](Rank& self) {
   check_works(half);
 });
 
+// One tensor, whose rows are allocations of their own.
+struct InParts {
+  InParts(const Values& whole, int parts) : count(std::ssize(whole)), bytes(4 * count / parts) {
+    for (int r = 0; r < parts; ++r) {
+      addresses.push_back(rows.emplace_back(share(whole, r, parts)).data());
+    }
+  }
+  Values whole() const {
+    return joined(std::ssize(rows), [&](int r) { return rows[r]; });
+  }
+  const commlib_tensor* get() {
+    tensor = {addresses.data(), COMMLIB_INT32, 1, &count, &bytes, 0, 0, COMMLIB_TENSOR_PARTS};
+    return &tensor;
+  }
+
+  int64_t count, bytes;
+  std::deque<Values> rows;
+  std::vector<int32_t*> addresses;
+  commlib_tensor tensor = {};
+};
+
+const Scenario parts("parts", [](Rank& self) {
+  const int size = self.size;
+  for (const int64_t count : {1, 13, 70'001}) {
+    const Values gathered = joined(size, [&](int r) { return input(r, count); });
+    Values x = input(self.rank, count), out(count);
+    InParts list(Values(size * count, -1), size);
+    OK(commlib_allgather(self.comm, Tensor(x), list.get(), nullptr));
+    CHECK(list.whole() == gathered);
+
+    InParts terms(input(self.rank, size * count), size);
+    OK(commlib_reduce_scatter(self.comm, terms.get(), Tensor(out), COMMLIB_SUM, nullptr));
+    CHECK(out == share(total(size, size * count), self.rank, size));
+    OK(commlib_allreduce(self.comm, terms.get(), terms.get(), COMMLIB_SUM, nullptr));
+    CHECK(terms.whole() == total(size, size * count));
+  }
+  InParts list(Values(4), 2);
+  const auto receive = [&] { return commlib_recv(self.comm, list.get(), 0, 0, nullptr); };
+  list.addresses[1] = list.addresses[0];
+  EXPECT(COMMLIB_BAD_VALUE, receive());
+  list.addresses[1] = nullptr;
+  EXPECT(COMMLIB_BAD_VALUE, receive());
+  list.bytes = 6;
+  EXPECT(COMMLIB_BAD_VALUE, receive());
+});
+
+const Scenario any_source("any_source", [](Rank& self) {
+  for (const int64_t count : {1, 20'011}) {
+    Values x = input(self.rank, count), out(count);
+    const int tag = static_cast<int>(count);
+    commlib_request* sending = nullptr;
+    const commlib_options send = {.struct_size = sizeof send, .request = &sending};
+    OK(commlib_send(self.comm, Tensor(x), 0, tag, &send));
+    std::vector<bool> heard(self.size);
+    for (int r = 0; r < self.size && self.rank == 0; ++r) {
+      int32_t source = -1;
+      const commlib_options receive = {.struct_size = sizeof receive, .source = &source};
+      OK(commlib_recv(self.comm, Tensor(out), COMMLIB_ANY, tag, &receive));
+      CHECK(!heard.at(source) && out == input(source, count));
+      heard[source] = true;
+    }
+    OK(commlib_wait(sending, -1));
+    commlib_request_free(sending);
+  }
+});
+
 const Scenario empty("empty", [](Rank& self) {
   for (const int64_t count : kCounts) {
     void* memory = nullptr;

@@ -31,7 +31,7 @@ DATA_PATHS = {
 @pytest.mark.parametrize("path", DATA_PATHS)
 def test_each_data_path(core, programs, path, size):
     way, variables = DATA_PATHS[path]
-    for scenario in ("collectives", "layouts", "messages", "empty"):
+    for scenario in ("collectives", "layouts", "parts", "messages", "empty"):
         assert core.run(programs / "scenarios", scenario, way, size, env=variables) == "passed\n"
 
 

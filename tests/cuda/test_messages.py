@@ -31,6 +31,18 @@ def on_two(request, machine):
     return machine.on_ranks(2, request.param, "shm")
 
 
+def test_a_receive_from_any_source(on_two):
+    @on_two
+    def _(comm):
+        for count in (5, 5000):
+            if comm.rank == 1:
+                comm.send(gpu.array(sample(count, "int32", 1)), 0)
+                continue
+            request = comm.irecv(gpu.empty(count, "int32"), commlib.ANY)
+            assert_same(request.wait(60).numpy(), sample(count, "int32", 1))
+            assert request.src == 1
+
+
 def test_tags_may_be_received_in_any_order(on_two):
     @on_two
     def _(comm):
