@@ -13,8 +13,6 @@ import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch import nn
 
-import commlib.torch_distributed  # noqa: F401  (PyTorch 2.14 and later need no import)
-
 EPOCHS = 15
 BATCH = 120
 HELD_OUT = 357

@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 2 examples/lightning_digits.py
     python examples/lightning_digits.py  # Lightning starts the second rank itself
 
-Only the import and `process_group_backend` are particular to commlib.
+Only `process_group_backend` is particular to commlib.
 """
 
 import os
@@ -15,8 +15,6 @@ from lightning.pytorch.strategies import DDPStrategy
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
-
-import commlib.torch_distributed  # noqa: F401  (PyTorch 2.14 and later need no import)
 
 RANKS = int(os.environ.get("LOCAL_WORLD_SIZE", 2))
 EPOCHS = 15

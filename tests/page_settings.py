@@ -157,5 +157,6 @@ ELSEWHERE = {
     "elastic-launch": "manual/test_examples.py",
     "mxnet": "manual/test_examples.py",
     "ray": "ray_jobs/test_example.py",
+    "torch-scripts": "torch_distributed/test_frameworks.py",
     "spark": "adapters/spark_adapter/test_stages.py",
 }
