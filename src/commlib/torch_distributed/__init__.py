@@ -10,7 +10,7 @@ from commlib.training.requirements import require
 # Before 2.7, PyTorch frees a Work that was written in Python while C++ still waits for it.
 require("torch", "2.7", conda="pytorch", pip="torch")
 
-__all__ = ["register"]
+__all__ = ["register", "shrink"]
 
 
 def register() -> None:
@@ -25,3 +25,5 @@ def register() -> None:
 
 
 register()
+
+from commlib.torch_distributed.recovery import shrink  # noqa: E402
