@@ -1,5 +1,6 @@
 """Elastic training for PyTorch: `hvd.elastic`. See docs/elastic.md."""
 
+import ctypes
 import uuid
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from commlib.torch import elastic_ddp
 from commlib.torch.loading import read_optimizer, write_optimizer
 from commlib.torch.state import strides_like
 from commlib.training import elastic
@@ -25,7 +27,8 @@ class TorchState(elastic.ObjectState):
     """The elastic state of a model and its optimizer. Commits are kept in the host's memory.
 
     Args:
-        model: The module, which is restored in place.
+        model: The module, which is restored in place. A `DistributedDataParallel` model on the
+            commlib back end is also moved to the new ranks after each change.
         optimizer: Its optimizer, which is restored in place.
         **values: Further values to keep, which become attributes.
     """
@@ -80,6 +83,7 @@ def _reduce(tensor: torch.Tensor) -> Any:
         return tensor.__reduce_ex__(2)
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     data = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+    data.flags.writeable = False  # which saves a copy, since `_rebuild` makes its own
     form = tuple(tensor.shape), strides_like(tensor), tensor.dtype, tensor.requires_grad
     return _rebuild, (data, *form, tensor.device, _THIS_PROCESS)
 
@@ -96,11 +100,15 @@ def _rebuild(
     # A tensor from another rank's GPU goes to this rank's current GPU.
     place = device if process == _THIS_PROCESS else device.type
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=place)
-    if data.size:
-        tensor.copy_(torch.from_numpy(data).view(dtype).view(shape))
+    if tensor.is_cpu and tensor.is_contiguous():
+        # Not through `numpy()`, after which its storage could not be resized.
+        ctypes.memmove(tensor.data_ptr(), data.ctypes.data, data.size)
+    elif data.size:
+        tensor.copy_(torch.from_numpy(data.copy()).view(dtype).view(shape))
     return tensor.requires_grad_(requires_grad)
 
 
+elastic_ddp.register()
 frameworks.reducers[torch.Tensor] = _reduce
 frameworks.handlers += [
     StateHandler(lambda x: isinstance(x, torch.nn.Module), _read_module, _write_module),

@@ -6,12 +6,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from commlib._util import log
 from commlib.communicator.group import ignore_past_aborts
-from commlib.errors import CommError, CommTimeoutError, PeerLostError
+from commlib.errors import CommError, CommTimeoutError, PeerLostError, StillPendingError
 from commlib.training import basics
 from commlib.training.elastic import frameworks
 from commlib.training.elastic.calls import run_collective
 from commlib.training.elastic.commits import Commits
 from commlib.training.elastic.errors import HostsUpdatedInterrupt, is_caused_by
+from commlib.training.elastic.frameworks import ProcessGroups
 from commlib.training.elastic.resume import resume
 from commlib.training.elastic.state import State
 from commlib.training.session import Session
@@ -54,13 +55,14 @@ def run(func: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
 
 def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T]) -> T:
     state._commits = Commits()
+    groups = frameworks.groups_of(state)
     results: list[T] = []
     is_reset = False
     stalled: object = None
     while True:
         failure = None
         try:
-            if not resume(session, state, name, is_reset, bool(results)):
+            if not resume(session, state, groups, name, is_reset, bool(results)):
                 return results[0]
             results.clear()
             try:
@@ -74,30 +76,38 @@ def _retry_loop(session: Session, state: State, name: str, train: Callable[[], T
                 run_collective("the end of elastic.run", lambda _: None)
                 return results[0]
         except Exception as error:
-            if (failure := _failure_behind(error, session)) is None:
+            if (failure := _failure_behind(error, session, groups)) is None:
                 raise
-            if session.driver and isinstance(failure, CommTimeoutError):
-                # A second timeout with the same ranks and no progress is the program's own bug.
+            if isinstance(failure, CommTimeoutError) or any(g.has_raised(error) for g in groups):
+                # A second one with the same ranks and no progress is the program's own bug, such as
+                # a call that one rank leaves out, or a group that it destroys too soon.
                 commit = state._commits.completed
-                before, stalled = stalled, (session.driver.workers, commit and commit.number)
+                ranks = session.driver and session.driver.workers, session.size
+                before, stalled = stalled, (ranks, commit and commit.number)
                 if before == stalled:
                     raise
-        _regroup(session, failure)
+        _regroup(session, groups, failure)
         is_reset = True
 
 
-def _failure_behind(error: Exception, session: Session) -> CommError | None:
+def _failure_behind(
+    error: Exception, session: Session, groups: list[ProcessGroups]
+) -> CommError | None:
     """Return the failure to recover from, if any. Only a launcher can remove a stalled rank."""
     kinds = (PeerLostError, CommTimeoutError) if session.driver else (PeerLostError,)
+    if isinstance(error, kinds) and any(each.has_raised(error) for each in groups):
+        return None if isinstance(error, StillPendingError) else error
     failures = (each for each in session.failures() if isinstance(each, kinds))
     return next((each for each in failures if is_caused_by(error, each)), None)
 
 
-def _regroup(session: Session, failure: CommError | None) -> None:
+def _regroup(session: Session, groups: list[ProcessGroups], failure: CommError | None) -> None:
     if failure:
         # Only the first line, since the advice that follows does not apply to a job that recovers.
         log.for_rank(session.rank).warning("%s", str(failure).partition("\n")[0])
     session.halt(failure or CommError("the job's hosts changed before the operation finished"))
+    for each in groups:  # Other ranks may be waiting in them, for this one.
+        each.close()
     # While calls still fail: one that was queued for the old ranks must not reach the new.
     frameworks.drain()
     session.regroup(failure)

@@ -10,6 +10,7 @@ from commlib.training.elastic import commits
 from commlib.training.elastic.calls import run_collective
 from commlib.training.elastic.commits import CommitId, HeldCommits
 from commlib.training.elastic.errors import StateLostError
+from commlib.training.elastic.frameworks import ProcessGroups
 from commlib.training.elastic.state import State
 from commlib.training.session import Session
 
@@ -26,6 +27,7 @@ class _RankReport(NamedTuple):
     is_reset: bool
     has_finished: bool
     sets: dict[int, list[int]]
+    stale_groups: list[bool]
 
     @property
     def is_entering(self) -> bool:
@@ -33,12 +35,18 @@ class _RankReport(NamedTuple):
 
 
 def resume(
-    session: Session, state: State, function: str, is_reset: bool, has_finished: bool
+    session: Session,
+    state: State,
+    groups: list[ProcessGroups],
+    function: str,
+    is_reset: bool,
+    has_finished: bool,
 ) -> bool:
     """Return False if there is nothing to resume, because every rank had finished."""
     held = state._commits.held()
     sets = session.sets.declared()
-    mine = _RankReport(function, held, session.is_newcomer, is_reset, has_finished, sets)
+    stale = [each.is_stale for each in groups]
+    mine = _RankReport(function, held, session.is_newcomer, is_reset, has_finished, sets, stale)
     reports = run_collective("elastic.run", lambda comm: comm.allgather_object(mine))
     is_reset = any(each.is_reset or each.is_newcomer for each in reports)
     root, commit_id = _source(reports, state._has_custom_methods())
@@ -50,9 +58,11 @@ def resume(
         )
     if is_reset:
         run_collective("process sets", lambda comm: session.sets.rebuild(comm, reports[root].sets))
+    if is_reset or any(any(each.stale_groups) for each in reports):
+        _reopen(session, groups, reports)
     if _is_over(reports):
         # The other ranks left the previous `run` just before the failure, and are in the next one.
-        return not has_finished and resume(session, state, function, is_reset, has_finished)
+        return not has_finished and resume(session, state, groups, function, is_reset, has_finished)
 
     if commit_id in held.ids:
         state._roll_back(commit_id)
@@ -74,6 +84,23 @@ def resume(
         since = f"commit {commit_id.number}" if commit_id and commit_id.number else "the start"
         log.for_rank(root).warning("training goes on from %s, on %s", since, ranks)
     return True
+
+
+def _reopen(session: Session, groups: list[ProcessGroups], reports: Sequence[_RankReport]) -> None:
+    if len(groups) < max(len(each.stale_groups) for each in reports):
+        raise CommError(
+            "the other ranks have a default process group, and this one has none: every rank must "
+            "call init_process_group, after init and before elastic.run"
+        )
+    for each in groups:
+        copy = run_collective("process groups", lambda comm: comm.split(0))
+        assert copy is not None
+        try:
+            each.reopen(copy)
+        except CommError as error:
+            session.halt(error)  # since `run` recovers from a negotiator's failure
+            copy.close()
+            raise
 
 
 def _is_over(reports: Sequence[_RankReport]) -> bool:

@@ -17,6 +17,8 @@ class Serialized(NamedTuple):
 
     pickled: bytes
     buffers: list[NDArray[np.uint8]]
+    read_only: list[bool]
+    """Such a buffer is read-only after `load` too, so the loaded value can share it."""
 
     @classmethod
     def of(cls, value: Any) -> Self:
@@ -35,22 +37,29 @@ class Serialized(NamedTuple):
         if kind is pickle.Pickler:
             pickler.dispatch_table = copyreg.dispatch_table | frameworks.reducers
         pickler.dump(value)
-        return cls(file.getvalue(), [np.array(buffer.raw(), np.uint8) for buffer in buffers])
+        views = [buffer.raw() for buffer in buffers]
+        copies = [np.array(view, np.uint8) for view in views]
+        return cls(file.getvalue(), copies, [view.readonly for view in views])
 
     def load(self) -> Any:
-        return pickle.loads(self.pickled, buffers=[buffer.copy() for buffer in self.buffers])
+        pairs = zip(self.buffers, self.read_only, strict=True)
+        buffers = [buffer if is_read_only else buffer.copy() for buffer, is_read_only in pairs]
+        return pickle.loads(self.pickled, buffers=buffers)
 
 
 def broadcast(
     comm: Communicator, values: dict[str, Serialized], root: int
 ) -> dict[str, Serialized]:
     """Return the root's `values`."""
-    sizes = {name: (x.pickled, [len(each) for each in x.buffers]) for name, x in values.items()}
+    sizes = {
+        name: (x.pickled, [len(each) for each in x.buffers], x.read_only)
+        for name, x in values.items()
+    }
     sizes = comm.broadcast_object(sizes, root)
     if comm.rank != root:
         values = {
-            name: Serialized(pickled, [np.empty(length, np.uint8) for length in lengths])
-            for name, (pickled, lengths) in sizes.items()
+            name: Serialized(pickled, [np.empty(length, np.uint8) for length in lengths], read_only)
+            for name, (pickled, lengths, read_only) in sizes.items()
         }
     for value in values.values():
         for buffer in value.buffers:
