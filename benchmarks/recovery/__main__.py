@@ -11,8 +11,8 @@ from pathlib import Path
 
 _RANK = str(Path(__file__).with_name("rank.py"))
 _SECONDS = 300
-_TARGET = 5
-_OURS = "commlib run --min-np"
+# How many times shorter than torchrun's best each must be.
+_TARGETS = {"DDP with shrink": 10, "elastic API, DDP": 5, "elastic API, DistributedOptimizer": 5}
 
 
 def _commands(ranks: int) -> dict[str, list[str]]:
@@ -26,7 +26,9 @@ def _commands(ranks: int) -> dict[str, list[str]]:
     # Forks of the agent have PyTorch imported already.
     forking = ["--start-method=fork", "--run-path"]
     return {
-        _OURS: [*ours, sys.executable, _RANK, "commlib"],
+        "DDP with shrink": [*ours, sys.executable, _RANK, "shrink"],
+        "elastic API, DDP": [*ours, sys.executable, _RANK, "elastic-ddp"],
+        "elastic API, DistributedOptimizer": [*ours, sys.executable, _RANK, "elastic"],
         "torchrun": [*torchrun, _RANK, "gloo"],
         "torchrun, forking": [*torchrun, *forking, _RANK, "gloo"],
     }
@@ -69,12 +71,15 @@ def main() -> int:
             times.setdefault(name, []).append(_measure(command, args.width))
     parameters = 4 * args.width * (args.width + 1)
     print(f"from a kill to the next finished step: {args.ranks} ranks, {parameters:,} parameters")
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    best = min(seconds for name, seconds in medians.items() if name not in _TARGETS)
     for name, each in times.items():
-        print(f"{name:22}{statistics.median(each):8.3f} s   ({min(each):.3f} to {max(each):.3f})")
-    ours = statistics.median(times.pop(_OURS))
-    ratio = min(map(statistics.median, times.values())) / ours
-    print(f"{ratio:.1f}x shorter than torchrun's best (target: {_TARGET}x)")
-    return 0 if ratio >= _TARGET else 1
+        line = f"{name:34}{medians[name]:8.3f} s   ({min(each):.3f} to {max(each):.3f})"
+        if name in _TARGETS:
+            gain = best / medians[name]
+            line += f"   {gain:.1f}x shorter than torchrun's best (target: {_TARGETS[name]}x)"
+        print(line)
+    return 0 if all(best / medians[name] >= target for name, target in _TARGETS.items()) else 1
 
 
 if __name__ == "__main__":

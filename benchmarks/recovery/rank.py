@@ -1,4 +1,4 @@
-"""One rank's training, under either launcher: `rank.py commlib|gloo FOLDER WIDTH`.
+"""One rank's training, under either launcher: `rank.py METHOD FOLDER WIDTH`.
 
 It is a script and not a module, since torchrun's quickest way to start one takes a path.
 """
@@ -39,20 +39,45 @@ class Training:
             (self._folder / f"stepped{rank}").write_text(repr(time.monotonic()))
 
 
-def with_commlib(training: Training) -> None:
+def with_shrink(training: Training) -> None:
+    import torch.distributed as dist
+
+    from commlib import PeerLostError
+    from commlib.torch_distributed import shrink
+
+    dist.init_process_group("commlib")
+    model = torch.nn.parallel.DistributedDataParallel(training.model)
+    number = 0
+    while number < _STEPS:
+        try:
+            training.step(number, dist.get_rank(), model, training.optimizer)
+            number += 1
+        except PeerLostError:
+            number = shrink(model) or 0
+    dist.destroy_process_group()
+
+
+def with_elastic(training: Training, is_ddp: bool) -> None:
     import commlib.torch as hvd
 
     hvd.init()
-    optimizer = hvd.DistributedOptimizer(training.optimizer, training.model.named_parameters())
+    model, optimizer = training.model, training.optimizer
+    if is_ddp:
+        import commlib.torch_distributed  # noqa: F401
+
+        torch.distributed.init_process_group("commlib")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 
     @hvd.elastic.run
     def train(state: Any) -> None:
         while state.step < _STEPS:
-            training.step(state.step, hvd.rank(), training.model, optimizer)
+            training.step(state.step, hvd.rank(), model, optimizer)
             state.step += 1
             state.commit()
 
-    train(hvd.elastic.TorchState(training.model, optimizer, step=0))
+    train(hvd.elastic.TorchState(model, optimizer, step=0))
 
 
 def with_gloo(training: Training, checkpoint: Path) -> None:
@@ -78,8 +103,10 @@ def with_gloo(training: Training, checkpoint: Path) -> None:
 
 
 if __name__ == "__main__":
-    library, folder, width = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
-    if library == "commlib":
-        with_commlib(Training(folder, width))
-    else:
+    method, folder, width = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+    if method == "shrink":
+        with_shrink(Training(folder, width))
+    elif method == "gloo":
         with_gloo(Training(folder, width), folder / "checkpoint.pt")
+    else:
+        with_elastic(Training(folder, width), is_ddp=method == "elastic-ddp")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tools.chaos.elastic.plan import Plan
 from tools.chaos.elastic.rank import digest, gradient
 
-Result = tuple[list[Any], NDArray[np.int64]]
+Result = tuple[list[Any], NDArray[Any]]
 
 
 def problems_in(plan: Plan, results: Sequence[Result], events: Sequence[list[Any]]) -> list[str]:
@@ -21,8 +21,7 @@ def problems_in(plan: Plan, results: Sequence[Result], events: Sequence[list[Any
         for rank, theirs in enumerate(results)
         if theirs[0] != steps or not np.array_equal(theirs[1], weights)
     ]
-    used = [sample for _, shares in steps for share in shares for sample in share]
-    if not np.array_equal(weights, gradient(used, plan.weights)):
+    if not _is_result_of(plan, [shares for _, shares in steps], weights):
         problems.append("the weights are not those of the steps that were taken")
     commits = {(event[1], event[2]) for event in events if event[0] == "committed"}
     if lost := sorted(count for count, sum in commits if digest(steps[:count]) != sum):
@@ -33,6 +32,15 @@ def problems_in(plan: Plan, results: Sequence[Result], events: Sequence[list[Any
     if (injected := sum(event[0] != "committed" for event in events)) != planned:
         problems.append(f"{injected} faults were injected, and not {planned}")
     return [*problems, *_of_epochs(plan, steps)]
+
+
+def _is_result_of(plan: Plan, steps: list[Any], weights: NDArray[Any]) -> bool:
+    if plan.model is not None:
+        from tools.chaos.ddp.training import is_result_of
+
+        return is_result_of(plan.model, steps, weights)
+    used = [sample for shares in steps for share in shares for sample in share]
+    return np.array_equal(weights, gradient(used, plan.weights))
 
 
 def _of_epochs(plan: Plan, steps: list[Any]) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """What one seed stands for."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tools.chaos.ddp.plan import Model
 from tools.chaos.plan import HEARTBEAT_TIMEOUT
 
 FEWEST = 3
@@ -37,6 +38,12 @@ class Plan:
     wakes: bool
     """Whether a frozen rank runs again, soon after the others have given it up."""
     incidents: tuple[Incident, ...]
+    model: Model | None = None
+    """What DDP trains, in a job that uses PyTorch."""
+
+    @classmethod
+    def with_ddp(cls, seed: int) -> "Plan":
+        return replace(cls.of(seed), model=Model.of(random.Random(f"elastic DDP {seed}")))
 
     @classmethod
     def of(cls, seed: int) -> "Plan":
@@ -68,7 +75,7 @@ class Plan:
         return (
             f"elastic seed {self.seed}: {', '.join(each.kind for each in self.incidents)}; "
             f"slots {'+'.join(map(str, self.slots))}, at least {self.min_np}, {self.transport}"
-        )
+        ) + (f"; DDP, {self.model}" if self.model else "")
 
 
 def _incident(rng: random.Random) -> Incident:

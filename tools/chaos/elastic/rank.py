@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -21,7 +22,8 @@ HOSTS = "hosts"
 """A folder in the run's, with a file for each host that holds its number of slots."""
 BATCH = 3
 _STEPS_BETWEEN = 6
-_COMMIT = ("_commit", "_have_hosts_changed", "complete")
+# The first is called in a backward pass of DDP.
+_COMMIT = ("get_future", "_commit", "_have_hosts_changed", "complete")
 _RECOVERY = (
     "reconnect",
     "report",
@@ -29,6 +31,8 @@ _RECOVERY = (
     "_adopt",
     "_run_ready",
     "resume",
+    "_reopen",
+    "replace_reducer",
     "_roll_back",
     "_sync_from",
 )
@@ -43,23 +47,37 @@ def digest(steps: list[Any]) -> int:
     return zlib.crc32(json.dumps(steps).encode())
 
 
-def work(plan: Plan, folder: Path) -> tuple[list[Any], NDArray[np.int64]]:
+def work(plan: Plan, folder: Path) -> tuple[list[Any], NDArray[Any]]:
     elastic.init()
-    state = elastic.ObjectState(
-        weights=np.zeros(plan.weights, np.int64),
-        sampler=elastic.ElasticSampler(range(plan.samples), seed=plan.seed),
-        steps=[],  # the epoch of each, with every rank's samples
-        incident=0,
-        due=_STEPS_BETWEEN,
-        awaited={},  # whether each of these hosts should have a rank
-    )
-    elastic.run(_Rank(plan, folder).train)(state)
-    return state.steps, state.weights
+    values: dict[str, Any] = {
+        "sampler": elastic.ElasticSampler(range(plan.samples), seed=plan.seed),
+        "steps": [],  # the epoch of each, with every rank's samples
+        "incident": 0,
+        "due": _STEPS_BETWEEN,
+        "awaited": {},  # whether each of these hosts should have a rank
+    }
+    if plan.model is None:
+        state = elastic.ObjectState(weights=np.zeros(plan.weights, np.int64), **values)
+
+        def add(samples: list[int]) -> None:
+            state.weights += elastic.allreduce(gradient(samples, plan.weights), elastic.Sum)
+
+        elastic.run(_Rank(plan, folder, add).train)(state)
+        return state.steps, state.weights
+
+    from commlib.torch.elastic import TorchState
+    from tools.chaos.ddp.training import Training
+
+    training = Training(plan.model)
+    training.distribute()
+    state = TorchState(training.model, training.optimizer, scheduler=training.scheduler, **values)
+    elastic.run(_Rank(plan, folder, training.step).train)(state)
+    return state.steps, training.weights()
 
 
 class _Rank:
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self._plan, self._folder = plan, folder
+    def __init__(self, plan: Plan, folder: Path, learn: Callable[[list[int]], None]) -> None:
+        self._plan, self._folder, self._learn = plan, folder, learn
         self._host = os.environ["COMMLIB_HOST_ID"]
         self._armed: Fault | None = None
 
@@ -73,7 +91,7 @@ class _Rank:
             state.sampler.set_epoch(state.sampler.epoch + 1)
 
     def _step(self, state: Any, samples: list[int]) -> None:
-        state.weights += elastic.allreduce(gradient(samples, self._plan.weights), elastic.Sum)
+        self._learn(samples)
         state.steps.append([state.sampler.epoch, elastic.allgather_object(samples)])
         state.sampler.record_batch(0, BATCH)
         if len(state.steps) % self._plan.steps_per_commit == 0:

@@ -31,11 +31,12 @@ from tools.chaos.trial import HANG_SECONDS
 # Forks of one warm process are many times quicker than to start Python for each worker.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PRELOAD = ["cloudpickle", rank.__name__, __name__]
+_PRELOAD_FOR_DDP = ["torch._dynamo", "commlib.torch", "tools.chaos.ddp.training"]
 
 
 def run(plan: Plan) -> list[str]:
     """Return what went wrong, followed by the evidence. A good run gives nothing."""
-    _PROCESSES.set_forkserver_preload(_PRELOAD)
+    _PROCESSES.set_forkserver_preload(_PRELOAD + _PRELOAD_FOR_DDP * bool(plan.model))
     with tempfile.TemporaryDirectory(prefix="commlib-chaos-") as name:
         folder = Path(name)
         (folder / rank.HOSTS).mkdir()
