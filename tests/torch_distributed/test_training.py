@@ -1,6 +1,7 @@
 """Several ranks reach the weights of one process on the whole batch."""
 
 import copy
+from unittest import mock
 
 import gpus
 import pytest
@@ -77,6 +78,32 @@ def test_ddp(place, option):
         options = {} if option in (None, "sparse") else {option: True}
         model = train(ddp(build(seed=rank), **options), device, share())
         assert_same_weights(model, train(build(seed=0), device))
+
+
+def test_ddp_that_ends_in_a_nested_backward_pass(on_three):
+    @on_three
+    def _(rank):
+        from torch.utils.checkpoint import checkpoint
+
+        class Checkpointed(nn.Sequential):
+            def forward(self, tokens):
+                def first(_):
+                    return self[1](self[0](tokens))
+
+                hidden = checkpoint(first, torch.ones(1, requires_grad=True), use_reentrant=True)
+                return self[3](self[2](hidden))
+
+        model = train(ddp(Checkpointed(*network("cpu", rank))), "cpu", share())
+        assert_same_weights(model, train(network("cpu"), "cpu"))
+
+
+def test_ddp_with_no_hook_needs_no_thread_for_its_futures(on_three):
+    @on_three
+    def _(rank):
+        from commlib.training.thread_pool import DaemonThreadPool
+
+        with mock.patch.object(DaemonThreadPool, "submit", side_effect=AssertionError):
+            train(ddp(network("cpu")), "cpu", share())
 
 
 def test_ddp_with_a_hook_that_compresses(place):

@@ -192,6 +192,20 @@ def current_batch() -> list[P2POp] | None:
     return batch
 
 
+def is_called_by_reducer() -> bool:
+    """Return whether C++ has called this function's caller, for a gradient that is ready.
+
+    That is DDP's reducer, which waits for the future only at the end of the backward pass.
+    """
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_code.co_name != "_engine_run_backward":
+        return False
+    try:
+        return type(torch._C._current_autograd_node()) is torch._C._functions.AccumulateGrad
+    except AttributeError as error:
+        raise _private.moved("torch._C._current_autograd_node") from error
+
+
 def in_blocking(message: str) -> bool:
     """Return whether `torch.distributed.send` or `recv`, as `message` says, posts this message."""
     return _calling_frame(message, distributed_c10d) is not None

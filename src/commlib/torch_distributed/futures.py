@@ -8,7 +8,9 @@ but lets them end before it communicates again, or adds a callback to another fu
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from commlib.torch_distributed import _compat
 from commlib.torch_distributed._compat import in_backward, set_unwrap_function
+from commlib.training.thread_pool import DaemonThreadPool
 
 # By thread, the future whose ordered callbacks may not have ended.
 unfinished: dict[int, "Future"] = {}
@@ -161,6 +164,28 @@ class Future(torch.futures.Future):  # type: ignore[misc]
                     self.set_result(outcome)
                 finally:
                     _thread.publishing = outer
+
+
+class Completer:
+    """Completes a group's futures, for those who wait for them in C++ or through a callback."""
+
+    def __init__(self) -> None:
+        self.thread_pool = DaemonThreadPool()
+        self._deferred: deque[Future] = deque()
+
+    def complete_soon(self, future: Future) -> None:
+        self.thread_pool.submit(future.complete_on_own_thread)
+
+    def complete_after_backward(self, future: Future) -> None:
+        """This saves waking a thread, which takes longer than a small bucket's reduction."""
+        self._deferred.append(future)
+
+    def wait_after_backward(self, future: Future) -> None:
+        # DDP may end in a nested pass, such as a checkpoint's, and need the outer one's futures.
+        with suppress(IndexError):
+            while True:
+                self._deferred.popleft().complete()
+        future.wait()
 
 
 class _Failure:

@@ -58,7 +58,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         if len(sequences.all) > 1 and comm.size > 1:
             detector = DeadlockDetector(sequences, store)
             detector.start()
-        self._close = weakref.finalize(self, _close, sequences, self._runner.thread_pool, detector)
+        thread_pool = self._runner.completer.thread_pool
+        self._close = weakref.finalize(self, _close, sequences, thread_pool, detector)
         _compat.replace_builtin_fp16_hook(ProcessGroup)
 
     # ---- Reductions ----

@@ -14,12 +14,11 @@ from commlib.errors import StillPendingError
 from commlib.torch_distributed import _compat, backlog, overloads, profiling
 from commlib.torch_distributed.batches import P2PBatches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
-from commlib.torch_distributed.futures import finish_ordered_callbacks
+from commlib.torch_distributed.futures import Completer, finish_ordered_callbacks
 from commlib.torch_distributed.sequences import CallSequence, Sequences
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import gpu_of
 from commlib.torch_distributed.work import Work
-from commlib.training.thread_pool import DaemonThreadPool
 
 NAME = "commlib"
 
@@ -33,7 +32,7 @@ class CallRunner:
         self._sequences, self._devices = sequences, devices
         self._coalesced: list[PendingCall] | None = None
         self._batches = P2PBatches()
-        self.thread_pool = DaemonThreadPool()
+        self.completer = Completer()
 
     def each(
         self, name: str, plan: Callable[..., list[Step]], opts: Any, outs: Tensors, *more: Tensors
@@ -88,7 +87,7 @@ class CallRunner:
                 call = PendingCall(sequence, [step], list(tensors), device, timeout=timeout)
         if self._coalesced is not None:
             self._coalesced.append(call)
-        return Work([call], self.thread_pool, is_collective=False, source=step.arguments.get("src"))
+        return Work([call], self.completer, is_collective=False, source=step.arguments.get("src"))
 
     def begin_coalesced_block(self) -> None:
         if self._coalesced is None:  # unless an exception has kept the last block from ending
@@ -98,7 +97,7 @@ class CallRunner:
     def end_coalesced_block(self) -> Work:
         calls, self._coalesced = self._coalesced or [], None
         self._sequences.cuda.comm._end_batch()
-        return Work(calls, self.thread_pool, is_collective=False)
+        return Work(calls, self.completer, is_collective=False)
 
     def _run_in(
         self,
@@ -138,7 +137,7 @@ class CallRunner:
         sequence.backlog.add(call)
         if self._coalesced is not None:
             self._coalesced.append(call)
-        return Work([call], self.thread_pool)
+        return Work([call], self.completer)
 
     def _check_device(self, gpu: torch.device | None) -> None:
         if (kind := "cpu" if gpu is None else "cuda") not in self._devices:

@@ -4,15 +4,19 @@ import math
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 from torch import Tensor
 
 from commlib._core import Wildcard
-from commlib.torch_distributed._compat import never_compiled, with_private_aliases
+from commlib.torch_distributed._compat import (
+    is_called_by_reducer,
+    never_compiled,
+    with_private_aliases,
+)
 from commlib.torch_distributed.calls import PendingCall
-from commlib.torch_distributed.futures import Future, check_after_backward
-from commlib.training.thread_pool import DaemonThreadPool
+from commlib.torch_distributed.futures import Completer, Future, check_after_backward
 
 
 @never_compiled
@@ -26,14 +30,14 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(
         self,
         calls: Sequence[PendingCall],
-        thread_pool: DaemonThreadPool,
+        completer: Completer,
         *,
         is_collective: bool = True,
         source: int | Wildcard | None = None,
     ) -> None:
         super().__init__()
         self._calls = calls
-        self._thread_pool = thread_pool
+        self._completer = completer
         self._is_collective = is_collective
         self._source = source
 
@@ -74,13 +78,15 @@ class Work(dist.Work):  # type: ignore[misc]
         )
         # Ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error.
         is_for_gradients = self._is_collective and check_after_backward(
-            self._wait_on_host if device else future.wait
+            self._wait_on_host if device else partial(self._completer.wait_after_backward, future)
         )
         # A call on a GPU is settled once it is launched, which is too soon to be worth a thread.
         if (is_for_gradients and device) or all(call.is_complete for call in self._calls):
             future.complete()  # DDP's join waits for a work, and then reads its future at once.
+        elif is_for_gradients and is_called_by_reducer():
+            self._completer.complete_after_backward(future)
         else:
-            self._thread_pool.submit(future.complete_on_own_thread)
+            self._completer.complete_soon(future)
         return future
 
     def source_rank(self) -> int:
