@@ -12,7 +12,7 @@ from commlib.errors import CommTimeoutError
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
 from commlib.torch_distributed.group import ProcessGroup
-from commlib.torch_distributed.subgroups import _compat
+from commlib.torch_distributed.creation import _compat
 
 # So that the name still fits the core's limit beside it, as a rule.
 _LONGEST_DESCRIPTION = 100

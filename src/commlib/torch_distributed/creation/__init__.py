@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from commlib.communicator.start import connect
-from commlib.rendezvous import from_store
 from commlib.settings import Settings
-from commlib.torch_distributed import _compat
+from commlib.torch_distributed._compat import backend_of_each_device
+from commlib.torch_distributed.creation import store_server
+from commlib.torch_distributed.creation.default_group import hosts_store, open_default_group
+from commlib.torch_distributed.creation.subgroups import open_subgroup
 from commlib.torch_distributed.group import NAME, ProcessGroup
 from commlib.torch_distributed.sequences import Sequences
-from commlib.torch_distributed.subgroups import open_subgroup
 
 DEVICES = ["cpu", "cuda"]
 
@@ -30,21 +30,24 @@ def create(options: Any, pg_options: object = None) -> ProcessGroup:
     # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
     is_default = timeout == dist.constants.default_pg_timeout
     settings = Settings.load(timeout=None if is_default else timeout.total_seconds())
-    if options.global_ranks_in_group:  # PyTorch lists none for the default group
-        comm = open_subgroup(options, settings)
+    if is_default_group := not options.global_ranks_in_group:
+        comm, store = open_default_group(options, devices[0], settings)
     else:
-        comm = connect(from_store(store, options.group_rank, size, settings), settings)
+        comm = open_subgroup(options, settings)
     # This is also a barrier: the store may live in rank 0, which must not leave while others still
     # read from it. The first call on a GPU would be too late, since it may be a message.
     cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
     if cuda_comm and cuda_comm.size < size:  # so no collective can be on GPUs
         cuda_comm.close()
         cuda_comm = None
-    return ProcessGroup(Sequences(comm, cuda_comm), devices, store)
+    group = ProcessGroup(Sequences(comm, cuda_comm), devices, store)
+    if is_default_group and hosts_store(options):
+        store_server.keep_after(group, store)
+    return group
 
 
 def _chosen_devices() -> list[str]:
-    backends = _compat.backend_of_each_device() or dict.fromkeys(DEVICES, NAME)
+    backends = backend_of_each_device() or dict.fromkeys(DEVICES, NAME)
     text = ",".join(f"{device}:{name}" for device, name in backends.items())
     if set(backends.values()) != {NAME}:
         raise ValueError(
