@@ -11,7 +11,7 @@ def description_of_new_group() -> object:
 
 
 def init_method() -> str | None:
-    """Return the URL from which `init_process_group` has made its store, unless it was given one."""
+    """Return the URL of the store that `init_process_group` has made, unless it was given one."""
     url: str | None = _callers_variable("init_process_group", "init_method")
     return url
 

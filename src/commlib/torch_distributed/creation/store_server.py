@@ -59,7 +59,7 @@ def keep_after(group: dist.ProcessGroup, store: dist.Store) -> None:
     """Keep `store` for a moment after `group` is freed, and let go of any earlier one."""
     while _timers:
         _timers.pop().cancel()
-    weakref.finalize(group, _keep, store, os.getpid()).atexit = False
+    weakref.finalize(group, _keep, store, os.getpid()).atexit = False  # type: ignore[misc]
 
 
 def _keep(store: dist.Store, owner: int) -> None:

@@ -11,8 +11,8 @@ from commlib.communicator.start import connect
 from commlib.errors import CommTimeoutError
 from commlib.rendezvous import from_store
 from commlib.settings import Settings
-from commlib.torch_distributed.group import ProcessGroup
 from commlib.torch_distributed.creation import _compat
+from commlib.torch_distributed.group import ProcessGroup
 
 # So that the name still fits the core's limit beside it, as a rule.
 _LONGEST_DESCRIPTION = 100
