@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from datetime import timedelta
 
 import cloudpickle
 import pytest
@@ -25,6 +26,8 @@ from torch.nn.parallel import DistributedDataParallel  # noqa: E402
 
 import commlib  # noqa: E402
 
+TIMEOUT = timedelta(seconds=3 * DEADLINE)
+
 
 @pytest.fixture(autouse=True)
 def _ranks_get_these_modules():
@@ -38,8 +41,7 @@ def train_elastically(is_over, at, **options):
 
     torch.set_num_threads(1)
     hvd.init()
-    if not dist.is_initialized():
-        dist.init_process_group("commlib")
+    dist.init_process_group("commlib", timeout=TIMEOUT)
     net = Net()
     model = DistributedDataParallel(net, bucket_cap_mb=1e-5, **options)
     optimizer, scheduler = adam_and_schedule(model)
@@ -47,6 +49,7 @@ def train_elastically(is_over, at, **options):
     @hvd.elastic.run
     def train(state):
         assert (dist.get_rank(), dist.get_world_size()) == (hvd.rank(), hvd.size())
+        assert dist.group.WORLD.options._timeout == TIMEOUT
         at("start", state.sizes)
         everyone = dist.new_group()
         net.on_backward = lambda: at("backward", state.sizes)

@@ -59,10 +59,9 @@ def _default_group(state: Any) -> frameworks.ProcessGroups | None:
         return None
 
     def models() -> list[Any]:
-        return wrappers.found_in(vars(state).values())
+        found = wrappers.found_in(vars(state).values())
+        return [model for model in found if not wrappers.why_unmovable(model)]
 
-    for model in models():
-        wrappers.check(model)
     return frameworks.ProcessGroups(
         is_stale=is_alone,
         has_raised=_comes_from_the_back_end,

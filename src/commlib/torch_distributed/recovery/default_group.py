@@ -65,9 +65,9 @@ def _close_all_but(kept: Communicator | None) -> None:
 
 def replace(comm: Communicator) -> None:
     """Destroy all groups, and make one of `comm` the default. This is a collective."""
-    backend, devices = NAME, DEVICES
+    backend, devices, timeout = NAME, DEVICES, None
     if is_ours():  # An elastic function may have destroyed it.
-        backend = dist.get_backend()
+        backend, timeout = dist.get_backend(), dist.group.WORLD._sequences.timeout
         devices = [device.type for device in dist.group.WORLD.served_devices]
     cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
     if cuda_comm and cuda_comm.size < comm.size:  # so no collective can be on GPUs
@@ -76,8 +76,10 @@ def replace(comm: Communicator) -> None:
     close_all()
     if dist.is_initialized():
         dist.destroy_process_group()
-    store = _NoStore()
-    group = ProcessGroup(Sequences(comm, cuda_comm), devices, store)
+    sequences, store = Sequences(comm, cuda_comm), _NoStore()
+    if timeout is not None:
+        sequences.set_timeout(timeout)
+    group = ProcessGroup(sequences, devices, store)
     _compat.set_default_group(group, store, backend, ",".join(f"{x}:{NAME}" for x in devices))
 
 

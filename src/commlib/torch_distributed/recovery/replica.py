@@ -38,7 +38,8 @@ class Replica:
                 "pass the wrapper, and not the module inside it"
             )
         for model in self.wrappers:
-            wrappers.check(model)
+            if reason := wrappers.why_unmovable(model):
+                raise ValueError(reason)
 
         local = {id(tensor) for model in self.wrappers for tensor in _local_tensors(model)}
         parameters = [p for module in modules for p in module.parameters()]

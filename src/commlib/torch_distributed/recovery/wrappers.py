@@ -23,19 +23,20 @@ def found_in(values: Iterable[Any]) -> list[DistributedDataParallel]:
     return list(dict.fromkeys(m for m in modules if isinstance(m, DistributedDataParallel)))
 
 
-def check(model: DistributedDataParallel) -> None:
-    """Raise ValueError if a model cannot be moved."""
+def why_unmovable(model: DistributedDataParallel) -> str:
+    """Return why a model cannot be moved, or nothing if it can."""
     group, name = model.process_group, type(model.module).__name__
-    if not isinstance(group, ProcessGroup) or group.size() != dist.get_world_size():
-        raise ValueError(
+    if not isinstance(group, ProcessGroup) or group.size() != (dist.group.WORLD or group).size():
+        return (
             f"the DDP model of {name} is not on a commlib group of all ranks, so it cannot be "
             "moved to the new default group: wrap its module again after the ranks have changed"
         )
     if model.mixed_precision is not None or any(map(_compat.steps_in_backward, model.parameters())):
-        raise ValueError(
+        return (
             f"the DDP model of {name} changes its weights during a pass, with mixed_precision or "
             "an optimizer in backward, so a failure may leave them half changed"
         )
+    return ""
 
 
 def move(models: list[DistributedDataParallel], comm: Communicator) -> None:
