@@ -68,7 +68,8 @@ def test_a_call_that_cannot_be_traced_runs_between_two_graphs(on_two, backend):
     @on_two
     def _(rank):
         def step(x, group):
-            y, z, sent = x + rank, x * rank, x + 2 * rank
+            # Inductor may return `x` itself for `x + 0` or `x * 1`.
+            y, z, sent = x + (rank + 1), x * (rank + 2), x + (2 * rank + 1)
             work = dist.all_reduce(y, async_op=True)
             doubled = work.get_future().then(lambda future: future.value()[0] * 2).wait()
             dist.broadcast(z, 1)
@@ -83,7 +84,7 @@ def test_a_call_that_cannot_be_traced_runs_between_two_graphs(on_two, backend):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for x in torch.arange(8.0).view(2, 4):
-                assert step(x, dist.group.WORLD).equal(7 * x + 4 - 2 * rank)
+                assert step(x, dist.group.WORLD).equal(11 * x + 9 - 2 * rank)
         traced = [str(each.message) for each in caught]
         assert not [text for text in traced if "_thread" in text or "commlib" in text]
 
