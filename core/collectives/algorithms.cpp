@@ -1,22 +1,45 @@
 #include "collectives/algorithms.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 
 #include "collectives/thresholds.h"
 
 namespace commlib {
+namespace {
+
+// How many communicators of a process keep their staging memory, which is some MiB for each.
+constexpr int kMostKeepers = 64;
+std::atomic<int> keepers = 0;
+
+}  // namespace
 
 Algorithms::Algorithms(Context& context, Transport& transport)
     : context_(context),
       transport_(transport),
       rank_(context.rank),
       size_(context.size),
-      one_host_(std::vector<int>(size_), rank_),
-      ring_(context, transport),
-      halving_(context, transport) {}
+      one_host_(std::vector<int>(size_), rank_) {}
+
+Algorithms::~Algorithms() { keepers -= keeps_staging_; }
 
 Task Algorithms::run(Call& call) {
+  if (!keeps_staging_ && !(keeps_staging_ = ++keepers <= kMostKeepers)) {
+    --keepers;
+    return run_and_free_staging(call);
+  }
+  return start(call);
+}
+
+Task Algorithms::run_and_free_staging(Call& call) {
+  co_await start(call);
+  ring_.reset();
+  halving_.reset();
+  context_.scratch = {};
+}
+
+Task Algorithms::start(Call& call) {
   switch (call.kind) {
     case Kind::kBroadcast:
       return broadcast(call);
@@ -44,7 +67,12 @@ Task Algorithms::on_grid(Call& call) {
   const Grid grid(context_, topology, call);
   // Up to three hosts a ring takes no more rounds.
   const bool halves = topology.hosts() > 3 && grid.longest() < context_.tuning.ring_cell;
-  return halves ? halving_.run(call, topology, grid) : ring_.run(call, topology, grid);
+  if (halves) {
+    if (!halving_) halving_.emplace(context_, transport_);
+    return halving_->run(call, topology, grid);
+  }
+  if (!ring_) ring_.emplace(context_, transport_);
+  return ring_->run(call, topology, grid);
 }
 
 // Down a binomial tree, or a chain, of `count` ranks. This one is `place` after the first.

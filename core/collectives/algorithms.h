@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "collectives/context.h"
 #include "collectives/halving.h"
 #include "collectives/messages.h"
@@ -12,10 +14,13 @@ namespace commlib {
 class Algorithms final : public Backend {
  public:
   Algorithms(Context& context, Transport& transport);
+  ~Algorithms() override;
 
   Task run(Call& call) override;
 
  private:
+  Task start(Call& call);
+  Task run_and_free_staging(Call& call);
   Task on_grid(Call& call);
   Task broadcast(Call& call);
   Task pass_down(Call& call, Part chunk, int count, int place, bool chain, auto rank_at);
@@ -32,8 +37,10 @@ class Algorithms final : public Backend {
   Transport& transport_;
   const int rank_, size_;
   const Topology one_host_;
-  RingAlgorithm ring_;
-  HalvingAlgorithm halving_;
+  // These two hold staging memory, and are made when they are needed.
+  std::optional<RingAlgorithm> ring_;
+  std::optional<HalvingAlgorithm> halving_;
+  bool keeps_staging_ = false;  // between calls
 };
 
 }  // namespace commlib

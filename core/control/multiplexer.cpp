@@ -40,15 +40,23 @@ void Multiplexer::forget(uint64_t channel) {
 
 void Multiplexer::run() {
   for (std::vector<pollfd> fds; !stopping_; fds.clear()) {
-    const std::vector<SharedConnection*> all = connections();
-    for (SharedConnection* connection : all) fds.push_back(connection->poll_fd());
-    fds.push_back({wakeup_.get(), POLLIN, 0});
-    poll(fds.data(), fds.size(), -1);
-    eventfd_t count;
-    if (fds.back().revents) eventfd_read(wakeup_.get(), &count);
-    for (size_t i = 0; i < all.size(); ++i) {
-      if (fds[i].revents) all[i]->progress();
+    try {
+      serve(fds);
+    } catch (const std::bad_alloc&) {
+      poll(nullptr, 0, 10);  // and try again, since nothing has been lost
     }
+  }
+}
+
+void Multiplexer::serve(std::vector<pollfd>& fds) {
+  const std::vector<SharedConnection*> all = connections();
+  for (SharedConnection* connection : all) fds.push_back(connection->poll_fd());
+  fds.push_back({wakeup_.get(), POLLIN, 0});
+  poll(fds.data(), fds.size(), -1);
+  eventfd_t count;
+  if (fds.back().revents) eventfd_read(wakeup_.get(), &count);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (fds[i].revents) all[i]->progress();
   }
 }
 

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <sys/uio.h>
-
 #include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "control/shared_connection.h"
 
@@ -29,6 +28,7 @@ class Multiplexer {
 
  private:
   void run();
+  void serve(std::vector<pollfd>& fds);
   std::vector<SharedConnection*> connections();
 
   std::mutex mutex_;

@@ -35,12 +35,8 @@ pollfd SharedConnection::poll_fd() const {
 
 void SharedConnection::progress() {
   const std::lock_guard lock(mutex_);
-  try {
-    flush();
-    receive();
-  } catch (const std::bad_alloc&) {
-    end();  // Data is lost, so both sides must fail the calls that need the connection.
-  }
+  flush();
+  receive();
 }
 
 void SharedConnection::open(uint64_t channel, const Notifier& notifier) {
@@ -107,7 +103,8 @@ bool SharedConnection::is_delivered(uint64_t channel) const {
          sent_ >= stream.written_to + unacknowledged || !stream.written_to;
 }
 
-void SharedConnection::send(const Header& header, std::span<const iovec> data) {
+// A frame that is lost or cut short would damage all streams, so the connection then ends.
+void SharedConnection::send(const Header& header, std::span<const iovec> data) try {
   std::vector<iovec> pieces = {{const_cast<Header*>(&header), sizeof header}};
   pieces.insert(pieces.end(), data.begin(), data.end());
   size_t skipped = backlog_.empty() ? send_now(pieces) : 0;
@@ -121,6 +118,8 @@ void SharedConnection::send(const Header& header, std::span<const iovec> data) {
   if (rest.empty() || unwritable_) return;
   if (backlog_.empty()) eventfd_write(wakeup_.get(), 1);
   backlog_.push_back({header.channel, std::move(rest)});
+} catch (const std::bad_alloc&) {
+  end();
 }
 
 size_t SharedConnection::send_now(std::span<const iovec> pieces) {
@@ -143,11 +142,13 @@ void SharedConnection::flush() {
   if (unwritable_) backlog_.clear();
 }
 
-void SharedConnection::receive() {
+void SharedConnection::receive() try {
   if (!socket_ || ended_) return;
   char buffer[kReadSize];
   const ssize_t got = receive_some(socket_, buffer, sizeof buffer);
   if (got == kStreamEnded || !parse({buffer, static_cast<size_t>(got)})) end();
+} catch (const std::bad_alloc&) {
+  end();
 }
 
 // Returns false if the peer breaks the protocol.

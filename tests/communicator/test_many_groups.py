@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from harness import assert_same, assert_works, check_every_collective, sample, wait_until
 
-from commlib import PeerLostError
+from commlib import ANY, PeerLostError
 
 OVER_SOCKETS = ["tcp", "mixed"]
 
@@ -66,6 +66,18 @@ def test_a_thousand_used_groups_fit_1024_descriptors(new_job, transport):
         wait_until(lambda: descriptors() < at_first[0] + 8)
 
 
+def test_most_groups_give_their_staging_memory_back(new_job):
+    @new_job(2, "tcp").run
+    def _(comm):
+        groups, x = [comm.split(0) for _ in range(120)], np.zeros(1 << 19, np.int32)
+        for i, group in enumerate(groups):
+            if i == 70:
+                before = resident_bytes()
+            x[:] = i + comm.rank
+            assert (group.allreduce(x, out=x) == 2 * i + 1).all()
+        assert resident_bytes() - before < 20 << 20
+
+
 @pytest.mark.parametrize("transport", OVER_SOCKETS)
 def test_every_call_works_over_shared_connections(new_job, transport):
     @new_job(4, transport).run
@@ -118,6 +130,17 @@ def test_what_was_sent_arrives_after_its_sender_has_ended(new_job):
     os.kill(job.pid(0), signal.SIGKILL)
     job.start(receive, [1])
     job.results([1])
+
+
+def test_a_receive_from_any_source_works_over_shared_connections(new_job):
+    @new_job(4, "mixed").run
+    def _(comm):
+        [group] = shared_groups(comm, 1)
+        if comm.rank == 1:
+            assert sorted(group.recv(np.empty((), int), ANY) for _ in range(3)) == [0, 2, 3]
+        else:
+            group.send(comm.rank, 1)
+        group.barrier()
 
 
 def test_a_receive_from_a_rank_that_has_closed_the_group_fails(new_job):

@@ -6,12 +6,14 @@ import signal
 
 import numpy as np
 import pytest
-from harness import SHORT_TIMEOUT, assert_works, wait_until
+from harness import DEADLINE, SHORT_TIMEOUT, assert_works, wait_until
 
 from commlib import CommError, CommTimeoutError, MismatchError, PeerLostError, StillPendingError
 from commlib.communicator.group import subgroup
 from commlib.settings import Settings
 from commlib.status import divergence, flight_record
+from commlib.status.jobs import query_jobs
+from commlib.status.report import describe
 
 
 def named(comm, ranks, name="tp", **settings):
@@ -139,6 +141,24 @@ def test_a_member_that_shrinks_instead_ends_the_wait(new_job):
                 named(comm, [1, 2])
             assert caught.value.ranks == [2]
         assert_works(comm.shrink())
+
+
+def test_status_adds_global_ranks_where_they_differ_from_the_jobs(new_job):
+    def make(comm):
+        comm.group = subgroup(comm, [0, 1], "tp", Settings.load(), global_ranks=[4, 7])
+        return comm.job
+
+    def report():
+        [found] = query_jobs({name: [0, 1]}, 1, DEADLINE / 2)
+        return list(describe(found))
+
+    job = new_job(2)
+    name = job.run(make)[0]
+    job.start(lambda comm: comm.group.barrier(), [0])
+    wait_until(lambda: report()[-1] == "Waiting for rank 1 (global rank 7).")
+    assert "in #1 barrier of group tp" in report()[1]
+    job.start(lambda comm: comm.group.barrier(), [1])
+    job.results()
 
 
 def test_a_name_stays_text_in_the_flight_record(new_job):

@@ -40,11 +40,11 @@ foreach(flaw IN ITEMS WRONG_ABI NO_ENTRY NO_TABLE FAILING_PROBE)
 endforeach()
 
 # The library does not export its parsers. One translation unit with little optimisation is quick.
-set(parsers base/error base/fd control/frames control/gossip control/handshake control/hmac
-  control/socket control/connection_manager transport/channel)
+set(parsers base/error base/fd base/notifier control/frames control/gossip control/handshake
+  control/hmac control/shared_connection control/socket control/connection_manager transport/channel)
 list(TRANSFORM parsers REPLACE ".+" "${CORE}/\\0.cpp")
 add_executable(fuzz_parsers
-  fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp ${parsers})
+  fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp fuzz/shared.cpp ${parsers})
 target_include_directories(fuzz_parsers PRIVATE "${CORE}" "${CORE}/include")
 target_compile_options(fuzz_parsers PRIVATE -Og)
 set_target_properties(fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -1,4 +1,6 @@
 // Calls that succeed.
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -209,6 +211,44 @@ const Scenario split("split", [](Rank& self) {
   commlib_destroy(self.comm);
   self.comm = half;
   check_works(half);
+});
+
+// With so few descriptors, the last groups share their connections.
+const Scenario subgroups("subgroups", [](Rank& self) {
+  const rlimit few = {256, 256};
+  CHECK(setrlimit(RLIMIT_NOFILE, &few) == 0);
+  std::vector<int32_t> reversed;
+  for (int r = self.size; r-- > 0;) reversed.push_back(r);
+  commlib_subgroup_config config = {
+      .struct_size = sizeof config, .ranks = reversed.data(), .size = self.size, .name = "tp"};
+  std::vector<commlib_comm*> groups(70);
+  for (commlib_comm*& group : groups) OK(commlib_subgroup(self.comm, &config, &group));
+  CHECK(commlib_rank(groups[0]) == self.size - 1 - self.rank);
+  std::vector<std::thread> workers;
+  for (commlib_comm* group : {groups[0], groups[68], groups[69]}) {
+    workers.emplace_back([&, group] {
+      for (const int64_t count : kCounts) {
+        Values x = input(self.rank, count);
+        Request request;
+        OK(commlib_allreduce(group, Tensor(x), Tensor(x), COMMLIB_SUM, request));
+        OK(request.wait());
+        CHECK(x == total(self.size, count));
+      }
+    });
+  }
+  for (std::thread& worker : workers) worker.join();
+  if (self.size > 1) {
+    Values x(self.rank == 0 ? 1 : 2);
+    EXPECT(COMMLIB_MISMATCH,
+           commlib_allreduce(groups[69], Tensor(x), Tensor(x), COMMLIB_SUM, nullptr));
+    CHECK(last_error_says("of group tp") && last_error_says("  rank 0  "));
+  }
+  for (commlib_comm* group : groups) commlib_destroy(group);
+
+  config.timeout = -1;
+  EXPECT(COMMLIB_BAD_VALUE, commlib_subgroup(self.comm, &config, &groups[0]));
+  EXPECT(COMMLIB_BAD_VALUE, commlib_subgroup(self.comm, nullptr, &groups[0]));
+  check_works(self.comm);
 });
 
 // One tensor, whose rows are allocations of their own.

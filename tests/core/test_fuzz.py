@@ -12,6 +12,7 @@ ENDINGS = {
     "connection_manager": {"proven", "refused", "stranger"},
     "control": {"kept", "dropped", "too-long"},
     "data": {"delivered", "refused", "waiting"},
+    "shared": {"delivered", "refused", "changed"},
 }
 
 

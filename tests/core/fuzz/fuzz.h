@@ -35,6 +35,7 @@ const char* fuzz_handshake(Rng& rng);
 const char* fuzz_connection_manager(Rng& rng);
 const char* fuzz_control(Rng& rng);
 const char* fuzz_data(Rng& rng);
+const char* fuzz_shared(Rng& rng);
 
 std::pair<commlib::Fd, commlib::Fd> socket_pair();
 void put(const commlib::Fd& socket, std::string_view bytes,

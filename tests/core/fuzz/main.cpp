@@ -89,7 +89,8 @@ int main(int argc, char** argv) {
       {"handshake", fuzz_handshake},
       {"connection_manager", fuzz_connection_manager},
       {"control", fuzz_control},
-      {"data", fuzz_data}};
+      {"data", fuzz_data},
+      {"shared", fuzz_shared}};
   CHECK(argc == 4 && targets.contains(argv[1]));
   const uint64_t first = std::strtoull(argv[2], nullptr, 10);
   const uint64_t end = first + std::strtoull(argv[3], nullptr, 10);

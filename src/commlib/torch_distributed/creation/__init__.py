@@ -1,5 +1,6 @@
 """Making the process groups that PyTorch asks for."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from commlib.torch_distributed.group import NAME, ProcessGroup
 from commlib.torch_distributed.sequences import Sequences
 
 DEVICES = ["cpu", "cuda"]
+
+_uses_of_name: Counter[tuple[str, str]] = Counter()
 
 
 def register_backend() -> None:
@@ -40,6 +43,10 @@ def create(options: Any, pg_options: object = None) -> ProcessGroup:
     if cuda_comm and cuda_comm.size < size:  # so no collective can be on GPUs
         cuda_comm.close()
         cuda_comm = None
+    if cuda_comm and not is_default_group:
+        # Its deadlock detector must not find the keys of an earlier group of the same name.
+        _uses_of_name[comm.job, options.group_id] += 1
+        store = dist.PrefixStore(str(_uses_of_name[comm.job, options.group_id]), store)
     group = ProcessGroup(Sequences(comm, cuda_comm), devices, store)
     if is_default_group and hosts_store(options):
         store_server.keep_after(group, store)
