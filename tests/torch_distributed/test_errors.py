@@ -3,6 +3,8 @@
 import os
 import signal
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from unittest import mock
 
@@ -201,3 +203,23 @@ def test_a_dead_rank_ends_ddps_backward_pass(on_three, tmp_path):
 
     assert on_three.start(step).results([0, 2]) == [[1], [1]]
     on_three.stop()
+
+
+def test_two_threads_take_turns_to_wait_for_a_call_on_a_gpu():
+    """The core refuses a second waiter, and a future's thread may be the first."""
+    from commlib.torch_distributed.calls import PendingCall
+
+    waiting = threading.Lock()
+
+    def wait(timeout=None):
+        assert waiting.acquire(blocking=False)
+        time.sleep(0.02)
+        waiting.release()
+
+    sequence = mock.MagicMock()
+    sequence.comm.ibarrier.return_value.wait = wait
+    step = mock.Mock(call="barrier", arguments={}, finish=None, wait=None)
+    call = PendingCall(sequence, [step], [], torch.device("cuda", 0))
+    call.wait()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: call.wait(), range(3)))

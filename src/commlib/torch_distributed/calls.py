@@ -140,7 +140,7 @@ class PendingCall:
         if self.is_blocking:  # and so has left no request
             self._sequence.group.await_device(seconds_left(deadline))
         elif on_host:
-            self._check(lambda request: request._await_device(seconds_left(deadline)))
+            self._check(lambda request: request._await_device(seconds_left(deadline)), deadline)
         elif not has_followed:
             self._check(lambda request: request.wait())
         if self._copies and not has_followed:
@@ -156,8 +156,9 @@ class PendingCall:
             self._advance(math.inf)  # so that the core has let go of the tensor
             self._fail(error)
 
-    def _check(self, wait: Callable[[Request[Any]], object]) -> None:
+    def _check(self, wait: Callable[[Request[Any]], object], deadline: float = math.inf) -> None:
         """Wait again for what is on the GPU, which tells whether it has been aborted since."""
+        self._acquire(deadline)  # Only one thread at a time may wait for such a request.
         try:
             for request in self._queued if self.error is None else ():
                 wait(request)
@@ -165,6 +166,8 @@ class PendingCall:
             raise
         except CommError as error:
             self._fail(error)
+        finally:
+            self._lock.release()
 
     def _advance(self, deadline: float) -> bool:
         """Return whether it was this call that finished all the steps, on the current stream."""
@@ -175,11 +178,14 @@ class PendingCall:
                 call._finish_steps(deadline)
         return self._finish_steps(deadline)
 
-    def _finish_steps(self, deadline: float) -> bool:
+    def _acquire(self, deadline: float) -> None:
         seconds = seconds_left(deadline)
         limit = -1 if seconds is None else min(seconds, threading.TIMEOUT_MAX)
         if not self._lock.acquire(timeout=limit):
             raise StillPendingError(f"the call is not done after {seconds:.3g} s, and goes on")
+
+    def _finish_steps(self, deadline: float) -> bool:
+        self._acquire(deadline)
         try:
             is_first = not self._queued
             while self._pending:
