@@ -79,7 +79,6 @@ class Operand {
   int64_t count() const { return count_; }
   int64_t rows() const { return tensor_.ndim ? shape_[0] : 1; }
 
-  const commlib_tensor* as_it_is() const { return &tensor_; }
   const commlib_tensor* as_vector() { return reshaped({count_}); }
   const commlib_tensor* as_rows(int64_t rows) { return reshaped({rows, count_ / rows}); }
 
@@ -114,8 +113,8 @@ class TorchCalls {
   bool all_reduce(H xs, H, H opts, H on_start) {
     Operand x;
     const int op = op_of(opts);
-    return x.read(only(xs)) && x.can_reduce(op) && run(on_start, [&](auto* options) {
-             return commlib_allreduce(comm_.get(), x.as_it_is(), x.as_it_is(), op, options);
+    return x.read_flat(only(xs)) && x.can_reduce(op) && run(on_start, [&](auto* options) {
+             return commlib_allreduce(comm_.get(), x.as_vector(), x.as_vector(), op, options);
            });
   }
 
@@ -124,8 +123,8 @@ class TorchCalls {
     int root = 0;
     if (!nb::try_cast(nb::getattr(opts, name), root)) return false;
     Operand x;
-    return x.read(only(xs)) && run(on_start, [&](auto* options) {
-             return commlib_broadcast(comm_.get(), x.as_it_is(), x.as_it_is(), root, options);
+    return x.read_flat(only(xs)) && run(on_start, [&](auto* options) {
+             return commlib_broadcast(comm_.get(), x.as_vector(), x.as_vector(), root, options);
            });
   }
 

@@ -211,6 +211,31 @@ def test_the_future_of_a_coalesced_gather_holds_a_list_for_each_rank(on_three):
     compare(on_three, case)
 
 
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("call", ["all_reduce", "broadcast", "reduce"])
+def test_the_ranks_need_only_the_same_number_of_elements(on_three, call, async_op):
+    def case(group, rank):
+        x = values(rank).view([(6,), (2, 3), (1, 3, 2)][rank])
+        root = [] if call == "all_reduce" else [1]
+        if work := getattr(dist, call)(x, *root, group=group, async_op=async_op):
+            work.wait()
+        return x if rank == 1 or call != "reduce" else None
+
+    compare(on_three, case)
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "broadcast", "reduce"])
+def test_one_ranks_tensor_may_be_transposed(on_three, call):
+    def case(group, rank):
+        x = values(rank, 2, 3)
+        if rank == 1 and group.name() != "gloo":  # which ignores strides
+            x = x.T.contiguous().T
+        getattr(dist, call)(x, *{"broadcast": [2], "reduce": [1]}.get(call, []), group=group)
+        return x if rank == 1 or call != "reduce" else None
+
+    compare(on_three, case)
+
+
 @pytest.mark.parametrize(
     "dtype", ["bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "complex64"]
 )

@@ -188,7 +188,10 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
 
     def _broadcast(self, xs: Tensors, opts: Any) -> Work:
         return self._runner.run(
-            "broadcast", lambda: steps.broadcast(xs, opts.rootRank, opts.rootTensor), opts, xs
+            "broadcast",
+            lambda: steps.broadcast(xs, opts.rootRank, opts.rootTensor, self._rank),
+            opts,
+            xs,
         )
 
     def allgather(

@@ -47,8 +47,9 @@ def all_reduce(tensor: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
     x = plain_view(tensor)
     if reduction.fold:
         return [_fold("allgather", reduction.prepare(x).reshape(1, -1), x, reduction)]
-    step = Step("allreduce", {"x": reduction.prepare(x), "op": reduction.op, "out": x})
-    return [_with_integer_mean(step, size)]
+    vector, copies = _as_vector(x)
+    step = Step("allreduce", {"x": reduction.prepare(vector), "op": reduction.op, "out": vector})
+    return _then_copy([_with_integer_mean(step, size)], copies)
 
 
 def all_reduce_together(tensors: Sequence[Tensor], reduction: ReduceSpec, size: int) -> list[Step]:
@@ -65,8 +66,10 @@ def reduce(tensor: Tensor, reduction: ReduceSpec, root: int, rank: int, size: in
     out = x if rank == root else None
     if reduction.fold:
         return [_fold("gather", reduction.prepare(x).reshape(1, -1), out, reduction, root=root)]
-    arguments = {"x": reduction.prepare(x), "op": reduction.op, "root": root, "out": out}
-    return [_with_integer_mean(Step("reduce", arguments), size)]
+    vector, copies = _as_vector(x)
+    arguments = {"x": reduction.prepare(vector), "op": reduction.op, "root": root}
+    step = Step("reduce", arguments | {"out": vector if rank == root else None})
+    return _then_copy([_with_integer_mean(step, size)], copies if rank == root else [])
 
 
 def reduce_scatter_single(out: Tensor, x: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
@@ -100,13 +103,15 @@ def reduce_scatter(
     return steps
 
 
-def broadcast(tensors: Sequence[Tensor], root: int, index: int) -> list[Step]:
+def broadcast(tensors: Sequence[Tensor], root: int, index: int, rank: int) -> list[Step]:
     """Each of a rank's tensors gets the one that the root has at `index`."""
     if not 0 <= index < len(tensors):
         raise ValueError(f"rootTensor is {index}, but the call has {len(tensors)} tensors")
     xs = [sendable(tensor) for tensor in alike(tensors)]
     x = xs.pop(index)
-    return _then_copy([Step("broadcast", {"x": x, "root": root})], [(other, x) for other in xs])
+    vector, copies = _as_vector(x)
+    copies = [*(copies if rank != root else []), *((other, x) for other in xs)]
+    return _then_copy([Step("broadcast", {"x": vector, "root": root})], copies)
 
 
 def all_gather_single(out: Tensor, x: Tensor, size: int) -> list[Step]:
@@ -176,6 +181,16 @@ def all_to_all(outs: Sequence[Tensor], parts: Sequence[Tensor], size: int) -> li
     one_for_each_rank(outs, "output_tensor_list", size, parts[0])
     splits = [part.numel() for part in parts]
     return [_into_list(outs, "alltoall", x=_join(parts, sendable), splits=splits)]
+
+
+def _as_vector(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    """Return `x` with one axis, and any copy that takes a result there back to `x`."""
+    if x.dim() == 1:
+        return x, []
+    if x.is_contiguous():
+        return x.view(-1), []
+    staged = x.new_empty(x.shape).copy_(x)
+    return staged.view(-1), [(x, staged)]
 
 
 def _then_copy(steps: list[Step], copies: Sequence[tuple[Tensor, Tensor]]) -> list[Step]:
