@@ -23,14 +23,10 @@ class Operand {
  public:
   Operand() {}
 
+  // It must be contiguous, and not empty.
   bool read(H object) {
     if (!describe_torch(object, tensor_, shape_, strides_)) return false;
     held_ = nb::borrow(object);
-    return true;
-  }
-
-  bool read_flat(H object) {
-    if (!read(object)) return false;
     int64_t bytes = item();
     count_ = 1;
     for (int d = tensor_.ndim - 1; d >= 0; --d) {
@@ -50,7 +46,7 @@ class Operand {
     if (!tuple) throw nb::python_error();
     parts_.reserve(size);
     for (int r = 0; r < size; ++r) {
-      if (!read_flat(PyTuple_GetItem(tuple.ptr(), r)) || !holds(1, like)) return false;
+      if (!read(PyTuple_GetItem(tuple.ptr(), r)) || !holds(1, like)) return false;
       parts_.push_back(static_cast<char*>(tensor_.data));
     }
     held_ = std::move(tuple);
@@ -92,7 +88,7 @@ class Operand {
 
   commlib_tensor tensor_;
   nb::object held_;
-  int64_t count_ = 0;  // of elements, once it is read as flat
+  int64_t count_ = 0;  // of elements
   std::vector<char*> parts_;
   int64_t shape_[COMMLIB_MAX_DIMS], strides_[COMMLIB_MAX_DIMS];
 };
@@ -113,7 +109,7 @@ class TorchCalls {
   bool all_reduce(H xs, H, H opts, H on_start) {
     Operand x;
     const int op = op_of(opts);
-    return x.read_flat(only(xs)) && x.can_reduce(op) && run(on_start, [&](auto* options) {
+    return x.read(only(xs)) && x.can_reduce(op) && run(on_start, [&](auto* options) {
              return commlib_allreduce(comm_.get(), x.as_vector(), x.as_vector(), op, options);
            });
   }
@@ -123,14 +119,14 @@ class TorchCalls {
     int root = 0;
     if (!nb::try_cast(nb::getattr(opts, name), root)) return false;
     Operand x;
-    return x.read_flat(only(xs)) && run(on_start, [&](auto* options) {
+    return x.read(only(xs)) && run(on_start, [&](auto* options) {
              return commlib_broadcast(comm_.get(), x.as_vector(), x.as_vector(), root, options);
            });
   }
 
   bool all_gather_single(H target, H source, H, H on_start) {
     Operand out, x;
-    return x.read_flat(source) && out.read_flat(target) && out.holds(size_, x) &&
+    return x.read(source) && out.read(target) && out.holds(size_, x) &&
            run(on_start, [&](auto* options) {
              return commlib_allgather(comm_.get(), x.as_rows(1), out.as_rows(size_), options);
            });
@@ -138,8 +134,8 @@ class TorchCalls {
 
   bool all_gather(H lists, H xs, H, H on_start) {
     Operand out, x;
-    return x.read_flat(only(xs)) && out.read_parts(only(lists), size_, x) &&
-           out.has_separate_parts() && run(on_start, [&](commlib_options* options) {
+    return x.read(only(xs)) && out.read_parts(only(lists), size_, x) && out.has_separate_parts() &&
+           run(on_start, [&](commlib_options* options) {
              const std::vector<int64_t> counts(size_, x.count());
              options->out_splits = counts.data();
              return commlib_allgather(comm_.get(), x.as_vector(), out.as_vector(), options);
@@ -148,22 +144,21 @@ class TorchCalls {
 
   bool reduce_scatter_single(H target, H source, H opts, H on_start) {
     Operand out, x;
-    return out.read_flat(target) && x.read_flat(source) && x.holds(size_, out) &&
+    return out.read(target) && x.read(source) && x.holds(size_, out) &&
            reduce_rows(out, x, op_of(opts), on_start);
   }
 
   bool reduce_scatter(H outs, H lists, H opts, H on_start) {
     Operand out, x;
-    return out.read_flat(only(outs)) && x.read_parts(only(lists), size_, out) &&
+    return out.read(only(outs)) && x.read_parts(only(lists), size_, out) &&
            reduce_rows(out, x, op_of(opts), on_start);
   }
 
   // With even splits.
   bool all_to_all_single(H target, H source, H, H on_start) {
     Operand out, x;
-    return out.read_flat(target) && x.read_flat(source) && out.holds(1, x) &&
-           x.rows() % size_ == 0 && out.rows() % size_ == 0 &&
-           run(on_start, [&](commlib_options* options) {
+    return out.read(target) && x.read(source) && out.holds(1, x) && x.rows() % size_ == 0 &&
+           out.rows() % size_ == 0 && run(on_start, [&](commlib_options* options) {
              const std::vector<int64_t> counts(size_, x.count() / size_);
              options->out_splits = counts.data();
              return commlib_alltoall(comm_.get(), x.as_vector(), out.as_vector(), counts.data(),

@@ -43,6 +43,13 @@ def test_each_collective_is_one_event(on_two, async_op):
         assert events == [call[:2] for call in calls]
 
 
+def test_the_wait_for_an_asynchronous_call_is_an_event_of_its_own(on_two):
+    @on_two
+    def _(rank):
+        events = events_of(lambda: dist.all_reduce(torch.ones(3), async_op=True).wait())
+        assert events == [("all_reduce", [[3]]), ("wait", [[3]])]
+
+
 def test_messages_and_ddp(on_two):
     @on_two
     def _(rank):

@@ -121,6 +121,16 @@ def test_a_write_is_hidden_from_autograd_as_on_gloo(on_three):
         assert weight.grad.tolist() == [6, 6]
 
 
+def test_both_paths_advance_the_groups_sequence_number(on_three):
+    @on_three
+    def _(rank):
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        blocking(dist.all_reduce, torch.ones(1))
+        waiting(dist.all_reduce, torch.ones(1))
+        dist.all_reduce(torch.ones(2, 2).T)
+        assert dist.group.WORLD._get_sequence_number_for_group() == before + 3
+
+
 def test_none_of_its_callers_takes_a_timeout():
     names = "all_reduce broadcast all_gather all_gather_into_tensor reduce_scatter"
     for name in [*names.split(), "reduce_scatter_tensor", "all_to_all_single"]:

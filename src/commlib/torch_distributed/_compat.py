@@ -35,6 +35,7 @@ _ALIASES = {
     "_get_backend": "backend_for_device",
     "_source_rank": "source_rank",
     "_set_default_timeout": "set_timeout",
+    "_get_sequence_number_for_group": "collective_count",
     "_has_hooks": "has_hooks",
     "_enable_collectives_timing": "enable_timing",
 }

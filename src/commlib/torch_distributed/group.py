@@ -428,6 +428,9 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
             raise ValueError(f"a group's timeout must be positive, not {timeout}")
         self._sequences.set_timeout(seconds)
 
+    def collective_count(self) -> int:
+        return sum(sequence.count for sequence in self._sequences.all)
+
     def has_hooks(self) -> bool:
         """Those are NCCL's, which run when a work completes."""
         return False

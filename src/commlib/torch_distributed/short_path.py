@@ -73,7 +73,10 @@ class ShortPath:
         try:
             if self._has_deadlock_detector or is_profiling():
                 return _FINISHED if self._run_observed(call, out, x, opts) else None
-            return _FINISHED if call(self.calls, out, x, opts, None) else None
+            if not call(self.calls, out, x, opts, None):
+                return None
+            self._sequence.count += 1
+            return _FINISHED
         except CommError as error:
             self._sequences.has_raised |= breaks_group(error)
             self._sequences.propagate(error)

@@ -10,8 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commlib._core import Wildcard
+from commlib.torch_distributed import profiling
 from commlib.torch_distributed._compat import (
     is_called_by_reducer,
+    is_profiling,
     never_compiled,
     with_private_aliases,
 )
@@ -45,7 +47,11 @@ class Work(dist.Work):  # type: ignore[misc]
         # To PyTorch a timeout of zero means none.
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else math.inf)
         for call in self._calls:
-            call.wait(deadline, on_host=bool(timeout))
+            if is_profiling() and not call.is_complete:
+                with profiling.event("wait", call.results):
+                    call.wait(deadline, on_host=bool(timeout))
+            else:
+                call.wait(deadline, on_host=bool(timeout))
         return True
 
     def synchronize(self) -> None:
