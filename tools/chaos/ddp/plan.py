@@ -55,7 +55,7 @@ class Plan:
         victims = rng.sample(range(size), rng.randint(1, min(2, size - 2)))
         if 0 not in victims and rng.random() < 0.4:
             victims[0] = 0
-        step = rng.randrange(4)
+        step = rng.randrange(5)
         calls = rng.choice([rng.randrange(200), _AFTER_BACKWARD])
         faults = [Fault(victims[0], rng.random() < 0.2, step, calls)]
         for rank in victims[1:]:

@@ -75,17 +75,32 @@ def comm_hooks(model: DistributedDataParallel) -> list[tuple[Callable[..., Any],
     return list(_private.get(model, "_comm_hooks"))
 
 
+def can_keep_reducer(model: DistributedDataParallel) -> bool:
+    """Return whether its buckets are the ones that the ranks have agreed on, and it has no more.
+
+    On a CPU, the page faults of new buckets can take longer than a step.
+    """
+    return bool(
+        model.device_type == "cpu"
+        and _private.get(model, "_has_rebuilt_buckets")
+        and not (model.static_graph or _hook_name(model) or hasattr(model, "buffer_hook"))
+        and not _private.get(model, "_join_config").enable
+    )
+
+
+def keep_reducer(model: DistributedDataParallel) -> None:
+    """Give a model the default group, and have its reducer forget a pass that has failed."""
+    _private.get(model, "_update_process_group")(dist.group.WORLD)
+    model.require_forward_param_sync = True
+
+
 def replace_reducer(
     model: DistributedDataParallel, hooks: list[tuple[Callable[..., Any], Any]]
 ) -> None:
-    """Give a model the default group, and the reducer of one that has not run yet.
-
-    PyTorch can also change the group of the reducer that it has. But that one keeps its buckets
-    and its count of passes, which may differ between the ranks after a failure.
-    """
-    hook_name = _private.get(model, "_get_ddp_logging_data")().get("comm_hook")
+    """Give a model the default group, and the reducer of one that has not run yet."""
+    hook_name = _hook_name(model)
     _private.get(model, "_remove_autograd_hooks")()
-    del model.reducer, model.logger  # first, so that there is never a second set of buckets
+    del model.reducer, model.logger  # first, so that its buckets can be freed
     model.__setstate__({"require_forward_param_sync": True})
     _private.set(model, "_has_rebuilt_buckets", False)
     _private.set(model, "_comm_hooks", [])
@@ -96,3 +111,8 @@ def replace_reducer(
     for built_in in dist.BuiltinCommHookType.__members__.values():
         if not hooks and hook_name == str(built_in):
             _private.get(model, "_register_builtin_comm_hook")(built_in)
+
+
+def _hook_name(model: DistributedDataParallel) -> str | None:
+    name: str | None = _private.get(model, "_get_ddp_logging_data")().get("comm_hook")
+    return name

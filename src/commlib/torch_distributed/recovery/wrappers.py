@@ -42,11 +42,16 @@ def why_unmovable(model: DistributedDataParallel) -> str:
 def move(models: list[DistributedDataParallel], comm: Communicator) -> None:
     """Make `comm` the default group, and the group of `models`. This is a collective."""
     old_groups = [dist.group.WORLD, *(model.process_group for model in models)]
+    # A newcomer has other buckets, and so may a survivor of a failure in their rebuilding.
+    keeps_reducers = all(comm.allgather_object(all(map(_compat.can_keep_reducer, models))))
     default_group.replace(comm)
     for model in models:
         model.zero_grad()  # A reduction that failed has left them undefined.
         for module in model.module.modules():  # such as SyncBatchNorm
             _with_new_group(module, old_groups)
+        if keeps_reducers:
+            _compat.keep_reducer(model)
+            continue
         hooks = [
             (_with_new_group(hook, old_groups), _with_new_group(state, old_groups))
             for hook, state in _compat.comm_hooks(model)
