@@ -173,7 +173,6 @@ def test_a_group_under_another_back_end_names_global_ranks(on_three, tmp_path):
         dist.destroy_process_group()
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
         group = dist.new_group([1, 2], backend="commlib", group_desc="ours")
-        assert_joins(dist.group.WORLD, [0, 1, 2])
         if rank:
             assert_joins(group, [1, 2])
         if rank == 1:
@@ -181,6 +180,7 @@ def test_a_group_under_another_back_end_names_global_ranks(on_three, tmp_path):
                 dist.all_reduce(torch.ones(1), group=group)
             assert caught.value.ranks == [2]
         dist.destroy_process_group(group)
+        # Gloo gets no tensor: on PyTorch 2.7, freeing one as its group ends can deadlock.
         dist.barrier()
         dist.destroy_process_group()
         dist.init_process_group("commlib", f"file://{tmp_path}/next", rank=rank, world_size=3)
