@@ -50,7 +50,7 @@ const Scenario other_versions("other_versions", [](Rank& self) {
   newer.added_later = self.rank == 0;
   EXPECT(refused, sum_in_place(self, x, &newer.known));
   Tensor flagged(x);
-  flagged->flags = self.rank == 0 ? 2 : 0;
+  flagged->flags = self.rank == 0 ? uint64_t{1} << 40 : 0;
   EXPECT(refused, commlib_allreduce(self.comm, flagged, flagged, COMMLIB_SUM, nullptr));
   check_works(self.comm);
 });
