@@ -136,14 +136,7 @@ SETTINGS = {
         ),
         "needs a GPU",
     ],
-    "torch-distributed": [
-        with_torch(TORCH, STEP + TRAINED),
-        Setting(
-            "import lightning",
-            "assert trainer.strategy.process_group_backend == 'commlib'",
-            ("lightning",),
-        ),
-    ],
+    "torch-distributed": [with_torch(TORCH, STEP + TRAINED)],
     "training": [
         with_torch(TORCH + "loss = torch.tensor(hvd.rank() + 0.0)", "assert loss == 1"),
         with_torch(TORCH + "x = inputs[0]", "assert even.process_set_id is None"),

@@ -89,7 +89,6 @@ def test_the_lightning_example_learns(spawn):
     assert "2 ranks over commlib" in output
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14", reason="PyTorch reads the entry point from 2.14")
 def test_pytorch_finds_the_back_end_with_no_import(spawn):
     script = """
 import torch.distributed as dist

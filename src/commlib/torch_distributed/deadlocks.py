@@ -25,7 +25,8 @@ class DeadlockDetector:
         self._by_name = {"CPU": sequences.cpu, "CUDA": sequences.cuda}
         comm = sequences.cpu.comm
         # A store may hold the keys of an earlier group of the same name.
-        self._rank, self._prefix = comm.rank, f"commlib/{comm.job}/waiting"
+        self._prefix = f"commlib/{comm.job}/waiting"
+        self._rank = dist.get_rank() if dist.is_initialized() else comm.rank  # the global one
         self._published: tuple[str, int] | None = None
         self._before: tuple[str, int] | None = None
         self._polling = threading.RLock()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from commlib.settings import Settings
 from commlib.torch_distributed._compat import backend_of_each_device
-from commlib.torch_distributed.creation import store_server
+from commlib.torch_distributed.creation import _compat, store_server
 from commlib.torch_distributed.creation.default_group import hosts_store, open_default_group
 from commlib.torch_distributed.creation.subgroups import open_subgroup
 from commlib.torch_distributed.group import NAME, ProcessGroup
@@ -31,7 +31,7 @@ def create(options: Any, pg_options: object = None) -> ProcessGroup:
     store, size, timeout = options.store, options.group_size, options.timeout
     devices = _chosen_devices()
     # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
-    is_default = timeout == dist.constants.default_pg_timeout
+    is_default = timeout in (dist.constants.default_pg_timeout, _default_of_nccl())
     settings = Settings.load(timeout=None if is_default else timeout.total_seconds())
     if is_default_group := not options.global_ranks_in_group:
         comm, store = open_default_group(options, devices[0], settings)
@@ -51,6 +51,12 @@ def create(options: Any, pg_options: object = None) -> ProcessGroup:
     if is_default_group and hosts_store(options):
         store_server.keep_after(group, store)
     return group
+
+
+def _default_of_nccl() -> object:
+    """PyTorch passes this one for a group that asked for NCCL, and gets commlib in its place."""
+    asked_for_nccl = _compat.requested_backend() == "nccl"
+    return dist.constants.default_pg_nccl_timeout if asked_for_nccl else None
 
 
 def _chosen_devices() -> list[str]:

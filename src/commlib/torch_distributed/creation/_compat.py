@@ -10,6 +10,11 @@ def description_of_new_group() -> object:
     return _callers_variable("_new_process_group_helper", "group_desc")
 
 
+def requested_backend() -> object:
+    """Return the back-end string that the program has passed for the group that is being made."""
+    return _callers_variable("_new_process_group_helper", "backend")
+
+
 def init_method() -> str | None:
     """Return the URL of the store that `init_process_group` has made, unless it was given one."""
     url: str | None = _callers_variable("init_process_group", "init_method")
