@@ -372,6 +372,19 @@ def test_the_new_default_group(survivors):
     assert results == [12, 6, 12]
 
 
+def test_a_failure_in_a_call_of_several_collectives(survivors):
+    @survivors(3, lost=[0])
+    def results(rank):
+        dist.barrier()
+        die_if(rank == 0)
+        with pytest.raises(PeerLostError):
+            dist.all_reduce(torch.eye(2).to_sparse())
+        shrink()
+        return dist.get_world_size()
+
+    assert results == [2, 2]
+
+
 def test_bad_arguments(survivors):
     @survivors(2)
     def _(rank):

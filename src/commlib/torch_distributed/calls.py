@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 
 from commlib import Request
-from commlib.errors import CommError, CommTimeoutError, MismatchError, StillPendingError
+from commlib.errors import (
+    CommError,
+    CommTimeoutError,
+    MismatchError,
+    PeerLostError,
+    StillPendingError,
+)
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import plain_view, shows_abort
 
@@ -213,7 +219,8 @@ class PendingCall:
 
     def _fail(self, error: BaseException) -> None:
         group = self._sequence.group
-        if self._has_several_steps:
+        # A rank failure has broken the group already, and `shrink` needs it open.
+        if self._has_several_steps and not isinstance(error, PeerLostError):
             with suppress(CommError):  # `error` is the cause
                 group.close()
             error.add_note("This was one of several collectives in a call, so the group is closed.")
