@@ -98,6 +98,7 @@ def lagging(rank, marker, *, victim, ahead, point="reduced", step=2):
         ({"bucket_cap_mb": 1e-5}, 3),
         ({"gradient_as_bucket_view": True, "bucket_cap_mb": 1e-5}, 2),
         ({"find_unused_parameters": True, "bucket_cap_mb": 1e-5}, 2),
+        ({"static_graph": True}, 0),
         ({"static_graph": True}, 1),
         ({"static_graph": True, "gradient_as_bucket_view": True}, 3),
     ],
@@ -308,6 +309,16 @@ def test_delayed_reductions(survivors):
         return model.process_group.size(), net.first.bias[0].item()
 
     assert results == [(2, 1), (2, 1)]
+
+
+def test_a_hook_in_the_first_step_of_a_static_graph(survivors):
+    @survivors(3, lost=[0])
+    def results(rank):
+        model = DistributedDataParallel(dying_in_backward(Net(), rank, 0, 0), static_graph=True)
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
+        return train(model)
+
+    assert_trained(results, [2] * STEPS)
 
 
 def test_power_sgd(survivors, tmp_path):

@@ -137,6 +137,14 @@ def in_backward() -> bool:
         raise _private.moved("torch._C._current_graph_task_id") from error
 
 
+def is_ending_backward() -> bool:
+    """Return whether this thread is running the callbacks at the end of a backward pass."""
+    try:
+        return in_backward() and torch._C._current_autograd_node() is None
+    except AttributeError as error:
+        raise _private.moved("torch._C._current_autograd_node") from error
+
+
 def after_backward(callback: Callable[[], object]) -> None:
     """Have `callback` run at the end of the current backward pass."""
     try:

@@ -50,6 +50,11 @@ def check_after_backward(check: Callable[[], object]) -> bool:
     return True
 
 
+def is_too_late_to_check() -> bool:
+    """In a static graph's first step, DDP reduces and waits before such a check could run."""
+    return not _thread.publishing and _compat.is_ending_backward()
+
+
 def _ordering_future() -> "Future | None":
     """Return the future whose ordered callbacks this thread is running."""
     for future in _thread.publishing:

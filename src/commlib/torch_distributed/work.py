@@ -18,7 +18,12 @@ from commlib.torch_distributed._compat import (
     with_private_aliases,
 )
 from commlib.torch_distributed.calls import PendingCall
-from commlib.torch_distributed.futures import Completer, Future, check_after_backward
+from commlib.torch_distributed.futures import (
+    Completer,
+    Future,
+    check_after_backward,
+    is_too_late_to_check,
+)
 
 
 @never_compiled
@@ -82,6 +87,8 @@ class Work(dist.Work):  # type: ignore[misc]
             is_collective=self._is_collective,
             is_on_current_stream=any(call.is_blocking for call in self._calls),
         )
+        if self._is_collective and is_too_late_to_check():
+            self._wait_on_host()
         # Ahead of DDP's own wait, which ignores Ctrl-C and loses the type of an error.
         is_for_gradients = self._is_collective and check_after_backward(
             self._wait_on_host if device else partial(self._completer.wait_after_backward, future)
