@@ -144,20 +144,30 @@ loss = torch.nn.functional.mse_loss
 """
 
 
-@pytest.mark.parametrize("fault", ["os.kill(os.getpid(), signal.SIGKILL)"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        pytest.param("raise KeyError", marks=pytest.mark.thorough),
+        pytest.param("os.kill(os.getpid(), signal.SIGSTOP)", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_manuals_program_under_the_launcher(spawn, fault):
     code = BEFORE.replace("FAULT", fault) + blocks("elastic", "py")[0]
     (spawn.folder / "train.py").write_text(code + "print(*net.weight.flatten().tolist())")
-    command = [sys.executable, "-m", "commlib", "run", "-n", "2", "--min-np", "1"]
-    job = spawn.start([*command, sys.executable, "train.py"]).finish()
+    command = [sys.executable, "-m", "commlib", "run", "-n", "3", "--min-np", "1"]
+    job = spawn.start(
+        [*command, sys.executable, "train.py"], {"COMMLIB_HEARTBEAT_TIMEOUT": 10}
+    ).finish()
 
     torch.manual_seed(0)
     net = torch.nn.Linear(2, 1, bias=False).double()
     optimizer = torch.optim.Adam(net.parameters())
-    for step, size in enumerate([2, 2, 1, 1, 1]):
+    for step, size in enumerate([3, 3, 2, 2, 2]):
         optimizer.zero_grad()
         inputs = (1.0 + step + torch.arange(size).double())[:, None].expand(size, 2)
         (net(inputs) - 1).square().mean().backward()
         optimizer.step()
-    (line,) = job.lines
-    assert list(map(float, line.split()[1:])) == pytest.approx(net.weight[0].tolist(), abs=1e-12)
+    expected = pytest.approx(net.weight[0].tolist(), abs=1e-12)
+    assert [list(map(float, line.split()[1:])) for line in job.lines] == [expected] * 2
+    assert job.last_error_line == "commlib: finished with 2 ranks after 1 reset"

@@ -72,6 +72,8 @@ class DriverConnection:
 
         Return whether they may carry on. If not, they close their communicator and join again.
         """
+        if self._channel is None:  # in a job that has started through torch.distributed
+            self._register(job_key(Settings.load()))
         current, ranks = self._generation, list(members)
         self._shrinks += 1
         within_limit = current.resets_left is None or self._shrinks <= current.resets_left

@@ -27,6 +27,7 @@ class Generations:
         self._start_timeout = job.start_timeout
         self._confirmed = False
         self._last_shrink: Shrank | None = None
+        self._dropped_early: set[int] = set()  # the workers that a shrink dropped before any began
 
     @property
     def needed(self) -> int:
@@ -48,7 +49,7 @@ class Generations:
 
     def counts(self, worker: Worker) -> bool:
         """Tell whether the job depends on this worker, as it does on all until it has begun."""
-        return worker.is_member or not self.begun
+        return worker.is_member or not (self.begun or worker.id in self._dropped_early)
 
     def waiting_since(self) -> float:
         """Return when training stopped to wait for a generation, or infinity while it runs."""
@@ -116,6 +117,8 @@ class Generations:
         if report.generation != current.number or report.shrinks <= shrinks:
             return None
         self._last_shrink = report
+        if not report.generation:
+            return self._shrink_first_workers(report.ranks)
         survivors = [each for rank, each in enumerate(current.workers) if rank in report.ranks]
         has_state = min(report.ranks, default=0) < current.survivors
         dropped = []
@@ -140,6 +143,15 @@ class Generations:
             return False
         worker.is_member = not report.going_on
         return True
+
+    def _shrink_first_workers(self, ranks: list[int]) -> list[Worker]:
+        """They have met through their variables, as torch.distributed does, and not in `init`."""
+        started = [worker for worker in self._table if worker.was_started]
+        survivors = [worker.id for worker in started if int(worker.spec.env["RANK"]) in ranks]
+        self._dropped_early.update(worker.id for worker in started if worker.id not in survivors)
+        self.resets += 1
+        self._continue_with(survivors)
+        return [worker for worker in self._table.active() if worker.id in self._dropped_early]
 
     def _continue_with(self, ids: list[int], dropped: list[Worker] | None = None) -> None:
         """Training goes on with these workers, so the exits of others no longer decide it."""
