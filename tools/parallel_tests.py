@@ -31,12 +31,12 @@ _FOLDER_GROUPS = (
 #: These start first, so that none of them is still running when the other workers have finished.
 _LONGEST_FIRST = (
     "core",
+    "torch_distributed",
     "adapters/spark_adapter",
     "communicator/test_faults.py",
     "cuda",
     "ray_jobs",
     "adapters/pytorch",
-    "torch_distributed",
     "adapters/keras_adapter/test_keras.py",
     "adapters/tensorflow_adapter",
     "adapters/jax_adapter",

@@ -27,11 +27,11 @@ def outcome(spawn, *words, **variables):
 # ---- The program starts as it does under `python` ----
 
 DESCRIBE_AND_FAIL = """
-import pickle, sys
+import os, pickle, sys
 class Point: pass
 print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sorted(globals()))
 print(sys.flags, sys.warnoptions, sys.stdout.write_through, pickle.dumps(Point()))
-print("torch" in sys.modules, "commlib" in sys.modules)
+print("torch" in sys.modules, "commlib" in sys.modules, os.sched_getaffinity(0))
 raise KeyError("the program's own")
 """
 
@@ -48,9 +48,9 @@ def test_the_program_cannot_tell_the_command_from_python(spawn, options, command
     (spawn.folder / "tools").mkdir()
     (spawn.folder / "tools" / "fail.py").write_text(DESCRIBE_AND_FAIL)
     words = [*target, "--nccl", "-h", "-m", "two words", ""]
-    expected = outcome(spawn, *options, *words)
+    expected = outcome(spawn, *options, *words, OMP_PROC_BIND="true")
     assert expected[2].endswith("""KeyError: "the program's own"\n""")
-    assert outcome(spawn, *command, *words) == expected
+    assert outcome(spawn, *command, *words, OMP_PROC_BIND="true") == expected
 
 
 @pytest.mark.parametrize(

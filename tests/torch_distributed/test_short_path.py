@@ -1,17 +1,21 @@
 """Blocking calls on plain CPU tensors skip the general path, and give the same results."""
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
-from unittest import mock
 
 import pytest
 
+import commlib
 from commlib.errors import MismatchError
 
 torch = pytest.importorskip("torch")
 dist = torch.distributed
+
+from commlib.torch_distributed.group import ProcessGroup  # noqa: E402
+from commlib.torch_distributed.sequences import Sequences  # noqa: E402
 
 SIZE = 3
 
@@ -46,7 +50,7 @@ def check_each_call(rank, count, dtype, call, group=None):
         assert torch.equal(torch.stack(out) if isinstance(out, list) else out, expected), function
 
     check(dist.all_reduce, mine.clone(), total)
-    check(dist.broadcast, mine.clone(), every[1], 1)
+    check(functools.partial(dist.broadcast, group_src=1), mine.clone(), every[1])
     check(dist.all_gather, [mine.new_empty(count) for _ in every], every[:, 0], mine[0])
     check(dist.all_gather_into_tensor, torch.empty_like(mine), every[:, 0], mine[:1])
     check(dist.reduce_scatter, mine.new_empty(count), total[rank], [row.clone() for row in mine])
@@ -73,13 +77,13 @@ def waiting(function, *args, **kwargs):
 def test_ranks_may_differ_in_the_path(on_three, transport):
     @on_three
     def _(rank):
-        with mock.patch.dict(os.environ, COMMLIB_TRANSPORT=transport):
-            group = dist.new_group()
+        comm = commlib.init(transport=transport)  # A sub-group would take the default group's.
+        group = ProcessGroup(Sequences(comm, None), ["cpu"], dist.HashStore())
         for count in (1, 1021, 300_007):
             for dtype in (torch.bfloat16, torch.int64):
                 check_each_call(rank, count, dtype, blocking, group)
                 check_each_call(rank, count, dtype, waiting if rank == 1 else blocking, group)
-        dist.destroy_process_group(group)
+        group.shutdown()
 
 
 def test_a_list_may_name_one_tensor_twice(on_three):

@@ -1,14 +1,11 @@
 """commlib as a back end of `torch.distributed`. docs/torch-distributed.md describes it.
 
-import commlib.torch_distributed  # PyTorch 2.14 and later find it without this line
-
-torch.distributed.init_process_group("commlib")
+torch.distributed.init_process_group("commlib")  # PyTorch imports this package itself
 """
 
-from commlib.training.requirements import require
+import sys
 
-# Before 2.7, PyTorch frees a Work that was written in Python while C++ still waits for it.
-require("torch", "2.7", conda="pytorch", pip="torch")
+from commlib.training.requirements import require
 
 __all__ = ["register", "shrink"]
 
@@ -24,6 +21,16 @@ def register() -> None:
     register_backend()
 
 
-register()
+def _is_run_as_command() -> bool:
+    """Return whether Python is importing this package on its way to `__main__.py`."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].endswith(__name__)
 
-from commlib.torch_distributed.recovery import shrink  # noqa: E402
+
+# The command must not import PyTorch. That takes seconds, and with OMP_PROC_BIND or KMP_AFFINITY
+# it binds the process to one CPU, which the program that replaces the process would inherit.
+if not _is_run_as_command():
+    # Before 2.7, PyTorch frees a Work that was written in Python while C++ still waits for it.
+    require("torch", "2.7", conda="pytorch", pip="torch")
+    register()
+
+    from commlib.torch_distributed.recovery import shrink

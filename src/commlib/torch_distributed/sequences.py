@@ -7,6 +7,9 @@ while another trains on the GPU.
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Self
+
+import torch
 
 from commlib.communicator import Communicator
 from commlib.errors import CommError, PeerLostError, StillPendingError
@@ -46,6 +49,15 @@ class Sequences:
             sequence.comm._set_timeout(seconds)
             dispatcher = sequence.comm._dispatcher
             dispatcher.config = replace(dispatcher.config, timeout=seconds)
+
+    @classmethod
+    def open(cls, comm: Communicator, devices: list[str]) -> Self:
+        """Add a communicator for CUDA tensors, if all ranks can have them. This is a collective."""
+        cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
+        if cuda_comm and cuda_comm.size < comm.size:  # so no collective can be on GPUs
+            cuda_comm.close()
+            cuda_comm = None
+        return cls(comm, cuda_comm)
 
     def for_barrier(self, names_a_gpu: bool) -> CallSequence:
         """A barrier of the training loop must not come among the collectives of a checkpoint."""

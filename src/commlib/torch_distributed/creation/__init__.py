@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from commlib.settings import Settings
@@ -28,7 +27,7 @@ def create(options: Any, pg_options: object = None) -> ProcessGroup:
 
     The program's `pg_options` are ignored, as they are by Gloo.
     """
-    store, size, timeout = options.store, options.group_size, options.timeout
+    store, timeout = options.store, options.timeout
     devices = _chosen_devices()
     # PyTorch passes its default as if the program had chosen it, and that would hide the variable.
     is_default = timeout in (dist.constants.default_pg_timeout, _default_of_nccl())
@@ -39,15 +38,12 @@ def create(options: Any, pg_options: object = None) -> ProcessGroup:
         comm = open_subgroup(options, settings)
     # This is also a barrier: the store may live in rank 0, which must not leave while others still
     # read from it. The first call on a GPU would be too late, since it may be a message.
-    cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
-    if cuda_comm and cuda_comm.size < size:  # so no collective can be on GPUs
-        cuda_comm.close()
-        cuda_comm = None
-    if cuda_comm and not is_default_group:
+    sequences = Sequences.open(comm, devices)
+    if len(sequences.all) > 1 and not is_default_group:
         # Its deadlock detector must not find the keys of an earlier group of the same name.
         _uses_of_name[comm.job, options.group_id] += 1
         store = dist.PrefixStore(str(_uses_of_name[comm.job, options.group_id]), store)
-    group = ProcessGroup(Sequences(comm, cuda_comm), devices, store)
+    group = ProcessGroup(sequences, devices, store)
     if is_default_group and hosts_store(options):
         store_server.keep_after(group, store)
     return group

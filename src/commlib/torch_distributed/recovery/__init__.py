@@ -1,4 +1,4 @@
-"""Going on with `DistributedDataParallel` after a rank failure. See docs/elastic-ddp.md."""
+"""Going on with `DistributedDataParallel` after a rank failure. See docs/elastic.md."""
 
 from typing import Any
 

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 
 from commlib.communicator import Communicator
@@ -69,14 +68,11 @@ def replace(comm: Communicator) -> None:
     if is_ours():  # An elastic function may have destroyed it.
         backend, timeout = dist.get_backend(), dist.group.WORLD._sequences.timeout
         devices = [device.type for device in dist.group.WORLD.served_devices]
-    cuda_comm = comm.split(0 if len(devices) > 1 and torch.cuda.device_count() else None)
-    if cuda_comm and cuda_comm.size < comm.size:  # so no collective can be on GPUs
-        cuda_comm.close()
-        cuda_comm = None
+    sequences = Sequences.open(comm, devices)
     close_all()
     if dist.is_initialized():
         dist.destroy_process_group()
-    sequences, store = Sequences(comm, cuda_comm), _NoStore()
+    store = _NoStore()
     if timeout is not None:
         sequences.set_timeout(timeout)
     group = ProcessGroup(sequences, devices, store)
