@@ -99,7 +99,7 @@ class Generation(Workload[GenerationResults]):
         return results
 
     def report(self, results: GenerationResults) -> Report:
-        unused = "device", "share_gpus", "transport", "ucx_tls", "seconds"
+        unused = "hosts", "device", "share_gpus", "transport", "ucx_tls", "seconds"
         return build_report(results, self.describe(results.plan, *unused))
 
     def _generate(
