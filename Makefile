@@ -80,7 +80,7 @@ fuzz: ## Fuzz the core's parsers under ASan with UBSan
 	@FUZZ_ROUNDS=$${FUZZ_ROUNDS:-200000} $(IN) test python -m pytest tests/core/test_fuzz.py \
 		--sanitize=address $(ARGS)
 
-chaos: ## Kill, freeze or cut off ranks in 200 seeded jobs, and in 100 elastic ones; ARGS may name seeds
+chaos: ## Kill, freeze or cut off ranks in 200 seeded jobs, 100 elastic ones and 75 of DDP; ARGS may name seeds
 	@$(IN) test python -m tools.chaos $(ARGS)
 
 test-silence: ## Run the slower tests of frozen ranks and cut links
@@ -138,7 +138,7 @@ bench-compression: ## Time the codecs, train with each compressor, and time them
 bench-slow-network: ## Time the compressors and algorithms beside PyTorch's, on four slow hosts
 	@$(IN) test python -m benchmarks.slow_network $(ARGS)
 
-bench-recovery: ## Time an elastic job's recovery from a kill, beside torchrun's restart
+bench-recovery: ## Time the recovery from a kill, with shrink and in the elastic API, beside torchrun's restart
 	@$(IN) test python -m benchmarks.recovery $(ARGS)
 
 bench-torch: ## Time small calls from PyTorch beside Gloo, and bfloat16 sums beside DeepSpeed
