@@ -185,9 +185,11 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
   };
 
   // What a rank sent before it ended may be waiting here, however late its receive starts.
-  const auto sender = call.kind == Kind::kRecv ? lost_.find(call.root) : lost_.end();
-  const bool sender_ended =
-      sender != lost_.end() && sender->second.event.status == MembershipEvent::kDied;
+  const auto is_ended_sender = [&](const auto& each) {
+    return (each.first == call.root || call.awaits_any_source()) &&
+           each.second.event.status == MembershipEvent::kDied;
+  };
+  const bool sender_ended = call.kind == Kind::kRecv && std::ranges::any_of(lost_, is_ended_sender);
   const auto is_due = [&](const Gossip::Entry& entry) {
     if (sender_ended) return is_stalled(noticed(entry), kGrace);
     // No collective that this rank has yet to start can have finished anywhere.

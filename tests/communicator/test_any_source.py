@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -143,6 +144,28 @@ def test_it_takes_what_was_sent_and_raises_once_all_have_left(new_job, over, tmp
         with pytest.raises(PeerLostError, match="exited or closed") as raised:
             receive(comm, np.zeros(1))
         assert list(raised.value.ranks) == [1, 2]
+
+
+@pytest.mark.parametrize("over", TRANSPORTS)
+def test_it_takes_what_ranks_sent_before_they_died(new_job, over):
+    def send(comm):
+        comm.barrier()
+        for number in range(3 if comm.rank else 0):
+            comm.send(np.array(number), 0)
+
+    def take(comm):
+        time.sleep(0.5)  # Any other call would now fail at its start.
+        taken = [receive(comm, np.zeros((), int)) for _ in range(6)]
+        assert sorted(taken) == [(number, src) for number in range(3) for src in (1, 2)]
+        with pytest.raises(PeerLostError, match="ranks 1-2 died"):
+            receive(comm, np.zeros((), int))
+
+    job = new_job(3, over)
+    job.run(send)
+    for rank in (1, 2):
+        os.kill(job.pid(rank), signal.SIGKILL)
+    job.start(take, [0])
+    job.results([0])
 
 
 def test_it_times_out(new_job):
