@@ -105,11 +105,12 @@ bool Communicator::release(uint64_t finished, bool broken, MembershipEvent::Clos
 // A send is done once its data is in a socket, which may be long before a busy peer reads it.
 bool Communicator::deliver_sent() {
   Seconds waited = 0, checked = now();
+  const Seconds timeout = engine_->timeout();
   bool warned = false;
   for (int pause_ms = 1; !transport_->wind_down(); pause_ms = std::min(2 * pause_ms, 50)) {
-    if (waited > settings_.wait_policy.timeout) break;
+    if (waited > timeout) break;
     if (settings_.interrupt.is_due()) return false;
-    if (waited > settings_.wait_policy.warning() && !std::exchange(warned, true)) {
+    if (waited > settings_.wait_policy.warning(timeout) && !std::exchange(warned, true)) {
       settings_.log.warning("closing, but other ranks have yet to receive what was sent to them");
     }
     poll(nullptr, 0, pause_ms);
@@ -311,7 +312,7 @@ std::unique_ptr<Communicator> Communicator::shrink() {
   std::unique_ptr<Communicator> next;
   try {
     if (interrupted) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
-    const std::vector<int> ranks = protocol.run(closing_);
+    const std::vector<int> ranks = protocol.run(engine_->timeout(), closing_);
     Group survivors = derive(*node, Origin::kShrink, successor_of(group_.id), ranks,
                              group_.naming.restricted_to(ranks));
     next.reset(new Communicator(node, std::move(survivors), settings_, sockets_));

@@ -26,8 +26,8 @@ void ShrinkProtocol::sleep() {
   notifier_.disarm();
 }
 
-std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
-  const WaitPolicy& wait_policy = settings_.wait_policy;
+std::vector<int> ShrinkProtocol::run(Seconds timeout, const std::atomic<bool>& abandoned) {
+  const Seconds warning = settings_.wait_policy.warning(timeout);
   const Naming& naming = group_.naming;
   MembershipConsensus::Step step = {MembershipConsensus::State::kWaiting};
   Seconds waited = 0, checked = now();
@@ -46,18 +46,18 @@ std::vector<int> ShrinkProtocol::run(const std::atomic<bool>& abandoned) {
     if (settings_.interrupt.is_due()) throw Error{COMMLIB_INTERRUPTED, "shrink was interrupted"};
     if (abandoned)
       throw Error{COMMLIB_FAILED, "the communicator was closed before shrink finished"};
-    if (waited > wait_policy.timeout && !has_events_.load()) {
+    if (waited > timeout && !has_events_.load()) {
       throw Error{COMMLIB_TIMEOUT,
-                  cat("timed out after ", wait_policy.timeout, " s waiting for ",
-                      naming.format(step.ranks), " in shrink", naming.suffix(),
+                  cat("timed out after ", timeout, " s waiting for ", naming.format(step.ranks),
+                      " in shrink", naming.suffix(),
                       "\nEvery living rank must call shrink or close. COMMLIB_TIMEOUT "
                       "sets the limit."),
                   naming.of(step.ranks)};
     }
-    if (waited > wait_policy.warning() && !std::exchange(warned, true)) {
+    if (waited > warning && !std::exchange(warned, true)) {
       settings_.log.for_rank(naming.of(group_.rank))
           .warning("still waiting for ", naming.format(step.ranks), " in shrink", naming.suffix(),
-                   " after ", wait_policy.warning(), " s");
+                   " after ", warning, " s");
     }
   }
   if (step.state != MembershipConsensus::State::kDecided) throw excluded_error(step);

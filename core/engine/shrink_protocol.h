@@ -17,9 +17,9 @@ class ShrinkProtocol final : Node::Listener {
   ShrinkProtocol(Node& node, const Group& group, const Settings& settings);
   ~ShrinkProtocol();
 
-  // Returns the members that go on, in their old order. It throws if this rank is not among them,
-  // at the timeout, for an interrupt, and once `abandoned` is set.
-  std::vector<int> run(const std::atomic<bool>& abandoned);
+  // Returns the ranks that go on, in their old order. It throws if this rank is not among them,
+  // after `timeout`, for an interrupt, and once `abandoned` is set.
+  std::vector<int> run(Seconds timeout, const std::atomic<bool>& abandoned);
   // After any failure. The others then wait no longer for this rank, even if they have chosen it.
   void withdraw();
 

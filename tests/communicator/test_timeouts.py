@@ -29,6 +29,16 @@ def test_a_timeout_can_be_made_longer_and_shorter(new_job):
     new_job(2).run(run)
 
 
+def test_a_changed_timeout_limits_a_shrink(new_job):
+    def run(comm):
+        if comm.rank == 0:
+            comm._set_timeout(BRIEF)
+            with pytest.raises(CommTimeoutError, match=r"0\.05 s waiting for rank 1 in shrink"):
+                comm.shrink()
+
+    new_job(2).run(run)
+
+
 def test_a_calls_timeout_holds_for_its_thread_until_it_is_reset(new_job):
     def run(comm):
         comm._set_call_timeout(BRIEF)

@@ -198,7 +198,7 @@ COMMLIB_API commlib_status commlib_confirm_death(commlib_comm* comm, int32_t mem
  * communicator that is split from this one starts with the config's number. */
 COMMLIB_API commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams);
 /* Changes commlib_config.timeout for this rank's later calls. It is not collective, and any thread
- * may call it. commlib_shrink keeps it, and commlib_split starts from the config's. */
+ * may call it. commlib_shrink keeps it, but a split or a sub-group starts from the config's. */
 COMMLIB_API commlib_status commlib_set_timeout(commlib_comm* comm, double timeout);
 /* Fails whatever is pending, tells the peers, and waits until they have what was sent.
  * Any thread may call it, any number of times. Calls that are queued on a device finish first.
