@@ -14,6 +14,7 @@ import pytest
 from harness import DEADLINE, assert_works, wait_until
 from spawning import COMMLIB, state_of
 
+from commlib import ANY
 from commlib.cli import main
 from commlib.status.protocol import local_jobs
 
@@ -109,6 +110,20 @@ def test_waits_are_followed_through_groups_and_messages(new_job, hosts, status):
     job.start(lambda comm: comm.recv(np.empty(1), 3), [2])
     assert ask_until(status, hosts[0], lambda job: job["deadlock"])["waiting_for"] == [2, 3]
     assert "ranks 2-3 wait for each other" in status(hosts[0], *LONG_TIMEOUT)[1]
+
+
+def test_a_receive_from_any_source_waits_for_the_ranks_that_have_not_left(new_job, hosts, status):
+    job = new_job(4, hosts=[hosts[0]] * 4)
+    job.run(assert_works)
+    job.start(lambda comm: comm.close(), [3])
+    job.start(lambda comm: comm.recv(np.empty(1), ANY), [0])
+    job.start(lambda comm: comm.recv(np.empty(1), 0), [1])
+    found = ask_until(status, hosts[0], lambda job: job["waits"][1:] and "left" in states(job))
+    assert {wait["ranks"][0]: wait["waiting_for"] for wait in found["waits"]} == {0: [1, 2], 1: [0]}
+    assert found["waiting_for"] == [2]
+
+    job.start(lambda comm: comm.recv(np.empty(1), 0), [2])
+    assert ask_until(status, hosts[0], lambda job: job["deadlock"])["waiting_for"] == [0, 1, 2]
 
 
 def test_frozen_and_dead_ranks_show(new_job, hosts, status):

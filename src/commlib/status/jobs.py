@@ -96,7 +96,7 @@ def _job_status(job: str, local: list[int], depth: int, timeout: float) -> JobSt
         error = "the job has excluded its ranks on this host: ask on another host"
 
     groups = _by_communicator(answer.reports)
-    waits = list(_waits(groups))
+    waits = list(_waits(groups, {rank["rank"] for rank in ranks if rank["state"] == "left"}))
     blockers, deadlock = _blockers(waits)
     return {
         "job": job,
@@ -147,7 +147,7 @@ def _subgroups(groups: _Groups) -> Iterator[GroupStatus]:
             yield {"communicator": key, "name": name, "size": some["size"], "ranks": ranks}
 
 
-def _waits(groups: _Groups) -> Iterator[Wait]:
+def _waits(groups: _Groups, left: set[int]) -> Iterator[Wait]:
     for key, group in groups.items():
         reached = {
             rank: last["number"] or 0
@@ -163,6 +163,9 @@ def _waits(groups: _Groups) -> Iterator[Wait]:
             behind = [] if number is None else [m for m in members if reached.get(m, -1) < number]
             # Of a collective, `awaited` is as a rule only the neighbour who passes the data on.
             awaited = {call["awaited"] for call in callers.values()}
+            if number is None and None in awaited:  # a receive from any source
+                unmatched = [rank for rank, call in callers.items() if call["awaited"] is None]
+                awaited.update(m for m in members if [m] != unmatched and m not in left)
             if not behind:
                 behind = [
                     m for m in awaited if m is not None and (number is None or m not in group)
