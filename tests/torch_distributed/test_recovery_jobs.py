@@ -35,13 +35,13 @@ def _ranks_get_these_modules():
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
-def train_elastically(is_over, at, **options):
+def train_elastically(is_over, at, backend="commlib", **options):
     """Return the weights, and how many ranks took each step."""
     import commlib.torch as hvd
 
     torch.set_num_threads(1)
     hvd.init()
-    dist.init_process_group("commlib", timeout=TIMEOUT)
+    dist.init_process_group(backend, timeout=TIMEOUT)
     net = Net()
     model = DistributedDataParallel(net, bucket_cap_mb=1e-5, **options)
     optimizer, scheduler = adam_and_schedule(model)
@@ -113,7 +113,8 @@ def test_a_group_that_a_living_rank_has_left_is_not_tried_for_ever(new_job):
     assert results[0] is True
 
 
-def test_a_newcomer_replaces_rank_0(tmp_path):
+@pytest.mark.parametrize("backend", ["gloo", pytest.param("commlib", marks=pytest.mark.thorough)])
+def test_a_newcomer_replaces_rank_0(backend):
     def work():
         def at(point, sizes):
             die_if(os.environ["COMMLIB_WORKER"] == "0" and (point, len(sizes)) == ("backward", 2))
@@ -122,9 +123,11 @@ def test_a_newcomer_replaces_rank_0(tmp_path):
 
                 wait_until(lambda: elastic.connection().changed)
 
-        return train_elastically(lambda sizes: len(sizes) == 6, at)
+        return train_elastically(lambda sizes: len(sizes) == 6, at, backend)
 
     env = {"COMMLIB_TIMEOUT": str(DEADLINE), "CUDA_VISIBLE_DEVICES": ""}
+    if backend == "gloo":
+        env["COMMLIB_TORCH_REPLACE"] = "gloo"  # as `python -m commlib.torch_distributed` sets it
     results = commlib.run(work, 2, min_np=1, env=env, cooldown_range=(0.1, 0.5))
     weights, sizes = zip(*results, strict=True)
     assert sizes == ([2, 2, 1, 2, 2, 2],) * 2

@@ -29,12 +29,20 @@ def register() -> None:
 
 def _rendezvous(usual: Callable[..., Any], url: str, **options: Any) -> Iterator[Any]:
     """A rank that cannot meet the others through its variables is alone until `run`."""
-    is_ours = _BACKEND in _compat.backend_being_initialized()
-    if is_ours and basics.is_initialized() and _has_stale_variables(session := basics.session()):
+    if basics.is_initialized() and _has_stale_variables(session := basics.session()) and _is_ours():
         _have_started_alone.add(session)
         yield dist.HashStore(), 0, 1
     else:
         yield from usual(url, **options)
+
+
+def _is_ours() -> bool:
+    """Return whether the group that is being started gets commlib, perhaps in place of Gloo."""
+    backend = _compat.backend_being_initialized()
+    return bool(backend) and (
+        _BACKEND in backend
+        or _BACKEND in dist.BackendConfig(backend).get_device_backend_map().values()
+    )
 
 
 def _has_stale_variables(session: Session) -> bool:
