@@ -25,6 +25,7 @@ def install() -> None:
         return
     if torch.__version__ < "2.14":  # Later releases read `torch.distributed.backends` themselves.
         _register_when_named(dist.BackendConfig)
+        vars(dist)[f"is_{_NAME}_available"] = lambda: True  # which `is_backend_available` calls
     if replaced := os.environ.get(REPLACE_VARIABLE):
         _replace(dist.BackendConfig, replaced.split(","))
 

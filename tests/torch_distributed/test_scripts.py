@@ -189,6 +189,7 @@ def test_a_program_that_does_not_ask_for_commlib_is_left_alone(spawn):
         import sys, torch.distributed as dist
         dist.init_process_group("cpu:gloo", store=dist.HashStore(), rank=0, world_size=1)
         print(dist.group.WORLD.name(), "_commlib_torch" in sys.modules, "commlib" in sys.modules)
+        assert dist.is_backend_available("commlib")
         dist.destroy_process_group()
     """
     status, out, err = outcome(spawn, "-c", script, GLOO_SOCKET_IFNAME="lo")
