@@ -349,6 +349,61 @@ def test_compiled_models_and_optimizers(survivors):
     assert_trained(results, [3, 3, 3, 2, 2, 2], make=momentum_and_warmup)
 
 
+def test_a_step_that_calls_its_base_class_counts_once(survivors):
+    def derived(model):
+        class Derived(torch.optim.Adam):
+            def step(self):
+                super().step()
+
+        torch.optim.Adam(Net().parameters())  # which gives the base class hooks of its own
+        optimizer = Derived(model.parameters(), 0.05)
+        return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+
+    @survivors(2, lost=[0])
+    def results(rank):
+        return train(DistributedDataParallel(dying_in_backward(Net(), rank, 0, 2)), make=derived)
+
+    assert_trained(results, [2, 2, 1, 1, 1, 1])
+
+
+def test_counting_steps_does_not_break_a_whole_graph(survivors):
+    @survivors(1)
+    def results(rank):
+        class Halving(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                self.param_groups[0]["params"][0].div_(2)
+
+        model = DistributedDataParallel(Net())
+        optimizer = Halving([model.module.last.bias], {})
+        step = torch.compile(lambda: optimizer.step(), fullgraph=True, backend="eager")
+        step()
+        step()
+        with pytest.raises(ValueError, match=r"cannot count the steps.*step="):
+            shrink(model)
+        return shrink(model, step=2), model.module.last.bias.tolist()
+
+    assert results == [(2, (Net().last.bias / 4).tolist())]
+
+
+def test_a_sharded_optimizer_is_refused(survivors):
+    @survivors(2, lost=[0])
+    def results(rank):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        def sharded(model):
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=0.1)
+            return optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2)
+
+        model = DistributedDataParallel(dying_in_backward(Net(), rank, 0, 2))
+        with pytest.raises(ValueError, match="ZeroRedundancyOptimizer has lost"):
+            train(model, make=sharded)
+        shrink()
+        return dist.get_world_size()
+
+    assert results == [1]
+
+
 def test_the_new_default_group(survivors):
     @survivors(4, lost=[0])
     def results(rank):

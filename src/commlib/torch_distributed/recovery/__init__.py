@@ -32,7 +32,8 @@ def shrink(*models: Any, step: int | None = None) -> int | None:
         Without one it is how often the models' optimizer has stepped, or None if they have none.
 
     Raises:
-        TypeError, ValueError: An argument is wrong, or the default group is not commlib's.
+        TypeError, ValueError: An argument is wrong, the optimizer is sharded, or the default group
+            is not commlib's.
         MismatchError: The ranks passed different models, or have different optimizers.
         ExcludedError: The other ranks go on without this one.
         CommTimeoutError: A living rank did not call `shrink` in time.
@@ -40,6 +41,11 @@ def shrink(*models: Any, step: int | None = None) -> int | None:
     step = None if step is None else checks.integer("step", step, 0)
     comm = default_group.communicator()
     replica = Replica(models)
+    if step is None and replica.weights and progress.has_missed_steps:
+        raise ValueError(
+            "shrink cannot count the steps of an optimizer that is compiled and is not PyTorch's "
+            "own: pass the program's count as `step=`"
+        )
     synchronizer = Synchronizer(replica, progress.Position.here(comm, step, replica.holds_part_of))
     while True:
         # Some survivors may be waiting in those, for this rank.

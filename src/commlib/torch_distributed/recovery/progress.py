@@ -4,8 +4,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
+import torch
 import torch.distributed as dist
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from commlib.communicator import Communicator
 from commlib.status.record import CallRecord, CommRecord, flight_record
@@ -14,17 +19,38 @@ from commlib.torch_distributed.recovery import _compat
 steps_of: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
 """How often each optimizer has stepped while there was a default group."""
 
+has_missed_steps = False
+"""Whether an optimizer has stepped inside a compiled graph, where nothing can count."""
+
 
 def count_optimizer_steps() -> None:
-    @_compat.not_traced
-    def count(optimizer: Optimizer) -> None:
-        steps_of[optimizer] = steps_of.get(optimizer, 0) + 1
+    # A step that calls `super().step()` may run the hooks twice, and must count once.
+    before = weakref.WeakKeyDictionary[Optimizer, int]()
 
-    def after_step(optimizer: Optimizer, *_: Any) -> None:
-        if dist.is_initialized():
-            count(optimizer)
+    def begin(optimizer: Optimizer) -> None:
+        before[optimizer] = steps_of.get(optimizer, 0)
 
-    register_optimizer_step_post_hook(after_step)
+    def end(optimizer: Optimizer) -> None:
+        steps_of[optimizer] = before.get(optimizer, 0) + 1
+
+    register_optimizer_step_pre_hook(_as_hook(begin))
+    register_optimizer_step_post_hook(_as_hook(end))
+
+
+def _as_hook(action: Callable[[Optimizer], None]) -> Callable[..., None]:
+    untraced = _compat.not_traced(action)
+
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        global has_missed_steps
+        if not dist.is_initialized():
+            return
+        # Counting breaks the graph, which `fullgraph` forbids. PyTorch's optimizers do so anyway.
+        if torch.compiler.is_compiling() and not type(optimizer).__module__.startswith("torch."):
+            has_missed_steps = True
+        else:
+            untraced(optimizer)
+
+    return hook
 
 
 class Position(NamedTuple):

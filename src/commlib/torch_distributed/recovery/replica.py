@@ -1,6 +1,7 @@
 """The parts of a rank's training state that must be the same on all ranks."""
 
 import gc
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,6 +50,12 @@ class Replica:
         self.weights = [p for p in dict.fromkeys(parameters) if id(p) not in local]
         self._buffers = [b for module in modules for b in module.buffers() if id(b) not in local]
         self._positions = {id(p): position for position, p in enumerate(self.weights)}
+        if any(_is_sharded(each) and self.holds_part_of(each) for each in steps_of):
+            raise ValueError(
+                "a ZeroRedundancyOptimizer has lost the failed rank's part of its state: call "
+                "shrink with no model, make the DDP model and the optimizer again, and load a "
+                "checkpoint"
+            )
 
     def description(self) -> list[Any]:
         """Return what all ranks must agree on."""
@@ -151,6 +158,11 @@ def _check_argument(value: Any) -> None:
             "shrink takes DistributedDataParallel models, and objects that have state_dict and "
             f"load_state_dict, but got {type(value).__name__}. {advice}"
         )
+
+
+def _is_sharded(optimizer: Optimizer) -> bool:
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
 
 
 def _trained(optimizer: Optimizer) -> Iterator[Tensor]:
