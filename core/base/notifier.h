@@ -12,8 +12,9 @@
 namespace commlib {
 
 // The part of a Notifier that other threads and processes use. It may lie in shared memory, and
-// starts as all zeros.
-struct alignas(64) WakeFlag {
+// starts as all zeros. It has no alignment of its own, since every communicator holds one, and
+// glibc may not use a freed block again for an over-aligned object of the same size.
+struct WakeFlag {
   std::atomic<uint32_t> state;
   // A sleeper that also watches sockets cannot use a futex, and is woken by a datagram to here.
   char socket_name[16];

@@ -66,6 +66,17 @@ def test_a_thousand_used_groups_fit_1024_descriptors(new_job, transport):
         wait_until(lambda: descriptors() < at_first[0] + 8)
 
 
+def test_groups_that_replace_each_other_use_the_same_memory(new_job):
+    @new_job(2).run
+    def _(comm):
+        for i in range(1200):
+            if i == 200:
+                before = resident_bytes()
+            group = comm.split(0)
+            group.close()
+        assert resident_bytes() - before < 2 << 20
+
+
 def test_most_groups_give_their_staging_memory_back(new_job):
     @new_job(2, "tcp").run
     def _(comm):
