@@ -16,12 +16,11 @@ from commlib._core import ANY, TorchCalls, Wildcard
 from commlib.torch_distributed import _compat, overloads, profiling, steps
 from commlib.torch_distributed._compat import is_lone_scalar
 from commlib.torch_distributed.deadlocks import DeadlockDetector
-from commlib.torch_distributed.futures import unfinished
 from commlib.torch_distributed.overloads import Options, one_of
 from commlib.torch_distributed.reductions import ReduceSpec
 from commlib.torch_distributed.runner import NAME, CallRunner, Tensors
 from commlib.torch_distributed.sequences import Sequences
-from commlib.torch_distributed.short_path import ShortPath
+from commlib.torch_distributed.short_path import FINISHED, ShortPath
 from commlib.torch_distributed.steps import Step
 from commlib.torch_distributed.tensors import listed, sendable, single, single_list
 from commlib.torch_distributed.work import Work
@@ -37,8 +36,7 @@ _LONGEST = timedelta(days=36500)  # for an endless timeout, which no `timedelta`
 class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  # type: ignore[misc]
     """PyTorch's Python and C++ code both find these methods by name.
 
-    A method takes the arguments of all its `overloads`. The short path cannot wait for the
-    `unfinished` callbacks of a DDP hook, so it is left out while there are any.
+    A method takes the arguments of all its `overloads`.
     """
 
     supports_splitting = False
@@ -72,8 +70,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         tensor: Tensor | None = None,
         op: Any = None,
     ) -> dist.Work:
-        if not unfinished and (done := self._short.run(TorchCalls.all_reduce, tensors, None, opts)):
-            return done
+        if self._short.run(TorchCalls.all_reduce, tensors, None, opts):
+            return FINISHED
         xs = listed(one_of(tensors=tensors, tensor=tensor))
         return self._all_reduce(xs, overloads.reducing(opts, op, timeout))
 
@@ -128,10 +126,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         input: Tensors | None = None,
         op: Any = None,
     ) -> dist.Work:
-        if not unfinished and (
-            done := self._short.run(TorchCalls.reduce_scatter, output_tensors, input_tensors, opts)
-        ):
-            return done
+        if self._short.run(TorchCalls.reduce_scatter, output_tensors, input_tensors, opts):
+            return FINISHED
         return self._reduce_scatter(
             listed(one_of(output_tensors=output_tensors, output=output)),
             single_list(one_of(input_tensors=input_tensors, input=input)),
@@ -152,12 +148,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
     def reduce_scatter_single(
         self, outputTensor: Tensor, inputTensor: Tensor, opts: Any = None
     ) -> dist.Work:
-        if not unfinished and (
-            done := self._short.run(
-                TorchCalls.reduce_scatter_single, outputTensor, inputTensor, opts
-            )
-        ):
-            return done
+        if self._short.run(TorchCalls.reduce_scatter_single, outputTensor, inputTensor, opts):
+            return FINISHED
         return self.reduce_scatter_single_coalesced([outputTensor], [inputTensor], opts)
 
     def reduce_scatter_single_coalesced(
@@ -181,8 +173,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         tensor: Tensor | None = None,
         root: int | None = None,
     ) -> dist.Work:
-        if not unfinished and (done := self._short.run(TorchCalls.broadcast, tensors, None, opts)):
-            return done
+        if self._short.run(TorchCalls.broadcast, tensors, None, opts):
+            return FINISHED
         xs = listed(one_of(tensors=tensors, tensor=tensor))
         return self._broadcast(xs, overloads.rooted(opts, root, timeout))
 
@@ -202,10 +194,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         timeout: timedelta | None = None,
         input_tensor: Tensor | None = None,
     ) -> dist.Work:
-        if not unfinished and (
-            done := self._short.run(TorchCalls.all_gather, output_tensors, input_tensors, opts)
-        ):
-            return done
+        if self._short.run(TorchCalls.all_gather, output_tensors, input_tensors, opts):
+            return FINISHED
         xs = listed(one_of(input_tensors=input_tensors, input_tensor=input_tensor))
         return self._all_gather(output_tensors, xs, overloads.plain(opts, timeout))
 
@@ -242,10 +232,8 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         return work
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        if not unfinished and (
-            done := self._short.run(TorchCalls.all_gather_single, output, input, opts)
-        ):
-            return done
+        if self._short.run(TorchCalls.all_gather_single, output, input, opts):
+            return FINISHED
         return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(
@@ -325,12 +313,10 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         opts: Any = None,
         timeout: timedelta | None = None,
     ) -> dist.Work:
-        if (
-            len(input_split_sizes) == len(output_split_sizes) == 0
-            and not unfinished
-            and (done := self._short.run(TorchCalls.all_to_all_single, output, input, opts))
+        if len(input_split_sizes) == len(output_split_sizes) == 0 and self._short.run(
+            TorchCalls.all_to_all_single, output, input, opts
         ):
-            return done
+            return FINISHED
         plan = functools.partial(
             steps.all_to_all_single,
             *(output, input, output_split_sizes, input_split_sizes, self._size),

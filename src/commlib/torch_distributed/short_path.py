@@ -15,6 +15,7 @@ from commlib.errors import CommError
 from commlib.torch_distributed import profiling
 from commlib.torch_distributed._compat import is_profiling
 from commlib.torch_distributed.calls import breaks_group
+from commlib.torch_distributed.futures import unfinished
 from commlib.torch_distributed.sequences import Sequences
 
 # In the order of commlib_op.
@@ -29,14 +30,16 @@ class _FinishedWork(dist.Work):  # type: ignore[misc]
         return True
 
 
-_FINISHED = _FinishedWork()
+FINISHED: dist.Work = None if _OPTIONS_HAVE_ASYNC_OP else _FinishedWork()
+"""What a call returns once it is made. From 2.8 on, PyTorch takes None for a finished call."""
 
 
 class ShortPath:
     """Takes calls that come straight from a function such as `dist.all_reduce`, and that block.
 
-    Those functions set no timeout, and only wait for the work, so all calls can share one. A rank
-    may take this path or the general one, whatever the others do.
+    Those functions set no timeout, and show nobody the work. A rank may take this path or the
+    general one, whatever the others do. This path cannot wait for earlier asynchronous calls or for
+    the `unfinished` callbacks of a DDP hook, so it is closed while there are any.
     """
 
     def __init__(self, sequences: Sequences, *, takes_cpu_tensors: bool) -> None:
@@ -48,35 +51,36 @@ class ShortPath:
         self.calls = TorchCalls(comm, [ReduceOp(kind) for kind in _CORE_OPS])
         self.is_suspended = False
 
-    def run(self, call: Callable[..., bool], out: Any, x: Any, opts: Any) -> dist.Work | None:
+    def run(self, call: Callable[..., bool], out: Any, x: Any, opts: Any) -> bool:
         """Make a call with a method of `TorchCalls`. Only a method of the group may call this.
 
-        Return None, having done nothing, if the call must take the general path.
+        Return False, having done nothing, if the call must take the general path.
         """
         try:
             caller = sys._getframe(2)
         except ValueError:  # on a thread of PyTorch's C++ code
-            return None
+            return False
         if (
             caller.f_globals is not _PYTORCH_GLOBALS
             or not self._is_usable
             or self.is_suspended
             or self._backlog
+            or unfinished
             or self._sequences.has_used_gpu
         ):
-            return None
+            return False
         if not _OPTIONS_HAVE_ASYNC_OP:
             if caller.f_locals.get("async_op", True):
-                return None
-        elif getattr(opts, "asyncOp", True):
-            return None
+                return False
+        elif opts is None or opts.asyncOp:
+            return False
         try:
             if self._has_deadlock_detector or is_profiling():
-                return _FINISHED if self._run_observed(call, out, x, opts) else None
+                return self._run_observed(call, out, x, opts)
             if not call(self.calls, out, x, opts, None):
-                return None
+                return False
             self._sequence.count += 1
-            return _FINISHED
+            return True
         except CommError as error:
             self._sequences.has_raised |= breaks_group(error)
             self._sequences.propagate(error)
