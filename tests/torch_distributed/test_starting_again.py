@@ -12,6 +12,8 @@ import pytest
 from harness import wait_until
 from spawning import COMMLIB, free_port
 
+import commlib
+
 torch = pytest.importorskip("torch")
 dist = torch.distributed
 
@@ -116,6 +118,18 @@ def test_a_rank_that_waited_at_the_old_server_finds_the_new_one(with_no_group, t
         assert not dist.group.WORLD.get_group_store().check(["old"])
         dist.barrier()
         dist.destroy_process_group()
+
+
+def test_commlib_can_take_the_port_straight_afterwards(with_no_group):
+    port = free_port()
+
+    @with_no_group
+    def _(rank):
+        os.environ["MASTER_PORT"] = str(port)
+        start("env://", rank)
+        dist.destroy_process_group()
+        with commlib.init() as comm:
+            assert comm.allreduce(rank + 1) == 3
 
 
 @pytest.mark.thorough

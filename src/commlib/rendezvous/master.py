@@ -4,6 +4,7 @@ import errno
 import ipaddress
 import socket
 import time
+from collections.abc import Callable
 
 from commlib._rpc import Endpoint
 from commlib.errors import CommError, CommTimeoutError
@@ -13,6 +14,9 @@ from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _SECONDS_BETWEEN_LOOKUPS = 0.5
+
+before_listening: list[Callable[[], None]] = []
+"""These end any idle server that commlib keeps in this process, which may hold the port."""
 
 
 def name() -> str:
@@ -45,6 +49,8 @@ def listen(found: list[Endpoint], size: int) -> socket.socket:
     if not _is_whole_job_here(size) and _may_differ_elsewhere(found):
         own = [local.address for local in interfaces.local_addresses()]
         found = [Endpoint(network.wildcard(own), found[0].port)]
+    for release in before_listening:
+        release()
     try:
         return network.listen(found)
     except OSError as error:

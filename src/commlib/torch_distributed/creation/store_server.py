@@ -11,11 +11,13 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from commlib.rendezvous import master
+
 _SECONDS_KEPT = 2.0
 # PyTorch counts the ranks that have connected.
 _KEYS_OF_A_NEW_STORE = 1
 
-_timers: list[threading.Timer] = []
+_kept: list[tuple[threading.Timer, list[dist.Store]]] = []
 
 
 def is_hosted_here(init_method: str | None, rank: int, size: int) -> bool:
@@ -57,8 +59,7 @@ class TrackedStore:
 
 def keep_after(group: dist.ProcessGroup, store: dist.Store) -> None:
     """Keep `store` for a moment after `group` is freed, and let go of any earlier one."""
-    while _timers:
-        _timers.pop().cancel()
+    _release()
     weakref.finalize(group, _keep, store, os.getpid()).atexit = False  # type: ignore[misc]
 
 
@@ -71,4 +72,14 @@ def _keep(store: dist.Store, owner: int) -> None:
             timer = threading.Timer(_SECONDS_KEPT, held.clear)
             timer.name, timer.daemon = "commlib-store", True
             timer.start()
-            _timers.append(timer)
+            _kept.append((timer, held))
+
+
+def _release() -> None:
+    while _kept:
+        timer, held = _kept.pop()
+        timer.cancel()
+        held.clear()
+
+
+master.before_listening.append(_release)
