@@ -75,7 +75,7 @@ def start(url, rank):
 @pytest.mark.parametrize("method", ["env", "tcp", "file", "store"])
 def test_starting_many_times_leaves_nothing_behind(with_no_group, tmp_path, method):
     port = free_port()
-    url = {"tcp": f"tcp://127.0.0.1:{port}", "file": f"file://{tmp_path}/store"}.get(method)
+    url = f"tcp://127.0.0.1:{port}" if method == "tcp" else None
 
     @with_no_group
     def _(rank):
@@ -88,7 +88,9 @@ def test_starting_many_times_leaves_nothing_behind(with_no_group, tmp_path, meth
         before = resources()
         for life in range(12):
             time.sleep(0.02 * (rank == life % 3))
-            dist.init_process_group("commlib", url, rank=rank, world_size=2, store=store)
+            # PyTorch needs a new file each time, since the last rank to leave a store deletes it.
+            address = f"file://{tmp_path}/store{life}" if method == "file" else url
+            dist.init_process_group("commlib", address, rank=rank, world_size=2, store=store)
             dist.all_reduce(x := torch.tensor(life + rank), group=dist.new_group())
             assert x == 2 * life + 1
             time.sleep(0.02 * (rank == life // 3 % 3))
