@@ -70,8 +70,7 @@ def test_each_hook_gives_the_gradients_that_it_gives_on_gloo(on_two):
                 gradients(register(ddp(group), name, group)) for group in (dist.group.WORLD, gloo)
             )
             assert all(map(torch.equal, ours, expected)), name
-        dist.barrier()
-        dist.destroy_process_group(gloo)
+        # The group stays: if DDP frees it while Gloo's thread waits for the GIL, that deadlocks.
 
 
 @pytest.mark.parametrize("name", [*ONE_COLLECTIVE, "powerSGD_hook"])

@@ -1,7 +1,6 @@
 """Blocking calls on plain CPU tensors skip the general path, and give the same results."""
 
 import contextlib
-import functools
 import inspect
 import os
 import sys
@@ -50,7 +49,7 @@ def check_each_call(rank, count, dtype, call, group=None):
         assert torch.equal(torch.stack(out) if isinstance(out, list) else out, expected), function
 
     check(dist.all_reduce, mine.clone(), total)
-    check(functools.partial(dist.broadcast, group_src=1), mine.clone(), every[1])
+    check(dist.broadcast, mine.clone(), every[1], 1)
     check(dist.all_gather, [mine.new_empty(count) for _ in every], every[:, 0], mine[0])
     check(dist.all_gather_into_tensor, torch.empty_like(mine), every[:, 0], mine[:1])
     check(dist.reduce_scatter, mine.new_empty(count), total[rank], [row.clone() for row in mine])
@@ -79,10 +78,13 @@ def test_ranks_may_differ_in_the_path(on_three, transport):
     def _(rank):
         comm = commlib.init(transport=transport)  # A sub-group would take the default group's.
         group = ProcessGroup(Sequences(comm, None), ["cpu"], dist.HashStore())
+        global_ranks = dist.distributed_c10d._world.pg_group_ranks
+        global_ranks[group] = global_ranks[dist.group.WORLD]
         for count in (1, 1021, 300_007):
             for dtype in (torch.bfloat16, torch.int64):
                 check_each_call(rank, count, dtype, blocking, group)
                 check_each_call(rank, count, dtype, waiting if rank == 1 else blocking, group)
+        del global_ranks[group]
         group.shutdown()
 
 
