@@ -9,11 +9,13 @@ from importlib.resources import files
 import pytest
 
 # The first runs the command, and the next are libraries whose files look like modules. The
-# adapters and the training benchmark's ranks need frameworks, and have tests of their own.
+# adapters and the ranks of some benchmarks need frameworks, and have tests of their own.
 SKIPPED = ("__main__", "libcommlib", "jax", "keras", "mxnet", "ray", "spark", "tensorflow", "torch")
 
 
-NEED_PYTORCH = ("commlib.bench.worker.training.", "commlib.bench.worker.slow_network.")
+NEED_PYTORCH = [
+    f"commlib.bench.worker.{name}." for name in ("generation", "slow_network", "training")
+]
 
 
 def modules_in(package, skipped=()):

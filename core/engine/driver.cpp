@@ -219,7 +219,8 @@ void Driver::time_out(Operation& operation) {
       COMMLIB_TIMEOUT,
       cat("timed out after ", operation.options.timeout, " s waiting for ", awaited, " in ",
           operation.title(),
-          "\nThe communicator is broken: shrink or close it. COMMLIB_TIMEOUT sets the limit."),
+          "\nThe communicator is broken: shrink or close it. COMMLIB_TIMEOUT sets the limit, "
+          "unless the program has given a timeout."),
       ranks};
 }
 
