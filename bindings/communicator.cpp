@@ -181,7 +181,8 @@ class Request {
 
   nb::object src() const {
     const bool is_known = pending_->options.source && (pending_->reported || done());
-    return is_known && pending_->source != COMMLIB_ANY ? nb::int_(pending_->source) : nb::none();
+    if (!is_known || pending_->source == COMMLIB_ANY) return nb::none();
+    return nb::int_(pending_->source);
   }
 
   nb::object wait(nb::handle timeout) { return comm_.wait(*pending_, to_limit(timeout)); }
