@@ -162,9 +162,9 @@ def test_one_survivor_is_a_step_ahead(survivors, tmp_path, make, point, step, fr
     [
         (1, "default_group.close_others", 1, 3),
         (1, "default_group.replace", 1, 3),
-        (1, "transfer._bytes_of", 7, 3),
+        (1, "transfer.torch_bytes", 7, 3),
         (3, "transfer.broadcast", 1, 2),
-        (3, "transfer._bytes_of", 12, 2),
+        (3, "transfer.torch_bytes", 12, 2),
     ],
 )
 def test_a_second_rank_dies_in_shrink(survivors, tmp_path, victim, function, call, finished):

@@ -158,6 +158,14 @@ def check_torch(tensor: Any, name: str) -> None:
         raise TypeError(f"{name} must be a dense tensor that has data, not a sparse or meta one")
 
 
+def torch_bytes(tensor: Any) -> NDArray[np.uint8]:
+    """Return a dense tensor's bytes, which share the memory of a contiguous CPU tensor."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided([dense.numel()], [1])
+    data: NDArray[np.uint8] = flat.view(sys.modules["torch"].uint8).numpy()
+    return data
+
+
 def _torch_view(torch: Any, tensor: Any, name: str, writable: bool) -> View:
     check_torch(tensor, name)
     if not tensor.is_cpu and devices.is_foreign(tensor):

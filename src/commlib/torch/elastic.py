@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from commlib.communicator.tensors import torch_bytes
 from commlib.torch import elastic_ddp
 from commlib.torch.loading import read_optimizer, write_optimizer
 from commlib.torch.state import strides_like
@@ -81,8 +82,7 @@ def _drop_gradients(parameters: Iterable[torch.Tensor]) -> None:
 def _reduce(tensor: torch.Tensor) -> Any:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
         return tensor.__reduce_ex__(2)
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    data = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+    data = torch_bytes(tensor)
     data.flags.writeable = False  # which saves a copy, since `_rebuild` makes its own
     form = tuple(tensor.shape), strides_like(tensor), tensor.dtype, tensor.requires_grad
     return _rebuild, (data, *form, tensor.device, _THIS_PROCESS)

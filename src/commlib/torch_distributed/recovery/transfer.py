@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from commlib.communicator import Communicator
 from commlib.communicator.guards import rejecting_on_failure
+from commlib.communicator.tensors import torch_bytes
 
 
 def broadcast(comm: Communicator, read: Callable[[], Any], root: int) -> Any:
@@ -41,14 +41,14 @@ def broadcast(comm: Communicator, read: Callable[[], Any], root: int) -> Any:
     if comm.rank != root:
         tensors += [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in forms]
     for tensor in tensors:
-        comm.broadcast(_bytes_of(tensor), root=root)
+        comm.broadcast(torch_bytes(tensor), root=root)
     return None if comm.rank == root else Unpickler(io.BytesIO(pickled)).load()
 
 
 def checksums(tensors: Iterable[Tensor]) -> list[int]:
     """Return the sum of each one's 64-bit words, which takes no longer than to read it."""
     sums = []
-    for data in map(_bytes_of, tensors):
+    for data in map(torch_bytes, tensors):
         whole = data.size - data.size % 8
         sums.append(int(data[:whole].view(np.uint64).sum()) + int.from_bytes(bytes(data[whole:])))
     return sums
@@ -56,10 +56,3 @@ def checksums(tensors: Iterable[Tensor]) -> list[int]:
 
 def _is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized
-
-
-def _bytes_of(tensor: Tensor) -> NDArray[np.uint8]:
-    """The result shares the memory of a contiguous CPU tensor."""
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    data: NDArray[np.uint8] = dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
-    return data
