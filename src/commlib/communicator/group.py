@@ -192,6 +192,11 @@ class Communicator(_core.Communicator):
             data = self.allgather(np.frombuffer(pickled, np.uint8))
         return [pickle.loads(part.data) for part in np.split(data, lengths.cumsum()[:-1])]
 
+    def _set_timeout(self, timeout: float, /) -> None:
+        """Change it in the core, and in the settings that external back ends get."""
+        super()._set_timeout(timeout)
+        self._dispatcher.config = replace(self._dispatcher.config, timeout=timeout)
+
     def _derive(self, handle: _core.Handle) -> Self:
         """Return the communicator of a group that comes from this one."""
         return type(self)(handle, self._dispatcher.config)

@@ -6,7 +6,6 @@ while another trains on the GPU.
 
 import threading
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from typing import Self
 
 import torch
@@ -47,8 +46,6 @@ class Sequences:
         """Change it for the calls that this rank starts from now on."""
         for sequence in self.all:
             sequence.comm._set_timeout(seconds)
-            dispatcher = sequence.comm._dispatcher
-            dispatcher.config = replace(dispatcher.config, timeout=seconds)
 
     @classmethod
     def open(cls, comm: Communicator, devices: list[str]) -> Self:
