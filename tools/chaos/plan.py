@@ -8,6 +8,15 @@ INIT_TIMEOUT = 10.0
 """Until rendezvous is over there is no heartbeat, and only `timeout` ends a wait."""
 
 
+def variables_on_one_host(transport: str) -> dict[str, str]:
+    return {
+        "COMMLIB_INTERFACE": "lo",
+        "COMMLIB_TRANSPORT": transport,
+        "COMMLIB_HEARTBEAT_TIMEOUT": str(HEARTBEAT_TIMEOUT),
+        "COMMLIB_TIMEOUT": "inf",  # which must not be what ends a hang
+    }
+
+
 @dataclass(frozen=True)
 class Plan:
     seed: int

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tools.chaos.plan import HEARTBEAT_TIMEOUT
+from tools.chaos.plan import variables_on_one_host
 
 _AFTER_BACKWARD = 10**6
 _OPTIONS = ("gradient_as_bucket_view", "find_unused_parameters", "hook")
@@ -66,12 +66,7 @@ class Plan:
 
     @property
     def variables(self) -> dict[str, str]:
-        return {
-            "COMMLIB_INTERFACE": "lo",
-            "COMMLIB_TRANSPORT": self.transport,
-            "COMMLIB_HEARTBEAT_TIMEOUT": str(HEARTBEAT_TIMEOUT),
-            "COMMLIB_TIMEOUT": "inf",  # which must not be what ends a hang
-        }
+        return variables_on_one_host(self.transport)
 
     @property
     def survivors(self) -> list[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tools.chaos.ddp.plan import Model
-from tools.chaos.plan import HEARTBEAT_TIMEOUT
+from tools.chaos.plan import variables_on_one_host
 
 FEWEST = 3
 """An incident waits for this many ranks, so that it cannot hit all that have the state."""
@@ -64,12 +64,7 @@ class Plan:
 
     @property
     def variables(self) -> dict[str, str]:
-        return {
-            "COMMLIB_INTERFACE": "lo",
-            "COMMLIB_TRANSPORT": self.transport,
-            "COMMLIB_HEARTBEAT_TIMEOUT": str(HEARTBEAT_TIMEOUT),
-            "COMMLIB_TIMEOUT": "inf",  # which must not be what ends a hang
-        }
+        return variables_on_one_host(self.transport)
 
     def __str__(self) -> str:
         return (
