@@ -17,7 +17,7 @@ help: ## List the targets
 demo: ## Train a classifier on two ranks, then time allreduce
 	@$(IN) demo commlib run -n 2 python examples/digits.py
 	@echo
-	@$(IN) demo commlib bench allreduce -n 2 --rounds 3
+	@$(IN) demo commlib bench allreduce -n 2 --rounds 3 --buffers reused
 
 test: ## Run the tests; ARGS go to pytest
 	@$(WITH_MPI) $(IN) test $(PYTEST) $(ARGS)
@@ -103,7 +103,7 @@ lint: ## Run ruff, mypy, the check of the layers, clang-format, shellcheck and a
 format: ## Repair what the linters can, then lint
 	@$(IN) lint scripts/lint --fix
 
-# The OSU set. On the CPU its peers are Open MPI, MPICH and Gloo, and on a GPU NCCL.
+# The OSU set. On the CPU its peers are Open MPI, MPICH, Intel MPI and Gloo, and on a GPU NCCL.
 WORLD_SIZE ?= 2
 DEVICE ?= cpu
 BENCHMARKS := hello latency multi-latency bandwidth bidirectional-bandwidth allreduce allgather \
@@ -111,12 +111,17 @@ BENCHMARKS := hello latency multi-latency bandwidth bidirectional-bandwidth allr
 .PHONY: $(BENCHMARKS)
 # In the environment, it would make the benchmark take itself for a rank.
 unexport WORLD_SIZE
+# Intel MPI exists only for x86-64.
+ifeq ($(shell uname -m),x86_64)
+FIND_INTEL_MPI := intelmpi=$$(scripts/environment path intelmpi) &&
+INTEL_MPI_PEER := --peer "intelmpi=$$intelmpi"
+endif
 
 $(BENCHMARKS):
 ifeq ($(DEVICE),cpu)
-	@$(FIND_MPI) && gloo=$$(scripts/environment path gloo) && \
+	@$(FIND_MPI) && $(FIND_INTEL_MPI) gloo=$$(scripts/environment path gloo) && \
 		$(IN) demo commlib bench $@ -n "$(WORLD_SIZE)" \
-		--peer "openmpi=$$openmpi" --peer "mpich=$$mpich" --peer "gloo=$$gloo" $(ARGS)
+		--peer "openmpi=$$openmpi" --peer "mpich=$$mpich" $(INTEL_MPI_PEER) --peer "gloo=$$gloo" $(ARGS)
 else
 	@COMMLIB_CUDA=ON $(IN) gpu commlib bench $@ -n "$(WORLD_SIZE)" --device "$(DEVICE)" --peer nccl $(ARGS)
 endif

@@ -24,7 +24,7 @@ def compare(
 ) -> bool:
     """Print the figures, and return whether every result was right."""
     plan = Plan(ranks=hosts * ranks_on_each, rounds=rounds, timeout=120)
-    workload = Collectives(("allreduce",), tuple(sizes))
+    workload = Collectives(("allreduce",), tuple(sizes), first_calls=1)  # The link sets the time.
     with Cluster(hosts, megabits=megabits) as cluster:
         launcher = ranks.launcher(ranks.consecutive(cluster.hosts, ranks_on_each))
         env = {**KEEP_FREED_MEMORY, "GLOO_SOCKET_IFNAME": cluster.hosts[0].interface}

@@ -49,7 +49,8 @@ def compare(openmpi: str) -> None:
 def _measure(setting: Setting, packages: str) -> list[_Figure]:
     program = [sys.executable, loopback_rank.__file__, packages, "allreduce", "--transport=tcp"]
     env = {**os.environ, **setting.env, "OMP_NUM_THREADS": "1"}
-    output = ranks.output_of([*setting.launcher, *program, "--peer=openmpi", "--json=-"], 600, env)
+    options = ["--peer=openmpi", "--buffers=reused", "--json=-"]
+    output = ranks.output_of([*setting.launcher, *program, *options], 600, env)
     found = {each["name"]: each["sizes"] for each in json.loads(output)["contenders"]}
     return [
         _Figure(ours["speedup"], ours["seconds"], theirs["seconds"], setting.name)

@@ -50,7 +50,7 @@ class Rank(rank.Rank):
         super().prepare(*args, **kwargs)
         return 0
 
-    def finish(self) -> int:
+    def verify(self) -> int:
         return 0
 
     def close(self) -> None:

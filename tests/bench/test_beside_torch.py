@@ -47,7 +47,7 @@ def bench(device, tmp_path):
 def test_host_time_of_each_call(bench, device):
     peer = PEERS[device]
     # On a shared GPU each call takes several time slices, which are milliseconds.
-    pace = ["--sizes=1KiB", "--rounds=5", "--iterations=16", "--timeout=30"]
+    pace = ["--sizes=1KiB", "--rounds=5", "--iterations=16", "--timeout=30", "--buffers=reused"]
     peers = ["--peer=torch:commlib", f"--peer={peer.lower()}"]
     document = bench("collectives", "--host-time", *pace, *peers)
 

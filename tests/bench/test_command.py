@@ -12,7 +12,8 @@ from mpi_job import mpi_prefix
 
 from commlib.cli import main
 
-QUICK = ["--sizes", "8,256KiB", "--rounds", "1", "--seconds", "0.002", "--timeout", "120"]
+PACE = ["--sizes", "8,256KiB", "--rounds", "1", "--seconds", "0.002", "--timeout", "120"]
+QUICK = [*PACE, "--buffers", "reused"]
 
 # Python imports this at start-up. It spoils the last rank's sums of more than two elements.
 SABOTAGE = """
@@ -67,6 +68,8 @@ def peer_option(name):
         if importlib.util.find_spec("torch") is None:
             pytest.skip("Gloo comes with PyTorch")
         return "--peer=gloo"
+    if name == "intelmpi" and "TEST_INTELMPI" not in os.environ:
+        pytest.skip("TEST_INTELMPI names no environment with Intel MPI")
     return f"--peer={name}={mpi_prefix(name)}"
 
 
@@ -90,7 +93,8 @@ def test_options(args):
 
 
 @pytest.mark.parametrize(
-    ("key", "name"), [("openmpi", "Open MPI"), ("mpich", "MPICH"), ("gloo", "Gloo")]
+    ("key", "name"),
+    [("openmpi", "Open MPI"), ("mpich", "MPICH"), ("intelmpi", "Intel MPI"), ("gloo", "Gloo")],
 )
 def test_peer(key, name):
     found = figures(peer_option(key))
@@ -98,6 +102,31 @@ def test_peer(key, name):
     for ours, theirs in zip(found["commlib"]["sizes"], found[name]["sizes"], strict=True):
         assert len(theirs["rounds"]) > 1
         assert ours["speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
+
+
+def test_by_default_buffers_are_reused_and_rewritten(capsys):
+    assert main(["bench", "allgather", *PACE]) == 0
+    titles = [line for line in capsys.readouterr().out.splitlines() if line.startswith("allgather")]
+    assert [line.partition(":")[0] for line in titles] == [
+        "allgather",
+        "allgather, rewritten buffers",
+    ]
+
+
+def test_every_benchmark_is_right_on_every_kind_of_buffer(capsys):
+    tensors = ["tensors"] if importlib.util.find_spec("torch") else []
+    options = ["-n3", "--sizes=48KiB", "--iterations=2", "--buffers=reused,rewritten,fresh"]
+    options += ["--tensors"] if tensors else []
+    assert main(["bench", "p2p", "collectives", *PACE, *options, "--json=-"]) == 0
+    for document in json.loads(capsys.readouterr().out)["benchmarks"]:
+        names = {
+            way: [each["name"] for each in found] for way, found in document["buffers"].items()
+        }
+        if document["collective"] == "barrier":
+            assert names == {"reused": ["commlib"]}
+            continue
+        kept = ["commlib", "comm.empty", *tensors]
+        assert names == {"reused": kept, "rewritten": kept, "fresh": ["commlib", *tensors]}
 
 
 def test_under_a_launcher_rank_0_reports_and_peers_run_in_the_same_processes():
@@ -158,7 +187,10 @@ def test_a_rank_s_exception_is_shown(tmp_path):
         ("--seconds 20", "must be less than timeout"),
         ("--sizes 8,lots", "'lots' is not a size"),
         ("--sizes 6", "not a whole number of float32"),
-        ("--peer rccl", "choose from openmpi, mpich, gloo"),
+        ("--peer rccl", "choose from openmpi, mpich, intelmpi, gloo"),
+        ("--buffers reused,stale", "unknown buffers 'stale': choose from reused, rewritten, fresh"),
+        ("--buffers fresh --device cuda", "need --device cpu"),
+        ("--tensors --device cuda", "--tensors needs --device cpu"),
         ("--peer gloo --peer gloo", "given twice"),
         ("--sizes 64:8", "is not a range"),
         ("--iterations 0", "iterations must be at least 1"),

@@ -25,19 +25,25 @@ def report(*suite):
 class Scripted:
     """Its slower rank takes each of `times` in order. When they run out, it fails."""
 
-    def __init__(self, name, times, wrong, singles, order):
+    def __init__(self, name, times, wrong, singles, order, slow):
         self.name, self.times, self.wrong = name, times, wrong
-        self.singles, self.order = singles, order
+        self.singles, self.order, self.slow = singles, order, slow
 
     def call(self, method, timeout, **arguments):
         if method == "hello":
             return [{"rank": 0, "size": PLAN.ranks}]
+        if method == "warm_up":
+            self.order.append(f"{self.name} warms up")
+            return [3 if self.name == self.slow else arguments["passes"]] * 2
         if method != "measure":
             return [self.wrong, 0]
         self.order.append(self.name)
         if not self.times:
             raise WorkersError("too slow")
-        slower = {"seconds": self.times.pop(0), "singles": self.singles}
+        if isinstance(seconds := self.times.pop(0), tuple):
+            gross, baseline = seconds
+            return [{"seconds": 0, "baseline": baseline}, {"seconds": gross, "baseline": 0}]
+        slower = {"seconds": seconds, "singles": self.singles}
         return [{"seconds": 0, "singles": [0] * len(self.singles)}, slower]
 
     def pause(self):
@@ -49,15 +55,22 @@ class Scripted:
 
 @pytest.fixture
 def run():
-    """Run the rounds. Each setting has three times for the first size, then for the second."""
+    """Run the rounds. Each setting has three times for the first size, then for the second.
 
-    def run(benchmark="allreduce", wrong=(), singles=(1,), **times):
+    With `buffers` there is one size, three times for each way, and a list of results. A time may
+    then be a pair: with the call, and without it.
+    """
+
+    def run(benchmark="allreduce", wrong=(), singles=(1,), slow="", buffers=(), **times):
         def start(plan, candidate, setting):
             name = setting.name
-            return Scripted(name, times.get(name, steady(1, 1)), name in wrong, singles, run.order)
+            own = times.get(name, steady(1, 1))
+            return Scripted(name, own, name in wrong, singles, run.order, slow)
 
         run.order = []
         with Harness(PLAN, [OURS, PEER], start_workers=start) as harness:
+            if buffers:
+                return Collectives(sizes=(8,), buffers=buffers).measure(harness, progress.hidden)
             return Collectives((benchmark,), (8, 1024)).measure(harness, progress.hidden)[0]
 
     return run
@@ -69,7 +82,38 @@ def steady(*times):
 
 def test_rounds_are_interleaved(run):
     run()
-    assert run.order == ["own", "a", "b"] * 6
+    assert run.order == (["own warms up", "a warms up", "b warms up"] + ["own", "a", "b"] * 3) * 2
+
+
+def test_a_warm_up_that_was_cut_short_is_named(run):
+    note = "peer (a) made only 3 of its 40 untimed calls at 8 B, in half of --timeout."
+    assert run(slow="a").notes[0] == note
+
+
+def test_the_writes_and_reads_of_the_same_round_are_subtracted(run):
+    own = [*steady(1), (12, 10), (23, 20), (30, 31)]
+    suite = run(
+        buffers=("reused", "rewritten"), own=own, a=steady(4, (20, 14)), b=steady(5, (9, 1))
+    )
+    document = json.loads(report(*suite).to_json())
+    assert document["contenders"] == document["buffers"]["reused"]
+    (ours,), (peer,) = (each["sizes"] for each in document["buffers"]["rewritten"])
+    assert (ours["seconds"], ours["gross_seconds"], ours["speedup"]) == (2, 23, 3)
+    assert (peer["seconds"], peer["gross_seconds"], peer["setting"]) == (6, 20, "a")
+    rows = csv.DictReader(report(*suite).to_csv().splitlines())
+    assert [(r["buffers"], r["seconds"], r["gross_seconds"]) for r in rows][::2] == [
+        ("reused", "1.0", ""),
+        ("rewritten", "2.0", "23.0"),
+    ]
+
+
+def test_a_call_that_noise_hides_has_its_gross_time_and_no_speedup(run):
+    (results,) = run(buffers=("fresh",), own=steady((9, 10)), a=steady((5, 1)), b=steady((5, 1)))
+    figures = results.figures(OURS, 8)
+    assert (figures.seconds, figures.speedup) == (9, None)
+    assert results.notes == [
+        "ours has its gross time at 8 B on fresh buffers: noise hid the call's own."
+    ]
 
 
 def test_the_speedup_is_over_the_best_median_at_each_size(run, capsys):

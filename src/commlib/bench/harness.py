@@ -52,11 +52,14 @@ class Instance:
             raise WorkersError(self._cannot_start) from None
         return self._workers
 
-    def call(self, method: str, /, **arguments: Any) -> list[Any]:
-        """Call every rank. After a `WorkersError`, the next call starts new workers."""
+    def call(self, method: str, extra: float = 0, /, **arguments: Any) -> list[Any]:
+        """Call every rank, with `extra` seconds more than the timeout.
+
+        After a `WorkersError`, the next call starts new workers.
+        """
         workers = self.start()
         try:
-            return workers.call(method, self.timeout, **arguments)
+            return workers.call(method, self.timeout + extra, **arguments)
         except (WorkersError, KeyboardInterrupt):
             self.close(failed=True)
             raise

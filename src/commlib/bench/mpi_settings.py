@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 
 from commlib.bench import ucx
 from commlib.bench.candidates import Setting, UnavailableError, export_flags
@@ -31,6 +32,8 @@ def any_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> 
         version = subprocess.run(command, capture_output=True, timeout=plan.start_timeout).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnavailableError(str(error)) from None
+    if b"Intel(R) MPI" in version:
+        return intel_mpi(plan, python, extra)
     # Most others descend from MPICH.
     return (open_mpi if re.search(b"Open ?(MPI|RTE)", version) else mpich)(plan, python, extra)
 
@@ -96,12 +99,9 @@ def open_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) ->
 def mpich(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> list[Setting]:
     """Return its settings, each with the variables in `extra`."""
     env = {**_environment(plan), **(extra or {})}
-    launcher = [mpiexec(python), "-n", str(plan.ranks), "-bind-to", "core"]
+    launcher = [*_hydra(plan, python), "-bind-to", "core"]
     if plan.hosts:
-        launcher += ["-hosts", _host_list(plan), "-launcher", "ssh", "-launcher-exec", plan.ssh[0]]
         env["HYDRA_LAUNCHER_EXTRA_ARGS"] = shlex.join(plan.ssh[1:])
-    else:
-        launcher += ["-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
 
     def setting(name: str, **variables: str) -> Setting:
         variables["NOLOCAL"] = str(int(plan.transport == "tcp" and not plan.hosts))
@@ -117,6 +117,47 @@ def mpich(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> li
         setting("single copy", CH4_CMA_ENABLE="1"),
         setting("no single copy", CH4_CMA_ENABLE="0"),
     ]
+
+
+def intel_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -> list[Setting]:
+    """Return its settings, each with the variables in `extra`."""
+    env, launcher = {**_environment(plan), **(extra or {})}, _hydra(plan, python)
+    # It finds its tuning files through this variable, which only an active environment sets.
+    root = Path(launcher[0]).parents[1]
+    common = {"ROOT": str(root), "PIN_DOMAIN": "core"}
+    if plan.hosts:
+        common["HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"] = shlex.join(plan.ssh[1:])
+    elif plan.transport == "tcp":
+        # Its collectives would use shared memory whatever the fabric.
+        common |= {"FABRICS": "ofi", "SHM": "off", "COLL_INTRANODE": "pt2pt"}
+    else:
+        common["FABRICS"] = "shm"
+    if _is_oversubscribed(plan):
+        common["THREAD_YIELD"] = "2"  # With sched_yield.
+
+    def setting(name: str, only: str | None = None, **own: str) -> Setting:
+        variables = {f"I_MPI_{key}": value for key, value in (common | own).items()}
+        return Setting(name, launcher, env | variables, only=only)
+
+    settings = [setting("default"), setting("Rabenseifner", "allreduce", ADJUST_ALLREDUCE="2")]
+    if plan.transport != "tcp":
+        # It chooses its copy loops by Intel's models, and gives other processors generic ones.
+        model = "icx" if "avx512vbmi" in Path("/proc/cpuinfo").read_text() else "bdw_avx2"
+        settings += [
+            setting(f"{model}, no single copy", SHM=model, SHM_CMA="0"),
+            setting("single copy", SHM_CMA="1", SHM_CMA_THRESHOLD=str(16 << 10)),
+        ]
+    if _is_oversubscribed(plan):
+        settings.append(setting("wait mode, unbound", WAIT_MODE="1", PIN="0"))
+    return settings
+
+
+def _hydra(plan: Plan, python: str) -> list[str]:
+    """Return the command of Hydra, which is the launcher of MPICH and its descendants."""
+    command = [mpiexec(python), "-n", str(plan.ranks)]
+    if not plan.hosts:
+        return [*command, "-launcher", "fork", "-hosts", "127.0.0.1", "-iface", "lo"]
+    return [*command, "-hosts", _host_list(plan), "-launcher", "ssh", "-launcher-exec", plan.ssh[0]]
 
 
 def _is_oversubscribed(plan: Plan) -> bool:

@@ -88,6 +88,7 @@ def _backend(name: str, device: str | None = None) -> Peer:
 PEERS = {
     "openmpi": Peer("Open MPI", "mpi", mpi_settings.open_mpi, runs_on_ucx=True, vendor="Open MPI"),
     "mpich": Peer("MPICH", "mpi", mpi_settings.mpich, vendor="MPICH"),
+    "intelmpi": Peer("Intel MPI", "mpi", mpi_settings.intel_mpi, vendor="Intel MPI"),
     "gloo": _backend("gloo"),
     "nccl": _backend("nccl", "cuda"),
     "xccl": _backend("xccl", "xpu"),

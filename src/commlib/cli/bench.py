@@ -7,7 +7,13 @@ from commlib.bench.peers import PEERS, peer
 from commlib.bench.plan import Plan
 from commlib.bench.report import Outputs
 from commlib.bench.sizes import format_size, parse_sizes
-from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, GROUPS
+from commlib.bench.worker.collectives.benchmarks import (
+    BENCHMARKS,
+    BUFFERS,
+    GROUPS,
+    REUSED,
+    REWRITTEN,
+)
 from commlib.bench.workloads.collectives.results import DTYPES
 from commlib.bench.workloads.collectives.workload import Collectives
 from commlib.cli import bench_generate, bench_links, bench_shared, bench_train, bench_tune
@@ -49,6 +55,14 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
         help="message sizes, and ranges as MIN:MAX or MIN:MAX:FACTOR (default: %(default)s)",
     )
     add("--dtype", choices=DTYPES, default=Collectives.dtype, help="(default: %(default)s)")
+    ways = "; ".join(f"{name}: {meaning}" for name, meaning in BUFFERS.items())
+    add(
+        "--buffers",
+        metavar="WAY,...",
+        help=f"how the buffers are treated, with a table for each way. {ways} "
+        f"(default: {REUSED},{REWRITTEN} on the CPU, and {REUSED} on other devices)",
+    )
+    add("--tensors", action="store_true", help="also time commlib on PyTorch's CPU tensors")
     bench_shared.add_device_option(parser)
     bench_shared.add_sharing_option(parser)
     add(
@@ -82,11 +96,18 @@ def _chosen(names: list[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(benchmark.name for name in names for benchmark in known[name]))
 
 
+def _buffers(args: argparse.Namespace) -> tuple[str, ...]:
+    if args.buffers is None:
+        return (REUSED, REWRITTEN) if args.device == "cpu" else (REUSED,)
+    return tuple(dict.fromkeys(args.buffers.split(",")))
+
+
 def _bench(args: argparse.Namespace) -> bool:
-    names = ("dtype", "warmup", "iterations", "host_time", "details")
+    names = ("dtype", "warmup", "iterations", "host_time", "details", "tensors")
     workload = Collectives(
         _chosen([args.benchmark, *args.others]),
         parse_sizes(args.sizes),
+        buffers=_buffers(args),
         **{name: getattr(args, name) for name in names},
     )
     plan = bench_shared.plan_from(args, device=args.device, share_gpus=bool(args.share_gpus))

@@ -7,6 +7,14 @@ from dataclasses import dataclass
 
 ROOT = 0
 
+REUSED, REWRITTEN, FRESH = "reused", "rewritten", "fresh"
+#: The ways to treat the buffers between calls.
+BUFFERS = {
+    REUSED: "the same arrays, which nothing but the calls writes or reads",
+    REWRITTEN: "the same arrays, with each input written before a call and each result read after",
+    FRESH: "new arrays for each call, which are written and read likewise",
+}
+
 # As many messages as OSU keeps in flight, unless their buffers would be large.
 _WINDOW, _WINDOW_BYTES = 64, 16 << 20
 

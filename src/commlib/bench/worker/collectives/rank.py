@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import socket
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from timeit import Timer
 from typing import Any
 
@@ -14,10 +15,11 @@ import numpy as np
 
 from ..protocol import ProgramSpec
 from ..sharing import share_gpu
-from .benchmarks import BENCHMARKS
+from .benchmarks import BENCHMARKS, FRESH, REUSED
 from .devices import Arrays, Tensors, count_devices
 from .libraries import adapter
 from .link import LinkTimer
+from .rewriting import RewritingLoop
 from .timing import TimingLoop
 
 # Enough in a measurement for their median to ignore one that another process interrupted.
@@ -51,7 +53,9 @@ class Rank:
         self._shared = self._device.place(np.zeros(1, np.float32))
         names = {**library.names, "x": library.argument(self._shared.tensor, "float32")}
         self._allreduce_shared = Timer(library.calls["allreduce"], globals=names)
-        self._passes, self._is_short = 0, True
+        self._rewriting: RewritingLoop | None = None
+        #: The passes in a batch, or 0 before the calibration, and the seconds of one pass in it.
+        self._passes, self._pass_seconds = 0, 0.0
 
     def hello(self) -> dict[str, Any]:
         return {
@@ -73,11 +77,28 @@ class Rank:
         self._loop = TimingLoop(
             library, self._device, chosen, role, size, dtype, host_time, variant
         )
-        self._passes = 0
         return self._loop.check()
+
+    def warm_up(self, passes: int, seconds: float) -> int:
+        """Make `passes` untimed ones, or as many as fit in `seconds`, and return how many.
+
+        A library may do something once for an array that it sees often, such as register it.
+        """
+        made = 0
+        for _ in itertools.islice(self._repeat(seconds), passes):
+            self._loop.batch(1)
+            made += 1
+        return made
+
+    def select(self, buffers: str) -> None:
+        """Choose how the next measurements treat the buffers."""
+        self._rewriting = None if buffers == REUSED else RewritingLoop(self._loop, buffers == FRESH)
+        self._passes = 0
 
     def measure(self, seconds: float, warmup: int | None, iterations: int | None) -> dict[str, Any]:
         """Time passes for about `seconds`, or `iterations` of them, back to back and singly."""
+        if self._rewriting:
+            return self._measure_rewritten(self._rewriting, seconds, warmup, iterations)
         loop = self._loop
         if warmup:
             loop.batch(warmup)
@@ -86,9 +107,9 @@ class Rank:
                 loop.batch(max(1, iterations // 10))
             return {"seconds": loop.batch(iterations), "singles": loop.singles(iterations)}
 
-        self._passes = passes = self._passes or self._calibrate(seconds / _BATCHES)
+        self._passes = passes = self._passes or self._calibrate(loop.batch, seconds / _BATCHES)
         # The other candidates have left the caches cold. In a long pass that does not show.
-        if warmup is None and self._is_short:
+        if warmup is None and self._pass_seconds < seconds:
             loop.batch(passes)
         batches = [loop.batch(passes) for _ in self._repeat(seconds * 3 / 4)]
         singles: list[float] = []
@@ -98,12 +119,15 @@ class Rank:
                 break
         return {"seconds": statistics.median(batches), "singles": singles}
 
-    def finish(self) -> int:
-        """Free the tensors, and return how many elements were wrong since `prepare`."""
+    def verify(self) -> int:
+        """Return how many elements were wrong since `select`."""
         # A new check too, since a library may change its path once it has seen a buffer.
-        wrong = self._loop.check_timed() + self._loop.check()
+        return (self._rewriting or self._loop).check_timed() + self._loop.check()
+
+    def release(self) -> None:
+        """Free the tensors."""
+        self._rewriting = None
         del self._loop
-        return wrong
 
     def link(self, pairs: list[list[int]], size: int, seconds: float) -> dict[str, float]:
         """Time the link from the first rank of each pair to its second, in all pairs at once."""
@@ -119,14 +143,37 @@ class Rank:
         self._library.close()
         ctypes.CDLL(None).fflush(None)  # UCX's log, which `os._exit` would lose.
 
-    def _calibrate(self, seconds: float) -> int:
+    def _measure_rewritten(
+        self, loop: RewritingLoop, seconds: float, warmup: int | None, iterations: int | None
+    ) -> dict[str, Any]:
+        """Alternate batches with and without the call, so that both see the same load."""
+        if not (iterations or self._passes):
+            self._passes = self._calibrate(loop.batch, seconds / _BATCHES)
+        passes = iterations or self._passes
+        if warmup is None:
+            # A batch must not start with the caches as the other kind left them. In a long pass
+            # that does not show.
+            warmup = int(bool(iterations) or self._pass_seconds < seconds / 4)
+
+        def timed(batch: Callable[[int], float]) -> float:
+            if warmup:
+                batch(warmup)
+            return batch(passes)
+
+        baseline, gross = [], []
+        for _ in self._repeat(0 if iterations else seconds * 3 / 4):
+            baseline.append(timed(loop.baseline))
+            gross.append(timed(loop.batch))
+        return {"seconds": statistics.median(gross), "baseline": statistics.median(baseline)}
+
+    def _calibrate(self, batch: Callable[[int], float], seconds: float) -> int:
         """Return how many passes take about `seconds`."""
         passes = 1
         while True:
             start = time.perf_counter()
-            self._loop.batch(passes)
+            batch(passes)
             taken = self._mean(time.perf_counter() - start)
-            self._is_short = taken / passes < seconds * _BATCHES
+            self._pass_seconds = taken / passes
             if taken > seconds / 2 or passes >= _MOST_PASSES:
                 return passes
             passes *= 2

@@ -28,33 +28,31 @@ class TimingLoop:
         """`variant` selects another of the library's calls for the same operation."""
         if (needed := "send" if benchmark.pairs else benchmark.name) not in library.calls:
             raise UnsupportedError(f"has no {needed}")
-        self._device, self._benchmark, self._role = device, benchmark, role
-        self._values = values = Values(dtype, role.ranks)
-        self._origins = benchmark.result(role)
+        self._library, self._device, self._benchmark = library, device, benchmark
+        self.role, self._dtype = role, dtype
+        self.values = values = Values(dtype, role.ranks)
+        self.origins = benchmark.result(role)
         self._block = block = benchmark.block(size, values.dtype.itemsize, role.ranks)
         self._generation = 0
         #: How many more calls the values can take before they could overflow.
         self._headroom = 0
 
-        def argument(tensor: Any) -> Any:
-            return library.argument(tensor, dtype) if len(tensor) else None
-
+        argument = self.argument
         # First, so that a missing type is found on ranks that have no tensor too.
         receipt = argument(device.place(np.zeros(1, values.dtype)).tensor)
-        self._x = self._y = device.place(
-            library.empty(benchmark.inputs(role) * block, values.dtype)
-        )
+        self.x = self.y = self.allocate(benchmark.inputs(role) * block)
         if not benchmark.in_place:
-            self._y = device.place(library.empty(len(self._origins) * block, values.dtype))
+            self.y = self.allocate(len(self.origins) * block)
         self._result: list[Any] = [None]
         self._singles: list[float] = []
         waits = device.is_asynchronous and not host_time
-        names = {
+        #: What `body` and `barrier` use. They are the source of one pass, and of a barrier.
+        self.names = names = {
             **library.names,
-            "x": argument(self._x.tensor),
-            "y": argument(self._y.tensor),
-            "xs": [argument(part) for part in self._blocks(self._x.tensor)],
-            "ys": [argument(part) for part in self._blocks(self._y.tensor)],
+            "x": argument(self.x.tensor),
+            "y": argument(self.y.tensor),
+            "xs": [argument(part) for part in self.blocks(self.x.tensor)],
+            "ys": [argument(part) for part in self.blocks(self.y.tensor)],
             "receipt": receipt,
             "result": self._result,
             "partner": role.partner,
@@ -69,20 +67,30 @@ class TimingLoop:
         if device.is_asynchronous and host_time:
             # Behind a long queue of earlier passes, a call would wait for the device after all.
             barrier = f"synchronize()\n{barrier}"
+        self.body, self.barrier = body, barrier
         # The setup runs before the clock starts: no rank times another's preparations.
         self._batch = Timer(body, barrier, names["clock"], names)
         alone = f"{barrier}\nstart = clock()\n{body}\nrecord(clock() - start)"
         self._alone = Timer(alone, globals=names)
 
+    def allocate(self, count: int) -> Buffer:
+        return self._device.place(self._library.empty(count, self.values.dtype))
+
+    def argument(self, tensor: Any) -> Any:
+        return self._library.argument(tensor, self._dtype) if len(tensor) else None
+
+    def blocks(self, tensor: Any) -> list[Any]:
+        return [tensor[at : at + self._block] for at in range(0, len(tensor), self._block or 1)]
+
     def check(self) -> int:
         """Make one pass with inputs not used before, and return how many elements are wrong."""
         self._generation += 1
         self._headroom = 0
-        self._y.host.fill(0)
-        for number, block in enumerate(self._blocks(self._x.host)):
-            self._values.fill(block, (self._role.rank, number), self._generation)
-        self._device.upload(self._y)
-        self._device.upload(self._x)
+        self.y.host.fill(0)
+        for number, block in enumerate(self.blocks(self.x.host)):
+            self.values.fill(block, (self.role.rank, number), self._generation)
+        self._device.upload(self.y)
+        self._device.upload(self.x)
         self._batch.timeit(1)
         return self._count_wrong()
 
@@ -91,7 +99,7 @@ class TimingLoop:
         if not self._benchmark.grows:
             return self._count_wrong()
         # These have been summed over and over, and are no longer exact.
-        output = self._output().host if self._origins else np.zeros(0)
+        output = self._output().host if self.origins else np.zeros(0)
         return int(np.count_nonzero(~np.isfinite(output)))
 
     def batch(self, passes: int) -> float:
@@ -107,30 +115,27 @@ class TimingLoop:
     def _run(self, loop: Timer, passes: int) -> float:
         seconds = 0.0
         while passes:
-            now = min(passes, self._values.headroom) if self._benchmark.grows else passes
+            now = min(passes, self.values.headroom) if self._benchmark.grows else passes
             if self._benchmark.grows and now > self._headroom:
-                self._x.host.fill(self._values.seed)
-                self._device.upload(self._x)
-                self._headroom = self._values.headroom
+                self.x.host.fill(self.values.seed)
+                self._device.upload(self.x)
+                self._headroom = self.values.headroom
             seconds += loop.timeit(now)
             self._headroom -= now
             passes -= now
         return seconds
 
     def _count_wrong(self) -> int:
-        blocks = self._blocks(self._output().host) if self._origins else []
+        blocks = self.blocks(self._output().host) if self.origins else []
         return sum(
-            self._values.count_wrong(blocks[index], origins, self._generation)
-            for index, origins in enumerate(self._origins)
+            self.values.count_wrong(blocks[index], origins, self._generation)
+            for index, origins in enumerate(self.origins)
         )
 
     def _output(self) -> Buffer:
         allocated = self._result[0]
-        self._device.download(self._y.tensor if allocated is None else allocated, self._y.host)
-        return self._y
-
-    def _blocks(self, tensor: Any) -> list[Any]:
-        return [tensor[at : at + self._block] for at in range(0, len(tensor), self._block or 1)]
+        self._device.download(self.y.tensor if allocated is None else allocated, self.y.host)
+        return self.y
 
     def _synchronized(self) -> float:
         self._device.synchronize()

@@ -29,6 +29,10 @@ class Values:
         for part, pattern in self._tiles(block, [origin], generation):
             part[...] = pattern
 
+    def constant(self, rank: int) -> int:
+        """Return a number for all of a rank's input, where writing it must be cheap."""
+        return rank % self._top + 1
+
     def count_wrong(
         self, block: NDArray[Any], origins: Sequence[tuple[int, int]], generation: int
     ) -> int:

@@ -38,7 +38,7 @@ def _draw_panel(
     axes: Any, results: CollectiveResults, quantity: str, colors: dict[str, str]
 ) -> None:
     is_time = quantity == "seconds"
-    axes.set_title(results.benchmark.name)
+    axes.set_title(results.title)
     axes.set_ylabel("microseconds (less is better)" if is_time else "bus GB/s (more is better)")
     drawn = False
     for candidate in results.candidates:

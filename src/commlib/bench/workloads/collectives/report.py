@@ -1,6 +1,7 @@
 """The tables, the JSON and the CSV of the collectives."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +16,7 @@ from commlib.bench.report import (
     format_ratio,
 )
 from commlib.bench.sizes import format_size
+from commlib.bench.worker.collectives.benchmarks import REUSED
 from commlib.bench.workloads.collectives import plot
 from commlib.bench.workloads.collectives.results import CollectiveResults, Figures
 
@@ -22,24 +24,31 @@ from commlib.bench.workloads.collectives.results import CollectiveResults, Figur
 def build_report(suite: list[CollectiveResults], plan: dict[str, Any], details: bool) -> Report:
     """The JSON is one benchmark's document, or has a list of theirs under "benchmarks"."""
     passed = all(results.passed for results in suite)
-    documents = [_document(results, plan) for results in suite]
+    groups = [list(group) for _, group in itertools.groupby(suite, lambda each: each.benchmark)]
+    documents = [_document(group, plan) for group in groups]
     return Report(
         passed=passed,
-        text=[*_heading(suite[0]), *_sections(suite, details)],
+        text=[*_heading(suite), *_sections(groups, details)],
         notes=list(dict.fromkeys(note for results in suite for note in results.notes)),
-        document=documents[0] if len(suite) == 1 else {"passed": passed, "benchmarks": documents},
+        document=documents[0] if len(groups) == 1 else {"passed": passed, "benchmarks": documents},
         rows=[row for results in suite for row in _rows(results)],
         draw=functools.partial(plot.draw, suite),
     )
 
 
-def _heading(first: CollectiveResults) -> Iterator[str]:
-    plan = first.plan
+def _heading(suite: list[CollectiveResults]) -> Iterator[str]:
+    first, plan = suite[0], suite[0].plan
     yield (
         f"{first.dtype} on {plan.device}, ranks: {plan.ranks}, transport: {plan.transport}, "
         f"rounds: {plan.rounds}\nTimes are microseconds and bandwidths GB/s. The mean, median and "
         "p99 are of single calls;\nall other figures are of calls back to back."
     )
+    if any(results.buffers != REUSED for results in suite):
+        yield (
+            "With rewritten or fresh buffers, each input is written before the call and each "
+            "result read after it.\nThe gross time includes that work, and the other figures "
+            "leave out what it takes with no call."
+        )
     if first.host_time:
         yield "These are host times: they end when a call returns, whatever the device has to do."
     if plan.share_gpus:
@@ -52,16 +61,18 @@ def _heading(first: CollectiveResults) -> Iterator[str]:
             yield f"{candidate.name} used {', '.join(sorted(usage))}"
 
 
-def _sections(suite: list[CollectiveResults], details: bool) -> Iterator[str | Table]:
-    for results in suite:
-        yield f"\n{results.benchmark.name}: {results.benchmark.summary}"
-        if results.ranks:
-            yield _ranks(results)
-        yield _details(results, details)
-        if len(results.candidates) > 1:
-            yield _side_by_side(results)
-        shown = [] if results is suite[0] else results.missing
-        yield from (note for note in results.notes if note not in shown)
+def _sections(groups: list[list[CollectiveResults]], details: bool) -> Iterator[str | Table]:
+    """A group has the results of one benchmark, for each way to treat the buffers."""
+    for group in groups:
+        for results in group:
+            yield f"\n{results.title}: {results.benchmark.summary}"
+            if results.ranks:
+                yield _ranks(results)
+            yield _details(results, details)
+            if len(results.candidates) > 1:
+                yield _side_by_side(results)
+        shown = [] if group is groups[0] else group[0].missing
+        yield from (note for note in group[0].notes if note not in shown)
 
 
 def _ranks(results: CollectiveResults) -> Table:
@@ -72,7 +83,10 @@ def _ranks(results: CollectiveResults) -> Table:
 
 
 def _details(results: CollectiveResults, of_peers: bool) -> Table:
-    headers = ["library", "size", "time", "mean", "median", "p99", "algbw", "busbw", "wrong"]
+    others = {name: name for name in ("mean", "median", "p99")}
+    if results.buffers != REUSED:
+        others = {"gross": "gross_seconds"}
+    headers = ["library", "size", "time", *others, "algbw", "busbw", "wrong"]
     table = Table(*headers, *["setting"] * of_peers, left=[len(headers)])
     for candidate in results.candidates:
         for size in results.sizes if of_peers or not candidate.is_peer else []:
@@ -81,7 +95,7 @@ def _details(results: CollectiveResults, of_peers: bool) -> Table:
                 candidate.name,
                 format_size(at.actual_bytes),
                 _time(at),
-                *(format_number(seconds, 1e6) for seconds in (at.mean, at.median, at.p99)),
+                *(format_number(getattr(at, name), 1e6) for name in others.values()),
                 *(format_number(rate, 1e-9) for rate in (at.algorithm_bandwidth, at.bus_bandwidth)),
                 str(at.wrong) if at.wrong or at.setting else "-",
                 *[at.setting or ""] * of_peers,
@@ -125,18 +139,23 @@ def _rows(results: CollectiveResults) -> Iterator[dict[str, Any]]:
             "dtype": results.dtype,
             "transport": plan.transport,
         }
-        yield from (labels | asdict(results.figures(candidate, size)) for size in results.sizes)
+        for size in results.sizes:
+            yield labels | asdict(results.figures(candidate, size)) | {"buffers": results.buffers}
 
 
-def _document(results: CollectiveResults, plan: dict[str, Any]) -> dict[str, Any]:
+def _document(group: list[CollectiveResults], plan: dict[str, Any]) -> dict[str, Any]:
+    """Its "contenders" are those of the first way to treat the buffers. "buffers" has all ways."""
+    results = group[0]
+    by_buffers = {each.buffers: [_describe(each, c) for c in each.candidates] for each in group}
     return {
         "collective": results.benchmark.name,
         "plan": plan,
         "host": describe_host(),
-        "passed": results.passed,
+        "passed": all(each.passed for each in group),
         "notes": results.notes,
         **({"ranks": results.ranks} if results.ranks else {}),
-        "contenders": [_describe(results, candidate) for candidate in results.candidates],
+        "contenders": by_buffers[results.buffers],
+        "buffers": by_buffers,
     }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from commlib.bench.candidates import Candidate
 from commlib.bench.results import Results, Series
-from commlib.bench.worker.collectives.benchmarks import Benchmark
+from commlib.bench.worker.collectives.benchmarks import REUSED, Benchmark
 
 #: The bytes in one element of each type that can be timed.
 DTYPES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8, "int32": 4, "int64": 8}
@@ -20,6 +20,17 @@ class CallSeries(Series):
 
     #: The seconds of calls that were made singly, in all rounds.
     singles: list[float] = field(default_factory=list)
+    #: Where buffers are written and read: the seconds of a call with that work, in each round.
+    #: `rounds` then has what is left without it, which noise can make negative.
+    gross: list[float] = field(default_factory=list)
+
+    @property
+    def is_lost_in_noise(self) -> bool:
+        return bool(self.gross) and statistics.median(self.rounds) <= 0
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.gross if self.is_lost_in_noise else self.rounds)
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,7 @@ class Figures:
     wrong: int
     setting: str | None = None
     seconds: float | None = None
-    #: These three are of `calls` single calls.
+    #: These three are of `calls` single calls, which are made only on reused buffers.
     mean: float | None = None
     median: float | None = None
     p99: float | None = None
@@ -41,11 +52,15 @@ class Figures:
     algorithm_bandwidth: float | None = None
     bus_bandwidth: float | None = None
     speedup: float | None = None
+    #: With the writes and reads of buffers that are not simply reused.
+    gross_seconds: float | None = None
 
 
 @dataclass(kw_only=True)
 class CollectiveResults(Results[CallSeries]):
     benchmark: Benchmark
+    #: A key of `BUFFERS`.
+    buffers: str
     dtype: str
     host_time: bool
     #: See `Harness` for these two.
@@ -54,10 +69,17 @@ class CollectiveResults(Results[CallSeries]):
     #: For hello: where each of commlib's ranks ran.
     ranks: list[dict[str, Any]] = field(default_factory=list)
 
+    @property
+    def title(self) -> str:
+        name = self.benchmark.name
+        return name if self.buffers == REUSED else f"{name}, {self.buffers} buffers"
+
     def speedup(self, candidate: Candidate, size: int) -> float | None:
         """Return the best peer's time over that of a candidate that is not a peer."""
         own = None if candidate.is_peer else self.best(candidate.name, size)
         peers = [self.best(peer.name, size) for peer in self.candidates if peer.is_peer]
+        if any(series and series.is_lost_in_noise for series in [own, *peers]):
+            return None
         times = [series.seconds for series in peers if series]
         return min(times) / own.seconds if own and times else None
 
@@ -80,11 +102,12 @@ class CollectiveResults(Results[CallSeries]):
             wrong,
             best.setting,
             best.seconds,
-            mean=statistics.fmean(singles),
-            median=statistics.median(singles),
-            p99=singles[math.ceil(len(singles) * 99 / 100) - 1],
+            mean=statistics.fmean(singles) if singles else None,
+            median=statistics.median(singles) if singles else None,
+            p99=singles[math.ceil(len(singles) * 99 / 100) - 1] if singles else None,
             calls=len(singles),
             algorithm_bandwidth=bandwidth if has_rate else None,
             bus_bandwidth=bandwidth * benchmark.bus_factor(ranks) if has_rate else None,
             speedup=self.speedup(candidate, size),
+            gross_seconds=statistics.median(best.gross) if best.gross else None,
         )

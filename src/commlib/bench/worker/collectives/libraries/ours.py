@@ -1,5 +1,6 @@
 """commlib."""
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,18 @@ class Commlib(Library):
 
 class CommlibShared(Commlib):
     def empty(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        return self._comm.empty(count, dtype)
+        # All ranks must ask for the same length, and a root may need more than the others.
+        most = max(self._comm.allgather_object(count))
+        return self._comm.empty(most, dtype)[:count]
 
 
 class CommlibTensors(Commlib):
     takes_arrays = False
+
+    def empty(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """The memory is PyTorch's, which commlib treats differently from NumPy's."""
+        torch = importlib.import_module("torch")
+        integers: NDArray[Any] = torch.empty(
+            count, dtype=getattr(torch, f"int{8 * dtype.itemsize}")
+        ).numpy()
+        return integers.view(dtype)
