@@ -61,14 +61,14 @@ def run():
     then be a pair: with the call, and without it.
     """
 
-    def run(benchmark="allreduce", wrong=(), singles=(1,), slow="", buffers=(), **times):
+    def run(benchmark="allreduce", wrong=(), singles=(1,), slow="", buffers=(), plan=PLAN, **times):
         def start(plan, candidate, setting):
             name = setting.name
             own = times.get(name, steady(1, 1))
             return Scripted(name, own, name in wrong, singles, run.order, slow)
 
         run.order = []
-        with Harness(PLAN, [OURS, PEER], start_workers=start) as harness:
+        with Harness(plan, [OURS, PEER], start_workers=start) as harness:
             if buffers:
                 return Collectives(sizes=(8,), buffers=buffers).measure(harness, progress.hidden)
             return Collectives((benchmark,), (8, 1024)).measure(harness, progress.hidden)[0]
@@ -83,6 +83,14 @@ def steady(*times):
 def test_rounds_are_interleaved(run):
     run()
     assert run.order == (["own warms up", "a warms up", "b warms up"] + ["own", "a", "b"] * 3) * 2
+
+
+@pytest.mark.parametrize(("b", "rounds"), [([4, 4, 4], 3), ([4, 2.9, 4, 1, 1], 5)])
+def test_only_a_peer_that_is_always_far_behind_stops_early(run, b, rounds):
+    plan = Plan(ranks=PLAN.ranks, rounds=5)
+    (results,) = run(buffers=("reused",), plan=plan, own=[9] * 5, a=[1, 2, 1, 1, 1], b=list(b))
+    assert [len(series.rounds) for series in results.series] == [5, 5, rounds]
+    assert results.notes == []
 
 
 def test_a_warm_up_that_was_cut_short_is_named(run):

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
 #: The libraries that are commlib on other kinds of buffer than ordinary arrays.
 SHARED, TENSORS = "commlib-shared", "commlib-tensors"
 
+# After that many rounds, a peer's setting is measured no further if its best round took this many
+# times as long as the worst round of another.
+_FAR_BEHIND, _FEWEST_ROUNDS = 1.5, 3
+
 
 class Schedule:
     """One benchmark. An instance that fails or times out is not called again."""
@@ -131,13 +135,27 @@ class Schedule:
             return self._call_each(self._instances_of(results), method, **arguments)
 
         call("select", buffers=results.buffers)
+        behind: set[Instance] = set()
         for number in range(plan.rounds):
             yield number / plan.rounds
-            for instance, ranks in call("measure", seconds=plan.seconds, **pace).items():
+            if number == _FEWEST_ROUNDS:
+                behind = self._far_behind(results)
+            due = [each for each in self._instances_of(results) if each not in behind]
+            found = self._call_each(due, "measure", seconds=plan.seconds, **pace)
+            for instance, ranks in found.items():
                 _add_round(self._series[instance][0], ranks, messages)
         for instance, wrong in call("verify").items():
             self._series[instance].pop(0).wrong += sum(wrong)
         self._note_faults(results)
+
+    def _far_behind(self, results: CollectiveResults) -> set[Instance]:
+        """Return the peers' settings that cannot decide a speed-up."""
+        peers = [each for each in self._instances_of(results) if each.candidate.is_peer]
+        series = {each: self._series[each][0] for each in peers}
+        # Noise can make a difference of two times seem small, but not the time that includes both.
+        times = {each: one.gross or one.rounds for each, one in series.items() if one.is_valid}
+        fastest = min(map(max, times.values()), default=0)
+        return {each for each in times if min(times[each]) > _FAR_BEHIND * fastest}
 
     def _note_faults(self, results: CollectiveResults) -> None:
         where = format_size(self._size)
