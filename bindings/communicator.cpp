@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <climits>
 #include <string>
 #include <tuple>
@@ -12,17 +11,18 @@
 #include "docstrings.h"
 #include "imports.h"
 #include "method.h"
+#include "request.h"
 #include "torch_calls.h"
 
 namespace commlib::python {
 
-using namespace nb::literals;
-
 namespace {
 
-// A Pending is too large for malloc's per-thread cache. The GIL guards these.
+// A PendingCall is too large for malloc's per-thread cache. The GIL guards these.
 void* spare_pendings[128];
 size_t spare_count = 0;
+
+}  // namespace
 
 double to_limit(nb::handle timeout) {
   const double limit = timeout.is_none() ? -1 : PyFloat_AsDouble(timeout.ptr());
@@ -33,18 +33,28 @@ double to_limit(nb::handle timeout) {
   return limit;
 }
 
-}  // namespace
-
 void* Pending::operator new(size_t size) {
+  void* memory = PyMem_Malloc(size);
+  return memory ? memory : throw std::bad_alloc();
+}
+
+void Pending::operator delete(void* memory) { PyMem_Free(memory); }
+
+nb::object Pending::finish() {
+  if (commlib_done(request)) keeper.reset();
+  return value.is_valid() ? value : nb::none();
+}
+
+void* PendingCall::operator new(size_t size) {
   return spare_count ? spare_pendings[--spare_count] : ::operator new(size);
 }
 
-void Pending::operator delete(void* memory) {
+void PendingCall::operator delete(void* memory) {
   if (spare_count == std::size(spare_pendings)) return ::operator delete(memory);
   spare_pendings[spare_count++] = memory;
 }
 
-void Pending::borrow(nb::handle x, nb::handle target) {
+void PendingCall::borrow(nb::handle x, nb::handle target) {
   in.borrow(x, "x", false);
   options.label = in.label();
   if (target.is_none()) return;
@@ -53,16 +63,12 @@ void Pending::borrow(nb::handle x, nb::handle target) {
   value = nb::borrow(target);
 }
 
-void Pending::find_device() {
-  result.device = in.device().is_valid() ? in.device() : out.device();
+void PendingCall::find_device() {
+  device = result.device = in.device().is_valid() ? in.device() : out.device();
   options.stream = stream();
 }
 
-void* Pending::stream() const {
-  return is_on_device() ? stream_of(result.device) : COMMLIB_NO_STREAM;
-}
-
-nb::object Pending::finish() {
+nb::object PendingCall::finish() {
   if (options.agree_only) {
     return nb::make_tuple(result.take(0), in.get() ? in.label() : result.label(), rows);
   }
@@ -83,9 +89,10 @@ Communicator::~Communicator() {
   const nb::error_scope in_flight;
   commlib_close(comm_);
   if (PyErr_Occurred()) PyErr_WriteUnraisable(nullptr);
-  sweep();
+  sweep(host_orphans_);
+  sweep(device_orphans_);
   // What is left was aborted, and the device may still be using its tensors, so they are leaked.
-  for (auto& each : orphans_) each.release();
+  for (auto& each : device_orphans_.pending) each.release();
   commlib_destroy(comm_);
 }
 
@@ -95,7 +102,8 @@ void Communicator::close() {
   if (PyErr_Occurred()) throw nb::python_error();
   // Or a job whose last results were aborted would end as if all were well.
   if (!has_raised_break_) check(status);
-  sweep();
+  sweep(host_orphans_);
+  sweep(device_orphans_);
   flush_log();
 }
 
@@ -141,17 +149,17 @@ void Communicator::await_device(nb::handle timeout) {
 
 void Communicator::adopt(std::unique_ptr<Pending> orphan) {
   if (orphan->reported && !orphan->is_on_device() && commlib_done(orphan->request)) return;
-  orphan->result.is_wanted = false;
-  holds_devices_ |= orphan->is_on_device();
-  orphans_.push_back(std::move(orphan));
-  if (orphans_.size() > 2 * swept_to_) sweep();
+  orphan->drop_result();
+  Orphans& orphans = orphan->is_on_device() ? device_orphans_ : host_orphans_;
+  orphans.pending.push_back(std::move(orphan));
+  if (orphans.pending.size() > 2 * orphans.swept_to) sweep(orphans);
 }
 
-void Communicator::sweep() {
+void Communicator::sweep(Orphans& orphans) {
   // Releasing a tensor can run any Python code, even this function.
-  for (auto& each : std::exchange(orphans_, {})) {
+  for (auto& each : std::exchange(orphans.pending, {})) {
     if (!commlib_done(each->request)) {
-      orphans_.push_back(std::move(each));
+      orphans.pending.push_back(std::move(each));
     } else if (!each->reported &&
                commlib_wait_on(each->request, 0, COMMLIB_NO_STREAM) == COMMLIB_MISMATCH) {
       // Any other failure breaks the communicator, and so is not missed.
@@ -160,48 +168,10 @@ void Communicator::sweep() {
                        ("a request that nobody waited for failed: " + text).c_str());
     }
   }
-  swept_to_ = orphans_.size();
-  holds_devices_ = std::ranges::any_of(orphans_, [](auto& each) { return each->is_on_device(); });
+  orphans.swept_to = orphans.pending.size();
 }
 
 namespace {
-
-class Request {
- public:
-  Request(nb::handle comm, std::unique_ptr<Pending> pending)
-      : comm_(*nb::inst_ptr<Communicator>(comm)),
-        owner_(nb::borrow(comm)),
-        pending_(std::move(pending)) {}
-  Request(Request&&) = default;
-  ~Request() {
-    if (pending_) comm_.adopt(std::move(pending_));
-  }
-
-  bool done() const { return commlib_done(pending_->request); }
-
-  nb::object src() const {
-    const bool is_known = pending_->options.source && (pending_->reported || done());
-    if (!is_known || pending_->source == COMMLIB_ANY) return nb::none();
-    return nb::int_(pending_->source);
-  }
-
-  nb::object wait(nb::handle timeout) { return comm_.wait(*pending_, to_limit(timeout)); }
-
-  void await_device(nb::handle timeout) {
-    double limit = to_limit(timeout);
-    const auto start = std::chrono::steady_clock::now();
-    comm_.wait(*pending_, limit);  // which takes the result on the caller's stream
-    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
-    if (limit > 0) limit = std::max(0.0, limit - waited.count());
-    comm_.check(comm_.without_gil(
-        [&] { return commlib_wait_on(pending_->request, limit, COMMLIB_NO_STREAM); }));
-  }
-
- private:
-  Communicator& comm_;
-  nb::object owner_;
-  std::unique_ptr<Pending> pending_;
-};
 
 int64_t to_integer(nb::handle value, const char* name, int64_t limit = INT_MAX) {
   if (!PyIndex_Check(value.ptr())) {
@@ -258,7 +228,7 @@ const int64_t* to_splits(Communicator& comm, nb::handle given, const char* name,
   return rows.data();
 }
 
-void read_out_splits(Communicator& comm, Pending& pending, nb::handle given) {
+void read_out_splits(Communicator& comm, PendingCall& pending, nb::handle given) {
   pending.options.out_splits =
       to_splits(comm, given, "out_splits", "each of out_splits", pending.out_splits);
 }
@@ -266,14 +236,14 @@ void read_out_splits(Communicator& comm, Pending& pending, nb::handle given) {
 // Each of these reads a call's arguments into `p`, and returns what makes the call.
 using H = nb::handle;
 
-auto allreduce(Communicator& c, Pending& p, H x, H op, H out) {
+auto allreduce(Communicator& c, PendingCall& p, H x, H op, H out) {
   p.borrow(x, out);
   return [&, op = to_op(op)] {
     return commlib_allreduce(c.get(), p.in.get(), p.output(), op, &p.options);
   };
 }
 
-auto reduce(Communicator& c, Pending& p, H x, H op, H root_rank, H out) {
+auto reduce(Communicator& c, PendingCall& p, H x, H op, H root_rank, H out) {
   const int root = to_int(root_rank, "root");
   p.borrow(x, root == c.rank() ? out : nb::none());
   return [&, root, op = to_op(op)] {
@@ -281,14 +251,14 @@ auto reduce(Communicator& c, Pending& p, H x, H op, H root_rank, H out) {
   };
 }
 
-auto reduce_scatter(Communicator& c, Pending& p, H x, H op, H out) {
+auto reduce_scatter(Communicator& c, PendingCall& p, H x, H op, H out) {
   p.borrow(x, out);
   return [&, op = to_op(op)] {
     return commlib_reduce_scatter(c.get(), p.in.get(), p.output(), op, &p.options);
   };
 }
 
-auto broadcast(Communicator& c, Pending& p, H x, H root_rank) {
+auto broadcast(Communicator& c, PendingCall& p, H x, H root_rank) {
   const int root = to_int(root_rank, "root");
   p.borrow(x, nb::none());
   if (p.in.is_mutable()) {
@@ -301,20 +271,20 @@ auto broadcast(Communicator& c, Pending& p, H x, H root_rank) {
   return [&, root] { return commlib_broadcast(c.get(), p.in.get(), p.output(), root, &p.options); };
 }
 
-auto allgather(Communicator& c, Pending& p, H x, H out, H out_splits) {
+auto allgather(Communicator& c, PendingCall& p, H x, H out, H out_splits) {
   p.borrow(x, out);
   read_out_splits(c, p, out_splits);
   return [&] { return commlib_allgather(c.get(), p.in.get(), p.output(), &p.options); };
 }
 
-auto gather(Communicator& c, Pending& p, H x, H root_rank, H out, H out_splits) {
+auto gather(Communicator& c, PendingCall& p, H x, H root_rank, H out, H out_splits) {
   const int root = to_int(root_rank, "root");
   p.borrow(x, root == c.rank() ? out : nb::none());
   if (root == c.rank()) read_out_splits(c, p, out_splits);
   return [&, root] { return commlib_gather(c.get(), p.in.get(), p.output(), root, &p.options); };
 }
 
-auto scatter(Communicator& c, Pending& p, H x, H root_rank, H out) {
+auto scatter(Communicator& c, PendingCall& p, H x, H root_rank, H out) {
   const int root = to_int(root_rank, "root");
   if (!x.is_none()) {
     p.borrow(x, out);
@@ -324,7 +294,7 @@ auto scatter(Communicator& c, Pending& p, H x, H root_rank, H out) {
   return [&, root] { return commlib_scatter(c.get(), p.in.get(), p.output(), root, &p.options); };
 }
 
-auto alltoall(Communicator& c, Pending& p, H x, H splits, H out, H out_splits) {
+auto alltoall(Communicator& c, PendingCall& p, H x, H splits, H out, H out_splits) {
   p.borrow(x, out);
   const int64_t* rows = to_splits(c, splits, "splits", "each of splits", p.splits);
   read_out_splits(c, p, out_splits);
@@ -333,23 +303,23 @@ auto alltoall(Communicator& c, Pending& p, H x, H splits, H out, H out_splits) {
   };
 }
 
-auto barrier(Communicator& c, Pending& p) {
+auto barrier(Communicator& c, PendingCall& p) {
   return [&] { return commlib_barrier(c.get(), &p.options); };
 }
 
-auto send(Communicator& c, Pending& p, H x, H dst, H tag) {
+auto send(Communicator& c, PendingCall& p, H x, H dst, H tag) {
   p.borrow(x, nb::none());
   return [&, dst = to_int(dst, "dst"), tag = to_int(tag, "tag")] {
     return commlib_send(c.get(), p.in.get(), dst, tag, &p.options);
   };
 }
 
-auto send_expected(Communicator& c, Pending& p, H x, H dst, H tag) {
+auto send_expected(Communicator& c, PendingCall& p, H x, H dst, H tag) {
   p.options.is_expected = 1;
   return send(c, p, x, dst, tag);
 }
 
-auto recv(Communicator& c, Pending& p, H out, H src, H tag) {
+auto recv(Communicator& c, PendingCall& p, H out, H src, H tag) {
   p.out.borrow(p.value = nb::borrow(out), "out", true);
   p.options.source = &p.source;
   return
@@ -359,21 +329,21 @@ auto recv(Communicator& c, Pending& p, H out, H src, H tag) {
 }
 
 template <class Launch, class... Arguments>
-constexpr size_t count_arguments(Launch (*)(Communicator&, Pending&, Arguments...)) {
+constexpr size_t count_arguments(Launch (*)(Communicator&, PendingCall&, Arguments...)) {
   return sizeof...(Arguments);
 }
 
 // A blocking call returns before the device has finished, so its tensors are kept until then.
-nb::object call_on_device(Communicator& comm, Pending& pending, auto launch) {
+nb::object call_on_device(Communicator& comm, PendingCall& pending, auto launch) {
   pending.options.request = &pending.request;
   pending.options.waits_next = true;
   check(launch());
   const auto keep_tensors = [&] {
     auto orphan = std::make_unique<Pending>();
-    orphan->in.share(pending.in);
-    orphan->out.share(pending.out.get() ? pending.out : pending.result.on_device);
+    const Tensor& out = pending.out.get() ? pending.out : pending.result.on_device;
+    orphan->keeper = nb::make_tuple(pending.in.keeper(), out.keeper());
     orphan->request = std::exchange(pending.request, nullptr);
-    orphan->result.device = pending.result.device;
+    orphan->device = pending.device;
     orphan->reported = true;
     comm.adopt(std::move(orphan));
   };
@@ -412,7 +382,7 @@ struct Entry {
   static inline const Method* method = nullptr;
 
   // A call with bad arguments still counts as a collective, so that the ranks stay in step.
-  static auto read(Communicator& comm, Pending& pending, auto... given) {
+  static auto read(Communicator& comm, PendingCall& pending, auto... given) {
     try {
       std::array<nb::handle, count_arguments(Read)> values;
       method->match(given..., values);
@@ -441,20 +411,31 @@ struct Entry {
       if (!nb::inst_ready(self)) raise(PyExc_TypeError, "get a Communicator from commlib.init()");
       Communicator& comm = *nb::inst_ptr<Communicator>(self);
       if constexpr (Blocking) {
-        Pending pending;
+        PendingCall pending;
         const auto launch = read(comm, pending, arguments, positional, keywords);
         if (pending.is_on_device()) return call_on_device(comm, pending, launch).release().ptr();
         comm.check(comm.without_gil_if_slow(pending.options, launch));
         return pending.finish().release().ptr();
-      } else {
+      } else if constexpr (!Collective) {
+        PendingCall message;
+        const auto launch = read(comm, message, arguments, positional, keywords);
         auto pending = std::make_unique<Pending>();
+        pending->keeper = (message.in.get() ? message.in : message.out).keeper();
+        pending->value = std::move(message.value);
+        pending->device = std::move(message.device);
+        message.options.request = &pending->request;
+        if (message.options.source) message.options.source = &pending->source;
+        check(launch());
+        return make_request(self, comm, std::move(pending));
+      } else {
+        auto pending = std::make_unique<PendingCall>();
         pending->options.request = &pending->request;
         if constexpr (Is == Form::kAgreement) {
           pending->rows.resize(commlib_size(comm.get()));
           pending->options.agree_only = pending->rows.data();
         }
         check(read(comm, *pending, arguments, positional, keywords)());
-        return nb::cast(Request(self, std::move(pending))).release().ptr();
+        return make_request(self, comm, std::move(pending));
       }
     } catch (nb::python_error& error) {
       if (is_foreign(error))
@@ -493,14 +474,7 @@ void define(nb::handle type, const std::string& name, const std::vector<Paramete
 }  // namespace
 
 nb::class_<Communicator> bind_calls(nb::module_& module) {
-  nb::class_<Request>(module, "Request", docs::kRequest)
-      .def("wait", &Request::wait, "timeout"_a = nb::none(), docs::kWait)
-      .def("_await_device", &Request::await_device, "timeout"_a = nb::none())
-      .def("done", &Request::done, docs::kDone)
-      .def_prop_ro("src", &Request::src, docs::kSrc)
-      .def_static(
-          "__class_getitem__", [](nb::handle) { return nb::type<Request>(); }, nb::arg().none());
-
+  bind_request(module);
   any_source = nb::enum_<Wildcard>(module, "Wildcard")
                    .value("ANY", Wildcard::kAny)
                    .export_values()

@@ -10,37 +10,57 @@
 
 namespace commlib::python {
 
-// What one call holds on to until it is done.
+// What one call holds on to until it is done. A program may have very many messages under way, and
+// each keeps only this much.
 struct Pending {
   Pending() {}
-  ~Pending() { commlib_request_free(request); }
+  virtual ~Pending() { commlib_request_free(request); }
+
+  static void* operator new(size_t size);
+  static void operator delete(void* memory);
+
+  bool is_on_device() const { return device.is_valid(); }
+  // The stream that the caller's framework is using now.
+  void* stream() const { return is_on_device() ? stream_of(device) : COMMLIB_NO_STREAM; }
+  // The call's return value. It releases the arguments, unless a device still uses them.
+  virtual nb::object finish();
+  // Nobody will ask for the return value.
+  virtual void drop_result() {}
+
+  commlib_request* request = nullptr;
+  nb::object value;              // to return, if it is an argument
+  nb::object keeper;             // of the tensors' memory
+  nb::object device;             // of the tensors, if it is not the host
+  int32_t source = COMMLIB_ANY;  // of a receive, once it is known
+  bool reported = false;         // its outcome has reached the caller
+};
+
+// The same with all of the call's arguments, and its result.
+struct PendingCall final : Pending {
+  PendingCall() {}
 
   static void* operator new(size_t size);
   static void operator delete(void* memory);
 
   void borrow(nb::handle x, nb::handle out);
   const commlib_tensor* output() const { return in_place ? in.get() : out.get(); }
-  bool is_on_device() const { return result.device.is_valid(); }
   // Once the arguments are borrowed: takes their device and its stream, if they have one.
   void find_device();
-  // The stream that the caller's framework is using now.
-  void* stream() const;
-  // The call's return value. It releases the arguments, unless a device still uses them.
-  nb::object finish();
+  nb::object finish() override;
+  void drop_result() override { result.is_wanted = false; }
 
   Tensor in, out;
   bool in_place = false;
-  nb::object value;       // to return, if it is an argument
-  nb::object variable;    // to assign the result to
-  bool reported = false;  // its outcome has reached the caller
+  nb::object variable;  // to assign the result to
   Result result;
   std::vector<int64_t> splits, out_splits, rows;
   commlib_options options = {
       sizeof options, nullptr, Result::allocate, &result, nullptr, nullptr, COMMLIB_NO_STREAM, 0, 0,
       nullptr,        0,       nullptr,          0,       nullptr, 0};
-  int32_t source = COMMLIB_ANY;  // of a receive, once it is known
-  commlib_request* request = nullptr;
 };
+
+// Seconds from a `timeout` argument, and negative for None.
+double to_limit(nb::handle timeout);
 
 class Communicator {
  public:
@@ -60,7 +80,7 @@ class Communicator {
   void adopt(std::unique_ptr<Pending> orphan);
   // So that the framework has a finished call's memory back before it is asked for more.
   void sweep_devices() {
-    if (holds_devices_) sweep();
+    if (!device_orphans_.pending.empty()) sweep(device_orphans_);
   }
   // Raises a call's failure.
   void check(commlib_status status) {
@@ -108,19 +128,23 @@ class Communicator {
   }
 
  private:
-  // Releases the orphans that are done.
-  void sweep();
+  struct Orphans {
+    std::vector<std::unique_ptr<Pending>> pending;
+    size_t swept_to = 0;  // how many the last sweep left
+  };
+
+  // Releases those that are done.
+  void sweep(Orphans& orphans);
 
   commlib_comm* const comm_;
   const int rank_;
   int callers_ = 0;
-  bool closed_ = false, has_raised_break_ = false, holds_devices_ = false;
-  std::vector<std::unique_ptr<Pending>> orphans_;
+  bool closed_ = false, has_raised_break_ = false;
+  Orphans host_orphans_, device_orphans_;  // apart, since the latter are swept at every call
   std::map<unsigned long, double> call_timeouts_;  // by thread
-  size_t swept_to_ = 0;                            // orphans left by the last sweep
 };
 
-// Defines Request, and Communicator with the calls that move tensors.
+// Defines Communicator with the calls that move tensors.
 nb::class_<Communicator> bind_calls(nb::module_& module);
 
 }  // namespace commlib::python

@@ -101,6 +101,19 @@ void Tensor::hold_storage() {
   if (array_ && label_ == kTorchLabel) array_ = storage_of(array_);
 }
 
+nb::object Tensor::keeper() const {
+  if (array_) return array_;
+  if (has_buffer_) {
+    nb::object view = nb::steal(PyMemoryView_FromObject(buffer_.obj));
+    if (!view) throw nb::python_error();
+    return view;
+  }
+  if (!dlpack_) return nb::none();
+  using Array = nb::ndarray<nb::ro>;
+  return nb::capsule(new Array(*dlpack_),
+                     [](void* copy) noexcept { delete static_cast<Array*>(copy); });
+}
+
 void* stream_of(nb::handle device) {
   const nb::object stream = device.attr("stream")();
   if (stream.is_none()) return COMMLIB_NO_STREAM;

@@ -24,8 +24,8 @@ class Tensor {
   // For a call that goes on while the program runs, and perhaps gives the tensor other data.
   void hold_storage();
   void release();
-  // Holds the memory of a tensor on a device too.
-  void share(const Tensor& other) { dlpack_ = other.dlpack_; }
+  // An object that keeps the memory in place as this does, or None if there is no tensor.
+  nb::object keeper() const;
 
   const commlib_tensor* get() const { return present_ ? &tensor_ : nullptr; }
   // Which of Python's tensor types it was.

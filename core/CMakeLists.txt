@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 
 add_library(commlib SHARED
   api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp
-  base/notifier.cpp base/error.cpp base/fd.cpp base/host.cpp base/cma.cpp base/task.cpp
+  base/notifier.cpp base/error.cpp base/fd.cpp base/host.cpp base/cma.cpp base/recycling.cpp
   base/text.cpp base/view.cpp
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
   collectives/agreement.cpp collectives/algorithms.cpp collectives/call.cpp

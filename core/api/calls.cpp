@@ -51,15 +51,16 @@ void attach_device(Operation& operation, int device, Communicator& communicator)
 }
 
 // A collective with a bad argument keeps its error, and goes on to tell the other ranks.
-void fill(Operation& operation, const Arguments& arguments, Communicator& communicator) {
+void fill(Operation& operation, const Arguments& arguments, const commlib_options& options,
+          Communicator& communicator) {
   const Group& group = communicator.group();
+  operation.options = Options(options);
   operation.op = arguments.op;
   operation.root = arguments.root;
   operation.tag = arguments.tag;
   operation.received = arguments.received;
   if (arguments.splits) operation.splits.assign(arguments.splits, arguments.splits + group.size);
-  if (const int64_t* rows = operation.options.out_splits;
-      rows && operation.has_result(group.rank)) {
+  if (const int64_t* rows = options.out_splits; rows && operation.has_result(group.rank)) {
     operation.out_splits.assign(rows, rows + group.size);
   }
   try {
@@ -113,25 +114,19 @@ commlib_status submit(commlib_comm* comm, const Arguments& arguments,
     // A call on a device outlives even a blocking caller's wait.
     if (!options.request && !on_device(arguments)) {
       Operation operation(arguments.kind);
-      operation.options = options;
-      fill(operation, arguments, communicator);
-      communicator.run(operation);
-      if (operation.device) operation.device->hand_over(options.stream, options);
+      fill(operation, arguments, options, communicator);
+      communicator.engine().run(operation, {options.before_waiting, options.waiting_context});
+      if (operation.error) throw std::move(operation.error);
+      if (operation.device) operation.device->hand_over(options.stream, operation.options);
       return;
     }
     if (options.request) *options.request = nullptr;
-    // Only messages come in such numbers. A collective is often freed by another thread, to which
-    // recycling would only add memory.
-    auto operation = arguments.kind >= Kind::kSend
-                         ? std::allocate_shared<Operation>(Recycling<Operation>(), arguments.kind)
-                         : std::make_shared<Operation>(arguments.kind);
-    auto request = std::make_unique<commlib_request>(
-        commlib_request{comm->communicator, std::move(operation)});
-    request->operation->options = options;
-    request->operation->options.waits_next |= !options.request;
-    fill(*request->operation, arguments, communicator);
+    auto request = std::make_unique<commlib_request>();
+    request->communicator = comm->communicator;
+    request->operation.reset(new PostedOperation(arguments.kind));
+    fill(*request->operation, arguments, options, communicator);
     const Error error = request->operation->error;
-    communicator.engine().post(request->operation);
+    communicator.engine().post(*request->operation, options.waits_next || !options.request);
     if (error) throw error;
     if (options.request) {
       *options.request = request.release();
@@ -214,12 +209,12 @@ commlib_status commlib_reject(commlib_comm* comm, const char* reason, int wait) 
   return in_sequence(comm, [&] {
     Communicator& communicator = usable(comm);
     const Error error = {COMMLIB_BAD_VALUE, reason ? reason : "no reason given"};
-    const auto operation = std::make_shared<Operation>(Kind::kRejected);
+    const PostedOperation::Owner operation(new PostedOperation(Kind::kRejected));
     operation->error = error;
     if (wait) {
       communicator.engine().run(*operation);
     } else {
-      communicator.engine().post(operation);
+      communicator.engine().post(*operation);
     }
     throw error;
   });
@@ -284,7 +279,7 @@ commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like, voi
     commlib_tensor described = *like;
     described.data = data;  // any address will do: it is never read
     Operation operation(Kind::kEmpty);
-    fill(operation, {Kind::kEmpty, &described}, communicator);
+    fill(operation, {Kind::kEmpty, &described}, {}, communicator);
     *data = communicator.empty(operation);
   });
 }

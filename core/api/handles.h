@@ -12,9 +12,9 @@ struct commlib_comm {
   std::shared_ptr<commlib::Communicator> communicator;
 };
 
-struct commlib_request {
+struct commlib_request : commlib::Recycled {
   std::shared_ptr<commlib::Communicator> communicator;
-  std::shared_ptr<commlib::Operation> operation;
+  commlib::PostedOperation::Owner operation;
 };
 
 namespace commlib {

@@ -1,40 +1,133 @@
+// First in, first out, linked through the items' own `next`. Neither queue owns its items.
 #pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace commlib {
 
-// First in, first out, linked through the items' own `next`, so that it never allocates.
 template <class T>
 class Queue {
  public:
   bool empty() const { return !head_; }
   T* front() const { return head_; }
+  // `next` may belong to a base of T.
+  static T* after(const T& item) { return static_cast<T*>(item.next); }
   void clear() { head_ = tail_ = nullptr; }
 
   void push(T& item) {
     item.next = nullptr;
-    (tail_ ? tail_->next : head_) = &item;
+    if (tail_) {
+      tail_->next = &item;
+    } else {
+      head_ = &item;
+    }
     tail_ = &item;
   }
 
+  // Null if it is empty.
   T* pop() {
-    return take([](const T&) { return true; });
-  }
-
-  // Removes the first item that `matches`, if any.
-  template <class Matches>
-  T* take(Matches matches) {
-    for (T *previous = nullptr, *item = head_; item; previous = item, item = item->next) {
-      if (!matches(*item)) continue;
-      (previous ? previous->next : head_) = item->next;
-      if (tail_ == item) tail_ = previous;
-      return item;
-    }
-    return nullptr;
+    T* item = head_;
+    if (item && !(head_ = after(*item))) tail_ = nullptr;
+    return item;
   }
 
  private:
   T* head_ = nullptr;
   T* tail_ = nullptr;
+};
+
+// A queue for each value of the items' `tag`, which must not change while they are in it. Every
+// member takes constant time on average.
+//
+// It is a hash table with linear probing. A slot points to the last item of a circular list.
+template <class T>
+class TaggedQueues {
+ public:
+  bool empty() const { return !tags_; }
+  // Null if no item has that tag.
+  T* front(uint64_t tag) const {
+    T* last = tags_ ? slots_[find(tag)] : nullptr;
+    return last ? last->next : nullptr;
+  }
+
+  void push(T& item) {
+    if (2 * tags_ >= slots_.size()) resize(tags_ ? 4 * tags_ : kLeastSlots);
+    T*& last = slots_[find(item.tag)];
+    tags_ += !last;
+    item.next = last ? std::exchange(last->next, &item) : &item;
+    last = &item;
+  }
+
+  T* pop(uint64_t tag) {
+    if (!tags_) return nullptr;
+    const size_t slot = find(tag);
+    T* last = slots_[slot];
+    if (!last) return nullptr;
+    T* first = last->next;
+    if (first == last) {
+      vacate(slot);
+    } else {
+      last->next = first->next;
+    }
+    return first;
+  }
+
+  // Passes each item to `take`, which may destroy it.
+  template <class Take>
+  void clear(Take take) {
+    tags_ = 0;
+    for (T* last : std::exchange(slots_, {})) {
+      for (T* item = last ? std::exchange(last->next, nullptr) : nullptr; item;) {
+        take(std::exchange(item, item->next));
+      }
+    }
+  }
+
+ private:
+  static constexpr size_t kLeastSlots = 16, kMostKeptSlots = 1024;
+
+  // Multiplying twice spreads tags of any stride evenly.
+  size_t home_of(uint64_t tag) const {
+    constexpr uint64_t kOdd = 0x9e3779b97f4a7c15;
+    tag *= kOdd;
+    return (tag ^ tag >> 32) * kOdd >> shift_;
+  }
+  size_t wrap(size_t slot) const { return slot & (slots_.size() - 1); }
+
+  // The tag's slot, or the free one that it would take.
+  size_t find(uint64_t tag) const {
+    size_t slot = home_of(tag);
+    while (slots_[slot] && slots_[slot]->tag != tag) slot = wrap(slot + 1);
+    return slot;
+  }
+
+  // Moves back those of the following tags that a search would no longer reach.
+  void vacate(size_t hole) {
+    for (size_t slot = wrap(hole + 1); slots_[slot]; slot = wrap(slot + 1)) {
+      if (wrap(slot - home_of(slots_[slot]->tag)) < wrap(slot - hole)) continue;
+      slots_[hole] = slots_[slot];
+      hole = slot;
+    }
+    slots_[hole] = nullptr;
+    if (!--tags_ && slots_.size() > kMostKeptSlots) slots_ = std::vector<T*>();
+  }
+
+  // `count` is a power of two.
+  [[gnu::noinline]] void resize(size_t count) {
+    const std::vector<T*> old = std::exchange(slots_, std::vector<T*>(count));
+    shift_ = 64 - std::countr_zero(count);
+    for (T* last : old) {
+      if (last) slots_[find(last->tag)] = last;
+    }
+  }
+
+  std::vector<T*> slots_;
+  size_t tags_ = 0;
+  int shift_ = 0;
 };
 
 }  // namespace commlib

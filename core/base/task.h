@@ -7,29 +7,17 @@
 #include <exception>
 #include <utility>
 
+#include "base/recycling.h"
+
 namespace commlib {
-
-// Frames are recycled, which keeps the allocator off the latency path.
-void* allocate_frame(size_t size);
-void free_frame(void* frame, size_t size);
-
-// For other objects that come and go with each call.
-template <class T>
-struct Recycling {
-  using value_type = T;
-  Recycling() = default;
-  template <class Other>
-  Recycling(const Recycling<Other>&) {}
-  T* allocate(size_t count) { return static_cast<T*>(allocate_frame(count * sizeof(T))); }
-  void deallocate(T* items, size_t count) { free_frame(items, count * sizeof(T)); }
-  bool operator==(const Recycling&) const = default;
-};
 
 // Starts when called, and runs until it first has to wait. Await it before starting another.
 // An empty one has nothing left to do, which spares a quick function the cost of a frame.
 class [[nodiscard]] Task {
  public:
-  struct promise_type {
+  struct promise_type : Recycled {
+    promise_type() {}  // or a coroutine's arguments would initialise its members
+
     std::coroutine_handle<> parent = std::noop_coroutine();
     std::exception_ptr exception;
 
@@ -43,8 +31,6 @@ class [[nodiscard]] Task {
     Return final_suspend() noexcept { return {}; }
     void return_void() {}
     void unhandled_exception() { exception = std::current_exception(); }
-    static void* operator new(size_t size) { return allocate_frame(size); }
-    static void operator delete(void* frame, size_t size) { free_frame(frame, size); }
   };
 
   Task() = default;

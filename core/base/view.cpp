@@ -49,14 +49,6 @@ auto run_copier(int dtype) {
 
 }  // namespace
 
-Shape& Shape::operator=(const Shape& other) {
-  dtype = other.dtype;
-  ndim = other.ndim;
-  device = other.device;
-  for (int d = 0; d < ndim; ++d) dims[d] = other.dims[d];
-  return *this;
-}
-
 bool Shape::operator==(const Shape& other) const {
   if (dtype != other.dtype || ndim != other.ndim || device != other.device) return false;
   for (int d = 0; d < ndim; ++d) {
@@ -73,7 +65,7 @@ size_t Shape::row_bytes() const {
 
 Shape Shape::with_rows(int64_t rows) const {
   Shape shape = *this;
-  shape.ndim = std::max(ndim, 1);
+  if (!ndim) shape.reset_dims(1);
   shape.dims[0] = rows;
   return shape;
 }
@@ -97,11 +89,12 @@ int device_of(const commlib_tensor& tensor) {
   return type == COMMLIB_DEVICE_CUDA || type == kManaged ? COMMLIB_DEVICE_CUDA : -1;
 }
 
-void* allocate_result(const commlib_options& options, const Shape& shape, int device_id) {
+void* allocate_result(const Allocator& allocator, const Shape& shape, int device_id) {
   const int type = shape.device ? shape.device : COMMLIB_DEVICE_CPU;
-  const commlib_tensor result = {nullptr, shape.dtype, shape.ndim, shape.dims,
+  const commlib_tensor result = {nullptr, shape.dtype, shape.ndim, shape.dims.data(),
                                  nullptr, type,        device_id,  0};
-  void* data = options.allocate(options.allocate_context, &result, shape.bytes(), options.label);
+  void* data =
+      allocator.allocate(allocator.allocate_context, &result, shape.bytes(), allocator.label);
   if (!data) throw Error{COMMLIB_NO_MEMORY, cat("no memory for a result of ", shape.text())};
   return data;
 }
@@ -125,41 +118,51 @@ void View::assign(const commlib_tensor& tensor, const char* name) {
     throw Error{COMMLIB_BAD_VALUE,
                 cat(name, " needs a shape of 0 to ", COMMLIB_MAX_DIMS, " dimensions")};
   }
-  shape_.dtype = tensor.dtype;
-  shape_.ndim = tensor.ndim;
-  shape_.device = device;
-  const auto item = static_cast<int64_t>(shape_.item());
-  int64_t bytes = item;
-  axis_count_ = 0;
+  shape_.dtype = static_cast<int16_t>(tensor.dtype);
+  shape_.device = static_cast<int16_t>(device);
+  int64_t* dims = shape_.reset_dims(tensor.ndim);
+  auto bytes = static_cast<int64_t>(shape_.item());
+  bool in_order = true;
   for (int d = tensor.ndim - 1; d >= 0; --d) {
-    const int64_t extent = shape_.dims[d] = tensor.shape[d];
-    const int64_t stride = tensor.strides ? tensor.strides[d] : bytes;
+    const int64_t extent = dims[d] = tensor.shape[d];
+    in_order &= !tensor.strides || tensor.strides[d] == bytes || extent == 1;
     if (extent < 0 || __builtin_mul_overflow(bytes, extent, &bytes)) {
       throw Error{COMMLIB_BAD_VALUE, cat(name, " cannot have ", extent, " elements on axis ", d)};
     }
-    if (extent == 1) continue;
-    Axis* inner = axis_count_ ? &axes_[axis_count_ - 1] : nullptr;
-    if (inner && stride == inner->extent * inner->stride) {
-      inner->extent *= extent;
-    } else {
-      axes_[axis_count_++] = {extent, stride};
-    }
   }
   if (bytes && !tensor.data) throw Error{COMMLIB_BAD_VALUE, cat(name, " has no data")};
-  if (!axis_count_) axes_[axis_count_++] = {1, item};
   data_ = static_cast<std::byte*>(tensor.data);
   bytes_ = bytes;
   swapped_ = tensor.flags & COMMLIB_TENSOR_SWAPPED;
-  dense_ = !bytes || (!device && !swapped_ && axis_count_ == 1 && axes_[0].stride == item);
-  if (device && bytes) {
-    auto bits = reinterpret_cast<uintptr_t>(data_);
-    for (const Axis& axis : std::span(axes_, axis_count_)) bits |= axis.stride;
-    if (swapped_ || bits % (is_complex(shape_.dtype) ? item / 2 : item)) {
-      throw Error{COMMLIB_BAD_VALUE,
-                  cat(name, " is on a device, so it must be aligned and in the native byte order")};
+  dense_ = !bytes || (!device && !swapped_ && in_order);
+  if (!dense_) find_axes(tensor, name);
+  present_ = true;
+}
+
+void View::find_axes(const commlib_tensor& tensor, const char* name) {
+  const auto item = static_cast<int64_t>(shape_.item());
+  Axis axes[COMMLIB_MAX_DIMS];
+  int count = 0;
+  int64_t bytes = item;
+  for (int d = tensor.ndim - 1; d >= 0; bytes *= shape_.dims[d--]) {
+    const int64_t extent = shape_.dims[d], stride = tensor.strides ? tensor.strides[d] : bytes;
+    if (extent == 1) continue;
+    Axis* inner = count ? &axes[count - 1] : nullptr;
+    if (inner && stride == inner->extent * inner->stride) {
+      inner->extent *= extent;
+    } else {
+      axes[count++] = {extent, stride};
     }
   }
-  present_ = true;
+  if (!count) axes[count++] = {1, item};
+  axes_.assign(axes, axes + count);
+  if (!shape_.device) return;
+  auto bits = reinterpret_cast<uintptr_t>(data_);
+  for (const Axis& axis : axes_) bits |= axis.stride;
+  if (swapped_ || bits % (is_complex(shape_.dtype) ? item / 2 : item)) {
+    throw Error{COMMLIB_BAD_VALUE,
+                cat(name, " is on a device, so it must be aligned and in the native byte order")};
+  }
 }
 
 void View::assign_parts(const commlib_tensor& tensor, const char* name) {
@@ -184,15 +187,15 @@ void View::assign_parts(const commlib_tensor& tensor, const char* name) {
 void View::assign_remote(void* data, const Shape& shape, const Remote& remote) {
   assign_dense(data, shape);
   const auto item = static_cast<int64_t>(shape.item());
-  axes_[0] = {static_cast<int64_t>(bytes_) / item, item};
-  axis_count_ = 1;
+  *axes_.reset(1) = {static_cast<int64_t>(bytes_) / item, item};
   dense_ = !bytes_;
   remote_ = &remote;
 }
 
 commlib_layout View::layout() const {
-  const bool in_order = dense_ || (axis_count_ == 1 && size_t(axes_[0].stride) == shape_.item());
-  return {data_, bytes_, shape_.dtype, in_order ? 0 : axis_count_, axes_};
+  const bool in_order =
+      dense_ || axes_.empty() || (axes_.size() == 1 && size_t(axes_[0].stride) == shape_.item());
+  return {data_, bytes_, shape_.dtype, in_order ? 0 : static_cast<int>(axes_.size()), axes_.data()};
 }
 
 void View::assign_dense(void* data, const Shape& shape) {
@@ -223,7 +226,7 @@ void View::copy_strided(size_t offset, size_t size, std::byte* packed, bool to_v
   int64_t index[COMMLIB_MAX_DIMS] = {};
   int64_t position = 0;
   int64_t skipped = static_cast<int64_t>(offset) / item;
-  for (int a = 0; a < axis_count_; ++a) {
+  for (size_t a = 0; a < axes_.size(); ++a) {
     index[a] = skipped % axes_[a].extent;
     skipped /= axes_[a].extent;
     position += index[a] * axes_[a].stride;
@@ -238,7 +241,7 @@ void View::copy_strided(size_t offset, size_t size, std::byte* packed, bool to_v
     packed += run * item;
     left -= run;
     position -= std::exchange(index[0], 0) * axes_[0].stride;
-    for (int a = 1; a < axis_count_; ++a) {
+    for (size_t a = 1; a < axes_.size(); ++a) {
       position += axes_[a].stride;
       if (++index[a] < axes_[a].extent) break;
       position -= std::exchange(index[a], 0) * axes_[a].stride;
@@ -250,9 +253,9 @@ bool View::is_same(const View& other) const {
   if (data_ != other.data_ || bytes_ != other.bytes_ || dense_ != other.dense_) return false;
   if (part_bytes_ || other.part_bytes_) return part_bytes_ == other.part_bytes_;
   return dense_ ||
-         (swapped_ == other.swapped_ &&
-          std::equal(axes_, axes_ + axis_count_, other.axes_, other.axes_ + other.axis_count_,
-                     [](Axis a, Axis b) { return a.extent == b.extent && a.stride == b.stride; }));
+         (swapped_ == other.swapped_ && std::ranges::equal(axes_, other.axes_, [](Axis a, Axis b) {
+            return a.extent == b.extent && a.stride == b.stride;
+          }));
 }
 
 // Of a tensor that is not in parts: its lowest address, and the one past its highest.
@@ -260,7 +263,7 @@ std::pair<uintptr_t, uintptr_t> View::range() const {
   auto low = reinterpret_cast<uintptr_t>(data_);
   if (dense_) return {low, low + bytes_};
   uintptr_t high = low + shape_.item();
-  for (const Axis& axis : std::span(axes_, axis_count_)) {
+  for (const Axis& axis : axes_) {
     (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
   }
   return {low, high};
@@ -294,7 +297,7 @@ bool View::overlaps_itself() const {
     return std::ranges::adjacent_find(starts, overlap) != starts.end();
   }
   Axis sorted[COMMLIB_MAX_DIMS];
-  Axis* end = std::transform(axes_, axes_ + axis_count_, sorted,
+  Axis* end = std::transform(axes_.begin(), axes_.end(), sorted,
                              [](Axis axis) { return Axis{axis.extent, std::abs(axis.stride)}; });
   std::sort(sorted, end, [](Axis a, Axis b) { return a.stride < b.stride; });
   auto covered = static_cast<int64_t>(shape_.item());

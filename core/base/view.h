@@ -8,20 +8,25 @@
 #include <utility>
 
 #include "base/dtype.h"
+#include "base/small_array.h"
 #include "commlib/plugin_device.h"
 
 namespace commlib {
 
-// A tensor's type, without its memory. Only the first `ndim` extents are ever initialised.
+// A tensor's type, without its memory.
 struct Shape {
-  int dtype = 0;
-  int ndim = 0;
-  int device = 0;  // COMMLIB_DEVICE_CUDA, or zero for any memory of the host
-  int64_t dims[COMMLIB_MAX_DIMS];
+  SmallArray<int64_t, 4> dims;
+  int16_t dtype = 0;
+  int16_t device = 0;  // COMMLIB_DEVICE_CUDA, or zero for any memory of the host
+  int ndim = 0;        // set it with reset_dims()
 
   Shape() {}
-  Shape(const Shape& other) { *this = other; }
-  Shape& operator=(const Shape& other);
+  // Returns the extents, which are uninitialised.
+  int64_t* reset_dims(int count) {
+    int64_t* extents = dims.reset(count);
+    ndim = count;
+    return extents;
+  }
   bool operator==(const Shape& other) const;
 
   size_t item() const { return kDtypes[dtype].size; }
@@ -39,8 +44,15 @@ struct Shape {
 // What Shape::device is for a descriptor. Negative if we cannot reach that memory.
 int device_of(const commlib_tensor& tensor);
 
+// The fields of commlib_options by these names.
+struct Allocator {
+  decltype(commlib_options::allocate) allocate = nullptr;
+  void* allocate_context = nullptr;
+  uint32_t label = 0;
+};
+
 // Asks the caller's allocator. Throws if it has nothing.
-void* allocate_result(const commlib_options& options, const Shape& shape, int device_id);
+void* allocate_result(const Allocator& allocator, const Shape& shape, int device_id);
 
 class View;
 
@@ -125,6 +137,7 @@ class View {
   std::span<std::byte* const> parts() const {
     return {reinterpret_cast<std::byte* const*>(data_), bytes_ / part_bytes_};
   }
+  void find_axes(const commlib_tensor& tensor, const char* name);
   void assign_parts(const commlib_tensor& tensor, const char* name);
   void copy_parts(size_t offset, size_t size, std::byte* packed, bool to_view) const;
   void copy_strided(size_t offset, size_t size, std::byte* packed, bool to_view) const;
@@ -134,15 +147,14 @@ class View {
   std::byte* data_ = nullptr;
   size_t bytes_ = 0;
   size_t part_bytes_ = 0;  // if it is in parts, whose addresses are then at `data_`
-  bool present_ = false;
-  bool dense_ = true;
-  bool swapped_ = false;
   const Remote* remote_ = nullptr;
   Shape shape_;
   // Unless dense: the layout with unit axes dropped and adjoining ones merged, innermost first.
   using Axis = commlib_axis;
-  int axis_count_ = 0;
-  Axis axes_[COMMLIB_MAX_DIMS];
+  [[no_unique_address]] SmallArray<Axis, 0> axes_;
+  bool present_ = false;
+  bool dense_ = true;
+  bool swapped_ = false;
 };
 
 }  // namespace commlib

@@ -95,7 +95,7 @@ Signature Agreement::propose(Call& call, Plan::Shared shared) {
     const ScatterHeader header = {call.options.label, int8_t(shape.dtype), int8_t(shape.device),
                                   int16_t(shape.ndim)};
     std::memcpy(payload, &header, sizeof header);
-    std::memcpy(payload + sizeof header, shape.dims, lead - sizeof header);
+    std::memcpy(payload + sizeof header, shape.dims.data(), lead - sizeof header);
   } else if (lead) {
     std::memcpy(payload, call.splits.data(), lead);
   }
@@ -116,8 +116,8 @@ bool Agreement::matches(Call& call) {
     call.options.label = header.label;
     shape_.dtype = header.dtype;
     shape_.device = header.device;
-    shape_.ndim = header.ndim;
-    std::memcpy(shape_.dims, payload + sizeof header, shape_.ndim * sizeof(int64_t));
+    std::memcpy(shape_.reset_dims(header.ndim), payload + sizeof header,
+                header.ndim * sizeof(int64_t));
   } else if (!has_uneven_rows(call.kind)) {
     return true;
   }

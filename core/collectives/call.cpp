@@ -28,8 +28,7 @@ void check_reduction(int op, int dtype) {
   }
 }
 
-void check_splits(const std::vector<int64_t>& splits, const char* name, int64_t rows,
-                  const char* tensor) {
+void check_splits(const Splits& splits, const char* name, int64_t rows, const char* tensor) {
   __int128_t total = 0;
   for (const int64_t split : splits) {
     if (split < 0) bad_value(name, " must not be negative, but has ", split);

@@ -4,14 +4,15 @@
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "base/error.h"
 #include "base/naming.h"
 #include "base/scratch.h"
 #include "base/task.h"
 #include "base/view.h"
+#include "base/waiter.h"
 #include "device/work.h"
+#include "transport/transport.h"
 
 namespace commlib {
 
@@ -38,8 +39,29 @@ constexpr bool has_uneven_rows(Kind kind) {
   return kind == Kind::kAllgather || kind == Kind::kGather || kind == Kind::kAlltoall;
 }
 
+// The fields of commlib_options that a call needs after it has been submitted.
+struct Options : Allocator {
+  Options() = default;
+  explicit Options(const commlib_options& given)
+      : Allocator{given.allocate, given.allocate_context, given.label},
+        is_expected(given.is_expected),
+        stream(given.stream),
+        agree_only(given.agree_only),
+        source(given.source),
+        timeout(given.timeout) {}
+
+  bool is_expected = false;
+  void* stream = nullptr;
+  int64_t* agree_only = nullptr;
+  int32_t* source = nullptr;
+  double timeout = 0;
+};
+
+// Rows for each rank.
+using Splits = SmallArray<int64_t, 1>;
+
 // One collective, send or receive: its arguments, and how far it has come.
-struct Call {
+struct Call : Waiter {
   explicit Call(Kind kind) : kind(kind) {}
 
   // Takes and checks the tensors, given the other arguments. Throws what is wrong with any.
@@ -80,17 +102,23 @@ struct Call {
   int op = COMMLIB_SUM;
   int root = 0;  // or the peer of a send or receive
   int tag = 0;
+  int awaited = -1;  // the rank that it is waiting for, if it knows
   View in, out;
-  std::vector<int64_t> splits, out_splits;
+  Splits splits, out_splits;
   int64_t* received = nullptr;
-  commlib_options options = {};
+  Options options;
 
   uint64_t number = 0;  // of a collective, as submitted; 1 is start-up, which users do not count
   Error error;          // set from the start for a bad argument; such an error breaks nothing
   const Naming* naming = &kUnnamed;  // its communicator's, once it is submitted
   Fiber fiber;
-  int awaited = -1;  // the rank that it is waiting for, if it knows
   Scratch scratch;
+
+  // A send or receive goes through these stages with no coroutine. See PointToPoint.
+  enum class Stage : uint8_t { kNew, kQueued, kFirstInQueue, kPosted };
+  Transfer transfer;
+  [[no_unique_address]] Transfer::Buffer envelope;
+  Stage stage = Stage::kNew;
 
   std::unique_ptr<DeviceWork> device;  // if its tensors are on one
   bool staged = false;                 // they are ready, and go through the host's back ends

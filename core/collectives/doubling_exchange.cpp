@@ -108,7 +108,7 @@ Task DoublingExchange::hand_out(Call& call, size_t start, size_t end) {
     post_send(transport_, sending, order_[place++], kExchangeTag, buffer() + start, end - start,
               true);
   }
-  for (const Transfer& sending : handed_) co_await completion(call, sending);
+  for (Transfer& sending : handed_) co_await completion(call, sending);
 }
 
 }  // namespace commlib

@@ -19,19 +19,28 @@ enum Tag : uint64_t {
 
 inline void post_send(Transport& transport, Transfer& transfer, int peer, uint64_t tag,
                       const void* data, size_t size, bool expected, bool exact = false) {
-  transfer = {peer, tag, static_cast<std::byte*>(const_cast<void*>(data)), size, expected, exact};
+  transfer = {tag, static_cast<std::byte*>(const_cast<void*>(data)), size, peer, expected, exact};
   transport.send(transfer);
 }
 
 inline void post_receive(Transport& transport, Transfer& transfer, int peer, uint64_t tag,
                          void* data, size_t size, bool exact = false) {
-  transfer = {peer, tag, static_cast<std::byte*>(data), size, false, exact};
+  transfer = {tag, static_cast<std::byte*>(data), size, peer, false, exact};
   transport.receive(transfer);
 }
 
-// Await the result.
-inline auto completion(Call& call, const Transfer& transfer) {
+// Returns whether the transfer is done. If not, the call is parked until it is.
+inline bool is_done_or_park(Call& call, Transfer& transfer) {
   call.awaited = transfer.peer;
+  if (transfer.done) return true;
+  transfer.waiter = &call;
+  call.park();
+  return false;
+}
+
+// Await the result.
+inline auto completion(Call& call, Transfer& transfer) {
+  is_done_or_park(call, transfer);
   return call.fiber.until([&transfer] { return transfer.done; });
 }
 

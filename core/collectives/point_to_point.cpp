@@ -11,19 +11,26 @@
 #include "collectives/thresholds.h"
 
 namespace commlib {
+
+// An envelope is this, and then the content or else its Location.
+struct PointToPoint::Header {
+  uint64_t serial;
+  uint64_t bytes;
+  int32_t dtype;
+  uint32_t follows;  // the content is sent eagerly
+
+  static Header of(const Call& call) {
+    Header header;
+    std::memcpy(&header, call.envelope.data(), sizeof header);
+    return header;
+  }
+  bool holds_content() const { return bytes <= thresholds::kBufferedSend; }
+  bool fits(const View& out) const { return dtype == out.shape().dtype && bytes == out.bytes(); }
+};
+
 namespace {
 
-struct Envelope {
-  struct {
-    uint64_t serial;
-    uint64_t bytes;
-    int32_t dtype;
-    uint32_t follows;  // the content is sent eagerly
-  } header;
-  std::byte content[thresholds::kBufferedSend];  // or else its Location
-
-  bool holds_content() const { return header.bytes <= sizeof content; }
-};
+using Stage = Call::Stage;
 
 struct Location {
   commlib_device_identity device;
@@ -56,43 +63,93 @@ Task discard(Transport& transport, Call& call, uint64_t tag, int peer, size_t by
   }
 }
 
-}  // namespace
-
-// A send that waits for its device must not be overtaken by a later one with the same tag.
-Task PointToPoint::wait_in_order(Call& call, uint64_t serial, bool reads_device) {
-  const auto place = queued_sends_.emplace(call.root, call.tag, serial).first;
-  if (reads_device) co_await DeviceBackend::ready(call);
-  co_await call.fiber.until(
-      [&] { return queued_sends_.lower_bound({call.root, call.tag, 0}) == place; });
-  queued_sends_.erase(place);
+Error mismatch(const Call& call, int dtype, size_t bytes) {
+  const DtypeInfo sent = kDtypes[dtype];
+  return {COMMLIB_MISMATCH,
+          cat("rank ", call.naming->of(call.root), call.naming->suffix(), " sent ",
+              bytes / sent.size, " elements of ", sent.name, " with tag ", call.tag,
+              ", but out is ", call.out.shape().text(),
+              "\nThe message was dropped, and the communicator can still be used.")};
 }
 
+// A call's transfer is not posted yet, and so can hold its place in a queue.
+void join_queue(TaggedQueues<Transfer>& queues, uint64_t key, Call& call) {
+  call.transfer = {.tag = key, .waiter = &call};
+  call.stage = Stage::kQueued;
+  queues.push(call.transfer);
+}
+
+// Otherwise the call is parked until it is.
+bool is_first_or_park(const TaggedQueues<Transfer>& queues, Call& call) {
+  if (queues.front(call.transfer.tag) == &call.transfer) return true;
+  call.park();
+  return false;
+}
+
+void leave_queue(TaggedQueues<Transfer>& queues, Call& first) {
+  queues.pop(first.transfer.tag);
+  if (const Transfer* next = queues.front(first.transfer.tag)) next->waiter->wake();
+}
+
+}  // namespace
+
 Task PointToPoint::send(Call& call) {
+  if (call.stage != Stage::kPosted) {
+    // A send that waits for its device must not be overtaken by a later one with the same tag.
+    const bool reads_device = call.device && call.in.bytes() <= thresholds::kBufferedSend;
+    const uint64_t key = uint64_t(call.root) << 32 | call.tag;
+    if (call.stage == Stage::kNew && (reads_device || queued_sends_.front(key))) {
+      join_queue(queued_sends_, key, call);
+    }
+    if (call.stage == Stage::kQueued) {
+      if (!is_first_or_park(queued_sends_, call)) return {};
+      if (reads_device) return send_from_device(call);
+      leave_queue(queued_sends_, call);
+    }
+    post_envelope(call);
+  }
+  if (!is_done_or_park(call, call.transfer)) return {};
+  const Header header = Header::of(call);
+  return header.holds_content() ? Task() : send_content(call, header);
+}
+
+void PointToPoint::post_envelope(Call& call) {
   const int peer = call.root;
-  const uint64_t serial = ++sends_;
-  Envelope envelope;
-  const bool is_expected = call.options.is_expected && !call.device;
-  const bool is_eager =
-      call.in.dense() && !call.device && call.in.bytes() <= thresholds::kEagerSend;
-  envelope.header = {serial, call.in.bytes(), call.in.shape().dtype, is_expected || is_eager};
-  const bool reads_device = call.device && envelope.holds_content();
-  if (reads_device || !queued_sends_.empty()) co_await wait_in_order(call, serial, reads_device);
-  size_t enclosed = call.in.bytes();
-  if (envelope.holds_content()) {
-    call.in.read(0, enclosed, envelope.content);
+  const size_t bytes = call.in.bytes();
+  const bool follows = !call.device && (call.options.is_expected ||
+                                        (call.in.dense() && bytes <= thresholds::kEagerSend));
+  const Header header = {++sends_, bytes, call.in.shape().dtype, follows};
+  std::byte* envelope =
+      call.envelope.reset(sizeof header + (header.holds_content() ? bytes : sizeof(Location)));
+  std::memcpy(envelope, &header, sizeof header);
+  if (header.holds_content()) {
+    call.in.read(0, bytes, envelope + sizeof header);
   } else {
-    const bool exposes = group_.is_near(peer) && cma_.is_worthwhile(call.in.bytes());
+    const bool exposes = group_.is_near(peer) && cma_.is_worthwhile(bytes);
     const Location location = {identity_of(call), cma_.expose(exposes ? call.in.dense() : nullptr)};
-    std::memcpy(envelope.content, &location, enclosed = sizeof location);
+    std::memcpy(envelope + sizeof header, &location, sizeof location);
     call.promised = call.device != nullptr;
   }
-  Transfer message;
-  post_send(transport_, message, peer, kEnvelopeTag | call.tag, &envelope,
-            sizeof envelope.header + enclosed, false);
-  co_await completion(call, message);
-  if (envelope.holds_content()) co_return;
+  call.stage = Stage::kPosted;
+  post_send(transport_, call.transfer, peer, kEnvelopeTag | call.tag, envelope,
+            call.envelope.size(), false);
+}
 
-  if (is_eager) {
+// For a small tensor.
+Task PointToPoint::send_from_device(Call& call) {
+  co_await DeviceBackend::ready(call);
+  leave_queue(queued_sends_, call);
+  post_envelope(call);
+  co_await completion(call, call.transfer);
+}
+
+// For a large tensor, once its envelope has gone.
+Task PointToPoint::send_content(Call& call, Header header) {
+  const int peer = call.root;
+  const uint64_t serial = header.serial;
+  const bool is_expected = call.options.is_expected && !call.device;
+  Transfer& message = call.transfer;
+  if (header.follows && call.in.dense() && header.bytes <= thresholds::kEagerSend) {
     // The transport holds it back if the peer has too many unmatched messages.
     post_send(transport_, message, peer, kContentTag | serial, call.in.dense(), call.in.bytes(),
               is_expected, true);
@@ -127,42 +184,89 @@ std::optional<int> PointToPoint::next_sender(uint64_t tag) {
   return found;
 }
 
+void PointToPoint::listen_to_all(bool starts) {
+  if (starts ? listeners_++ : --listeners_) return;
+  for (int r = 0; r < group_.size; ++r) transport_.listen(r, starts);
+}
+
+void PointToPoint::on_arrival(uint64_t tag) {
+  if (const Transfer* first = queued_receives_.front(tag)) first->waiter->wake();
+}
+
 // Any message with its tag would go to a receive from any source, so later receives wait behind it.
-Task PointToPoint::find_source(Call& call) {
-  const uint64_t serial = ++receives_;
-  const auto place = queued_receives_.emplace(call.tag, serial).first;
-  if (!call.awaits_any_source()) call.awaited = call.root;
-  co_await call.fiber.until([&] { return queued_receives_.lower_bound({call.tag, 0}) == place; });
+// Returns false if the call has to wait.
+bool PointToPoint::find_source(Call& call) {
+  const uint64_t tag = kEnvelopeTag | call.tag;
+  if (call.stage == Stage::kNew) {
+    if (!call.awaits_any_source() && !queued_receives_.front(tag)) return true;
+    join_queue(queued_receives_, tag, call);
+    if (!call.awaits_any_source()) call.awaited = call.root;
+  }
+  if (!is_first_or_park(queued_receives_, call)) return false;
   if (call.awaits_any_source()) {
-    for (int r = 0; r < group_.size; ++r) transport_.listen(r, true);
-    // The driver polls the transport before it asks again. Without that, a sender whose messages
-    // have been read already would always win.
-    std::optional<int> sender;
-    bool has_polled = false;
-    co_await call.fiber.until([&] {
-      return std::exchange(has_polled, true) && (sender = next_sender(kEnvelopeTag | call.tag));
-    });
-    for (int r = 0; r < group_.size; ++r) transport_.listen(r, false);
-    last_served_[*sender] = serial;
+    if (std::exchange(call.stage, Stage::kFirstInQueue) == Stage::kQueued) {
+      listen_to_all(true);
+      // Unless the transport is polled first, a sender whose messages have been read already would
+      // always win.
+      call.yield();
+      return false;
+    }
+    const std::optional<int> sender = next_sender(tag);
+    if (!sender) {
+      call.park();
+      return false;
+    }
+    listen_to_all(false);
+    last_served_[*sender] = ++served_;
     call.set_peer(*sender);
   }
-  queued_receives_.erase(place);
+  leave_queue(queued_receives_, call);
+  return true;
 }
 
 Task PointToPoint::receive(Call& call) {
-  if (call.awaits_any_source() || !queued_receives_.empty()) co_await find_source(call);
-  const int peer = call.root;
-  if (call.options.source) *call.options.source = peer;
-  Envelope envelope;
-  Transfer message;
-  post_receive(transport_, message, peer, kEnvelopeTag | call.tag, &envelope, sizeof envelope);
-  co_await completion(call, message);
-  const auto header = envelope.header;
-  if (!is_dtype(header.dtype)) throw Error{COMMLIB_FAILED, "a peer sent a damaged envelope"};
-  const bool fits = header.dtype == call.out.shape().dtype && header.bytes == call.out.bytes();
+  if (call.stage != Stage::kPosted) {
+    if (!find_source(call)) return {};
+    if (call.options.source) *call.options.source = call.root;
+    call.stage = Stage::kPosted;
+    call.transfer = {.tag = kEnvelopeTag | call.tag,
+                     .size = sizeof(Header) + thresholds::kBufferedSend,
+                     .peer = call.root,
+                     .buffer = &call.envelope};
+    transport_.receive(call.transfer);
+  }
+  if (!is_done_or_park(call, call.transfer)) return {};
 
-  Location location = {};
-  if (!envelope.holds_content()) std::memcpy(&location, envelope.content, sizeof location);
+  const size_t size = call.envelope.size();
+  const Header header = size < sizeof header ? Header{} : Header::of(call);
+  if (!is_dtype(header.dtype) ||
+      size != sizeof header + (header.holds_content() ? header.bytes : sizeof(Location))) {
+    throw Error{COMMLIB_FAILED, "a peer sent a damaged envelope"};
+  }
+  if (!header.holds_content()) return receive_content(call, header);
+  if (!header.fits(call.out)) {
+    call.error = mismatch(call, header.dtype, header.bytes);
+  } else if (call.device) {
+    return receive_to_device(call, header);
+  } else {
+    call.out.write(0, header.bytes, call.envelope.data() + sizeof header);
+  }
+  return {};
+}
+
+// For a small tensor.
+Task PointToPoint::receive_to_device(Call& call, Header header) {
+  co_await DeviceBackend::ready(call);
+  call.out.write(0, header.bytes, call.envelope.data() + sizeof header);
+}
+
+// For a large tensor, once its envelope has come.
+Task PointToPoint::receive_content(Call& call, Header header) {
+  const int peer = call.root;
+  const bool fits = header.fits(call.out);
+  Transfer& message = call.transfer;
+  Location location;
+  std::memcpy(&location, call.envelope.data() + sizeof header, sizeof location);
   const bool direct = fits && joins_two_devices(call, location.device);
   Answer answer = {fits, direct, false};
   if (direct) co_await devices_.propose(call, header.serial, answer.proposal);
@@ -170,7 +274,7 @@ Task PointToPoint::receive(Call& call) {
   // Before the answer, which promises that the content will be taken at once.
   if (fits && !direct) co_await DeviceBackend::ready(call);
   bool used_cma = false;
-  if (!envelope.holds_content() && !header.follows) {
+  if (!header.follows) {
     used_cma = fits && location.region && group_.is_near(peer);
     for (size_t at = 0; at == 0 || answer.is_reading; at += thresholds::kDirectRound) {
       if (used_cma) {
@@ -186,17 +290,10 @@ Task PointToPoint::receive(Call& call) {
     }
   }
   if (!fits) {
-    if (header.follows && !envelope.holds_content()) {
+    if (header.follows) {
       co_await discard(transport_, call, kContentTag | header.serial, peer, header.bytes);
     }
-    const DtypeInfo sent = kDtypes[header.dtype];
-    call.error = {COMMLIB_MISMATCH,
-                  cat("rank ", call.naming->of(peer), call.naming->suffix(), " sent ",
-                      header.bytes / sent.size, " elements of ", sent.name, " with tag ", call.tag,
-                      ", but out is ", call.out.shape().text(),
-                      "\nThe message was dropped, and the communicator can still be used.")};
-  } else if (envelope.holds_content()) {
-    call.out.write(0, header.bytes, envelope.content);
+    call.error = mismatch(call, header.dtype, header.bytes);
   } else if (direct) {
     DeviceMessages::Proposal theirs;
     post_receive(transport_, message, peer, kContentTag | header.serial, &theirs, sizeof theirs);

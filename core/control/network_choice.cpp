@@ -75,8 +75,7 @@ void test_ring(const commlib_config& config, const Network& network, commlib_wor
   table.connect(worker, next, addresses[next].data());
   if (previous != next) table.connect(worker, previous, addresses[previous].data());
   bool sent = false, received = false;
-  size_t size = 0;
-  table.receive(worker, previous, 0, nullptr, &size, &received);
+  table.receive(worker, previous, 0, 0, &received);
   table.send(worker, next, 0, nullptr, 0, true, &sent);
   const Seconds deadline = now() + std::min(kTimeForTrial, config.timeout / 2);
   const auto peer = [&] { return sent ? previous : next; };
@@ -97,7 +96,11 @@ std::string test_network(const commlib_config& config, const Network& network) {
   Network::Worker worker(nullptr, nullptr);
   const std::string problems = problems_of(config, [&] {
     constexpr size_t kAnyWindow = 4096;
-    worker = network.open_worker({config.rank, config.size, kAnyWindow});
+    // A transfer of the trial is a flag, and its message is empty.
+    worker = network.open_worker({config.rank, config.size, kAnyWindow,
+                                  [](void* done, size_t) { *static_cast<bool*>(done) = true; },
+                                  [](void*, size_t) -> void* { return nullptr; },
+                                  [](void*, uint64_t) {}, nullptr});
   });
   if (!problems.empty()) return problems;
   const auto addresses = allgather_texts(config, network.address_of(worker));

@@ -25,14 +25,14 @@ void* DeviceWork::reserve(const Shape& shape) {
   return data;
 }
 
-void DeviceWork::hand_over(void* stream, const commlib_options& options) {
+void DeviceWork::hand_over(void* stream, const Allocator& allocator) {
   // Not a lock: the allocator may need an interpreter's, which the other thread may hold.
   if (handing_over_.test_and_set()) {
     throw Error{COMMLIB_BAD_VALUE, "only one thread at a time may wait for a call on a device"};
   }
   const auto clear = [](std::atomic_flag* flag) { flag->clear(); };
   const std::unique_ptr<std::atomic_flag, decltype(clear)> guard(&handing_over_);
-  void* result = reserved_ ? allocate_result(options, *reserved_, device) : nullptr;
+  void* result = reserved_ ? allocate_result(allocator, *reserved_, device) : nullptr;
   reserved_.reset();
   succeeded(
       device_plugin().hand_over(work_, real_stream(stream), result, stream == COMMLIB_NO_STREAM));

@@ -30,7 +30,7 @@ class DeviceWork final : public Remote {
   void* reserve(const Shape& shape);
   // On the caller's thread, once the call is launched: orders `stream` after it, and moves a
   // reserved result into the caller's memory.
-  void hand_over(void* stream, const commlib_options& options);
+  void hand_over(void* stream, const Allocator& allocator);
 
   // It will not be launched, or not again, so nothing need wait for it.
   void release_ticket() {

@@ -14,24 +14,48 @@ constexpr int kSpins = 128;
 constexpr Seconds kYieldFor = 500e-6;
 // A device is polled again after this fraction of the time waited so far, or the minimum interval.
 constexpr Seconds kMinPollInterval = 50e-6, kPollFraction = 1.0 / 8;
+// Checking a message for its timeout takes some tens of nanoseconds. With more than a few, each
+// adds this much to the time between two checks of all, which so take a bounded share of the time.
+constexpr int kFewMessages = 16;
+constexpr Seconds kCheckInterval = 0.5e-6, kLongestCheckInterval = WaitPolicy::kMaxClockGap;
 
 }  // namespace
 
 void Driver::add(Operation& operation) {
   spins_ = 0;
-  Queue<Operation>& queue = operation.is_collective() ? collectives_ : messages_;
-  queue.push(operation);
+  if (operation.is_collective()) {
+    collectives_.push(operation);
+  } else {
+    add_message(operation);
+  }
   if (failure_) return fail(failure_, false);
   try {
-    if (!operation.is_collective() || collectives_.front() == &operation) start(operation);
-    // A small call is often over by now.
-    if (messages_.front() == &operation && operation.task.await_ready()) {
-      finished_.push(*messages_.pop());
+    if (!operation.is_collective()) {
+      start(operation);
+      settle(operation);
+    } else if (collectives_.front() == &operation) {
+      start(operation);
+      // A small call is often over by now.
+      if (operation.task.await_ready()) retire_first(finished_);
     }
-    if (collectives_.front() == &operation && operation.task.await_ready()) retire_first(finished_);
   } catch (...) {
     fail(current_error(), true);
   }
+}
+
+void Driver::add_message(Operation& message) {
+  message.schedule_on(runnable_);
+  message.older = std::exchange(newest_message_, &message);
+  (message.older ? message.older->newer : oldest_message_) = &message;
+}
+
+// After a message has run: it is parked, or will be polled again, or has finished.
+void Driver::settle(Operation& message) {
+  if (!message.is_running()) return;
+  if (!message.task.await_ready()) return message.yield();
+  (message.older ? message.older->newer : oldest_message_) = message.newer;
+  (message.newer ? message.newer->older : newest_message_) = message.older;
+  finished_.push(message);
 }
 
 void Driver::start(Operation& operation) {
@@ -49,23 +73,30 @@ void Driver::start(Operation& operation) {
   if (operation.task.await_ready()) operation.task.await_resume();
 }
 
-// The operations that can move by themselves.
+// The operations that advance() polls. Any that waits for a device is among them.
 template <class Visit>
-void Driver::for_current(Visit visit) const {
+void Driver::for_polled(Visit visit) const {
   if (!in_flight_.empty()) visit(*in_flight_.front());
   if (!collectives_.empty()) visit(*collectives_.front());
-  for (Operation* each = messages_.front(); each; each = each->next) visit(*each);
+  for (Waiter* each = runnable_.front(); each; each = each->next) {
+    visit(static_cast<Operation&>(*each));
+  }
 }
 
+// Of the operations that have started.
 bool Driver::any_current(bool Call::* flag) const {
-  bool any = false;
-  for_current([&](const Operation& operation) { any |= operation.*flag; });
-  return any;
+  for (const Operation* first : {in_flight_.front(), collectives_.front()}) {
+    if (first && first->*flag) return true;
+  }
+  for (const Operation* each = oldest_message_; each; each = each->newer) {
+    if (each->*flag) return true;
+  }
+  return false;
 }
 
 bool Driver::has_only_launched() const {
   if (!collectives_.empty()) return false;
-  for (const Operation* each = messages_.front(); each; each = each->next) {
+  for (const Operation* each = oldest_message_; each; each = each->newer) {
     if (!each->launched) return false;
   }
   return !is_idle();
@@ -78,30 +109,65 @@ void Driver::retire_first(Queue<Operation>& to) {
   if (!collectives_.empty()) start(*collectives_.front());
 }
 
+// Returns whether the operation has moved, or its task has ended. Throws what that threw.
+bool Driver::poll(Operation& operation) {
+  bool moved = !operation.task.await_ready() && operation.fiber.poll();
+  operation.moved |= moved;
+  if (operation.launched && monitor_.has_faults()) {
+    if (Error error = monitor_.check_on_device(operation)) throw error;
+  }
+  if (operation.task.await_ready()) {
+    operation.task.await_resume();
+    return true;
+  }
+  if (operation.launched && !operation.issued.exchange(true)) has_issued_ = moved = true;
+  return moved;
+}
+
 bool Driver::advance() {
   bool moved = executor_.transport().progress();
-  const auto is_over = [&](Operation& operation) {
-    if (!operation.task.await_ready() && operation.fiber.poll()) moved = operation.moved = true;
-    if (operation.launched && monitor_.has_faults()) {
-      if (Error error = monitor_.check_on_device(operation)) throw error;
-    }
-    if (!operation.task.await_ready()) {
-      if (operation.launched && !operation.issued.exchange(true)) has_issued_ = moved = true;
-      return false;
-    }
-    operation.task.await_resume();
-    return moved = true;
-  };
   if (Operation* first = collectives_.front()) {
-    if (is_over(*first)) {
+    moved |= poll(*first);
+    if (first->task.await_ready()) {
       retire_first(finished_);
     } else if (first->launched) {
       retire_first(in_flight_);
     }
   }
-  while (!in_flight_.empty() && is_over(*in_flight_.front())) finished_.push(*in_flight_.pop());
-  while (Operation* message = messages_.take(is_over)) finished_.push(*message);
+  while (Operation* first = in_flight_.front()) {
+    moved |= poll(*first);
+    if (!first->task.await_ready()) break;
+    finished_.push(*in_flight_.pop());
+  }
+  // Those that are woken meanwhile wait until the transport has been polled again.
+  for (Queue<Waiter> batch = std::exchange(runnable_, {}); !batch.empty();) {
+    auto& message = static_cast<Operation&>(*batch.pop());
+    message.set_running();
+    if (!message.task) {
+      const Call::Stage stage = message.stage;
+      message.task = executor_.start(message);
+      if (message.task.await_ready()) message.task.await_resume();
+      moved = true;
+      message.moved |= message.stage != stage || message.task;
+    } else {
+      moved |= poll(message);
+    }
+    settle(message);
+  }
   return moved;
+}
+
+// Throws if an operation can wait no longer. Returns false if the messages were not due for it.
+bool Driver::check_all(Seconds moment, bool any_moved) {
+  if (!in_flight_.empty()) check(*in_flight_.front(), moment, any_moved);
+  if (!collectives_.empty()) check(*collectives_.front(), moment, any_moved);
+  if (oldest_message_ && moment < messages_due_) return false;
+  int count = 0;
+  for (Operation* each = oldest_message_; each; each = each->newer, ++count) {
+    check(*each, moment, any_moved);
+  }
+  messages_due_ = moment + std::min((count - kFewMessages) * kCheckInterval, kLongestCheckInterval);
+  return true;
 }
 
 // Returns false once it is time to look at the clock.
@@ -123,12 +189,7 @@ void Driver::drive(Seconds limit, const std::atomic<bool>& wake_requested) {
       if (moved ? pass % 8 != 0 : spin()) continue;
 
       const Seconds moment = now();
-      bool polls = false, is_urgent = false;
-      for_current([&](Operation& operation) {
-        check(operation, moment, moved);
-        polls |= operation.polls_device;
-        is_urgent |= !operation.launched;
-      });
+      const Seconds next_check = check_all(moment, moved) ? kForever : messages_due_;
       looked_ = moment;
       deadline = std::min(deadline, moment + limit);
       if (moment >= deadline) return;
@@ -136,13 +197,15 @@ void Driver::drive(Seconds limit, const std::atomic<bool>& wake_requested) {
       idle_since_ = std::min(idle_since_, moment);
       const Seconds idle = moment - idle_since_;
       // Polling a device without pause would slow down the framework's own launches.
-      if (idle < kYieldFor && is_urgent) {
+      if (idle < kYieldFor && !has_only_launched()) {
         sched_yield();
       } else {
         spins_ = kSpins;
+        bool polls = false;
+        for_polled([&](const Operation& operation) { polls |= operation.polls_device; });
         const Seconds poll_interval =
             polls ? std::max(kMinPollInterval, idle * kPollFraction) : kForever;
-        sleep(std::min(deadline - moment, poll_interval), wake_requested);
+        sleep(std::min(std::min(deadline, next_check) - moment, poll_interval), wake_requested);
         looked_ = now();
         if (has_results()) return;
       }
@@ -253,14 +316,17 @@ void Driver::fail(Error error, bool announce) {
       log_.warning(aborted_.message);
     }
   }
-  for (Queue<Operation>* queue : {&in_flight_, &collectives_, &messages_}) {
-    while (Operation* operation = queue->pop()) {
-      operation->task = {};
-      // A bad argument is this rank's own fault, and the more useful error.
-      if (!operation->error) operation->error = failure_;
-      finished_.push(*operation);
-    }
-  }
+  const auto end = [&](Operation& operation) {
+    operation.task = {};
+    // A bad argument is this rank's own fault, and the more useful error.
+    if (!operation.error) operation.error = failure_;
+    finished_.push(operation);
+  };
+  while (Operation* operation = in_flight_.pop()) end(*operation);
+  while (Operation* operation = collectives_.pop()) end(*operation);
+  runnable_.clear();
+  for (; oldest_message_; oldest_message_ = oldest_message_->newer) end(*oldest_message_);
+  newest_message_ = nullptr;
 }
 
 }  // namespace commlib

@@ -14,6 +14,7 @@ namespace commlib {
 // What the driver needs of a communicator.
 class Executor {
  public:
+  // A send or receive that parks and returns no task is started again when it is woken.
   virtual Task start(Operation& operation) = 0;
   virtual Transport& transport() = 0;
   // The ranks that have not reached the collective under way, where that can be seen directly.
@@ -26,7 +27,8 @@ class Executor {
 };
 
 // Advances the operations of one communicator: its collectives in order, and sends and receives
-// beside them. A collective that is queued on a device lets the next one start. It spins, sleeps,
+// beside them. A message that waits for the transport is parked, and costs nothing until it is
+// woken. A collective that is queued on a device lets the next one start. It spins, sleeps,
 // and checks for timeouts and failed peers. One thread at a time.
 class Driver {
  public:
@@ -49,7 +51,7 @@ class Driver {
   std::vector<int> absent() const;
 
   bool is_broken() const { return broken_; }
-  bool is_idle() const { return collectives_.empty() && messages_.empty() && in_flight_.empty(); }
+  bool is_idle() const { return collectives_.empty() && !oldest_message_ && in_flight_.empty(); }
   // Whether a device has work whose caller may think it safely done.
   bool has_launched() const { return any_current(&Call::launched); }
   // Whether such work is all that there is.
@@ -62,14 +64,18 @@ class Driver {
  private:
   void start(Operation& operation);
   void retire_first(Queue<Operation>& to);
+  void add_message(Operation& message);
+  void settle(Operation& message);
+  bool poll(Operation& operation);
   bool advance();
+  bool check_all(Seconds moment, bool any_moved);
   bool spin();
   Reach reach_for(const Operation& operation) const;
   void check(Operation& operation, Seconds moment, bool any_moved);
   bool any_current(bool Call::* flag) const;
   void time_out(Operation& operation);
   template <class Visit>
-  void for_current(Visit visit) const;
+  void for_polled(Visit visit) const;
   void sleep(Seconds limit, const std::atomic<bool>& wake_requested);
 
   Executor& executor_;
@@ -77,7 +83,10 @@ class Driver {
   Notifier& notifier_;
   const WaitPolicy wait_policy_;
   const Log log_;
-  Queue<Operation> collectives_, messages_, finished_;
+  Queue<Operation> collectives_, finished_;
+  Operation *oldest_message_ = nullptr, *newest_message_ = nullptr;  // of all that are under way
+  Queue<Waiter> runnable_;                                           // those that are not parked
+  Seconds messages_due_ = 0;                                         // when they are checked next
   Queue<Operation> in_flight_;  // launched collectives, which finish in order
   bool has_issued_ = false;     // since drive() last returned
   uint64_t last_finished_ = 0;  // collective

@@ -55,31 +55,32 @@ void Engine::wake_driver() {
   notifier_.notify();
 }
 
-void Engine::run(Operation& operation) {
+void Engine::run(Operation& operation, BeforeWaiting before_waiting) {
   Lock lock(mutex_);
   submit(operation);
-  if (const auto before_waiting = operation.options.before_waiting) {
+  if (before_waiting.run) {
     if (!driving_ && unfinished_ == 1 && is_brief(operation)) {
       drive(lock, nullptr, 0);
       if (operation.done && !unfinished_) return;
     }
     lock.unlock();
-    before_waiting(operation.options.waiting_context);
+    before_waiting.run(before_waiting.context);
     lock.lock();
   }
   wait(lock, operation, operation.done, kForever);
 }
 
-void Engine::post(std::shared_ptr<Operation> operation) {
+void Engine::post(PostedOperation& operation, bool waits_next) {
   Lock lock(mutex_);
   start_background();
   ++posted_;
-  submit(*operation);
-  operation->self = operation;
-  if (operation->device) on_device_.insert(operation.get());
+  submit(operation);
+  operation.share_first().release();
+  operation.is_posted = true;
+  if (operation.device) on_device_.insert(&operation);
   if (driving_) return;
-  if (operation->options.waits_next) return wake_background(true);
-  const bool starts_here = is_brief_message(*operation) && inbox_.front() == operation.get();
+  if (waits_next) return wake_background(true);
+  const bool starts_here = is_brief_message(operation) && inbox_.front() == &operation;
   if (starts_here) drive(lock, nullptr, kOnlyStart);
   if (unfinished_) wake_background();
 }
@@ -167,9 +168,9 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
 
 void Engine::await_device(Seconds limit) {
   Lock lock(mutex_);
-  std::vector<std::shared_ptr<Operation>> queued;
-  for (const Operation* operation : on_device_) {
-    if (operation->issued) queued.push_back(operation->self);
+  std::vector<PostedOperation::Owner> queued;
+  for (Operation* operation : on_device_) {
+    if (operation->issued) queued.push_back(static_cast<PostedOperation*>(operation)->share());
   }
   const Seconds end = now() + limit;
   for (const auto& operation : queued) {
@@ -245,6 +246,7 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   lock.lock();
   while (Operation* operation = driver_.finished().pop()) {
     operation->task = {};
+    operation->envelope.clear();
     long_calls_ -= !is_brief_message(*operation);
     if (operation->device) {
       operation->device->release_ticket();
@@ -253,7 +255,8 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
     }
     monitor_.record().end(operation->mark, operation->error);
     if (operation->error) operation->error = for_caller(std::move(operation->error));
-    const std::shared_ptr<Operation> kept = std::move(operation->self);
+    const PostedOperation::Owner kept(
+        operation->is_posted ? static_cast<PostedOperation*>(operation) : nullptr);
     // In this order, so that whoever sees `issued` also sees a failure.
     operation->done.store(true, std::memory_order_release);
     if (kept) operation->issued.store(true, std::memory_order_release);

@@ -9,6 +9,12 @@
 
 namespace commlib {
 
+// See commlib_options.
+struct BeforeWaiting {
+  void (*run)(void*) = nullptr;
+  void* context = nullptr;
+};
+
 // Decides which thread drives. A caller that waits drives for itself, with no hand-off. A
 // background thread, started when it is first needed, drives when no caller does, and ends when it
 // has had no work for a while.
@@ -26,8 +32,9 @@ class Engine final : public Node::Listener {
         driver_(executor, monitor, notifier, wait_policy, log) {}
 
   // Returns when the operation is done, and throws only for an interrupt.
-  void run(Operation& operation);
-  void post(std::shared_ptr<Operation> operation);
+  void run(Operation& operation, BeforeWaiting before_waiting = {});
+  // The caller must be the operation's only owner. See commlib_options for `waits_next`.
+  void post(PostedOperation& operation, bool waits_next = false);
   // Likewise, but throws COMMLIB_PENDING after `limit`. `goal` is the operation's `done` or
   // `issued`.
   void wait(Operation& operation, const Goal& goal, Seconds limit);

@@ -24,7 +24,7 @@ std::string call_text(const Entry& entry) {
   Shape shape;
   shape.dtype = form.dtype;
   shape.device = form.device;
-  shape.ndim = form.ndim;
+  shape.reset_dims(form.ndim);
   uint64_t bytes = shape.item();
   for (int d = 0; d < shape.ndim; ++d) {
     const uint64_t extent = entry.dims[d];

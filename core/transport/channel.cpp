@@ -20,31 +20,26 @@ void require(bool condition) {
 void Channel::send(Transfer& transfer) {
   ++unfinished_;
   const size_t cost = sizeof(Header) + transfer.size;
-  if (!transfer.expected && cost > credit_) drain();  // credit may be waiting
+  if (!transfer.expected && cost > credit_) drain(false);  // credit may be waiting
   if (transfer.expected) {
     enqueue({kExpected, 0, transfer.tag, transfer.size, 0}, &transfer);
   } else if (cost <= credit_) {
     credit_ -= cost;
     enqueue({kEager, 0, transfer.tag, transfer.size, 0}, &transfer);
   } else {
+    enqueue({kOffer, 0, transfer.tag, transfer.size, ++tickets_});
+    transfer.tag = tickets_;
     offered_.push(transfer);
-    enqueue({kOffer, 0, transfer.tag, transfer.size, transfer.ticket = ++tickets_});
   }
   flush();
 }
 
 void Channel::receive(Transfer& transfer) {
   ++unfinished_;
-  const auto early = std::ranges::find(early_, transfer.tag,
-                                       [](const Early& message) { return message.header.tag; });
-  if (early == early_.end()) return posted_.push(transfer);
+  const std::unique_ptr<Early> early(early_.pop(transfer.tag));
+  if (!early) return posted_.push(transfer);
   match(transfer, early->header, early->data.data());
-  early_.erase(early);
   flush();
-}
-
-bool Channel::has_message(uint64_t tag) const {
-  return std::ranges::any_of(early_, [&](const Early& each) { return each.header.tag == tag; });
 }
 
 // For an offer, or an eager message that has arrived whole. Null `data` is in place already.
@@ -55,7 +50,7 @@ void Channel::match(Transfer& transfer, const Header& header, const std::byte* d
     posted_.push(transfer);
     return enqueue({kAccept, 0, 0, 0, header.ticket});
   }
-  if (data) std::copy_n(data, header.size, transfer.data);
+  if (data) std::copy_n(data, header.size, transfer.make_room(header.size));
   transfer.size = header.size;
   finish(transfer);
   if (header.kind != kEager) return;
@@ -64,7 +59,7 @@ void Channel::match(Transfer& transfer, const Header& header, const std::byte* d
 }
 
 void Channel::finish(Transfer& transfer) {
-  transfer.done = true;
+  transfer.finish();
   --unfinished_;
 }
 
@@ -75,7 +70,7 @@ void Channel::enqueue(Header header, Transfer* transfer) {
 }
 
 bool Channel::progress() {
-  const bool drained = drain();
+  const bool drained = drain(true);
   return flush() || drained;
 }
 
@@ -101,8 +96,10 @@ bool Channel::flush() {
   return moved;
 }
 
-bool Channel::drain() {
-  bool moved = false;
+// With `may_pause`, it stops at a message with no receive if it has just finished another. That
+// one's owner may be about to post the receive, which saves a copy.
+bool Channel::drain(bool may_pause) {
+  bool moved = false, pauses = false;
   const auto fill = [&](std::byte* to, size_t& have, size_t size) {
     while (have < size) {
       const size_t got = link_->read(to + have, size - have);
@@ -114,18 +111,22 @@ bool Channel::drain() {
   };
   while (is_busy()) {
     if (!fill(reinterpret_cast<std::byte*>(&header_), header_bytes_, sizeof(Header))) break;
-    if (!routed_ && !(routed_ = route())) break;
+    if (!routed_ && !(routed_ = route(!pauses))) break;
     const bool has_data = header_.kind == kEager || header_.kind == kExpected;
-    if (has_data && !fill(target_ ? target_->data : spare_.data(), data_bytes_, header_.size))
+    if (has_data && !fill(target_ ? target_->data : spare_->data.data(), data_bytes_, header_.size))
       break;
     if (target_) {
       match(*std::exchange(target_, nullptr), header_, nullptr);
+      pauses = may_pause;
     } else if (header_.kind == kEager || header_.kind == kOffer) {
       // Its receive may have been posted while its data was coming.
-      if (Transfer* late = posted_.take([&](auto& posted) { return posted.tag == header_.tag; })) {
-        match(*late, header_, spare_.data());
+      if (Transfer* late = posted_.pop(header_.tag)) {
+        match(*late, header_, spare_->data.data());
+        spare_.reset();
       } else {
-        early_.push_back({header_, std::exchange(spare_, {})});
+        early_.push(*spare_);
+        spare_.release();
+        if (observer_) observer_->on_arrival(header_.tag);
       }
     }
     header_bytes_ = data_bytes_ = 0;
@@ -136,22 +137,28 @@ bool Channel::drain() {
 }
 
 // Acts on the header that has come, and finds the place for its data. False: there is none yet.
-bool Channel::route() {
+bool Channel::route(bool keeps_early) {
   require(header_.kind <= kCredit);
   credit_ += std::exchange(header_.credit, 0);
   require(credit_ <= window_);
+  if (header_.kind == kCredit) return true;
+  if (header_.kind == kAccept) {
+    Transfer* offer = offered_.pop(header_.ticket);
+    require(offer);
+    enqueue({kExpected, 0, kAccepted | header_.ticket, offer->size, 0}, offer);
+    return true;
+  }
+  target_ = posted_.pop(header_.tag);
+  if (!target_ && (header_.kind == kExpected || !keeps_early)) return false;
   if (header_.kind == kEager) {
     require(header_.size <= window_ && (spent_ += sizeof(Header) + header_.size) <= window_);
   }
-  if (header_.kind == kAccept) {
-    Transfer* offer = offered_.take([&](auto& sent) { return sent.ticket == header_.ticket; });
-    require(offer);
-    enqueue({kExpected, 0, kAccepted | header_.ticket, offer->size, 0}, offer);
-  } else if (header_.kind != kCredit) {
-    target_ = posted_.take([&](auto& posted) { return posted.tag == header_.tag; });
-    if (!target_ && header_.kind == kExpected) return false;
-    require(!target_ || header_.size <= target_->size);
-    if (!target_ && header_.kind == kEager) spare_.resize(header_.size);
+  if (target_) {
+    require(header_.size <= target_->size);
+    if (header_.kind != kOffer) target_->make_room(header_.size);
+  } else {
+    spare_ = std::make_unique<Early>(header_);
+    if (header_.kind == kEager) spare_->data.reset(header_.size);
   }
   return true;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <memory>
 #include <vector>
 
@@ -16,12 +15,13 @@ namespace commlib {
 // sends only an offer, and the data once the receiver accepts.
 class Channel {
  public:
-  Channel(std::unique_ptr<Link> link, size_t window)
-      : link_(std::move(link)), window_(window), credit_(window) {}
+  Channel(std::unique_ptr<Link> link, size_t window, ArrivalObserver* observer = nullptr)
+      : link_(std::move(link)), observer_(observer), window_(window), credit_(window) {}
+  ~Channel() { early_.clear(std::default_delete<Early>()); }
 
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
-  bool has_message(uint64_t tag) const;
+  bool has_message(uint64_t tag) const { return early_.front(tag); }
   void listen(bool starts) { unfinished_ += starts ? 1 : -1; }
   bool progress();
   void add_poll_fds(std::vector<pollfd>& sockets) const;
@@ -41,19 +41,25 @@ class Channel {
     Header header;
     Transfer* transfer;  // whose data follows, if any
   };
-  struct Early {
+  // An offer or an eager message that has come before its receive.
+  struct Early : Recycled {
+    explicit Early(const Header& header) : header(header) {}
+
     Header header;
-    std::vector<std::byte> data;
+    uint64_t tag = header.tag;
+    Early* next = nullptr;
+    SmallArray<std::byte, 8> data;
   };
 
   void enqueue(Header header, Transfer* transfer = nullptr);
   bool flush();
-  bool drain();
-  bool route();
+  bool drain(bool may_pause);
+  bool route(bool keeps_early);
   void match(Transfer& transfer, const Header& header, const std::byte* data);
   void finish(Transfer& transfer);
 
   std::unique_ptr<Link> link_;
+  ArrivalObserver* const observer_;
   const size_t window_;
   size_t credit_;
   size_t spent_ = 0;  // of the peer's credit
@@ -63,17 +69,17 @@ class Channel {
 
   std::vector<Frame> outgoing_;
   size_t first_outgoing_ = 0;
-  size_t sent_ = 0;  // of the first outgoing frame
-  Queue<Transfer> offered_;
+  size_t sent_ = 0;                 // of the first outgoing frame
+  TaggedQueues<Transfer> offered_;  // by ticket
 
-  Queue<Transfer> posted_;
-  std::list<Early> early_;
+  TaggedQueues<Transfer> posted_;
+  TaggedQueues<Early> early_;  // which it owns
   // The frame that is coming in. Until it is routed, the link is read no further.
   Header header_ = {};
   size_t header_bytes_ = 0;
   bool routed_ = false;
   Transfer* target_ = nullptr;  // or else its data goes to `spare_`
-  std::vector<std::byte> spare_;
+  std::unique_ptr<Early> spare_;
   size_t data_bytes_ = 0;
 };
 

@@ -9,14 +9,14 @@ size_t LinkTransport::window(int ranks) {
   return std::clamp<size_t>(std::bit_floor(size_t{2 << 20} / ranks), 32 << 10, 256 << 10);
 }
 
-Channel& LinkTransport::activate(int rank) {
+void LinkTransport::add_to_active(int rank) {
   Peer& peer = peers_[rank];
   if (!peer.channel) {
-    peer.channel = std::make_unique<Channel>(open_(rank), window(static_cast<int>(peers_.size())));
+    peer.channel =
+        std::make_unique<Channel>(open_(rank), window(static_cast<int>(peers_.size())), observer_);
   }
-  if (!peer.active) active_.push_back(&peer);
+  active_.push_back(&peer);
   peer.active = true;
-  return *peer.channel;
 }
 
 bool LinkTransport::progress() {

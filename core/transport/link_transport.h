@@ -23,6 +23,7 @@ class LinkTransport final : public Transport {
   void receive(Transfer& transfer) override { activate(transfer.peer).receive(transfer); }
   bool has_message(int peer, uint64_t tag) override { return activate(peer).has_message(tag); }
   void listen(int peer, bool starts) override { activate(peer).listen(starts); }
+  void set_observer(ArrivalObserver& observer) override { observer_ = &observer; }
   bool progress() override;
   void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;
@@ -35,9 +36,15 @@ class LinkTransport final : public Transport {
     bool active = false;
   };
 
-  Channel& activate(int peer);
+  Channel& activate(int rank) {
+    Peer& peer = peers_[rank];
+    if (!peer.active) add_to_active(rank);
+    return *peer.channel;
+  }
+  void add_to_active(int rank);
 
   Open open_;
+  ArrivalObserver* observer_ = nullptr;
   std::vector<Peer> peers_;
   std::vector<Peer*> active_;
 };

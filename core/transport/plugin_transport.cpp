@@ -20,10 +20,20 @@ constexpr Seconds kWarnAfter = 0.4;
 
 using AddressLength = uint32_t;
 
+constexpr int kRestBits = COMMLIB_TAG_BITS - (64 - kTagFamilyShift);
+constexpr uint64_t kRest = (uint64_t{1} << kRestBits) - 1;
+
 // Keeps the family, and enough of the rest to tell apart all messages that are under way.
-uint64_t fold(uint64_t tag) {
-  constexpr int kRest = COMMLIB_TAG_BITS - (64 - kTagFamilyShift);
-  return tag >> kTagFamilyShift << kRest | (tag & ((uint64_t{1} << kRest) - 1));
+uint64_t fold(uint64_t tag) { return tag >> kTagFamilyShift << kRestBits | (tag & kRest); }
+uint64_t unfold(uint64_t tag) { return tag >> kRestBits << kTagFamilyShift | (tag & kRest); }
+
+void finish_transfer(void* transfer, size_t size) {
+  static_cast<Transfer*>(transfer)->size = size;
+  static_cast<Transfer*>(transfer)->finish();
+}
+
+void* make_room_for(void* transfer, size_t size) {
+  return static_cast<Transfer*>(transfer)->make_room(size);
 }
 
 }  // namespace
@@ -36,7 +46,8 @@ PluginTransport::PluginTransport(Node& node, const Group& group, const Notifier&
       network_(*node.job().network),
       table_(network_.table),
       peers_(group.size),
-      worker_(network_.open_worker({group.rank, group.size, window})) {
+      worker_(network_.open_worker(
+          {group.rank, group.size, window, finish_transfer, make_room_for, announce, this})) {
   const std::string address = network_.address_of(worker_);
   const auto length = static_cast<AddressLength>(address.size());
   node_.set_preamble(group_.id, std::string(bytes_of(length)) + address);
@@ -60,6 +71,12 @@ void PluginTransport::poll_when_idle(std::shared_future<void> stopped) {
     const bool moved = is_idle && table_.progress(worker_.get());
     pause = moved ? kFastPoll : std::min(2 * pause, kSlowPoll);
   }
+}
+
+// With no listener, it may be the polling thread that calls.
+void PluginTransport::announce(void* self, uint64_t tag) {
+  const auto& transport = *static_cast<PluginTransport*>(self);
+  if (transport.listeners_) transport.observer_->on_arrival(unfold(tag));
 }
 
 PluginTransport::Peer& PluginTransport::dial(int rank) {
@@ -92,12 +109,11 @@ bool PluginTransport::connect(int rank) {
 
 void PluginTransport::pass_send(Transfer& transfer) {
   table_.send(worker_.get(), transfer.peer, fold(transfer.tag), transfer.data, transfer.size,
-              transfer.expected, &transfer.done);
+              transfer.expected, &transfer);
 }
 
 void PluginTransport::pass_receive(Transfer& transfer) {
-  table_.receive(worker_.get(), transfer.peer, fold(transfer.tag), transfer.data, &transfer.size,
-                 &transfer.done);
+  table_.receive(worker_.get(), transfer.peer, fold(transfer.tag), transfer.size, &transfer);
 }
 
 void PluginTransport::send(Transfer& transfer) {
@@ -114,7 +130,7 @@ void PluginTransport::receive(Transfer& transfer) {
 
 bool PluginTransport::has_message(int peer, uint64_t tag) {
   const std::lock_guard lock(lock_);
-  return peers_[peer].connected && table_.has_message(worker_.get(), peer, fold(tag));
+  return table_.has_message(worker_.get(), peer, fold(tag));
 }
 
 void PluginTransport::listen(int peer, bool starts) {

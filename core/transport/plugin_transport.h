@@ -30,6 +30,7 @@ class PluginTransport final : public Transport {
   void receive(Transfer& transfer) override;
   bool has_message(int peer, uint64_t tag) override;
   void listen(int peer, bool starts) override;
+  void set_observer(ArrivalObserver& observer) override { observer_ = &observer; }
   bool progress() override;
   void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;
@@ -46,6 +47,7 @@ class PluginTransport final : public Transport {
     mutable bool warned = false;
   };
 
+  static void announce(void* self, uint64_t tag);
   Peer& dial(int rank);
   bool connect(int rank);
   void pass_send(Transfer& transfer);
@@ -58,6 +60,7 @@ class PluginTransport final : public Transport {
   const Notifier& notifier_;
   const Network& network_;
   const commlib_transport_table& table_;
+  ArrivalObserver* observer_ = nullptr;
   std::vector<Peer> peers_;
   std::vector<int> connecting_;  // the peers that have been dialled, and are not yet connected
   std::chrono::microseconds backoff_ = {};  // in place of the next sleep, if that is not possible

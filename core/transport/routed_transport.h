@@ -22,6 +22,10 @@ class RoutedTransport final : public Transport {
     return routes_[peer]->has_message(peer, tag);
   }
   void listen(int peer, bool starts) override { routes_[peer]->listen(peer, starts); }
+  void set_observer(ArrivalObserver& observer) override {
+    near_->set_observer(observer);
+    far_->set_observer(observer);
+  }
   bool progress() override {
     const bool moved = near_->progress();
     return far_->progress() || moved;

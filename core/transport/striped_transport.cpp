@@ -21,22 +21,37 @@ void StripedTransport::post(Transfer& transfer, void (Transport::*start)(Transfe
   if (count < 2 || !transfer.exact || !is_far_[transfer.peer]) {
     return (*streams_[0].*start)(transfer);
   }
-  under_way_.push_back({&transfer, std::vector<Transfer>(count, transfer)});
-  for (size_t i = 0; Transfer& stripe : under_way_.back().stripes) {
+  Striped& message = under_way_.emplace_front();
+  message.whole = &transfer;
+  message.stripes.assign(count, transfer);
+  message.place = under_way_.begin();
+  message.schedule_on(woken_);
+  for (size_t i = 0; Transfer& stripe : message.stripes) {
     const size_t offset = transfer.size * i / count;
     stripe.data += offset;
     stripe.size = transfer.size * (i + 1) / count - offset;
     (*streams_[i++].*start)(stripe);
   }
+  review(message);
+}
+
+void StripedTransport::review(Striped& message) {
+  const auto unfinished = std::ranges::find(message.stripes, false, &Transfer::done);
+  if (unfinished == message.stripes.end()) {
+    message.whole->finish();
+    under_way_.erase(message.place);
+    return;
+  }
+  unfinished->waiter = &message;
+  message.set_running();
+  message.park();
 }
 
 bool StripedTransport::progress() {
   bool moved = false;
   for (const auto& stream : streams_) moved |= stream->progress();
-  const auto finish = [](const Striped& message) {
-    return message.whole->done = std::ranges::all_of(message.stripes, &Transfer::done);
-  };
-  return under_way_.remove_if(finish) || moved;
+  for (; !woken_.empty(); moved = true) review(static_cast<Striped&>(*woken_.pop()));
+  return moved;
 }
 
 void StripedTransport::add_poll_fds(std::vector<pollfd>& sockets) {
@@ -58,6 +73,7 @@ bool StripedTransport::wind_down() {
 
 void StripedTransport::abandon() {
   for (const auto& stream : streams_) stream->abandon();
+  woken_.clear();
   under_way_.clear();
 }
 

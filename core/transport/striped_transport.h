@@ -24,6 +24,7 @@ class StripedTransport final : public Transport {
   void receive(Transfer& transfer) override { post(transfer, &Transport::receive); }
   bool has_message(int peer, uint64_t tag) override { return streams_[0]->has_message(peer, tag); }
   void listen(int peer, bool starts) override { streams_[0]->listen(peer, starts); }
+  void set_observer(ArrivalObserver& observer) override { streams_[0]->set_observer(observer); }
   bool progress() override;
   void add_poll_fds(std::vector<pollfd>& sockets) override;
   Reach reach(int peer) const override;
@@ -32,11 +33,15 @@ class StripedTransport final : public Transport {
   int set_streams(int count) override;
 
  private:
-  struct Striped {
+  // It is woken by one unfinished stripe at a time.
+  struct Striped : Waiter {
     Transfer* whole;
     std::vector<Transfer> stripes;
+    std::list<Striped>::iterator place;
   };
 
+  // Finishes the whole if all stripes are done, and otherwise waits for one that is not.
+  void review(Striped& message);
   void post(Transfer& transfer, void (Transport::*start)(Transfer&));
 
   const Opener open_;
@@ -45,6 +50,7 @@ class StripedTransport final : public Transport {
   size_t used_ = 0;
   const std::vector<bool> is_far_;  // by peer
   std::list<Striped> under_way_;
+  Queue<Waiter> woken_;  // of those
 };
 
 }  // namespace commlib

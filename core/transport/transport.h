@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/small_array.h"
+#include "base/waiter.h"
+
 namespace commlib {
 
 // A tag's top four bits name its family. Of the rest, a transport may look only at the lowest 36.
@@ -13,20 +16,41 @@ inline constexpr int kTagFamilyShift = 60;
 
 // One message on its way. It and its data must stay in place until `done`, or abandon().
 struct Transfer {
-  int peer = 0;
-  uint64_t tag = 0;  // below 2^63
+  using Buffer = SmallArray<std::byte, 32>;
+
+  uint64_t tag = 0;  // below 2^63; the transport may change it
   std::byte* data = nullptr;
   size_t size = 0;  // of a receive: the room, and once done the message's size
+  int peer = 0;
   // Of a send: the peer is sure to post this receive without needing anything that is sent later.
   // The transport may then send it at once, however large, and let it hold up what follows.
   bool expected = false;
   // Both sides know the size, and both say so. The transport may then cut the message up.
   bool exact = false;
   bool done = false;
+  // Of a receive, in place of `data`. It is given the message's size once that is known, so that
+  // the receive holds no memory while it waits.
+  Buffer* buffer = nullptr;
+  Waiter* waiter = nullptr;  // is woken when it is done
 
-  // The transport's own.
-  uint64_t ticket = 0;
+  // The rest is for the transport.
   Transfer* next = nullptr;
+
+  // Where a receive's message goes, which must fit `size`.
+  std::byte* make_room(size_t bytes) { return buffer ? data = buffer->reset(bytes) : data; }
+  void finish() {
+    done = true;
+    if (waiter) waiter->wake();
+  }
+};
+
+// Learns of messages that have arrived before their receives. It must not call the transport.
+class ArrivalObserver {
+ public:
+  virtual void on_arrival(uint64_t tag) = 0;
+
+ protected:
+  ~ArrivalObserver() = default;
 };
 
 // The state of the connection to a peer, from the least to the most informative.
@@ -48,6 +72,8 @@ class Transport {
   virtual bool has_message(int peer, uint64_t tag) = 0;
   // Starts or stops reading from a peer even with no transfer under way. Calls may nest.
   virtual void listen(int peer, bool starts) = 0;
+  // Before the first transfer. While listening, `observer` is told when has_message() turns true.
+  virtual void set_observer(ArrivalObserver& observer) = 0;
   // Moves what can be moved without waiting, and returns whether there was any.
   virtual bool progress() = 0;
   // Adds what a sleeper must watch, beside its Notifier, to notice progress on any transfer.

@@ -40,8 +40,9 @@ foreach(flaw IN ITEMS WRONG_ABI NO_ENTRY NO_TABLE FAILING_PROBE)
 endforeach()
 
 # The library does not export its parsers. One translation unit with little optimisation is quick.
-set(parsers base/error base/fd base/notifier control/frames control/gossip control/handshake
-  control/hmac control/shared_connection control/socket control/connection_manager transport/channel)
+set(parsers base/error base/fd base/notifier base/recycling control/frames control/gossip
+  control/handshake control/hmac control/shared_connection control/socket control/connection_manager
+  transport/channel)
 list(TRANSFORM parsers REPLACE ".+" "${CORE}/\\0.cpp")
 add_executable(fuzz_parsers
   fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp fuzz/shared.cpp ${parsers})

@@ -51,6 +51,14 @@ typedef struct commlib_worker_config {
   int32_t rank;
   int32_t size;
   size_t window; /* the bytes that one peer may send before anybody has asked for them */
+  /* The worker calls these three from within its own functions, and they do not call it. */
+  /* A transfer is done, and its message had `size` bytes. */
+  void (*finish)(void* transfer, size_t size);
+  /* Where a receive's message goes, once its size is known. */
+  void* (*make_room)(void* transfer, size_t size);
+  /* A message has arrived for which no receive is posted. */
+  void (*announce)(void* context, uint64_t tag);
+  void* context;
 } commlib_worker_config;
 
 typedef struct commlib_transport_table {
@@ -73,13 +81,12 @@ typedef struct commlib_transport_table {
   const char* (*failure)(commlib_worker* worker, int32_t peer);
 
   /* Messages with the same peer and tag match in order. These two never wait: they, or a later
-   * progress, set *done. Until then, or abandon, what the pointers lead to stays in place.
+   * progress, pass `transfer` to finish. Until then, or abandon, its data stays in place.
    * `expected` says that the peer receives such messages promptly, in the order of their sending.
-   * *size is the room, and becomes the size of the message. */
+   * A message of more than `most` bytes is a failure of the connection. */
   void (*send)(commlib_worker* worker, int32_t peer, uint64_t tag, const void* data, size_t size,
-               bool expected, bool* done);
-  void (*receive)(commlib_worker* worker, int32_t peer, uint64_t tag, void* data, size_t* size,
-                  bool* done);
+               bool expected, void* transfer);
+  void (*receive)(commlib_worker* worker, int32_t peer, uint64_t tag, size_t most, void* transfer);
   /* Whether a message has arrived that a receive would match, as of the last progress. */
   bool (*has_message)(commlib_worker* worker, int32_t peer, uint64_t tag);
   /* Moves what can be moved without waiting, and returns whether there was any. */

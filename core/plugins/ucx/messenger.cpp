@@ -8,13 +8,22 @@
 namespace commlib::ucx {
 namespace {
 
-// A UCP tag holds, from the top: the sender's rank, these marks, and the core's tag.
-constexpr uint64_t kCharged = uint64_t{1} << COMMLIB_TAG_BITS;
-constexpr uint64_t kOffer = kCharged << 1;
-constexpr uint64_t kAccepted = kCharged << 2;  // the data of an offer
+// A UCP tag holds, from the top: the sender's rank, a kind, and the core's tag or a ticket.
+constexpr uint64_t kCoreTag = (uint64_t{1} << COMMLIB_TAG_BITS) - 1;
 constexpr int kRankShift = COMMLIB_TAG_BITS + 3;
-constexpr uint64_t kMatched = ~(kCharged | kOffer);
+enum Kind : uint64_t {
+  kExpected = 0,
+  kCharged = uint64_t{1} << COMMLIB_TAG_BITS,
+  kOffered = uint64_t{2} << COMMLIB_TAG_BITS,
+  kAcceptance = uint64_t{3} << COMMLIB_TAG_BITS,  // with a ticket
+  kAccepted = uint64_t{4} << COMMLIB_TAG_BITS,    // likewise: the data of an offer
+  kAnyKind = uint64_t{7} << COMMLIB_TAG_BITS,
+};
 
+uint64_t with_rank(int rank, uint64_t tag) { return uint64_t(rank) << kRankShift | tag; }
+
+// Each one that UCX cannot send at once holds a request of some hundred bytes.
+constexpr int kMostNotices = 64;
 // Charged for each message. However small, a waiting one may hold a whole buffer of UCX's.
 constexpr size_t kOverhead = 512;
 // The active message whose header is a Repayment.
@@ -30,12 +39,26 @@ ucp_request_param_t request_for(void* transfer) {
   return params;
 }
 
+// These two keep a circular list by its last item, which is null if it is empty.
+template <class T>
+void push(T*& last, T& item) {
+  item.next = last ? std::exchange(last->next, &item) : &item;
+  last = &item;
+}
+
+template <class T>
+T& pop(T*& last) {
+  T& first = *last->next;
+  last->next = first.next;
+  if (&first == last) last = nullptr;
+  return first;
+}
+
 }  // namespace
 
 Messenger::Messenger(const Network& network, const commlib_worker_config& config)
     : log_(network.log()),
-      rank_(config.rank),
-      window_(config.window),
+      config_(config),
       accounts_(config.size, {config.window}),
       worker_(network, config.size) {
   if (config.size > 1 << (64 - kRankShift)) throw std::runtime_error("too many ranks for UCX tags");
@@ -58,154 +81,194 @@ Messenger::Messenger(const Network& network, const commlib_worker_config& config
   check(ucp_worker_set_am_recv_handler(worker_.handle(), &handler), "take active messages");
 }
 
-Messenger::Transfer& Messenger::begin(const Transfer& transfer) {
-  ++unfinished_;
-  if (spare_.empty()) return transfers_.emplace_back(transfer);
-  Transfer& reused = *spare_.back();
-  spare_.pop_back();
-  return reused = transfer;
+Messenger::Entry& Messenger::add(const Entry& entry) {
+  if (!spare_) return entries_.emplace_back(entry);
+  return *std::exchange(spare_, spare_->next) = entry;
 }
 
-void Messenger::finish(Transfer& transfer) {
-  *std::exchange(transfer.done, nullptr) = true;
+void Messenger::recycle(Entry& entry) { entry.next = std::exchange(spare_, &entry); }
+
+void Messenger::finish(Entry& entry) {
+  config_.finish(entry.transfer, entry.size);
   --unfinished_;
-  spare_.push_back(&transfer);
+  recycle(entry);
+}
+
+// The first entry that `entry` matches. If there is none, `entry` waits for one.
+Messenger::Entry* Messenger::take_partner(uint64_t key, Entry& entry) {
+  const auto place = unmatched_.try_emplace(key).first;
+  Entry*& last = place->second;
+  if (!last || last->has_arrived() == entry.has_arrived()) {
+    push(last, entry);
+    return nullptr;
+  }
+  Entry& partner = pop(last);
+  if (!last) unmatched_.erase(place);
+  return &partner;
 }
 
 void Messenger::send(int peer, uint64_t tag, const void* data, size_t size, bool expected,
-                     bool* done) {
-  Transfer& transfer = begin({this, peer, tag, const_cast<void*>(data), size, nullptr, done});
-  Account& account = accounts_[peer];
-  const size_t cost = size + kOverhead;
-  if (expected) {
-    const bool synchronous = (account.unseen += cost) > window_;
-    if (synchronous) account.unseen = 0;
-    return post_send(transfer, 0, synchronous);
-  }
-  if (cost > account.credit) progress();  // credit may be waiting
-  if (const auto held = account.held.find(tag); held != account.held.end()) {
-    return held->second.push_back(&transfer);
-  }
-  if (!charge_or_offer(transfer)) account.held.try_emplace(tag);
+                     void* transfer) {
+  ++unfinished_;
+  // Credit may be waiting.
+  if (!expected && size + kOverhead > accounts_[peer].credit) progress();
+  dispatch_in_order(add({this, transfer, const_cast<void*>(data), size, tag, peer,
+                         expected ? Role::kExpectedSend : Role::kSend}));
 }
 
-// Returns whether there was credit.
-bool Messenger::charge_or_offer(Transfer& transfer) {
-  size_t& credit = accounts_[transfer.peer].credit;
-  const bool charged = transfer.size + kOverhead <= credit;
-  if (charged) credit -= transfer.size + kOverhead;
-  transfer.offering = !charged;
-  post_send(transfer, charged ? kCharged : kOffer, !charged);
-  return charged;
-}
-
-void Messenger::send_accepted(Transfer& transfer) {
-  auto& held = accounts_[transfer.peer].held;
-  const auto behind = held.find(transfer.tag);
-  post_send(transfer, kAccepted, false);
-  for (std::deque<Transfer*>& sends = behind->second; !sends.empty();) {
-    Transfer& next = *sends.front();
-    sends.pop_front();
-    if (!charge_or_offer(next)) return;
-  }
-  held.erase(behind);
-}
-
-void Messenger::receive(int peer, uint64_t tag, void* data, size_t* size, bool* done) {
-  post_receive(begin({this, peer, tag, data, *size, size, done}), 0);
-  if (owes_follow_up()) follow_up();
+void Messenger::receive(int peer, uint64_t tag, size_t most, void* transfer) {
+  ++unfinished_;
+  Entry& entry = add({this, transfer, nullptr, most, tag, peer, Role::kReceive});
+  if (Entry* arrival = take_partner(with_rank(peer, tag), entry)) match(entry, *arrival);
 }
 
 bool Messenger::has_message(int peer, uint64_t tag) {
-  ucp_tag_recv_info_t message;
-  return ucp_tag_probe_nb(worker_.handle(), uint64_t(peer) << kRankShift | tag, kMatched, 0,
-                          &message);
+  const auto found = unmatched_.find(with_rank(peer, tag));
+  return found != unmatched_.end() && found->second->has_arrived();
 }
 
-void Messenger::post_send(Transfer& transfer, uint64_t marks, bool synchronous) {
-  const ucp_ep_h endpoint = worker_.endpoint(transfer.peer);
+void Messenger::on_arrival(ucp_tag_message_h message, const ucp_tag_recv_info_t& info) {
+  const uint64_t rank = info.sender_tag >> kRankShift, kind = info.sender_tag & kAnyKind;
+  if (kind == kOffered || kind == kAcceptance || rank >= accounts_.size()) {
+    // Left with UCX, even an empty message would hold a whole buffer.
+    const ucp_request_param_t params = {};
+    const ucs_status_ptr_t request =
+        ucp_tag_msg_recv_nbx(worker_.handle(), nullptr, 0, message, &params);
+    if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
+    if (rank >= accounts_.size()) return;
+  }
+  const int peer = static_cast<int>(rank);
+  Entry& arrival =
+      add({this, nullptr, message, info.length, 0, peer, Role::kMessage, kind == kCharged});
+  if (kind == kOffered) {
+    arrival.role = Role::kOffer;
+    arrival.tag = ++accounts_[peer].offers_seen & kCoreTag;
+  }
+  const bool has_ticket = kind >= kAcceptance;
+  Entry* partner =
+      take_partner(has_ticket ? info.sender_tag : info.sender_tag & ~kAnyKind, arrival);
+  if (!partner) {
+    if (!has_ticket) config_.announce(config_.context, info.sender_tag & kCoreTag);
+  } else if (kind == kAcceptance) {
+    recycle(arrival);
+    post_send(*partner, kAccepted | (info.sender_tag & kCoreTag), false);
+  } else {
+    match(*partner, arrival);
+  }
+}
+
+void Messenger::match(Entry& receive, Entry& arrival) {
+  const Entry arrived = arrival;
+  recycle(arrival);
+  if (arrived.role == Role::kOffer) {
+    repay(arrived.peer);  // it can use whatever there is
+    receive.role = Role::kAcceptance;
+    receive.tag = arrived.tag;
+    return dispatch_in_order(receive);
+  }
+  post_receive(receive, static_cast<ucp_tag_message_h>(arrived.data), arrived.size);
+  if (!arrived.is_charged) return;
+  size_t& owed = accounts_[arrived.peer].owed;
+  if ((owed += arrived.size + kOverhead) >= config_.window / 2) repay(arrived.peer);
+}
+
+void Messenger::dispatch_in_order(Entry& entry) {
+  Account& account = accounts_[entry.peer];
+  if (!account.backlog && account.notices < kMostNotices) return dispatch(entry);
+  if (!account.backlog) backlogged_.push_back(entry.peer);
+  push(account.backlog, entry);
+}
+
+bool Messenger::dispatch_backlogs() {
+  bool moved = false;
+  std::erase_if(backlogged_, [&](int peer) {
+    Account& account = accounts_[peer];
+    for (; account.backlog && account.notices < kMostNotices; moved = true) {
+      dispatch(pop(account.backlog));
+    }
+    return !account.backlog;
+  });
+  return moved;
+}
+
+// Sends a message, its offer, or the acceptance of one.
+void Messenger::dispatch(Entry& entry) {
+  Account& account = accounts_[entry.peer];
+  const size_t cost = entry.size + kOverhead;
+  const auto await = [&](uint64_t tag) { push(unmatched_[with_rank(entry.peer, tag)], entry); };
+  if (entry.role == Role::kAcceptance) {
+    await(kAccepted | entry.tag);
+    post_notice(entry.peer, kAcceptance | entry.tag);
+  } else if (entry.role == Role::kExpectedSend) {
+    const bool synchronous = (account.unseen += cost) > config_.window;
+    if (synchronous) account.unseen = 0;
+    post_send(entry, kExpected | entry.tag, synchronous);
+  } else if (cost <= account.credit) {
+    account.credit -= cost;
+    post_send(entry, kCharged | entry.tag, false);
+  } else {
+    await(kAcceptance | (++account.offers_made & kCoreTag));
+    post_notice(entry.peer, kOffered | entry.tag);
+  }
+}
+
+void Messenger::post_notice(int peer, uint64_t tag) {
+  const ucp_ep_h endpoint = worker_.endpoint(peer);
   if (!endpoint) return;
-  ucp_request_param_t params = request_for(&transfer);
+  ucp_request_param_t params = request_for(&accounts_[peer]);
+  // If it fails later, the endpoint's handler is told.
+  params.cb.send = [](void* request, ucs_status_t, void* account) {
+    ucp_request_free(request);
+    --static_cast<Account*>(account)->notices;
+  };
+  const ucs_status_ptr_t request =
+      ucp_tag_send_nbx(endpoint, nullptr, 0, with_rank(config_.rank, tag), &params);
+  if (UCS_PTR_IS_ERR(request)) worker_.fail(peer, UCS_PTR_STATUS(request));
+  if (UCS_PTR_IS_PTR(request)) ++accounts_[peer].notices;
+}
+
+void Messenger::post_send(Entry& entry, uint64_t tag, bool synchronous) {
+  const ucp_ep_h endpoint = worker_.endpoint(entry.peer);
+  if (!endpoint) return;
+  ucp_request_param_t params = request_for(&entry);
   params.cb.send = [](void* request, ucs_status_t status, void* sent) {
     ucp_request_free(request);
-    static_cast<Transfer*>(sent)->owner->on_sent(*static_cast<Transfer*>(sent), status);
+    static_cast<Entry*>(sent)->owner->on_released(*static_cast<Entry*>(sent), status);
   };
-  transfer.in_flight = true;
+  entry.in_flight = true;
   const ucs_status_ptr_t request = (synchronous ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
-      endpoint, transfer.data, transfer.offering ? 0 : transfer.size,
-      uint64_t(rank_) << kRankShift | marks | transfer.tag, &params);
-  if (!request) return on_sent(transfer, UCS_OK);
-  track(transfer, request);
+      endpoint, entry.data, entry.size, with_rank(config_.rank, tag), &params);
+  if (!UCS_PTR_IS_PTR(request)) on_released(entry, UCS_PTR_STATUS(request));
 }
 
-void Messenger::post_receive(Transfer& transfer, uint64_t marks) {
-  ucp_request_param_t params = request_for(&transfer);
-  // The callback is the one way in which every version of UCX tells what has come.
+void Messenger::post_receive(Entry& entry, ucp_tag_message_h message, size_t size) {
+  ucp_request_param_t params = request_for(&entry);
+  // Versions of UCX differ in how else they report a receive that completes at once.
   params.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
-  params.cb.recv = [](void* request, ucs_status_t status, const ucp_tag_recv_info_t* message,
+  params.cb.recv = [](void* request, ucs_status_t status, const ucp_tag_recv_info_t*,
                       void* posted) {
-    auto& received = *static_cast<Transfer*>(posted);
-    received.owner->on_received(received, status, message);
+    static_cast<Entry*>(posted)->owner->on_released(*static_cast<Entry*>(posted), status);
     ucp_request_free(request);
   };
-  transfer.in_flight = true;
-  const uint64_t tag = uint64_t(transfer.peer) << kRankShift | marks | transfer.tag;
-  track(transfer,
-        ucp_tag_recv_nbx(worker_.handle(), transfer.data, transfer.size, tag, kMatched, &params));
+  entry.size = std::min(entry.size, size);  // UCX reports a longer message as truncated
+  entry.in_flight = true;
+  const ucs_status_ptr_t request =
+      ucp_tag_msg_recv_nbx(worker_.handle(), config_.make_room(entry.transfer, entry.size),
+                           entry.size, message, &params);
+  if (UCS_PTR_IS_ERR(request)) on_released(entry, UCS_PTR_STATUS(request));
 }
 
-// The callback may have run by now.
-void Messenger::track(Transfer& transfer, ucs_status_ptr_t request) {
-  transfer.request = request;
-  if (UCS_PTR_IS_ERR(request)) on_released(transfer, UCS_PTR_STATUS(request));
-}
-
-// UCX has released the transfer. Returns whether it goes on.
-bool Messenger::on_released(Transfer& transfer, ucs_status_t status) {
-  transfer.in_flight = false;
-  if (!transfer.done) return false;
-  if (status != UCS_OK) worker_.fail(transfer.peer, status);
-  return status == UCS_OK;
-}
-
-void Messenger::on_sent(Transfer& transfer, ucs_status_t status) {
-  if (!on_released(transfer, status)) return;
-  if (std::exchange(transfer.offering, false)) return accepted_.push_back(&transfer);
-  finish(transfer);
-}
-
-void Messenger::on_received(Transfer& transfer, ucs_status_t status,
-                            const ucp_tag_recv_info_t* message) {
-  if (!on_released(transfer, status)) return;
-  if (message->sender_tag & kOffer) {
-    creditors_.push_back(transfer.peer);  // it can use whatever there is
-    return accepted_.push_back(&transfer);
-  }
-  if (message->sender_tag & kCharged) {
-    size_t& owed = accounts_[transfer.peer].owed;
-    owed += message->length + kOverhead;
-    if (owed >= window_ / 2) creditors_.push_back(transfer.peer);
-  }
-  *transfer.received = message->length;
-  finish(transfer);
-}
-
-// A tag has one offer out at a time, so its data needs no ticket.
-void Messenger::follow_up() {
-  // Posting may add to either list.
-  for (size_t i = 0; i < accepted_.size(); ++i) {
-    Transfer& transfer = *accepted_[i];
-    transfer.received ? post_receive(transfer, kAccepted) : send_accepted(transfer);
-  }
-  accepted_.clear();
-  for (size_t i = 0; i < creditors_.size(); ++i) repay(creditors_[i]);
-  creditors_.clear();
+// UCX no longer holds the entry's memory. This runs inside UCX, and must not call it.
+void Messenger::on_released(Entry& entry, ucs_status_t status) {
+  entry.in_flight = false;
+  if (is_abandoned_) return;
+  status == UCS_OK ? finish(entry) : worker_.fail(entry.peer, status);
 }
 
 void Messenger::repay(int peer) {
   if (!accounts_[peer].owed || !worker_.endpoint(peer)) return;
   Repayment& paid = accounts_[peer].repayment;
-  paid = {uint64_t(rank_), paid.total + std::exchange(accounts_[peer].owed, 0)};
+  paid = {uint64_t(config_.rank), paid.total + std::exchange(accounts_[peer].owed, 0)};
   const ucp_request_param_t params = {};
   const ucs_status_ptr_t request = ucp_am_send_nbx(worker_.endpoint(peer), kCreditMessage, &paid,
                                                    sizeof paid, nullptr, 0, &params);
@@ -213,29 +276,28 @@ void Messenger::repay(int peer) {
 }
 
 bool Messenger::progress() {
-  const bool moved = worker_.progress();
-  if (owes_follow_up()) follow_up();
-  return moved;
+  bool moved = worker_.progress();
+  if (is_abandoned_) return moved;
+  // Every message matches an empty mask, so UCX gives its oldest with no search.
+  ucp_tag_recv_info_t info;
+  while (const ucp_tag_message_h message = ucp_tag_probe_nb(worker_.handle(), 0, 0, 1, &info)) {
+    on_arrival(message, info);
+    moved = true;
+  }
+  return (!backlogged_.empty() && dispatch_backlogs()) || moved;
 }
 
 // In steps of growing force, because a communicator that is only closing still owes its peers
 // what it has sent.
 void Messenger::abandon() {
-  const auto holds_memory = [](const Transfer& each) { return each.in_flight && !each.offering; };
-  const auto all_released = [&] { return std::ranges::none_of(transfers_, holds_memory); };
-  accepted_.clear();
+  is_abandoned_ = true;
   unfinished_ = 0;
-  for (Transfer& transfer : transfers_) transfer.done = nullptr;
   if (!worker_.handle()) return;
-  for (const Transfer& transfer : transfers_) {
-    if (transfer.in_flight && transfer.received) {
-      ucp_request_cancel(worker_.handle(), transfer.request);
-    }
-  }
-  for (const Transfer& transfer : transfers_) {
-    if (holds_memory(transfer)) worker_.disconnect(transfer.peer);
+  for (const Entry& entry : entries_) {
+    if (entry.in_flight) worker_.disconnect(entry.peer);
   }
   // A receive that has had some of its fragments belongs to no endpoint, and cannot be cancelled.
+  const auto all_released = [&] { return std::ranges::none_of(entries_, &Entry::in_flight); };
   if (!worker_.progress_until(all_released)) worker_.destroy();
 }
 

@@ -2,21 +2,27 @@
 
 #include <cstdint>
 #include <deque>
-#include <map>
+#include <unordered_map>
 #include <vector>
 
 #include "worker.h"
 
 namespace commlib::ucx {
 
-// Tagged messages over a worker. UCX matches them, and moves them straight between the callers'
-// buffers. But it keeps any number of unmatched messages, and this class sets the bound:
+// Tagged messages over a worker. UCX orders them, and moves them straight between the callers'
+// buffers.
+//
+// This class does the matching. It takes each message from UCX as it arrives, and looks its tag up
+// in a hash table. UCX searches one list for all receives that ignore a bit of the tag, and has
+// about a thousand lists for the rest, so its own matching slows down as receives are posted.
+//
+// UCX also keeps any number of unmatched messages, and this class sets the bound:
 //
 // - An expected message goes at once. After a window's worth, one is sent synchronously: they are
 //   received in order, so when that one is done none is waiting.
 // - Any other is charged to the sender's credit, which the receiver hands back as it receives.
-// - Without credit the sender makes an empty, synchronous offer. The data follows once a receive
-//   has matched that, and until then later messages with the same tag wait at the sender.
+// - Without credit the sender makes an empty offer. The data follows once the receiver has accepted
+//   that. Both sides count the offers, and the count is the ticket that names one.
 class Messenger {
  public:
   Messenger(const Network& network, const commlib_worker_config& config);
@@ -25,25 +31,29 @@ class Messenger {
   Worker& worker() { return worker_; }
 
   // See commlib_transport_table.
-  void send(int peer, uint64_t tag, const void* data, size_t size, bool expected, bool* done);
-  void receive(int peer, uint64_t tag, void* data, size_t* size, bool* done);
+  void send(int peer, uint64_t tag, const void* data, size_t size, bool expected, void* transfer);
+  void receive(int peer, uint64_t tag, size_t most, void* transfer);
   bool has_message(int peer, uint64_t tag);
   bool progress();
   bool is_idle() const { return unfinished_ == 0; }
   void abandon();
 
  private:
-  struct Transfer {
+  enum class Role : uint8_t { kSend, kExpectedSend, kReceive, kAcceptance, kMessage, kOffer };
+  // A send or a receive. Or else a message or an offer that has come before its receive.
+  struct Entry {
     Messenger* owner;
-    int peer;
-    uint64_t tag;
-    void* data;
+    void* transfer;  // the core's
+    void* data;      // of a send; or a message's handle
     size_t size;
-    size_t* received;  // null in a send
-    bool* done;        // null once abandoned
-    bool offering = false;
-    bool in_flight = false;
-    void* request = nullptr;
+    uint64_t tag;  // or an offer's ticket
+    int peer;
+    Role role;
+    bool is_charged = false;
+    bool in_flight = false;  // UCX holds the caller's memory
+    Entry* next = nullptr;
+
+    bool has_arrived() const { return role >= Role::kMessage; }
   };
   // A running total, because UCX may read it as late as when the next one has replaced it.
   struct Repayment {
@@ -56,34 +66,38 @@ class Messenger {
     size_t unseen = 0;    // expected bytes since the last synchronous send
     uint64_t repaid = 0;  // by the peer
     Repayment repayment = {};
-    // For each tag that has an offer out: the sends behind it.
-    std::map<uint64_t, std::deque<Transfer*>> held = {};
+    uint64_t offers_made = 0, offers_seen = 0;
+    int notices = 0;  // offers and acceptances that UCX has yet to send
+    // What waits because there are too many of those: the last entry of a circular list.
+    Entry* backlog = nullptr;
   };
 
-  Transfer& begin(const Transfer& transfer);
-  bool charge_or_offer(Transfer& transfer);
-  void send_accepted(Transfer& transfer);
-  void post_send(Transfer& transfer, uint64_t marks, bool synchronous);
-  void post_receive(Transfer& transfer, uint64_t marks);
-  void track(Transfer& transfer, ucs_status_ptr_t request);
-  bool on_released(Transfer& transfer, ucs_status_t status);
-  void on_sent(Transfer& transfer, ucs_status_t status);
-  void on_received(Transfer& transfer, ucs_status_t status, const ucp_tag_recv_info_t* message);
-  void finish(Transfer& transfer);
-  bool owes_follow_up() const { return !accepted_.empty() || !creditors_.empty(); }
-  void follow_up();
+  Entry& add(const Entry& entry);
+  void recycle(Entry& entry);
+  void finish(Entry& entry);
+  Entry* take_partner(uint64_t key, Entry& entry);
+  void on_arrival(ucp_tag_message_h message, const ucp_tag_recv_info_t& info);
+  void match(Entry& receive, Entry& arrival);
+  void dispatch(Entry& entry);
+  void dispatch_in_order(Entry& entry);
+  bool dispatch_backlogs();
+  void post_notice(int peer, uint64_t tag);
+  void post_send(Entry& entry, uint64_t tag, bool synchronous);
+  void post_receive(Entry& entry, ucp_tag_message_h message, size_t size);
+  void on_released(Entry& entry, ucs_status_t status);
   void repay(int peer);
 
   const Log& log_;
-  const int rank_;
-  const size_t window_;
+  const commlib_worker_config config_;
   std::vector<Account> accounts_;
-  std::deque<Transfer> transfers_;  // which never moves them
-  std::vector<Transfer*> spare_;
+  std::deque<Entry> entries_;  // which never moves them
+  Entry* spare_ = nullptr;
+  // By the peer's rank and the tag: the last of a circular list, either of entries that have
+  // arrived, or of those that wait for an arrival.
+  std::unordered_map<uint64_t, Entry*> unmatched_;
+  std::vector<int> backlogged_;  // peers
   int unfinished_ = 0;
-  // What callbacks leave for follow_up(), so that UCX is never entered from within itself.
-  std::vector<Transfer*> accepted_;
-  std::vector<int> creditors_;
+  bool is_abandoned_ = false;
   // Last, because its end calls back into the rest.
   Worker worker_;
 };

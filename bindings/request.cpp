@@ -1,0 +1,116 @@
+#include "request.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "docstrings.h"
+#include "method.h"
+
+namespace commlib::python {
+namespace {
+
+// It owns `owner` and `pending`.
+struct Request {
+  PyObject head;
+  PyObject* owner;
+  Communicator* comm;
+  Pending* pending;
+
+  static Request& of(PyObject* self) { return *reinterpret_cast<Request*>(self); }
+
+  nb::object wait(double limit) { return comm->wait(*pending, limit); }
+
+  nb::object await_device(double limit) {
+    const auto start = std::chrono::steady_clock::now();
+    comm->wait(*pending, limit);  // which takes the result on the caller's stream
+    const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - start;
+    if (limit > 0) limit = std::max(0.0, limit - waited.count());
+    comm->check(comm->without_gil(
+        [&] { return commlib_wait_on(pending->request, limit, COMMLIB_NO_STREAM); }));
+    return nb::none();
+  }
+};
+
+PyTypeObject* request_type = nullptr;  // never released
+
+void destroy_request(PyObject* self) {
+  const Request request = Request::of(self);
+  PyObject_Free(self);
+  request.comm->adopt(std::unique_ptr<Pending>(request.pending));
+  Py_DECREF(request.owner);
+  Py_DECREF(reinterpret_cast<PyObject*>(request_type));
+}
+
+PyObject* is_done(PyObject* self, PyObject*) {
+  return PyBool_FromLong(commlib_done(Request::of(self).pending->request));
+}
+
+PyObject* get_source(PyObject* self, void*) {
+  const Pending& pending = *Request::of(self).pending;
+  const bool is_known = pending.reported || commlib_done(pending.request);
+  if (!is_known || pending.source == COMMLIB_ANY) return nb::none().release().ptr();
+  return PyLong_FromLong(pending.source);
+}
+
+// Defines a method whose one argument is a timeout.
+template <nb::object (Request::*Wait)(double)>
+void define_wait(nb::handle type, const char* name, const char* doc) {
+  static const Method* method = nullptr;
+  const auto call = [](PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
+                       PyObject* keywords) -> PyObject* {
+    try {
+      nb::handle timeout;
+      if (positional || keywords) method->match(arguments, positional, keywords, {&timeout, 1});
+      return (Request::of(self).*Wait)(timeout ? to_limit(timeout) : -1).release().ptr();
+    } catch (nb::python_error& error) {
+      error.restore();
+    } catch (const std::bad_alloc&) {
+      PyErr_NoMemory();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  };
+  method = new Method(type, name, {{"timeout", nb::none()}}, doc, call);
+}
+
+}  // namespace
+
+void bind_request(nb::module_& module) {
+  static const std::string done_doc = std::string("done($self)\n--\n\n") + docs::kDone;
+  static PyMethodDef methods[] = {
+      {"done", is_done, METH_NOARGS, done_doc.c_str()},
+      {"__class_getitem__", [](PyObject* type, PyObject*) { return Py_NewRef(type); },
+       METH_O | METH_CLASS, nullptr},
+      {}};
+  static PyGetSetDef properties[] = {{"src", get_source, nullptr, docs::kSrc, nullptr}, {}};
+  PyType_Slot slots[] = {{Py_tp_doc, const_cast<char*>(docs::kRequest)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(destroy_request)},
+                         {Py_tp_methods, methods},
+                         {Py_tp_getset, properties},
+                         {}};
+  PyType_Spec spec = {"commlib._core.Request", sizeof(Request), 0,
+                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  const nb::handle type = PyType_FromSpec(&spec);
+  if (!type) throw nb::python_error();
+  request_type = reinterpret_cast<PyTypeObject*>(type.ptr());
+  define_wait<&Request::wait>(type, "wait", docs::kWait);
+  define_wait<&Request::await_device>(type, "_await_device",
+                                      "As `wait`, but also wait until the GPU has finished.");
+  module.attr("Request") = type;
+}
+
+PyObject* make_request(nb::handle owner, Communicator& comm, std::unique_ptr<Pending> pending) {
+  Request* request = PyObject_New(Request, request_type);
+  if (!request) {
+    nb::python_error error;
+    comm.adopt(std::move(pending));
+    throw error;
+  }
+  request->owner = owner.inc_ref().ptr();
+  request->comm = &comm;
+  request->pending = pending.release();
+  return &request->head;
+}
+
+}  // namespace commlib::python
