@@ -3,7 +3,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core STABLE_ABI NOMINSIZE
   codecs.cpp communicator.cpp errors.cpp log.cpp
-  method.cpp module.cpp numpy_layout.cpp record.cpp request.cpp result.cpp tensor.cpp
+  method.cpp module.cpp numpy_layout.cpp promotion.cpp record.cpp request.cpp result.cpp tensor.cpp
   torch_calls.cpp torch_tensor.cpp)
 # One translation unit, so that the whole path of a call can be inlined.
 set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

@@ -8,6 +8,7 @@
 #include "codecs.h"
 #include "communicator.h"
 #include "numpy_layout.h"
+#include "promotion.h"
 #include "record.h"
 
 namespace commlib::python {
@@ -50,7 +51,7 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
               const std::string& address, const std::string& transport, const std::string& kernel,
               const std::string& host_id, double timeout, double stall_warning,
               double heartbeat_timeout, uint16_t first_port, uint16_t last_port, int streams,
-              const std::string& thresholds) {
+              const std::string& thresholds, const std::string& zero_copy) {
   learn_numpy_layout();
   use_launchers_record();
   start_log_forwarding();
@@ -78,15 +79,20 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
       .streams = streams,
       .thresholds = thresholds.c_str(),
       .log = queue_log_record,
-      .log_context = nullptr};
+      .log_context = nullptr,
+      .zero_copy = zero_copy.c_str()};
   current_allgather = exchange;
   commlib_comm* comm = nullptr;
   PyThreadState* thread = PyEval_SaveThread();
   const commlib_status status = commlib_create(&config, &comm);
   PyEval_RestoreThread(thread);
   flush_log();
+  Handle handle = {{comm, commlib_destroy}};
   check(status);
-  return {{comm, commlib_destroy}};
+  const bool has_near_peers =
+      std::string_view(commlib_transport(comm)).starts_with("shm") && size > 1;
+  if (has_near_peers && zero_copy != "off") start_registering_arrays();
+  return handle;
 }
 
 std::optional<Handle> split(Communicator& self, std::optional<int64_t> color, int64_t key) {
@@ -141,7 +147,7 @@ nb::object empty(Communicator& self, const std::vector<int64_t>& shape, int dtyp
   const commlib_tensor like = {
       nullptr, dtype, static_cast<int32_t>(shape.size()), shape.data(), nullptr, 0, 0, 0};
   void* data = nullptr;
-  self.check(self.without_gil([&] { return commlib_empty(self.get(), &like, &data, nullptr); }));
+  check(self.without_gil([&] { return commlib_empty(self.get(), &like, &data, nullptr); }));
   size_t bytes = commlib_dtype_size(dtype);
   for (const int64_t extent : shape) bytes *= extent;
   return wrap(nb::cast(Memory(data, bytes, data, commlib_free)), dtype, shape, 0);
@@ -222,8 +228,13 @@ NB_MODULE(_core, module) {
 
   module.def("create", create, nb::kw_only(), "rank"_a, "size"_a, "allgather"_a, "secret"_a,
              "address"_a, "transport"_a, "kernel"_a, "host_id"_a, "timeout"_a, "stall_warning"_a,
-             "heartbeat_timeout"_a, "first_port"_a, "last_port"_a, "streams"_a,
-             "thresholds"_a = "");
+             "heartbeat_timeout"_a, "first_port"_a, "last_port"_a, "streams"_a, "thresholds"_a = "",
+             "zero_copy"_a = "auto");
+  module.def("mapped_bytes", [] {
+    uint64_t promoted = 0, used = 0;
+    commlib_mapped_bytes(&promoted, &used);
+    return nb::make_tuple(promoted, used);
+  });
   module.def("pack", fuse<commlib_pack>, "parts"_a, "buffer"_a, "scale"_a = 1.0);
   module.def("unpack", fuse<commlib_unpack>, "parts"_a, "buffer"_a, "scale"_a = 1.0);
   module.def("stop_log_forwarding", stop_log_forwarding);

@@ -4,38 +4,47 @@
 #include <array>
 
 #include "imports.h"
+#include "promotion.h"
 
 namespace commlib::python {
 namespace {
 
-struct ArrayFields {
-  PyObject head;
-  void* data;
-  int ndim;
-  const int64_t* shape;
-  const int64_t* strides;
-  PyObject* base;
-  PyObject* dtype;
-  int flags;
-};
 constexpr int kWritable = 0x400;
 
 // Never released. A built-in dtype is a singleton, so its address tells it.
 PyTypeObject* array_type = nullptr;
 std::array<PyObject*, COMMLIB_COMPLEX128 + 1> dtypes = {};
 
-const ArrayFields& fields_of(nb::handle array) {
-  return *reinterpret_cast<const ArrayFields*>(array.ptr());
+// With fewer elements, an array of any dtype is too small to be shared.
+constexpr size_t kFewElements = 1024;
+
+size_t count_of(const ArrayFields& array) {
+  size_t count = 1;
+  for (int d = 0; d < array.ndim; ++d) count *= array.shape[d];
+  return count;
+}
+
+int dtype_of(const ArrayFields& array) {
+  const auto dtype = std::ranges::find(dtypes, array.dtype);
+  return dtype == dtypes.end() ? -1 : static_cast<int>(dtype - dtypes.begin());
 }
 
 }  // namespace
+
+PyTypeObject* numpy_array_type() { return array_type; }
+
+size_t bytes_of(const ArrayFields& array) {
+  return count_of(array) * commlib_dtype_size(dtype_of(array));
+}
 
 void learn_numpy_layout() {
   if (array_type) return;
   const nb::module_ numpy = nb::module_::import_("numpy");
   const nb::object base = numpy.attr("zeros")(nb::make_tuple(2, 3), "float32");
   const nb::object sample = base.attr("T");
-  if (nb::cast<size_t>(sample.type().attr("__basicsize__")) < sizeof(ArrayFields)) return;
+  if (nb::cast<size_t>(sample.type().attr("__basicsize__")) <
+      offsetof(ArrayFields, weak_references))
+    return;
   sample.attr("setflags")(false);
   const ArrayFields& fields = fields_of(sample);
   const nb::object dtype = sample.attr("dtype");
@@ -61,16 +70,11 @@ void learn_bfloat16() {
 bool describe_numpy(nb::handle object, commlib_tensor& tensor, bool& writable) {
   if (Py_TYPE(object.ptr()) != array_type) return false;
   const ArrayFields& fields = fields_of(object);
-  const auto dtype = std::ranges::find(dtypes, fields.dtype);
-  if (dtype == dtypes.end()) return false;
-  tensor = {fields.data,
-            static_cast<int32_t>(dtype - dtypes.begin()),
-            fields.ndim,
-            fields.shape,
-            fields.strides,
-            COMMLIB_DEVICE_CPU,
-            0,
-            0};
+  const int dtype = dtype_of(fields);
+  if (dtype < 0) return false;
+  if (count_of(fields) >= kFewElements) register_array(fields);
+  tensor = {fields.data, dtype, fields.ndim, fields.shape, fields.strides, COMMLIB_DEVICE_CPU,
+            0,           0};
   writable = fields.flags & kWritable;
   return true;
 }

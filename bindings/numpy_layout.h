@@ -5,6 +5,30 @@
 
 namespace commlib::python {
 
+// The leading fields of a numpy.ndarray.
+struct ArrayFields {
+  PyObject head;
+  void* data;
+  int ndim;
+  const int64_t* shape;
+  const int64_t* strides;
+  PyObject* base;
+  PyObject* dtype;
+  int flags;
+  PyObject* weak_references;
+  void* buffer_info;
+  PyObject* handler;
+};
+
+inline const ArrayFields& fields_of(nb::handle array) {
+  return *reinterpret_cast<const ArrayFields*>(array.ptr());
+}
+
+// Null unless the fields are where we expect them.
+PyTypeObject* numpy_array_type();
+// Zero for a dtype that is not ours.
+size_t bytes_of(const ArrayFields& array);
+
 // Describes `object` if it is exactly a numpy.ndarray of a built-in dtype in this machine's byte
 // order. The description is valid until the GIL is released or Python code runs.
 //

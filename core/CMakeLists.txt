@@ -1,13 +1,13 @@
 find_package(Threads REQUIRED)
 
 add_library(commlib SHARED
-  api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp
+  api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp api/memory.cpp
   base/notifier.cpp base/error.cpp base/fd.cpp base/host.cpp base/cma.cpp base/recycling.cpp
   base/text.cpp base/view.cpp
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
   collectives/agreement.cpp collectives/algorithms.cpp collectives/call.cpp
   collectives/device_backend.cpp collectives/device_messages.cpp
-  collectives/doubling_exchange.cpp collectives/halving.cpp
+  collectives/doubling_exchange.cpp collectives/halving.cpp collectives/mapped_tensors.cpp
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp
   control/gossip.cpp control/handshake.cpp control/hmac.cpp control/network.cpp
@@ -19,8 +19,10 @@ add_library(commlib SHARED
   engine/communicator.cpp engine/driver.cpp engine/engine.cpp engine/routes.cpp engine/fault_monitor.cpp
   engine/record.cpp engine/record_json.cpp engine/shrink_protocol.cpp
   kernels/dispatch.cpp kernels/portable.cpp
+  memory/arena.cpp memory/eligibility.cpp memory/pages.cpp memory/peer_access.cpp
+  memory/peer_mappings.cpp memory/region.cpp memory/registry.cpp
   plugins/loader.cpp
-  shm/arrays.cpp shm/backend.cpp shm/exchange.cpp shm/direct.cpp shm/mapping.cpp
+  shm/backend.cpp shm/exchange.cpp shm/direct.cpp shm/mapping.cpp
   transport/channel.cpp transport/link_transport.cpp transport/plugin_transport.cpp
   transport/ring_link.cpp transport/striped_transport.cpp transport/tcp_link.cpp)
 add_library(commlib::commlib ALIAS commlib)

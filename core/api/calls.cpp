@@ -81,8 +81,8 @@ void fill(Operation& operation, const Arguments& arguments, const commlib_option
 commlib_options read_options(commlib_comm* comm, const commlib_options* given, Kind kind) {
   try {
     const commlib_options options = read_sized(given);
-    if (options.request && (kind == Kind::kSplit || kind == Kind::kEmpty)) {
-      throw Error{COMMLIB_BAD_VALUE, "split and empty cannot be non-blocking"};
+    if (options.request && kind == Kind::kSplit) {
+      throw Error{COMMLIB_BAD_VALUE, "split cannot be non-blocking"};
     }
     if (options.agree_only && kind >= Kind::kBarrier) {
       throw Error{COMMLIB_BAD_VALUE, "agree_only is for the collectives that move a tensor"};
@@ -266,21 +266,6 @@ commlib_status commlib_set_timeout(commlib_comm* comm, double timeout) {
   return guarded([&] {
     if (!(timeout > 0)) throw Error{COMMLIB_BAD_VALUE, "timeout must be positive"};
     usable(comm).engine().set_timeout(timeout);
-  });
-}
-
-commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like, void** data,
-                             const commlib_options* options) {
-  if (!like || !data) return commlib_reject(comm, "empty needs `like` and `data`", 1);
-  *data = nullptr;
-  return in_sequence(comm, [&] {
-    Communicator& communicator = usable(comm);
-    read_options(comm, options, Kind::kEmpty);
-    commlib_tensor described = *like;
-    described.data = data;  // any address will do: it is never read
-    Operation operation(Kind::kEmpty);
-    fill(operation, {Kind::kEmpty, &described}, {}, communicator);
-    *data = communicator.empty(operation);
   });
 }
 

@@ -2,7 +2,6 @@
 #include "api/handles.h"
 #include "engine/record.h"
 #include "plugins/loader.h"
-#include "shm/arrays.h"
 
 namespace commlib {
 namespace {
@@ -89,5 +88,3 @@ commlib_status commlib_read_record(const void* copy, size_t size, const char** j
     *json = last_error().record.c_str();
   });
 }
-
-void commlib_free(void* data) { arrays::remove(data); }

@@ -33,6 +33,10 @@ commlib_config with_defaults(commlib_config config) {
   }
   if (!config.transport) config.transport = "auto";
   if (!config.kernel) config.kernel = "auto";
+  if (!config.zero_copy) config.zero_copy = "auto";
+  if (const std::string_view mode = config.zero_copy; mode != "auto" && mode != "off") {
+    throw Error{COMMLIB_BAD_VALUE, cat("zero_copy must be auto or off, not '", mode, "'")};
+  }
   if (!config.address) config.address = "127.0.0.1";
   if (!config.thresholds) config.thresholds = "";
   if (!config.host_id) config.host_id = "";
@@ -115,7 +119,8 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
                                {config.interrupted, config.context},
                                log,
                                config.streams,
-                               tuning};
+                               tuning,
+                               std::string_view(config.zero_copy) != "off"};
     std::vector<int> members(config.size);
     std::iota(members.begin(), members.end(), 0);
     Group all(node->job(), 1, members);

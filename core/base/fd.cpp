@@ -1,6 +1,8 @@
 #include "base/fd.h"
 
+#include <linux/memfd.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <vector>
@@ -48,6 +50,11 @@ Fd::~Fd() {
   const std::lock_guard lock(fork_mutex());
   is_open()[fd_] = false;
   ::close(fd_);
+}
+
+Fd create_memory_file(const char* name) {
+  // By its number, because the oldest C library that we support has no wrapper.
+  return Fd::open([&] { return int(syscall(SYS_memfd_create, name, MFD_CLOEXEC)); });
 }
 
 }  // namespace commlib

@@ -37,4 +37,7 @@ class Fd {
   int fd_ = -1;
 };
 
+// An empty file in memory, with no path. Its name shows in /proc.
+Fd create_memory_file(const char* name);
+
 }  // namespace commlib

@@ -2,8 +2,7 @@
 // Its other fields, and what precedes the tensor in the payload, depend on the collective:
 //
 //                        in                   out                   payload starts with
-//   reductions           place in `empty`     place in `empty`
-//     between hosts      1 if it may overflow
+//   reductions           1 if it may overflow
 //   allgather, gather    rows                 hash of out's shape
 //   alltoall             rows; ~rows with     hash of out's shape   the splits, if any
 //                        splits
@@ -50,7 +49,7 @@ T load(const std::byte* from) {
 }  // namespace
 
 bool Agreement::contributes(const Call& call, int rank) const {
-  return call.kind != Kind::kEmpty && (call.kind != Kind::kBroadcast || rank == call.root);
+  return call.kind != Kind::kBroadcast || rank == call.root;
 }
 
 bool Agreement::can_prestage(const Call& call) const {
@@ -59,24 +58,24 @@ bool Agreement::can_prestage(const Call& call) const {
          contributes(call, context_.rank);
 }
 
-Signature Agreement::propose(Call& call, Plan::Shared shared) {
+Signature Agreement::propose(Call& call, unsigned offers) {
   if (call.error) {
     exchange_.prepare(0);
     return {};
   }
   const Shape& shape = call.in.shape();
   const bool moves = !call.options.agree_only;
-  Signature signature = {
+  uint64_t hash =
       mix(mix(context_.group.id, call.number),
-          uint64_t(call.root) << 16 | moves << 15 | call.op << 8 | static_cast<int>(call.kind)),
-      shared.in, shared.out};
+          uint64_t(call.root) << 16 | moves << 15 | call.op << 8 | static_cast<int>(call.kind));
+  Signature signature = {.offers = offers};
   size_t lead = 0;
   if (has_uneven_rows(call.kind)) {
-    signature.hash = mix(signature.hash, shape.hash(1));
+    hash = mix(hash, shape.hash(1));
     signature.in = call.splits.empty() ? shape.rows() : ~shape.rows();
     lead = call.splits.size() * sizeof(int64_t);
   } else if (call.kind != Kind::kScatter) {
-    signature.hash = mix(signature.hash, shape.hash());
+    hash = mix(hash, shape.hash());
   } else if (call.in) {
     lead = header_size(shape);
   }
@@ -85,7 +84,7 @@ Signature Agreement::propose(Call& call, Plan::Shared shared) {
   } else if (call.out && (has_uneven_rows(call.kind) || call.kind == Kind::kScatter)) {
     signature.out = shape_mark(call.out.shape());
   }
-  signature.hash |= 1;
+  signature.hash = hash >> 2 | 1;
 
   const bool gives = moves && call.is_on_host() && contributes(call, context_.rank);
   const size_t inline_bytes =
@@ -258,10 +257,15 @@ void Agreement::make_plan(Call& call) {
     case Kind::kAlltoall:
       lay_out(plan.send, [&](int r) { return rows_between(rank, r) * row_bytes; });
       lay_out(plan.receive, [&](int r) { return rows_between(r, rank) * row_bytes; });
+      plan.in_input.assign(size, 0);
+      plan.in_output.assign(size, 0);
       for (int from = 0; from < size; ++from) {
         if (call.received) call.received[from] = rows_between(from, rank);
         for (int to = 0; to < size; ++to) {
-          plan.longest = std::max(plan.longest, rows_between(from, to) * row_bytes);
+          const size_t part = rows_between(from, to) * row_bytes;
+          plan.longest = std::max(plan.longest, part);
+          if (to < rank) plan.in_input[from] += part;
+          if (from < rank) plan.in_output[to] += part;
         }
       }
       break;
@@ -274,16 +278,15 @@ void Agreement::make_plan(Call& call) {
     default:
       lay_out(plan.receive, [&](int r) { return exchange_.records[r].signature.in * row_bytes; });
   }
-  plan.shared.clear();
-  plan.may_overflow = false;
+  plan.may_overflow = plan.has_offers = false;
   plan.prestaged = call.kind < Kind::kBarrier && call.kind != Kind::kScatter;
-  for (const Record& record : exchange_.records) {
-    const int64_t in = record.signature.in;
-    if (call.is_reduction() && !context_.group.all_near() && size > 1) {
+  for (int r = 0; r < size; ++r) {
+    const Signature& signature = exchange_.records[r].signature;
+    const int64_t in = signature.in;
+    plan.offers[r] = context_.group.is_near(r) ? signature.offers : 0;
+    plan.has_offers |= plan.offers[r] != 0;
+    if (call.is_reduction()) {
       plan.may_overflow |= in != 0;
-    } else if (call.is_reduction()) {
-      plan.shared.push_back({in, record.signature.out});
-      plan.prestaged &= !in;
     } else if (has_uneven_rows(call.kind)) {
       plan.prestaged &= in > 0 && in * row_bytes > exchange_.inline_limit;
     }

@@ -15,7 +15,7 @@ class Agreement {
   // piece.
   bool can_prestage(const Call& call) const;
   // Writes this rank's payload, and returns the signature to run the exchange with.
-  Signature propose(Call& call, Plan::Shared shared);
+  Signature propose(Call& call, unsigned offers);
   // After the exchange. If it is false on one rank it is on all, and they must explain().
   bool matches(Call& call);
   // Once the calls match: whether the tensors are on devices.

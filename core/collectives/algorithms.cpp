@@ -17,6 +17,7 @@ std::atomic<int> keepers = 0;
 
 Algorithms::Algorithms(Context& context, Transport& transport)
     : context_(context),
+      mapped_(context.mapped),
       transport_(transport),
       rank_(context.rank),
       size_(context.size),
@@ -40,6 +41,52 @@ Task Algorithms::run_and_free_staging(Call& call) {
 }
 
 Task Algorithms::start(Call& call) {
+  return mapped_.is_open() ? run_mapped(call) : run_algorithm(call);
+}
+
+// Every rank of this host tells every other whether it can.
+Task Algorithms::agree_within_host(Call& call, bool& all_can) {
+  Round& round = within_host_ ? *within_host_ : within_host_.emplace(transport_);
+  const std::span<const int> peers = mapped_.peers();
+  round.begin(peers.size() + 64);
+  std::byte* const votes = round.take(peers.size() + 1);
+  votes[0] = std::byte{all_can};
+  for (size_t at = 1; const int peer : peers) round.receive(peer, votes + at++, 1);
+  for (const int peer : peers) round.send(peer, votes, 1);
+  co_await round.completion(call);
+  all_can = std::ranges::count(votes, votes + peers.size() + 1, std::byte{false}) == 0;
+}
+
+// Other hosts build on this one's work at once, so here the ranks first make sure that they can.
+Task Algorithms::run_mapped(Call& call) {
+  bool all_can = !mapped_.has_misplaced_input(call) && mapped_.map_all();
+  co_await agree_within_host(call, all_can);
+  if (!all_can) mapped_.disable();
+  const bool is_pairwise = call.kind >= Kind::kGather;
+  if (all_can && is_pairwise) {
+    for (size_t at = 0; at < context_.plan.longest; at += thresholds::kMappedRound) {
+      co_await mapped_.copy(call, {at, thresholds::kMappedRound}, context_.scratch);
+      co_await agree_within_host(call, all_can);
+    }
+  }
+  co_await run_algorithm(call);
+  if (all_can && !is_pairwise) {
+    co_await mapped_.confirmation(call);
+    co_await agree_within_host(call, all_can);
+  }
+  mapped_.close(call);
+}
+
+Task Algorithms::move_unmapped(Call& call, Flow outgoing, Flow incoming) {
+  return move(call, mapped_.carries(rank_, outgoing.peer) ? Flow{} : outgoing,
+              mapped_.carries(incoming.peer, rank_) ? Flow{} : incoming);
+}
+
+void Algorithms::copy_own(Call& call, Part part, size_t offset) {
+  if (!mapped_.is_open()) copy_part(call.in, part, call.out, offset, context_.scratch);
+}
+
+Task Algorithms::run_algorithm(Call& call) {
   switch (call.kind) {
     case Kind::kBroadcast:
       return broadcast(call);
@@ -89,33 +136,53 @@ Task Algorithms::pass_down(Call& call, Part chunk, int count, int place, bool ch
   }
 }
 
+// From `holder` to the other ranks of this host. `carrier` will pass the chunk on.
+Task Algorithms::broadcast_within_host(Call& call, Part chunk, int holder, int carrier) {
+  const Topology& topology = context_.topology;
+  const std::vector<int>& locals = topology.locals();
+  const auto has_output = [&](int r) { return r == holder || mapped_.has_output(r); };
+  if (mapped_.has_input(holder)) {
+    if (rank_ != holder) mapped_.read(holder, chunk, call.out, chunk.offset);
+    co_await mapped_.confirmation(call);
+  } else if (!mapped_.is_open() || !std::ranges::all_of(locals, has_output)) {
+    const int count = static_cast<int>(locals.size());
+    const int first = static_cast<int>(std::ranges::find(locals, holder) - locals.begin());
+    co_await pass_down(call, chunk, count, (topology.carried()[0] + count - first) % count, false,
+                       [&](int place) { return locals[(first + place) % count]; });
+  } else if (rank_ == holder) {
+    const View& held = rank_ == call.root ? call.in : call.out;
+    if (carrier != holder) co_await move(call, {&held, chunk, carrier}, {});
+    std::byte* packed = held.dense() ? nullptr : context_.scratch.reserve(chunk.size);
+    const std::byte* data = held.source(chunk.offset, chunk.size, packed);
+    for (const int local : locals) {
+      if (local != holder && local != carrier) mapped_.write(local, chunk, data);
+    }
+  } else if (rank_ == carrier) {
+    co_await move(call, {}, {&call.out, chunk, holder});
+  } else {
+    mapped_.expect(chunk);
+  }
+}
+
 // Chunks go to the other hosts on the rails in rotation. On each host, the rail's carrier forwards
 // the chunk to the other ranks. Every level works on its own chunk.
 Task Algorithms::broadcast(Call& call) {
   const Topology& topology = context_.topology;
-  const std::vector<int>& locals = topology.locals();
   const Part whole = {0, call.in.bytes()};
   const bool chain = whole.size > context_.tuning.chain_broadcast;
   const int hosts = topology.hosts(), source = topology.host_of(call.root);
   const int distance = (topology.host() + hosts - source) % hosts;
-  const int count = static_cast<int>(locals.size());
   for (size_t at = 0, step = 0; at < whole.size; at += thresholds::kChunk, ++step) {
     const Part chunk = whole.piece(at, thresholds::kChunk);
     const int rail = static_cast<int>(step % topology.rails());
     const int carrier = topology.neighbour(0, rail);
-    const int first = static_cast<int>(std::ranges::find(locals, distance ? carrier : call.root) -
-                                       locals.begin());
-    const auto within_host = [&] {
-      return pass_down(call, chunk, count, (topology.carried()[0] + count - first) % count, false,
-                       [&](int place) { return locals[(first + place) % count]; });
-    };
-    if (!distance) co_await within_host();
+    if (!distance) co_await broadcast_within_host(call, chunk, call.root, carrier);
     if (carrier == rank_) {
       co_await pass_down(call, chunk, hosts, distance, chain, [&](int place) {
         return topology.carrier((source + place) % hosts, rail);
       });
     }
-    if (distance) co_await within_host();
+    if (distance) co_await broadcast_within_host(call, chunk, carrier, carrier);
   }
   if (rank_ == call.root) copy_part(call.in, whole, call.out, 0, context_.scratch);
 }
@@ -124,33 +191,34 @@ Task Algorithms::gather(Call& call) {
   const Part mine = {0, call.in.bytes()};
   const auto& parts = context_.plan.receive;
   if (rank_ != call.root) {
-    co_await move(call, {&call.in, mine, call.root}, {});
+    co_await move_unmapped(call, {&call.in, mine, call.root}, {});
     co_return;
   }
-  copy_part(call.in, mine, call.out, parts[rank_].offset, context_.scratch);
+  copy_own(call, mine, parts[rank_].offset);
   for (int step = 1; step < size_; ++step) {
-    co_await move(call, {}, {&call.out, parts[shifted(step)], shifted(step)});
+    co_await move_unmapped(call, {}, {&call.out, parts[shifted(step)], shifted(step)});
   }
 }
 
 Task Algorithms::scatter(Call& call) {
   const auto& parts = context_.plan.send;
   if (rank_ != call.root) {
-    co_await move(call, {}, {&call.out, {0, call.out.bytes()}, call.root});
+    co_await move_unmapped(call, {}, {&call.out, {0, call.out.bytes()}, call.root});
     co_return;
   }
   for (int step = 1; step < size_; ++step) {
-    co_await move(call, {&call.in, parts[shifted(step)], shifted(step)}, {});
+    co_await move_unmapped(call, {&call.in, parts[shifted(step)], shifted(step)}, {});
   }
-  copy_part(call.in, parts[rank_], call.out, 0, context_.scratch);
+  copy_own(call, parts[rank_], 0);
 }
 
 Task Algorithms::alltoall(Call& call) {
   const Plan& plan = context_.plan;
-  copy_part(call.in, plan.send[rank_], call.out, plan.receive[rank_].offset, context_.scratch);
+  copy_own(call, plan.send[rank_], plan.receive[rank_].offset);
   for (int step = 1; step < size_; ++step) {
     const int to = shifted(step), from = shifted(-step);
-    co_await move(call, {&call.in, plan.send[to], to}, {&call.out, plan.receive[from], from});
+    co_await move_unmapped(call, {&call.in, plan.send[to], to},
+                           {&call.out, plan.receive[from], from});
   }
 }
 

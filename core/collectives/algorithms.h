@@ -20,6 +20,10 @@ class Algorithms final : public Backend {
 
  private:
   Task start(Call& call);
+  Task run_algorithm(Call& call);
+  Task run_mapped(Call& call);
+  Task agree_within_host(Call& call, bool& all_can);
+  Task broadcast_within_host(Call& call, Part chunk, int holder, int carrier);
   Task run_and_free_staging(Call& call);
   Task on_grid(Call& call);
   Task broadcast(Call& call);
@@ -31,12 +35,17 @@ class Algorithms final : public Backend {
   Task move(Call& call, Flow outgoing, Flow incoming) {
     return transfer(transport_, call, kCollectiveTag, outgoing, incoming, context_.scratch);
   }
+  // The same, without what MappedTensors::copy() moves.
+  Task move_unmapped(Call& call, Flow outgoing, Flow incoming);
+  void copy_own(Call& call, Part part, size_t offset);
   int shifted(int distance) const { return (rank_ + size_ + distance) % size_; }
 
   Context& context_;
+  MappedTensors& mapped_;
   Transport& transport_;
   const int rank_, size_;
   const Topology one_host_;
+  std::optional<Round> within_host_;
   // These two hold staging memory, and are made when they are needed.
   std::optional<RingAlgorithm> ring_;
   std::optional<HalvingAlgorithm> halving_;

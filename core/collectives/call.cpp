@@ -1,6 +1,5 @@
 #include "collectives/call.h"
 
-#include "base/host.h"
 #include "base/text.h"
 
 namespace commlib {
@@ -75,7 +74,7 @@ void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int r
 
   if (kind != Kind::kRecv && (kind != Kind::kScatter || rank == root)) {
     if (!input) throw Error{COMMLIB_BAD_TYPE, cat(name(), " needs a tensor x on rank ", rank)};
-    in.assign(*input, kind == Kind::kEmpty ? "the array" : "x");
+    in.assign(*input, "x");
   }
   const Shape& shape = in.shape();
   if (is_reduction()) check_reduction(op, shape.dtype);
@@ -84,12 +83,6 @@ void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int r
     bad_value("x has no dimensions, so ", name(), " cannot split it");
   }
   if (!splits.empty()) check_splits(splits, "splits", shape.rows(), "x");
-  if (kind == Kind::kEmpty && shape.device) {
-    throw Error{COMMLIB_BAD_TYPE, "empty gives only the host's memory"};
-  }
-  if (kind == Kind::kEmpty && in.bytes() > total_memory()) {
-    bad_value("the shape ", shape.text(), " needs more memory than this host has");
-  }
 
   if (!has_result(rank)) return;
   if (!output) {

@@ -27,7 +27,7 @@ enum class Kind : uint8_t {
   kAlltoall,
   kBarrier,
   kSplit,
-  kEmpty,
+  kEmpty,  // only in stored flight records
   kSetStreams,
   kConnect,   // a new communicator's first collective
   kRejected,  // replaces a collective whose arguments the caller rejected

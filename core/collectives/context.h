@@ -3,6 +3,7 @@
 #include <span>
 
 #include "collectives/call.h"
+#include "collectives/mapped_tensors.h"
 #include "collectives/plan.h"
 #include "collectives/topology.h"
 #include "collectives/tuning.h"
@@ -14,7 +15,7 @@ namespace commlib {
 // What the collectives of one communicator share. They run one at a time.
 struct Context {
   Context(const Group& group, Topology topology, int streams, const KernelSet& kernels,
-          const Tuning& tuning)
+          const Tuning& tuning, PeerAccess& access)
       : group(group),
         topology(std::move(topology)),
         streams(streams),
@@ -23,6 +24,7 @@ struct Context {
         kernels(kernels),
         tuning(tuning),
         plan(size),
+        mapped(access, group, plan, kernels),
         sources(size) {}
 
   // `last` says that the sources complete the reduction, so that a mean is divided.
@@ -40,6 +42,7 @@ struct Context {
   const KernelSet& kernels;
   const Tuning tuning;
   Plan plan;
+  MappedTensors mapped;
   std::vector<const std::byte*> sources;  // one for each rank
   Scratch scratch;
 };
@@ -48,13 +51,11 @@ struct Context {
 class Backend {
  public:
   virtual ~Backend() = default;
-  // Before the agreement on a call that leaves its payload free, and uses no memory from `empty`.
+  // Before the agreement on a call that leaves its payload free, and whose input is not offered.
   virtual void prestage(const Call&) {}
   // False passes the call to the next back end. All ranks must decide alike.
   virtual bool accepts(const Call&) const { return true; }
   virtual Task run(Call& call) = 0;
-  // After a failure: returns once no peer can change the tensors of the call under way.
-  virtual void abandon(const Call&) {}
 };
 
 }  // namespace commlib

@@ -10,7 +10,8 @@ namespace commlib {
 
 // What a rank says about its call. agreement.cpp gives the fields their meanings.
 struct Signature {
-  uint64_t hash = 0;
+  uint64_t hash : 62 = 0;
+  uint64_t offers : 2 = 0;  // see MappedTensors
   int64_t in = 0;
   int64_t out = 0;
 };

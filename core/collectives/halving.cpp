@@ -16,6 +16,7 @@ class HalvingAlgorithm::Wave {
         topology_(topology),
         grid_(grid),
         round_(owner.round_),
+        mapped_(owner.context_.mapped),
         hosts_(topology.hosts()),
         at_(at),
         limit_(limit) {
@@ -30,11 +31,16 @@ class HalvingAlgorithm::Wave {
   }
 
   Task reduce() {
-    for_each_piece([&](Part part, std::byte* to) { call_.in.read(part.offset, part.size, to); });
+    for (int rail = 0; rail < topology_.rails(); ++rail) {
+      if (!is_packed(rail, &MappedTensors::can_read)) continue;
+      for_each_piece(rail,
+                     [&](Part part, std::byte* to) { call_.in.read(part.offset, part.size, to); });
+    }
     if (topology_.locals().size() > 1) {
       collect();
       co_await round_.completion(call_);
       sum(hosts_, false);
+      co_await mapped_.confirmation(call_);
     }
     for (int kept = std::bit_floor<unsigned>(hosts_ - 1); kept; kept /= 2) {
       const int held = std::min(2 * kept, hosts_);
@@ -65,8 +71,12 @@ class HalvingAlgorithm::Wave {
     }
     hand_out();
     co_await round_.completion(call_);
-    if (!call_.out) co_return;
-    for_each_piece([&](Part part, std::byte* at) { call_.out.write(part.offset, part.size, at); });
+    for (int rail = 0; rail < topology_.rails() && call_.out; ++rail) {
+      const bool is_written = !is_packed(rail, &MappedTensors::can_write);
+      for_each_piece(rail, [&](Part part, std::byte* at) {
+        is_written ? mapped_.expect(part) : call_.out.write(part.offset, part.size, at);
+      });
+    }
   }
 
  private:
@@ -79,10 +89,20 @@ class HalvingAlgorithm::Wave {
     return {offsets[first], offsets[end] - offsets[first]};
   }
   std::byte* data(int rail, int row) const { return packed_ + rows(rail, row, row).offset; }
-  void for_each_piece(auto visit) const {
-    for (int rail = 0; rail < topology_.rails(); ++rail) {
-      for (int row = 0; row < hosts_; ++row) visit(piece(rail, row), data(rail, row));
-    }
+  void for_each_piece(int rail, auto visit) const {
+    for (int row = 0; row < hosts_; ++row) visit(piece(rail, row), data(rail, row));
+  }
+  // False where the rail's carrier reaches this rank's tensor by itself.
+  bool is_packed(int rail, bool (MappedTensors::*can_reach)(int, int) const) const {
+    const int carrier = topology_.neighbour(0, rail);
+    return carrier == topology_.rank() || !(mapped_.*can_reach)(carrier, topology_.rank());
+  }
+  const std::byte* pack_input_of(int local, int rail) {
+    std::byte* const packed = round_.take(rows(rail, 0, hosts_).size);
+    for_each_piece(rail, [&](Part part, std::byte* own) {
+      mapped_.read(local, part, packed + (own - data(rail, 0)));
+    });
+    return packed;
   }
 
   void begin() { round_.begin(topology_.carried().size() * topology_.locals().size() * room()); }
@@ -95,14 +115,15 @@ class HalvingAlgorithm::Wave {
     for (int rail = 0, mine = 0; rail < topology_.rails(); ++rail) {
       const Part all = rows(rail, 0, hosts_);
       if (const int carrier = topology_.neighbour(0, rail); carrier != topology_.rank()) {
-        send(carrier, all);
+        if (is_packed(rail, &MappedTensors::can_read)) send(carrier, all);
         continue;
       }
       auto& terms = owner_.terms_[mine++];
       terms.clear();
       for (const int local : topology_.locals()) {
-        terms.push_back(local == topology_.rank() ? data(rail, 0)
-                                                  : round_.receive(local, all.size));
+        terms.push_back(local == topology_.rank()  ? data(rail, 0)
+                        : mapped_.has_input(local) ? pack_input_of(local, rail)
+                                                   : round_.receive(local, all.size));
       }
     }
   }
@@ -121,11 +142,16 @@ class HalvingAlgorithm::Wave {
     for (int rail = 0; rail < topology_.rails(); ++rail) {
       const Part all = rows(rail, 0, hosts_);
       if (const int carrier = topology_.neighbour(0, rail); carrier != rank) {
-        if (call_.has_result(rank)) receive(carrier, all);
+        if (call_.has_result(rank) && !mapped_.can_write(carrier, rank)) receive(carrier, all);
         continue;
       }
       for (const int local : topology_.locals()) {
-        if (local != rank && call_.has_result(local)) send(local, all);
+        if (local == rank || !call_.has_result(local)) continue;
+        if (mapped_.has_output(local)) {
+          for_each_piece(rail, [&](Part part, std::byte* at) { mapped_.write(local, part, at); });
+        } else {
+          send(local, all);
+        }
       }
     }
   }
@@ -135,6 +161,7 @@ class HalvingAlgorithm::Wave {
   const Topology& topology_;
   const Grid& grid_;
   Round& round_;
+  MappedTensors& mapped_;
   const int hosts_;
   const size_t at_, limit_;
   std::byte* packed_;

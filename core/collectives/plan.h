@@ -27,18 +27,18 @@ inline Part reduced_by(int rank, int ranks, size_t bytes) {
 
 // Where a collective's bytes go, once the ranks agree.
 struct Plan {
-  explicit Plan(int ranks) : send(ranks), receive(ranks) {}
+  explicit Plan(int ranks) : send(ranks), receive(ranks), offers(ranks) {}
 
   // By rank: the part of `in` that it gets or reduces, and the part of `out` that comes from it.
   std::vector<Part> send, receive;
   size_t longest = 0;         // of all the parts of all ranks
   bool prestaged = false;     // by the first back end, on all ranks that contribute
   bool may_overflow = false;  // a partial sum of a mean, if it is stored in the tensor's dtype
-  // In a reduction, by rank: where its `in` and `out` lie in memory from `empty`, or zeros.
-  struct Shared {
-    int64_t in = 0, out = 0;
-  };
-  std::vector<Shared> shared;
+  // In an alltoall, by rank: where its input has this rank's part, and where its output takes it.
+  std::vector<size_t> in_input, in_output;
+  // By rank: Signature::offers, or zero if it shares no memory with this one.
+  std::vector<uint8_t> offers;
+  bool has_offers = false;
 };
 
 }  // namespace commlib

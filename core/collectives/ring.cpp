@@ -26,6 +26,7 @@ class RingAlgorithm::Pass {
  public:
   Pass(Context& context, Call& call, const Topology& topology, const Grid& grid)
       : context_(context),
+        mapped_(context.mapped),
         call_(call),
         topology_(topology),
         grid_(grid),
@@ -60,7 +61,9 @@ class RingAlgorithm::Pass {
     for (int rail = 0, mine = 0; rail < topology_.rails(); ++rail) {
       const Part part = piece(pipeline, -step - 1, rail);
       if (const int carrier = topology_.neighbour(0, rail); carrier != topology_.rank()) {
-        round.send(carrier, round.source(call_.in, part), part.size);
+        if (!mapped_.can_read(carrier, topology_.rank())) {
+          round.send(carrier, round.source(call_.in, part), part.size);
+        }
         continue;
       }
       auto& terms = pipeline.terms[mine];
@@ -73,7 +76,9 @@ class RingAlgorithm::Pass {
       }
       for (const int local : topology_.locals()) {
         terms.push_back(local == topology_.rank() ? round.source(call_.in, part)
-                                                  : round.receive(local, part.size));
+                        : mapped_.has_input(local)
+                            ? mapped_.source(local, part, round.take(part.size))
+                            : round.receive(local, part.size));
       }
       ++mine;
     }
@@ -101,29 +106,47 @@ class RingAlgorithm::Pass {
     return step < (topology_.host(distance) + hosts_ - topology_.host_of(call_.root)) % hosts_;
   }
 
+  // Whether a step spreads the inputs of this host's own ranks.
+  bool is_contribution(int step) const { return !step && !grid_.reduces; }
+
   void spread(Pipeline& pipeline, int step) const {
     Round& round = pipeline.round;
     const int rank = topology_.rank();
     for (int rail = 0, mine = 0; rail < topology_.rails(); ++rail) {
       const Part part = piece(pipeline, -step, rail);
       if (const int carrier = topology_.neighbour(0, rail); carrier != rank) {
-        if (call_.has_result(rank)) round.receive(carrier, call_.out, part);
+        if (!call_.has_result(rank)) continue;
+        if (mapped_.can_write(carrier, rank)) {
+          mapped_.expect(part);
+        } else if (is_contribution(step) && mapped_.has_input(carrier)) {
+          const size_t start = context_.plan.receive[carrier].offset;
+          if (part.size)
+            mapped_.read(carrier, {part.offset - start, part.size}, call_.out, part.offset);
+        } else {
+          round.receive(carrier, call_.out, part);
+        }
         continue;
       }
       const std::byte*& held = pipeline.held[mine++];
-      const std::byte* const data = step || grid_.reduces ? held : round.source(call_.out, part);
+      const std::byte* const data = is_contribution(step) ? round.source(call_.out, part) : held;
       if (forwards(-1, step)) {
         held = round.receive(topology_.neighbour(-1, rail), call_.out,
                              piece(pipeline, -step - 1, rail));
       }
       if (forwards(0, step)) round.send(topology_.neighbour(1, rail), data, part.size);
       for (const int local : topology_.locals()) {
-        if (local != rank && call_.has_result(local)) round.send(local, data, part.size);
+        if (local == rank || !call_.has_result(local)) continue;
+        if (mapped_.has_output(local)) {
+          mapped_.write(local, part, data);
+        } else if (!is_contribution(step) || !mapped_.has_input(rank)) {
+          round.send(local, data, part.size);
+        }
       }
     }
   }
 
   Context& context_;
+  MappedTensors& mapped_;
   Call& call_;
   const Topology& topology_;
   const Grid& grid_;
@@ -152,6 +175,7 @@ Task RingAlgorithm::run(Call& call, const Topology& topology, const Grid grid) {
       if (step) {
         co_await pipeline.round.completion(call);
         pass.finish(pipeline, pass.first + (step - 1) % rounds);
+        if (context_.mapped.is_open()) co_await context_.mapped.confirmation(call);
       }
       if (step == steps) {
         --unfinished;

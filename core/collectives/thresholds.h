@@ -25,6 +25,12 @@ inline constexpr size_t kShmDirect = 32 << 10;
 inline constexpr size_t kNever = size_t{1} << 40;
 // What it reads before it reports back, so that the sender sees progress and does not time out.
 inline constexpr size_t kDirectRound = 8 << 20;
+// From this size on, peers use a shared tensor directly.
+inline constexpr size_t kMapped = 16 << 10;
+// What they copy of each part before they report back, for the same reason as kDirectRound.
+inline constexpr size_t kMappedRound = 64 << 20;
+// From this size on, a copy to or from a shared tensor bypasses the cache.
+inline constexpr size_t kStreamed = 16 << 20;
 // A transport: what is sent inline with the agreement, for all ranks together.
 inline constexpr size_t kTransportInlineTotal = 128 << 10;
 // The same between hosts, where all of it crosses every host's link.
@@ -57,6 +63,8 @@ inline constexpr struct {
             {"shm_step", kShmStep},
             {"shm_piece", kShmPiece},
             {"shm_direct", kShmDirect},
+            {"mapped", kMapped},
+            {"streamed", kStreamed},
             {"shm_long_step", kShmLongStep},
             {"transport_ride_total", kTransportInlineTotal},
             {"network_ride_total", kNetworkInlineTotal},

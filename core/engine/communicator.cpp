@@ -1,7 +1,5 @@
 #include "engine/communicator.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "base/hash.h"
@@ -9,7 +7,6 @@
 #include "collectives/algorithms.h"
 #include "collectives/doubling_exchange.h"
 #include "engine/shrink_protocol.h"
-#include "shm/arrays.h"
 #include "shm/backend.h"
 #include "transport/link_transport.h"
 
@@ -26,6 +23,8 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
            Tuning::either(settings.tuning.shm_direct,
                           node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
            settings.log.for_rank(group_.naming.of(group_.rank))),
+      access_(group_.rank, settings.zero_copy,
+              settings.log.for_rank(group_.naming.of(group_.rank))),
       sockets_(initial_sockets(group_, parents)),
       devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning(),
                settings.log.for_rank(group_.naming.of(group_.rank))) {
@@ -39,12 +38,12 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
   const int streams = transport_->set_streams(std::max(settings.streams, 1));
   messages_.emplace(group_, *transport_, devices_, cma_);
   context_.emplace(group_, Topology::of(node_->job(), group_), streams, *settings.kernels,
-                   settings.tuning);
+                   settings.tuning, access_);
   if (group_.all_near() || group_.size == 1) {
     auto shm_exchange =
         std::make_unique<ShmExchange>(segment_, *notifier_, group_.rank, group_.size,
                                       settings.wait_policy.oversubscribed, settings.tuning);
-    backends_.push_back(std::make_unique<ShmBackend>(*context_, segment_, *shm_exchange, cma_,
+    backends_.push_back(std::make_unique<ShmBackend>(*context_, *shm_exchange, cma_,
                                                      settings.wait_policy.oversubscribed));
     exchange_ = std::move(shm_exchange);
   } else {
@@ -90,12 +89,13 @@ bool Communicator::release(uint64_t finished, bool broken, MembershipEvent::Clos
   node_->unsubscribe(*engine_);
   monitor_.reset();
   forget_channels(*node_, group_, sockets_);
-  // What a failed start-up or `empty` did not take.
+  // What a failed start-up did not take.
   node_->forget(group_.memory_channel(finished + 1));
   backends_.clear();
   agreement_.reset();
   exchange_.reset();
   context_.reset();
+  access_.unmap();
   notifier_.reset();
   segment_.memory.reset();
   node_.reset();
@@ -145,7 +145,8 @@ Task Communicator::choose_sockets(Operation& operation) {
   votes.prepare(0);
   co_await votes.run(operation, {.hash = reservation_->is_within_budget()});
   transport_ = std::move(set_aside_);
-  if (std::ranges::all_of(votes.records, [](const Record& vote) { return vote.signature.hash; })) {
+  if (std::ranges::all_of(votes.records,
+                          [](const Record& vote) { return vote.signature.hash != 0; })) {
     sockets_ = Sockets::kOwn;
     notifier_->open_socket();
   } else {
@@ -160,6 +161,11 @@ Task Communicator::connect(Operation& operation) {
   co_await share_memory(*node_, group_, operation, segment_.size(), memory);
   segment_.memory = map_shared(memory, segment_.size());
   notifier_->move_to(segment_.slot(group_.slot_of(group_.rank)).wake_flag);
+  std::vector<AccessSlot*> slots(group_.size);
+  for (int r = 0; r < group_.size; ++r) {
+    if (group_.is_near(r)) slots[r] = &segment_.slot(group_.slot_of(r)).access;
+  }
+  access_.attach(std::move(slots));
   co_await barrier(operation);
 }
 
@@ -168,22 +174,17 @@ Task Communicator::barrier(Call& call) {
   return exchange_->run(call, {});
 }
 
-Plan::Shared Communicator::shared_places(const Call& call) const {
-  if (!arrays_ || !group_.all_near()) return {};
-  const bool in_place = call.in.is_same(call.out);
-  const int64_t in = arrays::place_of(call.in, group_.id);
-  const int64_t out = in_place ? in : arrays::place_of(call.out, group_.id);
-  if (!in || !out || (!in_place && call.in.overlaps(call.out))) return {};
-  return {in, out};
-}
-
 Task Communicator::collective(Operation& operation) {
-  Plan::Shared places;
-  if (operation.in.bytes() > exchange_->inline_limit && agreement_->can_prestage(operation)) {
-    if (operation.kind == Kind::kAllreduce) places = shared_places(operation);
-    if (!places.in) backends_.front()->prestage(operation);
+  const size_t inline_limit = exchange_->inline_limit;
+  unsigned offers = 0;
+  if (std::max(operation.in.bytes(), operation.out.bytes()) >= thresholds::kMapped) {
+    offers = context_->mapped.offer(operation, inline_limit);
   }
-  Task exchange = exchange_->run(operation, agreement_->propose(operation, places));
+  if (operation.in.bytes() > inline_limit && !(offers & MappedTensors::kInput) &&
+      agreement_->can_prestage(operation)) {
+    backends_.front()->prestage(operation);
+  }
+  Task exchange = exchange_->run(operation, agreement_->propose(operation, offers));
   if (!exchange && !operation.continuation) return conclude(operation);
   return conclude_after(std::move(exchange), operation);
 }
@@ -195,9 +196,17 @@ Task Communicator::conclude_after(Task exchange, Operation& operation) {
 }
 
 Task Communicator::conclude(Operation& call) {
-  if (!agreement_->matches(call)) return agreement_->explain(call);
+  MappedTensors& mapped = context_->mapped;
+  if (!agreement_->matches(call)) {
+    mapped.withdraw();
+    return agreement_->explain(call);
+  }
   if (agreement_->is_on_device() && !call.staged) return conclude_on_device(call);
-  if (agreement_->finish_or_plan(call)) return {};
+  if (agreement_->finish_or_plan(call)) {
+    if (exchange_->records[group_.rank].signature.offers) mapped.withdraw();
+    return {};
+  }
+  if (context_->plan.has_offers) mapped.open(call);
   if (!call.gathers_in_place(context_->plan.receive[group_.rank].offset)) call.separate_input();
   // The last back end accepts everything.
   return (*std::ranges::find_if(backends_, [&](auto& each) { return each->accepts(call); }))
@@ -224,12 +233,17 @@ std::vector<int> Communicator::absent() const {
   return segment_.memory ? exchange_->absent() : std::vector<int>();
 }
 
-void Communicator::abandon(const Call* collective) {
+void Communicator::abandon(const Call*) {
   cma_.revoke();
+  context_->mapped.revoke();
+  access_.unmap();
   transport_->abandon();
   devices_.abandon();
-  if (!collective || !segment_.memory) return;
-  for (const auto& backend : backends_) backend->abandon(*collective);
+}
+
+bool Communicator::has_near_members(const JobInfo& job) {
+  const int host = job.members[job.me].host;
+  return job.shared_memory && std::ranges::count(job.members, host, &Member::host) > 1;
 }
 
 Group Communicator::derive(const Node& node, Origin::Kind kind, uint64_t id, std::vector<int> ranks,
@@ -351,22 +365,6 @@ void Communicator::set_streams(int count) {
     co_return;
   };
   run(operation);
-}
-
-void* Communicator::empty(Operation& operation) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const size_t part = (operation.in.bytes() / page + 1) * page;
-  std::unique_ptr<void, void (*)(void*)> array(nullptr, arrays::remove);
-  operation.continuation = [&](Operation& self) -> Task {
-    const size_t size = group_.slot_count() * part;
-    Fd memory;
-    co_await share_memory(*node_, group_, self, size, memory);
-    const Part own = {group_.slot_of(group_.rank) * part, part};
-    array.reset(arrays::add(memory, size, own, group_.id, ++arrays_));
-    co_await barrier(self);
-  };
-  run(operation);
-  return array.release();
 }
 
 }  // namespace commlib

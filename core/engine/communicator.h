@@ -34,8 +34,6 @@ class Communicator final : Executor {
   void set_streams(int count);
   // See commlib_confirm_death.
   void confirm_death(int member) const;
-  // `operation` describes the array.
-  void* empty(Operation& operation);
   // Throws the operation's error.
   void run(Operation& operation);
   // See Engine.
@@ -46,6 +44,8 @@ class Communicator final : Executor {
   const Group& group() const { return group_; }
   const std::string& job() const { return job_name_; }
   const Settings& settings() const { return settings_; }
+  // Whether any rank of the job could map this one's tensors.
+  bool can_share_memory() const { return can_share_memory_; }
   // A forked child must not use it, because the child has neither its threads nor its descriptors.
   bool is_inherited() const { return generation_ != fork_generation(); }
 
@@ -53,6 +53,7 @@ class Communicator final : Executor {
   Communicator(std::shared_ptr<Node> node, Group group, const Settings& settings,
                Sockets parents = Sockets::kNone);
 
+  static bool has_near_members(const JobInfo& job);
   // The group of some of this one's ranks.
   Group derive(const Node& node, Origin::Kind kind, uint64_t id, std::vector<int> ranks,
                Naming naming) const;
@@ -73,16 +74,17 @@ class Communicator final : Executor {
   Task conclude(Operation& operation);
   Task conclude_on_device(Operation& operation);
   Task barrier(Call& call);
-  Plan::Shared shared_places(const Call& call) const;
 
   std::shared_ptr<Node> node_;
   const std::weak_ptr<Node> weak_node_ = node_;  // for any thread, even after close()
   const Group group_;
   const Settings settings_;
   const std::string job_name_ = job_name(node_->job().id);
+  const bool can_share_memory_ = settings_.zero_copy && has_near_members(node_->job());
   const uint32_t generation_ = fork_generation();
   Segment segment_;
   CmaAccess cma_;
+  PeerAccess access_;
   std::optional<Notifier> notifier_;
   std::optional<FaultMonitor> monitor_;
   Sockets sockets_;
@@ -95,7 +97,6 @@ class Communicator final : Executor {
   std::vector<std::unique_ptr<Backend>> backends_;  // in the order in which they are asked
   DeviceBackend devices_;
   std::optional<PointToPoint> messages_;
-  uint64_t arrays_ = 0;
   std::atomic<bool> closing_ = false;  // ends a shrink that another thread is in
   std::atomic<bool> released_ = false;
   std::mutex subgroups_mutex_;

@@ -253,8 +253,8 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
 }
 
 Error FaultMonitor::check_dead_shm_peer(const Call& call, Seconds quiet_since) const {
-  // These receive shared memory from the control thread, which may still deliver it.
-  if (call.kind == Kind::kConnect || call.kind == Kind::kEmpty) return {};
+  // It receives shared memory from the control thread, which may still deliver it.
+  if (call.kind == Kind::kConnect) return {};
   const auto failure = lost_.find(call.awaited);
   if (failure == lost_.end() || !group_.is_near(call.awaited)) return {};
   if (failure->second.event.status != MembershipEvent::kDied ||

@@ -41,6 +41,7 @@ struct Settings {
   Log log;
   int streams;
   Tuning tuning;
+  bool zero_copy;
 };
 
 }  // namespace commlib

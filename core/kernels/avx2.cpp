@@ -12,8 +12,15 @@ struct Float16 : Widened<32> {
   }
 };
 
+void stream(std::byte* to, const std::byte* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(__m256i)) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), load_as<__m256i>(from + at));
+  }
+  _mm_sfence();
+}
+
 }  // namespace
 
-extern constexpr KernelSet kAvx2 = make_kernels<32, Float16>("avx2");
+extern constexpr KernelSet kAvx2 = make_kernels<32, Float16>("avx2", stream);
 
 }  // namespace commlib

@@ -14,8 +14,15 @@ struct Float16 : Widened<64> {
   }
 };
 
+void stream(std::byte* to, const std::byte* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += sizeof(__m512i)) {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), load_as<__m512i>(from + at));
+  }
+  _mm_sfence();
+}
+
 }  // namespace
 
-extern constexpr KernelSet kAvx512 = make_kernels<64, Float16>("avx512");
+extern constexpr KernelSet kAvx512 = make_kernels<64, Float16>("avx512", stream);
 
 }  // namespace commlib

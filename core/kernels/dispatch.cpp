@@ -1,4 +1,6 @@
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <string_view>
 #include <vector>
 
@@ -64,6 +66,19 @@ void KernelSet::run(int dtype, int op, const Reduction& reduction) const {
   if (mode & kModeBits) set_float_mode(mode & ~kModeBits);
   kernels[dtype][op](reduction);
   if (mode & kModeBits) set_float_mode(mode);
+}
+
+void KernelSet::copy(std::byte* to, const std::byte* from, size_t bytes, bool streams) const {
+  // A store that spans two cache lines takes twice as long.
+  const size_t head = std::min<size_t>(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
+  const size_t lines = (bytes - head) / 64 * 64;
+  std::memcpy(to, from, head);
+  if (streams && stream) {
+    stream(to + head, from + head, lines);
+  } else {
+    copy(to + head, from + head, lines);
+  }
+  std::memcpy(to + head + lines, from + head + lines, bytes - head - lines);
 }
 
 const KernelSet& find_kernels(const char* name) {

@@ -23,11 +23,16 @@ using Kernel = void (*)(const Reduction&);
 struct KernelSet {
   const char* name;
   Kernel kernels[kDtypeCount][kOpCount];  // null where the reduction is not defined
+  // Copies whole cache lines to an aligned address, past the cache. It may be null.
+  void (*stream)(std::byte* to, const std::byte* from, size_t bytes);
 
   // Between cores this is up to a quarter faster than the string instructions that memcpy picks.
   void copy(std::byte* to, const std::byte* from, size_t bytes) const {
     kernels[COMMLIB_UINT64][COMMLIB_SUM]({&to, 1, &from, 1, bytes, 1});
   }
+  // The same for a part of a tensor, of any size. With `streams` the stores bypass the cache, where
+  // the processor can do that, and are visible to other cores when this returns.
+  void copy(std::byte* to, const std::byte* from, size_t bytes, bool streams) const;
   // A copy by the only reader of memory that another core will fill again. It writes each line
   // back, and so takes it over. Between an EPYC's chiplets, to refill lines that a reader still
   // shares is six times as slow.

@@ -217,8 +217,8 @@ constexpr void add_complex(Kernel* row) {
 }
 
 template <size_t Width, class Float16>
-constexpr KernelSet make_kernels(const char* name) {
-  KernelSet set = {name, {}};
+constexpr KernelSet make_kernels(const char* name, decltype(KernelSet::stream) stream = nullptr) {
+  KernelSet set = {name, {}, stream};
   auto& rows = set.kernels;
   rows[COMMLIB_BOOL][COMMLIB_SUM] = rows[COMMLIB_BOOL][COMMLIB_MAX] =
       reduce<Bool<Width>, COMMLIB_MAX>;

@@ -1,14 +1,12 @@
 #include "shm/backend.h"
 
 #include "collectives/messages.h"
-#include "shm/arrays.h"
 
 namespace commlib {
 
-ShmBackend::ShmBackend(Context& context, const Segment& segment, ShmExchange& exchange,
-                       CmaAccess& cma, bool oversubscribed)
+ShmBackend::ShmBackend(Context& context, ShmExchange& exchange, CmaAccess& cma, bool oversubscribed)
     : context_(context),
-      segment_(segment),
+      mapped_(context.mapped),
       exchange_(exchange),
       direct_(context, exchange, cma),
       rank_(context.rank),
@@ -24,8 +22,46 @@ ShmBackend::ShmBackend(Context& context, const Segment& segment, ShmExchange& ex
       targets_(size_) {}
 
 Task ShmBackend::run(Call& call) {
-  if (is_shared(call)) return reduce_shared(call);
+  if (mapped_.is_open()) {
+    if (!mapped_.has_misplaced_input(call)) return run_mapped(call);
+    mapped_.withdraw();
+    context_.plan.prestaged = false;
+  }
   return direct_.accepts(call) ? run_direct(call) : run_staged(call);
+}
+
+bool ShmBackend::any_failed() const {
+  for (int r = 0; r < size_; ++r) {
+    if (exchange_.has_failed(r)) return true;
+  }
+  return false;
+}
+
+// A rank that cannot map a tensor leaves its work undone, and says so in the last step. That work
+// is then staged. So a call needs no step to ask first.
+Task ShmBackend::run_mapped(Call& call) {
+  Plan& plan = context_.plan;
+  if (direct_.accepts(call)) plan.prestaged = false;
+  if (call.is_reduction()) {
+    mapped_.map_all();
+    co_await reduce(call);
+    for (int r = 0; r < size_; ++r) {
+      if (exchange_.has_failed(r)) continue;
+      if (r != rank_ && mapped_.has_output(rank_)) mapped_.expect(plan.send[r]);
+      plan.send[r].size = 0;
+    }
+  } else {
+    co_await run_staged(call);
+    for (size_t at = 0; at == 0 || at < plan.longest; at += thresholds::kMappedRound) {
+      co_await mapped_.copy(call, {at, thresholds::kMappedRound}, context_.scratch);
+      co_await exchange_.step(call, mapped_.has_failed());
+    }
+  }
+  mapped_.close(call);
+  if (!any_failed()) co_return;
+  mapped_.disable();
+  plan.prestaged = false;
+  co_await run_staged(call);
 }
 
 Task ShmBackend::run_direct(Call& call) {
@@ -36,8 +72,29 @@ Task ShmBackend::run_direct(Call& call) {
 }
 
 Task ShmBackend::run_staged(Call& call) {
-  if (call.is_reduction()) return reduce_staged(call);
-  return call.kind == Kind::kScatter || call.kind == Kind::kAlltoall ? scatter(call) : gather(call);
+  if (call.is_reduction()) return reduce(call);
+  const size_t longest = mapped_.is_open() ? longest_staged(call) : context_.plan.longest;
+  if (!longest) return {};
+  const bool is_split = call.kind == Kind::kScatter || call.kind == Kind::kAlltoall;
+  return is_split ? scatter(call, longest) : gather(call, longest);
+}
+
+size_t ShmBackend::longest_staged(const Call& call) const {
+  const Plan& plan = context_.plan;
+  const auto is_staged_to = [&](int r) {
+    return !mapped_.has_output(r) && (call.kind != Kind::kGather || r == call.root);
+  };
+  int receivers = 0;
+  for (int r = 0; r < size_; ++r) receivers += is_staged_to(r);
+  size_t longest = 0;
+  for (int r = 0; r < size_; ++r) {
+    if (mapped_.has_input(r) || receivers == is_staged_to(r)) continue;
+    const size_t part = call.kind == Kind::kAlltoall  ? plan.longest
+                        : call.kind == Kind::kScatter ? (r == call.root ? plan.longest : 0)
+                                                      : plan.receive[r].size;
+    longest = std::max(longest, part);
+  }
+  return longest;
 }
 
 void ShmBackend::stage(const View& in, Part piece, std::byte* cell) const {
@@ -53,7 +110,9 @@ void ShmBackend::unstage(std::byte* cell, const View& out, Part piece, bool only
 
 void ShmBackend::stage_for_owners(const Call& call, size_t at, size_t cell, auto part_of) {
   for (int r = 0; r < size_; ++r) {
-    if (r != rank_) stage(call.in, part_of(r).piece(at, cell), exchange_.next() + r * cell);
+    const bool is_carried = !call.is_reduction() && mapped_.carries(rank_, r);
+    if (r == rank_ || is_carried) continue;
+    stage(call.in, part_of(r).piece(at, cell), exchange_.next() + r * cell);
   }
 }
 
@@ -84,120 +143,123 @@ bool ShmBackend::is_wanted(const Call& call) const {
   return size_ > 1 && (call.kind != Kind::kGather || rank_ != call.root);
 }
 
-// Each rank keeps mapped only the arrays that it holds, so all must be using the same ones.
-bool ShmBackend::is_shared(const Call& call) const {
-  const auto& places = context_.plan.shared;
-  return call.kind == Kind::kAllreduce && std::ranges::all_of(places, [&](Plan::Shared place) {
-           return place.in && arrays::mapping_of(place.in) == arrays::mapping_of(places[0].in) &&
-                  arrays::mapping_of(place.out) == arrays::mapping_of(places[0].out);
-         });
-}
-
-// Each rank reads its part of every input, and writes the result into every output.
-Task ShmBackend::reduce_shared(Call& call) {
-  const Plan& plan = context_.plan;
-  std::atomic<bool>& broken = segment_.slot(0).broken;
-  std::atomic<size_t>& writing_to = segment_.slot(rank_).writing_to;
-  for (size_t at = 0; at < plan.send[rank_].size; at += thresholds::kShmLongStep) {
-    const Part piece = plan.send[rank_].piece(at, thresholds::kShmLongStep);
-    for (int r = 0; r < size_; ++r) {
-      const Plan::Shared theirs = plan.shared[r], mine = plan.shared[rank_];
-      context_.sources[r] = call.in.dense() + (theirs.in - mine.in) + piece.offset;
-      targets_[r] = call.out.dense() + (theirs.out - mine.out) + piece.offset;
-    }
-    // With abandon(): either this rank sees the break, or the aborting rank sees it writing.
-    writing_to.store(piece.offset + piece.size);
-    if (!broken.load()) context_.reduce(call, targets_, context_.sources, piece.size);
-    writing_to.store(0, std::memory_order_release);
-    co_await call.fiber.until([&] { return !broken.load(); });
-  }
-  co_await exchange_.step(call);
-}
-
-// No rank begins another piece. One that is inside a piece may be frozen there, and finish it at
-// any time, so that piece of this rank's `out` moves to pages that no other process maps.
-void ShmBackend::abandon(const Call& call) {
-  segment_.slot(0).broken.store(true);
-  for (int r = 0; r < size_; ++r) {
-    const size_t end = segment_.slot(r).writing_to.load();
-    const size_t size = std::min(end, thresholds::kShmLongStep);
-    if (end) arrays::make_private(call.out.dense() + end - size, size);
-  }
-}
-
-// Each rank reduces its own part, a piece at a time. A step buffer has a cell for each rank's
-// piece. The owner of a piece writes the result over the cells that it has just read, so a cache
-// line carries data both ways. It does so even where nobody wants it, for the reason that `take`
-// gives.
-Task ShmBackend::reduce_staged(Call& call) {
+// Each rank reduces its own part, a piece at a time, from and into the tensors that are mapped. For
+// the others, a step buffer has a cell for each rank's piece. A call with any that is mapped ends
+// with a step.
+Task ShmBackend::reduce(Call& call) {
   const Plan& plan = context_.plan;
   const bool scattered = call.kind == Kind::kReduceScatter;
+  bool stages_inputs = false, stages_outputs = false;
+  for (int r = 0; r < size_; ++r) {
+    stages_inputs |= !mapped_.has_input(r);
+    stages_outputs |= !scattered && call.has_result(r) && !mapped_.has_output(r);
+  }
   for (size_t at = 0; at < plan.longest; at += cell_) {
-    if (at || !plan.prestaged) {
-      stage_for_owners(call, at, cell_, [&](int r) { return plan.send[r]; });
+    if (stages_inputs && (at || !plan.prestaged)) {
+      if (!mapped_.has_input(rank_)) {
+        stage_for_owners(call, at, cell_, [&](int r) { return plan.send[r]; });
+      }
       co_await exchange_.step(call);
     }
     std::byte* const cells = exchange_.from(rank_);
-
-    if (const Part mine = plan.send[rank_].piece(at, cell_); mine.size) {
+    if (const Part mine = plan.send[rank_].piece(at, cell_); mine.size && !mapped_.has_failed()) {
       const size_t offset = scattered ? at : mine.offset;
-      size_t target_count = 0;
-      if (call.out) targets_[target_count++] = call.out.target(offset, cells + rank_ * cell_);
-      for (int r = 0; r < size_; ++r) {
-        std::byte* theirs = exchange_.from(r) + rank_ * cell_;
-        context_.sources[r] = r == rank_ ? call.in.source(mine.offset, mine.size, theirs) : theirs;
-        if (r != rank_) targets_[target_count++] = theirs;
+      if (mapped_.is_open()) {
+        mapped_.write_to_peers(mine.size, [&] { reduce_piece(call, mine, offset); });
+        co_await mapped_.confirmation(call);
+      } else {
+        reduce_piece(call, mine, offset);
       }
-      context_.reduce(call, {targets_.data(), target_count}, context_.sources, mine.size);
-      if (call.out) call.out.write(offset, mine.size, targets_[0]);
     }
-    if (scattered) continue;
+    if (!stages_outputs) continue;
 
-    co_await exchange_.step(call);
-    for (int r = 0; r < size_ && call.out; ++r) {
+    co_await exchange_.step(call, mapped_.has_failed());
+    for (int r = 0; r < size_ && call.out && !mapped_.has_output(rank_); ++r) {
       const Part piece = plan.send[r].piece(at, cell_);
-      if (r != rank_) unstage(cells + r * cell_, call.out, piece, false);
+      if (r != rank_ && !exchange_.has_failed(r))
+        unstage(cells + r * cell_, call.out, piece, false);
     }
   }
+  if (mapped_.is_open() && !stages_outputs) co_await exchange_.step(call, mapped_.has_failed());
+}
+
+// The result goes to `offset` of this rank's output. It is also written over the cells that have
+// just been read, so a cache line carries data both ways. That is done even where nobody wants it,
+// for the reason that `take` gives.
+void ShmBackend::reduce_piece(const Call& call, Part piece, size_t offset) {
+  const bool scattered = call.kind == Kind::kReduceScatter;
+  std::byte* const own_cell = exchange_.from(rank_) + rank_ * cell_;
+  const std::byte* const source = call.in.source(piece.offset, piece.size, own_cell);
+  std::byte* const target = call.out ? call.out.target(offset, own_cell) : nullptr;
+  // A mapped tensor's edges lie apart from the rest.
+  for (size_t at = 0, size; at < piece.size; at += size) {
+    const Part rest = piece.piece(at, piece.size);
+    size = rest.size;
+    const auto first_of = [&](const Window& window) {
+      const std::span<std::byte> first = window.first_piece(rest);
+      size = std::min(size, first.size());
+      return first.data();
+    };
+    size_t target_count = 0;
+    if (target) targets_[target_count++] = target + at;
+    for (int r = 0; r < size_; ++r) {
+      std::byte* const cell = exchange_.from(r) + rank_ * cell_ + at;
+      if (r == rank_) {
+        context_.sources[r] = source + at;
+        continue;
+      }
+      context_.sources[r] = mapped_.has_input(r) ? first_of(mapped_.input(r)) : cell;
+      if (mapped_.has_output(r)) {
+        targets_[target_count++] = first_of(mapped_.output(r));
+      } else if (!mapped_.has_input(r) || (!scattered && call.has_result(r))) {
+        targets_[target_count++] = cell;
+      }
+    }
+    context_.reduce(call, {targets_.data(), target_count}, context_.sources, size);
+  }
+  if (target) call.out.write(offset, piece.size, target);
 }
 
 // broadcast, allgather and gather: a step buffer holds one piece, for whoever wants it.
-Task ShmBackend::gather(Call& call) {
+Task ShmBackend::gather(Call& call, size_t longest) {
   const Plan& plan = context_.plan;
   const auto& parts = plan.receive;
   const Part mine = {0, parts[rank_].size};
   const bool one_reader = size_ == 2 || call.kind == Kind::kGather;
-  for (size_t at = 0; at < plan.longest; at += moved_step_) {
+  for (size_t at = 0; at < longest; at += moved_step_) {
     const Part piece = mine.piece(at, moved_step_);
     if (at || !plan.prestaged) {
-      if (is_wanted(call)) stage(call.in, piece, exchange_.next());
+      if (is_wanted(call) && !mapped_.has_input(rank_)) stage(call.in, piece, exchange_.next());
       co_await exchange_.step(call);
     }
-    if (call.out) copy_part(call.in, piece, call.out, parts[rank_].offset + at, context_.scratch);
+    if (call.out && !mapped_.is_open()) {
+      copy_part(call.in, piece, call.out, parts[rank_].offset + at, context_.scratch);
+    }
     for (int r = 0; r < size_ && call.out; ++r) {
       const Part theirs = parts[r].piece(at, moved_step_);
-      if (r != rank_) unstage(exchange_.from(r), call.out, theirs, one_reader);
+      if (r == rank_ || mapped_.carries(r, rank_)) continue;
+      unstage(exchange_.from(r), call.out, theirs, one_reader);
     }
   }
 }
 
 // scatter and alltoall: a step buffer has a cell for each rank.
-Task ShmBackend::scatter(Call& call) {
+Task ShmBackend::scatter(Call& call, size_t longest) {
   const Plan& plan = context_.plan;
   const auto part_from = [&](int r) {
     if (call.kind == Kind::kAlltoall) return plan.receive[r];
     return Part{0, r == call.root ? call.out.bytes() : 0};
   };
-  for (size_t at = 0; at < plan.longest; at += moved_cell_) {
+  for (size_t at = 0; at < longest; at += moved_cell_) {
     if (at || !plan.prestaged) {
       if (call.in) stage_for_owners(call, at, moved_cell_, [&](int r) { return plan.send[r]; });
       co_await exchange_.step(call);
     }
     for (int r = 0; r < size_; ++r) {
       const Part piece = part_from(r).piece(at, moved_cell_);
-      if (r != rank_) {
+      if (r != rank_ && !mapped_.carries(r, rank_)) {
         unstage(exchange_.from(r) + rank_ * moved_cell_, call.out, piece, true);
-      } else if (call.in) {
+      } else if (r == rank_ && call.in && !mapped_.is_open()) {
         copy_part(call.in, plan.send[r].piece(at, moved_cell_), call.out, piece.offset,
                   context_.scratch);
       }

@@ -9,12 +9,10 @@ namespace commlib {
 // Whole collectives through the ShmExchange, for ranks that all share one host.
 class ShmBackend final : public Backend {
  public:
-  ShmBackend(Context& context, const Segment& segment, ShmExchange& exchange, CmaAccess& cma,
-             bool oversubscribed);
+  ShmBackend(Context& context, ShmExchange& exchange, CmaAccess& cma, bool oversubscribed);
 
   void prestage(const Call& call) override;
   Task run(Call& call) override;
-  void abandon(const Call& call) override;
 
  private:
   void stage(const View& in, Part piece, std::byte* cell) const;
@@ -22,16 +20,19 @@ class ShmBackend final : public Backend {
   void stage_for_owners(const Call& call, size_t at, size_t cell, auto part_of);
   // Whether another rank reads this one's input, in a gather.
   bool is_wanted(const Call& call) const;
-  bool is_shared(const Call& call) const;
+  // The longest part that neither its sender nor its receiver has mapped, or more.
+  size_t longest_staged(const Call& call) const;
+  bool any_failed() const;
+  Task run_mapped(Call& call);
   Task run_direct(Call& call);
   Task run_staged(Call& call);
-  Task reduce_shared(Call& call);
-  Task reduce_staged(Call& call);
-  Task gather(Call& call);
-  Task scatter(Call& call);
+  Task reduce(Call& call);
+  void reduce_piece(const Call& call, Part piece, size_t offset);
+  Task gather(Call& call, size_t longest);
+  Task scatter(Call& call, size_t longest);
 
   Context& context_;
-  const Segment& segment_;
+  MappedTensors& mapped_;
   ShmExchange& exchange_;
   DirectReads direct_;
   const int rank_, size_;

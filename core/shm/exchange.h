@@ -30,6 +30,12 @@ class ShmExchange final : public Exchange {
     publish(call);
     return call.fiber.until([this, &call] { return all_arrived(call); });
   }
+  // The same, and it tells the others whether this rank has failed to map a tensor.
+  auto step(Call& call, bool has_failed) {
+    buffer(rank_, step_ + 1).has_failed = has_failed;
+    return step(call);
+  }
+  bool has_failed(int rank) const { return buffer(rank, step_).has_failed; }
 
  private:
   StepBuffer& buffer(int rank, uint32_t step) const {

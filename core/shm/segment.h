@@ -6,6 +6,7 @@
 #include "base/notifier.h"
 #include "collectives/exchange.h"
 #include "collectives/thresholds.h"
+#include "memory/peer_access.h"
 #include "shm/mapping.h"
 #include "transport/ring_link.h"
 
@@ -14,7 +15,8 @@ namespace commlib {
 // What one rank publishes in one step. A tiny payload shares the counter's cache line.
 struct alignas(128) StepBuffer {
   std::atomic<uint32_t> step;
-  uint32_t size;
+  uint32_t size : 31;
+  uint32_t has_failed : 1;  // to map a peer's tensor
   Signature signature;
   std::byte tiny[32];
   CmaRegion region;
@@ -23,12 +25,10 @@ struct alignas(128) StepBuffer {
   std::byte* place_for(size_t bytes) { return bytes <= sizeof tiny ? tiny : payload; }
 };
 
-// One rank's part of a segment. Only `wake_flag` and `broken` have another writer.
+// One rank's part of a segment.
 struct RankSlot {
   alignas(128) WakeFlag wake_flag;
-  // Where the piece ends that this rank is writing into every rank's `out`, or zero.
-  alignas(128) std::atomic<size_t> writing_to;
-  alignas(128) std::atomic<bool> broken;  // only the first slot's is used
+  AccessSlot access;
   StepBuffer buffers[2];
 };
 

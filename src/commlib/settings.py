@@ -12,6 +12,7 @@ from typing import Any, Literal, Self, get_args
 Transport = Literal["auto", "shm", "tcp", "ucx"]
 Backend = Literal["auto", "mpi", "torch"]
 LogLevel = Literal["error", "warning", "info", "debug"]
+ZeroCopy = Literal["auto", "off"]
 Kernel = Literal["auto", "avx512", "avx2", "neon", "portable"]
 
 
@@ -112,6 +113,7 @@ class Settings:
     log_level: LogLevel | None = field(default=None, metadata={"rule": _one_of(LogLevel)})
     host_id: str | None = field(default=None, metadata={"rule": _TEXT})
     kernel: Kernel = field(default="auto", metadata={"rule": _one_of(Kernel)})
+    zero_copy: ZeroCopy = field(default="auto", metadata={"rule": _one_of(ZeroCopy)})
     tuning: str | None = field(default=None, metadata={"rule": _PATH})
 
     @classmethod

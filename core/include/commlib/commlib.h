@@ -148,6 +148,7 @@ typedef struct commlib_config {
    * commlib. */
   void (*log)(void* log_context, int32_t level, int32_t rank, const char* message);
   void* log_context;
+  const char* zero_copy; /* "auto", or "off": this rank shares no tensor, and maps no peer's */
 } commlib_config;
 
 /* Collective. */
@@ -340,12 +341,25 @@ COMMLIB_API int commlib_done(const commlib_request* request);
 /* A request that is not done goes on, and still needs its tensors. */
 COMMLIB_API void commlib_request_free(commlib_request* request);
 
-/* Collective. Page-aligned memory for a tensor like `like`, whose `data` is ignored. The ranks of
- * a host all map it, and reduce it with no staging copy. It may outlive `comm`. It always blocks.
- */
+/* ---- Zero copy (docs/zero-copy.md) ---- */
+
+/* Zeroed, page-aligned memory for a tensor like `like`, whose `data` is ignored. The ranks of this
+ * host use it directly, in calls on any communicator. It is not collective, and the memory may
+ * outlive `comm`. */
 COMMLIB_API commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like,
                                          void** data, const commlib_options* options);
 COMMLIB_API void commlib_free(void* data);
+
+/* Promises that commlib_unregister_memory will be called before this allocation is freed or moved.
+ * A part of it that calls use again and again may then be promoted: shared pages with the same
+ * values take the place of its whole pages. Any thread may call these two. */
+COMMLIB_API commlib_status commlib_register_memory(void* data, size_t size);
+/* Puts private pages back, with the values or else with zeros. No call may be using the memory. If
+ * this fails, the memory stays registered. It does nothing for an address that is not. */
+COMMLIB_API commlib_status commlib_unregister_memory(void* data, int keeps_values);
+/* The bytes of this process that are promoted now, and those that it has ever read or written in
+ * its peers' tensors through a mapping. Either pointer may be NULL. */
+COMMLIB_API void commlib_mapped_bytes(uint64_t* promoted, uint64_t* used);
 
 /* ---- Fused buffers ---- */
 

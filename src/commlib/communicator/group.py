@@ -129,23 +129,23 @@ class Communicator(_core.Communicator):
         self._set_streams(count)
 
     def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> NDArray[Any]:
-        """Allocate an array that `allreduce` reduces with no staging copy. This is a collective.
+        """Allocate an array of zeros that the ranks of this host use with no staging copy.
+
+        It is not a collective, and the array serves in calls on any communicator.
 
         Args:
-            shape: The array's shape, the same on all ranks.
-            dtype: Its dtype, the same on all ranks.
+            shape: The array's shape.
+            dtype: Its dtype.
 
         Returns:
-            This rank's own array, in memory that all ranks of its host map.
+            An array in memory that the other ranks of this host can map.
 
         Raises:
             TypeError, ValueError: The shape or dtype is invalid, or too large for this host.
-            CommError: The ranks made different calls, or a rank failed or timed out.
         """
-        with rejecting_on_failure(self):
-            extents = shape if isinstance(shape, Iterable) else [shape]
-            shape = [_integer(extent, "each extent of shape") for extent in extents]
-            code = dtype_code(dtype)
+        extents = shape if isinstance(shape, Iterable) else [shape]
+        shape = [_integer(extent, "each extent of shape") for extent in extents]
+        code = dtype_code(dtype)
         return self._empty(shape, code)
 
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:

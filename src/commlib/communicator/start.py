@@ -14,7 +14,15 @@ from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.backends.loading import prepare
 from commlib.communicator.group import Communicator, DispatchingCommunicator
 from commlib.rendezvous import Rendezvous, elastic, from_mpi, is_one_of_several, join
-from commlib.settings import Backend, Kernel, LogLevel, Settings, Transport, misspelt_variables
+from commlib.settings import (
+    Backend,
+    Kernel,
+    LogLevel,
+    Settings,
+    Transport,
+    ZeroCopy,
+    misspelt_variables,
+)
 
 
 def init(
@@ -31,6 +39,7 @@ def init(
     secret: str | None = None,
     host_id: str | None = None,
     kernel: Kernel | None = None,
+    zero_copy: ZeroCopy | None = None,
     log_level: LogLevel | None = None,
     tuning: str | os.PathLike[str] | None = None,
 ) -> Communicator:
@@ -53,6 +62,8 @@ def init(
         host_id: Ranks with different values never share memory.
         kernel: The vector instructions for reductions: "auto", "avx512", "avx2", "neon" or
             "portable".
+        zero_copy: "auto" lets the ranks of a host use each other's arrays directly; "off" stages
+            all data.
         log_level: The level of the "commlib" logger: "error", "warning", "info" or "debug".
         tuning: The path of a file that `commlib bench tune` wrote.
 
@@ -101,6 +112,7 @@ def connect(
             last_port=settings.ports[-1] if settings.ports else 0,
             streams=settings.streams or 0,
             thresholds=tuning.as_text(thresholds),
+            zero_copy=settings.zero_copy,
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
     comm = kind(handle, BackendConfig(settings.backend, rendezvous.address, settings.timeout))

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <atomic>
+#include <span>
+#include <vector>
+
+#include "base/view.h"
+#include "memory/peer_mappings.h"
+
+namespace commlib {
+
+// What a rank says about its tensors, in memory that all ranks of its host share. It starts as all
+// zeros. Only `output_edges` has other writers.
+struct AccessSlot {
+  // Room for a tensor's bytes before its first whole page, or after its last.
+  static constexpr size_t kLargestPage = 64 << 10, kEdge = kLargestPage + 128;
+
+  alignas(128) std::atomic<bool> is_writing;  // to a peer's tensor
+  // Permanent: a call has failed, and its tensors are the caller's again.
+  alignas(128) std::atomic<bool> is_revoked;
+  // The rest is for the collective under way.
+  int64_t input_in_output;  // where a gather in place has its input; negative if it is elsewhere
+  Offer input, output;
+  alignas(128) std::byte input_edges[2 * kEdge];
+  alignas(128) std::byte output_edges[2 * kEdge];
+};
+
+// Lets the ranks of one communicator and host read and write each other's shared tensors, and ends
+// that safely after a failure. Only the driver uses it.
+class PeerAccess {
+ public:
+  // A call's tensor, for as long as peers may use it. If it is destroyed without end(), the call
+  // has failed: no peer then accepts what it read, or changes the tensor any more.
+  class Grant {
+   public:
+    explicit Grant(PeerAccess& access) : access_(access) {}
+    Grant(const Grant&) = delete;
+    ~Grant() { revoke(); }
+
+    // Returns whether the tensor is shared. It counts as a use, and so may promote it.
+    bool begin(const View& view, bool lets_write);
+    // For the same tensor as `other`, which peers may then write to as well.
+    void begin_like(const Grant& other) {
+      lease_ = other.lease_;
+      lets_write_ = true;
+    }
+    void end() { lease_ = {}; }
+    void revoke();
+    const Offer& offer() const { return lease_.offer; }
+
+   private:
+    PeerAccess& access_;
+    Lease lease_;
+    bool lets_write_ = false;
+  };
+
+  // A peer's tensor in this process. Only the offered ranges of `data` may be used.
+  struct Mapped {
+    std::byte* data = nullptr;
+    std::shared_ptr<const PeerMappings::Entry> entry;
+  };
+
+  PeerAccess(int rank, bool is_enabled, Log log)
+      : rank_(rank),
+        is_enabled_(is_enabled && page_size() <= AccessSlot::kLargestPage),
+        log_(log) {}
+
+  // The bytes that this process has read or written in its peers' tensors.
+  static inline std::atomic<uint64_t> total_bytes = 0;
+
+  // `slots` is by rank, and null for one that shares no memory with this one.
+  void attach(std::vector<AccessSlot*> slots);
+  // Lets go of the peers' memory.
+  void unmap() { mappings_.clear(); }
+
+  // The other ranks that share memory with this one.
+  std::span<const int> peers() const { return peers_; }
+  AccessSlot& slot(int rank) const { return *slots_[rank]; }
+  const Log& log() const { return log_; }
+
+  // Empty if this rank will not or cannot.
+  Mapped map(int rank, const Offer& offer);
+
+  // Runs `body`, which takes about a millisecond at most, unless one of `owners` has revoked its
+  // tensors. Either this rank sees that, or the owner sees it writing.
+  void write_to(std::span<const int> owners, auto body) {
+    slot(rank_).is_writing.store(true);
+    if (!any_revoked(owners)) body();
+    slot(rank_).is_writing.store(false, std::memory_order_release);
+  }
+  // Whether all that this rank has read from and written to `owners` so far is valid.
+  bool is_valid(std::span<const int> owners) {
+    slot(rank_).is_writing.store(false);  // orders those reads before these
+    return !any_revoked(owners);
+  }
+
+ private:
+  bool any_revoked(std::span<const int> owners) const {
+    return std::ranges::any_of(owners, [&](int r) { return slot(r).is_revoked.load(); });
+  }
+  bool has_stuck_writer();
+
+  const int rank_;
+  const bool is_enabled_;
+  const Log log_;
+  std::vector<AccessSlot*> slots_;
+  std::vector<int> peers_;
+  PeerMappings mappings_;
+  bool has_failed_ = false, has_waited_ = false;
+};
+
+}  // namespace commlib
