@@ -7,7 +7,8 @@ add_library(commlib SHARED
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
   collectives/agreement.cpp collectives/algorithms.cpp collectives/call.cpp
   collectives/device_backend.cpp collectives/device_messages.cpp
-  collectives/doubling_exchange.cpp collectives/halving.cpp collectives/mapped_tensors.cpp
+  collectives/doubling_exchange.cpp collectives/halving.cpp
+  collectives/mapped_messages.cpp collectives/mapped_tensors.cpp
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp
   control/gossip.cpp control/handshake.cpp control/hmac.cpp control/network.cpp

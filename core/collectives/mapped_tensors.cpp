@@ -6,8 +6,7 @@
 namespace commlib {
 namespace {
 
-// Of a copy, between two looks at the clock and at the peers' state.
-constexpr size_t kMappedPiece = thresholds::kShmLongStep;
+using thresholds::kMappedPiece;
 
 bool is_gather(const Call& call) {
   return call.kind == Kind::kAllgather || call.kind == Kind::kGather;
@@ -126,7 +125,7 @@ void MappedTensors::withdraw() {
   inputs_.clear();
   outputs_.clear();
   expected_.clear();
-  PeerAccess::total_bytes.fetch_add(std::exchange(used_bytes_, 0), std::memory_order_relaxed);
+  PeerAccess::count(std::exchange(used_bytes_, 0));
 }
 
 void MappedTensors::disable() {
@@ -169,10 +168,6 @@ bool MappedTensors::map_all() {
   return !has_failed_;
 }
 
-void MappedTensors::copy_bytes(std::byte* to, const std::byte* from, size_t size) const {
-  kernels_.copy(to, from, size, streams_);
-}
-
 const std::byte* MappedTensors::source(int rank, Part part, std::byte* scratch) {
   if (!part.size) return scratch;
   const std::span<std::byte> first = inputs_[rank].first_piece(part);
@@ -193,16 +188,15 @@ void MappedTensors::read(int rank, Part part, std::byte* to) {
 void MappedTensors::read(int rank, Part part, const View& to, size_t offset) {
   used_bytes_ += part.size;
   inputs_[rank].for_each_piece(part, [&](auto piece, size_t at) {
-    std::byte* target = to.contiguous(offset + at, piece.size());
-    if (!target) return to.write(offset + at, piece.size(), piece.data());
-    copy_bytes(target, piece.data(), piece.size());
+    write_part(kernels_, to, {offset + at, piece.size()}, piece.data(), streams_);
   });
 }
 
 void MappedTensors::write(int rank, Part part, const std::byte* from) {
   write_to_peers(part.size, [&] {
-    outputs_[rank].for_each_piece(
-        part, [&](auto piece, size_t at) { copy_bytes(piece.data(), from + at, piece.size()); });
+    outputs_[rank].for_each_piece(part, [&](auto piece, size_t at) {
+      kernels_.copy(piece.data(), from + at, piece.size(), streams_);
+    });
   });
 }
 
@@ -233,8 +227,13 @@ size_t MappedTensors::pushed_bytes(const Call& call, int from, int to, size_t si
 
 Task MappedTensors::copy(Call& call, Part round, Scratch& scratch) {
   const int rank = group_.rank;
+  const auto own_input = [&](size_t offset, size_t size) {
+    return call.in.source(offset, size, call.in.dense() ? nullptr : scratch.reserve(kMappedPiece));
+  };
+  // A root that broadcasts in place has its result, and its memory may well be read-only.
+  const bool is_in_place = call.kind == Kind::kBroadcast && call.in.is_same(call.out);
   // Each begins with itself, so that no two use one tensor at a time.
-  for (int step = 0; step < group_.size; ++step) {
+  for (int step = is_in_place; step < group_.size; ++step) {
     const int peer = (rank + step) % group_.size;
     const Route in = !step || carries(peer, rank) ? route(call, peer, rank) : Route{};
     const Route out = step && carries(rank, peer) ? route(call, rank, peer) : Route{};
@@ -247,19 +246,16 @@ Task MappedTensors::copy(Call& call, Part round, Scratch& scratch) {
     if ((step && pulled.size && !input(peer)) || (pushed.size && !output(peer))) co_return;
     for (size_t at = 0; at < std::max(pulled.size, pushed.size); at += kMappedPiece) {
       const Part pull = pulled.piece(at, kMappedPiece), push = pushed.piece(at, kMappedPiece);
-      const Part source = {in.from + pull.offset, pull.size};
-      if (step) {
-        read(peer, source, call.out, in.to + pull.offset);
-      } else if (!call.in.dense() || !call.out.dense()) {
-        copy_part(call.in, source, call.out, in.to + pull.offset, scratch);
-      } else if (std::byte* to = call.out.dense() + in.to + pull.offset;
-                 to != call.in.dense() + source.offset) {
-        copy_bytes(to, call.in.dense() + source.offset, source.size);
+      const Part target = {in.to + pull.offset, pull.size};
+      if (pull.size && step) {
+        read(peer, {in.from + pull.offset, pull.size}, call.out, target.offset);
+      } else if (pull.size) {
+        write_part(kernels_, call.out, target, own_input(in.from + pull.offset, pull.size),
+                   streams_);
       }
       if (push.size) {
-        std::byte* packed = call.in.dense() ? nullptr : scratch.reserve(kMappedPiece);
         write(peer, {out.to + push.offset, push.size},
-              call.in.source(out.from + push.offset, push.size, packed));
+              own_input(out.from + push.offset, push.size));
       }
       co_await confirmation(call);
     }

@@ -94,7 +94,6 @@ class MappedTensors {
 
   Route route(const Call& call, int from, int to) const;
   size_t pushed_bytes(const Call& call, int from, int to, size_t size) const;
-  void copy_bytes(std::byte* to, const std::byte* from, size_t size) const;
   Window open_window(int rank, const Offer& offer, Range body, std::byte* edges);
   Window own_output() const;
 

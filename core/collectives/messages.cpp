@@ -49,6 +49,13 @@ Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow 
   }
 }
 
+void write_part(const KernelSet& kernels, const View& to, Part part, const std::byte* from,
+                bool streams) {
+  std::byte* const target = to.contiguous(part.offset, part.size);
+  if (!target) return to.write(part.offset, part.size, from);
+  if (target != from) kernels.copy(target, from, part.size, streams);
+}
+
 void copy_part(const View& from, Part part, const View& to, size_t offset, Scratch& scratch) {
   if (from.is_same(to) && part.offset == offset) return;
   std::byte* packed = from.dense() ? nullptr : scratch.reserve(kChunk);

@@ -4,6 +4,7 @@
 #include "base/cma.h"
 #include "collectives/call.h"
 #include "collectives/plan.h"
+#include "kernels/kernels.h"
 #include "transport/transport.h"
 
 namespace commlib {
@@ -15,6 +16,7 @@ enum Tag : uint64_t {
   kEnvelopeTag = uint64_t{3} << kTagFamilyShift,  // with the user's tag
   kAnswerTag = uint64_t{4} << kTagFamilyShift,    // with the message's serial number
   kContentTag = uint64_t{5} << kTagFamilyShift,   // likewise
+  kReportTag = uint64_t{6} << kTagFamilyShift,    // likewise
 };
 
 inline void post_send(Transport& transport, Transfer& transfer, int peer, uint64_t tag,
@@ -59,6 +61,10 @@ Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flo
 // Fills a flow from the peer's CMA region, from `offset` on. `ok` says whether that worked.
 Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow incoming,
               Scratch& scratch, bool& ok);
+
+// Fills a part of a tensor. See KernelSet::copy for `streams`.
+void write_part(const KernelSet& kernels, const View& to, Part part, const std::byte* from,
+                bool streams);
 
 // Copies between two tensors of this rank.
 void copy_part(const View& from, Part part, const View& to, size_t offset, Scratch& scratch);

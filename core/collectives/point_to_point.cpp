@@ -1,7 +1,8 @@
 // An envelope says what is being sent, and holds a small tensor itself. A large one follows only
 // when the receiver has answered that it fits: from device to device if each side has its own, and
 // otherwise over the transport. A host tensor that is expected, or of medium size, is sent eagerly
-// with no answer. On one host, the receiver may instead read a large one by CMA, and then answers.
+// with no answer. On one host, a large one may instead be copied through a mapping, or be read by
+// CMA before the answer.
 #include "collectives/point_to_point.h"
 
 #include <cstring>
@@ -35,12 +36,14 @@ using Stage = Call::Stage;
 struct Location {
   commlib_device_identity device;
   CmaRegion region;
+  Offer input;
 };
 
 struct Answer {
   uint32_t wants_content, is_direct;
   uint64_t is_reading = false;  // and will answer again
   DeviceMessages::Proposal proposal = {};
+  MappedMessages::Division division = {};
 };
 
 // Zeros on the host.
@@ -106,6 +109,7 @@ Task PointToPoint::send(Call& call) {
       if (reads_device) return send_from_device(call);
       leave_queue(queued_sends_, call);
     }
+    if (mapped_.serves(call, call.in.bytes())) return send_offering(call);
     post_envelope(call);
   }
   if (!is_done_or_park(call, call.transfer)) return {};
@@ -113,7 +117,7 @@ Task PointToPoint::send(Call& call) {
   return header.holds_content() ? Task() : send_content(call, header);
 }
 
-void PointToPoint::post_envelope(Call& call) {
+void PointToPoint::post_envelope(Call& call, const Offer& input) {
   const int peer = call.root;
   const size_t bytes = call.in.bytes();
   const bool follows = !call.device && (call.options.is_expected ||
@@ -126,7 +130,8 @@ void PointToPoint::post_envelope(Call& call) {
     call.in.read(0, bytes, envelope + sizeof header);
   } else {
     const bool exposes = group_.is_near(peer) && cma_.is_worthwhile(bytes);
-    const Location location = {identity_of(call), cma_.expose(exposes ? call.in.dense() : nullptr)};
+    const Location location = {identity_of(call), cma_.expose(exposes ? call.in.dense() : nullptr),
+                               input};
     std::memcpy(envelope + sizeof header, &location, sizeof location);
     call.promised = call.device != nullptr;
   }
@@ -141,6 +146,16 @@ Task PointToPoint::send_from_device(Call& call) {
   leave_queue(queued_sends_, call);
   post_envelope(call);
   co_await completion(call, call.transfer);
+}
+
+// For a large tensor that the receiver may be able to map.
+Task PointToPoint::send_offering(Call& call) {
+  PeerAccess::Grant input(mapped_.access());
+  input.begin(call.in, false);
+  post_envelope(call, input.offer());
+  co_await completion(call, call.transfer);
+  co_await send_content(call, Header::of(call));
+  input.end();
 }
 
 // For a large tensor, once its envelope has gone.
@@ -160,7 +175,9 @@ Task PointToPoint::send_content(Call& call, Header header) {
     post_receive(transport_, message, peer, kAnswerTag | serial, &answer, sizeof answer);
     co_await completion(call, message);
   }
-  if (answer.is_direct && call.device) {
+  if (answer.division && mapped_.access().is_peer(peer)) {
+    co_await mapped_.send(call, serial, answer.division);
+  } else if (answer.is_direct && call.device) {
     DeviceMessages::Proposal mine;
     co_await devices_.propose(call, serial, mine);
     post_send(transport_, message, peer, kContentTag | serial, &mine, sizeof mine, true);
@@ -273,9 +290,13 @@ Task PointToPoint::receive_content(Call& call, Header header) {
   call.promised = direct;
   // Before the answer, which promises that the content will be taken at once.
   if (fits && !direct) co_await DeviceBackend::ready(call);
+  MappedMessages::Receipt receipt(mapped_);
+  if (fits && !header.follows && mapped_.serves(call, header.bytes)) {
+    answer.division = mapped_.divide(call, location.input, receipt);
+  }
   bool used_cma = false;
   if (!header.follows) {
-    used_cma = fits && location.region && group_.is_near(peer);
+    used_cma = fits && !answer.division && location.region && group_.is_near(peer);
     for (size_t at = 0; at == 0 || answer.is_reading; at += thresholds::kDirectRound) {
       if (used_cma) {
         const Part part = Part{0, header.bytes}.piece(at, thresholds::kDirectRound);
@@ -294,6 +315,8 @@ Task PointToPoint::receive_content(Call& call, Header header) {
       co_await discard(transport_, call, kContentTag | header.serial, peer, header.bytes);
     }
     call.error = mismatch(call, header.dtype, header.bytes);
+  } else if (answer.division) {
+    co_await mapped_.receive(call, header.serial, answer.division, receipt);
   } else if (direct) {
     DeviceMessages::Proposal theirs;
     post_receive(transport_, message, peer, kContentTag | header.serial, &theirs, sizeof theirs);
@@ -303,6 +326,7 @@ Task PointToPoint::receive_content(Call& call, Header header) {
     co_await transfer(transport_, call, kContentTag | header.serial, {},
                       {&call.out, {0, header.bytes}, peer}, call.scratch);
   }
+  receipt.output.end();
 }
 
 }  // namespace commlib

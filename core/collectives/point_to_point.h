@@ -6,6 +6,7 @@
 #include "base/cma.h"
 #include "base/queue.h"
 #include "collectives/device_messages.h"
+#include "collectives/mapped_messages.h"
 #include "transport/transport.h"
 
 namespace commlib {
@@ -16,8 +17,9 @@ namespace commlib {
 // it waits it is parked, and send() or receive() is called again when it has been woken.
 class PointToPoint final : ArrivalObserver {
  public:
-  PointToPoint(const Group& group, Transport& transport, DeviceBackend& devices, CmaAccess& cma)
-      : group_(group), transport_(transport), devices_(group, devices), cma_(cma) {
+  PointToPoint(const Group& group, Transport& transport, DeviceBackend& devices, CmaAccess& cma,
+               MappedMessages mapped)
+      : group_(group), transport_(transport), devices_(group, devices), cma_(cma), mapped_(mapped) {
     transport_.set_observer(*this);
   }
 
@@ -27,7 +29,8 @@ class PointToPoint final : ArrivalObserver {
  private:
   struct Header;
 
-  void post_envelope(Call& call);
+  void post_envelope(Call& call, const Offer& input = {});
+  Task send_offering(Call& call);
   Task send_from_device(Call& call);
   Task send_content(Call& call, Header header);
 
@@ -42,6 +45,7 @@ class PointToPoint final : ArrivalObserver {
   Transport& transport_;
   DeviceMessages devices_;
   CmaAccess& cma_;
+  MappedMessages mapped_;
   uint64_t sends_ = 0;
   // Sends that wait for their device, and later ones with their peer and tag.
   TaggedQueues<Transfer> queued_sends_;

@@ -29,6 +29,8 @@ inline constexpr size_t kDirectRound = 8 << 20;
 inline constexpr size_t kMapped = 16 << 10;
 // What they copy of each part before they report back, for the same reason as kDirectRound.
 inline constexpr size_t kMappedRound = 64 << 20;
+// What they copy between two looks at the clock and at each other's state.
+inline constexpr size_t kMappedPiece = 1 << 20;
 // From this size on, a copy to or from a shared tensor bypasses the cache.
 inline constexpr size_t kStreamed = 16 << 20;
 // A transport: what is sent inline with the agreement, for all ranks together.

@@ -23,7 +23,7 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
            Tuning::either(settings.tuning.shm_direct,
                           node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
            settings.log.for_rank(group_.naming.of(group_.rank))),
-      access_(group_.rank, settings.zero_copy,
+      access_(group_.rank, group_.size, settings.zero_copy,
               settings.log.for_rank(group_.naming.of(group_.rank))),
       sockets_(initial_sockets(group_, parents)),
       devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning(),
@@ -36,7 +36,8 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
   monitor_.emplace(*node_, group_, *notifier_);
   transport_ = open_transport(*node_, group_, segment_, sockets_, *notifier_, *settings.kernels);
   const int streams = transport_->set_streams(std::max(settings.streams, 1));
-  messages_.emplace(group_, *transport_, devices_, cma_);
+  messages_.emplace(group_, *transport_, devices_, cma_,
+                    MappedMessages(access_, *transport_, *settings.kernels));
   context_.emplace(group_, Topology::of(node_->job(), group_), streams, *settings.kernels,
                    settings.tuning, access_);
   if (group_.all_near() || group_.size == 1) {
@@ -161,11 +162,9 @@ Task Communicator::connect(Operation& operation) {
   co_await share_memory(*node_, group_, operation, segment_.size(), memory);
   segment_.memory = map_shared(memory, segment_.size());
   notifier_->move_to(segment_.slot(group_.slot_of(group_.rank)).wake_flag);
-  std::vector<AccessSlot*> slots(group_.size);
   for (int r = 0; r < group_.size; ++r) {
-    if (group_.is_near(r)) slots[r] = &segment_.slot(group_.slot_of(r)).access;
+    if (group_.is_near(r)) access_.attach(r, segment_.slot(group_.slot_of(r)).access);
   }
-  access_.attach(std::move(slots));
   co_await barrier(operation);
 }
 
@@ -233,7 +232,7 @@ std::vector<int> Communicator::absent() const {
   return segment_.memory ? exchange_->absent() : std::vector<int>();
 }
 
-void Communicator::abandon(const Call*) {
+void Communicator::abandon() {
   cma_.revoke();
   context_->mapped.revoke();
   access_.unmap();

@@ -61,7 +61,7 @@ class Communicator final : Executor {
   Task start(Operation& operation) override;
   Transport& transport() override { return *transport_; }
   std::vector<int> absent() const override;
-  void abandon(const Call* collective) override;
+  void abandon() override;
 
   // These two return false if an interrupt cut them short.
   bool release(uint64_t finished, bool broken, MembershipEvent::CloseReason closing);

@@ -306,7 +306,7 @@ void Driver::fail(Error error, bool announce) {
     }
     // Only the wait that was interrupted reports the interrupt itself.
     if (failure_.status == COMMLIB_INTERRUPTED) failure_.status = COMMLIB_FAILED;
-    executor_.abandon(collectives_.front());
+    executor_.abandon();
     // Its caller may have gone on, and sees the error only at the next call.
     if (has_launched()) {
       aborted_ = failure_;

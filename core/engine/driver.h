@@ -19,8 +19,8 @@ class Executor {
   virtual Transport& transport() = 0;
   // The ranks that have not reached the collective under way, where that can be seen directly.
   virtual std::vector<int> absent() const = 0;
-  // After this, nothing touches any operation's tensors. `collective` is under way, or null.
-  virtual void abandon(const Call* collective) = 0;
+  // After this, and once its task is destroyed, nothing touches an operation's tensors.
+  virtual void abandon() = 0;
 
  protected:
   ~Executor() = default;

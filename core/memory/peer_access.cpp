@@ -32,11 +32,9 @@ bool PeerAccess::has_stuck_writer() {
   return false;
 }
 
-void PeerAccess::attach(std::vector<AccessSlot*> slots) {
-  slots_ = std::move(slots);
-  for (int r = 0; r < std::ssize(slots_); ++r) {
-    if (slots_[r] && r != rank_) peers_.push_back(r);
-  }
+void PeerAccess::attach(int rank, AccessSlot& slot) {
+  slots_[rank] = &slot;
+  if (rank != rank_) peers_.push_back(rank);
 }
 
 PeerAccess::Mapped PeerAccess::map(int rank, const Offer& offer) {

@@ -60,21 +60,24 @@ class PeerAccess {
     std::shared_ptr<const PeerMappings::Entry> entry;
   };
 
-  PeerAccess(int rank, bool is_enabled, Log log)
+  PeerAccess(int rank, int ranks, bool is_enabled, Log log)
       : rank_(rank),
         is_enabled_(is_enabled && page_size() <= AccessSlot::kLargestPage),
-        log_(log) {}
+        log_(log),
+        slots_(ranks) {}
 
   // The bytes that this process has read or written in its peers' tensors.
   static inline std::atomic<uint64_t> total_bytes = 0;
+  static void count(size_t bytes) { total_bytes.fetch_add(bytes, std::memory_order_relaxed); }
 
-  // `slots` is by rank, and null for one that shares no memory with this one.
-  void attach(std::vector<AccessSlot*> slots);
+  // For each rank that shares memory with this one, itself too.
+  void attach(int rank, AccessSlot& slot);
   // Lets go of the peers' memory.
   void unmap() { mappings_.clear(); }
 
   // The other ranks that share memory with this one.
   std::span<const int> peers() const { return peers_; }
+  bool is_peer(int rank) const { return rank != rank_ && slots_[rank]; }
   AccessSlot& slot(int rank) const { return *slots_[rank]; }
   const Log& log() const { return log_; }
 
@@ -103,7 +106,7 @@ class PeerAccess {
   const int rank_;
   const bool is_enabled_;
   const Log log_;
-  std::vector<AccessSlot*> slots_;
+  std::vector<AccessSlot*> slots_;  // by rank
   std::vector<int> peers_;
   PeerMappings mappings_;
   bool has_failed_ = false, has_waited_ = false;
