@@ -23,7 +23,7 @@ add_library(commlib SHARED
   memory/arena.cpp memory/eligibility.cpp memory/pages.cpp memory/peer_access.cpp
   memory/peer_mappings.cpp memory/region.cpp memory/registry.cpp
   plugins/loader.cpp
-  shm/backend.cpp shm/exchange.cpp shm/direct.cpp shm/mapping.cpp
+  shm/backend.cpp shm/exchange.cpp shm/direct.cpp shm/direct_trial.cpp shm/mapping.cpp
   transport/channel.cpp transport/link_transport.cpp transport/plugin_transport.cpp
   transport/ring_link.cpp transport/striped_transport.cpp transport/tcp_link.cpp)
 add_library(commlib::commlib ALIAS commlib)

@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <bit>
+#include <utility>
 
+#include "base/host.h"
 #include "base/random.h"
 
 namespace commlib {
@@ -22,8 +24,9 @@ bool read_and_check(const CmaRegion& region, size_t offset, std::byte* to, size_
 
 }  // namespace
 
-CmaAccess::CmaAccess(int ranks, size_t least, Log log)
+CmaAccess::CmaAccess(int ranks, size_t least, bool checks_seccomp, Log log)
     : least_(least),
+      checks_seccomp_(checks_seccomp),
       log_(log),
       process_(getpid()),
       cookie_(std::bit_cast<std::array<uint64_t, 2>>(random_nonce())[0] | 1),
@@ -40,7 +43,7 @@ bool CmaAccess::read(int owner, const CmaRegion& region, size_t offset, std::byt
   if (has_failed_) return false;
   // Check the cookie alone first, so that an unrelated process's memory is never copied into a
   // tensor.
-  has_failed_ = !region.cookie ||
+  has_failed_ = !region.cookie || (std::exchange(checks_seccomp_, false) && has_seccomp_filter()) ||
                 (seen_[owner] != region.cookie && !read_and_check(region, 0, to, 0)) ||
                 !read_and_check(region, offset, to, size);
   seen_[owner] = region.cookie;

@@ -25,11 +25,14 @@ struct CmaRegion {
 // Exposes and reads regions for one communicator.
 class CmaAccess {
  public:
-  // `least` is the size from which one CMA read is faster than two copies.
-  CmaAccess(int ranks, size_t least, Log log);
+  // `least` is the size from which one CMA read is faster than two copies. With `checks_seccomp`,
+  // the first read fails if it finds a seccomp filter, which might end the process for it.
+  CmaAccess(int ranks, size_t least, bool checks_seccomp, Log log);
   ~CmaAccess() { revoke(); }
 
   bool is_worthwhile(size_t bytes) const { return bytes >= least_; }
+  // Only before the communicator's first call.
+  void set_least(size_t least) { least_ = least; }
   // Empty for null.
   CmaRegion expose(const std::byte* data) const;
   // Permanent. A peer's unfinished and later reads fail.
@@ -40,7 +43,8 @@ class CmaAccess {
   bool read(int owner, const CmaRegion& region, size_t offset, std::byte* to, size_t size);
 
  private:
-  const size_t least_;
+  size_t least_;
+  bool checks_seccomp_;
   const Log log_;
   const int64_t process_;
   std::atomic<uint64_t> cookie_;

@@ -41,13 +41,14 @@ std::vector<int> list_cores(const cpu_set_t& cores) {
   return list;
 }
 
-// On three generations of AMD's processors it did not. No others have been measured.
-bool has_fast_cma() {
-#if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
-#else
-  return false;
-#endif
+// Not with prctl, which the filter might forbid too.
+bool has_seccomp_filter() {
+  std::ifstream status("/proc/thread-self/status");
+  if (!status) return true;
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with("Seccomp:")) return !line.ends_with("\t0");
+  }
+  return false;  // The kernel has no seccomp.
 }
 
 double cpu_quota() {

@@ -17,8 +17,8 @@ std::vector<int> list_cores(const cpu_set_t& cores);
 // The cores' worth of time that this process's control groups allow; infinite without a limit.
 double cpu_quota();
 
-// Whether the kernel's one copy between processes beats our two through shared memory.
-bool has_fast_cma();
+// Whether this thread may be under one. There is no safe way to learn what a filter forbids.
+bool has_seccomp_filter();
 
 // Whether the kernel knows of one, usable or not.
 bool has_rdma_device();

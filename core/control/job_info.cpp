@@ -30,7 +30,7 @@ struct Contact {
   Digest proof;
   Seconds heartbeat_timeout;
   int32_t pid;
-  uint32_t fast_cma;
+  uint32_t has_seccomp_filter;
   char host_name[72];
   char streams[8];
   char thresholds[256];  // all of them fit, each named once
@@ -94,7 +94,7 @@ JobInfo bootstrap(const commlib_config& config) {
                      hmac(bytes_of(job.key), "proof"),
                      config.heartbeat_timeout,
                      getpid(),
-                     has_fast_cma(),
+                     has_seccomp_filter(),
                      {},
                      {},
                      {}};
@@ -128,7 +128,7 @@ JobInfo bootstrap(const commlib_config& config) {
     if (local) {
       CPU_OR(&cores, &cores, &contacts[r].cores);
       quota = std::min(quota, contacts[r].quota);
-      job.fast_cma &= contacts[r].fast_cma != 0;
+      job.has_seccomp_filter |= contacts[r].has_seccomp_filter != 0;
       ++neighbours;
       local_rank += r < job.me;
     }

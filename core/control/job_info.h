@@ -27,10 +27,10 @@ struct JobInfo {
   int me = 0;
   std::vector<Member> members;
   Digest key = {};
-  Seconds heartbeat_timeout = 0;  // the longest that any member set
-  bool shared_memory = true;      // between the members of one host
-  bool oversubscribed = false;    // this host has more members than cores for them
-  bool fast_cma = true;           // on all members of this host
+  Seconds heartbeat_timeout = 0;    // the longest that any member set
+  bool shared_memory = true;        // between the members of one host
+  bool oversubscribed = false;      // this host has more members than cores for them
+  bool has_seccomp_filter = false;  // on any member of this host
   std::vector<Fd> listeners;
   std::unique_ptr<Network> network;  // if there is one, it takes the place of TCP
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -48,6 +49,9 @@ class Node {
   ~Node();
 
   const JobInfo& job() const { return job_; }
+  // What the job's first communicator measured on this host, for those that are made from it.
+  bool prefers_direct_reads() const { return prefers_direct_reads_; }
+  void prefer_direct_reads() { prefers_direct_reads_ = true; }
 
   void subscribe(Listener& listener);
   void unsubscribe(Listener& listener);
@@ -79,6 +83,7 @@ class Node {
 
   const JobInfo job_;
   const Log log_;
+  std::atomic<bool> prefers_direct_reads_ = false;
   mutable std::mutex mutex_;
   LivenessClock clock_;
   Gossip gossip_;

@@ -8,6 +8,7 @@
 #include "collectives/doubling_exchange.h"
 #include "engine/shrink_protocol.h"
 #include "shm/backend.h"
+#include "shm/direct_trial.h"
 #include "transport/link_transport.h"
 
 namespace commlib {
@@ -20,9 +21,11 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
       // A ring holds more than the window, so a buffered send never waits for room.
       segment_(group_.slot_count(), 2 * LinkTransport::window(group_.size)),
       cma_(group_.size,
-           Tuning::either(settings.tuning.shm_direct,
-                          node_->job().fast_cma ? thresholds::kShmDirect : thresholds::kNever),
-           settings.log.for_rank(group_.naming.of(group_.rank))),
+           Tuning::either(settings.tuning.shm_direct, node_->prefers_direct_reads()
+                                                          ? thresholds::kShmDirect
+                                                          : thresholds::kNever),
+           // Under a filter that was there from the start, only the user turns direct reads on.
+           !node_->job().has_seccomp_filter, settings.log.for_rank(group_.naming.of(group_.rank))),
       access_(group_.rank, group_.size, settings.zero_copy,
               settings.log.for_rank(group_.naming.of(group_.rank))),
       sockets_(initial_sockets(group_, parents)),
@@ -156,6 +159,17 @@ Task Communicator::choose_sockets(Operation& operation) {
   }
 }
 
+// It ends with a barrier.
+Task Communicator::choose_direct_reads(Operation& operation) {
+  DirectTrial trial(node_->job(), group_, segment_, *notifier_, *settings_.kernels,
+                    settings_.tuning, settings_.log);
+  co_await trial.run(operation);
+  co_await barrier(operation);
+  if (!trial.prefers_direct_reads()) co_return;
+  node_->prefer_direct_reads();
+  cma_.set_least(thresholds::kShmDirect);
+}
+
 Task Communicator::connect(Operation& operation) {
   if (sockets_ == Sockets::kUndecided) co_await choose_sockets(operation);
   Fd memory;
@@ -165,6 +179,7 @@ Task Communicator::connect(Operation& operation) {
   for (int r = 0; r < group_.size; ++r) {
     if (group_.is_near(r)) access_.attach(r, segment_.slot(group_.slot_of(r)).access);
   }
+  if (group_.origin.kind == Origin::kCreate) co_return co_await choose_direct_reads(operation);
   co_await barrier(operation);
 }
 

@@ -69,6 +69,7 @@ class Communicator final : Executor {
 
   Task connect(Operation& operation);
   Task choose_sockets(Operation& operation);
+  Task choose_direct_reads(Operation& operation);
   Task collective(Operation& operation);
   Task conclude_after(Task exchange, Operation& operation);
   Task conclude(Operation& operation);

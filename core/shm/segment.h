@@ -25,11 +25,21 @@ struct alignas(128) StepBuffer {
   std::byte* place_for(size_t bytes) { return bytes <= sizeof tiny ? tiny : payload; }
 };
 
+// What a rank publishes in the DirectTrial.
+struct TrialSlot {
+  std::atomic<uint32_t> meetings;
+  std::atomic<bool> was_refused;
+  bool is_direct_faster;  // only the first slot's is used
+  int core;
+  CmaRegion region;
+};
+
 // One rank's part of a segment.
 struct RankSlot {
   alignas(128) WakeFlag wake_flag;
   AccessSlot access;
   StepBuffer buffers[2];
+  TrialSlot trial;
 };
 
 // The memory that a communicator's ranks on one host share: a slot for each, and a ring for each

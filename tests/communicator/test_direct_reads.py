@@ -2,8 +2,13 @@
 
 import builtins
 import ctypes
+import hashlib
+import itertools
+import json
 import os
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +16,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import (
+    FLOATS,
     SHORT_TIMEOUT,
     assert_same,
     check_every_collective,
+    ops_for,
     reduced,
     sample,
     samples,
     wait_until,
 )
+from seccomp_filter import KILL, REFUSE, forbid_tracing
+from spawning import COMMLIB
 
 from commlib import CommError
 from commlib.communicator import tuning
@@ -34,11 +43,24 @@ def direct(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="module")
+def never(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("never") / "tuning.json")
+    tuning.write(path, {"shm_direct": 1 << 40}, {})
+    return path
+
+
 @pytest.fixture
 def allowed():
     scope = Path("/proc/sys/kernel/yama/ptrace_scope")
     if scope.exists() and int(scope.read_text()) > (0 if os.geteuid() else 2):
         pytest.skip("Yama keeps the ranks from reading each other")
+
+
+@pytest.fixture
+def unfiltered():
+    if re.search(r"Seccomp:\s*[12]", Path("/proc/self/status").read_text()):
+        pytest.skip("the ranks would start under a seccomp filter")
 
 
 def kilobytes(name):
@@ -57,6 +79,121 @@ def test_the_threshold_decides_whether_data_is_staged(new_job, tmp_path, allowed
     tuning.write(str(tmp_path / "t.json"), {"shm_direct": least}, {})
     touched = new_job(2).run(shared_memory_touched, tuning=str(tmp_path / "t.json"))
     assert [each > 500 for each in touched] == [is_staged] * 2
+
+
+@pytest.fixture(scope="module")
+def skewed_reads(tmp_path_factory):
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    if not shutil.which(compiler[0]):
+        pytest.skip("it needs a C compiler")
+    library = tmp_path_factory.mktemp("skewed") / "skewed_reads.so"
+    source = Path(__file__).with_name("skewed_reads.c")
+    subprocess.run([*compiler, "-shared", "-fPIC", "-o", library, source], check=True)
+    return library
+
+
+# It prints how many direct reads each stage made. The even and the odd ranks may have a host each.
+COUNTING = """
+import ctypes, json, os, sys
+rank, hosts = int(os.environ["RANK"]), int(sys.argv[1])
+os.environ["COMMLIB_HOST_ID"] = str(rank % hosts)
+os.environ.update(json.loads(sys.argv[2])[rank])
+import commlib, numpy as np
+reads, counts = ctypes.c_int.in_dll(ctypes.CDLL(None), "direct_reads"), []
+
+def count():
+    counts.append(reads.value)
+    reads.value = 0
+
+with commlib.init(log_level="info") as comm:
+    count()
+    os.environ["SKEW_MS"] = "0"
+    near = comm.split(rank % hosts)
+    count()
+    sending = comm.isend(np.full(100_000, rank), (rank + 2) % comm.size)
+    comm.recv(np.zeros(100_000, int), (rank - 2) % comm.size)
+    sending.wait()
+    count()
+    assert set(near.alltoall(np.full(100_000, rank))) == set(range(rank % hosts, comm.size, hosts))
+    count()
+    os.write(1, f"{rank}: {counts}\\n".encode())
+"""
+FASTER, SLOWER, REFUSED = {"SKEW_MS": "-200"}, {"SKEW_MS": "200"}, {"REFUSE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("hosts", "ranks", "tried", "direct"),
+    [
+        (1, [FASTER] * 3, [0, 2], [0, 1, 2]),
+        (1, [SLOWER] * 3, [0, 2], []),
+        (1, [FASTER, FASTER, REFUSED], [0, 2], []),
+        (2, [SLOWER, FASTER] * 2, [0, 1, 2, 3], [1, 3]),
+    ],
+    ids=["faster", "slower", "refused", "each host for itself"],
+)
+def test_two_ranks_of_a_host_time_the_choice_once_for_all(
+    spawn, skewed_reads, allowed, unfiltered, hosts, ranks, tried, direct
+):
+    program = ["env", f"LD_PRELOAD={skewed_reads}", sys.executable, "-c", COUNTING]
+    launcher = [*COMMLIB, "run", "-n", str(len(ranks))]
+    job = spawn.start([*launcher, *program, str(hosts), json.dumps(ranks)]).finish()
+    counts = {int(r): json.loads(each) for r, each in re.findall(r"(\d): (\[.*\])", job.out)}
+    assert len(counts) == len(ranks), job.err
+    at_start, in_split, in_message, in_group = (
+        [rank for rank in sorted(counts) if counts[rank][stage]] for stage in range(4)
+    )
+    assert (at_start, in_split, in_message, in_group) == (tried, [], direct, direct)
+    logged = sorted(re.findall(r"\(rank (\d)\): direct reads are (\w+)", job.err))
+    assert logged == [(str(first), "on" if first in direct else "off") for first in range(hosts)]
+
+
+@pytest.mark.parametrize("confined", [[0, 1, 2], [1]], ids=["all ranks", "one rank"])
+def test_a_filter_that_kills_is_not_put_to_the_test(new_job, confined):
+    job = new_job(3)
+    forbid_tracing(job, confined, KILL)
+    job.run(lambda comm: check_every_collective(comm, COUNT, "int32"), log_level="info")
+    wait_until(lambda: "direct reads are off: a seccomp filter" in job.stderr(0))
+
+
+def test_never_means_no_system_call(new_job, never):
+    job = new_job(2)
+    forbid_tracing(job, [0, 1], KILL)
+    job.run(lambda comm: check_every_collective(comm, COUNT, "int32"), tuning=never)
+
+
+def test_a_filter_may_come_after_the_start(new_job, direct, unfiltered):
+    job = new_job(2)
+    job.run(lambda comm: comm.barrier(), tuning=direct)
+    forbid_tracing(job, [0, 1], KILL)
+    job.run(lambda comm: check_every_collective(comm, COUNT, "int32"), tuning=direct)
+
+
+def test_the_threshold_overrides_the_caution_about_filters(new_job, direct):
+    job = new_job(2)
+    forbid_tracing(job, [1], REFUSE)
+    settings = {"tuning": direct, "log_level": "info"}
+    job.run(lambda comm: check_every_collective(comm, COUNT, "int32"), **settings)
+    wait_until(lambda: "cannot read the memory of rank 0" in job.stderr(1))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_results_have_the_same_bits_either_way(pool, allowed, direct, never, size):
+    def digests(comm):
+        found = {}
+        rng = np.random.default_rng(comm.rank)
+        for dtype, count in itertools.product(FLOATS, (20_003, COUNT)):
+            # Sums of these are rounded, so that another order of the terms would show.
+            x = (rng.normal(size=count) * 10.0 ** rng.integers(-2, 3, count)).astype(dtype)
+            x[rng.integers(0, count, 99)] = [np.nan, -np.inf, -0.0] * 33
+            results = {op: comm.reduce_scatter(x, op=op) for op in ops_for(dtype)}
+            results |= {name: getattr(comm, name)(x) for name in ("allgather", "alltoall")}
+            results |= {"scatter": comm.scatter(x), "broadcast": comm.broadcast(x.copy())}
+            for name, result in results.items():
+                found[dtype.name, count, name] = hashlib.sha256(result.tobytes()).hexdigest()
+        return found
+
+    read, staged = (pool.on_ranks("shm", size, tuning=each)(digests) for each in (direct, never))
+    assert read == staged
 
 
 @pytest.mark.parametrize("size", [2, 3])

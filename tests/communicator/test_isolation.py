@@ -1,18 +1,15 @@
 """What a job shows to the rest of its host, and what it needs from it."""
 
-import ctypes
-import errno
 import ipaddress
 import os
-import platform
 import socket
-import struct
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
 from harness import assert_same, assert_works, reduced, sample, samples
+from seccomp_filter import REFUSE, forbid_tracing
 
 
 def open_files():
@@ -109,35 +106,10 @@ def test_shared_memory_has_no_file(new_job):
         comm.barrier()
 
 
-# ptrace, process_vm_readv and process_vm_writev.
-TRACING_CALLS = {"x86_64": (101, 310, 311), "aarch64": (117, 270, 271)}
-
-
-def forbid_tracing(rank):
-    """Give up the calls that reach into another process, as a container's profile would."""
-    numbers = TRACING_CALLS[platform.machine()]
-    load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
-    allow, refuse = 0x7FFF0000, 0x00050000 | errno.EPERM
-    program = [(load_number, 0, 0, 0)]
-    program += [(jump_if_equal, len(numbers) - i, 0, number) for i, number in enumerate(numbers)]
-    program += [(answer, 0, 0, allow), (answer, 0, 0, refuse)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    libc, word = ctypes.CDLL(None, use_errno=True), ctypes.c_ulong
-    set_no_new_privs, set_seccomp, filter_mode = 38, 22, 2
-    libc.prctl(set_no_new_privs, word(1), word(0), word(0), word(0))
-    libc.prctl(
-        set_seccomp, word(filter_mode), struct.pack("HP", len(program), ctypes.addressof(code))
-    )
-    return libc.process_vm_readv(os.getpid(), None, word(0), None, word(0), word(0)) == -1
-
-
-@pytest.mark.skipif(platform.machine() not in TRACING_CALLS, reason="unknown system call numbers")
 @pytest.mark.parametrize("confined", [[0, 1], [1]], ids=["all ranks", "one rank"])
 def test_ptrace_may_be_forbidden(new_job, confined):
     job = new_job(2)
-    job.start(forbid_tracing, confined, connect=False)
-    if not all(job.results(confined)):
-        pytest.skip("this kernel has no seccomp filters")
+    forbid_tracing(job, confined, REFUSE)
     job.run(work)
 
 
