@@ -15,10 +15,11 @@ namespace commlib {
 
 // An envelope is this, and then the content or else its Location.
 struct PointToPoint::Header {
-  uint64_t serial;
   uint64_t bytes;
-  int32_t dtype;
-  uint32_t follows;  // the content is sent eagerly
+  // Packed, so that a message of 8 bytes fills just one cache line of a ring.
+  uint64_t serial : 48;
+  uint64_t dtype : 8;
+  uint64_t follows : 8;  // the content is sent eagerly
 
   static Header of(const Call& call) {
     Header header;
@@ -26,7 +27,9 @@ struct PointToPoint::Header {
     return header;
   }
   bool holds_content() const { return bytes <= thresholds::kBufferedSend; }
-  bool fits(const View& out) const { return dtype == out.shape().dtype && bytes == out.bytes(); }
+  bool fits(const View& out) const {
+    return int(dtype) == out.shape().dtype && bytes == out.bytes();
+  }
 };
 
 namespace {
@@ -122,7 +125,7 @@ void PointToPoint::post_envelope(Call& call, const Offer& input) {
   const size_t bytes = call.in.bytes();
   const bool follows = !call.device && (call.options.is_expected ||
                                         (call.in.dense() && bytes <= thresholds::kEagerSend));
-  const Header header = {++sends_, bytes, call.in.shape().dtype, follows};
+  const Header header = {bytes, ++sends_, uint8_t(call.in.shape().dtype), follows};
   std::byte* envelope =
       call.envelope.reset(sizeof header + (header.holds_content() ? bytes : sizeof(Location)));
   std::memcpy(envelope, &header, sizeof header);

@@ -10,6 +10,8 @@ namespace {
 
 // An accepted offer's data comes under this tag, joined with its ticket.
 constexpr uint64_t kAccepted = uint64_t{1} << 63;
+// Charged for each message. With it, a ring's padding stays well below the size of the window.
+constexpr size_t kOverhead = 64;
 
 void require(bool condition) {
   if (!condition) throw Error{COMMLIB_FAILED, "a peer sent a message that breaks the protocol"};
@@ -19,7 +21,7 @@ void require(bool condition) {
 
 void Channel::send(Transfer& transfer) {
   ++unfinished_;
-  const size_t cost = sizeof(Header) + transfer.size;
+  const size_t cost = kOverhead + transfer.size;
   if (!transfer.expected && cost > credit_) drain(false);  // credit may be waiting
   if (transfer.expected) {
     enqueue({kExpected, 0, transfer.tag, transfer.size, 0}, &transfer);
@@ -54,7 +56,7 @@ void Channel::match(Transfer& transfer, const Header& header, const std::byte* d
   transfer.size = header.size;
   finish(transfer);
   if (header.kind != kEager) return;
-  owed_ += sizeof(Header) + header.size;
+  owed_ += kOverhead + header.size;
   if (owed_ >= window_ / 4) enqueue({kCredit, 0, 0, 0, 0});
 }
 
@@ -151,7 +153,7 @@ bool Channel::route(bool keeps_early) {
   target_ = posted_.pop(header_.tag);
   if (!target_ && (header_.kind == kExpected || !keeps_early)) return false;
   if (header_.kind == kEager) {
-    require(header_.size <= window_ && (spent_ += sizeof(Header) + header_.size) <= window_);
+    require(header_.size <= window_ && (spent_ += kOverhead + header_.size) <= window_);
   }
   if (target_) {
     require(header_.size <= target_->size);

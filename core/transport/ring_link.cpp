@@ -3,46 +3,83 @@
 #include <algorithm>
 #include <cstring>
 
-namespace commlib {
+#include "base/processor.h"
 
-// The writer is about to append to the line that a short read ends in.
+namespace commlib {
+namespace {
+
+constexpr size_t kLine = 64, kStamp = sizeof(uint64_t);
 constexpr size_t kLeastTaken = 512;
 constexpr size_t kLeastPart = 6 << 10;
+// How much of the next record's place the writer takes into its cache ahead of time.
+constexpr size_t kMostPrefetched = 2 << 10;
+
+uint64_t whole_lines(uint64_t bytes) { return (bytes + kLine - 1) & ~(kLine - 1); }
+
+}  // namespace
+
+bool RingLink::is_stamp(uint64_t stamp, uint64_t start) const {
+  return stamp > start + kStamp && stamp <= (start | (capacity_ - 1)) + 1;
+}
 
 size_t RingLink::write(std::span<const iovec> pieces) {
   // In parts, so that the reader copies one while the writer fills the next.
   const size_t part =
-      std::min(capacity_ / 4, std::max<size_t>(pieces.back().iov_len / 4, kLeastPart));
-  if (written_ + part > peer_consumed_ + capacity_) peer_consumed_ = out_.consumed.load();
+      whole_lines(std::min(capacity_ / 4, std::max<size_t>(pieces.back().iov_len / 4, kLeastPart)));
   const uint64_t start = written_;
-  const uint64_t limit = std::min(start + part, peer_consumed_ + capacity_);
+  // The line after the record must be free too, for the next stamp.
+  if (start + part + kLine > peer_consumed_ + capacity_) peer_consumed_ = out_.consumed.load();
+  const uint64_t limit =
+      std::min({start + part, (peer_consumed_ & ~(kLine - 1)) + capacity_ - kLine,
+                (start | (capacity_ - 1)) + 1});
+  if (limit <= start) return 0;
+
+  // The first line is written last and in one go, because the reader keeps taking it away.
+  std::byte first[kLine] = {};
+  std::byte* const record = at(out_, start);
+  size_t size = kStamp;
   for (const iovec& piece : pieces) {
     const auto* from = static_cast<const std::byte*>(piece.iov_base);
-    for (size_t left = std::min<size_t>(piece.iov_len, limit - written_); left;) {
-      const size_t at = written_ & (capacity_ - 1), size = std::min(left, capacity_ - at);
-      std::memcpy(out_.bytes() + at, from, size);
-      from += size;
-      left -= size;
-      written_ += size;
-    }
+    const size_t count = std::min<size_t>(piece.iov_len, limit - start - size);
+    const size_t in_first = size < kLine ? std::min(count, kLine - size) : 0;
+    if (in_first) std::memcpy(first + size, from, in_first);
+    if (count > in_first) std::memcpy(record + size + in_first, from + in_first, count - in_first);
+    size += count;
   }
-  if (written_ == start) return 0;
-  out_.written.store(written_);
+  if (size == kStamp) return 0;
+  written_ = start + whole_lines(size);
+  // Data from the last lap may look like the next record's stamp.
+  const auto next = stamp_at(out_, written_);
+  if (is_stamp(next.load(std::memory_order_relaxed), written_))
+    next.store(0, std::memory_order_relaxed);
+  std::memcpy(record + kStamp, first + kStamp, kLine - kStamp);
+  stamp_at(out_, start).store(start + size);
   notifier_.notify(peer_flag_);
-  return written_ - start;
+
+  const uint64_t ahead = std::min(written_ + kLine + std::min(size + kLine, kMostPrefetched),
+                                  peer_consumed_ + capacity_);
+  for (uint64_t line = written_ + kLine; line < ahead; line += kLine) {
+    prefetch_for_writing(at(out_, line));
+  }
+  return size - kStamp;
 }
 
 size_t RingLink::read(std::byte* to, size_t size) {
-  if (consumed_ == peer_written_) peer_written_ = in_.written.load();
-  const size_t at = consumed_ & (capacity_ - 1);
-  size = std::min<size_t>({size, peer_written_ - consumed_, capacity_ - at, capacity_ / 4});
-  if (!size) return 0;
+  if (!unread_) {
+    const uint64_t stamp = stamp_at(in_, consumed_).load();
+    if (!is_stamp(stamp, consumed_)) return 0;
+    consumed_ += kStamp;
+    unread_ = stamp - consumed_;
+  }
+  size = std::min(size, unread_);
   if (size < kLeastTaken) {
-    std::memcpy(to, in_.bytes() + at, size);
+    std::memcpy(to, at(in_, consumed_), size);
   } else {
-    kernels_.take(to, in_.bytes() + at, size);
+    kernels_.take(to, at(in_, consumed_), size);
   }
   consumed_ += size;
+  unread_ -= size;
+  if (!unread_) consumed_ = whole_lines(consumed_);
   if (consumed_ - announced_ >= capacity_ / 8) {
     in_.consumed.store(announced_ = consumed_);
     notifier_.notify(peer_flag_);
