@@ -41,7 +41,7 @@ void* Pending::operator new(size_t size) {
 void Pending::operator delete(void* memory) { PyMem_Free(memory); }
 
 nb::object Pending::finish() {
-  if (commlib_done(request)) keeper.reset();
+  if (!is_on_device() || commlib_done(request)) keeper.reset();
   return value.is_valid() ? value : nb::none();
 }
 
@@ -174,10 +174,13 @@ void Communicator::sweep(Orphans& orphans) {
 namespace {
 
 int64_t to_integer(nb::handle value, const char* name, int64_t limit = INT_MAX) {
-  if (!PyIndex_Check(value.ptr())) {
+  const bool is_int = PyLong_CheckExact(value.ptr());
+  if (!is_int && !PyIndex_Check(value.ptr())) {
     raise(PyExc_TypeError, "%s must be an integer, not %R", name, value.ptr());
   }
-  const Py_ssize_t number = PyNumber_AsSsize_t(value.ptr(), nullptr);
+  int overflow = 0;
+  int64_t number = is_int ? PyLong_AsLongAndOverflow(value.ptr(), &overflow) : 0;
+  if (!is_int || overflow) number = PyNumber_AsSsize_t(value.ptr(), nullptr);
   if (number == -1 && PyErr_Occurred()) throw nb::python_error();
   if (number > limit || number < -limit) {
     raise(PyExc_ValueError, "%s is out of range: %R", name, value.ptr());
@@ -212,10 +215,8 @@ int to_op(nb::handle value) {
         "op must be 'sum', 'mean', 'min', 'max' or 'prod', not %R", value.ptr());
 }
 
-// Returns null for None.
 const int64_t* to_splits(Communicator& comm, nb::handle given, const char* name, const char* each,
                          std::vector<int64_t>& rows) {
-  if (given.is_none()) return nullptr;
   const int size = commlib_size(comm.get());
   const Py_ssize_t length = PyObject_Size(given.ptr());
   if (length != size) {
@@ -229,6 +230,7 @@ const int64_t* to_splits(Communicator& comm, nb::handle given, const char* name,
 }
 
 void read_out_splits(Communicator& comm, PendingCall& pending, nb::handle given) {
+  if (given.is_none()) return;
   pending.options.out_splits =
       to_splits(comm, given, "out_splits", "each of out_splits", pending.out_splits);
 }
@@ -296,7 +298,8 @@ auto scatter(Communicator& c, PendingCall& p, H x, H root_rank, H out) {
 
 auto alltoall(Communicator& c, PendingCall& p, H x, H splits, H out, H out_splits) {
   p.borrow(x, out);
-  const int64_t* rows = to_splits(c, splits, "splits", "each of splits", p.splits);
+  const int64_t* rows =
+      splits.is_none() ? nullptr : to_splits(c, splits, "splits", "each of splits", p.splits);
   read_out_splits(c, p, out_splits);
   return [&, rows] {
     return commlib_alltoall(c.get(), p.in.get(), p.output(), rows, nullptr, &p.options);
@@ -340,8 +343,11 @@ nb::object call_on_device(Communicator& comm, PendingCall& pending, auto launch)
   check(launch());
   const auto keep_tensors = [&] {
     auto orphan = std::make_unique<Pending>();
-    const Tensor& out = pending.out.get() ? pending.out : pending.result.on_device;
-    orphan->keeper = nb::make_tuple(pending.in.keeper(), out.keeper());
+    nb::list keepers;
+    for (Tensor* tensor : {&pending.in, &pending.out, &pending.result.on_device}) {
+      if (const nb::object keeper = tensor->take_keeper()) keepers.append(keeper);
+    }
+    orphan->keeper = std::move(keepers);
     orphan->request = std::exchange(pending.request, nullptr);
     orphan->device = pending.device;
     orphan->reported = true;
@@ -384,8 +390,7 @@ struct Entry {
   // A call with bad arguments still counts as a collective, so that the ranks stay in step.
   static auto read(Communicator& comm, PendingCall& pending, auto... given) {
     try {
-      std::array<nb::handle, count_arguments(Read)> values;
-      method->match(given..., values);
+      const auto values = method->match<count_arguments(Read)>(given...);
       auto launch = std::apply([&](auto... each) { return Read(comm, pending, each...); }, values);
       if (pending.in.device().is_valid() || pending.out.device().is_valid()) pending.find_device();
       if constexpr (!Blocking) {
@@ -415,12 +420,13 @@ struct Entry {
         const auto launch = read(comm, pending, arguments, positional, keywords);
         if (pending.is_on_device()) return call_on_device(comm, pending, launch).release().ptr();
         comm.check(comm.without_gil_if_slow(pending.options, launch));
-        return pending.finish().release().ptr();
+        if (pending.value) return pending.value.release().ptr();
+        return Collective ? pending.finish().release().ptr() : nb::none().release().ptr();
       } else if constexpr (!Collective) {
         PendingCall message;
         const auto launch = read(comm, message, arguments, positional, keywords);
         auto pending = std::make_unique<Pending>();
-        pending->keeper = (message.in.get() ? message.in : message.out).keeper();
+        pending->keeper = (message.in.get() ? message.in : message.out).take_keeper();
         pending->value = std::move(message.value);
         pending->device = std::move(message.device);
         message.options.request = &pending->request;

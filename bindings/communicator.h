@@ -14,7 +14,9 @@ namespace commlib::python {
 // each keeps only this much.
 struct Pending {
   Pending() {}
-  virtual ~Pending() { commlib_request_free(request); }
+  virtual ~Pending() {
+    if (request) commlib_request_free(request);
+  }
 
   static void* operator new(size_t size);
   static void operator delete(void* memory);

@@ -22,37 +22,35 @@ Method::Method(nb::handle type, std::string name, std::vector<Parameter> paramet
       nb::steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &definition_));
 }
 
-size_t Method::find(PyObject* keyword) const {
-  // A keyword that was written in the call is interned; one from a dictionary may not be.
-  for (size_t i = 0; i < keywords_.size(); ++i) {
-    if (keywords_[i].is(keyword)) return i;
-  }
+[[gnu::noinline]] size_t Method::find_equal(PyObject* keyword) const {
   for (size_t i = 0; i < keywords_.size(); ++i) {
     if (keywords_[i].equal(nb::handle(keyword))) return i;
   }
   raise(PyExc_TypeError, "%s() got an unexpected keyword argument %R", name_.c_str(), keyword);
 }
 
-void Method::match(PyObject* const* arguments, Py_ssize_t positional, PyObject* keywords,
-                   std::span<nb::handle> values) const {
-  if (positional > most_positional_) {
-    raise(PyExc_TypeError, "%s() takes at most %zd positional arguments, but got %zd",
-          name_.c_str(), most_positional_, positional);
-  }
-  for (Py_ssize_t i = 0; i < positional; ++i) values[i] = arguments[i];
-  for (Py_ssize_t k = 0; keywords && k < Py_SIZE(keywords); ++k) {
-    const size_t i = find(PyTuple_GetItem(keywords, k));
+void Method::match_keywords(PyObject* const* arguments, PyObject* keywords,
+                            std::span<nb::handle> values) const {
+  for (Py_ssize_t k = 0; k < Py_SIZE(keywords); ++k) {
+    PyObject* keyword = PyTuple_GetItem(keywords, k);
+    // A keyword that was written in the call is interned; one from a dictionary may not be.
+    size_t i = 0;
+    while (i < values.size() && !keywords_[i].is(keyword)) ++i;
+    if (i == values.size()) i = find_equal(keyword);
     if (values[i].is_valid()) {
       raise(PyExc_TypeError, "%s() got two values for %s", name_.c_str(), parameters_[i].name);
     }
-    values[i] = arguments[positional + k];
+    values[i] = arguments[k];
   }
-  for (size_t i = positional; i < values.size(); ++i) {
-    if (!values[i].is_valid()) values[i] = parameters_[i].fallback;
-    if (!values[i].is_valid()) {
-      raise(PyExc_TypeError, "%s() needs the argument %s", name_.c_str(), parameters_[i].name);
-    }
-  }
+}
+
+void Method::refuse_count(Py_ssize_t positional) const {
+  raise(PyExc_TypeError, "%s() takes at most %zd positional arguments, but got %zd", name_.c_str(),
+        most_positional_, positional);
+}
+
+void Method::refuse_missing(size_t index) const {
+  raise(PyExc_TypeError, "%s() needs the argument %s", name_.c_str(), parameters_[index].name);
 }
 
 PyObject* Method::forward(PyObject* self, const char* other, PyObject* const* arguments,

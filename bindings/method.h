@@ -2,6 +2,7 @@
 // would take as long as the collective.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,14 +27,30 @@ class Method {
          const std::string& doc, Function function);
 
   // Fills in a value for each parameter, or raises TypeError.
-  void match(PyObject* const* arguments, Py_ssize_t positional, PyObject* keywords,
-             std::span<nb::handle> values) const;
+  template <size_t Count>
+  std::array<nb::handle, Count> match(PyObject* const* arguments, Py_ssize_t positional,
+                                      PyObject* keywords) const {
+    if (positional > most_positional_) refuse_count(positional);
+    std::array<nb::handle, Count> values;
+    for (size_t i = 0; i < Count; ++i) {
+      if (Py_ssize_t(i) < positional) values[i] = arguments[i];
+    }
+    if (keywords) match_keywords(arguments + positional, keywords, values);
+    for (size_t i = 0; i < Count; ++i) {
+      if (!values[i] && !(values[i] = parameters_[i].fallback)) refuse_missing(i);
+    }
+    return values;
+  }
   // Returns `self.other(name, args, kwargs)` for a call of this method, or null with an exception.
   PyObject* forward(PyObject* self, const char* other, PyObject* const* arguments,
                     Py_ssize_t positional, PyObject* keywords) const;
 
  private:
-  size_t find(PyObject* keyword) const;
+  void match_keywords(PyObject* const* arguments, PyObject* keywords,
+                      std::span<nb::handle> values) const;
+  size_t find_equal(PyObject* keyword) const;
+  [[noreturn]] void refuse_count(Py_ssize_t positional) const;
+  [[noreturn]] void refuse_missing(size_t index) const;
 
   const std::string name_;
   const std::vector<Parameter> parameters_;

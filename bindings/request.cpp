@@ -59,9 +59,8 @@ void define_wait(nb::handle type, const char* name, const char* doc) {
   const auto call = [](PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
                        PyObject* keywords) -> PyObject* {
     try {
-      nb::handle timeout;
-      if (positional || keywords) method->match(arguments, positional, keywords, {&timeout, 1});
-      return (Request::of(self).*Wait)(timeout ? to_limit(timeout) : -1).release().ptr();
+      const nb::handle timeout = method->match<1>(arguments, positional, keywords)[0];
+      return (Request::of(self).*Wait)(to_limit(timeout)).release().ptr();
     } catch (nb::python_error& error) {
       error.restore();
     } catch (const std::bad_alloc&) {

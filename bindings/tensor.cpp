@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <memory>
 #include <utility>
 
 #include "dlpack.h"
@@ -46,25 +47,48 @@ int dtype_of(const char* format, size_t size) {
   }
 }
 
+struct Buffer : Py_buffer {
+  ~Buffer() { PyBuffer_Release(this); }
+};
+
+template <class T>
+nb::object capsule_of(std::unique_ptr<T> owned) {
+  nb::capsule capsule(owned.get(), [](void* each) noexcept { delete static_cast<T*>(each); });
+  owned.release();
+  return capsule;
+}
+
 }  // namespace
 
 void Tensor::borrow(nb::handle object, const char* name, bool writable) {
-  release();
-  static Import adopt = {kTensorsModule, "adopt"};
+  if (present_) release();
   bool can_write = false;
-  plain_ = describe_numpy(object, tensor_, can_write) && tensor_.ndim <= COMMLIB_MAX_DIMS;
-  readonly_ = plain_ && !can_write;
-  if (plain_) {
-    array_ = nb::borrow(object);
+  if (describe_numpy(object, tensor_, can_write) && tensor_.ndim <= COMMLIB_MAX_DIMS) {
+    plain_ = true;
+    readonly_ = !can_write;
+    keeper_ = nb::borrow(object);
     // Another thread may reshape the array once the GIL is released.
-    for (int d = 0; d < tensor_.ndim; ++d) {
-      shape_[d] = tensor_.shape[d];
-      strides_[d] = tensor_.strides[d];
+    if (tensor_.ndim == 1) {
+      shape_[0] = tensor_.shape[0];
+      strides_[0] = tensor_.strides[0];
+    } else {
+      std::copy_n(tensor_.shape, tensor_.ndim, shape_);
+      std::copy_n(tensor_.strides, tensor_.ndim, strides_);
     }
     tensor_.shape = shape_;
     tensor_.strides = strides_;
-  } else if ((plain_ = describe_torch(object, tensor_, shape_, strides_))) {
-    array_ = nb::borrow(object);
+  } else {
+    borrow_other(object, name, writable);
+  }
+  if (writable && readonly_) raise(PyExc_ValueError, "%s is read-only", name);
+  present_ = true;
+}
+
+[[gnu::noinline]] void Tensor::borrow_other(nb::handle object, const char* name, bool writable) {
+  static Import adopt = {kTensorsModule, "adopt"};
+  readonly_ = false;
+  if ((plain_ = describe_torch(object, tensor_, shape_, strides_))) {
+    keeper_ = nb::borrow(object);
     label_ = kTorchLabel;
     if (writable) increment_version(object);
   } else {
@@ -87,31 +111,16 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
       device_ = std::move(device);
     }
   }
-  if (writable && readonly_) raise(PyExc_ValueError, "%s is read-only", name);
-  present_ = true;
 }
 
 bool Tensor::make_writable() {
   if (!plain_ || readonly_) return false;
-  if (label_ == kTorchLabel) increment_version(array_);
+  if (label_ == kTorchLabel) increment_version(keeper_);
   return true;
 }
 
 void Tensor::hold_storage() {
-  if (array_ && label_ == kTorchLabel) array_ = storage_of(array_);
-}
-
-nb::object Tensor::keeper() const {
-  if (array_) return array_;
-  if (has_buffer_) {
-    nb::object view = nb::steal(PyMemoryView_FromObject(buffer_.obj));
-    if (!view) throw nb::python_error();
-    return view;
-  }
-  if (!dlpack_) return nb::none();
-  using Array = nb::ndarray<nb::ro>;
-  return nb::capsule(new Array(*dlpack_),
-                     [](void* copy) noexcept { delete static_cast<Array*>(copy); });
+  if (present_ && plain_ && label_ == kTorchLabel) keeper_ = storage_of(keeper_);
 }
 
 void* stream_of(nb::handle device) {
@@ -123,37 +132,37 @@ void* stream_of(nb::handle device) {
 }
 
 void Tensor::release() {
-  if (std::exchange(has_buffer_, false)) PyBuffer_Release(&buffer_);
-  dlpack_.reset();
-  array_.reset();
+  keeper_.reset();
   device_.reset();
   present_ = false;
 }
 
 bool Tensor::from_buffer(nb::handle object) {
-  if (PyObject_GetBuffer(object.ptr(), &buffer_, PyBUF_RECORDS_RO) != 0) {
+  auto buffer = std::make_unique<Buffer>();
+  if (PyObject_GetBuffer(object.ptr(), buffer.get(), PyBUF_RECORDS_RO) != 0) {
     PyErr_Clear();
     return false;
   }
-  has_buffer_ = true;
-  readonly_ = buffer_.readonly;
-  const char* format = buffer_.format;
+  readonly_ = buffer->readonly;
+  const char* format = buffer->format;
   const bool swapped = *format == (std::endian::native == std::endian::little ? '>' : '<');
   if (*format == '<' || *format == '>' || *format == '=' || *format == '@') ++format;
-  tensor_ = {buffer_.buf,
-             dtype_of(format, buffer_.itemsize),
-             buffer_.ndim,
-             reinterpret_cast<const int64_t*>(buffer_.shape),
-             reinterpret_cast<const int64_t*>(buffer_.strides),
+  tensor_ = {buffer->buf,
+             dtype_of(format, buffer->itemsize),
+             buffer->ndim,
+             reinterpret_cast<const int64_t*>(buffer->shape),
+             reinterpret_cast<const int64_t*>(buffer->strides),
              COMMLIB_DEVICE_CPU,
              0,
              swapped ? COMMLIB_TENSOR_SWAPPED : 0};
-  if (tensor_.dtype < 0) release();
-  return has_buffer_;
+  if (tensor_.dtype < 0) return false;
+  keeper_ = capsule_of(std::move(buffer));
+  return true;
 }
 
 void Tensor::from_dlpack(nb::handle capsule, const char* name) {
-  auto& array = dlpack_.emplace();
+  auto owned = std::make_unique<nb::ndarray<nb::ro>>();
+  auto& array = *owned;
   const bool taken = nb::try_cast(capsule, array, false);
   const int dtype = taken ? dlpack::dtype_of(array.dtype()) : -1;
   if (dtype < 0) {
@@ -169,6 +178,7 @@ void Tensor::from_dlpack(nb::handle capsule, const char* name) {
              array.device_type(),
              array.device_id(),
              0};
+  keeper_ = capsule_of(std::move(owned));
 }
 
 }  // namespace commlib::python

@@ -15,7 +15,6 @@ class Tensor {
  public:
   Tensor() {}
   Tensor(const Tensor&) = delete;
-  ~Tensor() { release(); }
 
   // `name` is for errors.
   void borrow(nb::handle object, const char* name, bool writable);
@@ -24,8 +23,8 @@ class Tensor {
   // For a call that goes on while the program runs, and perhaps gives the tensor other data.
   void hold_storage();
   void release();
-  // An object that keeps the memory in place as this does, or None if there is no tensor.
-  nb::object keeper() const;
+  // Hands over the object that keeps the memory in place. Null if there is no tensor.
+  nb::object take_keeper() { return std::move(keeper_); }
 
   const commlib_tensor* get() const { return present_ ? &tensor_ : nullptr; }
   // Which of Python's tensor types it was.
@@ -35,17 +34,15 @@ class Tensor {
   const nb::object& device() const { return device_; }
 
  private:
+  void borrow_other(nb::handle object, const char* name, bool writable);
   bool from_buffer(nb::handle object);
   void from_dlpack(nb::handle capsule, const char* name);
 
   commlib_tensor tensor_;
-  bool present_ = false, plain_ = true, mutable_ = true, has_buffer_ = false, readonly_ = false;
+  bool present_ = false, plain_ = true, mutable_ = true, readonly_ = false;
   uint32_t label_ = 0;
   nb::object device_;
-  // One of these three holds the memory.
-  nb::object array_;  // a plain one, or its storage
-  Py_buffer buffer_;
-  std::optional<nb::ndarray<nb::ro>> dlpack_;
+  nb::object keeper_;  // a plain array, its storage, or a capsule that owns an export
   int64_t shape_[COMMLIB_MAX_DIMS], strides_[COMMLIB_MAX_DIMS];
 };
 

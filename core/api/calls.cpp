@@ -77,10 +77,12 @@ void fill(Operation& operation, const Arguments& arguments, const commlib_option
   }
 }
 
-// Unreadable options are a bad argument like any other.
-commlib_options read_options(commlib_comm* comm, const commlib_options* given, Kind kind) {
+// Unreadable options are a bad argument like any other. Those of another version go to `copy`.
+const commlib_options& read_options(commlib_comm* comm, const commlib_options* given, Kind kind,
+                                    commlib_options& copy) {
   try {
-    const commlib_options options = read_sized(given);
+    const bool is_current = given && given->struct_size == sizeof copy && !given->reserved;
+    const commlib_options& options = is_current ? * given : copy = read_sized(given);
     if (options.request && kind == Kind::kSplit) {
       throw Error{COMMLIB_BAD_VALUE, "split cannot be non-blocking"};
     }
@@ -98,8 +100,8 @@ commlib_options read_options(commlib_comm* comm, const commlib_options* given, K
   }
 }
 
-void await(const commlib_request& request, Seconds limit, void* stream) {
-  Operation& operation = *request.operation;
+void await(commlib_request& request, Seconds limit, void* stream) {
+  Operation& operation = request;
   const Engine::Goal& goal = stream == COMMLIB_NO_STREAM ? operation.done : operation.issued;
   if (!goal) usable(request.communicator).engine().wait(operation, goal, limit);
   if (operation.done && operation.error) throw operation.error;
@@ -110,7 +112,8 @@ commlib_status submit(commlib_comm* comm, const Arguments& arguments,
                       const commlib_options* given) {
   return in_sequence(comm, [&] {
     Communicator& communicator = usable(comm);
-    const commlib_options options = read_options(comm, given, arguments.kind);
+    commlib_options copy;
+    const commlib_options& options = read_options(comm, given, arguments.kind, copy);
     // A call on a device outlives even a blocking caller's wait.
     if (!options.request && !on_device(arguments)) {
       Operation operation(arguments.kind);
@@ -121,13 +124,17 @@ commlib_status submit(commlib_comm* comm, const Arguments& arguments,
       return;
     }
     if (options.request) *options.request = nullptr;
-    auto request = std::make_unique<commlib_request>();
+    std::unique_ptr<commlib_request, decltype(&commlib_request_free)> request(
+        new commlib_request(arguments.kind), commlib_request_free);
     request->communicator = comm->communicator;
-    request->operation.reset(new PostedOperation(arguments.kind));
-    fill(*request->operation, arguments, options, communicator);
-    const Error error = request->operation->error;
-    communicator.engine().post(*request->operation, options.waits_next || !options.request);
-    if (error) throw error;
+    fill(*request, arguments, options, communicator);
+    const bool waits_next = options.waits_next || !options.request;
+    if (request->error) {
+      const Error error = request->error;
+      communicator.engine().post(*request, waits_next);
+      throw error;
+    }
+    communicator.engine().post(*request, waits_next);
     if (options.request) {
       *options.request = request.release();
     } else {
@@ -233,7 +240,8 @@ commlib_status commlib_split(commlib_comm* comm, int64_t color, int64_t key, com
   if (!group) return commlib_reject(comm, "split needs a place for the group", 1);
   *group = nullptr;
   return in_sequence(comm, [&] {
-    read_options(comm, options, Kind::kSplit);
+    commlib_options copy;
+    read_options(comm, options, Kind::kSplit, copy);
     if (auto made = usable(comm).split(color, key)) *group = new commlib_comm{std::move(made)};
   });
 }
@@ -277,14 +285,16 @@ commlib_status commlib_wait_on(commlib_request* request, double timeout, void* s
 }
 
 commlib_status commlib_wait(commlib_request* request, double timeout) {
-  return commlib_wait_on(request, timeout, request ? request->operation->options.stream : nullptr);
+  return commlib_wait_on(request, timeout, request ? request->options.stream : nullptr);
 }
 
 int commlib_done(const commlib_request* request) {
-  const Operation& operation = *request->operation;
+  const Operation& operation = *request;
   return operation.done && (!operation.error || !operation.device || operation.device->is_idle());
 }
 
 void commlib_request_free(commlib_request* request) {
-  if (request && !request->communicator->is_inherited()) delete request;
+  if (!request || request->communicator->is_inherited()) return;
+  const std::shared_ptr<Communicator> communicator = std::move(request->communicator);
+  const PostedOperation::Owner released(request);
 }

@@ -12,9 +12,11 @@ struct commlib_comm {
   std::shared_ptr<commlib::Communicator> communicator;
 };
 
-struct commlib_request : commlib::Recycled {
+struct commlib_request final : commlib::PostedOperation {
+  using PostedOperation::PostedOperation;
+
+  // Null once the request is freed, so that the engine never destroys its own communicator.
   std::shared_ptr<commlib::Communicator> communicator;
-  commlib::PostedOperation::Owner operation;
 };
 
 namespace commlib {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <type_traits>
 
 #include "base/recycling.h"
@@ -19,11 +18,12 @@ class SmallArray {
   SmallArray(const SmallArray& other) { *this = other; }
   SmallArray& operator=(const SmallArray& other) {
     if (this == &other) return *this;
-    reset(other.size_);
-    if (size_ > Inline) {
-      std::copy_n(other.heap_, size_, heap_);
+    T* items = reset(other.size_);
+    // Most hold one item, which was written just now. A wider load would wait for that store.
+    if (size_ == 1) {
+      *items = other[0];
     } else {
-      std::memcpy(inline_, other.inline_, sizeof inline_);
+      std::copy_n(other.data(), size_, items);
     }
     return *this;
   }

@@ -57,10 +57,10 @@ bool Shape::operator==(const Shape& other) const {
   return true;
 }
 
-size_t Shape::row_bytes() const {
-  size_t bytes = item();
-  for (int d = 1; d < ndim; ++d) bytes *= dims[d];
-  return bytes;
+size_t Shape::row_items() const {
+  size_t items = 1;
+  for (int d = 1; d < ndim; ++d) items *= dims[d];
+  return items;
 }
 
 Shape Shape::with_rows(int64_t rows) const {
@@ -99,7 +99,30 @@ void* allocate_result(const Allocator& allocator, const Shape& shape, int device
   return data;
 }
 
-void View::assign(const commlib_tensor& tensor, const char* name) {
+// The commonest case: a valid, dense tensor of the host's with one dimension. False for any other.
+bool View::assign_vector(const commlib_tensor& tensor) {
+  if (tensor.ndim != 1 || tensor.flags || tensor.device_type != COMMLIB_DEVICE_CPU ||
+      !is_dtype(tensor.dtype) || !tensor.shape || !tensor.data) {
+    return false;
+  }
+  const int64_t item = kDtypes[tensor.dtype].size, extent = tensor.shape[0];
+  int64_t bytes;
+  if (extent < 0 || __builtin_mul_overflow(item, extent, &bytes) ||
+      (tensor.strides && tensor.strides[0] != item)) {
+    return false;
+  }
+  shape_.dtype = static_cast<int16_t>(tensor.dtype);
+  shape_.device = 0;
+  *shape_.reset_dims(1) = extent;
+  data_ = static_cast<std::byte*>(tensor.data);
+  bytes_ = bytes;
+  part_bytes_ = 0;
+  present_ = dense_ = true;
+  swapped_ = false;
+  return true;
+}
+
+void View::assign_any(const commlib_tensor& tensor, const char* name) {
   if (tensor.flags == COMMLIB_TENSOR_PARTS) return assign_parts(tensor, name);
   part_bytes_ = 0;
   const int device = device_of(tensor);
@@ -287,8 +310,7 @@ bool View::overlaps(const View& other) const {
   return overlaps_range(low, high);
 }
 
-bool View::overlaps_itself() const {
-  if (dense_) return false;
+bool View::has_overlapping_elements() const {
   if (part_bytes_) {
     std::vector<uintptr_t> starts(parts().size());
     std::memcpy(starts.data(), data_, parts().size_bytes());

@@ -32,13 +32,16 @@ struct Shape {
   size_t item() const { return kDtypes[dtype].size; }
   // A 0-d tensor counts as one row.
   int64_t rows() const { return ndim ? dims[0] : 1; }
-  size_t row_bytes() const;
+  size_t row_bytes() const { return ndim > 1 ? item() * row_items() : item(); }
   size_t bytes() const { return rows() * row_bytes(); }
   Shape with_rows(int64_t rows) const;
   // Of the dtype, the device, the number of dimensions, and the extents from `first_dim` on.
   uint64_t hash(int first_dim = 0) const;
   // "float32[3, 4]", and perhaps " on cuda"
   std::string text() const;
+
+ private:
+  size_t row_items() const;
 };
 
 // What Shape::device is for a descriptor. Negative if we cannot reach that memory.
@@ -73,7 +76,9 @@ class View {
  public:
   View() {}
   // Checks the descriptor. `name` is for the error.
-  void assign(const commlib_tensor& tensor, const char* name);
+  void assign(const commlib_tensor& tensor, const char* name) {
+    if (!assign_vector(tensor)) assign_any(tensor, name);
+  }
   // Host memory, even if it is a staged copy of a tensor on a device.
   void assign_dense(void* data, const Shape& shape);
   // A device's memory, in C order.
@@ -131,16 +136,19 @@ class View {
   bool is_same(const View& other) const;
   // These two may err towards true.
   bool overlaps(const View& other) const;
-  bool overlaps_itself() const;
+  bool overlaps_itself() const { return !dense_ && has_overlapping_elements(); }
 
  private:
   std::span<std::byte* const> parts() const {
     return {reinterpret_cast<std::byte* const*>(data_), bytes_ / part_bytes_};
   }
+  bool assign_vector(const commlib_tensor& tensor);
+  void assign_any(const commlib_tensor& tensor, const char* name);
   void find_axes(const commlib_tensor& tensor, const char* name);
   void assign_parts(const commlib_tensor& tensor, const char* name);
   void copy_parts(size_t offset, size_t size, std::byte* packed, bool to_view) const;
   void copy_strided(size_t offset, size_t size, std::byte* packed, bool to_view) const;
+  bool has_overlapping_elements() const;
   bool overlaps_range(uintptr_t low, uintptr_t high) const;
   std::pair<uintptr_t, uintptr_t> range() const;
 

@@ -11,7 +11,7 @@ constexpr const char* kNames[] = {"allreduce", "reduce", "reduce_scatter", "broa
                                   "start-up",  "a call", "send",           "recv"};
 
 template <class... Parts>
-[[noreturn]] void bad_value(const Parts&... parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void bad_value(const Parts&... parts) {
   throw Error{COMMLIB_BAD_VALUE, cat(parts...)};
 }
 
@@ -91,6 +91,7 @@ void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int r
   }
   if (output == input && in.dense() && in) {
     out.assign_dense(in.dense(), shape);
+    if (is_elementwise(kind)) return;
   } else {
     out.assign(*output, "out");
   }

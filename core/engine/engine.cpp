@@ -7,13 +7,13 @@ namespace commlib {
 namespace {
 
 constexpr Seconds kSlice = Interrupt::kEvery;
-// As a limit on driving: start what has come, and poll nothing.
-constexpr Seconds kOnlyStart = -kForever;
 // A call on tensors up to this many bytes is over in microseconds, if the peers are there.
 constexpr size_t kBrief = 64 << 10;
 // How long the background thread leaves brief messages to their caller, who is likely to post more
 // and then wait. To share a core with it costs several times as much as such a message.
 constexpr std::chrono::microseconds kDeferFor{100};
+// That time doubles up to this while the caller goes on posting and waiting.
+constexpr std::chrono::microseconds kLongestDeferral{1000};
 // How often it looks at calls that only wait for their device. In between, the next caller can
 // drive at once, and need wake nobody.
 constexpr std::chrono::microseconds kDevicePollInterval{1000};
@@ -42,11 +42,20 @@ void Engine::submit(Operation& operation) {
     monitor_.enter(operation.number = ++submitted_);
   }
   if (!operation.options.timeout) operation.options.timeout = timeout();
-  inbox_.push(operation);
   ++unfinished_;
   only_launched_ = false;
   long_calls_ += !is_brief_message(operation);
+}
+
+void Engine::enqueue(Operation& operation) {
+  inbox_.push(operation);
   wake_driver();
+}
+
+// For a brief call. It polls nothing, and so need not give up the lock.
+void Engine::start_here(Operation& operation) {
+  driver_.add(operation);
+  retire_finished();
 }
 
 void Engine::wake_driver() {
@@ -58,11 +67,16 @@ void Engine::wake_driver() {
 void Engine::run(Operation& operation, BeforeWaiting before_waiting) {
   Lock lock(mutex_);
   submit(operation);
+  const bool starts_here =
+      can_start_here() && unfinished_ == 1 && is_brief(operation) && before_waiting.run;
+  if (starts_here) {
+    start_here(operation);
+    if (unfinished_) drive(lock, nullptr, 0);
+    if (operation.done && !unfinished_) return;
+  } else {
+    enqueue(operation);
+  }
   if (before_waiting.run) {
-    if (!driving_ && unfinished_ == 1 && is_brief(operation)) {
-      drive(lock, nullptr, 0);
-      if (operation.done && !unfinished_) return;
-    }
     lock.unlock();
     before_waiting.run(before_waiting.context);
     lock.lock();
@@ -78,11 +92,12 @@ void Engine::post(PostedOperation& operation, bool waits_next) {
   operation.share_first().release();
   operation.is_posted = true;
   if (operation.device) on_device_.insert(&operation);
-  if (driving_) return;
-  if (waits_next) return wake_background(true);
-  const bool starts_here = is_brief_message(operation) && inbox_.front() == &operation;
-  if (starts_here) drive(lock, nullptr, kOnlyStart);
-  if (unfinished_) wake_background();
+  if (can_start_here() && !waits_next && is_brief_message(operation)) {
+    start_here(operation);
+  } else {
+    enqueue(operation);
+  }
+  if (unfinished_ && !driving_) wake_background(waits_next);
 }
 
 void Engine::start_background() {
@@ -136,6 +151,7 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
     }
   } const caller{*this};
   ++callers_;
+  ++waits_;
   const Seconds start = limit < kForever ? now() : 0;
   bool probed = !operation.is_collective();
   for (Seconds left = limit; !goal;) {
@@ -241,9 +257,15 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   // `stop_` never changes once it is set.
   if (stopping && (abort_now || !driver_.has_launched())) driver_.fail(stop_, !closing);
   while (Operation* operation = arrivals.pop()) driver_.add(*operation);
-  if (driver_.finished().empty() && limit != kOnlyStart) driver_.drive(limit, wake_requested_);
+  if (driver_.finished().empty()) driver_.drive(limit, wake_requested_);
 
   lock.lock();
+  retire_finished();
+  driving_ = false;
+  if (callers_ > (goal ? 1 : 0) || closed_) progress_.notify_all();
+}
+
+void Engine::retire_finished() {
   while (Operation* operation = driver_.finished().pop()) {
     operation->task = {};
     operation->envelope.clear();
@@ -263,17 +285,13 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
     --unfinished_;
   }
   only_launched_ = !on_device_.empty() && inbox_.empty() && driver_.has_only_launched();
-  driving_ = false;
-  if (callers_ > (goal ? 1 : 0) || closed_) progress_.notify_all();
 }
 
 void Engine::serve() {
   Lock lock(mutex_);
   while (!closed_) {
     if (deferring_) {
-      work_.wait_for(lock, on_device_.empty() ? kDeferFor : kDevicePollInterval,
-                     [&] { return !deferring_ || closed_; });
-      deferring_ = false;
+      defer(lock);
     } else if (unfinished_ && !callers_ && !driving_) {
       drive(lock, nullptr, only_launched_ ? 0 : kSlice);
       deferring_ |= only_launched_;
@@ -281,6 +299,17 @@ void Engine::serve() {
       return background_.detach();
     }
   }
+}
+
+// A caller that keeps posting and waiting drives for itself, and each look would take its core.
+void Engine::defer(Lock& lock) {
+  for (auto pause = kDeferFor;; pause = std::min(2 * pause, kLongestDeferral)) {
+    const uint64_t posted = posted_, waits = waits_;
+    const bool is_needed = work_.wait_for(lock, on_device_.empty() ? pause : kDevicePollInterval,
+                                          [&] { return !deferring_ || closed_; });
+    if (is_needed || long_calls_ || posted_ == posted || waits_ == waits) break;
+  }
+  deferring_ = false;
 }
 
 // Returns false if the thread is no longer needed. The next non-blocking call starts another.

@@ -63,6 +63,11 @@ class Engine final : public Node::Listener {
   void on_tick() override;
   void start_background();
   void submit(Operation& operation);
+  void enqueue(Operation& operation);
+  bool can_start_here() const { return !driving_ && inbox_.empty() && !stop_; }
+  void start_here(Operation& operation);
+  void retire_finished();
+  void defer(Lock& lock);
   void wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
   bool is_interrupted(Lock& lock);
   void drive_or_wait(Lock& lock, const Goal* goal, Seconds limit);
@@ -89,6 +94,7 @@ class Engine final : public Node::Listener {
   uint64_t submitted_ = 0;                    // collectives
   uint64_t required_ = 0;                     // the last of them that the next one requires
   uint64_t posted_ = 0;                       // non-blocking calls
+  uint64_t waits_ = 0;                        // calls of wait()
   int unfinished_ = 0;
   int callers_ = 0;  // inside wait()
   bool driving_ = false;

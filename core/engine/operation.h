@@ -58,6 +58,7 @@ class PostedOperation : public Operation, public Recycled {
 
  public:
   using Operation::Operation;
+  virtual ~PostedOperation() = default;
   using Owner = std::unique_ptr<PostedOperation, Release>;
 
   // Only while it has an owner.

@@ -116,10 +116,12 @@ Writer::~Writer() {
 Entry& Writer::place_for(const Call& call) {
   if (call.is_collective()) return comm_->collectives[call.number % CommRecord::kCollectives];
   // A receive that has waited for long is overwritten last.
-  for (int tried = 1;; ++tried) {
-    Entry& entry = comm_->messages[next_message_++ % CommRecord::kMessages];
-    if (!entry.serial || entry.outcome || tried == CommRecord::kMessages) return entry;
-  }
+  const int skipped = std::countr_one(std::rotr(running_messages_, next_message_));
+  const int index =
+      (next_message_ + std::min(skipped, CommRecord::kMessages - 1)) % CommRecord::kMessages;
+  next_message_ = index + 1;
+  running_messages_ |= 1 << index;
+  return comm_->messages[index];
 }
 
 Mark Writer::begin(const Call& call) {
@@ -141,7 +143,8 @@ Mark Writer::begin(const Call& call) {
       uint64_t{static_cast<uint32_t>(call.shown_root())} << 32 | uint32_t(call.tag);
   entry.awaited =
       call.is_collective() || call.awaits_any_source() ? 0 : group_.members[call.root] + 1;
-  for (int d = 0; d < ndim; ++d) entry.dims[d] = flat ? view.bytes() / shape.item() : shape.dims[d];
+  const int64_t* dims = shape.dims.data();
+  for (int d = 0; d < ndim; ++d) entry.dims[d] = flat ? view.bytes() / shape.item() : dims[d];
   entry.serial = ++serial_;
   return {&entry, serial_};
 }
@@ -152,8 +155,9 @@ void Writer::await(const Mark& mark, int rank) const {
   if (rank >= 0) mark.entry->awaited = group_.members[rank] + 1;
 }
 
-void Writer::end(const Mark& mark, const Error& error) const {
+void Writer::end(const Mark& mark, const Error& error) {
   if (!mark.holds()) return;
+  if (mark.entry >= comm_->messages) running_messages_ &= ~(1 << (mark.entry - comm_->messages));
   mark.entry->time = coarse_time();
   if (error.status == COMMLIB_PEER_LOST && !error.ranks.empty()) {
     mark.entry->awaited = Entry::kLost + group_.members[error.ranks.front()] + 1;

@@ -123,7 +123,7 @@ class Writer {
 
   Mark begin(const Call& call);
   void await(const Mark& mark, int rank) const;
-  void end(const Mark& mark, const Error& error) const;
+  void end(const Mark& mark, const Error& error);
 
  private:
   Entry& place_for(const Call& call);
@@ -133,7 +133,9 @@ class Writer {
   std::shared_ptr<CommRecord> spare_;  // if the record is full
   CommRecord* comm_;
   uint64_t serial_ = 0;
-  unsigned next_message_ = 0;
+  int next_message_ = 0;
+  uint16_t running_messages_ = 0;  // a bit for each entry
+  static_assert(CommRecord::kMessages == 16);
 };
 
 // Cheaper than the exact clock, and good to some milliseconds.
