@@ -16,7 +16,7 @@ PyTypeObject* array_type = nullptr;
 std::array<PyObject*, COMMLIB_COMPLEX128 + 1> dtypes = {};
 
 // With fewer elements, an array of any dtype is too small to be shared.
-constexpr size_t kFewElements = 1024;
+constexpr size_t kFewElements = 8192;
 
 size_t count_of(const ArrayFields& array) {
   size_t count = 1;

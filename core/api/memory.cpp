@@ -21,7 +21,7 @@ commlib_status commlib_empty(commlib_comm* comm, const commlib_tensor* like, voi
       throw Error{COMMLIB_BAD_VALUE,
                   cat("the shape ", view.shape().text(), " needs more memory than this host has")};
     }
-    const bool shares = communicator.can_share_memory() && view.bytes() >= thresholds::kMapped;
+    const bool shares = communicator.can_share_memory() && view.bytes() >= thresholds::kMappedPages;
     *data = registry::allocate(view.bytes(), shares);
   });
 }

@@ -25,18 +25,18 @@ size_t longest_of(const MappedMessages::Division& division) {
 
 }  // namespace
 
-// A send that leaves at once has promised not to wait for its receive.
+// An expected send leaves at once, and does not wait for an answer.
 bool MappedMessages::serves(const Call& call, size_t bytes) const {
-  return bytes > thresholds::kEagerSend && !call.device && !call.options.is_expected &&
+  return bytes >= thresholds::kMapped && !call.device && !call.options.is_expected &&
          access_.is_peer(call.root);
 }
 
 MappedMessages::Division MappedMessages::divide(const Call& call, const Offer& input,
                                                 Receipt& receipt) {
   if (input) receipt.input = access_.map(call.root, input);
-  const bool can_push = receipt.output.begin(call.out, true);
+  const bool can_push = receipt.output.begin(call.out);
   const Offer& output = receipt.output.offer();
-  const Range read = input.readable, written = output.writable;
+  const Range read = input.body, written = output.body;
   if (!receipt.input.entry) {
     if (!can_push) return {};
     return {output, between(written.begin, written.end), {written.end, 0}};
@@ -58,7 +58,7 @@ Task MappedMessages::send(Call& call, uint64_t serial, Division division) {
   }
   const auto output = division.output ? access_.map(peer, division.output) : PeerAccess::Mapped{};
   const bool can_push = output.entry != nullptr;
-  const bool streams = call.in.bytes() >= thresholds::kStreamed;
+  const Copy how = copy_for(call.in.bytes(), Copy::kPush);
   std::byte* const packed = call.in.dense() ? nullptr : call.scratch.reserve(kMappedPiece);
   Transfer report;
   for (size_t at = 0; at < longest_of(division); at += kMappedRound) {
@@ -66,9 +66,8 @@ Task MappedMessages::send(Call& call, uint64_t serial, Division division) {
     for (size_t done = 0; done < round.size && can_push; done += kMappedPiece) {
       const Part piece = round.piece(done, kMappedPiece);
       const std::byte* source = call.in.source(piece.offset, piece.size, packed);
-      access_.write_to({&peer, 1}, [&] {
-        kernels_.copy(output.data + piece.offset, source, piece.size, streams);
-      });
+      access_.write_to({&peer, 1},
+                       [&] { kernels_.copy(output.data + piece.offset, source, piece.size, how); });
       co_await call.fiber.until([] { return true; });
     }
     post_send(transport_, report, peer, kReportTag | serial, &can_push, sizeof can_push, false);
@@ -86,14 +85,16 @@ Task MappedMessages::send(Call& call, uint64_t serial, Division division) {
 Task MappedMessages::receive(Call& call, uint64_t serial, Division division, Receipt& receipt) {
   const int peer = call.root;
   const uint64_t tag = kContentTag | serial;
-  const bool streams = call.out.bytes() >= thresholds::kStreamed;
+  const Copy how = copy_for(call.out.bytes(), Copy::kTake);
   bool was_pushed = false;
   Transfer answer, report;
   for (size_t at = 0; at < longest_of(division); at += kMappedRound) {
     const Part round = division.pulled.piece(at, kMappedRound);
     for (size_t done = 0; done < round.size; done += kMappedPiece) {
       const Part piece = round.piece(done, kMappedPiece);
-      write_part(kernels_, call.out, piece, receipt.input.data + piece.offset, streams);
+      access_.write_to({&peer, 1}, [&] {
+        write_part(kernels_, call.out, piece, receipt.input.data + piece.offset, how);
+      });
       // If the sender's call has failed, only the error that follows ends this wait.
       co_await call.fiber.until([&] { return access_.is_valid({&peer, 1}); });
     }

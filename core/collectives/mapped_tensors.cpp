@@ -17,21 +17,15 @@ bool is_read_by_peers(const Call& call, int rank) {
   return call.kind != Kind::kGather || rank != call.root;
 }
 
-// Where all ranks have as much to copy, each one reads. That leaves its output in its own cache.
-bool is_written_by_peers(const Call& call, const Group& group, bool has_input) {
-  switch (call.kind) {
-    case Kind::kReduceScatter:
-      return false;
-    case Kind::kBroadcast:
-    case Kind::kScatter:
-      return group.rank != call.root;
-    case Kind::kAllgather:
-      return !has_input || !group.on_one_host();
-    case Kind::kAlltoall:
-      return !has_input;
-    default:
-      return true;
-  }
+bool is_written_by_peers(const Call& call, int rank) {
+  if (call.kind == Kind::kBroadcast || call.kind == Kind::kScatter) return rank != call.root;
+  return call.kind != Kind::kReduceScatter;
+}
+
+bool is_allreduce_of_pages(const Call& call) {
+  const auto address = [](const View& view) { return reinterpret_cast<uintptr_t>(view.dense()); };
+  return call.kind == Kind::kAllreduce &&
+         !((address(call.in) | address(call.out) | call.in.bytes()) & (page_size() - 1));
 }
 
 // A needless write would take the line from the peers.
@@ -54,28 +48,34 @@ unsigned MappedTensors::offer(const Call& call, size_t inline_limit) {
     if (!is_gather(call) || !call.in.dense() || !call.out.dense()) return 0;
     if ((input_in_output = call.in.dense() - call.out.dense()) < 0) return 0;
   }
-  const auto is_large = [](size_t bytes, size_t inline_bytes) {
-    return bytes >= thresholds::kMapped && bytes > inline_bytes;
+  const size_t least = is_allreduce_of_pages(call) ? thresholds::kMappedPages : thresholds::kMapped;
+  const auto is_large = [&](size_t bytes, size_t inline_bytes) {
+    return bytes >= least && bytes > inline_bytes;
   };
-  const bool has_input = is_large(call.in.bytes(), inline_limit) &&
-                         is_read_by_peers(call, group_.rank) && input_.begin(call.in, false);
-  const bool wants_output =
+  const bool has_output =
       is_large(call.out.bytes(), inline_limit * (is_gather(call) ? group_.size : 1)) &&
-      is_written_by_peers(call, group_, has_input);
-  if (wants_output && call.is_reduction() && call.in.is_same(call.out)) {
-    output_.begin_like(input_);
-  } else if (wants_output) {
-    output_.begin(call.out, true);
+      is_written_by_peers(call, group_.rank) && output_.begin(call.out);
+  // Where all ranks have as much to copy, each one writes, which is the faster way.
+  const bool is_even = call.kind == Kind::kAllgather || call.kind == Kind::kAlltoall;
+  const bool wants_input = is_large(call.in.bytes(), inline_limit) &&
+                           is_read_by_peers(call, group_.rank) && !(is_even && has_output);
+  if (wants_input && call.is_reduction() && call.in.is_same(call.out)) {
+    input_.begin_like(output_);
+  } else if (wants_input) {
+    input_.begin(call.in);
   }
-  if (!has_input && !output_.offer()) return 0;
+  const bool has_input = static_cast<bool>(input_.offer());
+  if (!has_input && !has_output) return 0;
 
   AccessSlot& slot = access_.slot(group_.rank);
   publish(slot.input_in_output, input_in_output);
-  if (output_.offer()) publish(slot.output, output_.offer());
+  if (has_output) publish(slot.output, output_.offer());
   if (has_input) {
     publish(slot.input, input_.offer());
-    const Window window = {{}, slot.input.readable, slot.input_edges};
-    const auto stage = [&](Part edge, std::byte* to) { call.in.read(edge.offset, edge.size, to); };
+    const Window window = {{}, slot.input.body, slot.input_edges};
+    const auto stage = [&](Part edge, std::byte* to) {
+      kernels_.copy(to, call.in.dense() + edge.offset, edge.size, Copy::kPlain);
+    };
     const Part whole = {0, call.in.bytes()};
     // No peer reads the part that this rank reduces.
     const bool skips = call.kind <= Kind::kReduce && group_.on_one_host();
@@ -83,7 +83,7 @@ unsigned MappedTensors::offer(const Call& call, size_t inline_limit) {
     window.for_each_edge({0, own.offset}, stage);
     window.for_each_edge(whole.piece(own.offset + own.size, whole.size), stage);
   }
-  return (has_input ? kInput : 0) | (output_.offer() ? kOutput : 0);
+  return (has_input ? kInput : 0) | (has_output ? kOutput : 0);
 }
 
 bool MappedTensors::has_misplaced_input(const Call& call) const {
@@ -97,23 +97,30 @@ bool MappedTensors::has_misplaced_input(const Call& call) const {
 void MappedTensors::open(const Call& call) {
   inputs_.resize(group_.size);
   outputs_.resize(group_.size);
-  streams_ = std::max(call.out.bytes(), call.in.bytes()) >= thresholds::kStreamed;
+  const size_t bytes = std::max(call.out.bytes(), call.in.bytes());
+  const bool is_for_all = call.kind == Kind::kBroadcast || call.kind == Kind::kAllgather;
+  reading_ = copy_for(bytes, is_for_all && peers().size() > 1 ? Copy::kPlain : Copy::kTake);
+  writing_ = copy_for(bytes, Copy::kPush);
   is_open_ = true;
 }
 
-Window MappedTensors::own_output() const {
-  return {{}, output_.offer().writable, access_.slot(group_.rank).output_edges};
+// In place, a cache line carries an edge's input one way and its result the other.
+std::byte* MappedTensors::output_edges(int rank) const {
+  AccessSlot& slot = access_.slot(rank);
+  return has_input(rank) && slot.input == slot.output ? slot.input_edges : slot.output_edges;
 }
 
 void MappedTensors::expect(Part part) {
-  const Range body = output_.offer().writable;
+  const Range body = output_.offer().body;
   if (!body.contains({part.offset, part.offset + part.size})) expected_.push_back(part);
 }
 
 void MappedTensors::close(const Call& call) {
   for (const Part part : expected_) {
-    own_output().for_each_edge(
-        part, [&](Part edge, std::byte* from) { call.out.write(edge.offset, edge.size, from); });
+    const Window window = {{}, output_.offer().body, output_edges(group_.rank)};
+    window.for_each_edge(part, [&](Part edge, std::byte* from) {
+      write_part(kernels_, call.out, edge, from, Copy::kTake);
+    });
   }
   withdraw();
 }
@@ -140,22 +147,22 @@ void MappedTensors::revoke() {
   withdraw();
 }
 
-Window MappedTensors::open_window(int rank, const Offer& offer, Range body, std::byte* edges) {
+Window MappedTensors::open_window(int rank, const Offer& offer, std::byte* edges) {
   PeerAccess::Mapped tensor = access_.map(rank, offer);
   has_failed_ |= !tensor.entry;
-  return tensor.entry ? Window{std::move(tensor), body, edges} : Window{};
+  return tensor.entry ? Window{std::move(tensor), offer.body, edges} : Window{};
 }
 
 const Window& MappedTensors::input(int rank) {
   if (AccessSlot& slot = access_.slot(rank); !inputs_[rank]) {
-    inputs_[rank] = open_window(rank, slot.input, slot.input.readable, slot.input_edges);
+    inputs_[rank] = open_window(rank, slot.input, slot.input_edges);
   }
   return inputs_[rank];
 }
 
 const Window& MappedTensors::output(int rank) {
   if (AccessSlot& slot = access_.slot(rank); !outputs_[rank]) {
-    outputs_[rank] = open_window(rank, slot.output, slot.output.writable, slot.output_edges);
+    outputs_[rank] = open_window(rank, slot.output, output_edges(rank));
   }
   return outputs_[rank];
 }
@@ -175,27 +182,34 @@ const std::byte* MappedTensors::source(int rank, Part part, std::byte* scratch) 
     read(rank, part, scratch);
     return scratch;
   }
-  used_bytes_ += part.size;
+  write_to_peers(part.size, [&] { claim(first.data(), part.size); });
   return first.data();
 }
 
+void MappedTensors::claim(const std::byte* piece, size_t size) const {
+  if (reading_ == Copy::kTake) kernels_.copy(const_cast<std::byte*>(piece), piece, size);
+}
+
 void MappedTensors::read(int rank, Part part, std::byte* to) {
-  used_bytes_ += part.size;
-  inputs_[rank].for_each_piece(
-      part, [&](auto piece, size_t at) { std::memcpy(to + at, piece.data(), piece.size()); });
+  write_to_peers(part.size, [&] {
+    inputs_[rank].for_each_piece(part, [&](auto piece, size_t at) {
+      kernels_.copy(to + at, piece.data(), piece.size(), reading_);
+    });
+  });
 }
 
 void MappedTensors::read(int rank, Part part, const View& to, size_t offset) {
-  used_bytes_ += part.size;
-  inputs_[rank].for_each_piece(part, [&](auto piece, size_t at) {
-    write_part(kernels_, to, {offset + at, piece.size()}, piece.data(), streams_);
+  write_to_peers(part.size, [&] {
+    inputs_[rank].for_each_piece(part, [&](auto piece, size_t at) {
+      write_part(kernels_, to, {offset + at, piece.size()}, piece.data(), reading_);
+    });
   });
 }
 
 void MappedTensors::write(int rank, Part part, const std::byte* from) {
   write_to_peers(part.size, [&] {
     outputs_[rank].for_each_piece(part, [&](auto piece, size_t at) {
-      kernels_.copy(piece.data(), from + at, piece.size(), streams_);
+      kernels_.copy(piece.data(), from + at, piece.size(), writing_);
     });
   });
 }
@@ -221,8 +235,9 @@ MappedTensors::Route MappedTensors::route(const Call& call, int from, int to) co
 // could copy all, they share so that every rank has as much to do.
 size_t MappedTensors::pushed_bytes(const Call& call, int from, int to, size_t size) const {
   if (!has_output(to)) return 0;
-  if (!has_input(from) || call.kind == Kind::kGather) return size;
-  return call.kind == Kind::kBroadcast ? round_down(size / group_.local_size, 64) : 0;
+  if (!has_input(from)) return size;
+  if (call.kind == Kind::kBroadcast) return round_down(size / group_.local_size, 64);
+  return call.kind == Kind::kScatter ? 0 : size;
 }
 
 Task MappedTensors::copy(Call& call, Part round, Scratch& scratch) {
@@ -251,7 +266,7 @@ Task MappedTensors::copy(Call& call, Part round, Scratch& scratch) {
         read(peer, {in.from + pull.offset, pull.size}, call.out, target.offset);
       } else if (pull.size) {
         write_part(kernels_, call.out, target, own_input(in.from + pull.offset, pull.size),
-                   streams_);
+                   writing_);
       }
       if (push.size) {
         write(peer, {out.to + push.offset, push.size},

@@ -70,7 +70,9 @@ class MappedTensors {
   void write(int rank, Part part, const std::byte* from);
   // Notes that a peer writes this part of this rank's output.
   void expect(Part part);
-  // Runs code that writes through output().
+  // Moves a piece of input() to this core's cache, before a reduction reads it.
+  void claim(const std::byte* piece, size_t size) const;
+  // Runs code that writes through output(), or calls claim().
   void write_to_peers(size_t bytes, auto body) {
     access_.write_to(peers(), body);
     used_bytes_ += bytes;
@@ -94,8 +96,8 @@ class MappedTensors {
 
   Route route(const Call& call, int from, int to) const;
   size_t pushed_bytes(const Call& call, int from, int to, size_t size) const;
-  Window open_window(int rank, const Offer& offer, Range body, std::byte* edges);
-  Window own_output() const;
+  Window open_window(int rank, const Offer& offer, std::byte* edges);
+  std::byte* output_edges(int rank) const;
 
   PeerAccess& access_;
   const Group& group_;
@@ -106,7 +108,7 @@ class MappedTensors {
   std::vector<Part> expected_;            // of those that reach into an edge
   size_t used_bytes_ = 0;
   bool is_open_ = false, has_failed_ = false, is_disabled_ = false;
-  bool streams_ = false;  // the output is too large for the cache
+  Copy reading_ = Copy::kPlain, writing_ = Copy::kPlain;
 };
 
 }  // namespace commlib

@@ -50,10 +50,10 @@ Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow 
 }
 
 void write_part(const KernelSet& kernels, const View& to, Part part, const std::byte* from,
-                bool streams) {
+                Copy how) {
   std::byte* const target = to.contiguous(part.offset, part.size);
   if (!target) return to.write(part.offset, part.size, from);
-  if (target != from) kernels.copy(target, from, part.size, streams);
+  if (target != from) kernels.copy(target, from, part.size, how);
 }
 
 void copy_part(const View& from, Part part, const View& to, size_t offset, Scratch& scratch) {

@@ -4,6 +4,7 @@
 #include "base/cma.h"
 #include "collectives/call.h"
 #include "collectives/plan.h"
+#include "collectives/thresholds.h"
 #include "kernels/kernels.h"
 #include "transport/transport.h"
 
@@ -62,9 +63,14 @@ Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flo
 Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow incoming,
               Scratch& scratch, bool& ok);
 
-// Fills a part of a tensor. See KernelSet::copy for `streams`.
+// `usual`, unless a tensor of this size should bypass the cache.
+inline Copy copy_for(size_t bytes, Copy usual) {
+  return bytes >= thresholds::kStreamed ? Copy::kStream : usual;
+}
+
+// Fills a part of a tensor.
 void write_part(const KernelSet& kernels, const View& to, Part part, const std::byte* from,
-                bool streams);
+                Copy how);
 
 // Copies between two tensors of this rank.
 void copy_part(const View& from, Part part, const View& to, size_t offset, Scratch& scratch);

@@ -154,7 +154,7 @@ Task PointToPoint::send_from_device(Call& call) {
 // For a large tensor that the receiver may be able to map.
 Task PointToPoint::send_offering(Call& call) {
   PeerAccess::Grant input(mapped_.access());
-  input.begin(call.in, false);
+  input.begin(call.in);
   post_envelope(call, input.offer());
   co_await completion(call, call.transfer);
   co_await send_content(call, Header::of(call));

@@ -25,8 +25,11 @@ inline constexpr size_t kShmDirect = 32 << 10;
 inline constexpr size_t kNever = size_t{1} << 40;
 // What it reads before it reports back, so that the sender sees progress and does not time out.
 inline constexpr size_t kDirectRound = 8 << 20;
-// From this size on, peers use a shared tensor directly.
-inline constexpr size_t kMapped = 16 << 10;
+// From this size on, peers use a shared tensor directly. Below it, staging its first and last page
+// and the step at the end cost more than that saves, in a loop that rewrites the tensor.
+inline constexpr size_t kMapped = 128 << 10;
+// The same for an allreduce of whole pages, which has neither cost.
+inline constexpr size_t kMappedPages = 16 << 10;
 // What they copy of each part before they report back, for the same reason as kDirectRound.
 inline constexpr size_t kMappedRound = 64 << 20;
 // What they copy between two looks at the clock and at each other's state.
@@ -66,6 +69,7 @@ inline constexpr struct {
             {"shm_piece", kShmPiece},
             {"shm_direct", kShmDirect},
             {"mapped", kMapped},
+            {"mapped_pages", kMappedPages},
             {"streamed", kStreamed},
             {"shm_long_step", kShmLongStep},
             {"transport_ride_total", kTransportInlineTotal},

@@ -191,7 +191,7 @@ Task Communicator::barrier(Call& call) {
 Task Communicator::collective(Operation& operation) {
   const size_t inline_limit = exchange_->inline_limit;
   unsigned offers = 0;
-  if (std::max(operation.in.bytes(), operation.out.bytes()) >= thresholds::kMapped) {
+  if (std::max(operation.in.bytes(), operation.out.bytes()) >= thresholds::kMappedPages) {
     offers = context_->mapped.offer(operation, inline_limit);
   }
   if (operation.in.bytes() > inline_limit && !(offers & MappedTensors::kInput) &&

@@ -58,6 +58,24 @@ uint64_t float_mode() { return 0; }
 void set_float_mode(uint64_t) {}
 #endif
 
+// Returns false where the string instruction would be slow: on a processor without its fast form,
+// or, on AMD's, if the target lies just after the source within a page.
+bool copy_as_string([[maybe_unused]] std::byte* to, [[maybe_unused]] const std::byte* from,
+                    [[maybe_unused]] size_t bytes) {
+#if defined(__x86_64__)
+  static const bool is_fast = [] {
+    unsigned unused = 0, features = 0;
+    return __get_cpuid_count(7, 0, &unused, &features, &unused, &unused) && features & 1 << 9;
+  }();
+  const size_t lead = (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
+  if (!is_fast || (lead && lead < 64)) return false;
+  asm volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+  return true;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 void KernelSet::run(int dtype, int op, const Reduction& reduction) const {
@@ -68,17 +86,21 @@ void KernelSet::run(int dtype, int op, const Reduction& reduction) const {
   if (mode & kModeBits) set_float_mode(mode);
 }
 
-void KernelSet::copy(std::byte* to, const std::byte* from, size_t bytes, bool streams) const {
+void KernelSet::copy(std::byte* to, const std::byte* from, size_t bytes, Copy how) const {
   // A store that spans two cache lines takes twice as long.
   const size_t head = std::min<size_t>(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
   const size_t lines = (bytes - head) / 64 * 64;
   std::memcpy(to, from, head);
-  if (streams && stream) {
-    stream(to + head, from + head, lines);
-  } else {
-    copy(to + head, from + head, lines);
+  to += head;
+  from += head;
+  if (how == Copy::kTake) {
+    take(to, const_cast<std::byte*>(from), lines);
+  } else if (how == Copy::kStream && stream) {
+    stream(to, from, lines);
+  } else if (how == Copy::kPlain || !copy_as_string(to, from, lines)) {
+    copy(to, from, lines);
   }
-  std::memcpy(to + head + lines, from + head + lines, bytes - head - lines);
+  std::memcpy(to + lines, from + lines, bytes - head - lines);
 }
 
 const KernelSet& find_kernels(const char* name) {

@@ -20,6 +20,14 @@ struct Reduction {
 
 using Kernel = void (*)(const Reduction&);
 
+// How to copy a part of a tensor. Between an EPYC's chiplets the wrong way is four times as slow.
+enum class Copy {
+  kPlain,
+  kTake,  // see KernelSet::take
+  kPush,  // to lines that another core holds: it replaces them whole, and does not fetch them first
+  kStream,  // past the cache, for a tensor that is too large for it
+};
+
 struct KernelSet {
   const char* name;
   Kernel kernels[kDtypeCount][kOpCount];  // null where the reduction is not defined
@@ -30,9 +38,8 @@ struct KernelSet {
   void copy(std::byte* to, const std::byte* from, size_t bytes) const {
     kernels[COMMLIB_UINT64][COMMLIB_SUM]({&to, 1, &from, 1, bytes, 1});
   }
-  // The same for a part of a tensor, of any size. With `streams` the stores bypass the cache, where
-  // the processor can do that, and are visible to other cores when this returns.
-  void copy(std::byte* to, const std::byte* from, size_t bytes, bool streams) const;
+  // The same for any size and alignment. A later store makes all of it visible to other cores.
+  void copy(std::byte* to, const std::byte* from, size_t bytes, Copy how) const;
   // A copy by the only reader of memory that another core will fill again. It writes each line
   // back, and so takes it over. Between an EPYC's chiplets, to refill lines that a reader still
   // shares is six times as slow.

@@ -168,6 +168,7 @@ void reduce(const Reduction& reduction) {
     // A copy, a `take`, and a reduction of two ranks.
     at = reduce_fixed<Format, Op, 1, 1>(r, load, store) +
          reduce_fixed<Format, Op, 1, 2>(r, load, store) +
+         reduce_fixed<Format, Op, 2, 1>(r, load, store) +
          reduce_fixed<Format, Op, 2, 2>(r, load, store);
   }
   for (; at + 4 * kBytes <= r.bytes; at += 4 * kBytes) {

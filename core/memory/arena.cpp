@@ -97,7 +97,6 @@ void Arena::make_private(std::byte* address, size_t size, uint64_t offset) {
   for (size_t at = 0; at < size; at += page_size()) {
     __atomic_fetch_add(reinterpret_cast<unsigned char*>(address + at), zero, __ATOMIC_RELAXED);
   }
-  free(offset, size);
 }
 
 void Arena::free(uint64_t offset, size_t size) {

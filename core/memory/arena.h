@@ -33,7 +33,7 @@ class Arena {
   // Replaces the pages at `address` with those at `offset`, which get their values or stay zeros.
   // Nothing may write to them meanwhile. If it fails, they are as they were.
   bool share(std::byte* address, size_t size, uint64_t offset, bool keeps_values);
-  // Undoes that, while other threads may go on using the pages.
+  // Undoes that, while other threads may go on using the pages. Peers still see the old values.
   void make_private(std::byte* address, size_t size, uint64_t offset);
   void free(uint64_t offset, size_t size);
 

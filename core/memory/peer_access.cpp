@@ -4,10 +4,10 @@
 
 namespace commlib {
 
-bool PeerAccess::Grant::begin(const View& view, bool lets_write) {
+bool PeerAccess::Grant::begin(const View& view) {
   if (!access_.is_enabled_ || access_.has_failed_ || !view.dense()) return false;
   lease_ = registry::lease(view.dense(), view.bytes(), access_.log_);
-  lets_write_ = lets_write;
+
   return static_cast<bool>(lease_.offer);
 }
 
@@ -16,7 +16,7 @@ bool PeerAccess::Grant::begin(const View& view, bool lets_write) {
 void PeerAccess::Grant::revoke() {
   if (!lease_.offer) return;
   access_.slot(access_.rank_).is_revoked.store(true);
-  if (lets_write_ && access_.has_stuck_writer()) registry::detach(lease_);
+  if (access_.has_stuck_writer()) registry::detach(lease_);
   end();
 }
 

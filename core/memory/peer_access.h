@@ -10,7 +10,7 @@
 namespace commlib {
 
 // What a rank says about its tensors, in memory that all ranks of its host share. It starts as all
-// zeros. Only `output_edges` has other writers.
+// zeros. Only the edges have other writers.
 struct AccessSlot {
   // Room for a tensor's bytes before its first whole page, or after its last.
   static constexpr size_t kLargestPage = 64 << 10, kEdge = kLargestPage + 128;
@@ -29,7 +29,8 @@ struct AccessSlot {
 // that safely after a failure. Only the driver uses it.
 class PeerAccess {
  public:
-  // A call's tensor, for as long as peers may use it. If it is destroyed without end(), the call
+  // A call's tensor, for as long as peers may use it. They write even to an input, though only
+  // the values that it has (KernelSet::take). If it is destroyed without end(), the call
   // has failed: no peer then accepts what it read, or changes the tensor any more.
   class Grant {
    public:
@@ -38,12 +39,9 @@ class PeerAccess {
     ~Grant() { revoke(); }
 
     // Returns whether the tensor is shared. It counts as a use, and so may promote it.
-    bool begin(const View& view, bool lets_write);
-    // For the same tensor as `other`, which peers may then write to as well.
-    void begin_like(const Grant& other) {
-      lease_ = other.lease_;
-      lets_write_ = true;
-    }
+    bool begin(const View& view);
+    // For the same tensor as `other`.
+    void begin_like(const Grant& other) { lease_ = other.lease_; }
     void end() { lease_ = {}; }
     void revoke();
     const Offer& offer() const { return lease_.offer; }
@@ -51,10 +49,9 @@ class PeerAccess {
    private:
     PeerAccess& access_;
     Lease lease_;
-    bool lets_write_ = false;
   };
 
-  // A peer's tensor in this process. Only the offered ranges of `data` may be used.
+  // A peer's tensor in this process. Only the offered body of `data` may be used.
   struct Mapped {
     std::byte* data = nullptr;
     std::shared_ptr<const PeerMappings::Entry> entry;

@@ -45,7 +45,7 @@ std::shared_ptr<const PeerMappings::Entry> PeerMappings::map(const Offer& offer)
   // A child would keep the peer's memory alive, and a core dump would fill in its holes.
   madvise(mapping.get(), region.size, MADV_DONTFORK);
   madvise(mapping.get(), region.size, MADV_DONTDUMP);
-  const size_t page = round_down(offer.origin + offer.writable.begin, page_size());
+  const size_t page = round_down(offer.origin + offer.body.begin, page_size());
   return std::make_shared<Entry>(std::move(mapping), page);
 }
 

@@ -30,10 +30,9 @@ class RangeSet {
     return total;
   }
 
-  // The one that holds all of `range`, or an empty one.
-  Range around(Range range) const {
+  bool contains(Range range) const {
     const auto found = std::ranges::lower_bound(ranges_, range.end, {}, &Range::end);
-    return found != ranges_.end() && found->contains(range) ? *found : Range{};
+    return found != ranges_.end() && found->contains(range);
   }
 
   // The parts of `range` that are not in the set.

@@ -87,7 +87,7 @@ void Region::use(Range pages, bool is_alone, const Log& log) {
   if (const char* reason = promote(pages, is_alone, log)) {
     if (!refusals_++) log.debug("an array of ", size_, " bytes is not promoted: ", reason);
     used = 0;
-  } else if (shared_around(pages).size()) {
+  } else if (is_shared(pages)) {
     used_bytes_.erase(pages.begin);
   }
 }
@@ -99,6 +99,7 @@ const char* Region::promote(Range pages, bool is_alone, const Log& log) {
   if (is_retired_) {
     if (!is_alone) return "other calls are still using its old pages";
     make_private({0, size_});
+    arena_->free(name_.offset, size_);
     arena_.reset();
     is_retired_ = false;
   }

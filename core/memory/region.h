@@ -38,8 +38,7 @@ class Region {
   std::byte* start() const { return start_; }
   size_t size() const { return size_; }
   const RegionName& name() const { return name_; }
-  // The shared range that holds all of `pages`, or an empty one.
-  Range shared_around(Range pages) const { return is_retired_ ? Range{} : shared_.around(pages); }
+  bool is_shared(Range pages) const { return !is_retired_ && shared_.contains(pages); }
 
   // For memory that this one owns and that nothing has used yet.
   void share_all();

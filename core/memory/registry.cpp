@@ -51,12 +51,8 @@ void insert(const void* allocation, std::shared_ptr<Region> region) {
   all().is_empty.store(false, std::memory_order_relaxed);
 }
 
-// The part of `pages` that the tensor covers, in the tensor's own offsets.
-Range in_tensor(Range pages, int64_t origin, size_t size) {
-  const size_t end = pages.end - origin;
-  return {round_up(std::max<int64_t>(pages.begin - origin, 0), kLargestElement),
-          end < size ? round_down(end, kLargestElement) : size};
-}
+// A body begins and ends on a multiple of this, so that it cuts no element.
+constexpr size_t kLargestElement = 16;
 
 }  // namespace
 
@@ -101,20 +97,20 @@ Lease lease(std::byte* data, size_t size, const Log& log) {
   const Range pages = {round_up(origin, page_size()),
                        round_down(std::max<int64_t>(end, 0), page_size())};
   if (pages.begin >= pages.end || pages.end > region.size()) return {};
-  Range shared = region.shared_around(pages);
-  if (!shared.size()) {
+  if (!region.is_shared(pages)) {
     region.use(pages, found->second.use_count() == 1, log);
-    if (!(shared = region.shared_around(pages)).size()) return {};
+    if (!region.is_shared(pages)) return {};
   }
-  return {{region.name(), origin, in_tensor(shared, origin, size), in_tensor(pages, origin, size)},
-          found->second};
+  const Range body = {round_up(pages.begin - origin, kLargestElement),
+                      round_down(pages.end - origin, kLargestElement)};
+  return {{region.name(), origin, body}, found->second};
 }
 
 void detach(const Lease& lease) {
   const Offer& offer = lease.offer;
   const std::lock_guard lock(all().mutex);
-  lease.region->detach({round_down(offer.origin + offer.writable.begin, page_size()),
-                        round_up(offer.origin + offer.writable.end, page_size())});
+  lease.region->detach({round_down(offer.origin + offer.body.begin, page_size()),
+                        round_up(offer.origin + offer.body.end, page_size())});
 }
 
 size_t promoted_bytes() {

@@ -10,13 +10,12 @@ namespace commlib {
 struct Offer {
   RegionName region;
   int64_t origin = 0;  // of the tensor in the region, before which it may begin
-  // Of the tensor's bytes. A peer writes only to pages that hold nothing else.
-  Range readable, writable;
+  // Of the tensor's bytes, those on pages that hold nothing else. A peer uses no others.
+  Range body;
 
   explicit operator bool() const { return region.serial; }
   bool operator==(const Offer& other) const {
-    return region.serial == other.region.serial && origin == other.origin &&
-           readable == other.readable && writable == other.writable;
+    return region.serial == other.region.serial && origin == other.origin && body == other.body;
   }
 };
 
@@ -27,9 +26,6 @@ struct Lease {
 };
 
 namespace registry {
-
-// A range of an Offer ends on a multiple of this, or with the tensor, so that it cuts no element.
-inline constexpr size_t kLargestElement = 16;
 
 // Zeroed pages, which are shared from the start if `shares` and the kernel allow.
 void* allocate(size_t size, bool shares);
