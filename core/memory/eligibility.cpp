@@ -14,13 +14,23 @@ namespace {
 // The oldest headers that we support lack these.
 constexpr int kWipeOnFork = 18, kKeepOnFork = 19;
 
-// RDMA cards and io_uring report what they pin here.
-bool may_have_pinned_pages() {
-  std::ifstream status("/proc/self/status");
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with("VmPin:")) return std::stoull(line.substr(6)) != 0;
+// Also if the file has no such line.
+bool may_be_above_zero(const std::string& file, const std::string& label) {
+  std::ifstream lines(file);
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(label)) return std::stoull(line.substr(label.size())) != 0;
   }
   return true;
+}
+
+// RDMA cards report what they pin here.
+bool may_have_pinned_pages() { return may_be_above_zero("/proc/self/status", "VmPin:"); }
+
+// Some kernels leave these out of VmPin in a process that may lock memory, as root's may.
+bool may_be_ring_with_buffers(const std::filesystem::path& descriptor) {
+  std::error_code error;
+  return std::filesystem::read_symlink(descriptor, error) == "anon_inode:[io_uring]" &&
+         may_be_above_zero("/proc/self/fdinfo/" + descriptor.filename().string(), "UserBufs:");
 }
 
 // By Linux's list of major numbers: null, zero and random; terminals; pseudo-terminals.
@@ -38,6 +48,7 @@ bool may_have_a_device_open() {
     struct stat facts;
     if (fstat(std::stoi(entry->path().filename()), &facts) != 0) continue;
     if (S_ISCHR(facts.st_mode) && !is_harmless_device(facts.st_rdev)) return true;
+    if (!S_ISSOCK(facts.st_mode) && may_be_ring_with_buffers(entry->path())) return true;
   }
   return static_cast<bool>(error);
 }

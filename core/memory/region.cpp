@@ -112,10 +112,10 @@ const char* Region::promote(Range pages, bool is_alone, const Log& log) {
   if (is_over_cap && !owned_) return "this process has promoted as much as it may";
   size_t done = 0;
   for (Range gap : gaps) {
-    if (done >= kMostPromotedAtOnce) break;
+    if (done + kHugePage > kMostPromotedAtOnce) break;
     // The cut lies between two huge pages.
     const uintptr_t cut = address_of(start_) + gap.begin + kMostPromotedAtOnce - done;
-    gap.end = std::min(gap.end, round_up(cut, kHugePage) - address_of(start_));
+    gap.end = std::min(gap.end, round_down(cut, kHugePage) - address_of(start_));
     if (!share(gap, true)) return "the kernel refuses";
     done += gap.size();
   }
