@@ -34,7 +34,9 @@ int dtype_of(const ArrayFields& array) {
 PyTypeObject* numpy_array_type() { return array_type; }
 
 size_t bytes_of(const ArrayFields& array) {
-  return count_of(array) * commlib_dtype_size(dtype_of(array));
+  const int dtype = dtype_of(array);
+  if (dtype >= 0) return count_of(array) * commlib_dtype_size(dtype);
+  return count_of(array) * nb::cast<size_t>(nb::handle(array.dtype).attr("itemsize"));
 }
 
 void learn_numpy_layout() {

@@ -26,7 +26,6 @@ inline const ArrayFields& fields_of(nb::handle array) {
 
 // Null unless the fields are where we expect them.
 PyTypeObject* numpy_array_type();
-// Zero for a dtype that is not ours.
 size_t bytes_of(const ArrayFields& array);
 
 // Describes `object` if it is exactly a numpy.ndarray of a built-in dtype in this machine's byte

@@ -8,6 +8,7 @@
 #include "dlpack.h"
 #include "imports.h"
 #include "numpy_layout.h"
+#include "promotion.h"
 #include "torch_tensor.h"
 
 namespace commlib::python {
@@ -99,6 +100,7 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
     } else if (!from_buffer(source)) {
       raise(PyExc_TypeError, "%s does not expose its memory", name);
     }
+    if (Py_TYPE(source.ptr()) == numpy_array_type()) register_array(fields_of(source));
     if (nb::cast<bool>(view.attr("is_bfloat16"))) {
       tensor_.dtype = COMMLIB_BFLOAT16;
       learn_bfloat16();
