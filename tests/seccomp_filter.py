@@ -1,4 +1,4 @@
-"""A seccomp filter against the calls that reach into another process, as a container may have."""
+"""A seccomp filter against some system calls, as a container may have."""
 
 import ctypes
 import errno
@@ -7,23 +7,37 @@ import struct
 
 import pytest
 
-# ptrace, process_vm_readv and process_vm_writev.
-_TRACING_CALLS = {"x86_64": (101, 310, 311), "aarch64": (117, 270, 271)}
+_MACHINES = "x86_64", "aarch64"
+_NUMBERS = {
+    "fallocate": (285, 47),
+    "ftruncate": (77, 46),
+    "madvise": (28, 233),
+    "memfd_create": (319, 279),
+    "mremap": (25, 216),
+    "openat": (257, 56),
+    "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271),
+    "ptrace": (101, 117),
+    "pwrite64": (18, 68),
+}
+UNAVAILABLE = "this kernel has no seccomp filters, or the numbers of its system calls are unknown"
 #: What the filter does with such a call.
 REFUSE, KILL = 0x00050000 | errno.EPERM, 0x80000000
 
 
 def forbid_tracing(job, ranks, action):
     """Put the main thread of those ranks under the filter, or skip the test."""
-    if platform.machine() not in _TRACING_CALLS:
-        pytest.skip("unknown system call numbers")
-    job.start(lambda _: _install(action), ranks, connect=False)
+    calls = "ptrace", "process_vm_readv", "process_vm_writev"
+    job.start(lambda _: forbid(calls, action), ranks, connect=False)
     if not all(job.results(ranks)):
-        pytest.skip("this kernel has no seccomp filters")
+        pytest.skip(UNAVAILABLE)
 
 
-def _install(action):
-    numbers = _TRACING_CALLS[platform.machine()]
+def forbid(calls, action=REFUSE):
+    """Filter these calls in this thread and those that it starts. Return whether that worked."""
+    if platform.machine() not in _MACHINES:
+        return False
+    numbers = [_NUMBERS[call][_MACHINES.index(platform.machine())] for call in calls]
     load_number, jump_if_equal, answer, allow = 0x20, 0x15, 0x06, 0x7FFF0000
     program = [(load_number, 0, 0, 0)]
     program += [(jump_if_equal, len(numbers) - i, 0, number) for i, number in enumerate(numbers)]

@@ -130,7 +130,6 @@ WAITS = {
     "request": lambda comm: comm.ibarrier().wait(),
     "recv": lambda comm: comm.send(1.0, 0) if comm.rank else comm.recv(np.empty(()), 1),
     "split": lambda comm: comm.split(None),
-    "empty": lambda comm: comm.empty(1, "int8"),
 }
 
 

@@ -37,7 +37,6 @@ DISAGREEMENTS = {
     "collective": (lambda c, x: c.allreduce(x, out=x), lambda c, x: c.broadcast(x), "broadcast"),
     "barrier": (lambda c, x: c.allreduce(x, out=x), lambda c, x: c.barrier(), "barrier"),
     "split": (lambda c, x: c.allgather(x), lambda c, x: c.split(0), "split"),
-    "shared memory": (lambda c, x: c.barrier(), lambda c, x: c.empty(4, "float32"), "empty"),
     "object": (lambda c, x: c.allreduce(x), lambda c, x: c.allgather_object(1), "allreduce"),
     "non-blocking": (
         lambda c, x: c.iallreduce(x, out=x).wait(),

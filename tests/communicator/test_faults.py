@@ -136,7 +136,6 @@ def test_a_rank_failure_is_raised_even_while_another_rank_is_late(new_job, trans
     [
         pytest.param(lambda comm: comm.recv(np.empty(1), 1), id="recv"),
         pytest.param(lambda comm: comm.send(np.zeros(LARGE), 1), id="send"),
-        pytest.param(lambda comm: comm.empty(100, "int8"), id="empty"),
         pytest.param(lambda comm: comm.allgather_object(0), id="object"),
     ],
 )

@@ -1,6 +1,7 @@
 """`split`, `empty`, and the life of a communicator."""
 
 import gc
+import mmap
 import os
 from pathlib import Path
 
@@ -86,13 +87,6 @@ def test_groups_of_the_same_ranks_keep_their_calls_apart(on_ranks):
         ("split", [0], ["red"], TypeError),
         ("split", [0], [0, 1.5], TypeError),
         ("split", [0], [2**64], ValueError),
-        ("empty", [4, "float32"], [-4, "float32"], ValueError),
-        ("empty", [4, "float32"], [(2**40, 2**40), "float32"], ValueError),
-        ("empty", [4, "float32"], [4, object], TypeError),
-        ("empty", [4, "float32"], [4, "no such type"], TypeError),
-        ("empty", [4, "float32"], [4.5, "float32"], TypeError),
-        ("empty", [4, "float32"], [5, "float32"], MismatchError),
-        ("empty", [4, "float32"], [4, "int32"], MismatchError),
         ("broadcast_object", [None], [None, 3], ValueError),
     ],
 )
@@ -101,6 +95,36 @@ def test_a_bad_argument_on_one_rank(on_ranks, name, good, bad, error):
     def _(comm):
         with pytest.raises(error if comm.rank == 1 else MismatchError):
             getattr(comm, name)(*(bad if comm.rank == 1 else good))
+        assert_works(comm)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "error"),
+    [
+        (-4, "float32", ValueError),
+        ((2**40, 2**40), "float32", ValueError),
+        (4, object, TypeError),
+        (4, "no such type", TypeError),
+        (4.5, "float32", TypeError),
+    ],
+)
+def test_a_bad_argument_of_empty_concerns_no_other_rank(on_ranks, shape, dtype, error):
+    @on_ranks(3)
+    def _(comm):
+        if comm.rank == 1:
+            with pytest.raises(error):
+                comm.empty(shape, dtype)
+        assert_works(comm)
+
+
+def test_each_rank_calls_empty_as_it_likes(on_ranks):
+    @on_ranks(3)
+    def _(comm):
+        for count in range(1, 100_000 * comm.rank, 30_011):
+            x = comm.empty(count, "int32")
+            assert x.ctypes.data % mmap.PAGESIZE == 0
+            assert_same(x, np.zeros(count, "int32"))
+            x[:] = 7  # which the next one must not show
         assert_works(comm)
 
 
@@ -238,7 +262,6 @@ def test_a_closed_communicator_refuses_calls(new_job, transport):
             lambda: comm.iallreduce(np.ones(3)).wait(),
             lambda: comm.send(1, 0),
             lambda: comm.split(0),
-            lambda: comm.empty(1, "int8"),
             lambda: comm.allgather_object(1),
         ):
             with pytest.raises(CommError, match="closed"):

@@ -1,31 +1,38 @@
 """Ranks that were not running for a while: they change nobody's memory, and miss no message."""
 
 import ctypes
+import mmap
 import os
 import signal
+import threading
 import time
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
 import pytest
 from harness import SHORT_TIMEOUT, assert_same, call, sample, wait_until
+from mapped_memory import CALLS, CALLS_TO_PROMOTE, Case, addresses, mappings, overlap
 from spawning import state_of
 
 from commlib import CommError, PeerLostError
 
 
-def freeze_on_touching(array):
-    """Stop this process when it first reads the array, and let it read when it is continued."""
+def freeze_on_access(spans, allowed=0):
+    """Stop this process at its first other access to these pages, and allow all once it goes on."""
     global _handler
-    libc, pages = ctypes.CDLL(None), (ctypes.c_void_p(array.ctypes.data), array.nbytes)
+    libc = ctypes.CDLL(None)
+    pages = [(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span))) for span in spans]
 
     def on_fault(_):
         os.kill(os.getpid(), signal.SIGSTOP)
-        libc.mprotect(*pages, 3)
+        for each in pages:
+            libc.mprotect(*each, mmap.PROT_READ | mmap.PROT_WRITE)
 
     _handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(on_fault)
     libc.signal(signal.SIGSEGV, _handler)
-    assert libc.mprotect(*pages, 0) == 0
+    for each in pages:
+        assert libc.mprotect(*each, allowed) == 0
 
 
 @pytest.mark.parametrize("blocking", [True, False])
@@ -37,7 +44,7 @@ def test_a_rank_that_wakes_inside_an_allreduce_changes_no_survivors_array(new_jo
         # The edges of `out` share their pages with values that must be kept.
         out = x[5:-5] if blocking else comm.empty(x.size, x.dtype)[5:-5]
         if comm.rank == 2:
-            freeze_on_touching(x)
+            freeze_on_access([addresses(x)])
             with pytest.raises(CommError):
                 comm.allreduce(x[5:-5], out=out)
             os._exit(0)
@@ -57,6 +64,78 @@ def test_a_rank_that_wakes_inside_an_allreduce_changes_no_survivors_array(new_jo
     job = new_job(3)
     job.start(reduce, heartbeat_timeout=SHORT_TIMEOUT)
     job.results([0, 1])
+
+
+# Where the inputs are mapped too, most calls only read from their peers.
+FREEZES = [(name, access) for name in CALLS for access in ("write", "read or write")]
+FREEZES.remove(("reduce_scatter", "write"))
+
+
+def unmappable(shape, dtype):
+    return np.frombuffer(bytearray(np.empty(shape, dtype)), dtype)
+
+
+@pytest.mark.parametrize(
+    ("memory", "then"),
+    [
+        ("empty", "freed"),
+        ("promoted", "kept"),
+        pytest.param("empty", "kept", marks=pytest.mark.thorough),
+        pytest.param("promoted", "freed", marks=pytest.mark.thorough),
+    ],
+)
+@pytest.mark.parametrize(("name", "access"), FREEZES)
+def test_a_rank_that_wakes_in_the_middle_of_an_access_changes_no_survivor(
+    new_job, name, access, memory, then
+):
+    def run(comm):
+        pid = comm.broadcast_object(os.getpid(), root=2)
+        new = comm.empty if memory == "empty" else np.empty
+        is_root = access == "write" and name in ("broadcast", "scatter")
+        case = Case.of(comm, name, 60_001, root=2 if is_root else 0)
+        x, out = case.buffers(unmappable if access == "write" else new, new)
+        for _ in range(2 if memory == "empty" else CALLS_TO_PROMOTE + 2):
+            case.check(comm, x, out)
+        comm.barrier()
+        if comm.rank == 2:
+            own = [addresses(each) for each in (x, out) if each is not None]
+            of_peers = [m for m in mappings() if not any(overlap(m, span) for span in own)]
+            freeze_on_access(of_peers, allowed=mmap.PROT_READ if access == "write" else 0)
+            with suppress(CommError):  # It must not take what the others have written since.
+                if name != "send":
+                    case.check(comm, x, out)
+                elif access == "write":  # Only a blocking call is sure to run on this thread.
+                    comm.send(x, 0)
+                else:
+                    assert_same(comm.recv(out, 1), case.expected)
+            return
+
+        def give_up():
+            wait_until(lambda: state_of(pid) == "T")
+            comm._break("rank 2 is frozen")
+
+        (watcher := threading.Thread(target=give_up)).start()
+        with suppress(CommError):  # A rank that needs nothing from rank 2 may finish.
+            case.check(comm, x, out, blocking=comm.rank == (then == "kept"))
+        watcher.join()
+        assert state_of(pid) == "T"
+        if then == "freed":
+            del x, out
+            x, out = case.buffers(comm.empty, comm.empty)
+        comm.tensors = [each for each in (x, out) if each is not None]
+        for each in comm.tensors:
+            each[:] = 100
+
+    def is_unchanged(comm):
+        return all((each == 100).all() for each in comm.tensors)
+
+    job = new_job(3)
+    job.start(run)
+    job.results([0, 1])
+    os.kill(job.pid(2), signal.SIGCONT)
+    job.results([2])
+    job.start(is_unchanged, [0, 1])
+    assert job.results([0, 1]) == [True, True]
 
 
 def test_an_external_back_end_is_never_given_the_callers_memory_to_write(pool):

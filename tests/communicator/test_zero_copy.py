@@ -1,0 +1,192 @@
+"""Every call reads and writes mapped memory directly, and stages where that is refused."""
+
+import functools
+import math
+import os
+import resource
+import signal
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import seccomp_filter
+from mapped_memory import (
+    CALLS,
+    CALLS_TO_PROMOTE,
+    Case,
+    direct_bytes,
+    mappable_bytes,
+    mappings,
+    promoted_bytes,
+)
+
+import commlib
+
+ROWS = 60_001
+
+
+def mapped(comm, shape, dtype):
+    """Return a slice of an array from `empty`, at an offset that differs by rank."""
+    return comm.empty(math.prod(shape) + 1001 * comm.rank, dtype)[1001 * comm.rank :].reshape(shape)
+
+
+def bytes_moved_directly(comm, name, for_x, for_out, warm_up=1):
+    """Return the bytes that all ranks of one call read or wrote in each other's tensors."""
+    case = Case.of(comm, name, ROWS, root=comm.size - 1)
+    x, out = case.buffers(for_x, for_out)
+    for _ in range(warm_up):
+        case.check(comm, x, out)
+    comm.barrier()
+    before = direct_bytes()
+    case.check(comm, x, out)
+    comm.barrier()
+    return comm.allreduce(direct_bytes() - before)
+
+
+@pytest.mark.parametrize("memory", ["both", "input", "output", "promoted"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_each_call_uses_mapped_memory_directly(pool, size, memory):
+    @pool.on_ranks("shm", size)
+    def moved(comm):
+        new = functools.partial(mapped, comm)
+        allocators = {
+            "both": (new, new),
+            "input": (new, np.empty),
+            "output": (np.empty, new),
+            "promoted": (np.empty, np.empty, CALLS_TO_PROMOTE + 1),
+        }
+        # Each rank writes its own share of a reduce_scatter, so no peer has a use for that output.
+        names = [name for name in CALLS if (name, memory) != ("reduce_scatter", "output")]
+        return {name: bytes_moved_directly(comm, name, *allocators[memory]) for name in names}
+
+    # No call moves less than one rank's share, of which the pages at each end may be staged.
+    least = 4 * ROWS // size - 3 * 4096
+    assert {name: count for name, count in moved[0].items() if count < least} == {}
+
+
+def test_ordinary_arrays_are_not_used_directly_at_first(pool):
+    @pool.on_ranks("shm", 2)
+    def moved(comm):
+        return [bytes_moved_directly(comm, name, np.empty, np.empty) for name in CALLS]
+
+    assert moved[0] == [0] * len(CALLS)
+
+
+def test_a_group_uses_memory_from_another_communicator_directly(pool):
+    @pool.on_ranks("shm", 3)
+    def _(comm):
+        new = functools.partial(mapped, comm)
+        if group := comm.split(0 if comm.rank else None, key=-comm.rank):
+            with group:
+                assert [n for n in CALLS if not bytes_moved_directly(group, n, new, new)] == []
+
+
+def test_a_call_between_hosts_uses_mapped_memory_directly_within_each(pool):
+    @pool.on_ranks("mixed", 5)
+    def moved(comm):
+        new = functools.partial(mapped, comm)
+        return {name: bytes_moved_directly(comm, name, new, new) for name in CALLS}
+
+    assert [name for name, count in moved[0].items() if not count] == []
+
+
+def every_call(comm):
+    """Return arrays from `empty` and ordinary ones, which each call has used often."""
+    kept = []
+    for name in CALLS:
+        case = Case.of(comm, name, 20_001, root=1)
+        for new, times in ((comm.empty, 2), (np.empty, CALLS_TO_PROMOTE + 2)):
+            kept += (tensors := case.buffers(new, new))
+            for _ in range(times):
+                case.check(comm, *tensors)
+    return [x for x in kept if x is not None]
+
+
+@pytest.mark.parametrize("off", [[0, 1, 2], [1]], ids=["all ranks", "one rank"])
+def test_zero_copy_may_be_off(new_job, off):
+    def run(rank):
+        with commlib.init(zero_copy="off" if rank in off else "auto") as comm:
+            arrays = every_call(comm)
+            own = sum(map(mappable_bytes, arrays))
+            of_peers = sum(map(len, mappings())) > own + 4096 * len(arrays)
+            comm.barrier()
+            return promoted_bytes() > 0, direct_bytes() > 0, of_peers
+
+    found = new_job(3).run(run, connect=False)
+    assert [found[rank] for rank in off] == [(False, False, False)] * len(off)
+
+
+def test_the_variable_turns_zero_copy_off(new_job):
+    def run(_):
+        os.environ["COMMLIB_ZERO_COPY"] = "off"
+        with commlib.init() as comm:
+            arrays = every_call(comm)
+            return len(arrays) > 0, promoted_bytes(), direct_bytes()
+
+    assert new_job(2).run(run, connect=False) == [(True, 0, 0)] * 2
+
+
+def limit(kind, value):
+    resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
+    return True
+
+
+def limit_file_size(size):
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # which ends the process, as in a C program
+    return limit(resource.RLIMIT_FSIZE, size)
+
+
+def use_up_descriptors():
+    limit(resource.RLIMIT_NOFILE, 64)
+    with suppress(OSError):
+        while True:
+            os.dup(2)
+    return True
+
+
+REFUSALS = {
+    "no file may grow": lambda: limit_file_size(0),
+    "files are small": lambda: limit_file_size(300_000),
+    "no descriptor is left": use_up_descriptors,
+    **{
+        f"{name} is forbidden": functools.partial(seccomp_filter.forbid, [name])
+        for name in (
+            *("memfd_create", "ftruncate", "fallocate", "pwrite64"),
+            *("mremap", "madvise", "openat"),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("refused", [[0, 1], [1]], ids=["all ranks", "one rank"])
+@pytest.mark.parametrize("refusal", REFUSALS)
+def test_calls_work_whatever_the_kernel_refuses(new_job, refusal, refused):
+    def run(comm):
+        Case.of(comm, "send", 10).check(comm, *np.empty((2, 10), "int32"))  # opens its connections
+        if not all(comm.allgather_object(comm.rank not in refused or REFUSALS[refusal]())):
+            return False
+        for _ in range(2):  # the second time after the first arrays are freed
+            every_call(comm)
+        return True
+
+    if not all(new_job(2).run(run)):
+        pytest.skip(seccomp_filter.UNAVAILABLE)
+
+
+@pytest.mark.parametrize("refused", [[0, 1], [1]], ids=["all ranks", "one rank"])
+def test_calls_work_with_no_address_space_to_map_a_peer(new_job, refused):
+    @new_job(2).run
+    def _(comm):
+        count = 4 << 20
+        arrays = [comm.empty(count, "int32"), np.empty(count, "int32")]
+        comm.allreduce(np.zeros(count, "int32"))  # so that all staging memory exists
+        if comm.rank in refused:
+            with open("/proc/self/statm") as sizes:
+                used = int(sizes.read().split()[0]) * resource.getpagesize()
+            limit(resource.RLIMIT_AS, used + (4 << 20))
+        for x, times in zip(arrays, (2, CALLS_TO_PROMOTE + 2), strict=True):
+            for step in range(times):
+                x[:] = step + comm.rank
+                comm.allreduce(x, out=x)
+                assert x.min() == x.max() == 2 * step + 1
+        arrays.clear()
