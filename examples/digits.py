@@ -61,7 +61,7 @@ def train(comm):
 
     count = sum(math.prod(shape) for shape in SHAPES)
     weights = comm.broadcast(rng.normal(0, 0.1, count).astype(np.float32))
-    # The host's ranks all map this array, so summing it copies nothing.
+    # The host's other ranks map this array, so summing it needs no copy, from the first call on.
     gradient = comm.empty(count, np.float32)
 
     for epoch in range(1, EPOCHS + 1):

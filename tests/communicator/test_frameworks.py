@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import BFLOAT16, DTYPES, assert_same, assert_works, call, reduced, sample, samples
+from mapped_memory import direct_bytes
 
 from commlib import MismatchError
 
@@ -167,6 +168,28 @@ def test_an_immutable_tensor_is_never_written(on_ranks, framework):
             comm.allreduce(x, out=None if comm.rank else x)
         assert_same(framework.array(x), inputs[comm.rank])
         assert_works(comm)
+
+
+@needs("torch")
+def test_empty_gives_a_tensor_for_a_dtype_of_pytorch(pool):
+    @pool.on_ranks("shm", 2)
+    def _(comm):
+        import torch
+
+        for dtype in DTYPES:
+            for shape in [(), (0, 3), 5, torch.Size([70, 301])]:
+                x = comm.empty(shape, getattr(torch, dtype.name))
+                assert type(x) is torch.Tensor
+                assert_same(Torch().array(x), np.zeros(shape, dtype))
+                inputs, before = samples(2, shape, dtype), direct_bytes()
+                x.copy_(Torch().tensor(inputs[comm.rank]))
+                assert comm.allreduce(x, out=x) is x
+                assert_same(Torch().array(x), reduced(inputs))
+            assert direct_bytes() > before
+        with pytest.raises(TypeError, match="dtype float8_e5m2; commlib supports bool"):
+            comm.empty(3, torch.float8_e5m2)
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(0)
 
 
 @needs("torch")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from harness import assert_same, wait_until
+from mapped_memory import direct_bytes
 
 import commlib
 from commlib.training import basics, collectives
@@ -128,8 +129,7 @@ def test_joined_ranks_leave_the_result_alone(on_engine):
                 (Product, 3**active),
             ):
                 assert [x[0] for x in collectives.allreduce(group, op=op).wait()] == [expected] * 3
-            flat = collectives.buffer(f"b{step}", [("w", (9000,))], "float32").wait()
-            flat += 1
+            flat = np.ones(9000, "float32")
             assert collectives.allreduce([flat], outs=[flat], op=Sum).wait()[0][-1] == active
             with pytest.raises(commlib.MismatchError, match=r"ranks? 0(-1)? called join"):
                 collectives.allgather([np.ones(2)]).wait()
@@ -138,6 +138,22 @@ def test_joined_ranks_leave_the_result_alone(on_engine):
         return last
 
     assert last_to_join == [2, 2, 2]
+
+
+def test_a_fused_group_is_reduced_in_memory_that_peers_map(on_engine):
+    @on_engine(3)
+    def moved(rank):
+        results = []
+        for step in range(6):
+            before = direct_bytes()
+            group = [np.full(500, step + rank + n, ">f4" if n % 2 else "<f4") for n in range(200)]
+            results.append(collectives.allreduce(group).wait())
+        # The results are views of the fused buffers, none of which may have been used twice.
+        for step, group in enumerate(results):
+            assert all((x == step + 1 + n).all() for n, x in enumerate(group))
+        return direct_bytes() - before
+
+    assert sum(moved) > 0
 
 
 def test_process_sets_run_side_by_side(on_engine):

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NoReturn, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,10 +18,14 @@ from commlib import _core
 from commlib._util import checks
 from commlib.communicator.backends.dispatcher import COLLECTIVES, Dispatcher
 from commlib.communicator.backends.interface import BackendConfig
+from commlib.communicator.buffer_pool import pool
 from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
-from commlib.communicator.tensors import dtype_code
+from commlib.communicator.tensors import Label, dtype_code, restore, torch_dtype_name
 from commlib.errors import CommError
 from commlib.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
 
 # No user's tensor has this shape, so an object is never matched with a tensor by mistake.
 _OBJECT_AXES = (1,) * 9
@@ -38,12 +42,17 @@ class Communicator(_core.Communicator):
     After any other `CommError`, only `shrink` and `close` work. A `with` block closes it.
     """
 
-    def __init__(self, handle: _core.Handle, config: BackendConfig | None = None) -> None:
+    def __init__(
+        self, handle: _core.Handle, config: BackendConfig | None = None, zero_copy: bool = True
+    ) -> None:
         super().__init__(handle)
         self._dispatcher = Dispatcher(config or BackendConfig())
         # Set once the program relies on no result of an aborted call: see `await_devices`.
         self._ignores_abort = False
+        self._zero_copy = zero_copy
         _open.add(self)
+        if zero_copy and self.local_size > 1 and "shm" in self.transport:
+            pool.attach(self)
 
     def __enter__(self) -> Self:
         return self
@@ -72,6 +81,7 @@ class Communicator(_core.Communicator):
         try:
             super().close()
         finally:
+            pool.detach(self)
             self._dispatcher.close()
 
     def split(self, color: int | None, key: int = 0) -> "Communicator | None":
@@ -112,6 +122,7 @@ class Communicator(_core.Communicator):
         try:
             return self._derive(self._shrink())
         finally:
+            pool.detach(self)
             self._dispatcher.close()
 
     def set_streams(self, streams: int) -> None:
@@ -128,25 +139,35 @@ class Communicator(_core.Communicator):
             count = checks.integer("streams", streams, 1, 16)
         self._set_streams(count)
 
-    def empty(self, shape: int | Iterable[int], dtype: DTypeLike = np.float64) -> NDArray[Any]:
-        """Allocate an array of zeros that the ranks of this host use with no staging copy.
+    @overload
+    def empty(self, shape: int | Iterable[int], dtype: DTypeLike = ...) -> NDArray[Any]: ...
 
-        It is not a collective, and the array serves in calls on any communicator.
+    @overload
+    def empty(self, shape: int | Iterable[int], dtype: "torch.dtype") -> "torch.Tensor": ...
+
+    def empty(self, shape: int | Iterable[int], dtype: Any = np.float64) -> Any:
+        """Allocate a tensor of zeros that the host's other ranks read and write directly.
+
+        This is not a collective. Any contiguous part of the tensor needs no staging copy, in any
+        call on any communicator of this process. Allocating is slow, so use the tensor many times.
 
         Args:
-            shape: The array's shape.
-            dtype: Its dtype.
+            shape: The tensor's shape.
+            dtype: A dtype of NumPy's or of PyTorch's.
 
         Returns:
-            An array in memory that the other ranks of this host can map.
+            A NumPy array, or a CPU tensor for a dtype of PyTorch's. Neither can be resized.
 
         Raises:
             TypeError, ValueError: The shape or dtype is invalid, or too large for this host.
         """
         extents = shape if isinstance(shape, Iterable) else [shape]
         shape = [_integer(extent, "each extent of shape") for extent in extents]
-        code = dtype_code(dtype)
-        return self._empty(shape, code)
+        if (name := torch_dtype_name(dtype)) is None:
+            return self._empty(shape, dtype_code(dtype))
+        is_bfloat16 = name == "bfloat16"  # which NumPy has only with ml_dtypes
+        array = self._empty(shape, dtype_code("int16" if is_bfloat16 else name))
+        return restore(array, is_bfloat16, Label.TORCH)
 
     def broadcast_object(self, obj: Any, root: int = 0) -> Any:
         """Send a picklable object from the root to every rank.
@@ -199,7 +220,7 @@ class Communicator(_core.Communicator):
 
     def _derive(self, handle: _core.Handle) -> Self:
         """Return the communicator of a group that comes from this one."""
-        return type(self)(handle, self._dispatcher.config)
+        return type(self)(handle, self._dispatcher.config, self._zero_copy)
 
     def _dispatch(self, method: str, args: Any, kwargs: Any) -> Any:
         """The compiled methods call this for a tensor on a device that has no plugin."""
@@ -236,7 +257,8 @@ def subgroup(
     """
     shown = ranks if global_ranks is None else global_ranks
     handle = parent._subgroup(ranks, name, shown, settings.timeout, settings.stall_warning)
-    return type(parent)(handle, replace(parent._dispatcher.config, timeout=settings.timeout))
+    config = replace(parent._dispatcher.config, timeout=settings.timeout)
+    return type(parent)(handle, config, parent._zero_copy)
 
 
 def _integer(value: SupportsIndex, name: str) -> int:

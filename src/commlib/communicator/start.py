@@ -115,7 +115,8 @@ def connect(
             zero_copy=settings.zero_copy,
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
-    comm = kind(handle, BackendConfig(settings.backend, rendezvous.address, settings.timeout))
+    config = BackendConfig(settings.backend, rendezvous.address, settings.timeout)
+    comm = kind(handle, config, settings.zero_copy != "off")
     if comm.local_size < comm.size:
         nccl.suggest_network(rendezvous.address, settings.streams)
     return comm

@@ -51,6 +51,15 @@ def dtype_code(dtype: DTypeLike) -> int:
     return _DTYPES.index(name)
 
 
+def torch_dtype_name(dtype: object) -> str | None:
+    """Return NumPy's name for a dtype of PyTorch's, and None for anything else."""
+    if not ((torch := sys.modules.get("torch")) and isinstance(dtype, torch.dtype)):
+        return None
+    name = str(dtype).removeprefix("torch.")
+    _check_dtype(name, "the tensor")
+    return name
+
+
 def adopt(obj: Any, name: str, writable: bool) -> View:
     """Return a view of the argument `name`."""
     view = _view(obj, name, writable)

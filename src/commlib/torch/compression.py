@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
-from commlib.torch.arrays import dtype_name
+from commlib.communicator.buffer_pool import pool
+from commlib.torch.arrays import dtype_name, from_array
 from commlib.torch.tensors import export, restore
 from commlib.training import collectives, lossy
 from commlib.training.casting import Cast
 from commlib.training.casting import Compressor as Compressor
 from commlib.training.casting import NoneCompressor as NoneCompressor
 from commlib.training.compression import Lossy
+from commlib.training.device_ops import numpy_dtype
 
 
 class _Cast(Cast):
@@ -19,6 +21,18 @@ class _Cast(Cast):
 
     def convert(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return tensor.to(dtype)
+
+
+class _BucketCast(_Cast):
+    """Casts a flat bucket, on the CPU into memory that peers map."""
+
+    def convert(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if not tensor.is_cpu:
+            return tensor.to(dtype)
+        return from_array(pool.empty(len(tensor), numpy_dtype(dtype_name(dtype)))).copy_(tensor)
+
+    def decompress(self, tensor: torch.Tensor, ctx: Any) -> torch.Tensor:
+        return tensor  # The copy into the bucket converts it.
 
 
 _fp16, _bf16 = _Cast(torch.float16), _Cast(torch.bfloat16)
@@ -48,6 +62,13 @@ class Compression(Lossy):
     none = NoneCompressor
     fp16 = FP16Compressor
     bf16 = BF16Compressor
+
+
+def bucket_cast(compression: Any) -> Cast | None:
+    """Return what does the work of `compression` on a whole bucket, if it is a built-in cast."""
+    if compression is Compression.fp16:
+        return _BucketCast(torch.float16)
+    return _BucketCast(torch.bfloat16) if compression is Compression.bf16 else None
 
 
 def lossy_allreduce(tensors: list[torch.Tensor], **arguments: Any) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from commlib.torch.algorithm_wrappers import LocalAlgorithmWrapper, wrap_with_algorithm
-from commlib.torch.compression import Compression
+from commlib.torch.compression import Compression, bucket_cast
 from commlib.torch.gradient import ParameterGradient
 from commlib.torch.joining import sync_after_join
 from commlib.torch.tensors import export, restore
@@ -189,9 +189,9 @@ def _encode(
 ) -> tuple[list[Tensor], Callable[[list[Tensor]], None]]:
     # A compressor of the user's may count on getting one gradient at a time.
     members: Sequence[Any] = bucket.members
-    is_whole = compression is Compression.fp16 or compression is Compression.bf16
-    slots = [restore(bucket.flat)] if is_whole else [member.slot for member in members]
-    sent = Compressed(compression, slots)
+    cast = bucket_cast(compression)
+    slots = [restore(bucket.flat)] if cast else [member.slot for member in members]
+    sent = Compressed(cast or compression, slots)
 
     def decode(results: list[Tensor]) -> None:
         for slot, result in zip(slots, sent.decompress(map(restore, results)), strict=True):

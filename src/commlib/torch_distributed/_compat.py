@@ -19,6 +19,7 @@ from torch.distributed import P2POp, distributed_c10d
 from torch.nn.parallel import distributed as ddp_module
 
 from commlib._util.compat import PrivateNames
+from commlib._util.imports import when_imported
 
 T = TypeVar("T")
 
@@ -107,6 +108,34 @@ def replace_builtin_fp16_hook(kind: type) -> None:
                 register(model, comm_hook_type)
 
         ddp._register_builtin_comm_hook = register_hook
+
+
+@functools.cache
+def allocate_fsdp_buffers_from(kind: type) -> None:
+    """Have FSDP2 on the CPU take its communication buffers from a group of this kind.
+
+    It is as if the program had called `set_allocate_memory_from_process_group_for_comm(True)` right
+    after `fully_shard`, so a choice that the program makes still wins. Where a release lacks these
+    names, as 2.7 does, PyTorch allocates the buffers.
+    """
+
+    def change_default(module: ModuleType) -> None:
+        with suppress(AttributeError):
+            parameter_group = module.FSDPParamGroup
+            construct = parameter_group.__init__
+            allocate_from_group = parameter_group.set_allocate_memory_from_process_group
+
+            @functools.wraps(construct)
+            def construct_and_choose(self: Any, *args: Any, **kwargs: Any) -> None:
+                construct(self, *args, **kwargs)
+                with suppress(AttributeError):  # `replicate` has no group that shards
+                    group = self.mesh_info.shard_process_group
+                    if isinstance(group, kind) and self.device.type == "cpu":
+                        allocate_from_group(self, True)
+
+            parameter_group.__init__ = construct_and_choose
+
+    when_imported("torch.distributed.fsdp._fully_shard._fsdp_param_group", change_default)
 
 
 def backend_options(name: str, timeout: timedelta) -> SimpleNamespace:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commlib._core import ANY, TorchCalls, Wildcard
-from commlib.torch_distributed import _compat, overloads, profiling, steps
+from commlib.torch_distributed import _compat, buffers, overloads, profiling, steps
 from commlib.torch_distributed._compat import is_lone_scalar
 from commlib.torch_distributed.deadlocks import DeadlockDetector
 from commlib.torch_distributed.overloads import Options, one_of
@@ -59,6 +59,7 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
         thread_pool = self._runner.completer.thread_pool
         self._close = weakref.finalize(self, _close, sequences, thread_pool, detector)
         _compat.replace_builtin_fp16_hook(ProcessGroup)
+        _compat.allocate_fsdp_buffers_from(ProcessGroup)
 
     # ---- Reductions ----
 
@@ -401,6 +402,13 @@ class ProcessGroup(dist.ProcessGroup, metaclass=_compat.EqualToProcessGroup):  #
 
     def backend_for_device(self, device: torch.device) -> Any:
         return _compat.as_backend(self)
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return bool(device.type == "cpu")
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """FSDP2 takes its communication buffers from this, and never resizes them."""
+        return buffers.empty([size], dtype, device)
 
     @property
     def options(self) -> object:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from commlib.torch_distributed import means
+from commlib.torch_distributed import buffers, means
 from commlib.torch_distributed.reductions import ReduceSpec
 from commlib.torch_distributed.tensors import (
     alike,
@@ -133,7 +133,7 @@ def all_gather_together(
         raise ValueError(f"{len(xs)} inputs need {len(xs)} lists of {size * len(xs)} outputs")
     alike([*xs, *(out for outs in lists for out in outs)])
     x = _join(xs, sendable)
-    whole = x.new_empty(size * len(xs), *xs[0].shape)
+    whole = buffers.new_empty(x, (size * len(xs), *xs[0].shape))
     copies = [pair for outs in lists for pair in zip(map(sendable, outs), whole, strict=True)]
     return _then_copy(all_gather_single(whole, x, size), copies)
 
@@ -189,7 +189,7 @@ def _as_vector(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         return x, []
     if x.is_contiguous():
         return x.view(-1), []
-    staged = x.new_empty(x.shape).copy_(x)
+    staged = buffers.new_empty(x, x.shape).copy_(x)
     return staged.view(-1), [(x, staged)]
 
 
@@ -211,7 +211,8 @@ def _row(x: Tensor) -> Tensor:
 
 
 def _join(parts: Sequence[Tensor], view: Callable[[Tensor], Tensor]) -> Tensor:
-    return torch.cat([view(part).reshape(-1) for part in parts])
+    vectors = [view(part).reshape(-1) for part in parts]
+    return torch.cat(vectors, out=buffers.new_empty(vectors[0], [sum(map(len, vectors))]))
 
 
 def _into(out: Tensor | None, shape: tuple[int, ...], call: str, **arguments: Any) -> Step:
@@ -220,7 +221,7 @@ def _into(out: Tensor | None, shape: tuple[int, ...], call: str, **arguments: An
         return Step(call, arguments)
     if out.is_contiguous():
         return Step(call, arguments | {"out": out.view(shape)})
-    staged = out.new_empty(shape)
+    staged = buffers.new_empty(out, shape)
     return Step(call, arguments | {"out": staged}, lambda _: out.copy_(staged.view(out.shape)))
 
 
@@ -233,7 +234,7 @@ def _into_list(outs: Sequence[Tensor], call: str, **arguments: Any) -> Step:
         for target, part in zip(targets, result.split(counts), strict=True):
             target.copy_(part.view(target.shape))
 
-    flat = targets[0].new_empty(sum(counts))
+    flat = buffers.new_empty(targets[0], [sum(counts)])
     return Step(call, arguments | {"out": flat, "out_splits": counts}, finish)
 
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from commlib.communicator import Communicator
 from commlib.training.device_ops import HOST, DeviceOps, Shape, Tensor, check_dtype
-from commlib.training.forks import keep_from_children
 from commlib.training.negotiator import Negotiator
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -233,7 +232,7 @@ def buffer(
 ) -> Operation[Tensor]:
     """Agree on the names and shapes in a bucket, and get a flat tensor of zeros for them.
 
-    On the CPU the ranks of a host share it, so that `allreduce` in place copies nothing.
+    On the CPU the other ranks of the host map it, so that `allreduce` in place copies nothing.
     """
     negotiator = process_set.negotiator()
     specs = tuple((member, dtype, tuple(shape)) for member, shape in members)
@@ -241,7 +240,7 @@ def buffer(
 
     def body(comm: Communicator) -> Tensor:
         if device_ops.device == "cpu":
-            return keep_from_children(comm.empty(count, dtype))  # fresh pages, which are zeros
+            return comm.empty(count, dtype)
         return device_ops.zeros(count, dtype)
 
     return negotiator.submit(

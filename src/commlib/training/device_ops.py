@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib import _core
+from commlib.communicator.buffer_pool import pool
 from commlib.communicator.tensors import numpy_bfloat16
 
 Tensor = Any
@@ -58,7 +59,8 @@ class DeviceOps:
 
     def pack(self, parts: Sequence[Tensor], factor: float) -> Tensor:
         """Return a new flat tensor of the parts, which have one dtype, times `factor`."""
-        flat = np.concatenate(parts, axis=None)
+        flat = pool.empty(sum(part.size for part in parts), numpy_dtype(_name(parts[0].dtype)))
+        np.concatenate(parts, axis=None, out=flat)
         return flat if factor == 1 else self.scaled(flat, factor, out=flat)
 
     def unpack(

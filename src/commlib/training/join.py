@@ -18,8 +18,6 @@ from commlib.training.servers import compressed
 from commlib.training.servers.client import ServerClient
 from commlib.training.signatures import Signature
 
-JOINABLE_KINDS = ("allreduce", "buffer")
-
 
 def take_part(
     signature: Signature,
@@ -29,15 +27,11 @@ def take_part(
     compressors: dict[tuple[str, Method], LossyCompressor],
     servers: ServerClient | None,
 ) -> None:
-    """Contribute values that leave the result unchanged to an operation of `JOINABLE_KINDS`.
+    """Contribute values that leave the result unchanged to an allreduce.
 
     `compressors` keeps the residuals of the shards that this rank sums while it has joined.
     """
     specs: Any = signature.specs
-    if signature.kind == "buffer":
-        if signature.device == "cpu":
-            comm.empty(sum(math.prod(shape) for _, _, shape in specs), specs[0][1])
-        return
     arguments = dict(signature.arguments)
     if "compression" in arguments:
         method = Method.from_arguments(arguments)

@@ -16,7 +16,7 @@ from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostE
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
 from commlib.training.device_ops import HOST, DeviceOps, Tensor
-from commlib.training.join import JOINABLE_KINDS, take_part
+from commlib.training.join import take_part
 from commlib.training.mismatch import mismatch
 from commlib.training.operation import Operation, T
 from commlib.training.options import EngineOptions
@@ -375,7 +375,7 @@ class Negotiator:
     def _mismatch_in(self, first: Signature, entry: dict[int, Signature]) -> MismatchError | None:
         if not all(first.agrees_with(other) for other in entry.values()):
             return mismatch(entry)
-        if len(entry) == self.size or first.kind in JOINABLE_KINDS:
+        if len(entry) == self.size or first.kind == "allreduce":
             return None
         joined = name_ranks(rank for rank in range(self.size) if rank not in entry)
         return MismatchError(

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from commlib.training import collectives, forks, lossy
+from commlib.training import collectives, lossy
 from commlib.training.buckets import Bucket, Gradient, plan
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import Tensor
@@ -169,7 +169,6 @@ class Reducer:
         if not self.has_peers():
             return None
         self._register()
-        forks.free_copies()
         if self._usage is None or gradients != self._usage.gradients:
             self._usage = GradientUsage(self.name, list(gradients), self._process_set)
             self._has_new_usage = True

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from harness import wait_until
+from mapped_memory import direct_bytes
 
 torch = pytest.importorskip("torch")
 hvd = pytest.importorskip("commlib.torch")
@@ -628,6 +629,23 @@ def test_a_gradient_that_the_program_kept_keeps_its_values(everywhere):
         del live
         runs.train(1)
         assert runs.model[0].bias.grad.data_ptr() == address
+
+
+@pytest.mark.parametrize("compression", ["none", "fp16", "bf16"])
+def test_buckets_are_reduced_in_memory_that_peers_map(on_cpus, compression):
+    @on_cpus
+    def _(rank):
+        weight = nn.Parameter(torch.zeros(50_000))
+        optimizer = hvd.DistributedOptimizer(
+            torch.optim.SGD([weight], 0), compression=getattr(hvd.Compression, compression)
+        )
+        for step in range(6):
+            before = direct_bytes()
+            optimizer.zero_grad()
+            (weight.sum() * (step + rank)).backward()
+            optimizer.step()
+            assert (weight.grad == step + 1).all()
+        assert direct_bytes() > before
 
 
 def test_a_forked_child_has_gradients_of_its_own(on_cpus):

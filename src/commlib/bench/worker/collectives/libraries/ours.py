@@ -50,9 +50,8 @@ class Commlib(Library):
 
 class CommlibShared(Commlib):
     def empty(self, count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-        # All ranks must ask for the same length, and a root may need more than the others.
-        most = max(self._comm.allgather_object(count))
-        return self._comm.empty(most, dtype)[:count]
+        array: NDArray[Any] = self._comm.empty(count, dtype)
+        return array
 
 
 class CommlibTensors(Commlib):
