@@ -22,7 +22,7 @@ _NUMBERS = {
 }
 UNAVAILABLE = "this kernel has no seccomp filters, or the numbers of its system calls are unknown"
 #: What the filter does with such a call.
-REFUSE, KILL = 0x00050000 | errno.EPERM, 0x80000000
+ALLOW, REFUSE, KILL = 0x7FFF0000, 0x00050000 | errno.EPERM, 0x80000000
 
 
 def forbid_tracing(job, ranks, action):
@@ -38,10 +38,10 @@ def forbid(calls, action=REFUSE):
     if platform.machine() not in _MACHINES:
         return False
     numbers = [_NUMBERS[call][_MACHINES.index(platform.machine())] for call in calls]
-    load_number, jump_if_equal, answer, allow = 0x20, 0x15, 0x06, 0x7FFF0000
+    load_number, jump_if_equal, answer = 0x20, 0x15, 0x06
     program = [(load_number, 0, 0, 0)]
     program += [(jump_if_equal, len(numbers) - i, 0, number) for i, number in enumerate(numbers)]
-    program += [(answer, 0, 0, allow), (answer, 0, 0, action)]
+    program += [(answer, 0, 0, ALLOW), (answer, 0, 0, action)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
     libc, word = ctypes.CDLL(None), ctypes.c_ulong
     set_no_new_privs, set_seccomp, filter_mode = 38, 22, 2

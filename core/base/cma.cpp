@@ -1,9 +1,14 @@
 #include "base/cma.h"
 
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <bit>
+#include <cerrno>
+#include <csignal>
 #include <utility>
 
 #include "base/host.h"
@@ -23,6 +28,21 @@ bool read_and_check(const CmaRegion& region, size_t offset, std::byte* to, size_
 }
 
 }  // namespace
+
+bool survives_cma() {
+  if (!has_seccomp_filter()) return true;
+  // Unlike fork(), this runs none of the program's handlers, and the child's end sends no signal.
+  const auto child = static_cast<pid_t>(syscall(SYS_clone, 0, 0, 0, 0, 0));
+  if (child == 0) {
+    prctl(PR_SET_DUMPABLE, 0);
+    signal(SIGSYS, SIG_DFL);
+    process_vm_readv(getpid(), nullptr, 0, nullptr, 0, 0);
+    syscall(SYS_exit, 0);
+  }
+  int status = -1;
+  while (child > 0 && waitpid(child, &status, __WALL) < 0 && errno == EINTR) continue;
+  return status == 0;
+}
 
 CmaAccess::CmaAccess(int ranks, size_t least, bool checks_seccomp, Log log)
     : least_(least),

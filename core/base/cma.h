@@ -22,6 +22,10 @@ struct CmaRegion {
   explicit operator bool() const { return address; }
 };
 
+// False if a seccomp filter ends this process for a read. Containers have filters that do not, so a
+// child process tries one.
+bool survives_cma();
+
 // Exposes and reads regions for one communicator.
 class CmaAccess {
  public:

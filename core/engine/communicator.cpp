@@ -24,7 +24,7 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
            Tuning::either(settings.tuning.shm_direct, node_->prefers_direct_reads()
                                                           ? thresholds::kShmDirect
                                                           : thresholds::kNever),
-           // Under a filter that was there from the start, only the user turns direct reads on.
+           // DirectTrial has tried a filter that was there from the start.
            !node_->job().has_seccomp_filter, settings.log.for_rank(group_.naming.of(group_.rank))),
       access_(group_.rank, group_.size, settings.zero_copy,
               settings.log.for_rank(group_.naming.of(group_.rank))),
@@ -161,8 +161,8 @@ Task Communicator::choose_sockets(Operation& operation) {
 
 // It ends with a barrier.
 Task Communicator::choose_direct_reads(Operation& operation) {
-  DirectTrial trial(node_->job(), group_, segment_, *notifier_, *settings_.kernels,
-                    settings_.tuning, settings_.log);
+  DirectTrial trial(group_, segment_, *notifier_, *settings_.kernels, settings_.tuning,
+                    settings_.log);
   co_await trial.run(operation);
   co_await barrier(operation);
   if (!trial.prefers_direct_reads()) co_return;

@@ -26,11 +26,9 @@ Seconds time_of(auto work) {
 
 }  // namespace
 
-DirectTrial::DirectTrial(const JobInfo& job, const Group& group, const Segment& segment,
-                         const Notifier& notifier, const KernelSet& kernels, const Tuning& tuning,
-                         Log log)
-    : job_(job),
-      group_(group),
+DirectTrial::DirectTrial(const Group& group, const Segment& segment, const Notifier& notifier,
+                         const KernelSet& kernels, const Tuning& tuning, Log log)
+    : group_(group),
       segment_(segment),
       notifier_(notifier),
       kernels_(kernels),
@@ -43,17 +41,25 @@ DirectTrial::DirectTrial(const JobInfo& job, const Group& group, const Segment& 
 
 Task DirectTrial::run(Call& call) {
   const int slots = group_.slot_count();
-  if (slots == 1 || !(is_first_ || group_.local_rank() == slots - 1)) return {};
-  if (!tuning_.shm_direct && !job_.has_seccomp_filter) return measure(call);
-  if (!is_first_) return {};
-  if (!tuning_.shm_direct) {
-    log_.info("direct reads are off: a seccomp filter might end a process that tries one; ",
-              "the threshold shm_direct turns them on");
-  } else {
+  if (slots == 1) return {};
+  if (tuning_.shm_direct) {
+    if (!is_first_) return {};
     log_.info("direct reads are ", tuning_.shm_direct < thresholds::kNever ? "on" : "off",
               ": the threshold shm_direct is ", tuning_.shm_direct);
+    return {};
   }
-  return {};
+  if (!survives_cma()) {
+    log_.info("direct reads are off: a seccomp filter ends a process that tries one");
+    segment_.slot(group_.local_rank()).trial.was_refused = true;
+  }
+  return is_first_ || group_.local_rank() == slots - 1 ? measure(call) : Task();
+}
+
+bool DirectTrial::prefers_direct_reads() const {
+  for (int slot = 0; slot < group_.slot_count(); ++slot) {
+    if (segment_.slot(slot).trial.was_refused) return false;
+  }
+  return segment_.slot(0).trial.is_direct_faster;
 }
 
 Task DirectTrial::meet(Call& call) {
@@ -108,8 +114,10 @@ Task DirectTrial::measure(Call& call) {
     // The two copies add up where both ranks send, and overlap where one does. This is the mean.
     by_staging += (to_stage + to_take + std::max(to_stage, to_take)) / 2 + use(staged_out);
     bool has_read = false;
-    by_reading +=
-        time_of([&] { has_read = cma.read(partner_, theirs.trial.region, 0, direct_out, kBytes); });
+    by_reading += time_of([&] {
+      has_read =
+          !mine.trial.was_refused && cma.read(partner_, theirs.trial.region, 0, direct_out, kBytes);
+    });
     by_reading += use(direct_out);
     if (!has_read) mine.trial.was_refused = true;
     co_await meet(call);
@@ -124,7 +132,7 @@ Task DirectTrial::measure(Call& call) {
   }
   if (!is_first_) co_return;
   mine.trial.is_direct_faster = direct * kLeastGain < staged;
-  log_.info("direct reads are ", prefers_direct_reads() ? "on" : "off", ": ", kBytes >> 10,
+  log_.info("direct reads are ", mine.trial.is_direct_faster ? "on" : "off", ": ", kBytes >> 10,
             " KiB took ", std::round(direct * 1e7) / 10, " us that way, and ",
             std::round(staged * 1e7) / 10, " us staged");
 }

@@ -14,20 +14,19 @@ namespace commlib {
 class DirectTrial {
  public:
   // `group` is the whole job, and `segment` is its memory, which no collective has used yet.
-  DirectTrial(const JobInfo& job, const Group& group, const Segment& segment,
-              const Notifier& notifier, const KernelSet& kernels, const Tuning& tuning, Log log);
+  DirectTrial(const Group& group, const Segment& segment, const Notifier& notifier,
+              const KernelSet& kernels, const Tuning& tuning, Log log);
 
-  // All ranks of the job call this. Only the first and the last of each host do anything.
+  // All ranks of the job call this. Only the first and the last of each host time anything.
   Task run(Call& call);
   // After a barrier that follows run(). It is the same on all ranks of a host.
-  bool prefers_direct_reads() const { return segment_.slot(0).trial.is_direct_faster; }
+  bool prefers_direct_reads() const;
 
  private:
   Task measure(Call& call);
   Task meet(Call& call);
   void leave_core_of_partner() const;
 
-  const JobInfo& job_;
   const Group& group_;
   const Segment& segment_;
   const Notifier& notifier_;

@@ -26,7 +26,7 @@ from harness import (
     samples,
     wait_until,
 )
-from seccomp_filter import KILL, REFUSE, forbid_tracing
+from seccomp_filter import ALLOW, KILL, REFUSE, forbid_tracing
 from spawning import COMMLIB
 
 from commlib import CommError
@@ -148,11 +148,19 @@ def test_two_ranks_of_a_host_time_the_choice_once_for_all(
 
 
 @pytest.mark.parametrize("confined", [[0, 1, 2], [1]], ids=["all ranks", "one rank"])
-def test_a_filter_that_kills_is_not_put_to_the_test(new_job, confined):
+def test_a_filter_that_kills_ends_no_rank(new_job, confined):
     job = new_job(3)
     forbid_tracing(job, confined, KILL)
     job.run(lambda comm: check_every_collective(comm, COUNT, "int32"), log_level="info")
-    wait_until(lambda: "direct reads are off: a seccomp filter" in job.stderr(0))
+    wait_until(lambda: "direct reads are off: a seccomp filter" in job.stderr(1))
+
+
+def test_a_filter_that_does_not_kill_leaves_the_choice_to_the_trial(new_job):
+    job = new_job(2)
+    forbid_tracing(job, [0, 1], ALLOW)
+    job.run(lambda comm: comm.barrier(), log_level="info")
+    wait_until(lambda: "direct reads are" in job.stderr(0))
+    assert "seccomp" not in job.stderr(0)
 
 
 def test_never_means_no_system_call(new_job, never):
@@ -168,7 +176,7 @@ def test_a_filter_may_come_after_the_start(new_job, direct, unfiltered):
     job.run(lambda comm: check_every_collective(comm, COUNT, "int32"), tuning=direct)
 
 
-def test_the_threshold_overrides_the_caution_about_filters(new_job, direct):
+def test_a_filter_that_refuses_overrides_the_threshold(new_job, direct):
     job = new_job(2)
     forbid_tracing(job, [1], REFUSE)
     settings = {"tuning": direct, "log_level": "info"}
