@@ -1,5 +1,6 @@
 #include "shm/exchange.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/processor.h"
@@ -50,8 +51,10 @@ Task ShmExchange::collect_when_all_arrive(Call& call) {
 }
 
 void ShmExchange::collect() {
-  // The peers have finished with the other buffer. Take its counter back while the caller is busy.
-  prefetch_for_writing(&buffer(rank_, step_ + 1));
+  // The peers have finished with the other buffer, and the next payload is likely as long as this
+  // one. Take those lines back while the caller is busy.
+  const size_t likely = size_ > sizeof tiny_ ? std::min(size_, thresholds::kShmInline) : 0;
+  for (size_t at = 0; at < likely; at += 64) prefetch_for_writing(next() + at);
   for (int r = 0; r < ranks_; ++r) {
     StepBuffer& theirs = buffer(r, step_);
     if (r != rank_) records[r] = {theirs.signature, {theirs.place_for(theirs.size), theirs.size}};
