@@ -25,8 +25,10 @@ size_t count_of(const ArrayFields& array) {
 }
 
 int dtype_of(const ArrayFields& array) {
+  static int last = 0;  // most programs use one dtype, and the GIL guards this
+  if (dtypes[last] == array.dtype) return last;
   const auto dtype = std::ranges::find(dtypes, array.dtype);
-  return dtype == dtypes.end() ? -1 : static_cast<int>(dtype - dtypes.begin());
+  return dtype == dtypes.end() ? -1 : last = static_cast<int>(dtype - dtypes.begin());
 }
 
 }  // namespace

@@ -9,9 +9,9 @@ namespace commlib {
 namespace {
 
 constexpr size_t kLine = 64, kStamp = sizeof(uint64_t);
-constexpr size_t kLeastTaken = 512;
 constexpr size_t kLeastPart = 6 << 10;
-// How much of the next record's place the writer takes into its cache ahead of time.
+// How much of the next record's place the writer takes into its cache ahead of time. A longer
+// record is read with KernelSet::take instead.
 constexpr size_t kMostPrefetched = 2 << 10;
 
 uint64_t whole_lines(uint64_t bytes) { return (bytes + kLine - 1) & ~(kLine - 1); }
@@ -72,7 +72,7 @@ size_t RingLink::read(std::byte* to, size_t size) {
     unread_ = stamp - consumed_;
   }
   size = std::min(size, unread_);
-  if (size < kLeastTaken) {
+  if (size < kMostPrefetched) {
     std::memcpy(to, at(in_, consumed_), size);
   } else {
     kernels_.take(to, at(in_, consumed_), size);

@@ -59,6 +59,33 @@ def test_a_flood_of_small_messages_arrives_whole(on_ranks):
             assert_same(np.array([comm.recv(np.empty_like(x), 0) for x in messages]), messages)
 
 
+def test_old_data_in_a_ring_is_never_taken_for_a_message(new_job):
+    def ping_pong(comm):
+        # A record starts with the position of its end, and the ring's second lap ends at 1 MiB.
+        x = np.full(500, 1 << 20)
+        for _ in range(300):
+            if comm.rank == 0:
+                comm.send(x, 1)
+            assert_same(comm.recv(np.zeros_like(x), 1 - comm.rank), x)
+            if comm.rank == 1:
+                comm.send(x, 0)
+
+    new_job(2).run(ping_pong)
+
+
+def test_a_request_holds_a_buffer_until_it_has_been_waited_for(on_ranks):
+    @on_ranks(2)
+    def _(comm):
+        out = bytearray(4)
+        request = comm.irecv(out, 1 - comm.rank)
+        with pytest.raises(BufferError):
+            out.append(0)
+        comm.send(bytes([comm.rank] * 4), 1 - comm.rank)
+        assert request.wait() is out
+        out.append(9)
+        assert list(out) == [1 - comm.rank] * 4 + [9]
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_sending_to_oneself(on_ranks, size):
     @on_ranks(size)

@@ -96,14 +96,20 @@ void Messenger::finish(Entry& entry) {
 
 // The first entry that `entry` matches. If there is none, `entry` waits for one.
 Messenger::Entry* Messenger::take_partner(uint64_t key, Entry& entry) {
-  const auto place = unmatched_.try_emplace(key).first;
+  auto place = unmatched_.find(key);
+  if (place == unmatched_.end() && spare_node_) {
+    spare_node_.key() = key;
+    place = unmatched_.insert(std::move(spare_node_)).position;
+  } else if (place == unmatched_.end()) {
+    place = unmatched_.try_emplace(key).first;
+  }
   Entry*& last = place->second;
   if (!last || last->has_arrived() == entry.has_arrived()) {
     push(last, entry);
     return nullptr;
   }
   Entry& partner = pop(last);
-  if (!last) unmatched_.erase(place);
+  if (!last) spare_node_ = unmatched_.extract(place);
   return &partner;
 }
 

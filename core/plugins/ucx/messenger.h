@@ -95,7 +95,8 @@ class Messenger {
   // By the peer's rank and the tag: the last of a circular list, either of entries that have
   // arrived, or of those that wait for an arrival.
   std::unordered_map<uint64_t, Entry*> unmatched_;
-  std::vector<int> backlogged_;  // peers
+  decltype(unmatched_)::node_type spare_node_;  // keeps the allocator off the latency path
+  std::vector<int> backlogged_;                 // peers
   int unfinished_ = 0;
   bool is_abandoned_ = false;
   // Last, because its end calls back into the rest.
