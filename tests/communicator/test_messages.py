@@ -62,7 +62,8 @@ def test_a_flood_of_small_messages_arrives_whole(on_ranks):
 def test_old_data_in_a_ring_is_never_taken_for_a_message(new_job):
     def ping_pong(comm):
         # A record starts with the position of its end, and the ring's second lap ends at 1 MiB.
-        x = np.full(500, 1 << 20)
+        # The size of these does not divide the ring, so later ones start within old data.
+        x = np.full(490, 1 << 20)
         for _ in range(300):
             if comm.rank == 0:
                 comm.send(x, 1)
