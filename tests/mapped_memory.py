@@ -13,6 +13,7 @@ from commlib import _core
 
 MEMFD = "/memfd:commlib-arrays"
 CALLS_TO_PROMOTE = 32
+SMALLEST = 128 << 10  # of the tensors that every call uses directly
 CALLS = (
     *("allreduce", "reduce", "reduce_scatter", "broadcast"),
     *("allgather", "gather", "scatter", "alltoall", "send"),

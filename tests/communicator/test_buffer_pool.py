@@ -12,7 +12,7 @@ import commlib
 from commlib.communicator import buffer_pool
 from commlib.communicator.buffer_pool import REQUESTS_BEFORE_POOLING, SMALLEST, BufferPool
 
-SIZE = 1 << 16
+SIZE = 1 << 18
 
 
 @pytest.fixture(scope="module")

@@ -177,7 +177,7 @@ def test_empty_gives_a_tensor_for_a_dtype_of_pytorch(pool):
         import torch
 
         for dtype in DTYPES:
-            for shape in [(), (0, 3), 5, torch.Size([70, 301])]:
+            for shape in [(), (0, 3), 5, torch.Size([401, 401])]:
                 x = comm.empty(shape, getattr(torch, dtype.name))
                 assert type(x) is torch.Tensor
                 assert_same(Torch().array(x), np.zeros(shape, dtype))

@@ -16,6 +16,7 @@ import pytest
 from harness import assert_same, sample, wait_until
 from mapped_memory import (
     CALLS_TO_PROMOTE,
+    SMALLEST,
     allocated_bytes,
     mappable_bytes,
     promoted_bytes,
@@ -47,7 +48,7 @@ class Subclass(np.ndarray):
 SOURCES = {
     "numpy.empty": lambda comm: np.empty(COUNT, "int32"),
     "numpy.zeros": lambda comm: np.zeros(COUNT, "int32"),
-    "a small array": lambda comm: np.empty(4096, "int32"),
+    "the smallest": lambda comm: np.empty(SMALLEST // 4, "int32"),
     "a view of a view": lambda comm: np.empty((3, COUNT), "float32")[1].view("int32"),
     "a view of records": lambda comm: np.empty(COUNT, "i4,i4").view("int32"),
     "a subclass": lambda comm: Subclass(COUNT, "int32"),
@@ -135,7 +136,7 @@ def test_memory_is_returned_at_once_though_a_peer_maps_it(on_two, source):
 def test_memory_that_was_promoted_is_ordinary_for_its_next_owner(on_two):
     @on_two
     def _(comm):
-        for count in (5000, COUNT, 5000):  # from the heap, and with a mapping of their own
+        for count in (COUNT, COUNT, 40_000):  # with a mapping of their own, and then from the heap
             assert is_promoted(use(comm, values(count)))
             zeros = np.zeros(count, "int32")
             assert not zeros.any()
@@ -164,7 +165,7 @@ def from_torch(_):
 
 
 def locked(_):
-    x = np.empty(10_000, "int32")
+    x = np.empty(COUNT, "int32")
     libc = ctypes.CDLL(None, use_errno=True)
     # One page in the middle is enough.
     page = ctypes.c_void_p(whole_pages(x).start + mmap.PAGESIZE)
@@ -180,7 +181,7 @@ UNFIT = {
     "ctypes": lambda _: np.ctypeslib.as_array((ctypes.c_int32 * COUNT)()),
     "PyTorch": from_torch,
     "locked": locked,
-    "under 16 KiB": lambda _: np.empty(COUNT, "int32")[:4095],
+    "too small": lambda _: np.empty(COUNT, "int32")[: SMALLEST // 4 - 1],
     "strided": lambda _: np.empty(2 * COUNT, "int32")[::2],
 }
 
@@ -264,7 +265,7 @@ def test_one_call_promotes_at_most_64_mib_of_a_tensor(on_two):
 def test_a_process_promotes_at_most_4096_ranges(new_job):
     @new_job(2).run
     def _(comm):
-        arrays, counts = [np.full(16_384, n % 100, "int8") for n in range(4200)], []
+        arrays, counts = [np.full(SMALLEST, n % 100, "int8") for n in range(4200)], []
         for x in arrays:
             use(comm, x)
             counts.append(promoted_bytes())

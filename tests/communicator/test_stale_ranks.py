@@ -66,11 +66,6 @@ def test_a_rank_that_wakes_inside_an_allreduce_changes_no_survivors_array(new_jo
     job.results([0, 1])
 
 
-# Where the inputs are mapped too, most calls only read from their peers.
-FREEZES = [(name, access) for name in CALLS for access in ("write", "read or write")]
-FREEZES.remove(("reduce_scatter", "write"))
-
-
 def unmappable(shape, dtype):
     return np.frombuffer(bytearray(np.empty(shape, dtype)), dtype)
 
@@ -84,57 +79,67 @@ def unmappable(shape, dtype):
         pytest.param("promoted", "freed", marks=pytest.mark.thorough),
     ],
 )
-@pytest.mark.parametrize(("name", "access"), FREEZES)
-def test_a_rank_that_wakes_in_the_middle_of_an_access_changes_no_survivor(
-    new_job, name, access, memory, then
+@pytest.mark.parametrize("mapped", ["inputs", "outputs", "both"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_rank_that_wakes_in_the_middle_of_a_call_changes_no_survivor(
+    new_job, tmp_path, name, mapped, memory, then
 ):
+    """Rank 2 freezes as it first writes to a peer's tensor, or with both mapped as it reads one."""
+    has_finished = (tmp_path / "finished").exists
+
     def run(comm):
         pid = comm.broadcast_object(os.getpid(), root=2)
+        is_root = name in {"inputs": ["gather"], "outputs": ["broadcast", "scatter"]}.get(
+            mapped, []
+        )
+        case = Case.of(comm, name, 100_001, root=2 if is_root else 0)
         new = comm.empty if memory == "empty" else np.empty
-        is_root = access == "write" and name in ("broadcast", "scatter")
-        case = Case.of(comm, name, 60_001, root=2 if is_root else 0)
-        x, out = case.buffers(unmappable if access == "write" else new, new)
-        for _ in range(2 if memory == "empty" else CALLS_TO_PROMOTE + 2):
-            case.check(comm, x, out)
+        x, out = case.buffers(*(unmappable if mapped == k else new for k in ("outputs", "inputs")))
+        case.check(comm, x, out)
+        for _ in range(CALLS_TO_PROMOTE if memory == "promoted" else 0):
+            case.call(comm, x, out)
         comm.barrier()
         if comm.rank == 2:
-            own = [addresses(each) for each in (x, out) if each is not None]
-            of_peers = [m for m in mappings() if not any(overlap(m, span) for span in own)]
-            freeze_on_access(of_peers, allowed=mmap.PROT_READ if access == "write" else 0)
-            with suppress(CommError):  # It must not take what the others have written since.
-                if name != "send":
-                    case.check(comm, x, out)
-                elif access == "write":  # Only a blocking call is sure to run on this thread.
-                    comm.send(x, 0)
-                else:
-                    assert_same(comm.recv(out, 1), case.expected)
-            return
+            return freeze_in(comm, case, x, out)
 
         def give_up():
-            wait_until(lambda: state_of(pid) == "T")
+            wait_until(lambda: state_of(pid) == "T" or has_finished())
             comm._break("rank 2 is frozen")
 
         (watcher := threading.Thread(target=give_up)).start()
         with suppress(CommError):  # A rank that needs nothing from rank 2 may finish.
             case.check(comm, x, out, blocking=comm.rank == (then == "kept"))
         watcher.join()
-        assert state_of(pid) == "T"
         if then == "freed":
             del x, out
             x, out = case.buffers(comm.empty, comm.empty)
         comm.tensors = [each for each in (x, out) if each is not None]
         for each in comm.tensors:
             each[:] = 100
+        return state_of(pid) == "T"
 
-    def is_unchanged(comm):
-        return all((each == 100).all() for each in comm.tensors)
+    def freeze_in(comm, case, x, out):
+        own = [addresses(each) for each in (x, out) if each is not None]
+        of_peers = [m for m in mappings() if not any(overlap(m, span) for span in own)]
+        freeze_on_access(of_peers, allowed=0 if mapped == "both" else mmap.PROT_READ)
+        with suppress(CommError):  # It must not take what the others have written since.
+            if name != "send":
+                case.check(comm, x, out)
+            elif mapped == "outputs":  # Only a blocking call is sure to run on this thread.
+                comm.send(x, 0)
+            else:
+                assert_same(comm.recv(out, 1), case.expected)
+        (tmp_path / "finished").touch()
 
     job = new_job(3)
     job.start(run)
-    job.results([0, 1])
+    was_frozen = all(job.results([0, 1]))
     os.kill(job.pid(2), signal.SIGCONT)
     job.results([2])
-    job.start(is_unchanged, [0, 1])
+    if not was_frozen:
+        assert mapped == "inputs" or (name, mapped) == ("reduce_scatter", "outputs")
+        pytest.skip("this call writes to no peer's tensor")
+    job.start(lambda comm: all((each == 100).all() for each in comm.tensors), [0, 1])
     assert job.results([0, 1]) == [True, True]
 
 

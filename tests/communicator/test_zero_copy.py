@@ -2,6 +2,7 @@
 
 import functools
 import math
+import mmap
 import os
 import resource
 import signal
@@ -18,11 +19,12 @@ from mapped_memory import (
     mappable_bytes,
     mappings,
     promoted_bytes,
+    use,
 )
 
 import commlib
 
-ROWS = 60_001
+ROWS = 170_001  # so that a fifth of them is large enough to be mapped
 
 
 def mapped(comm, shape, dtype):
@@ -64,6 +66,14 @@ def test_each_call_uses_mapped_memory_directly(pool, size, memory):
     assert {name: count for name, count in moved[0].items() if count < least} == {}
 
 
+def test_an_allreduce_of_a_few_whole_pages_is_direct(pool):
+    @pool.on_ranks("shm", 2)
+    def _(comm):
+        case, before = Case.of(comm, "allreduce", max(4096, mmap.PAGESIZE)), direct_bytes()
+        case.check(comm, *case.buffers(comm.empty, comm.empty))
+        assert direct_bytes() > before
+
+
 def test_ordinary_arrays_are_not_used_directly_at_first(pool):
     @pool.on_ranks("shm", 2)
     def moved(comm):
@@ -90,16 +100,21 @@ def test_a_call_between_hosts_uses_mapped_memory_directly_within_each(pool):
     assert [name for name, count in moved[0].items() if not count] == []
 
 
+def within(whole, shape, dtype):
+    return whole[: math.prod(shape)].view(dtype).reshape(shape)
+
+
 def every_call(comm):
-    """Return arrays from `empty` and ordinary ones, which each call has used often."""
-    kept = []
+    """Make each call on arrays from `empty`, and on ordinary ones that are due for promotion."""
+    rows = 40_001 * comm.size
+    arrays = [new(rows * n, "int32") for new in (comm.empty, np.empty) for n in (1, comm.size)]
+    for x in arrays[2:]:
+        use(comm, x)
     for name in CALLS:
-        case = Case.of(comm, name, 20_001, root=1)
-        for new, times in ((comm.empty, 2), (np.empty, CALLS_TO_PROMOTE + 2)):
-            kept += (tensors := case.buffers(new, new))
-            for _ in range(times):
-                case.check(comm, *tensors)
-    return [x for x in kept if x is not None]
+        case = Case.of(comm, name, rows, root=1)
+        for pair in (arrays[:2], arrays[2:]):
+            case.check(comm, *case.buffers(*(functools.partial(within, x) for x in pair)))
+    return arrays
 
 
 @pytest.mark.parametrize("off", [[0, 1, 2], [1]], ids=["all ranks", "one rank"])
@@ -146,7 +161,7 @@ def use_up_descriptors():
 
 REFUSALS = {
     "no file may grow": lambda: limit_file_size(0),
-    "files are small": lambda: limit_file_size(300_000),
+    "files are small": lambda: limit_file_size(3 << 20),
     "no descriptor is left": use_up_descriptors,
     **{
         f"{name} is forbidden": functools.partial(seccomp_filter.forbid, [name])

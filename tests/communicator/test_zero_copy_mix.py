@@ -19,6 +19,7 @@ from harness import BFLOAT16, assert_same, ops_for, sample
 from mapped_memory import (
     CALLS,
     CALLS_TO_PROMOTE,
+    SMALLEST,
     Case,
     addresses,
     direct_bytes,
@@ -31,7 +32,7 @@ import commlib
 
 DTYPES = ["uint8", "int32", "float32", "float64", "complex128", "bfloat16"]
 # Either side of the smallest tensor that is mapped, and more than one piece of a call.
-BYTES = [3000, 16_384, 17_000, 40_000, 70_001, 150_000, 150_000, 300_000]
+BYTES = [3000, SMALLEST // 2, SMALLEST, SMALLEST + 5000, 200_001, 300_000, 450_000, 700_001]
 LARGE = 2_500_000
 MOST_ARRAYS = 6
 

@@ -15,7 +15,7 @@ STEPS = 6
 def network():
     torch.manual_seed(0)
     return nn.Sequential(
-        *(nn.Sequential(nn.Linear(101, 101), nn.Tanh()) for _ in range(3))
+        *(nn.Sequential(nn.Linear(251, 251), nn.Tanh()) for _ in range(3))
     ).double()
 
 
@@ -27,7 +27,7 @@ def train(model, rows, passes=2):
         before = direct_bytes()
         optimizer.zero_grad()
         for _ in range(passes):
-            x = torch.randn(12, 101, generator=generator).double()
+            x = torch.randn(12, 251, generator=generator).double()
             model(x[rows]).square().mean().backward()
         optimizer.step()
     return direct_bytes() - before

@@ -17,7 +17,7 @@ _KINDS = (
 _COUNTS = (1, 100, 5_000, 70_000, 300_000)
 # Enough for an array to be promoted, so that a fault may come before, during or after that.
 _REPEATS = 40
-_REPEATED_COUNTS = (5_000, 20_000)
+_REPEATED_COUNTS = (20_000, 60_000)
 
 # Takes what a buffer is for, and its number of elements.
 _Allocator = Callable[[str, int], NDArray[Any]]

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from commlib import _core
 from commlib.errors import CommError
 
-SMALLEST = 16 << 10
-"""Smaller tensors are staged, wherever they are."""
+SMALLEST = _core.thresholds()["mapped"]
+"""Most calls stage a smaller tensor, wherever it is."""
 REQUESTS_BEFORE_POOLING = 3
 """So many buffers of a size are left to the caller, so that a size which is rare costs nothing."""
 _MOST_BLOCKS = 1024

@@ -635,7 +635,7 @@ def test_a_gradient_that_the_program_kept_keeps_its_values(everywhere):
 def test_buckets_are_reduced_in_memory_that_peers_map(on_cpus, compression):
     @on_cpus
     def _(rank):
-        weight = nn.Parameter(torch.zeros(50_000))
+        weight = nn.Parameter(torch.zeros(100_000))
         optimizer = hvd.DistributedOptimizer(
             torch.optim.SGD([weight], 0), compression=getattr(hvd.Compression, compression)
         )
