@@ -59,9 +59,14 @@ Task Algorithms::agree_within_host(Call& call, bool& all_can) {
 
 // Other hosts build on this one's work at once, so here the ranks first make sure that they can.
 Task Algorithms::run_mapped(Call& call) {
-  bool all_can = !mapped_.has_misplaced_input(call) && mapped_.map_all();
+  const bool is_misplaced = mapped_.has_misplaced_input(call);
+  bool all_can = !is_misplaced && mapped_.map_all();
   co_await agree_within_host(call, all_can);
-  if (!all_can) mapped_.disable();
+  if (is_misplaced) {
+    mapped_.withdraw();
+  } else if (!all_can) {
+    mapped_.disable();
+  }
   const bool is_pairwise = call.kind >= Kind::kGather;
   if (all_can && is_pairwise) {
     for (size_t at = 0; at < context_.plan.longest; at += thresholds::kMappedRound) {

@@ -7,7 +7,6 @@ namespace commlib {
 bool PeerAccess::Grant::begin(const View& view) {
   if (!access_.is_enabled_ || access_.has_failed_ || !view.dense()) return false;
   lease_ = registry::lease(view.dense(), view.bytes(), access_.log_);
-
   return static_cast<bool>(lease_.offer);
 }
 
