@@ -10,7 +10,7 @@ find_package(Threads REQUIRED)
 
 add_library(ranks OBJECT ranks.cpp)
 target_link_libraries(ranks PUBLIC commlib::commlib Threads::Threads)
-add_executable(scenarios calls.cpp failures.cpp)
+add_executable(scenarios calls.cpp failures.cpp mapped.cpp)
 target_link_libraries(scenarios PRIVATE ranks)
 
 # These replace operator new and clock_gettime, which the sanitizers need for themselves.

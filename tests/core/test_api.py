@@ -1,4 +1,4 @@
-"""The scenarios of calls.cpp, failures.cpp, allocations.cpp and pauses.cpp."""
+"""The scenarios of calls.cpp, mapped.cpp, failures.cpp, allocations.cpp and pauses.cpp."""
 
 import re
 from pathlib import Path
@@ -33,6 +33,14 @@ def test_each_data_path(core, programs, path, size):
     way, variables = DATA_PATHS[path]
     for scenario in ("collectives", "layouts", "parts", "messages", "empty"):
         assert core.run(programs / "scenarios", scenario, way, size, env=variables) == "passed\n"
+
+
+@pytest.mark.parametrize("seeds", [1, pytest.param(20, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(("way", "size"), [("shm", 2), ("shm", 3), ("shm", 4), ("mixed", 5)])
+def test_a_mix_of_calls_on_mapped_memory(core, programs, way, size, seeds):
+    variables = {"SEEDS": str(seeds)}
+    done = core.run(programs / "scenarios", "mix", way, size, env=variables, seconds=600)
+    assert done == "passed\n"
 
 
 @pytest.mark.parametrize("size", [2, 4])
