@@ -29,10 +29,11 @@ struct Context {
 
   // `last` says that the sources complete the reduction, so that a mean is divided.
   void reduce(const Call& call, std::span<std::byte* const> targets,
-              std::span<const std::byte* const> from, size_t bytes, bool last = true) const {
+              std::span<const std::byte* const> from, size_t bytes, bool last = true,
+              ReadHints hints = {}) const {
     kernels.run(call.in.shape().dtype, last || call.op != COMMLIB_MEAN ? call.op : COMMLIB_SUM,
                 {targets.data(), static_cast<int>(targets.size()), from.data(),
-                 static_cast<int>(from.size()), bytes, size});
+                 static_cast<int>(from.size()), bytes, size, hints});
   }
 
   const Group& group;

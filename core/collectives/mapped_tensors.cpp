@@ -182,12 +182,18 @@ const std::byte* MappedTensors::source(int rank, Part part, std::byte* scratch) 
     read(rank, part, scratch);
     return scratch;
   }
-  write_to_peers(part.size, [&] { claim(first.data(), part.size); });
+  write_to_peers(part.size, [&] {
+    // It takes the lines over, as a reduction with hints() would.
+    if (reading_ == Copy::kTake) kernels_.copy(first.data(), first.data(), part.size);
+  });
   return first.data();
 }
 
-void MappedTensors::claim(const std::byte* piece, size_t size) const {
-  if (reading_ == Copy::kTake) kernels_.copy(const_cast<std::byte*>(piece), piece, size);
+ReadHints MappedTensors::hints(const Call& call,
+                               std::span<const std::byte* const> only_read) const {
+  if (!is_open_) return {};
+  return {only_read.data(), reading_ == Copy::kTake ? static_cast<int>(only_read.size()) : 0,
+          call.in.bytes() >= thresholds::kPrefetched};
 }
 
 void MappedTensors::read(int rank, Part part, std::byte* to) {
@@ -242,38 +248,40 @@ size_t MappedTensors::pushed_bytes(const Call& call, int from, int to, size_t si
 
 Task MappedTensors::copy(Call& call, Part round, Scratch& scratch) {
   const int rank = group_.rank;
-  const auto own_input = [&](size_t offset, size_t size) {
-    return call.in.source(offset, size, call.in.dense() ? nullptr : scratch.reserve(kMappedPiece));
+  const auto own_input = [&](Part part) {
+    return call.in.source(part.offset, part.size,
+                          call.in.dense() ? nullptr : scratch.reserve(kMappedPiece));
   };
   // A root that broadcasts in place has its result, and its memory may well be read-only.
   const bool is_in_place = call.kind == Kind::kBroadcast && call.in.is_same(call.out);
-  // Each begins with itself, so that no two use one tensor at a time.
-  for (int step = is_in_place; step < group_.size; ++step) {
-    const int peer = (rank + step) % group_.size;
-    const Route in = !step || carries(peer, rank) ? route(call, peer, rank) : Route{};
-    const Route out = step && carries(rank, peer) ? route(call, rank, peer) : Route{};
-    const Part incoming = Part{0, in.size}.piece(round.offset, round.size);
-    const Part outgoing = Part{0, out.size}.piece(round.offset, round.size);
-    const size_t given = step ? pushed_bytes(call, peer, rank, incoming.size) : 0;
-    const Part pulled = incoming.piece(given, incoming.size);
-    const Part pushed = outgoing.piece(0, pushed_bytes(call, rank, peer, outgoing.size));
-    if (given) expect({in.to + incoming.offset, given});
-    if ((step && pulled.size && !input(peer)) || (pushed.size && !output(peer))) co_return;
-    for (size_t at = 0; at < std::max(pulled.size, pushed.size); at += kMappedPiece) {
-      const Part pull = pulled.piece(at, kMappedPiece), push = pushed.piece(at, kMappedPiece);
-      const Part target = {in.to + pull.offset, pull.size};
+  // A piece at a time for all ranks, so that an input that goes to several is read only once.
+  for (size_t at = 0; at < std::min(round.size, plan_.longest - round.offset); at += kMappedPiece) {
+    // Each begins with itself, so that no two use one tensor at a time.
+    for (int step = is_in_place; step < group_.size; ++step) {
+      const int peer = (rank + step) % group_.size;
+      const Route in = !step || carries(peer, rank) ? route(call, peer, rank) : Route{};
+      const Route out = step && carries(rank, peer) ? route(call, rank, peer) : Route{};
+      const Part incoming = Part{0, in.size}.piece(round.offset, round.size);
+      const Part outgoing = Part{0, out.size}.piece(round.offset, round.size);
+      const size_t given = step ? pushed_bytes(call, peer, rank, incoming.size) : 0;
+      const size_t to_give = pushed_bytes(call, rank, peer, outgoing.size);
+      const Part pull = incoming.piece(given, incoming.size).piece(at, kMappedPiece);
+      const Part push = outgoing.piece(0, to_give).piece(at, kMappedPiece);
+      if (given && !at) expect({in.to + incoming.offset, given});
+      if ((step && pull.size && !input(peer)) || (push.size && !output(peer))) co_return;
+      const Part source = {in.from + pull.offset, pull.size},
+                 target = {in.to + pull.offset, pull.size};
       if (pull.size && step) {
-        read(peer, {in.from + pull.offset, pull.size}, call.out, target.offset);
+        read(peer, source, call.out, target.offset);
       } else if (pull.size) {
-        write_part(kernels_, call.out, target, own_input(in.from + pull.offset, pull.size),
-                   writing_);
+        write_part(kernels_, call.out, target, own_input(source), writing_);
       }
       if (push.size) {
         write(peer, {out.to + push.offset, push.size},
-              own_input(out.from + push.offset, push.size));
+              own_input({out.from + push.offset, push.size}));
       }
-      co_await confirmation(call);
     }
+    co_await confirmation(call);
   }
 }
 

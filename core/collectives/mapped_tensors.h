@@ -70,9 +70,9 @@ class MappedTensors {
   void write(int rank, Part part, const std::byte* from);
   // Notes that a peer writes this part of this rank's output.
   void expect(Part part);
-  // Moves a piece of input() to this core's cache, before a reduction reads it.
-  void claim(const std::byte* piece, size_t size) const;
-  // Runs code that writes through output(), or calls claim().
+  // For a reduction of which `only_read` are the sources that belong to peers and are no targets.
+  ReadHints hints(const Call& call, std::span<const std::byte* const> only_read) const;
+  // Runs code that writes through output(), or reduces with hints().
   void write_to_peers(size_t bytes, auto body) {
     access_.write_to(peers(), body);
     used_bytes_ += bytes;

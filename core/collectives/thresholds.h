@@ -32,8 +32,10 @@ inline constexpr size_t kMapped = 128 << 10;
 inline constexpr size_t kMappedPages = 16 << 10;
 // What they copy of each part before they report back, for the same reason as kDirectRound.
 inline constexpr size_t kMappedRound = 64 << 20;
-// What they copy between two looks at the clock and at each other's state.
-inline constexpr size_t kMappedPiece = 1 << 20;
+// What they copy between two looks at each other's state. It should fit the second-level cache.
+inline constexpr size_t kMappedPiece = 256 << 10;
+// From this size on, a reduction prefetches shared tensors.
+inline constexpr size_t kPrefetched = 2 << 20;
 // From this size on, a copy to or from a shared tensor bypasses the cache.
 inline constexpr size_t kStreamed = 16 << 20;
 // A transport: what is sent inline with the agreement, for all ranks together.

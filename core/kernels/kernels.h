@@ -6,6 +6,14 @@
 
 namespace commlib {
 
+// How to read the sources of a reduction. It changes only the speed.
+struct ReadHints {
+  // Sources of which each cache line gets a byte written back, for the reason that `take` gives.
+  const std::byte* const* taken = nullptr;
+  int taken_count = 0;
+  bool prefetches = false;  // they are too large for the second-level cache
+};
+
 // Folds the sources from left to right, and stores the result in every target. A target may be a
 // source, but may not overlap one otherwise. Nothing needs to be aligned. 16-bit floats are
 // accumulated in float32 and rounded once.
@@ -16,6 +24,7 @@ struct Reduction {
   int source_count;
   size_t bytes;
   int divisor;  // of a mean; 1 leaves the sum
+  ReadHints hints = {};
 };
 
 using Kernel = void (*)(const Reduction&);

@@ -139,6 +139,22 @@ template <class Format, int Op, int Count, class Load, class Store>
   }
 }
 
+template <class Format, int Op, class Load, class Store>
+[[gnu::always_inline]] inline void reduce_lines(const Reduction& r, size_t at, Load load,
+                                                Store store) {
+  constexpr size_t kLine = 64, kAhead = 1024, kBytes = 4 * Format::kBytes;
+  for (int s = 0; r.hints.prefetches && s < r.source_count; ++s) {
+    for (size_t line = 0; line < kBytes; line += kLine) {
+      __builtin_prefetch(r.sources[s] + at + kAhead + line);
+    }
+  }
+  reduce_block<Format, Op, 4>(r, at, load, store);
+  for (int s = 0; s < r.hints.taken_count; ++s) {
+    volatile std::byte* const source = const_cast<std::byte*>(r.hints.taken[s]) + at;
+    for (size_t line = 0; line < kBytes; line += kLine) source[line] = std::byte(source[line]);
+  }
+}
+
 // The bulk of a reduction with this many sources and targets, whose pointers then stay in
 // registers. Returns the bytes done.
 template <class Format, int Op, int Sources, int Targets>
@@ -148,10 +164,10 @@ size_t reduce_fixed(const Reduction& given, auto load, auto store) {
   std::byte* targets[Targets];
   for (int i = 0; i < Sources; ++i) sources[i] = given.sources[i];
   for (int i = 0; i < Targets; ++i) targets[i] = given.targets[i];
-  const Reduction r = {targets, Targets, sources, Sources, given.bytes, given.divisor};
+  const Reduction r = {targets, Targets, sources, Sources, given.bytes, given.divisor, given.hints};
   size_t at = 0;
   for (; at + 4 * Format::kBytes <= r.bytes; at += 4 * Format::kBytes) {
-    reduce_block<Format, Op, 4>(r, at, load, store);
+    reduce_lines<Format, Op>(r, at, load, store);
   }
   return at;
 }
@@ -172,7 +188,7 @@ void reduce(const Reduction& reduction) {
          reduce_fixed<Format, Op, 2, 2>(r, load, store);
   }
   for (; at + 4 * kBytes <= r.bytes; at += 4 * kBytes) {
-    reduce_block<Format, Op, 4>(r, at, load, store);
+    reduce_lines<Format, Op>(r, at, load, store);
   }
   for (; at + kBytes <= r.bytes; at += kBytes) reduce_block<Format, Op, 1>(r, at, load, store);
   const size_t tail = r.bytes - at;

@@ -6,8 +6,6 @@ namespace commlib {
 
 namespace {
 
-// What is claimed of each input at a time. It stays in the first-level cache until it is reduced.
-constexpr size_t kClaimed = 8 << 10;
 constexpr size_t kWorthAligning = 4 << 10;
 
 }  // namespace
@@ -28,7 +26,7 @@ ShmBackend::ShmBackend(Context& context, ShmExchange& exchange, CmaAccess& cma, 
                                                                : thresholds::kShmPiece)),
       moved_cell_(std::min(thresholds::share(thresholds::kShmLongStep, size_), moved_step_)),
       targets_(size_),
-      claimed_(size_) {}
+      taken_(size_) {}
 
 Task ShmBackend::run(Call& call) {
   if (mapped_.is_open()) {
@@ -209,7 +207,7 @@ void ShmBackend::reduce_piece(const Call& call, Part piece, size_t offset) {
       size = std::min(size, first.size());
       return first.data();
     };
-    size_t target_count = 0, claimed_count = 0;
+    size_t target_count = 0, taken_count = 0;
     if (target) targets_[target_count++] = target + at;
     for (int r = 0; r < size_; ++r) {
       std::byte* const cell = exchange_.from(r) + rank_ * cell_ + at;
@@ -224,15 +222,14 @@ void ShmBackend::reduce_piece(const Call& call, Part piece, size_t offset) {
         targets_[target_count++] = cell;
       }
       const bool is_overwritten = target_count && targets_[target_count - 1] == context_.sources[r];
-      if (!is_overwritten) claimed_[claimed_count++] = context_.sources[r];
+      if (!is_overwritten) taken_[taken_count++] = context_.sources[r];
     }
-    if (claimed_count) size = std::min(size, kClaimed);
     // A load or store that spans two cache lines takes twice as long.
     const size_t head = -reinterpret_cast<uintptr_t>(targets_[0]) % 64;
     if (mapped_.is_open() && head && head % call.in.shape().item() == 0 && size >= kWorthAligning)
       size = head;
-    for (size_t i = 0; i < claimed_count; ++i) mapped_.claim(claimed_[i], size);
-    context_.reduce(call, {targets_.data(), target_count}, context_.sources, size);
+    const ReadHints hints = mapped_.hints(call, {taken_.data(), taken_count});
+    context_.reduce(call, {targets_.data(), target_count}, context_.sources, size, true, hints);
   }
   if (target) call.out.write(offset, piece.size, target);
 }

@@ -41,7 +41,7 @@ class ShmBackend final : public Backend {
   // The same two where nothing is reduced.
   const size_t moved_step_, moved_cell_;
   std::vector<std::byte*> targets_;
-  std::vector<const std::byte*> claimed_;
+  std::vector<const std::byte*> taken_;
 };
 
 }  // namespace commlib
