@@ -15,8 +15,7 @@ constexpr int kWritable = 0x400;
 PyTypeObject* array_type = nullptr;
 std::array<PyObject*, COMMLIB_COMPLEX128 + 1> dtypes = {};
 
-// With fewer elements, an array of any dtype is too small to be shared.
-constexpr size_t kFewElements = 8192;
+constexpr size_t kLargestItem = 16;
 
 size_t count_of(const ArrayFields& array) {
   size_t count = 1;
@@ -76,7 +75,7 @@ bool describe_numpy(nb::handle object, commlib_tensor& tensor, bool& writable) {
   const ArrayFields& fields = fields_of(object);
   const int dtype = dtype_of(fields);
   if (dtype < 0) return false;
-  if (count_of(fields) >= kFewElements) register_array(fields);
+  if (count_of(fields) * kLargestItem >= least_registered_bytes) register_array(fields);
   tensor = {fields.data, dtype, fields.ndim, fields.shape, fields.strides, COMMLIB_DEVICE_CPU,
             0,           0};
   writable = fields.flags & kWritable;

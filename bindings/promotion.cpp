@@ -26,7 +26,6 @@ constexpr int kOwnsData = 0x4;
 // itself stays as it is, so other arrays pay nothing. None of these is ever released.
 Handler numpys, ours;
 PyObject *default_capsule = nullptr, *our_capsule = nullptr;
-size_t least_bytes = SIZE_MAX;
 
 // Memory that cannot be taken out of shared pages is never given back to its allocator.
 void free_array(void* context, void* data, size_t size) {
@@ -40,12 +39,12 @@ void free_result(void* allocation) {
 void* resize_array(void* context, void* data, size_t size) {
   if (commlib_unregister_memory(data, true) != COMMLIB_OK) return nullptr;
   void* resized = numpys.realloc(context, data, size);
-  if (resized && size >= least_bytes) commlib_register_memory(resized, size);
+  if (resized && size >= least_registered_bytes) commlib_register_memory(resized, size);
   return resized;
 }
 
 void register_result(Memory& memory) {
-  if (memory.free != std::free || memory.size < least_bytes) return;
+  if (memory.free != std::free || memory.size < least_registered_bytes) return;
   const size_t padding = static_cast<char*>(memory.data) - static_cast<char*>(memory.allocation);
   if (commlib_register_memory(memory.allocation, padding + memory.size) == COMMLIB_OK) {
     memory.free = free_result;
@@ -82,11 +81,11 @@ void start_registering_arrays() {
   our_capsule = PyCapsule_New(&ours, kHandlerCapsule, nullptr);
   if (!our_capsule) throw nb::python_error();
   default_capsule = capsule;
-  least_bytes = least_mapped_bytes();
+  least_registered_bytes = least_mapped_bytes();
 }
 
 void register_array(const ArrayFields& array) {
-  if (bytes_of(array) < least_bytes) return;
+  if (bytes_of(array) < least_registered_bytes) return;
   const ArrayFields* owner = &array;
   while (!(owner->flags & kOwnsData)) {
     PyObject* const base = owner->base;

@@ -6,6 +6,9 @@
 
 namespace commlib::python {
 
+// No smaller array is registered.
+inline size_t least_registered_bytes = SIZE_MAX;
+
 // From now on. It needs learn_numpy_layout(), and does nothing if NumPy is not as we expect.
 void start_registering_arrays();
 

@@ -53,7 +53,11 @@ Task Algorithms::agree_within_host(Call& call, bool& all_can) {
   votes[0] = std::byte{all_can};
   for (size_t at = 1; const int peer : peers) round.receive(peer, votes + at++, 1);
   for (const int peer : peers) round.send(peer, votes, 1);
-  co_await round.completion(call);
+  // A rank with little to do may wait here for most of the call, which is no reason to time out.
+  for (uint64_t seen = 0; !round.is_complete(call); seen = mapped_.progress_of_peers()) {
+    co_await call.fiber.until(
+        [&] { return round.is_complete(call) || mapped_.progress_of_peers() != seen; });
+  }
   all_can = std::ranges::count(votes, votes + peers.size() + 1, std::byte{false}) == 0;
 }
 

@@ -47,6 +47,7 @@ class MappedTensors {
   // This rank could not map a tensor that it needed, and has left that work undone.
   bool has_failed() const { return has_failed_; }
   std::span<const int> peers() const { return access_.peers(); }
+  uint64_t progress_of_peers() const { return access_.progress_of_peers(); }
 
   // These are false for a rank of another host.
   bool has_input(int rank) const { return is_open_ && plan_.offers[rank] & kInput; }

@@ -33,6 +33,7 @@ class Round {
     return piece ? piece : take(part.size);
   }
 
+  bool is_complete(Call& call);
   // Await the result.
   auto completion(Call& call) {
     return call.fiber.until([this, &call] { return is_complete(call); });
@@ -46,7 +47,6 @@ class Round {
   };
 
   Transfer& next_transfer();
-  bool is_complete(Call& call);
 
   Transport& transport_;
   std::deque<Transfer> transfers_;  // they stay in place as it grows

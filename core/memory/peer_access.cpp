@@ -31,6 +31,12 @@ bool PeerAccess::has_stuck_writer() {
   return false;
 }
 
+uint64_t PeerAccess::progress_of_peers() const {
+  uint64_t pieces = 0;
+  for (const int r : peers_) pieces += slot(r).pieces.load(std::memory_order_relaxed);
+  return pieces;
+}
+
 void PeerAccess::attach(int rank, AccessSlot& slot) {
   slots_[rank] = &slot;
   if (rank != rank_) peers_.push_back(rank);

@@ -16,6 +16,7 @@ struct AccessSlot {
   static constexpr size_t kLargestPage = 64 << 10, kEdge = kLargestPage + 128;
 
   alignas(128) std::atomic<bool> is_writing;  // to a peer's tensor
+  std::atomic<uint64_t> pieces;  // that it has finished, which a waiting peer counts as progress
   // Permanent: a call has failed, and its tensors are the caller's again.
   alignas(128) std::atomic<bool> is_revoked;
   // The rest is for the collective under way.
@@ -87,18 +88,24 @@ class PeerAccess {
     slot(rank_).is_writing.store(true);
     if (!any_revoked(owners)) body();
     slot(rank_).is_writing.store(false, std::memory_order_release);
+    count_piece();
   }
   // Whether all that this rank has read from and written to `owners` so far is valid.
   bool is_valid(std::span<const int> owners) {
     slot(rank_).is_writing.store(false);  // orders those reads before these
-    return !any_revoked(owners);
+    if (any_revoked(owners)) return false;
+    count_piece();
+    return true;
   }
+  // Grows while any peer works on a call with shared tensors.
+  uint64_t progress_of_peers() const;
 
  private:
   bool any_revoked(std::span<const int> owners) const {
     return std::ranges::any_of(owners, [&](int r) { return slot(r).is_revoked.load(); });
   }
   bool has_stuck_writer();
+  void count_piece() { slot(rank_).pieces.store(++pieces_, std::memory_order_relaxed); }
 
   const int rank_;
   const bool is_enabled_;
@@ -106,6 +113,7 @@ class PeerAccess {
   std::vector<AccessSlot*> slots_;  // by rank
   std::vector<int> peers_;
   PeerMappings mappings_;
+  uint64_t pieces_ = 0;
   bool has_failed_ = false, has_waited_ = false;
 };
 

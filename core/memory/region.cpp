@@ -1,8 +1,10 @@
 #include "memory/region.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstring>
+#include <string_view>
 
 #include "base/host.h"
 #include "memory/eligibility.h"
@@ -174,6 +176,10 @@ void Region::switch_to_copy() {
     if (copy_ && move_pages(copy_.get() + shared.begin, shared.size(), pages)) continue;
     // Memory has run out. A use now ends the child, which would otherwise share the parent's array.
     mprotect(pages, shared.size(), PROT_NONE);
+    constexpr std::string_view kWarning =
+        "commlib: there was no memory to copy a mapped array for this forked process, which will "
+        "crash if it uses the array\n";
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kWarning.data(), kWarning.size());
   }
   drop_copy();
   update_shared([&] { shared_ = {}; });

@@ -6,6 +6,7 @@ import mmap
 import os
 import resource
 import signal
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -205,3 +206,25 @@ def test_calls_work_with_no_address_space_to_map_a_peer(new_job, refused):
                 comm.allreduce(x, out=x)
                 assert x.min() == x.max() == 2 * step + 1
         arrays.clear()
+
+
+@pytest.mark.thorough
+def test_a_rank_with_nothing_to_send_does_not_time_out_while_its_host_works(new_job):
+    def gather(rank):
+        with commlib.init(host_id="aab"[rank], transport="auto") as comm:
+            pids, rows = comm.allgather_object(os.getpid()), 80 << 20
+            x, out = np.ones(0 if rank == 1 else rows, "uint8"), comm.empty(2 * rows, "uint8")
+            comm.barrier()
+            comm._set_timeout(2.5)
+            request = comm.iallgather(x, out=out)
+            # Rank 2 runs only for moments, so the call takes several times its timeout.
+            while rank == 0 and not request.done():
+                os.kill(pids[2], signal.SIGSTOP)
+                time.sleep(0.15)
+                os.kill(pids[2], signal.SIGCONT)
+                time.sleep(0.002)
+            assert request.wait().all()
+            comm._set_timeout(60)
+            comm.barrier()
+
+    new_job(3).run(gather, connect=False)

@@ -22,7 +22,7 @@ def included_by(folder):
 
 def test_every_folder_has_a_layer():
     folders = {each.name for each in (ROOT / "core").iterdir() if each.is_dir()}
-    assert folders - {"include", "bench", "cmake"} == HEIGHT.keys() - {"commlib"}
+    assert folders - {"include", "cmake"} == HEIGHT.keys() - {"commlib"}
 
 
 @pytest.mark.parametrize("name", sorted(HEIGHT.keys() - {"commlib"}))

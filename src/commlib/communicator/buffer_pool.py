@@ -1,7 +1,7 @@
 """Short-lived buffers from `Communicator.empty`, whose memory is used again once they are freed.
 
-Peers read and write such a buffer directly. But it takes milliseconds for each MiB to allocate and
-map, which only repeated use pays back.
+Peers read and write such a buffer directly. But it takes up to a millisecond for each MiB to
+allocate and map, which only repeated use pays back.
 """
 
 import os
