@@ -28,6 +28,15 @@ bool is_allreduce_of_pages(const Call& call) {
          !((address(call.in) | address(call.out) | call.in.bytes()) & (page_size() - 1));
 }
 
+// A part of the input that no peer reads, if that is known before the agreement.
+Part part_that_stays(const Call& call, const Group& group) {
+  if (!group.on_one_host()) return {};
+  if (call.kind <= Kind::kReduce) return reduced_by(group.rank, group.size, call.in.bytes());
+  const bool is_split = call.kind == Kind::kReduceScatter || call.kind == Kind::kScatter ||
+                        (call.kind == Kind::kAlltoall && call.splits.empty());
+  return is_split ? even_part(call.in, group.size, group.rank) : Part{};
+}
+
 // A needless write would take the line from the peers.
 template <class T>
 void publish(T& shared, const T& value) {
@@ -77,9 +86,7 @@ unsigned MappedTensors::offer(const Call& call, size_t inline_limit) {
       kernels_.copy(to, call.in.dense() + edge.offset, edge.size, Copy::kPlain);
     };
     const Part whole = {0, call.in.bytes()};
-    // No peer reads the part that this rank reduces.
-    const bool skips = call.kind <= Kind::kReduce && group_.on_one_host();
-    const Part own = skips ? reduced_by(group_.rank, group_.size, whole.size) : Part{};
+    const Part own = part_that_stays(call, group_);
     window.for_each_edge({0, own.offset}, stage);
     window.for_each_edge(whole.piece(own.offset + own.size, whole.size), stage);
   }

@@ -63,6 +63,14 @@ Task transfer(Transport& transport, Call& call, uint64_t tag, Flow outgoing, Flo
 Task read_cma(CmaAccess& cma, Call& call, CmaRegion region, size_t offset, Flow incoming,
               Scratch& scratch, bool& ok);
 
+// The rows of a tensor that `rank` gets when they are split evenly.
+inline Part even_part(const View& view, int ranks, int rank) {
+  const int64_t rows = view.shape().rows();
+  const size_t row_bytes = view.bytes() / rows;
+  const int64_t before = rows / ranks * rank + std::min<int64_t>(rank, rows % ranks);
+  return {before * row_bytes, even_share(rows, ranks, rank) * row_bytes};
+}
+
 // `usual`, unless a tensor of this size should bypass the cache.
 inline Copy copy_for(size_t bytes, Copy usual) {
   return bytes >= thresholds::kStreamed ? Copy::kStream : usual;

@@ -126,12 +126,7 @@ void ShmBackend::stage_for_owners(const Call& call, size_t at, size_t cell, auto
 // The step buffer is free during the agreement, which can then be the first step too.
 void ShmBackend::prestage(const Call& call) {
   const size_t bytes = call.in.bytes();
-  const auto rows_for = [&](int r) {
-    const int64_t rows = call.in.shape().rows();
-    const size_t row_bytes = bytes / rows;
-    const int64_t before = rows / size_ * r + std::min<int64_t>(r, rows % size_);
-    return Part{before * row_bytes, even_share(rows, size_, r) * row_bytes};
-  };
+  const auto rows_for = [&](int r) { return even_part(call.in, size_, r); };
   switch (call.kind) {
     case Kind::kAllreduce:
     case Kind::kReduce:
@@ -197,7 +192,10 @@ void ShmBackend::reduce_piece(const Call& call, Part piece, size_t offset) {
   const bool scattered = call.kind == Kind::kReduceScatter;
   std::byte* const own_cell = exchange_.from(rank_) + rank_ * cell_;
   const std::byte* const source = call.in.source(piece.offset, piece.size, own_cell);
-  std::byte* const target = call.out ? call.out.target(offset, own_cell) : nullptr;
+  // A large result that stays here goes past the cache, by way of this rank's cell.
+  const bool streams = scattered && mapped_.is_open() && call.in.bytes() >= thresholds::kStreamed;
+  std::byte* target = nullptr;
+  if (call.out) target = streams ? own_cell : call.out.target(offset, own_cell);
   // A mapped tensor's edges lie apart from the rest.
   for (size_t at = 0, size; at < piece.size; at += size) {
     const Part rest = piece.piece(at, piece.size);
@@ -231,7 +229,9 @@ void ShmBackend::reduce_piece(const Call& call, Part piece, size_t offset) {
     const ReadHints hints = mapped_.hints(call, {taken_.data(), taken_count});
     context_.reduce(call, {targets_.data(), target_count}, context_.sources, size, true, hints);
   }
-  if (target) call.out.write(offset, piece.size, target);
+  if (!target) return;
+  write_part(context_.kernels, call.out, {offset, piece.size}, target,
+             streams ? Copy::kStream : Copy::kPlain);
 }
 
 // broadcast, allgather and gather: a step buffer holds one piece, for whoever wants it.

@@ -9,7 +9,8 @@ namespace commlib {
 namespace {
 
 constexpr size_t kLine = 64, kStamp = sizeof(uint64_t);
-constexpr size_t kLeastPart = 6 << 10;
+// 16 KiB and their headers take two.
+constexpr size_t kLeastPart = (8 << 10) + 256;
 // How much of the next record's place the writer takes into its cache ahead of time. A longer
 // record is read with KernelSet::take instead.
 constexpr size_t kMostPrefetched = 2 << 10;
