@@ -141,6 +141,11 @@ SETTINGS = {
         with_torch(TORCH + "loss = torch.tensor(hvd.rank() + 0.0)", "assert loss == 1"),
         with_torch(TORCH + "x = inputs[0]", "assert even.process_set_id is None"),
     ],
+    "zero-copy": [
+        with_torch(
+            "import torch\n" + COMM, "assert x.shape == (1024, 1024) and t.dtype is torch.bfloat16"
+        )
+    ],
     "cuda": ["needs a GPU"],
 }
 

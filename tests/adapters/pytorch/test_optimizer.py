@@ -389,7 +389,8 @@ def test_timing_does_not_change_the_bits(everywhere):
 def test_gradients_stay_in_shared_memory_and_nothing_leaks(on_cpus):
     @on_cpus
     def _(rank):
-        model = network()
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4096).double()  # A small bucket would be staged wherever it lay.
         optimizer = hvd.DistributedOptimizer(sgd(model.parameters()))
         x, seen = torch.randn(2, 4).double(), []
         for steps in (3, 50):
