@@ -205,9 +205,8 @@ std::span<const std::byte> Agreement::inline_data(const Call& call, int rank) co
 
 bool Agreement::is_all_inline(const Call& call) const {
   const size_t row_bytes = shape_.row_bytes();
-  const bool from_root = call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
   for (int r = 0; r < context_.size; ++r) {
-    if (from_root && r != call.root) continue;
+    if (call.is_from_root() && r != call.root) continue;
     const int64_t rows =
         has_uneven_rows(call.kind) ? exchange_.records[r].signature.in : shape_.rows();
     if (inline_data(call, r).size() != (rows < 0 ? ~rows : rows) * row_bytes) return false;

@@ -90,6 +90,12 @@ struct Call : Waiter {
   bool is_on_host() const { return !in.shape().device || staged; }
   bool has_root() const;
   bool has_result(int rank) const;
+  // Only the root has an input that counts.
+  bool is_from_root() const { return kind == Kind::kBroadcast || kind == Kind::kScatter; }
+  // Whether the input of `rank` is for other ranks too.
+  bool is_read_by_peers(int rank) const {
+    return is_from_root() ? rank == root : kind != Kind::kGather || rank != root;
+  }
   const char* name() const;
   // `root`, as errors show it.
   int shown_root() const { return kind == Kind::kSetStreams ? root : naming->of(root); }

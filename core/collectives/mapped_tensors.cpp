@@ -12,13 +12,8 @@ bool is_gather(const Call& call) {
   return call.kind == Kind::kAllgather || call.kind == Kind::kGather;
 }
 
-bool is_read_by_peers(const Call& call, int rank) {
-  if (call.kind == Kind::kBroadcast || call.kind == Kind::kScatter) return rank == call.root;
-  return call.kind != Kind::kGather || rank != call.root;
-}
-
 bool is_written_by_peers(const Call& call, int rank) {
-  if (call.kind == Kind::kBroadcast || call.kind == Kind::kScatter) return rank != call.root;
+  if (call.is_from_root()) return rank != call.root;
   return call.kind != Kind::kReduceScatter;
 }
 
@@ -67,7 +62,7 @@ unsigned MappedTensors::offer(const Call& call, size_t inline_limit) {
   // Where all ranks have as much to copy, each one writes, which is the faster way.
   const bool is_even = call.kind == Kind::kAllgather || call.kind == Kind::kAlltoall;
   const bool wants_input = is_large(call.in.bytes(), inline_limit) &&
-                           is_read_by_peers(call, group_.rank) && !(is_even && has_output);
+                           call.is_read_by_peers(group_.rank) && !(is_even && has_output);
   if (wants_input && call.is_reduction() && call.in.is_same(call.out)) {
     input_.begin_like(output_);
   } else if (wants_input) {

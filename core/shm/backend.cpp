@@ -142,7 +142,7 @@ void ShmBackend::prestage(const Call& call) {
 }
 
 bool ShmBackend::is_wanted(const Call& call) const {
-  return size_ > 1 && (call.kind != Kind::kGather || rank_ != call.root);
+  return size_ > 1 && call.is_read_by_peers(rank_);
 }
 
 // Each rank reduces its own part, a piece at a time, from and into the tensors that are mapped. For

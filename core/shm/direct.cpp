@@ -5,10 +5,6 @@
 namespace commlib {
 namespace {
 
-bool is_from_root(const Call& call) {
-  return call.kind == Kind::kBroadcast || call.kind == Kind::kScatter;
-}
-
 bool is_split_by_rank(const Call& call) {
   return call.kind == Kind::kScatter || call.kind == Kind::kAlltoall ||
          call.kind == Kind::kReduceScatter;
@@ -24,7 +20,7 @@ bool DirectReads::serves(const Call& call) const {
 }
 
 bool DirectReads::all_have_offered(const Call& call) const {
-  if (is_from_root(call)) return static_cast<bool>(exchange_.region_of(call.root));
+  if (call.is_from_root()) return static_cast<bool>(exchange_.region_of(call.root));
   for (int r = 0; r < context_.size; ++r) {
     if (!exchange_.region_of(r)) return false;
   }
