@@ -51,7 +51,8 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
               const std::string& address, const std::string& transport, const std::string& kernel,
               const std::string& host_id, double timeout, double stall_warning,
               double heartbeat_timeout, uint16_t first_port, uint16_t last_port, int streams,
-              const std::string& thresholds, const std::string& zero_copy) {
+              const std::string& thresholds, const std::string& zero_copy,
+              const std::string& encryption) {
   learn_numpy_layout();
   use_launchers_record();
   start_log_forwarding();
@@ -80,7 +81,8 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
       .thresholds = thresholds.c_str(),
       .log = queue_log_record,
       .log_context = nullptr,
-      .zero_copy = zero_copy.c_str()};
+      .zero_copy = zero_copy.c_str(),
+      .encryption = encryption.c_str()};
   current_allgather = exchange;
   commlib_comm* comm = nullptr;
   PyThreadState* thread = PyEval_SaveThread();
@@ -229,7 +231,7 @@ NB_MODULE(_core, module) {
   module.def("create", create, nb::kw_only(), "rank"_a, "size"_a, "allgather"_a, "secret"_a,
              "address"_a, "transport"_a, "kernel"_a, "host_id"_a, "timeout"_a, "stall_warning"_a,
              "heartbeat_timeout"_a, "first_port"_a, "last_port"_a, "streams"_a, "thresholds"_a = "",
-             "zero_copy"_a = "auto");
+             "zero_copy"_a = "auto", "encryption"_a = "auto");
   module.def("mapped_bytes", [] {
     uint64_t promoted = 0, used = 0;
     commlib_mapped_bytes(&promoted, &used);

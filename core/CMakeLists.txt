@@ -1,7 +1,8 @@
 find_package(Threads REQUIRED)
+include(cmake/openssl.cmake)
 
 add_library(commlib SHARED
-  api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp api/memory.cpp
+  api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp api/memory.cpp api/tls.cpp
   base/notifier.cpp base/error.cpp base/fd.cpp base/host.cpp base/cma.cpp base/recycling.cpp
   base/text.cpp base/view.cpp
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
@@ -11,7 +12,7 @@ add_library(commlib SHARED
   collectives/mapped_messages.cpp collectives/mapped_tensors.cpp
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp
-  control/gossip.cpp control/handshake.cpp control/hmac.cpp control/network.cpp
+  control/gossip.cpp control/handshake.cpp control/network.cpp
   control/network_choice.cpp control/node.cpp control/job_info.cpp control/socket.cpp
   control/status_server.cpp control/frames.cpp control/failure_detector.cpp control/connection_manager.cpp
   control/membership_consensus.cpp control/tcp_stall_monitor.cpp
@@ -24,6 +25,7 @@ add_library(commlib SHARED
   memory/peer_mappings.cpp memory/region.cpp memory/registry.cpp
   plugins/loader.cpp
   shm/backend.cpp shm/exchange.cpp shm/direct.cpp shm/direct_trial.cpp shm/mapping.cpp
+  tls/keys.cpp tls/openssl.cpp tls/session.cpp
   transport/channel.cpp transport/link_transport.cpp transport/plugin_transport.cpp
   transport/ring_link.cpp transport/striped_transport.cpp transport/tcp_link.cpp)
 add_library(commlib::commlib ALIAS commlib)
@@ -54,7 +56,9 @@ target_compile_definitions(commlib PRIVATE COMMLIB_VERSION="${PROJECT_VERSION}")
 target_compile_options(commlib PRIVATE -Wall -Wextra -ffp-contract=off -fno-plt)
 # GCC takes the local types of a unity build's coroutines for a mistake in a header.
 target_compile_options(commlib PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-target_link_libraries(commlib PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(commlib PRIVATE OpenSSL::SSL OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
+# So that an OpenSSL in a folder of its own is found at run time too.
+set_target_properties(commlib PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 target_link_options(commlib PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map" LINKER:--no-undefined)
 set_target_properties(commlib PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

@@ -13,6 +13,14 @@ namespace {
 // Or the reports of a large job with many groups would fill its control connections.
 constexpr size_t kMostIdleReported = 127;
 
+const char* auto_or_off(const char* name, const char* given) {
+  if (!given) return "auto";
+  if (const std::string_view mode = given; mode != "auto" && mode != "off") {
+    throw Error{COMMLIB_BAD_VALUE, cat(name, " must be auto or off, not '", mode, "'")};
+  }
+  return given;
+}
+
 commlib_config with_defaults(commlib_config config) {
   if (config.size < 1 || config.rank < 0 || config.rank >= config.size) {
     throw Error{COMMLIB_BAD_VALUE, cat("there is no rank ", config.rank, " of ", config.size)};
@@ -33,10 +41,8 @@ commlib_config with_defaults(commlib_config config) {
   }
   if (!config.transport) config.transport = "auto";
   if (!config.kernel) config.kernel = "auto";
-  if (!config.zero_copy) config.zero_copy = "auto";
-  if (const std::string_view mode = config.zero_copy; mode != "auto" && mode != "off") {
-    throw Error{COMMLIB_BAD_VALUE, cat("zero_copy must be auto or off, not '", mode, "'")};
-  }
+  config.zero_copy = auto_or_off("zero_copy", config.zero_copy);
+  config.encryption = auto_or_off("encryption", config.encryption);
   if (!config.address) config.address = "127.0.0.1";
   if (!config.thresholds) config.thresholds = "";
   if (!config.host_id) config.host_id = "";

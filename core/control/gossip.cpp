@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "control/hmac.h"
+#include "base/bytes.h"
 #include "control/socket.h"
 
 namespace commlib {

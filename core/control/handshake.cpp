@@ -1,7 +1,10 @@
 #include "control/handshake.h"
 
+#include <openssl/crypto.h>
+
 #include <string>
 
+#include "base/bytes.h"
 #include "control/socket.h"
 
 namespace commlib {
@@ -45,8 +48,9 @@ Handshake::State Handshake::advance() {
   if (got == kStreamEnded) return State::kFailed;
   if ((received_ += got) < sizeof incoming_) return State::kWaiting;
   received_ = 0;
-  if (!same_digest(incoming_.signature, sign(incoming_)) || incoming_.step != step_ ||
-      incoming_.dial.to != last_.dial.to || (step_ && incoming_.dial != last_.dial)) {
+  if (CRYPTO_memcmp(incoming_.signature.data(), sign(incoming_).data(), sizeof(Digest)) ||
+      incoming_.step != step_ || incoming_.dial.to != last_.dial.to ||
+      (step_ && incoming_.dial != last_.dial)) {
     return State::kFailed;
   }
   last_ = incoming_;

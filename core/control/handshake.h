@@ -6,7 +6,7 @@
 
 #include "base/fd.h"
 #include "base/random.h"
-#include "control/hmac.h"
+#include "tls/keys.h"
 
 namespace commlib {
 

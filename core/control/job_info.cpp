@@ -6,6 +6,7 @@
 #include <map>
 #include <string>
 
+#include "base/bytes.h"
 #include "base/host.h"
 #include "base/random.h"
 #include "base/text.h"
@@ -27,12 +28,13 @@ struct Contact {
   Address local, tcp;
   cpu_set_t cores;
   double quota;
-  Digest proof;
+  Digest key_fingerprint;
   Seconds heartbeat_timeout;
   int32_t pid;
   uint32_t has_seccomp_filter;
   char host_name[72];
   char streams[8];
+  char encryption[8];
   char thresholds[256];  // all of them fit, each named once
 };
 
@@ -74,8 +76,11 @@ JobInfo bootstrap(const commlib_config& config) {
   JobInfo job;
   job.me = config.rank;
   job.shared_memory = transport == "auto" || transport == "shm";
-  job.key = hmac({static_cast<const char*>(config.secret), config.secret_size},
-                 bytes_of(hellos[0].nonce));
+  job.encrypts_data = std::string_view(config.encryption) != "off";
+  // From every rank's nonce, so that each knows that no earlier job had this key.
+  std::string nonces;
+  for (const Hello& each : hellos) nonces += bytes_of(each.nonce);
+  job.key = hmac({static_cast<const char*>(config.secret), config.secret_size}, nonces);
   // Not from the key, or it could be used to check guesses at the secret.
   std::memcpy(&job.id, hmac(bytes_of(hellos[0].nonce), "job").data(), sizeof job.id);
   std::map<Digest, int> hosts;
@@ -91,16 +96,18 @@ JobInfo bootstrap(const commlib_config& config) {
                      {},
                      usable_cores(),
                      cpu_quota(),
-                     hmac(bytes_of(job.key), "proof"),
+                     key_fingerprint(job.key),
                      config.heartbeat_timeout,
                      getpid(),
                      has_seccomp_filter(),
+                     {},
                      {},
                      {},
                      {}};
   std::to_string(std::max(config.streams, 1)).copy(contact.streams, sizeof contact.streams);
   std::string_view(*config.thresholds ? config.thresholds : "the defaults")
       .copy(contact.thresholds, sizeof contact.thresholds);
+  std::string_view(config.encryption).copy(contact.encryption, sizeof contact.encryption);
   gethostname(contact.host_name, sizeof contact.host_name - 1);
   if (config.size > 1 && job.shared_memory) {
     job.listeners.push_back(listen_at(contact.local = Address::local()));
@@ -111,6 +118,7 @@ JobInfo bootstrap(const commlib_config& config) {
   }
   const auto contacts = allgather(config, contact);
   require_same(contacts, "number of streams (COMMLIB_STREAMS)", &Contact::streams);
+  require_same(contacts, "encryption (COMMLIB_ENCRYPTION)", &Contact::encryption);
   require_same(contacts, "thresholds (COMMLIB_TUNING)", &Contact::thresholds);
 
   const int my_host = job.members[job.me].host;
@@ -124,7 +132,7 @@ JobInfo bootstrap(const commlib_config& config) {
     job.members[r].host_name = plain_host_name(contacts[r]);
     job.members[r].pid = contacts[r].pid;
     job.heartbeat_timeout = std::max(job.heartbeat_timeout, contacts[r].heartbeat_timeout);
-    if (contacts[r].proof != contacts[0].proof) wrong_secret.push_back(r);
+    if (contacts[r].key_fingerprint != contacts[0].key_fingerprint) wrong_secret.push_back(r);
     if (local) {
       CPU_OR(&cores, &cores, &contacts[r].cores);
       quota = std::min(quota, contacts[r].quota);

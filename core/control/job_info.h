@@ -6,9 +6,9 @@
 
 #include "base/clock.h"
 #include "commlib/commlib.h"
-#include "control/hmac.h"
 #include "control/network.h"
 #include "control/socket.h"
+#include "tls/keys.h"
 
 namespace commlib {
 
@@ -28,6 +28,7 @@ struct JobInfo {
   std::vector<Member> members;
   Digest key = {};
   Seconds heartbeat_timeout = 0;    // the longest that any member set
+  bool encrypts_data = true;        // control connections are encrypted regardless
   bool shared_memory = true;        // between the members of one host
   bool oversubscribed = false;      // this host has more members than cores for them
   bool has_seccomp_filter = false;  // on any member of this host

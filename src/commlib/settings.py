@@ -13,6 +13,7 @@ Transport = Literal["auto", "shm", "tcp", "ucx"]
 Backend = Literal["auto", "mpi", "torch"]
 LogLevel = Literal["error", "warning", "info", "debug"]
 ZeroCopy = Literal["auto", "off"]
+Encryption = Literal["auto", "off"]
 Kernel = Literal["auto", "avx512", "avx2", "neon", "portable"]
 
 
@@ -110,6 +111,7 @@ class Settings:
     ports: range | None = field(default=None, metadata={"rule": _PORTS})
     streams: int | None = field(default=None, metadata={"rule": _STREAMS})
     secret: str | None = field(default=None, metadata={"rule": _TEXT}, repr=False)
+    encryption: Encryption = field(default="auto", metadata={"rule": _one_of(Encryption)})
     log_level: LogLevel | None = field(default=None, metadata={"rule": _one_of(LogLevel)})
     host_id: str | None = field(default=None, metadata={"rule": _TEXT})
     kernel: Kernel = field(default="auto", metadata={"rule": _one_of(Kernel)})

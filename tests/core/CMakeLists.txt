@@ -6,6 +6,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CORE "${CMAKE_CURRENT_SOURCE_DIR}/../../core")
 
 find_package(commlib REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
 find_package(Threads REQUIRED)
 
 add_library(ranks OBJECT ranks.cpp)
@@ -26,10 +27,6 @@ if(float16_size)
   target_link_libraries(device_scenarios PRIVATE ranks double)
 endif()
 
-# The library does not export its HMAC.
-add_executable(hmac hmac.cpp "${CORE}/control/hmac.cpp")
-target_include_directories(hmac PRIVATE "${CORE}")
-
 add_executable(create create.c)
 target_link_libraries(create PRIVATE commlib::commlib)
 
@@ -41,11 +38,12 @@ endforeach()
 
 # The library does not export its parsers. One translation unit with little optimisation is quick.
 set(parsers base/error base/fd base/notifier base/recycling control/frames control/gossip
-  control/handshake control/hmac control/shared_connection control/socket control/connection_manager
-  transport/channel)
+  control/handshake control/shared_connection control/socket control/connection_manager
+  tls/keys tls/openssl tls/session transport/channel)
 list(TRANSFORM parsers REPLACE ".+" "${CORE}/\\0.cpp")
 add_executable(fuzz_parsers
   fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp fuzz/shared.cpp ${parsers})
 target_include_directories(fuzz_parsers PRIVATE "${CORE}" "${CORE}/include")
+target_link_libraries(fuzz_parsers PRIVATE OpenSSL::SSL Threads::Threads)
 target_compile_options(fuzz_parsers PRIVATE -Og)
 set_target_properties(fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

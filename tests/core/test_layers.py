@@ -7,8 +7,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # From the bottom. Folders of one layer do not include each other, and "commlib" is the public API.
-LAYERS = """commlib, base, kernels memory plugins, codecs, control, transport device, collectives,
-    shm, engine, api"""
+LAYERS = """commlib, base, kernels memory plugins tls, codecs, control, transport device,
+    collectives, shm, engine, api"""
 HEIGHT = {name: n for n, layer in enumerate(LAYERS.split(",")) for name in layer.split()}
 
 

@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 
 RUNTIMES = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+|c\+\+abi)\.so|ld-linux"
+OPENSSL = r"lib(ssl|crypto)\.so"
 SANITIZER_RUNTIMES = r"lib(a|ub|t)san\.so"
 
 
 def test_it_exports_its_header_and_nothing_else(core):
-    header = (core.prefix / "include/commlib/commlib.h").read_text()
+    folder = core.prefix / "include/commlib"
+    header = (folder / "commlib.h").read_text() + (folder / "tls.h").read_text()
     declared = set(re.findall(r"^COMMLIB_API [^(]*\b(commlib_\w+)\(", header, re.MULTILINE))
     symbols = core.run(os.environ.get("NM", "nm"), "--dynamic", "--defined-only", core.library)
     names = [line.split()[1:] for line in symbols.splitlines()]
@@ -20,11 +22,11 @@ def test_it_exports_its_header_and_nothing_else(core):
     assert {name for name in exported if not name.startswith("commlib_")} == set()
 
 
-def test_it_links_only_the_c_and_cpp_runtimes(core):
+def test_it_links_only_the_c_and_cpp_runtimes_and_openssl(core):
     dynamic = core.run(os.environ.get("READELF", "readelf"), "--dynamic", core.library)
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", dynamic)
     allowed = f"{RUNTIMES}|{SANITIZER_RUNTIMES}" if core.sanitizer else RUNTIMES
-    assert [name for name in needed if not re.match(allowed, name)] == []
+    assert [name for name in needed if not re.match(f"{allowed}|{OPENSSL}", name)] == []
     assert any(re.match(SANITIZER_RUNTIMES if core.sanitizer else RUNTIMES, n) for n in needed)
 
 

@@ -149,6 +149,8 @@ typedef struct commlib_config {
   void (*log)(void* log_context, int32_t level, int32_t rank, const char* message);
   void* log_context;
   const char* zero_copy; /* "auto", or "off": this rank shares no tensor, and maps no peer's */
+  /* "auto", or "off": tensors cross the network in clear. The same on all ranks. */
+  const char* encryption;
 } commlib_config;
 
 /* Collective. */

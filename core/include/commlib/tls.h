@@ -21,7 +21,7 @@ typedef struct commlib_tls commlib_tls;
 typedef enum commlib_tls_result {
   COMMLIB_TLS_OK = 0,
   COMMLIB_TLS_PENDING = 1,     /* poll the socket for commlib_tls_events, and call again */
-  COMMLIB_TLS_ENDED = 2,       /* the connection was closed or reset; errno says how */
+  COMMLIB_TLS_ENDED = 2,       /* the connection was closed or reset; errno is zero if closed */
   COMMLIB_TLS_WRONG_KEY = 3,   /* the peer has this label, but another key */
   COMMLIB_TLS_WRONG_LABEL = 4, /* the peer belongs to another job, or is not commlib */
   COMMLIB_TLS_CORRUPTED = 5    /* bytes were altered, replayed or injected; this is permanent */
@@ -32,10 +32,11 @@ typedef struct commlib_tls_config {
   int32_t socket;     /* a non-blocking, connected stream socket, which the caller closes */
   int32_t is_server;
   const uint8_t* key; /* COMMLIB_KEY_SIZE bytes */
-  const char* label;  /* names the key; it travels in clear, and has at most 64 characters */
+  const char* label;  /* names the key; it travels in clear, and has 1 to 64 characters */
   /* Traffic is encrypted unless both ends allow it to be clear, which an end does if this is set or
    * its peer is on loopback or a Unix socket. The handshake authenticates both ends regardless. */
   int32_t allow_clear;
+  uint32_t reserved; /* zero */
 } commlib_tls_config;
 
 COMMLIB_API commlib_status commlib_tls_create(const commlib_tls_config* config, commlib_tls** tls);
@@ -52,6 +53,10 @@ COMMLIB_API commlib_tls_result commlib_tls_send(commlib_tls* tls, const struct i
                                                 size_t count, size_t* taken);
 /* COMMLIB_TLS_OK once the kernel has all that was taken. */
 COMMLIB_API commlib_tls_result commlib_tls_flush(commlib_tls* tls);
+/* Sends 17 KB that the peer's commlib_tls_receive checks and discards. If the last record was cut,
+ * dropped or given a longer length, the peer would wait for more; this makes it fail instead. So
+ * call it once when a connection falls idle. Its results and its flushing are those of a send. */
+COMMLIB_API commlib_tls_result commlib_tls_pad(commlib_tls* tls);
 /* Stores at least one authenticated byte, or else returns something other than COMMLIB_TLS_OK. It
  * reads ahead, so wait for POLLIN only after it has returned COMMLIB_TLS_PENDING. */
 COMMLIB_API commlib_tls_result commlib_tls_receive(commlib_tls* tls, void* to, size_t size,

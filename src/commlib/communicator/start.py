@@ -16,6 +16,7 @@ from commlib.communicator.group import Communicator, DispatchingCommunicator
 from commlib.rendezvous import Rendezvous, elastic, from_mpi, is_one_of_several, join
 from commlib.settings import (
     Backend,
+    Encryption,
     Kernel,
     LogLevel,
     Settings,
@@ -40,6 +41,7 @@ def init(
     host_id: str | None = None,
     kernel: Kernel | None = None,
     zero_copy: ZeroCopy | None = None,
+    encryption: Encryption | None = None,
     log_level: LogLevel | None = None,
     tuning: str | os.PathLike[str] | None = None,
 ) -> Communicator:
@@ -64,6 +66,8 @@ def init(
             "portable".
         zero_copy: "auto" lets the ranks of a host use each other's arrays directly; "off" stages
             all data.
+        encryption: "auto" encrypts what leaves the host; "off" sends tensors in clear, for a
+            trusted network. All ranks need the same.
         log_level: The level of the "commlib" logger: "error", "warning", "info" or "debug".
         tuning: The path of a file that `commlib bench tune` wrote.
 
@@ -113,6 +117,7 @@ def connect(
             streams=settings.streams or 0,
             thresholds=tuning.as_text(thresholds),
             zero_copy=settings.zero_copy,
+            encryption=settings.encryption,
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
     config = BackendConfig(settings.backend, rendezvous.address, settings.timeout)

@@ -1,6 +1,6 @@
 // What a member sends over a control connection.
+#include "base/bytes.h"
 #include "control/gossip.h"
-#include "control/hmac.h"
 #include "fuzz.h"
 
 using namespace commlib;
