@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from spawning import DEADLINE
 
-from commlib._rpc import Channel, Message, ProtocolError, handshake
+from commlib._rpc import Channel, Message, ProtocolError
+from commlib._rpc.channel import VERSION
 from commlib._rpc.message import HEADER, MAX_SIZE, encode
 from commlib._util.deadline import Deadline
 
@@ -41,7 +42,7 @@ def pair(request):
 @given(st.lists(st.builds(Chunk, st.integers(), st.binary())), st.binary(), st.integers(1, 9))
 def test_messages_arrive_whole_after_a_banner_however_the_stream_is_cut(sent, banner, step):
     ours, theirs = socket.socketpair()
-    stream = banner + b"\ncomm\n" + handshake.MAGIC + b"".join(map(encode, sent))
+    stream = banner + b"\ncomm\ncommlib%c" % VERSION + b"".join(map(encode, sent))
     received = []
     with theirs, closing(Channel(ours)) as channel:
         channel.awaits_greeting = True
@@ -52,7 +53,7 @@ def test_messages_arrive_whole_after_a_banner_however_the_stream_is_cut(sent, ba
 
 
 def test_a_greeting_of_another_version_is_an_error(pair):
-    pair[0].write(b"\n" + handshake.MAGIC[:-1] + b"\xff")
+    pair[0].write(b"\ncommlib\xff")
     pair[1].awaits_greeting = True
     with pytest.raises(ProtocolError, match="another version"):
         pair[1].receive()

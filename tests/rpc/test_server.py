@@ -2,6 +2,7 @@
 
 import os
 import queue
+import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -9,17 +10,18 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from spawning import DEADLINE, until_dropped
+from spawning import DEADLINE, eventually, until_dropped
 
 from commlib._rpc import Channel, Endpoint, Message, Server, dial, handshake
-from commlib._rpc.client import ParallelDial, Target
-from commlib._rpc.endpoint import UnixEndpoint
+from commlib._rpc.client import Occupied, ParallelDial, Target
+from commlib._rpc.handshake import NAME_SIZE, JobKey
 from commlib._rpc.message import HEADER, MAX_SIZE, encode
 from commlib._rpc.server import MAX_PENDING
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 
 KEY = b"key"
+ALERT_SIZE = 7
 
 fuzz = settings(deadline=None, derandomize=True, database=None)
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
@@ -60,27 +62,60 @@ def assert_serves(endpoint):
         assert channel.expect(Echo, Deadline(DEADLINE)) == Echo(b"hello")
 
 
-def test_a_server_on_a_unix_socket(tmp_path, monkeypatch):
+def recorded_hello():
+    """Return the first bytes of a client that has the key."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(DEADLINE)
+        target = Target(Endpoint(*listener.getsockname()), KEY)
+        with closing(ParallelDial([target])) as dials, listener.accept()[0] as connection:
+            while not select.select([connection], [], [], 0)[0]:
+                dials.advance(0.01)
+            return connection.recv(4096)
+
+
+def test_a_private_unix_socket_needs_no_key(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # A socket's path must be short.
-    with closing(Server(Channel.send)) as server:
-        server.listen(socket.create_server("socket", family=socket.AF_UNIX), KEY)
-        assert_serves(UnixEndpoint("socket", 0))
-    with pytest.raises(OSError, match="absent: No such file"):
-        dial(UnixEndpoint("absent", 0), KEY)
+    with closing(Server(Channel.send)) as server, socket.socket(socket.AF_UNIX) as client:
+        server.listen(socket.create_server("socket", family=socket.AF_UNIX), None)
+        client.connect("socket")
+        assert say_and_listen(client, ECHO) == ECHO
 
 
-def test_an_outsider_is_dropped_and_learns_only_a_nonce(server):
+def test_a_recorded_hello_does_not_work_again(server):
     with socket.create_connection(server) as outsider:
-        outsider.sendall(b"GET / HTTP/1.1\r\n" * 20)
-        assert len(until_dropped(outsider)) <= handshake.CHALLENGE_SIZE
-    assert_serves(server)
+        heard = say_and_listen(outsider, recorded_hello() + ECHO)
+    assert len(heard) > ALERT_SIZE, "the server did not take it for a hello"
+    assert b"hello" not in heard
 
 
-def test_a_recorded_response_does_not_work_again(server):
-    response, _ = handshake.respond(KEY, handshake.challenge())
-    with socket.create_connection(server) as outsider:
-        outsider.sendall(response)
-        assert until_dropped(outsider).endswith(handshake.REFUSAL)
+def test_another_secret_is_told_from_another_job():
+    with serving(JobKey(KEY, "ours")) as server:
+        with pytest.raises(CommError, match="wrong secret"):
+            dial(server, JobKey(b"other", "ours"))
+        with pytest.raises(Occupied, match="held by another program"):
+            dial(server, JobKey(KEY, "theirs"))
+        dial(server, JobKey(KEY, "ours")).close()
+
+
+def test_each_client_may_have_a_key_of_its_own():
+    known, asked = {"a": b"key of a"}, []
+
+    def look_up(name):
+        asked.append(name)
+        if name == "stranger":
+            raise ConnectionError
+        return known.get(name)
+
+    with serving(look_up) as server, ThreadPoolExecutor(1) as pool:
+        late = pool.submit(dial, server, JobKey(b"key of b", name="b"))
+        eventually(lambda: "b" in asked)
+        dial(server, JobKey(b"key of a", name="a")).close()
+        known["b"] = b"key of b"
+        late.result(DEADLINE).close()
+        with pytest.raises(CommError, match="wrong secret"):
+            dial(server, JobKey(b"key of a", name="b"))
+        with socket.create_connection(server) as outsider:
+            assert say_and_listen(outsider, b"stranger".ljust(NAME_SIZE, b"\0")) == b""
 
 
 def test_silent_connections_do_not_crowd_out_clients(server):
@@ -89,55 +124,39 @@ def test_silent_connections_do_not_crowd_out_clients(server):
             stack.enter_context(socket.create_connection(server)) for _ in range(MAX_PENDING + 10)
         ]
         assert_serves(server)
-        assert len(until_dropped(silent[0])) == handshake.CHALLENGE_SIZE
+        assert until_dropped(silent[0]) == b""
 
 
 def test_a_silent_connection_is_dropped_in_time(server, monkeypatch):
     monkeypatch.setattr(handshake, "TIME_LIMIT", 0.1)
     with socket.create_connection(server) as silent:
-        assert len(until_dropped(silent)) == handshake.CHALLENGE_SIZE
+        assert until_dropped(silent) == b""
 
 
-@pytest.mark.parametrize(
-    ("greeting", "message"),
-    [(handshake.challenge(), "wrong secret"), (b"SSH-2.0-".ljust(40), "another program")],
-    ids=["impostor", "other program"],
-)
-def test_a_client_checks_the_server_too(greeting, message):
+def test_a_client_checks_the_server_too():
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         listener.settimeout(DEADLINE)
         attempt = pool.submit(dial, Endpoint(*listener.getsockname()), KEY)
         with listener.accept()[0] as connection:
-            connection.sendall(greeting + b"\1" * handshake.PROOF_SIZE)
-            with pytest.raises(CommError, match=message):
+            connection.sendall(b"SSH-2.0-OpenSSH_9.2\r\n")
+            with pytest.raises(CommError, match="another program"):
                 attempt.result(DEADLINE)
 
 
+# Nothing, and the start of a TLS record of the handshake.
+openings = st.sampled_from([b"", b"\x16\x03\x03", b"\x16\x03\x03\x00\x08\x01\x00\x00\x04"])
+
+
 @fuzz
-@given(
-    st.sampled_from([b"", handshake.MAGIC, handshake.MAGIC + bytes(8)]), st.binary(), st.binary()
-)
-def test_an_outsider_gets_a_nonce_and_at_most_a_refusal(opening, noise, then):
+@given(openings, st.binary(), st.binary())
+def test_an_outsider_gets_at_most_an_alert(opening, noise, then):
     with serving() as server, socket.create_connection(server) as outsider:
-        heard = say_and_listen(outsider, opening + noise + ECHO * 3 + then)
-        assert heard[handshake.CHALLENGE_SIZE :] in (b"", handshake.REFUSAL)
+        assert len(say_and_listen(outsider, opening + noise + ECHO * 3 + then)) <= ALERT_SIZE
         assert_serves(server)
 
 
 @fuzz
-@given(st.integers(0, handshake.RESPONSE_SIZE - 1), st.integers(1, 255))
-def test_no_byte_of_a_response_can_be_changed(index, change):
-    asked = handshake.challenge()
-    response, proof = handshake.respond(KEY, asked)
-    assert handshake.verify(KEY, asked, response) == proof != handshake.REFUSAL
-    forged = bytearray(response)
-    forged[index] ^= change
-    with suppress(ConnectionError):
-        assert handshake.verify(KEY, asked, bytes(forged)) == handshake.REFUSAL
-
-
-@fuzz
-@given(st.sampled_from([b"", handshake.MAGIC]), st.binary(max_size=100) | st.binary(min_size=64))
+@given(openings, st.binary(max_size=100) | st.binary(min_size=64))
 def test_a_client_accepts_nothing_that_an_impostor_says(opening, noise):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(DEADLINE)
@@ -156,7 +175,6 @@ def test_one_pending_connection_past_the_limit_drops_the_oldest_at_once(monkeypa
         pending = []
         for _ in range(MAX_PENDING + 1):
             pending.append(stack.enter_context(socket.create_connection(server, DEADLINE)))
-            assert pending[-1].recv(handshake.CHALLENGE_SIZE)
         assert until_dropped(pending[0]) == b""
         pending[1].setblocking(False)
         with pytest.raises(BlockingIOError):

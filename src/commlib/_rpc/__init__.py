@@ -1,7 +1,8 @@
-"""The control protocol: typed messages, one server and one handshake, over sockets and pipes.
+"""The control protocol: typed messages and one server, over TLS and over pipes.
 
-The package needs only the standard library of Python 3.9, and its imports are relative. So a
-benchmark's worker can load it under another name, in a peer's environment that has no commlib.
+The package imports only the standard library of Python 3.9, and its imports are relative. So a
+benchmark's worker can load it under another name, in a peer's environment that has no commlib. Only
+a handshake and `keys` need libcommlib.
 """
 
 from .channel import Channel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import select
 import socket
@@ -9,16 +10,22 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from .._util.deadline import Deadline
-from . import handshake
 from .message import HEADER, Message, ProtocolError, decode, encode, encoded_size
+from .tls import Session
 
 _M = TypeVar("_M", bound=Message)
 
+VERSION = 4
+"""That of the handshake and of all messages."""
+
 _READ_SIZE = 1 << 20
-_GREETING = b"\n" + handshake.MAGIC
+_GREETING = b"\ncommlib" + bytes([VERSION])
+# In place of a descriptor, for input that TLS has read ahead. `poll` finds it ready at once.
+_READ_AHEAD = -1
 
 
 class Channel:
@@ -27,19 +34,26 @@ class Channel:
     Only receiving reports the connection's end, as an OSError. The channel owns its descriptors.
     """
 
-    def __init__(self, connection: socket.socket | tuple[int, int]) -> None:
-        """`connection` is a socket, or the descriptors of a pipe to read and of one to write."""
+    def __init__(
+        self,
+        connection: socket.socket | tuple[int, int],
+        key: bytes = b"",
+        session: Session | None = None,
+    ) -> None:
+        """`connection` is a socket, or the descriptors of a pipe to read and of one to write.
+
+        A handshake also passes the key that both ends have proved, and what encrypts the socket.
+        """
         if isinstance(connection, socket.socket):
             self._socket: socket.socket | None = connection
             self.reader = self.writer = connection.fileno()
             connection.setblocking(False)
-            if connection.family != socket.AF_UNIX:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         else:
             self._socket = None
             self.reader, self.writer = connection
             os.set_blocking(self.reader, False)
             os.set_blocking(self.writer, False)
+        self.key = key
         self.closed = False
         self.error: Exception | None = None
         """Why a `Server` dropped this channel, unless it was asked to."""
@@ -48,9 +62,10 @@ class Channel:
         self.awaits_greeting = False
         """Set it to skip all input up to the peer's `greet`, such as a login script's output."""
         self.on_backlog: Callable[[], None] = lambda: None
-        """Called when a send leaves bytes unsent, to wake the thread that polls this channel."""
+        """Called when a send leaves work for `flush`, to wake the channel's polling thread."""
+        self._session = session
         self._received = bytearray()
-        self._unsent = memoryview(b"")
+        self._sending, self._sent = b"", 0
         self._queue: deque[Iterator[bytes]] = deque()
         self._lock = threading.RLock()
 
@@ -61,7 +76,7 @@ class Channel:
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._unsent or self._queue)
+        return bool(self._sending or self._queue or (self._session and self._session.has_unsent))
 
     @property
     def events(self) -> dict[int, int]:
@@ -69,7 +84,14 @@ class Channel:
         events = {self.reader: select.POLLIN}
         if self.has_unsent:
             events[self.writer] = events.get(self.writer, 0) | select.POLLOUT
+        if self._session and self._session.may_have_input:
+            events[_READ_AHEAD] = select.POLLIN
         return events
+
+    @property
+    def flush_at(self) -> float:
+        """When to call `flush` if no event comes first, by the monotonic clock."""
+        return self._session.pad_at if self._session and not self.has_unsent else math.inf
 
     def greet(self) -> None:
         """Mark where this side's messages start, for a peer that `awaits_greeting`."""
@@ -89,19 +111,23 @@ class Channel:
     def flush(self) -> None:
         """Send as much as the connection takes now."""
         with self._lock:
+            if self._session and self.flush_at <= time.monotonic():
+                with suppress(OSError):
+                    self._session.pad()
             while self.has_unsent:
-                if self._unsent:
-                    try:
-                        self._unsent = self._unsent[self._write(self._unsent) :]
-                    except BlockingIOError:
-                        return
-                    except OSError:
-                        # The peer may have said why it left, and that is still to be read.
-                        self._discard_unsent()
-                elif (data := next(self._queue[0], None)) is not None:
-                    self._unsent = memoryview(data)
-                else:
-                    self._queue.popleft()
+                if self._queue and not self._sending:
+                    if (data := next(self._queue[0], None)) is None:
+                        self._queue.popleft()
+                    else:
+                        self._sending, self._sent = data, 0
+                    continue
+                try:
+                    self._write()
+                except BlockingIOError:
+                    return
+                except OSError:
+                    # The peer may have said why it left, and that is still to be read.
+                    self._discard_unsent()
 
     def drain(self, deadline: Deadline) -> None:
         """Wait until everything is sent, the connection ends, or the deadline passes."""
@@ -136,7 +162,7 @@ class Channel:
 
     def wait(self, seconds: float | None) -> None:
         """Sleep until there may be something to receive, for at most `seconds` if given."""
-        poll(self.events, seconds)
+        poll(self.events, seconds, self.flush_at)
         self.flush()
 
     def close(self) -> None:
@@ -144,6 +170,8 @@ class Channel:
         with self._lock:
             was_closed, self.closed = self.closed, True
             self._discard_unsent()
+            if self._session is not None:
+                self._session.close()
             if self._socket is not None:
                 self._socket.close()
             elif not was_closed:
@@ -152,25 +180,37 @@ class Channel:
 
     def _enqueue(self, data: Iterator[bytes]) -> None:
         with self._lock:
+            due = self.flush_at
             if not self.closed:
                 self._queue.append(data)
                 self.flush()
-        if self.has_unsent:
+        if self.has_unsent or self.flush_at < due:
             self.on_backlog()
 
-    def _write(self, data: memoryview) -> int:
+    def _write(self) -> None:
+        rest = memoryview(self._sending)[self._sent :]
         if self._socket is None:
-            return os.write(self.writer, data)
-        return self._socket.send(data, socket.MSG_NOSIGNAL)
+            self._sent += os.write(self.writer, rest)
+        elif self._session is None:
+            self._sent += self._socket.send(rest, socket.MSG_NOSIGNAL)
+        elif rest:
+            self._sent += self._session.write(self._sending, self._sent)
+        else:
+            self._session.flush()
+        if self._sent == len(self._sending):
+            self._sending, self._sent = b"", 0
+
+    def _read(self, size: int) -> bytes:
+        return self._session.read(size) if self._session else os.read(self.reader, size)
 
     def _discard_unsent(self) -> None:
-        self._unsent = memoryview(b"")
+        self._sending, self._sent = b"", 0
         self._queue.clear()
 
     def _fill(self, size: int) -> bool:
         while (wanted := size - len(self._received)) > 0:
             try:
-                data = b"" if self.closed else os.read(self.reader, min(wanted, _READ_SIZE))
+                data = b"" if self.closed else self._read(min(wanted, _READ_SIZE))
             except BlockingIOError:
                 return False
             if not data:
@@ -192,11 +232,19 @@ class Channel:
         return False
 
 
-def poll(events: dict[int, int], seconds: float | None) -> set[int]:
-    """Wait for any of the descriptors' events, and return the descriptors that are ready."""
+def poll(events: dict[int, int], seconds: float | None, until: float = math.inf) -> set[int]:
+    """Wait for any of the descriptors' events, and return the descriptors that are ready.
+
+    The wait also ends after `seconds` if given, and when the monotonic clock reads `until`.
+    """
+    if until < math.inf:
+        seconds = max(0.0, min(until - time.monotonic(), math.inf if seconds is None else seconds))
     poller = select.poll()
     for descriptor, mask in events.items():
-        poller.register(descriptor, mask)
+        if descriptor != _READ_AHEAD:
+            poller.register(descriptor, mask)
+    if _READ_AHEAD in events:
+        return {_READ_AHEAD, *(descriptor for descriptor, _ in poller.poll(0))}
     return {
         descriptor for descriptor, _ in poller.poll(None if seconds is None else seconds * 1000)
     }

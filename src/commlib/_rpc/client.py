@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import errno
-import hmac
 import math
 import os
+import select
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -16,14 +16,7 @@ from ..errors import CommError
 from . import handshake
 from .channel import Channel, poll
 from .endpoint import Endpoint
-
-
-class Rejection(ConnectionError):
-    """What answered is not this job's server."""
-
-
-class WrongSecret(Rejection):
-    """It is the server of a job with another secret."""
+from .tls import Corrupted, Rejection, WrongSecret
 
 
 class Occupied(CommError):
@@ -72,22 +65,25 @@ class ParallelDial:
 
     def advance(self, seconds: float) -> None:
         """Sleep for at most `seconds`, and take each handshake as far as it goes."""
-        channels = [attempt.channel for attempt in self._running.values()]
-        poll({each: mask for c in channels for each, mask in c.events.items()}, seconds)
+        attempts = self._running.values()
+        poll({each: mask for a in attempts for each, mask in a.events.items()}, seconds)
         for target, attempt in list(self._running.items()):
             try:
-                if attempt.advance():
-                    self.reached[target] = self._running.pop(target).channel
+                if (channel := attempt.advance()) is not None:
+                    self.reached[target] = channel
+                    del self._running[target]
                 elif self._limit.expired:
                     raise TimeoutError("no answer")
             except OSError as error:
-                self._running.pop(target).channel.close()
+                self._running.pop(target).close()
                 self.failed[target] = error
 
     def close(self) -> None:
         """Close every connection but those that were taken out of `reached`."""
-        for channel in (*self.reached.values(), *(a.channel for a in self._running.values())):
+        for channel in self.reached.values():
             channel.close()
+        for attempt in self._running.values():
+            attempt.close()
 
 
 def dial(
@@ -131,52 +127,45 @@ def _explain(outcomes: Mapping[Endpoint, OSError]) -> Exception:
                 "values of MASTER_PORT."
             )
     for endpoint, error in outcomes.items():
+        if isinstance(error, Corrupted):
+            return Occupied(f"{error}{others}", tried)
         if isinstance(error, Rejection):
             holder = "another program, or by another version of commlib"
             return Occupied(f"{endpoint} is held by {holder}{others}", tried)
     return Unreachable(outcomes)
 
 
-class _Attempt:
+class _Attempt(handshake.Handshake):
+    """A client's handshake, from before its socket is connected."""
+
     def __init__(self, target: Target) -> None:
-        self.channel = Channel(socket.socket(target.endpoint.family))
-        self._key = target.key
-        self._expected: bytes | None = None
+        super().__init__(socket.socket(target.endpoint.family), target.key, is_server=False)
+        self.connected = False
         try:
-            _connect(self.channel.socket, target.endpoint)
+            _connect(self.socket, target.endpoint)
         except BaseException:
-            self.channel.close()
+            self.close()
             raise
 
     @property
-    def connected(self) -> bool:
-        try:
-            return bool(self.channel.socket.getpeername())
-        except OSError:
-            return False
+    def events(self) -> dict[int, int]:
+        return super().events if self.connected else {self.socket.fileno(): select.POLLOUT}
 
-    def advance(self) -> bool:
-        """Return whether both sides have proved the secret."""
-        self.channel.flush()
-        if self._expected is None:
-            if (challenge := self.channel.read(handshake.CHALLENGE_SIZE)) is None:
-                return False
-            if not challenge.startswith(handshake.MAGIC):
-                raise Rejection("another program")
-            response, self._expected = handshake.respond(self._key, challenge)
-            self.channel.write(response)
-        if (proof := self.channel.read(handshake.PROOF_SIZE)) is None:
-            return False
-        if not hmac.compare_digest(proof, self._expected):
-            raise WrongSecret("wrong secret")
-        return True
+    def advance(self) -> Channel | None:
+        if not self.connected:
+            if not poll(self.events, 0):
+                return None
+            if code := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            self.connected = True
+        return super().advance()
 
 
 def _connect(connection: socket.socket, endpoint: Endpoint) -> None:
     # While nobody listens, the kernel may pick the very port that is dialled as the local one,
     # and connect the socket to itself. That must not keep rank 0 from binding it.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    code = connection.connect_ex(endpoint.address)
+    code = connection.connect_ex(endpoint)
     if code not in (0, errno.EINPROGRESS):
         raise OSError(code, os.strerror(code))
     if connection.getsockname()[:2] == endpoint:

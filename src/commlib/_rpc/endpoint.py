@@ -16,23 +16,3 @@ class Endpoint(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def address(self) -> "tuple[str, int] | str":
-        """What `socket.connect` takes."""
-        return self
-
-
-class UnixEndpoint(Endpoint):
-    """The path of a Unix socket, in `host`. The port is not used."""
-
-    @property
-    def family(self) -> socket.AddressFamily:
-        return socket.AF_UNIX
-
-    def __str__(self) -> str:
-        return self.host
-
-    @property
-    def address(self) -> str:
-        return self.host

@@ -1,75 +1,120 @@
-"""Both ends of a socket prove that they know the job's secret, in three messages of fixed size.
-
-    server -> client   challenge   magic, the server's nonce
-    client -> server   response    magic, its key's label, the client's nonce, the client's proof
-    server -> client   proof       the server's proof, or zeros
-
-The client proves first, so that an outsider who connects learns nothing to test guesses against.
-"""
+"""Turns a connected socket into a channel, once both ends have proved a key in TLS."""
 
 from __future__ import annotations
 
-import hashlib
-import hmac
-import os
+import select
+import socket
+from collections.abc import Callable
+from typing import Union
 
-MAGIC = b"commlib\x03"  # The last byte is the version of this handshake and of all messages.
-_NONCE_SIZE = 32
-_LABEL_SIZE = 8
-PROOF_SIZE = 32
-
-CHALLENGE_SIZE = len(MAGIC) + _NONCE_SIZE
-RESPONSE_SIZE = CHALLENGE_SIZE + _LABEL_SIZE + PROOF_SIZE
-REFUSAL = bytes(PROOF_SIZE)
+from . import keys
+from .channel import VERSION, Channel
+from .tls import Session
 
 TIME_LIMIT = 10.0
 """Seconds that a handshake may take. A client that was too slow connects again."""
 
+NAME_SIZE = 256
+# From the server. In TLS a client finishes first, and a crowded server may yet drop it.
+_ACCEPTED = b"!"
 
-class LabelledKey(bytes):
-    """A key for one of several jobs that share a secret, and may find each other's ports.
 
-    The label is public. With it a server can drop another job's client, which then goes on looking,
-    and still tell a client of its own job that its secret is wrong.
+class JobKey(bytes):
+    """A key, with what a client says of it in clear.
+
+    `job` tells apart jobs that share a secret, and may find each other's ports. With it a server
+    can drop another job's client, which then goes on looking, and still tell a client of its own
+    job that its secret is wrong.
+
+    A server that has a `KeyLookup` needs a `name`, and no other server takes one.
     """
 
-    label: bytes
+    job: str
+    name: str | None
 
-    def __new__(cls, key: bytes, job: str) -> LabelledKey:
-        label = hashlib.sha256(job.encode()).digest()[:_LABEL_SIZE]
-        self = super().__new__(cls, derive(key, b"job", label))
-        self.label = label
+    def __new__(cls, key: bytes, job: str = "", name: str | None = None) -> JobKey:
+        self = super().__new__(cls, key)
+        self.job, self.name = job, name
         return self
 
 
-def challenge() -> bytes:
-    """Return the server's opening message."""
-    return MAGIC + os.urandom(_NONCE_SIZE)
+KeyLookup = Callable[[str], Union[bytes, None]]
+"""For a server whose clients each have a key of their own. It gets the name that a client has sent,
+which nothing has proved yet. It returns the key, or None to be asked again soon, or raises OSError.
+"""
 
 
-def respond(key: bytes, asked: bytes) -> tuple[bytes, bytes]:
-    """Return a client's response to a challenge, and the proof that the server must give."""
-    own = _opening(key) + os.urandom(_NONCE_SIZE)
-    return own + derive(key, b"client", asked, own), derive(key, b"server", asked, own)
+class Handshake:
+    """Owns a connected socket until `advance` returns its channel."""
 
+    def __init__(self, connection: socket.socket, key: bytes | KeyLookup, is_server: bool) -> None:
+        self.socket = connection
+        connection.setblocking(False)
+        self._key, self._is_server = key, is_server
+        self._name = b""
+        self._session: Session | None = None
+        self._channel: Channel | None = None
 
-def verify(key: bytes, asked: bytes, response: bytes) -> bytes:
-    """Return the server's answer to a response: its own proof, or `REFUSAL`.
+    @property
+    def awaits_key(self) -> bool:
+        """Whether the `KeyLookup` has to be asked again. No event tells when."""
+        return self._session is None and len(self._name) == NAME_SIZE
 
-    A ConnectionError means that the response is not meant for this job.
-    """
-    theirs, proof = response[:-PROOF_SIZE], response[-PROOF_SIZE:]
-    if not theirs.startswith(_opening(key)):
-        raise ConnectionError("another job")
-    if hmac.compare_digest(proof, derive(key, b"client", asked, theirs)):
-        return derive(key, b"server", asked, theirs)
-    return REFUSAL
+    @property
+    def events(self) -> dict[int, int]:
+        if self._channel is not None:
+            return self._channel.events
+        if self._session is not None:
+            return {self.socket.fileno(): self._session.events}
+        return {} if self.awaits_key else {self.socket.fileno(): select.POLLIN}
 
+    def advance(self) -> Channel | None:
+        """Return the channel if both ends have proved the key. A failure is an OSError."""
+        if self._channel is None:
+            self._channel = self._prove()
+        if self._channel is None:
+            return None
+        if self._is_server:
+            self._channel.write(_ACCEPTED)
+        elif self._channel.read(len(_ACCEPTED)) is None:
+            return None
+        return self._channel
 
-def derive(key: bytes, purpose: bytes, *parts: bytes) -> bytes:
-    """Return a key or a proof. `purpose` keeps one from being replayed as another."""
-    return hmac.digest(key, b"".join((purpose, b"\0", *parts)), "sha256")
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self.socket.close()
 
+    def _prove(self) -> Channel | None:
+        if callable(self._key):
+            if (found := self._look_up(self._key)) is None:
+                return None
+            self._key = found
+        if self._session is None:
+            self._session = self._begin(self._key)
+        if not self._session.handshake():
+            return None
+        if self._session.is_encrypted:
+            return Channel(self.socket, self._key, self._session)
+        self._session.close()
+        return Channel(self.socket, self._key)
 
-def _opening(key: bytes) -> bytes:
-    return MAGIC + (key.label if isinstance(key, LabelledKey) else bytes(_LABEL_SIZE))
+    def _begin(self, key: bytes) -> Session:
+        job, name = (key.job, key.name) if isinstance(key, JobKey) else ("", None)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if name is not None and not self._is_server:
+            # A new socket has room for it.
+            self.socket.sendall(name.encode().ljust(NAME_SIZE, b"\0"), socket.MSG_NOSIGNAL)
+        label = f"commlib-rpc-{VERSION}-{keys.hmac(b'label', job.encode()).hex()[:16]}"
+        return Session(self.socket, keys.derive(key, b"rpc", job.encode()), label, self._is_server)
+
+    def _look_up(self, lookup: KeyLookup) -> bytes | None:
+        while len(self._name) < NAME_SIZE:
+            try:
+                data = self.socket.recv(NAME_SIZE - len(self._name))
+            except BlockingIOError:
+                return None
+            if not data:
+                raise ConnectionError("the connection was closed")
+            self._name += data
+        return lookup(self._name.rstrip(b"\0").decode("ascii", "replace"))

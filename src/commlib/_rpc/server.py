@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import queue
 import select
 import socket
@@ -10,12 +11,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from .._util.deadline import Deadline
 from . import handshake
 from .channel import Channel, poll
+from .handshake import Handshake, KeyLookup
 from .message import Message
+from .tls import WrongSecret
 
 MAX_PENDING = 128
 """Connections that may be in the handshake at once. One more drops the oldest."""
@@ -23,11 +25,7 @@ MAX_PENDING = 128
 _FLUSH_SECONDS = 2.0
 # So that a peer that never pauses does not keep the others waiting.
 _MESSAGES_PER_STEP = 64
-
-
-class _Pending(NamedTuple):
-    challenge: bytes
-    deadline: Deadline
+_SECONDS_BETWEEN_LOOKUPS = 0.005
 
 
 def _ignore(*_: object) -> None:
@@ -52,8 +50,8 @@ class Server:
         self._on_message = on_message
         self._on_close = on_close
         self._listener: socket.socket | None = None
-        self._key = b""
-        self._pending: dict[Channel, _Pending] = {}
+        self._key: bytes | KeyLookup | None = b""
+        self._pending: dict[Handshake, Deadline] = {}
         self._trusted: dict[Channel, None] = {}  # Ordered, oldest first.
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._wakeups, self._waker = socket.socketpair()
@@ -62,8 +60,12 @@ class Server:
         self._thread = threading.Thread(target=self._serve, name="commlib-rpc", daemon=True)
         self._thread.start()
 
-    def listen(self, listener: socket.socket, key: bytes) -> None:
-        """Take over `listener`, and serve the connections to it that prove `key`."""
+    def listen(self, listener: socket.socket, key: bytes | KeyLookup | None) -> None:
+        """Take over `listener`, and serve the connections to it that prove `key`.
+
+        A Unix socket in a folder that only this user can enter needs none, as a pipe does not.
+        """
+        assert key is not None or listener.family == socket.AF_UNIX
         listener.setblocking(False)
         self._key, self._listener = key, listener
         self._wake()
@@ -89,16 +91,19 @@ class Server:
         if self._listener is not None:
             self._listener.close()
             self._listener = None
-        for channel in list(self._pending):
-            self.drop(channel)
+        for pending in list(self._pending):
+            self._refuse(pending)
 
     def drop(self, channel: Channel) -> None:
-        """Close a channel, and call `on_close` unless it was still in the handshake."""
+        """Close a channel, and call `on_close`."""
         channel.close()
-        self._pending.pop(channel, None)
         if channel in self._trusted:
             del self._trusted[channel]
             _logging_errors(lambda: self._on_close(channel))
+
+    def _refuse(self, pending: Handshake) -> None:
+        del self._pending[pending]
+        pending.close()
 
     def _wake(self) -> None:
         with suppress(OSError):  # Either a wake-up is pending already, or the server has ended.
@@ -131,47 +136,54 @@ class Server:
     def _step(self, seconds: float | None) -> None:
         for channel in [c for c in self._trusted if c.closed]:
             self.drop(channel)
-        channels, listener = [*self._trusted, *self._pending], self._listener
+        listener = self._listener
+        channels = {channel: channel.events for channel in self._trusted}
+        handshakes = {pending: pending.events for pending in self._pending}
         events = {each.fileno(): select.POLLIN for each in (self._wakeups, listener) if each}
-        for channel in channels:
-            events |= channel.events
-        ready = poll(events, seconds)
+        for wanted in (*channels.values(), *handshakes.values()):
+            events |= wanted
+        is_looking_up = any(pending.awaits_key for pending in handshakes)
+        due = min((channel.flush_at for channel in channels), default=math.inf)
+        ready = poll(events, _SECONDS_BETWEEN_LOOKUPS if is_looking_up else seconds, due)
 
-        for channel in channels:
-            if channel.reader in ready or channel.writer in ready:
+        for channel, wanted in channels.items():
+            if not ready.isdisjoint(wanted) or channel.flush_at <= time.monotonic():
                 self._advance(channel)
+        for pending, wanted in handshakes.items():
+            if pending in self._pending and (pending.awaits_key or not ready.isdisjoint(wanted)):
+                self._authenticate(pending)
         if listener and listener.fileno() in ready:
             self._accept(listener)
         if self._wakeups.fileno() in ready:
             self._wakeups.recv(4096)
             while not self._calls.empty():
                 _logging_errors(self._calls.get())
-        for channel in [c for c, pending in self._pending.items() if pending.deadline.expired]:
-            self.drop(channel)
+        for pending in [each for each, deadline in self._pending.items() if deadline.expired]:
+            self._refuse(pending)
 
     def _accept(self, listener: socket.socket) -> None:
         if len(self._pending) >= MAX_PENDING:
-            self.drop(next(iter(self._pending)))
+            self._refuse(next(iter(self._pending)))
         try:
-            channel = Channel(listener.accept()[0])
+            connection = listener.accept()[0]
         except (BlockingIOError, ConnectionError):
             return
         except OSError:
             # Out of descriptors. The listener stays readable, so make room or else pause.
             if self._pending:
-                self.drop(next(iter(self._pending)))
+                self._refuse(next(iter(self._pending)))
             else:
                 time.sleep(0.05)
             return
-        challenge = handshake.challenge()
-        self._pending[channel] = _Pending(challenge, Deadline(handshake.TIME_LIMIT))
-        channel.write(challenge)
+        if self._key is None:
+            self._trust(Channel(connection))
+            return
+        pending = Handshake(connection, self._key, is_server=True)
+        self._pending[pending] = Deadline(handshake.TIME_LIMIT)
 
     def _advance(self, channel: Channel) -> None:
         try:
             channel.flush()
-            if channel in self._pending:
-                self._authenticate(channel)
             for _ in range(_MESSAGES_PER_STEP):
                 if channel not in self._trusted or (message := channel.receive()) is None:
                     break
@@ -183,17 +195,18 @@ class Server:
             channel.error = error
             self.drop(channel)
 
-    def _authenticate(self, channel: Channel) -> None:
-        response = channel.read(handshake.RESPONSE_SIZE)
-        if response is None:
-            return
-        proof = handshake.verify(self._key, self._pending.pop(channel).challenge, response)
-        channel.write(proof)
-        if proof == handshake.REFUSAL:
-            self.wrong_secrets += 1
-            self.drop(channel)
+    def _authenticate(self, pending: Handshake) -> None:
+        try:
+            channel = pending.advance()
+        except Exception as error:
+            if not isinstance(error, OSError):
+                logging.getLogger("commlib").exception("a handshake could not be handled")
+            self.wrong_secrets += isinstance(error, WrongSecret)
+            self._refuse(pending)
         else:
-            self._trust(channel)
+            if channel is not None:
+                del self._pending[pending]
+                self._trust(channel)
 
 
 def _logging_errors(callback: Callable[[], object]) -> None:

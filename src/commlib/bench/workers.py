@@ -3,18 +3,20 @@
 import contextlib
 import os
 import queue
-import secrets
 import socket
 import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from commlib._rpc import Channel, Message, Server
+from commlib._rpc.keys import KeyPair
+from commlib._rpc.tls import Corrupted
 from commlib._util.deadline import Deadline
-from commlib.bench import ucx
+from commlib.bench import relay, ucx
 from commlib.bench.candidates import Candidate, Setting, UnavailableError
 from commlib.bench.plan import Plan
 from commlib.bench.worker.protocol import (
@@ -148,20 +150,18 @@ class LaunchedWorkers:
             return ucx.usage_logged_in(self._folder)
 
     def _listen(self, plan: Plan) -> ConnectInfo:
-        secret = secrets.token_hex(16)
         try:
             if first_slots(slots_of(plan.hosts or ()), plan.ranks).keys() - {socket.gethostname()}:
                 listener, endpoints = listen(Settings.load(), remote=True, local=True)
-                info = ConnectInfo(secret, endpoints=tuple(endpoints))
-            else:
-                info = ConnectInfo(secret, path=os.fspath(self._folder / "socket"))
-                listener = socket.create_server(
-                    info.path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN
-                )
+                pair = KeyPair()
+                self._server.listen(listener, partial(relay.find_key, pair, self._log))
+                return ConnectInfo("", tuple(endpoints), pair.public.hex(), sys.executable)
+            path = os.fspath(self._folder / "socket")
+            listener = socket.create_server(path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN)
         except (OSError, CommError) as error:
             raise WorkersError(f"cannot listen for the ranks: {error}") from None
-        self._server.listen(listener, secret.encode())
-        return info
+        self._server.listen(listener, None)
+        return ConnectInfo(path)
 
     def _start(self, command: list[str], env: dict[str, str], watchdog: Watchdog) -> ChildProcess:
         # Idle BLAS and OpenMP threads would spin on the ranks' cores.
@@ -186,6 +186,8 @@ class LaunchedWorkers:
                 channel, message = self._events.get(timeout=_POLL_SECONDS)
                 if message is not None:
                     return channel, message
+                if isinstance(channel.error, Corrupted):
+                    raise WorkersError(str(channel.error))
                 has_ended = True
             if has_ended:
                 raise WorkersError(self._why_ended())
@@ -199,5 +201,6 @@ class LaunchedWorkers:
         if (status := self._process.wait(_SECONDS_TO_END)) is None:
             return "a rank ended"
         lines = self._log.read_text(errors="replace").splitlines()
+        lines = [line for line in lines if relay.ANNOUNCEMENT not in line]
         last = next((line.strip() for line in reversed(lines) if line.strip("-= \t")), "")
         return f"exit status {status}: {last}"

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
-from commlib._rpc import Channel, Endpoint, Message, dial, handshake
+from commlib._rpc import Channel, Endpoint, Message, dial, keys
 from commlib._rpc.client import Occupied, Unreachable, describe
+from commlib._rpc.tls import Corrupted
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 from commlib.rendezvous import protocol, routes
@@ -97,6 +98,8 @@ class RendezvousClient(Rendezvous):
                 if kind is not ServerKind.SCANNED:
                     raise
                 tried = error.tried
+            except Corrupted as error:
+                raise self._corrupted(error) from None
             except OSError as error:
                 self._resources.close()
                 tried = f"{self.server}: {error.strerror or error}"
@@ -136,8 +139,7 @@ class RendezvousClient(Rendezvous):
 
     def _await_start(self, deadline: InitDeadline) -> None:
         start = self._await(protocol.Start, deadline)
-        # Two jobs that share a key file still get different secrets.
-        self.secret = handshake.derive(self._key, b"core", start.salt)
+        self.secret = keys.unwrap(self._channel.key, start.wrapped_secret)
         if start.one_host:
             self.address = routes.loopback(self._settings)
         else:
@@ -163,6 +165,8 @@ class RendezvousClient(Rendezvous):
                     raise self._no_answer(deadline)
                 else:
                     self._channel.wait((answer or deadline).poll_interval())
+        except Corrupted as error:
+            raise self._corrupted(error) from None
         except OSError:
             text = f"{self._owner} died or left during init"
             raise (CommError(text) if self._launched else PeerLostError(text, [0])) from None
@@ -174,6 +178,9 @@ class RendezvousClient(Rendezvous):
         if isinstance(message, protocol.Welcome):
             self.rank, self.size = message.rank, message.size
         return message
+
+    def _corrupted(self, error: Corrupted) -> CommError:
+        return CommError(f"rank {self.rank} lost its connection to {self._owner} in init: {error}")
 
     def _no_answer(self, deadline: InitDeadline, detail: str = "") -> CommTimeoutError:
         message = f"{self._owner} did not answer init within {deadline.timeout:g} s{detail}"

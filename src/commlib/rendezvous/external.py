@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from commlib._rpc import handshake
+from commlib._rpc import keys
 from commlib._util.text import name_ranks
 from commlib.errors import CommError
 from commlib.rendezvous import routes
@@ -22,8 +22,8 @@ class ExternalRendezvous(Rendezvous):
         self._allgather = allgather
         # With no secret set, the salt is the secret, and is as private as that allgather.
         salt = allgather(b"" if rank else os.urandom(32))[0]
-        self.secret = handshake.derive(os.fsencode(settings.secret or ""), b"core", salt)
-        proofs = allgather(handshake.derive(self.secret, b"external"))
+        self.secret = keys.derive(os.fsencode(settings.secret or ""), b"core", salt)
+        proofs = allgather(keys.derive(self.secret, b"external"))
         # Every rank raises the same error, so that none is left waiting.
         if odd := [each for each, proof in enumerate(proofs) if proof != proofs[0]]:
             raise CommError(

@@ -36,7 +36,8 @@ class Welcome(Message):
 class Start(Message):
     """To every rank: the round is complete."""
 
-    salt: bytes
+    wrapped_secret: bytes
+    """The round's own, under the key of the rank's connection, which on loopback is clear."""
     one_host: bool
 
 

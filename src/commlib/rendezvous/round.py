@@ -2,7 +2,7 @@
 
 import os
 
-from commlib._rpc import Channel
+from commlib._rpc import Channel, keys
 from commlib._rpc.message import encode
 from commlib.rendezvous.network import is_within_host
 from commlib.rendezvous.protocol import Failure, Parts, Start, Welcome
@@ -37,7 +37,9 @@ class Round:
         channel.send(Welcome(rank, self._size))
 
     def start(self) -> None:
-        self._broadcast(encode(Start(os.urandom(32), self._one_host)))
+        secret = os.urandom(keys.KEY_SIZE)
+        for channel in self.members.values():
+            channel.send(Start(keys.wrap(channel.key, secret), self._one_host))
 
     def contribute(self, rank: int, part: bytes) -> None:
         self._parts[rank] = part

@@ -10,8 +10,9 @@ import socket
 from collections.abc import Sequence
 from contextlib import closing
 
-from commlib._rpc import Endpoint, Message, Server, handshake
-from commlib._rpc.client import ParallelDial, Target, WrongSecret
+from commlib._rpc import Endpoint, Message, Server, handshake, keys
+from commlib._rpc.client import ParallelDial, Target
+from commlib._rpc.tls import WrongSecret
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, master, network
@@ -159,4 +160,4 @@ def _no_route(offers: Sequence[_Offer], rank: int, heard: dict[int, list[str]]) 
 
 
 def _key(secret: bytes, rank: int) -> bytes:
-    return handshake.derive(secret, b"route", b"%d" % rank)
+    return keys.derive(secret, b"route", b"%d" % rank)

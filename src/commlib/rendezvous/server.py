@@ -8,6 +8,8 @@ import socket
 import time
 
 from commlib._rpc import Channel, Message, ProtocolError, Server
+from commlib._rpc.handshake import KeyLookup
+from commlib._rpc.tls import Corrupted
 from commlib._util.text import name_ranks
 from commlib.rendezvous.exit_report import ExitReport
 from commlib.rendezvous.protocol import Failure, Hello, Missing, Part, QueryMissing, TimedOut
@@ -21,7 +23,7 @@ class RendezvousServer:
     then on if an `init` failed on only some ranks.
     """
 
-    def __init__(self, listener: socket.socket, key: bytes, size: int) -> None:
+    def __init__(self, listener: socket.socket, key: bytes | KeyLookup, size: int) -> None:
         self.exit_reports: dict[int, ExitReport] = {}
         self._listener, self._key, self._size = listener, key, size
         self._open: Round | None = Round(size)
@@ -120,7 +122,10 @@ class RendezvousServer:
         # result, and nobody reads it.
         if place := self._places.pop(channel, None):
             current, rank = place
-            self._fail(current, Failure("lost", f"rank {rank} died or left during init", (rank,)))
+            failure = Failure("lost", f"rank {rank} died or left during init", (rank,))
+            if isinstance(channel.error, Corrupted):
+                failure = Failure("other", f"rank {rank} was cut off in init: {channel.error}")
+            self._fail(current, failure)
 
     def _on_exit(self, rank: int) -> None:
         # Later exits mostly follow from the first, so only that one is named.

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from ..._rpc import Endpoint, Message
 
-#: Holds the `ConnectInfo`. Unlike an argument, a variable is hidden from other users.
+#: Holds the `ConnectInfo`. An MPI launcher takes it to other hosts in clear.
 VARIABLE = "COMMLIB_BENCH_CONNECT_INFO"
+#: The program through which a worker reaches the harness across a network.
+RELAY = "commlib.bench.relay"
 
 #: The programs, for `ProgramSpec.program`.
 COLLECTIVES = ".collectives.rank"
@@ -30,19 +32,22 @@ class UnsupportedError(Exception):
 
 
 class ConnectInfo(NamedTuple):
-    """Where the harness listens: on the Unix socket `path`, or else at each of `endpoints`."""
+    """Where the harness listens: on the Unix socket `path`, or else as the other fields say."""
 
-    secret: str
     path: str = ""
     endpoints: tuple[Endpoint, ...] = ()
+    #: The harness's, in hex.
+    public_key: str = ""
+    #: The harness's, which runs the `RELAY`.
+    python: str = ""
 
     def to_text(self) -> str:
         return json.dumps(self)
 
     @classmethod
     def from_text(cls, text: str) -> ConnectInfo:
-        secret, path, endpoints = json.loads(text)
-        return cls(secret, path, tuple(Endpoint(*each) for each in endpoints))
+        path, endpoints, public_key, python = json.loads(text)
+        return cls(path, tuple(Endpoint(*each) for each in endpoints), public_key, python)
 
 
 class Connected(Message):

@@ -9,14 +9,13 @@ import os
 import select
 import signal
 import socket
-import sys
+import subprocess
 import threading
 from typing import Any
 
-from ..._rpc import Channel, Message, dial
-from ..._rpc.endpoint import UnixEndpoint
-from ...errors import CommError
+from ..._rpc import Channel, Message
 from .protocol import (
+    RELAY,
     VARIABLE,
     Connected,
     ConnectInfo,
@@ -74,12 +73,14 @@ def main() -> None:
 
 
 def _connect(info: ConnectInfo) -> Channel:
-    try:
-        channel = dial(info.endpoints or [UnixEndpoint(info.path, 0)], info.secret.encode())
-    except (OSError, CommError) as error:
-        sys.exit(f"{socket.gethostname()} cannot reach the benchmark: {error}")
-    channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return channel
+    if info.path:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(info.path)
+        return Channel(connection)
+    ours, theirs = socket.socketpair()
+    with theirs:
+        subprocess.Popen([info.python, "-P", "-m", RELAY], stdin=theirs.fileno())
+    return Channel(ours)
 
 
 def _receive(channel: Channel) -> Message:

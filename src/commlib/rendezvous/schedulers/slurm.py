@@ -7,7 +7,7 @@ import re
 import socket
 
 from commlib._rpc import Endpoint
-from commlib._rpc.handshake import LabelledKey
+from commlib._rpc.handshake import JobKey
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, master, network, variables
 from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
@@ -37,7 +37,7 @@ def join(settings: Settings) -> Rendezvous:
     rank, size = variables.rank_and_size("SLURM_PROCID", SIZE)
     step = f"{variables.integer('SLURM_JOB_ID', 0, 2**32)}.{variables.text('SLURM_STEP_ID')}"
     # All of a user's steps have one key file, and must not take each other for their own.
-    key = LabelledKey(job_key(settings), f"slurm {step}")
+    key = JobKey(job_key(settings), f"slurm {step}")
     ports = step_ports(step, settings.ports or _DEFAULT_PORTS)
     names = _candidates_for_task_0()
     with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:

@@ -1,0 +1,52 @@
+"""Derived keys, and keys that are sealed for a channel that others can read."""
+
+import hmac
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+from commlib._rpc import keys
+from commlib.errors import CommError
+
+
+@pytest.mark.parametrize("key", [b"", b"\0key\0", bytes(range(200))])
+def test_hmac_takes_any_buffers(key):
+    array = np.arange(12.0).reshape(3, 4)
+    pieces = [b"", b"a\0b", bytearray(b"cd"), bytearray(), memoryview(b"efg")[1:], array.data]
+    pieces.append(array[:, ::2].data)
+    assert keys.hmac(key, *pieces) == hmac.digest(key, b"".join(map(bytes, pieces)), "sha256")
+
+
+def test_parts_cannot_be_moved_across_their_bounds():
+    cuts = [(b"ab", b"c"), (b"a", b"bc"), (b"abc",), (b"abc", b""), (b"a", b"b", b"c")]
+    assert len({keys.derive(b"key", *cut) for cut in cuts}) == len(cuts)
+
+
+def test_only_the_receiver_unseals_and_only_as_from_the_sender():
+    sender, receiver, other = (keys.KeyPair() for _ in range(3))
+    secret = os.urandom(keys.KEY_SIZE)
+    sealed = sender.seal(secret, receiver.public)
+    assert receiver.unseal(sealed, sender.public) == secret
+    assert secret not in sealed
+    for pair, data, claimed in [
+        (other, sealed, sender),
+        (sender, sealed, receiver),
+        (receiver, other.seal(secret, receiver.public), sender),
+        (receiver, sealed[:-1], sender),
+        (receiver, bytes([sealed[0] ^ 1]) + sealed[1:], sender),
+    ]:
+        with pytest.raises(CommError, match="altered on its way"):
+            pair.unseal(data, claimed.public)
+
+
+def test_bad_input_is_refused():
+    pair = keys.KeyPair()
+    for public in (b"short", bytes(keys.KEY_SIZE)):
+        with pytest.raises(CommError, match="key"):
+            pair.shared_key(public)
+    with pytest.raises(ValueError, match="must have 32 bytes, not 5"):
+        pair.seal(b"short", pair.public)
+    with pytest.raises(TypeError, match="send its public key"):
+        pickle.dumps(pair)
