@@ -111,6 +111,21 @@ def test_tcp_needs_no_warning_where_there_is_no_rdma_device(
     assert said(job).count(reason) == 1
 
 
+@pytest.mark.parametrize("devices", ["all", "a:1,eth0", "^b:1"])
+def test_auto_never_takes_ucxs_own_tcp(new_job, new_cluster, machine, devices):
+    """The card leads nowhere, so UCX could reach the other host only through eth0."""
+    job = new_job(2, hosts=new_cluster(2).hosts)
+    machine.install(job, [Card("a")], UCX_NET_DEVICES=devices, UCX_TLS="all")
+
+    def body(comm):
+        assert_works(comm)
+        return comm.transport
+
+    assert job.run(body) == ["tcp"] * 2
+    assert "using TCP between hosts, not RDMA" in said(job)
+    assert job.run(body, transport="ucx") == ["ucx"] * 2
+
+
 def test_ucx_by_name_fails_on_every_rank_if_it_fails_on_one(new_job, machine):
     def start(rank):
         with pytest.raises(CommError, match=r"(?s)rank 1: UCX could not start .*nonsense"):

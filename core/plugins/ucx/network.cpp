@@ -31,8 +31,23 @@ std::string interface_of(std::string_view address) {
   return {};
 }
 
+// The RDMA ports among those of UCX_NET_DEVICES. A site often sets it to "all", or adds an Ethernet
+// interface, on which UCX would send a lane or a whole peer's data through its own TCP, in clear.
+std::string usable_ports() {
+  std::string names;
+  for (const Port& port : list_ports().ports) {
+    const std::string name = allowed_name(port);
+    if (port.is_active() && !name.empty()) names += (names.empty() ? "" : ",") + name;
+  }
+  if (names.empty()) throw std::runtime_error("UCX_NET_DEVICES names no active RDMA port");
+  return names;
+}
+
 // Left to itself UCX listens on every interface, and may pick one that leads nowhere.
 std::string devices_for(const commlib_network_config& config) {
+  if (const char* given = std::getenv("UCX_NET_DEVICES")) {
+    return config.scope == COMMLIB_FABRIC_ONLY ? usable_ports() : given;
+  }
   if (config.scope == COMMLIB_ONE_HOST) return "lo";
   const Inventory inventory = list_ports();
   const Port* port = choose_port(inventory.ports, config.local_rank);
@@ -71,9 +86,8 @@ Network::Network(const commlib_network_config& config) : log_{config.log, config
     if (!is_set("UCX_SYSV_") && !is_set("UCX_POSIX_")) set_default("MM_" + name, value);
   };
 
-  const char* given = std::getenv("UCX_NET_DEVICES");
-  const std::string devices = given ? given : devices_for(config);
-  set_default("NET_DEVICES", devices);
+  const std::string devices = devices_for(config);
+  check(ucp_config_modify(read, "NET_DEVICES", devices.c_str()), "take the devices " + devices);
   if (config.first_port) {
     set_default("TCP_PORT_RANGE",
                 std::to_string(config.first_port) + "-" + std::to_string(config.last_port));

@@ -86,17 +86,6 @@ std::map<int, int> node_distances() {
   return distances;
 }
 
-bool is_allowed(const Port& port) {
-  const char* given = std::getenv("UCX_NET_DEVICES");
-  if (!given) return true;
-  const bool negated = *given == '^';
-  std::istringstream names(given + negated);
-  for (std::string name; std::getline(names, name, ',');) {
-    if (name == "all" || name == port.name() || name == port.device) return !negated;
-  }
-  return negated;
-}
-
 // Keeps the ports with the least `key`.
 template <class Key>
 void keep_best(std::vector<const Port*>& ports, Key key) {
@@ -120,10 +109,22 @@ Inventory list_ports() {
   return found;
 }
 
+std::string allowed_name(const Port& port) {
+  const char* given = std::getenv("UCX_NET_DEVICES");
+  if (!given) return port.name();
+  const bool negated = *given == '^';
+  std::istringstream names(given + negated);
+  for (std::string name; std::getline(names, name, ',');) {
+    if (name == "all") name = port.name();
+    if (name == port.name() || name == port.device) return negated ? "" : name;
+  }
+  return negated ? port.name() : "";
+}
+
 const Port* choose_port(const std::vector<Port>& ports, int local_rank) {
   std::vector<const Port*> left;
   for (const Port& port : ports) {
-    if (port.is_active() && is_allowed(port)) left.push_back(&port);
+    if (port.is_active() && !allowed_name(port).empty()) left.push_back(&port);
   }
   if (left.empty()) return nullptr;
 

@@ -26,6 +26,9 @@ struct Inventory {
 
 Inventory list_ports();
 
+// The port's name, as UCX_NET_DEVICES spells it if it does. Empty if that rules the port out.
+std::string allowed_name(const Port& port);
+
 // Of the active ports that UCX_NET_DEVICES allows, the nearest to the cores that this thread may
 // run on. Null if there is none.
 const Port* choose_port(const std::vector<Port>& ports, int local_rank);
