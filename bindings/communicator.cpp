@@ -141,6 +141,14 @@ void Communicator::set_call_timeout(nb::handle timeout) {
   }
 }
 
+void Communicator::set_private(bool is_private) {
+  if (is_private) {
+    private_threads_.insert(PyThread_get_thread_ident());
+  } else {
+    private_threads_.erase(PyThread_get_thread_ident());
+  }
+}
+
 void Communicator::await_device(nb::handle timeout) {
   const double limit = to_limit(timeout);
   check(without_gil([&] { return commlib_await_device(comm_, limit); }));
@@ -398,6 +406,7 @@ struct Entry {
         pending.out.hold_storage();
       }
       pending.options.timeout = comm.call_timeout();
+      pending.options.is_private = comm.is_private();
       comm.sweep_devices();
       return launch;
     } catch (const nb::python_error& error) {
@@ -491,6 +500,7 @@ nb::class_<Communicator> bind_calls(nb::module_& module) {
     check(commlib_set_timeout(self.get(), timeout));
   });
   type.def("_set_call_timeout", &Communicator::set_call_timeout, nb::arg().none());
+  type.def_prop_rw("_is_private", &Communicator::is_private, &Communicator::set_private);
   const Parameter x = {"x"};
   const Parameter op = {"op", nb::borrow(op_names()[COMMLIB_SUM])};
   const Parameter tag = {"tag", nb::int_(0)};

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "log.h"
@@ -94,6 +95,11 @@ class Communicator {
   // The timeout of the calls that this thread makes, or zero for the communicator's own.
   double call_timeout() const;
   void set_call_timeout(nb::handle timeout);
+  // Whether the calls that this thread makes have commlib_options.is_private.
+  bool is_private() const {
+    return !private_threads_.empty() && private_threads_.contains(PyThread_get_thread_ident());
+  }
+  void set_private(bool is_private);
   // See commlib_await_device.
   void await_device(nb::handle timeout);
 
@@ -144,6 +150,7 @@ class Communicator {
   bool closed_ = false, has_raised_break_ = false;
   Orphans host_orphans_, device_orphans_;  // apart, since the latter are swept at every call
   std::map<unsigned long, double> call_timeouts_;  // by thread
+  std::set<unsigned long> private_threads_;
 };
 
 // Defines Communicator with the calls that move tensors.

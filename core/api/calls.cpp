@@ -55,6 +55,11 @@ void fill(Operation& operation, const Arguments& arguments, const commlib_option
           Communicator& communicator) {
   const Group& group = communicator.group();
   operation.options = Options(options);
+  if (options.is_private) {
+    operation.options.is_private = !group.all_near() && group.size > 1;
+    // A collective first has to agree on its route.
+    operation.avoids_fabric = group.has_network && !operation.is_collective();
+  }
   operation.op = arguments.op;
   operation.root = arguments.root;
   operation.tag = arguments.tag;

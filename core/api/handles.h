@@ -46,7 +46,7 @@ inline Communicator& usable(const commlib_comm* comm) {
 
 // Padding at the end would be read as a later version's field.
 static_assert(offsetof(commlib_config, encryption) + sizeof(void*) == sizeof(commlib_config));
-static_assert(offsetof(commlib_options, timeout) + sizeof(double) == sizeof(commlib_options));
+static_assert(offsetof(commlib_options, is_private) + sizeof(int64_t) == sizeof(commlib_options));
 
 // Reads a struct that the caller may have compiled against another version of the header.
 template <class T>

@@ -65,9 +65,9 @@ Signature Agreement::propose(Call& call, unsigned offers) {
   }
   const Shape& shape = call.in.shape();
   const bool moves = !call.options.agree_only;
-  uint64_t hash =
-      mix(mix(context_.group.id, call.number),
-          uint64_t(call.root) << 16 | moves << 15 | call.op << 8 | static_cast<int>(call.kind));
+  uint64_t hash = mix(mix(context_.group.id, call.number),
+                      uint64_t(call.root) << 16 | moves << 15 | call.options.is_private << 14 |
+                          call.op << 8 | static_cast<int>(call.kind));
   Signature signature = {.offers = offers};
   size_t lead = 0;
   if (has_uneven_rows(call.kind)) {
@@ -150,7 +150,8 @@ std::string Agreement::first_wrong_split(const Call& call) const {
 
 Task Agreement::explain(Call& call) {
   const std::string split_error = std::exchange(split_error_, {});
-  const std::string mine = (call.describe() + split_error).substr(0, Exchange::extra_room(0));
+  const std::string whole = call.describe() + (call.options.is_private ? ", private" : "");
+  const std::string mine = (whole + split_error).substr(0, Exchange::extra_room(0));
   std::memcpy(exchange_.prepare(mine.size()), mine.data(), mine.size());
   co_await exchange_.run(call, {});
   if (call.error) co_return;

@@ -48,7 +48,7 @@ Task Algorithms::start(Call& call) {
 Task Algorithms::agree_within_host(Call& call, bool& all_can) {
   Round& round = within_host_ ? *within_host_ : within_host_.emplace(transport_);
   const std::span<const int> peers = mapped_.peers();
-  round.begin(peers.size() + 64);
+  round.begin(call, peers.size() + 64);
   std::byte* const votes = round.take(peers.size() + 1);
   votes[0] = std::byte{all_can};
   for (size_t at = 1; const int peer : peers) round.receive(peer, votes + at++, 1);

@@ -33,7 +33,8 @@ class Algorithms final : public Backend {
   Task alltoall(Call& call);
 
   Task move(Call& call, Flow outgoing, Flow incoming) {
-    return transfer(transport_, call, kCollectiveTag, outgoing, incoming, context_.scratch);
+    return transfer(transport_, call, kCollectiveTag | call.route(), outgoing, incoming,
+                    context_.scratch);
   }
   // The same, without what MappedTensors::copy() moves.
   Task move_unmapped(Call& call, Flow outgoing, Flow incoming);

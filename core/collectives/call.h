@@ -45,12 +45,14 @@ struct Options : Allocator {
   explicit Options(const commlib_options& given)
       : Allocator{given.allocate, given.allocate_context, given.label},
         is_expected(given.is_expected),
+        is_private(given.is_private),
         stream(given.stream),
         agree_only(given.agree_only),
         source(given.source),
         timeout(given.timeout) {}
 
   bool is_expected = false;
+  bool is_private = false;
   void* stream = nullptr;
   int64_t* agree_only = nullptr;
   int32_t* source = nullptr;
@@ -80,6 +82,8 @@ struct Call : Waiter {
            in.dense() == out.contiguous(offset, in.bytes());
   }
 
+  // What it adds to the tags of its messages.
+  uint64_t route() const { return avoids_fabric ? kPrivateTag : 0; }
   bool is_collective() const { return kind < Kind::kSend; }
   // Any thread may read a message's peer, which a receive from any source learns as it runs.
   int peer() const { return std::atomic_ref(const_cast<int&>(root)).load(); }
@@ -125,6 +129,7 @@ struct Call : Waiter {
   Transfer transfer;
   [[no_unique_address]] Transfer::Buffer envelope;
   Stage stage = Stage::kNew;
+  bool avoids_fabric = false;  // it is private, and its group has a plugin's network
 
   std::unique_ptr<DeviceWork> device;  // if its tensors are on one
   bool staged = false;                 // they are ready, and go through the host's back ends

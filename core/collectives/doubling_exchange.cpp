@@ -19,6 +19,8 @@ constexpr size_t kShortHeader = offsetof(RecordHeader, signature.in);
 // This rank's own payload is aligned for the vector kernels.
 constexpr size_t kOwnPayload = 64;
 
+uint64_t tag_of(const Call& call) { return kExchangeTag | call.route(); }
+
 }  // namespace
 
 DoublingExchange::DoublingExchange(Transport& transport, const Topology& topology,
@@ -72,8 +74,8 @@ Task DoublingExchange::run(Call& call, Signature signature) {
 
 Task DoublingExchange::follow(Call& call, size_t start, size_t end) {
   Transfer sending, receiving;
-  post_send(transport_, sending, order_[0], kExchangeTag, buffer() + start, end - start, false);
-  post_receive(transport_, receiving, order_[0], kExchangeTag, buffer() + end, capacity_ - end);
+  post_send(transport_, sending, order_[0], tag_of(call), buffer() + start, end - start, false);
+  post_receive(transport_, receiving, order_[0], tag_of(call), buffer() + end, capacity_ - end);
   co_await completion(call, receiving);
   co_await completion(call, sending);
   index(0, ranks_before_.back(), end, receiving.size);
@@ -82,7 +84,7 @@ Task DoublingExchange::follow(Call& call, size_t start, size_t end) {
 Task DoublingExchange::lead(Call& call, size_t start, size_t end) {
   Transfer sending, receiving;
   const auto receive_from = [&](int peer) {
-    post_receive(transport_, receiving, peer, kExchangeTag, buffer() + end, capacity_ - end);
+    post_receive(transport_, receiving, peer, tag_of(call), buffer() + end, capacity_ - end);
   };
   index(0, 1, start, end - start);
   for (int place = 1; place < ranks_before_[1]; ++place) {
@@ -93,7 +95,7 @@ Task DoublingExchange::lead(Call& call, size_t start, size_t end) {
   for (int held = 1, hosts = topology_.hosts(); held < hosts; held *= 2) {
     const int count = std::min(held, hosts - held);
     // The send first: the receive is then posted while the message travels.
-    post_send(transport_, sending, topology_.neighbour(-held, 0), kExchangeTag, buffer() + start,
+    post_send(transport_, sending, topology_.neighbour(-held, 0), tag_of(call), buffer() + start,
               ends_[ranks_before_[count] - 1] - start, false);
     receive_from(order_[ranks_before_[held]]);
     co_await completion(call, receiving);
@@ -105,7 +107,7 @@ Task DoublingExchange::lead(Call& call, size_t start, size_t end) {
 
 Task DoublingExchange::hand_out(Call& call, size_t start, size_t end) {
   for (int place = 1; Transfer& sending : handed_) {
-    post_send(transport_, sending, order_[place++], kExchangeTag, buffer() + start, end - start,
+    post_send(transport_, sending, order_[place++], tag_of(call), buffer() + start, end - start,
               true);
   }
   for (Transfer& sending : handed_) co_await completion(call, sending);

@@ -105,7 +105,9 @@ class HalvingAlgorithm::Wave {
     return packed;
   }
 
-  void begin() { round_.begin(topology_.carried().size() * topology_.locals().size() * room()); }
+  void begin() {
+    round_.begin(call_, topology_.carried().size() * topology_.locals().size() * room());
+  }
   size_t room() const { return hosts_ * std::min(limit_, grid_.longest() + 64) + 64; }
   void send(int peer, Part part) { round_.send(peer, packed_ + part.offset, part.size); }
   void receive(int peer, Part part) { round_.receive(peer, packed_ + part.offset, part.size); }

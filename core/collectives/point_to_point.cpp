@@ -49,6 +49,8 @@ struct Answer {
   MappedMessages::Division division = {};
 };
 
+uint64_t envelope_tag(const Call& call) { return kEnvelopeTag | call.route() | call.tag; }
+
 // Zeros on the host.
 commlib_device_identity identity_of(const Call& call) {
   return call.device ? call.device->identity() : commlib_device_identity{};
@@ -139,8 +141,8 @@ void PointToPoint::post_envelope(Call& call, const Offer& input) {
     call.promised = call.device != nullptr;
   }
   call.stage = Stage::kPosted;
-  post_send(transport_, call.transfer, peer, kEnvelopeTag | call.tag, envelope,
-            call.envelope.size(), false);
+  post_send(transport_, call.transfer, peer, envelope_tag(call), envelope, call.envelope.size(),
+            false);
 }
 
 // For a small tensor.
@@ -164,7 +166,7 @@ Task PointToPoint::send_offering(Call& call) {
 // For a large tensor, once its envelope has gone.
 Task PointToPoint::send_content(Call& call, Header header) {
   const int peer = call.root;
-  const uint64_t serial = header.serial;
+  const uint64_t serial = header.serial | call.route();
   const bool is_expected = call.options.is_expected && !call.device;
   Transfer& message = call.transfer;
   if (header.follows && call.in.dense() && header.bytes <= thresholds::kEagerSend) {
@@ -216,7 +218,7 @@ void PointToPoint::on_arrival(uint64_t tag) {
 // Any message with its tag would go to a receive from any source, so later receives wait behind it.
 // Returns false if the call has to wait.
 bool PointToPoint::find_source(Call& call) {
-  const uint64_t tag = kEnvelopeTag | call.tag;
+  const uint64_t tag = envelope_tag(call);
   if (call.stage == Stage::kNew) {
     if (!call.awaits_any_source() && !queued_receives_.front(tag)) return true;
     join_queue(queued_receives_, tag, call);
@@ -249,7 +251,7 @@ Task PointToPoint::receive(Call& call) {
     if (!find_source(call)) return {};
     if (call.options.source) *call.options.source = call.root;
     call.stage = Stage::kPosted;
-    call.transfer = {.tag = kEnvelopeTag | call.tag,
+    call.transfer = {.tag = envelope_tag(call),
                      .size = sizeof(Header) + thresholds::kBufferedSend,
                      .peer = call.root,
                      .buffer = &call.envelope};
@@ -283,13 +285,14 @@ Task PointToPoint::receive_to_device(Call& call, Header header) {
 // For a large tensor, once its envelope has come.
 Task PointToPoint::receive_content(Call& call, Header header) {
   const int peer = call.root;
+  const uint64_t serial = header.serial | call.route();
   const bool fits = header.fits(call.out);
   Transfer& message = call.transfer;
   Location location;
   std::memcpy(&location, call.envelope.data() + sizeof header, sizeof location);
-  const bool direct = fits && joins_two_devices(call, location.device);
+  const bool direct = fits && !call.options.is_private && joins_two_devices(call, location.device);
   Answer answer = {fits, direct, false};
-  if (direct) co_await devices_.propose(call, header.serial, answer.proposal);
+  if (direct) co_await devices_.propose(call, serial, answer.proposal);
   call.promised = direct;
   // Before the answer, which promises that the content will be taken at once.
   if (fits && !direct) co_await DeviceBackend::ready(call);
@@ -308,25 +311,24 @@ Task PointToPoint::receive_content(Call& call, Header header) {
         answer.wants_content = !used_cma;
         answer.is_reading = used_cma && at + part.size < header.bytes;
       }
-      post_send(transport_, message, peer, kAnswerTag | header.serial, &answer, sizeof answer,
-                true);
+      post_send(transport_, message, peer, kAnswerTag | serial, &answer, sizeof answer, true);
       co_await completion(call, message);
     }
   }
   if (!fits) {
     if (header.follows) {
-      co_await discard(transport_, call, kContentTag | header.serial, peer, header.bytes);
+      co_await discard(transport_, call, kContentTag | serial, peer, header.bytes);
     }
     call.error = mismatch(call, header.dtype, header.bytes);
   } else if (answer.division) {
-    co_await mapped_.receive(call, header.serial, answer.division, receipt);
+    co_await mapped_.receive(call, serial, answer.division, receipt);
   } else if (direct) {
     DeviceMessages::Proposal theirs;
-    post_receive(transport_, message, peer, kContentTag | header.serial, &theirs, sizeof theirs);
+    post_receive(transport_, message, peer, kContentTag | serial, &theirs, sizeof theirs);
     co_await completion(call, message);
     co_await devices_.carry(call, answer.proposal, theirs);
   } else if (!used_cma) {
-    co_await transfer(transport_, call, kContentTag | header.serial, {},
+    co_await transfer(transport_, call, kContentTag | serial, {},
                       {&call.out, {0, header.bytes}, peer}, call.scratch);
   }
   receipt.output.end();

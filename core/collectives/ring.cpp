@@ -38,7 +38,8 @@ class RingAlgorithm::Pass {
 
   void begin(Pipeline& pipeline, int round) const {
     const size_t carried = topology_.carried().size();
-    pipeline.round.begin(limit * (topology_.rails() + carried * (topology_.locals().size() + 3)));
+    pipeline.round.begin(call_,
+                         limit * (topology_.rails() + carried * (topology_.locals().size() + 3)));
     pipeline.held.resize(carried);
     pipeline.terms.resize(carried);
     round < hosts_ ? collect(pipeline, round) : spread(pipeline, round - hosts_);

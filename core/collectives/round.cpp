@@ -2,7 +2,8 @@
 
 namespace commlib {
 
-void Round::begin(size_t room) {
+void Round::begin(const Call& call, size_t room) {
+  tag_ = kCollectiveTag | call.route();
   free_ = memory_[++generation_ % 2].reserve(room);
   end_ = free_ + room;
   posted_ = completed_ = 0;
@@ -23,11 +24,11 @@ Transfer& Round::next_transfer() {
 }
 
 void Round::send(int peer, const std::byte* data, size_t size) {
-  if (size) post_send(transport_, next_transfer(), peer, kCollectiveTag, data, size, true, true);
+  if (size) post_send(transport_, next_transfer(), peer, tag_, data, size, true, true);
 }
 
 const std::byte* Round::receive(int peer, std::byte* data, size_t size) {
-  if (size) post_receive(transport_, next_transfer(), peer, kCollectiveTag, data, size, true);
+  if (size) post_receive(transport_, next_transfer(), peer, tag_, data, size, true);
   return data;
 }
 

@@ -14,7 +14,7 @@ class Round {
   explicit Round(Transport& transport) : transport_(transport) {}
 
   // Starts the next round, which takes at most `room` bytes. Those of the last one stay valid.
-  void begin(size_t room);
+  void begin(const Call& call, size_t room);
   std::byte* take(size_t size);
 
   void send(int peer, const std::byte* data, size_t size);
@@ -49,6 +49,7 @@ class Round {
   Transfer& next_transfer();
 
   Transport& transport_;
+  uint64_t tag_ = 0;
   std::deque<Transfer> transfers_;  // they stay in place as it grows
   size_t posted_ = 0, completed_ = 0;
   std::vector<PendingCopy> pending_copies_;

@@ -138,13 +138,16 @@ Task Communicator::start(Operation& operation) {
     case Kind::kConnect:
       return connect(operation);
     default:
+      if (operation.options.is_private && group_.has_network) {
+        return collective_off_fabric(operation);
+      }
       return collective(operation);
   }
 }
 
 // A group has connections of its own only if every rank can afford them.
 Task Communicator::choose_sockets(Operation& operation) {
-  set_aside_ = std::exchange(transport_, open_startup_transport(*node_, group_, *notifier_));
+  set_aside_ = std::exchange(transport_, open_shared_transport(*node_, group_, *notifier_));
   DoublingExchange votes(*transport_, context_->topology, 0, group_.size);
   votes.prepare(0);
   co_await votes.run(operation, {.hash = reservation_->is_within_budget()});
@@ -203,6 +206,18 @@ Task Communicator::collective(Operation& operation) {
   return conclude_after(std::move(exchange), operation);
 }
 
+// A rank that makes another call waits on the fabric, so the ranks first check there that all of
+// them make a private one. Whoever alters that exchange can only make the call fail.
+Task Communicator::collective_off_fabric(Operation& operation) {
+  // It is even, and so no ordinary call has it.
+  const uint64_t hash = mix(group_.id, operation.number) >> 4 << 2 | 2;
+  exchange_->prepare(0);
+  co_await exchange_->run(operation, {.hash = hash});
+  operation.avoids_fabric = std::ranges::all_of(
+      exchange_->records, [&](const Record& record) { return record.signature.hash == hash; });
+  co_await (operation.avoids_fabric ? collective(operation) : agreement_->explain(operation));
+}
+
 Task Communicator::conclude_after(Task exchange, Operation& operation) {
   co_await exchange;
   co_await conclude(operation);
@@ -231,8 +246,8 @@ Task Communicator::conclude_on_device(Operation& call) {
   // Off the root, a scatter may have no tensor at all.
   if (!call.device) devices_.attach(call, devices_.usual_device(node_->job()), COMMLIB_NO_STREAM);
   if (agreement_->finish_or_plan(call)) co_return;
-  co_await devices_.init_comm(call, *exchange_);
-  if (devices_.has_comm()) {
+  if (!call.options.is_private) co_await devices_.init_comm(call, *exchange_);
+  if (!call.options.is_private && devices_.has_comm()) {
     co_await devices_.run(call, context_->plan, *exchange_);
   } else {
     call.device->release_ticket();

@@ -71,6 +71,7 @@ class Communicator final : Executor {
   Task choose_sockets(Operation& operation);
   Task choose_direct_reads(Operation& operation);
   Task collective(Operation& operation);
+  Task collective_off_fabric(Operation& operation);
   Task conclude_after(Task exchange, Operation& operation);
   Task conclude(Operation& operation);
   Task conclude_on_device(Operation& operation);

@@ -233,9 +233,12 @@ void Driver::sleep(Seconds limit, const std::atomic<bool>& wake_requested) {
 // A receive from any source has only to know whether some peer's message may still come.
 Reach Driver::reach_for(const Operation& operation) const {
   const Transport& transport = executor_.transport();
-  if (operation.awaited >= 0) return transport.reach(operation.awaited);
+  const auto reach = [&](int rank) {
+    return operation.avoids_fabric ? transport.private_reach(rank) : transport.reach(rank);
+  };
+  if (operation.awaited >= 0) return reach(operation.awaited);
   if (!operation.awaits_any_source() || !monitor_.has_faults()) return Reach::kUnknown;
-  const auto is_open = [&](int rank) { return transport.reach(rank) == Reach::kOpen; };
+  const auto is_open = [&](int rank) { return reach(rank) == Reach::kOpen; };
   return std::ranges::any_of(monitor_.peers_of(operation), is_open) ? Reach::kOpen
                                                                     : Reach::kUnknown;
 }

@@ -16,7 +16,7 @@ uint64_t channel_of(const Group& group, int stream) {
   return stream ? mix(group.id, ~uint64_t(stream)) | 1 : group.id;
 }
 
-uint64_t startup_channel(const Group& group) { return channel_of(group, kMaxStreams); }
+uint64_t shared_channel(const Group& group) { return channel_of(group, kMaxStreams); }
 
 }  // namespace
 
@@ -33,11 +33,10 @@ size_t descriptors_needed(const Group& group, int streams) {
   return 1 + std::min(group.size - group.slot_count(), kMostPeers) + 2 * (streams - 1);
 }
 
-std::unique_ptr<Transport> open_startup_transport(Node& node, const Group& group,
-                                                  Notifier& notifier) {
+std::unique_ptr<Transport> open_shared_transport(Node& node, const Group& group,
+                                                 Notifier& notifier) {
   return std::make_unique<LinkTransport>(group.size, [&](int peer) {
-    return std::make_unique<SharedLink>(node, group.members[peer], startup_channel(group),
-                                        notifier);
+    return std::make_unique<SharedLink>(node, group.members[peer], shared_channel(group), notifier);
   });
 }
 
@@ -68,12 +67,12 @@ std::unique_ptr<Transport> open_transport(Node& node, const Group& group, const 
   return std::make_unique<RoutedTransport>(
       open_links(0),
       std::make_unique<PluginTransport>(node, group, notifier, LinkTransport::window(group.size)),
-      in_memory);
+      open_shared_transport(node, group, notifier), in_memory);
 }
 
 void forget_channels(Node& node, const Group& group, Sockets sockets) {
   if (sockets == Sockets::kNone) return;
-  node.multiplexer().forget(startup_channel(group));
+  node.multiplexer().forget(shared_channel(group));
   for (int stream = 0; stream < kMaxStreams; ++stream) {
     const uint64_t channel = channel_of(group, stream);
     // A start-up that failed here may have decided either way on another rank.

@@ -31,9 +31,10 @@ size_t descriptors_needed(const Group& group, int streams);
 std::unique_ptr<Transport> open_transport(Node& node, const Group& group, const Segment& segment,
                                           const Sockets& sockets, Notifier& notifier,
                                           const KernelSet& kernels);
-// A transport for deciding on the sockets. It needs neither a segment nor descriptors of its own.
-std::unique_ptr<Transport> open_startup_transport(Node& node, const Group& group,
-                                                  Notifier& notifier);
+// A transport that needs neither a segment nor descriptors of its own. A group uses it either to
+// decide on its sockets, or for private calls beside a plugin's network.
+std::unique_ptr<Transport> open_shared_transport(Node& node, const Group& group,
+                                                 Notifier& notifier);
 // Once the transports are gone.
 void forget_channels(Node& node, const Group& group, Sockets sockets);
 const char* transport_name(const Group& group);

@@ -7,46 +7,71 @@
 
 namespace commlib {
 
-// Two transports as one: each peer is reached by one of them.
+// Three transports as one. `near` reaches the peers that share memory with this rank, and `fabric`
+// the others, except that messages with kPrivateTag go to those through `tcp`.
 class RoutedTransport final : public Transport {
  public:
-  RoutedTransport(std::unique_ptr<Transport> near, std::unique_ptr<Transport> far,
-                  const std::vector<bool>& is_near)
-      : near_(std::move(near)), far_(std::move(far)) {
-    for (const bool each : is_near) routes_.push_back(each ? near_.get() : far_.get());
+  RoutedTransport(std::unique_ptr<Transport> near, std::unique_ptr<Transport> fabric,
+                  std::unique_ptr<Transport> tcp, const std::vector<bool>& is_near)
+      : near_(std::move(near)), fabric_(std::move(fabric)), tcp_(std::move(tcp)) {
+    for (const bool each : is_near) peers_.push_back({each ? near_.get() : fabric_.get()});
   }
 
-  void send(Transfer& transfer) override { routes_[transfer.peer]->send(transfer); }
-  void receive(Transfer& transfer) override { routes_[transfer.peer]->receive(transfer); }
-  bool has_message(int peer, uint64_t tag) override {
-    return routes_[peer]->has_message(peer, tag);
+  void send(Transfer& transfer) override { route(transfer.peer, transfer.tag).send(transfer); }
+  void receive(Transfer& transfer) override {
+    route(transfer.peer, transfer.tag).receive(transfer);
   }
-  void listen(int peer, bool starts) override { routes_[peer]->listen(peer, starts); }
+  bool has_message(int peer, uint64_t tag) override {
+    Transport& transport = route(peer, tag);
+    // Only now, so that listening for tensors opens and polls no further connection.
+    if (&transport == tcp_.get() && !std::exchange(peers_[peer].listens_to_tcp, true)) {
+      tcp_->listen(peer, true);
+    }
+    return transport.has_message(peer, tag);
+  }
+  void listen(int rank, bool starts) override {
+    Peer& peer = peers_[rank];
+    peer.usual->listen(rank, starts);
+    peer.listeners += starts ? 1 : -1;
+    if (!peer.listeners && std::exchange(peer.listens_to_tcp, false)) tcp_->listen(rank, false);
+  }
   void set_observer(ArrivalObserver& observer) override {
-    near_->set_observer(observer);
-    far_->set_observer(observer);
+    for (Transport* each : all_) each->set_observer(observer);
   }
   bool progress() override {
-    const bool moved = near_->progress();
-    return far_->progress() || moved;
+    bool moved = false;
+    for (Transport* each : all_) moved |= each->progress();
+    return moved;
   }
   void add_poll_fds(std::vector<pollfd>& sockets) override {
-    near_->add_poll_fds(sockets);
-    far_->add_poll_fds(sockets);
+    for (Transport* each : all_) each->add_poll_fds(sockets);
   }
-  Reach reach(int peer) const override { return routes_[peer]->reach(peer); }
+  Reach reach(int peer) const override { return route(peer, 0).reach(peer); }
+  Reach private_reach(int peer) const override { return route(peer, kPrivateTag).reach(peer); }
   bool wind_down() override {
-    const bool delivered = near_->wind_down();
-    return far_->wind_down() && delivered;
+    bool delivered = true;
+    for (Transport* each : all_) delivered &= each->wind_down();
+    return delivered;
   }
   void abandon() override {
-    near_->abandon();
-    far_->abandon();
+    for (Transport* each : all_) each->abandon();
   }
 
  private:
-  std::unique_ptr<Transport> near_, far_;
-  std::vector<Transport*> routes_;  // by peer
+  struct Peer {
+    Transport* usual;
+    int listeners = 0;
+    bool listens_to_tcp = false;
+  };
+
+  Transport& route(int peer, uint64_t tag) const {
+    Transport* const usual = peers_[peer].usual;
+    return tag & kPrivateTag && usual == fabric_.get() ? *tcp_ : *usual;
+  }
+
+  const std::unique_ptr<Transport> near_, fabric_, tcp_;
+  Transport* const all_[3] = {near_.get(), fabric_.get(), tcp_.get()};
+  std::vector<Peer> peers_;
 };
 
 }  // namespace commlib

@@ -13,6 +13,8 @@ namespace commlib {
 
 // A tag's top four bits name its family. Of the rest, a transport may look only at the lowest 36.
 inline constexpr int kTagFamilyShift = 60;
+// A message with this bit in its tag stays off a plugin's network. See RoutedTransport.
+inline constexpr uint64_t kPrivateTag = uint64_t{1} << (kTagFamilyShift - 1);
 
 // One message on its way. It and its data must stay in place until `done`, or abandon().
 struct Transfer {
@@ -79,6 +81,8 @@ class Transport {
   // Adds what a sleeper must watch, beside its Notifier, to notice progress on any transfer.
   virtual void add_poll_fds(std::vector<pollfd>& sockets) = 0;
   virtual Reach reach(int peer) const = 0;
+  // The same, for messages with kPrivateTag.
+  virtual Reach private_reach(int peer) const { return reach(peer); }
   // For closing: takes no more, and returns whether all that was sent is now with its receivers.
   virtual bool wind_down() = 0;
   // Cancels every transfer. The transport cannot be used afterwards.

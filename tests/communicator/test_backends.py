@@ -192,9 +192,9 @@ def on_npus(tmp_path_factory):
         pytest.skip("this PyTorch cannot be given a device in Python")
     pool = Pool(tmp_path_factory)
 
-    def on_ranks(**options):
+    def on_ranks(layout="shm", **options):
         pool.on_ranks("shm", 3)(lambda _: importlib.import_module("foreign_device").install())
-        return pool.on_ranks("shm", 3, **options)
+        return pool.on_ranks(layout, 3, **options)
 
     yield on_ranks
     pool.stop()
@@ -240,6 +240,28 @@ def test_the_device_selects_the_back_end(on_npus, blocking):
             calls.clear()
             check_every_collective(OnNpu(comm), 1000, dtype, blocking)
             assert (calls.count("allreduce"), calls.count("alltoall_base")) == (reductions, 3)
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_device_keeps_off_its_own_library_between_hosts_with_no_rdma(on_npus, blocking):
+    def uses_library(comm):
+        import torch
+        from foreign_device import calls
+
+        calls.clear()
+        check_every_collective(OnNpu(comm), 1000, "float32", blocking)
+        x = torch.full([3], comm.rank).to("npu")
+        assert call(comm, "broadcast", blocking, x, root=comm.size - 1) is x
+        assert x.cpu().tolist() == [comm.size - 1] * 3
+        return bool(calls)
+
+    def body(comm):
+        with comm.split(comm.rank == 1) as one_host:
+            return uses_library(comm), uses_library(one_host)
+
+    assert on_npus("mixed")(body) == [(False, True)] * 3
+    for choice in ({"encryption": "off"}, {"backend": "torch"}):
+        assert on_npus("mixed", **choice)(uses_library) == [True] * 3
 
 
 @pytest.mark.parametrize("blocking", [True, False])

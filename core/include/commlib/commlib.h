@@ -262,6 +262,10 @@ struct commlib_options {
   int32_t* source;
   /* Seconds without progress after which this call fails, in place of the communicator's. */
   double timeout;
+  /* Not zero, on every rank of the call: between hosts it takes only commlib's own TCP connections,
+   * and never a transport plugin or NCCL. It is for bytes that the receiver will deserialize. A
+   * private message needs a private receive, and keeps its order only among such messages. */
+  int64_t is_private;
 };
 
 /* `out` may be `in`, or overlap it in any way. Off the root, reduce and gather ignore `out`, and

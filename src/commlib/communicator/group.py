@@ -20,6 +20,7 @@ from commlib.communicator.backends.dispatcher import COLLECTIVES, Dispatcher
 from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.buffer_pool import pool
 from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
+from commlib.communicator.privacy import PrivateCalls
 from commlib.communicator.tensors import Label, dtype_code, restore, torch_dtype_name
 from commlib.errors import CommError
 from commlib.settings import Settings
@@ -187,7 +188,7 @@ class Communicator(_core.Communicator):
             is_root = _integer(root, "root") == self.rank
             pickled = _pickle(obj) if is_root else b""
         # The first call raises ValueError for a root that is out of range.
-        with breaking_on_failure(self, CommError, ValueError):
+        with breaking_on_failure(self, CommError, ValueError), PrivateCalls(self):
             length = self.broadcast(np.full(_OBJECT_AXES, len(pickled)), root=root).item()
             data = np.frombuffer(pickled, np.uint8) if is_root else np.empty(length, np.uint8)
             self.broadcast(data, root=root)
@@ -208,7 +209,7 @@ class Communicator(_core.Communicator):
         """
         with rejecting_on_failure(self):
             pickled = _pickle(obj)
-        with breaking_on_failure(self, CommError):
+        with breaking_on_failure(self, CommError), PrivateCalls(self):
             lengths = self.allgather(np.full(_OBJECT_AXES, len(pickled))).ravel()
             data = self.allgather(np.frombuffer(pickled, np.uint8))
         return [pickle.loads(part.data) for part in np.split(data, lengths.cumsum()[:-1])]

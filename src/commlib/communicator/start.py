@@ -120,7 +120,9 @@ def connect(
             encryption=settings.encryption,
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
-    config = BackendConfig(settings.backend, rendezvous.address, settings.timeout)
+    config = BackendConfig(
+        settings.backend, rendezvous.address, settings.timeout, settings.encryption != "off"
+    )
     comm = kind(handle, config, settings.zero_copy != "off")
     if comm.local_size < comm.size:
         nccl.suggest_network(rendezvous.address, settings.streams)

@@ -254,6 +254,28 @@ def in_ddp_join() -> bool:
     return _calling_frame("_match_all_reduce_for_bwd_pass", ddp_module) is not None
 
 
+_C10D, _TRANSPORT = distributed_c10d.__name__, "torch.distributed.checkpoint._pg_transport"
+# PyTorch's functions that send a pickle, or unpickle what they receive, and their modules.
+_PICKLING = {
+    **dict.fromkeys(("all_gather_object", "gather_object", "scatter_object_list"), _C10D),
+    **dict.fromkeys(("broadcast_object_list", "send_object_list", "recv_object_list"), _C10D),
+    **dict.fromkeys(("send_checkpoint", "recv_checkpoint"), _TRANSPORT),
+    "_broadcast_object": "torch.distributed.optim.zero_redundancy_optimizer",
+}
+_FIRST_TAG_OF_CHECKPOINT_TENSORS = 3
+
+
+def is_moving_pickle(tag: int = 0) -> bool:
+    """Return whether one of those is a caller. The whole stack counts, since programs wrap them."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module = _PICKLING.get(frame.f_code.co_name)
+        if module is not None and module == frame.f_globals.get("__name__"):
+            return module != _TRANSPORT or tag < _FIRST_TAG_OF_CHECKPOINT_TENSORS
+        frame = frame.f_back
+    return False
+
+
 def _callers_variable(function: str, name: str) -> Any:
     """Return a local variable of one of PyTorch's functions, or None if that is not a caller."""
     frame = _calling_frame(function, distributed_c10d)

@@ -15,9 +15,10 @@ from commlib.torch_distributed import _compat, backlog, overloads, profiling
 from commlib.torch_distributed.batches import P2PBatches
 from commlib.torch_distributed.calls import PendingCall, seconds_left
 from commlib.torch_distributed.futures import Completer, finish_ordered_callbacks
+from commlib.torch_distributed.pickles import PickleGuard
 from commlib.torch_distributed.sequences import CallSequence, Sequences
 from commlib.torch_distributed.steps import Step
-from commlib.torch_distributed.tensors import gpu_of
+from commlib.torch_distributed.tensors import gpu_of, listed
 from commlib.torch_distributed.work import Work
 
 NAME = "commlib"
@@ -32,6 +33,7 @@ class CallRunner:
         self._sequences, self._devices = sequences, devices
         self._coalesced: list[PendingCall] | None = None
         self._batches = P2PBatches()
+        self._pickles = PickleGuard(sequences.cpu.comm)
         self.completer = Completer()
 
     def each(
@@ -55,7 +57,8 @@ class CallRunner:
         finish_ordered_callbacks()
         device = gpu_of(inputs or results)
         sequence = self._sequences.cpu if device is None else self._sequences.cuda
-        with profiling.event(name, inputs or results):
+        guard = self._pickles.around(sequence.comm, inputs or results, device is not None)
+        with profiling.event(name, inputs or results), guard:
             return self._run_in(sequence, device, plan, opts, results)
 
     def barrier(self, opts: Any, *, names_a_gpu: bool) -> Work:
@@ -76,7 +79,9 @@ class CallRunner:
         sequence, device = self._sequences.cuda, gpu_of(tensors)
         if len(self._devices) == 1:
             self._check_device(device)
-        with profiling.event(step.call, tensors):
+        tag = step.arguments["tag"]
+        guard = self._pickles.around(sequence.comm, listed(tensors), device is not None, tag)
+        with profiling.event(step.call, tensors), guard:
             if device is not None and self._coalesced is None:
                 with self._batches.posting(sequence.comm):
                     call = PendingCall(sequence, [step], list(tensors), device)

@@ -11,15 +11,17 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp, distributed_c10d
 
 from commlib._core import TorchCalls
+from commlib.communicator.privacy import uses_ucx
 from commlib.errors import CommError
 from commlib.torch_distributed import profiling
-from commlib.torch_distributed._compat import is_profiling
+from commlib.torch_distributed._compat import is_moving_pickle, is_profiling
 from commlib.torch_distributed.calls import breaks_group
 from commlib.torch_distributed.futures import unfinished
 from commlib.torch_distributed.sequences import Sequences
 
 # In the order of commlib_op.
 _CORE_OPS = [ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT]
+_MOVES = (TorchCalls.broadcast, TorchCalls.all_gather, TorchCalls.all_gather_single)
 _PYTORCH_GLOBALS = vars(distributed_c10d)
 # PyTorch 2.7 leaves it out of some calls' options, or leaves it unset.
 _OPTIONS_HAVE_ASYNC_OP = hasattr(dist.AllreduceOptions, "asyncOp")
@@ -48,6 +50,7 @@ class ShortPath:
         self._has_deadlock_detector = len(sequences.all) > 1
         comm = sequences.cpu.comm
         self._is_usable = takes_cpu_tensors and comm.backend == "auto"
+        self._has_fabric = uses_ucx(comm)
         self.calls = TorchCalls(comm, [ReduceOp(kind) for kind in _CORE_OPS])
         self.is_suspended = False
 
@@ -67,6 +70,7 @@ class ShortPath:
             or self._backlog
             or unfinished
             or self._sequences.has_used_gpu
+            or (self._has_fabric and call in _MOVES and is_moving_pickle())
         ):
             return False
         if not _OPTIONS_HAVE_ASYNC_OP:

@@ -12,6 +12,7 @@ import numpy as np
 
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
+from commlib.communicator.privacy import PrivateCalls
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
@@ -279,7 +280,8 @@ class Negotiator:
         mine = signatures.encode(
             announcing or self._withdrawal_requests() or self._timeout_notices()
         )
-        gathered = self.comm.allgather(np.frombuffer(mine, np.uint8)).tobytes()
+        with PrivateCalls(self.comm):
+            gathered = self.comm.allgather(np.frombuffer(mine, np.uint8)).tobytes()
         self.rounds += 1
         if self._timeline.is_open:
             self._timeline.mark_cycle()

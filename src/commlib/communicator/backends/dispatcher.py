@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,6 +15,7 @@ from commlib.communicator.backends.interface import BackendConfig, supports_redu
 from commlib.communicator.backends.placement import DevicePlacement, HostPlacement
 from commlib.communicator.backends.requests import CallQueue, QueuedRequest, StagedRequest
 from commlib.communicator.guards import rejecting_on_failure
+from commlib.communicator.privacy import spans_hosts, uses_ucx
 
 COLLECTIVES = [
     name.removeprefix("_agree_") for name in dir(_core.Communicator) if name.startswith("_agree_")
@@ -46,6 +48,7 @@ class Dispatcher:
             is_external = (
                 placement is not None
                 and name not in _MESSAGES
+                and not (comm._is_private or self.protects_devices(comm))
                 and self._is_supported(placement, given)
             )
         if placement is None:
@@ -63,6 +66,14 @@ class Dispatcher:
 
     def close(self) -> None:
         self._cache.close()
+
+    def protects_devices(self, comm: _core.Communicator) -> bool:
+        """Return whether the tensors of a device that has no plugin stay with the core.
+
+        Between hosts with no RDMA, the device's own library would send them over TCP in clear.
+        """
+        is_default = self.config.backend == "auto" and self.config.encrypts
+        return is_default and spans_hosts(comm) and not uses_ucx(comm)
 
     def _placement_of(self, given: Arguments) -> HostPlacement | None:
         """Return None for tensors that stay with the core."""
@@ -158,7 +169,7 @@ def _dtype_name(x: Any) -> str:
 
 def _through_host(comm: _core.Communicator, method: str, given: Arguments) -> Any:
     """Make the core's own call on copies of a device's tensors."""
-    out = given.get("out")
+    out = given["x"] if method.endswith("broadcast") else given.get("out")
     device = given[_tensors(given)[0]].device
     with _preparing(comm, method):
         copies = {key: given[key].detach().cpu() for key in _tensors(given)}
@@ -166,7 +177,9 @@ def _through_host(comm: _core.Communicator, method: str, given: Arguments) -> An
     def finish(result: Any) -> Any:
         if result is None or out is None:
             return result if result is None else result.to(device)
-        out.detach().copy_(result)
+        # Inference mode may write to any tensor, whichever mode its maker was in.
+        with sys.modules["torch"].inference_mode():
+            out.detach().copy_(result)
         return out
 
     outcome = getattr(_core.Communicator, method)(comm, **given | copies)

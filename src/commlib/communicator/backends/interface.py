@@ -19,6 +19,7 @@ class BackendConfig:
     backend: str = "auto"
     address: str = "127.0.0.1"
     timeout: float = 1800.0
+    encrypts: bool = True
 
 
 class Backend(Protocol):

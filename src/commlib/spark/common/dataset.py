@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from commlib.communicator import Communicator
+from commlib.communicator.privacy import PrivateCalls
 from commlib.spark.common import arrays, fingerprint, spool
 from commlib.spark.common.arrays import Array, Shape
 from commlib.spark.common.errors import InputError
@@ -151,11 +152,14 @@ def _move_rows(rows: spool.Spool, counts: tuple[int, ...], comm: Communicator) -
             if comm.rank == sender:
                 table = rows.pop(left)
                 data = np.frombuffer(spool.encode(table), np.uint8)
-                comm.send(np.array([len(data)]), receiver)
-                comm.send(data, receiver)
+                with PrivateCalls(comm):
+                    comm.send(np.array([len(data)]), receiver)
+                    comm.send(data, receiver)
             else:
-                (size,) = comm.recv(np.empty(1, int), sender)
-                table = spool.decode(comm.recv(np.empty(size, np.uint8), sender).tobytes())
+                with PrivateCalls(comm):
+                    (size,) = comm.recv(np.empty(1, int), sender)
+                    data = comm.recv(np.empty(size, np.uint8), sender)
+                table = spool.decode(data.tobytes())
                 rows.append(table)
             left -= len(table)
 

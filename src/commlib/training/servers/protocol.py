@@ -8,6 +8,7 @@ import numpy as np
 
 from commlib import Request
 from commlib.communicator import Communicator
+from commlib.communicator.privacy import PrivateCalls
 
 
 class Tag(enum.IntEnum):
@@ -30,13 +31,16 @@ def send_command(
     world: Communicator, server: int, tag: Tag, opcode: Opcode, *arguments: Any
 ) -> list[Request[Any]]:
     body = np.frombuffer(marshal.dumps((opcode.value, arguments)), np.uint8)
-    return [
-        world.isend(np.array(body.size, np.int64), server, tag),
-        world.isend(body, server, tag),
-    ]
+    with PrivateCalls(world):
+        return [
+            world.isend(np.array(body.size, np.int64), server, tag),
+            world.isend(body, server, tag),
+        ]
 
 
 def receive_command(world: Communicator, worker: int, tag: Tag) -> tuple[Opcode, tuple[Any, ...]]:
-    length = world.recv(np.empty((), np.int64), worker, tag)
-    opcode, arguments = marshal.loads(world.recv(np.empty(int(length), np.uint8), worker, tag).data)
+    with PrivateCalls(world):
+        length = world.recv(np.empty((), np.int64), worker, tag)
+        body = world.recv(np.empty(int(length), np.uint8), worker, tag)
+    opcode, arguments = marshal.loads(body.data)
     return Opcode(opcode), arguments
