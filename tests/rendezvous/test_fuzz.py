@@ -79,9 +79,12 @@ def test_shared_data_is_read_exactly_or_refused(parts, cut):
 
 
 @fuzz
-@given(st.text(max_size=20) | st.from_regex(r"1,\w*,\d{1,6}(,[\d.:a-f]{0,9}){0,3}", fullmatch=True))
-@example("1,,70000,::1")
-@example("1,,80,localhost")
+@given(
+    st.text(max_size=20)
+    | st.from_regex(r"2,[0-9a-z]*,[01],\d{1,6}(,[\d.:a-f]{0,9}){0,3}", fullmatch=True)
+)
+@example("2,,0,70000,::1")
+@example("2,,0,80,localhost")
 def test_bootstrap_info_is_usable_or_refused(word):
     with suppress(CommError):
         info = BootstrapInfo.parse(word)

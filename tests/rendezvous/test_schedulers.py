@@ -156,7 +156,7 @@ def test_a_pmi_server_without_names_is_not_waited_for(spawn):
         for answer in (
             b"response_to_init rc=0",
             b"my_kvsname rc=0 kvsname=job",
-            b"lookup_result rc=-1 msg=command not implemented",
+            b"publish_result rc=-1 msg=command not implemented",
             b"finalize_ack rc=0",
         ):
             server.readline()

@@ -1,3 +1,5 @@
+import os
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,9 +48,27 @@ def test_an_empty_key_is_refused(key_file):
         job_key(Settings())
 
 
-def test_a_folder_that_cannot_be_made_points_to_the_variable(key_file):
+@pytest.fixture
+def fallback(key_file, tmp_path, monkeypatch):
+    """The key file's folder when there is none at home."""
     key_file.parent.touch()
-    with pytest.raises(CommError, match="Set COMMLIB_SECRET"):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return tmp_path / f"commlib-key-{os.geteuid()}"
+
+
+def test_one_host_needs_no_usable_home_folder(fallback):
+    assert job_key(Settings()) == job_key(Settings()) == (fallback / "key").read_bytes().strip()
+    assert fallback.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("kind", ["open", "link"])
+def test_a_temporary_folder_that_others_could_change_is_refused(fallback, tmp_path, kind):
+    if kind == "link":
+        fallback.symlink_to(tmp_path)
+    else:
+        fallback.mkdir()
+        fallback.chmod(0o777)
+    with pytest.raises(CommError, match=r"another user can change its folder\. Set COMMLIB_SECRET"):
         job_key(Settings())
 
 

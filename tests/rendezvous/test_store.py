@@ -1,5 +1,6 @@
 """Rendezvous through a store, with threads for ranks. tests/torch_distributed uses real stores."""
 
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,8 @@ import pytest
 
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import from_store
+from commlib.rendezvous import store as store_module
+from commlib.rendezvous.secret import job_key
 from commlib.settings import Settings
 
 
@@ -22,7 +25,8 @@ class Store(dict):
 
 
 @pytest.fixture(autouse=True)
-def _no_launcher(monkeypatch):
+def _no_launcher(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.delenv("COMMLIB_LAUNCHER", raising=False)
 
 
@@ -51,7 +55,6 @@ def test_each_init_has_a_secret_of_its_own_whoever_is_late():
         assert len({group.secret for group in groups}) == 1
         secrets.add(groups[0].secret)
     assert len(secrets) == 3
-    assert not any(b"salt" in value for value in store.values())
 
 
 @pytest.mark.parametrize("absent", [0, 2])
@@ -65,18 +68,64 @@ def test_a_missing_rank_is_named_and_a_later_init_works(absent, caplog):
     assert len({group.secret for group in join_ranks(store, late=0)}) == 1
 
 
-def test_a_secret_that_is_set_never_enters_the_store_and_must_agree():
-    written = []
+class Watched(Store):
+    """It keeps all that was ever written."""
 
-    class Watched(Store):
+    def __init__(self):
+        self.history = {}
+
+    def set(self, key, value):
+        self.history[key] = self[key] = value
+
+
+@pytest.mark.parametrize("secret", [None, "hunter2"])
+def test_no_secret_enters_the_store(secret):
+    store = Watched()
+    [derived] = {group.secret for group in join_ranks(store, secrets=[secret] * 3)}
+    written = b"".join(key.encode() + value for key, value in store.history.items())
+    for hidden in (derived, job_key(Settings(secret=secret))):
+        assert hidden not in written
+        assert hidden.hex().encode() not in written
+
+
+def test_every_rank_is_told_at_once_who_has_another_secret():
+    errors = list(map(str, join_ranks(Store(), secrets=[None, "hunter2", None], timeout=600)))
+    assert all(error.startswith("wrong secret: that of rank 1 is not rank 0's") for error in errors)
+    assert re.search(
+        r"rank 0's host, for each HOST .*: scp -p (\S+/commlib/key) HOST:\1$", errors[0]
+    )
+    assert errors[1].endswith("the same COMMLIB_SECRET, or none.")
+
+
+CHANGES = {
+    "altered": lambda value, **_: value[:-33] + bytes([value[-33] ^ 1]) + value[-32:],
+    "cut": lambda value, **_: value[:20],
+    "from the round before": lambda store, key, **_: store.history[key.replace("/2/", "/1/")],
+    "from an earlier init": lambda earlier, key, **_: earlier[key.split("/", 2)[2]],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("writer", ["1", "all"])
+def test_no_rank_accepts_a_value_that_was_changed_in_the_store(writer, change, monkeypatch):
+    monkeypatch.setattr(store_module, "_SECONDS_FOR_READERS", 0.05)
+    join_ranks(first := Watched())
+    earlier = {key.split("/", 2)[-1]: value for key, value in first.history.items()}
+
+    class Changing(Watched):
         def set(self, key, value):
-            written.append(value)
-            self[key] = value
+            if key.endswith(f"/2/{writer}"):  # The round of the test's own allgather.
+                value = CHANGES[change](value=value, key=key, store=self, earlier=earlier)
+            super().set(key, value)
 
-    assert len({group.secret for group in join_ranks(Watched(), secrets=["hunter2"] * 3)}) == 1
-    assert not any(b"hunter2" in value for value in written)
-    for error in join_ranks(Store(), secrets=["hunter2", None, "hunter2"]):
-        assert "wrong secret: that of rank 1 " in str(error)
+    for error in join_ranks(Changing())[writer == "all" :]:
+        assert "was altered in PyTorch's store" in str(error)
+
+
+def test_a_recorded_init_cannot_stand_in_for_rank_0():
+    join_ranks(recorded := Watched())
+    for error in join_ranks(Store(recorded.history), ranks=[1, 2], timeout=0.3):
+        assert isinstance(error, CommTimeoutError)
 
 
 def test_a_store_that_fails_is_a_comm_error():

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from spawning import DEADLINE, eventually, until_dropped
 
 from commlib._rpc import Channel, Endpoint, Message, Server, dial, handshake
-from commlib._rpc.client import Occupied, ParallelDial, Target
-from commlib._rpc.handshake import NAME_SIZE, JobKey
+from commlib._rpc.client import ParallelDial, Target
+from commlib._rpc.handshake import NAME_SIZE, NamedKey
 from commlib._rpc.message import HEADER, MAX_SIZE, encode
 from commlib._rpc.server import MAX_PENDING
 from commlib._util.deadline import Deadline
@@ -88,15 +88,6 @@ def test_a_recorded_hello_does_not_work_again(server):
     assert b"hello" not in heard
 
 
-def test_another_secret_is_told_from_another_job():
-    with serving(JobKey(KEY, "ours")) as server:
-        with pytest.raises(CommError, match="wrong secret"):
-            dial(server, JobKey(b"other", "ours"))
-        with pytest.raises(Occupied, match="held by another program"):
-            dial(server, JobKey(KEY, "theirs"))
-        dial(server, JobKey(KEY, "ours")).close()
-
-
 def test_each_client_may_have_a_key_of_its_own():
     known, asked = {"a": b"key of a"}, []
 
@@ -107,13 +98,13 @@ def test_each_client_may_have_a_key_of_its_own():
         return known.get(name)
 
     with serving(look_up) as server, ThreadPoolExecutor(1) as pool:
-        late = pool.submit(dial, server, JobKey(b"key of b", name="b"))
+        late = pool.submit(dial, server, NamedKey(b"key of b", name="b"))
         eventually(lambda: "b" in asked)
-        dial(server, JobKey(b"key of a", name="a")).close()
+        dial(server, NamedKey(b"key of a", name="a")).close()
         known["b"] = b"key of b"
         late.result(DEADLINE).close()
         with pytest.raises(CommError, match="wrong secret"):
-            dial(server, JobKey(b"key of a", name="b"))
+            dial(server, NamedKey(b"key of a", name="b"))
         with socket.create_connection(server) as outsider:
             assert say_and_listen(outsider, b"stranger".ljust(NAME_SIZE, b"\0")) == b""
 

@@ -62,7 +62,6 @@ def test_torchrun_serves_init_and_the_back_end_again_and_again(spawn):
         assert output_of(process).count("done") == 2
     finally:
         process.terminate()  # Were it killed, its ranks would stay.
-    assert not (spawn.folder / "config").exists(), "the secret came from a key file"
 
 
 def test_the_ddp_example_trains_the_model_of_one_process(spawn, capsys):

@@ -27,6 +27,10 @@ class Occupied(CommError):
         self.tried = tried
 
 
+class SecretRefused(CommError):
+    """No endpoint is the server, and at one of them is a job with another secret."""
+
+
 class Unreachable(OSError):
     """No endpoint answered. `outcomes` says what became of each."""
 
@@ -120,11 +124,10 @@ def _explain(outcomes: Mapping[Endpoint, OSError]) -> Exception:
     others = f" (tried {tried})" if len(outcomes) > 1 else ""
     for endpoint, error in outcomes.items():
         if isinstance(error, WrongSecret):
-            return CommError(
-                f"wrong secret: the job at {endpoint} has a different one{others}. Every rank "
-                "needs the same COMMLIB_SECRET, or the same key file; under commlib run, leave the "
-                "secret as the launcher set it. Two jobs that you start by hand need different "
-                "values of MASTER_PORT."
+            return SecretRefused(
+                f"wrong secret: the job at {endpoint} has a different one{others}. Under a "
+                "launcher, leave the secret as it is. Two jobs that you start by hand need "
+                "different values of MASTER_PORT, and the ranks of each need the same secret."
             )
     for endpoint, error in outcomes.items():
         if isinstance(error, Corrupted):

@@ -14,27 +14,20 @@ from .tls import Session
 TIME_LIMIT = 10.0
 """Seconds that a handshake may take. A client that was too slow connects again."""
 
-NAME_SIZE = 256
+NAME_SIZE = 512
 # From the server. In TLS a client finishes first, and a crowded server may yet drop it.
 _ACCEPTED = b"!"
+_LABEL = f"commlib-rpc-{VERSION}"
 
 
-class JobKey(bytes):
-    """A key, with what a client says of it in clear.
+class NamedKey(bytes):
+    """A client's key for a server that has a `KeyLookup`. The name is sent first, in clear."""
 
-    `job` tells apart jobs that share a secret, and may find each other's ports. With it a server
-    can drop another job's client, which then goes on looking, and still tell a client of its own
-    job that its secret is wrong.
+    name: str
 
-    A server that has a `KeyLookup` needs a `name`, and no other server takes one.
-    """
-
-    job: str
-    name: str | None
-
-    def __new__(cls, key: bytes, job: str = "", name: str | None = None) -> JobKey:
+    def __new__(cls, key: bytes, name: str) -> NamedKey:
         self = super().__new__(cls, key)
-        self.job, self.name = job, name
+        self.name = name
         return self
 
 
@@ -100,13 +93,11 @@ class Handshake:
         return Channel(self.socket, self._key)
 
     def _begin(self, key: bytes) -> Session:
-        job, name = (key.job, key.name) if isinstance(key, JobKey) else ("", None)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if name is not None and not self._is_server:
+        if isinstance(key, NamedKey) and not self._is_server:
             # A new socket has room for it.
-            self.socket.sendall(name.encode().ljust(NAME_SIZE, b"\0"), socket.MSG_NOSIGNAL)
-        label = f"commlib-rpc-{VERSION}-{keys.hmac(b'label', job.encode()).hex()[:16]}"
-        return Session(self.socket, keys.derive(key, b"rpc", job.encode()), label, self._is_server)
+            self.socket.sendall(key.name.encode().ljust(NAME_SIZE, b"\0"), socket.MSG_NOSIGNAL)
+        return Session(self.socket, keys.derive(key, b"rpc"), _LABEL, self._is_server)
 
     def _look_up(self, lookup: KeyLookup) -> bytes | None:
         while len(self._name) < NAME_SIZE:

@@ -148,7 +148,7 @@ class Session:
         if result == _WRONG_KEY:
             raise WrongSecret("wrong secret")
         if result == _WRONG_LABEL:
-            raise Rejection("another job or program")
+            raise Rejection("another program")
         raise Corrupted(f"bytes were altered, replayed or injected on {self._link}")
 
 

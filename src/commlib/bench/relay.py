@@ -16,7 +16,7 @@ from pathlib import Path
 
 from commlib._rpc import Channel, dial
 from commlib._rpc.channel import poll
-from commlib._rpc.handshake import JobKey
+from commlib._rpc.handshake import NamedKey
 from commlib._rpc.keys import KeyPair
 from commlib._util.deadline import Deadline
 from commlib.bench.worker.protocol import VARIABLE, ConnectInfo
@@ -38,14 +38,14 @@ def find_key(pair: KeyPair, output: Path, name: str) -> bytes | None:
 def main() -> None:
     info, pair = ConnectInfo.from_text(os.environ[VARIABLE]), KeyPair()
     os.write(1, f"{ANNOUNCEMENT}{pair.public.hex()}\n".encode())
-    key = JobKey(pair.shared_key(bytes.fromhex(info.public_key)), name=pair.public.hex())
+    key = NamedKey(pair.shared_key(bytes.fromhex(info.public_key)), pair.public.hex())
     try:
         harness = dial(info.endpoints, key)
     except (OSError, CommError) as error:
         print(f"{socket.gethostname()} cannot reach the benchmark: {error}", file=sys.stderr)
         sys.exit(1)
     harness.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    with suppress(OSError):
+    with suppress(OSError):  # The harness reports why either side has ended.
         _forward(Channel(socket.socket(fileno=os.dup(0))), harness)
     harness.drain(Deadline(_SECONDS_TO_DELIVER))
 

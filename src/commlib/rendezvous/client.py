@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 from commlib._rpc import Channel, Endpoint, Message, dial, keys
-from commlib._rpc.client import Occupied, Unreachable, describe
+from commlib._rpc.client import Occupied, SecretRefused, Unreachable, describe
 from commlib._rpc.tls import Corrupted
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
@@ -16,6 +16,7 @@ from commlib.rendezvous import protocol, routes
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK
 from commlib.rendezvous.protocol import Hello, ServerHello
+from commlib.rendezvous.secret import how_to_share
 from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
@@ -94,6 +95,8 @@ class RendezvousClient(Rendezvous):
                 tried = str(error)
                 if all(each.errno in _NOT_THERE for each in error.outcomes.values()):
                     self._raise_if_gone(kind, tried)
+            except SecretRefused as error:
+                raise self._wrong_secret(error, kind) from None
             except Occupied as error:
                 if kind is not ServerKind.SCANNED:
                     raise
@@ -178,6 +181,11 @@ class RendezvousClient(Rendezvous):
         if isinstance(message, protocol.Welcome):
             self.rank, self.size = message.rank, message.size
         return message
+
+    def _wrong_secret(self, error: SecretRefused, kind: ServerKind) -> CommError:
+        if kind in (ServerKind.MASTER, ServerKind.SCANNED) and self._settings.secret is None:
+            return CommError(f"{error} {how_to_share(self._settings, is_wrong_here=True)}")
+        return CommError(str(error))
 
     def _corrupted(self, error: Corrupted) -> CommError:
         return CommError(f"rank {self.rank} lost its connection to {self._owner} in init: {error}")

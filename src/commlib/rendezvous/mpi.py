@@ -2,13 +2,19 @@
 
 import functools
 import itertools
+import os
 import sys
 from array import array
+from collections.abc import Callable
 from typing import Any
 
+from commlib._rpc import keys
+from commlib._rpc.message import encode
+from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous.external import ExternalRendezvous
-from commlib.rendezvous.interface import Rendezvous
+from commlib.rendezvous.interface import Rendezvous, unpack
+from commlib.rendezvous.protocol import Parts
 from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
@@ -33,9 +39,31 @@ def from_mpi(comm: Any, settings: Settings) -> Rendezvous:
         raise CommError("init(mpi=...) must come between MPI.Init and MPI.Finalize")
     if comm.size == 1:
         return SingleRank()
-    return ExternalRendezvous(
-        comm.rank, comm.size, functools.partial(_allgather, comm, settings), settings
-    )
+    allgather = functools.partial(_allgather, comm, settings)
+    secret = _agree_on_secret(comm.rank, allgather, settings)
+    return ExternalRendezvous(comm.rank, comm.size, allgather, secret, settings)
+
+
+def _agree_on_secret(
+    rank: int, allgather: Callable[[bytes], list[bytes]], settings: Settings
+) -> bytes:
+    """Others may read MPI's traffic, so rank 0 seals a random key to each rank's public key."""
+    pair = keys.KeyPair()
+    public_keys = allgather(pair.public)
+    if rank == 0:
+        key = os.urandom(keys.KEY_SIZE)
+        allgather(encode(Parts([pair.seal(key, each) for each in public_keys])))
+    else:
+        key = pair.unseal(unpack(Parts, allgather(b"")[0]).parts[rank], public_keys[0])
+    secret = keys.derive(key, b"core", os.fsencode(settings.secret or ""))
+    proofs = allgather(keys.derive(secret, b"proof"))
+    # Every rank raises the same error, so that none is left waiting.
+    if odd := [each for each, proof in enumerate(proofs) if proof != proofs[0]]:
+        raise CommError(
+            f"wrong secret: that of {name_ranks(odd)} is not rank 0's. Unset COMMLIB_SECRET: "
+            "through MPI, the ranks agree on a secret by themselves."
+        )
+    return secret
 
 
 def _allgather(comm: Any, settings: Settings, data: bytes) -> list[bytes]:

@@ -1,7 +1,11 @@
 """Where a job's secret comes from."""
 
+import errno
 import os
+import shlex
+import socket
 import stat
+import tempfile
 from contextlib import suppress
 
 from commlib._util.files import read_within
@@ -18,21 +22,56 @@ def job_key(settings: Settings) -> bytes:
     """Return the secret that was set, or else the one in the user's key file."""
     if settings.secret is not None:
         return os.fsencode(settings.secret)
+    try:
+        return _read(_key_file())
+    except OSError as error:
+        where = f" {error.filename}" if error.filename else ""
+        raise CommError(
+            f"cannot use the key file{where}: {error.strerror}. "
+            "Set COMMLIB_SECRET to the same value on every rank instead."
+        ) from None
+
+
+def how_to_share(settings: Settings, *, is_wrong_here: bool) -> str:
+    """Return what to do about a rank whose secret is not rank 0's.
+
+    It names no host but this one. Other names would be unproven, and could send the key anywhere.
+    """
+    if settings.secret is not None:
+        return "Give every rank the same COMMLIB_SECRET, or none."
+    path, host = _key_file(), socket.gethostname() if is_wrong_here else "HOST"
+    command = shlex.join(["scp", "-p", path, f"{host}:{path}"])
+    which = "" if is_wrong_here else ", for each HOST that has another"
+    return (
+        "Unless every rank has the same COMMLIB_SECRET, all hosts need the same key file. "
+        f"Run this once on rank 0's host{which}: {command}"
+    )
+
+
+def _key_file() -> str:
+    """Return its path, having made it if it is missing."""
     folder = os.environ.get("XDG_CONFIG_HOME", "")
     if not os.path.isabs(folder):
         folder = os.path.expanduser("~/.config")
-    if not os.path.isabs(folder):
-        raise CommError("there is no home folder for a key file; set COMMLIB_SECRET on every rank")
-    path = os.path.join(folder, "commlib", "key")
-    try:
-        if not os.path.exists(path):
-            _create(path)
-        return _read(path)
-    except OSError as error:
-        raise CommError(
-            f"cannot use the key file {path}: {error.strerror}. "
-            "Set COMMLIB_SECRET to the same value on every rank instead."
-        ) from None
+    if os.path.isabs(folder):
+        with suppress(OSError):
+            return _own_file_in(os.path.join(folder, "commlib"))
+    # With no usable home folder, the ranks of one host still need a key in common.
+    folder = os.path.join(tempfile.gettempdir(), f"commlib-key-{os.geteuid()}")
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    status = os.lstat(folder)
+    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(errno.EACCES, "another user can change its folder", folder)
+    return _own_file_in(folder)
+
+
+def _own_file_in(folder: str) -> str:
+    path = os.path.join(folder, "key")
+    if not os.path.exists(path):
+        _create(path)
+    if os.stat(path).st_uid != os.geteuid():
+        raise PermissionError(errno.EACCES, "it belongs to another user", path)
+    return path
 
 
 def _create(path: str) -> None:

@@ -1,25 +1,32 @@
-"""Rendezvous through a `torch.distributed` store, such as torchrun's."""
+"""Rendezvous through a `torch.distributed` store, such as torchrun's.
+
+Whoever reaches a store can read and write it. So only addresses and settings pass through it, and
+a rank believes nothing there that is not authenticated with the job's key.
+"""
 
 import functools
+import hmac
 import os
 from contextlib import closing, suppress
 from typing import Protocol
 
-from commlib._rpc import Endpoint, dial
+from commlib._rpc import Endpoint, Message, dial, keys
 from commlib._rpc.message import encode
+from commlib._util.deadline import Deadline
 from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import exit_report, variables
 from commlib.rendezvous.external import ExternalRendezvous
 from commlib.rendezvous.interface import Rendezvous, unpack
-from commlib.rendezvous.protocol import Parts
-from commlib.rendezvous.secret import job_key
+from commlib.rendezvous.secret import how_to_share, job_key
 from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
 _SESSION = "commlib/session"
 _RESULT = "all"
+_NONCE_SIZE = 16
+_SECONDS_FOR_READERS = 2.0
 
 
 class Store(Protocol):
@@ -35,9 +42,8 @@ def from_store(store: Store, rank: int, size: int, settings: Settings) -> Rendez
         return SingleRank()
     if endpoints := variables.launcher_endpoints():
         _arrange_exit_report(endpoints, job_key(settings))
-    return ExternalRendezvous(
-        rank, size, _Exchange(store, rank, size, settings).allgather, settings
-    )
+    exchange = _Exchange(store, rank, size, settings)
+    return ExternalRendezvous(rank, size, exchange.allgather, exchange.agree_on_secret(), settings)
 
 
 @functools.cache
@@ -48,11 +54,20 @@ def _arrange_exit_report(endpoints: tuple[Endpoint, ...], key: bytes) -> None:
         exit_report.send_at_exit(variables.rank_and_size()[0], server, key)
 
 
+class _Result(Message):
+    """From rank 0, at the end of a round."""
+
+    parts: list[bytes]
+    unproven: list[int]
+    """The ranks whose parts had a wrong tag."""
+
+
 class _Exchange:
     """Allgathers in which rank 0 collects the parts, so that the store serves O(n) requests.
 
     A store outlives an `init`, and torchrun's even a restart of the ranks. So rank 0 names a new
-    session for each `init`, and a rank accepts only a result that holds its own nonce.
+    session for each `init`, and a rank accepts only a result that holds its own nonce. Each part
+    and result ends in a tag, which ties it to the job's key, the session, the round and its writer.
     """
 
     def __init__(self, store: Store, rank: int, size: int, settings: Settings) -> None:
@@ -60,49 +75,96 @@ class _Exchange:
         self._rank = rank
         self._size = size
         self._settings = settings
-        self._nonce = os.urandom(16)
-        self._session = self._nonce.hex() if rank == 0 else ""
+        self._job_key = job_key(settings)
+        self._nonce = os.urandom(_NONCE_SIZE)
+        self._session = self._nonce if rank == 0 else b""
         self._round = 0
+
+    def agree_on_secret(self) -> bytes:
+        """Wait until all ranks have proved the job's key, and return a secret for this `init`."""
+        self.allgather(b"")
+        return keys.derive(self._job_key, b"core", self._session)
 
     def allgather(self, data: bytes) -> list[bytes]:
         deadline = InitDeadline(self._settings)
         try:
-            parts = (self._follow if self._rank else self._lead)(self._nonce + data, deadline)
+            result = (self._follow if self._rank else self._lead)(self._nonce + data, deadline)
         except CommError:
             raise
         except RuntimeError as error:
             raise CommError(f"the store failed during init: {error}") from error
+        if result is None or result.unproven:
+            self._await_readers()
+            raise self._refusal(result.unproven if result else [self._rank])
         self._round += 1
-        return [part[len(self._nonce) :] for part in parts]
+        return [part[_NONCE_SIZE:] for part in result.parts]
 
-    def _lead(self, part: bytes, deadline: InitDeadline) -> list[bytes]:
-        keys = [self._key(rank) for rank in range(self._size)]
-        self._store.set(keys[0], part)
+    def _lead(self, part: bytes, deadline: InitDeadline) -> _Result:
+        names = [self._key(rank) for rank in range(self._size)]
+        self._write(0, part)
         if self._round == 0:
-            self._store.set(_SESSION, self._session.encode())
-        while not self._store.check(keys):
+            self._store.set(_SESSION, self._session)
+        while not self._store.check(names):
             self._pause(deadline)
-        parts = [self._store.get(key) for key in keys]
-        self._store.set(self._key(_RESULT), encode(Parts(parts)))
+        written = [self._store.get(name) for name in names]
+        unproven = [rank for rank, value in enumerate(written) if not self._is_proven(rank, value)]
+        # A rank must find its nonce in a refusal too. Nothing more of an unproven part goes on.
+        parts = [value[:_NONCE_SIZE] if unproven else value[: -keys.KEY_SIZE] for value in written]
+        result = _Result(parts, unproven)
+        self._write(_RESULT, encode(result))
         if self._round:
-            # Everyone has read the round before, and the first one may hold the secret.
             with suppress(RuntimeError):  # A store need not be able to delete.
                 for name in (*range(self._size), _RESULT):
                     self._store.delete_key(self._key(name, rounds_ago=1))
-        return parts
+        return result
 
-    def _follow(self, part: bytes, deadline: InitDeadline) -> list[bytes]:
-        posted = ""
+    def _follow(self, part: bytes, deadline: InitDeadline) -> _Result | None:
+        """Return the round's result, or None if its tag is wrong."""
+        posted = b""
         while True:
             if self._round == 0:
-                self._session = self._read(_SESSION).decode()
+                self._session = self._read(_SESSION)[:_NONCE_SIZE]
             if self._session != posted:
-                self._store.set(self._key(self._rank), part)
+                self._write(self._rank, part)
                 posted = self._session
-            result = self._read(self._key(_RESULT))
-            if result and part in (parts := unpack(Parts, result).parts):
-                return parts
+            value = self._read(self._key(_RESULT))
+            # After the first round, the session is known to be new.
+            if value and (self._round or self._nonce in value):
+                if not self._is_proven(_RESULT, value):
+                    return None
+                result = unpack(_Result, value[: -keys.KEY_SIZE])
+                return result if result.unproven or part in result.parts else None
             self._pause(deadline)
+
+    def _write(self, writer: int | str, data: bytes) -> None:
+        self._store.set(self._key(writer), data + self._tag(writer, data))
+
+    def _is_proven(self, writer: int | str, value: bytes) -> bool:
+        data, tag = value[: -keys.KEY_SIZE], value[-keys.KEY_SIZE :]
+        return hmac.compare_digest(tag, self._tag(writer, data))
+
+    def _tag(self, writer: int | str, data: bytes) -> bytes:
+        return keys.derive(
+            self._job_key, b"store", f"{self._key(writer)}/{self._size}".encode(), data
+        )
+
+    def _await_readers(self) -> None:
+        """Let every rank learn why `init` fails. The first exit of a rank may end the store."""
+        names = [self._key(f"{rank} has read") for rank in range(self._size)]
+        deadline = Deadline(_SECONDS_FOR_READERS)
+        with suppress(RuntimeError):
+            self._store.set(names[self._rank], b"yes")
+            while not (self._store.check(names) or deadline.expired):
+                deadline.pause()
+
+    def _refusal(self, ranks: list[int]) -> CommError:
+        if self._round or 0 in ranks:
+            return CommError(
+                f"the data of {name_ranks(ranks)} was altered in PyTorch's store, or on the way "
+                "to or from it, during init"
+            )
+        advice = how_to_share(self._settings, is_wrong_here=self._rank in ranks)
+        return CommError(f"wrong secret: that of {name_ranks(ranks)} is not rank 0's. {advice}")
 
     def _pause(self, deadline: InitDeadline) -> None:
         if deadline.warning_due():
@@ -120,7 +182,7 @@ class _Exchange:
         return absent if absent and 0 not in absent else [0]
 
     def _key(self, name: int | str, rounds_ago: int = 0) -> str:
-        return f"commlib/{self._session}/{self._round - rounds_ago}/{name}"
+        return f"commlib/{self._session.hex()}/{self._round - rounds_ago}/{name}"
 
     def _read(self, key: str) -> bytes:
         # A bare get would wait, and ignore our timeout.

@@ -1,16 +1,20 @@
-"""Rendezvous at rank 0, which publishes its address and the secret through PMI or PMIx.
+"""Rendezvous at rank 0, which publishes its address through PMI or PMIx.
 
-They carry nothing else, because their own barriers would not say which ranks are missing.
+Others may read those channels, so no secret passes there. Each rank posts a public key, and its
+connection to rank 0 proves the key that only those two can compute. The channels carry nothing
+else, because their own barriers would not say which ranks are missing.
 """
 
 import atexit
+import functools
 import ipaddress
 import os
 import socket
 from contextlib import suppress
 from typing import NamedTuple, Protocol, Self
 
-from commlib._rpc import Endpoint
+from commlib._rpc import Endpoint, keys
+from commlib._rpc.handshake import NamedKey
 from commlib.errors import CommError, CommTimeoutError
 from commlib.rendezvous import interfaces, network
 from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
@@ -18,47 +22,50 @@ from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK
 from commlib.rendezvous.protocol import Hello
 from commlib.rendezvous.routes import MAX_OFFERED
-from commlib.rendezvous.secret import new_secret
 from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.waiting import InitDeadline
 from commlib.settings import Settings
 
-_VERSION = "1"
+_VERSION = "2"
 
 
 class BootstrapStore(Protocol):
-    """A launcher's key-value store, in which rank 0 posts one word for the others to read."""
+    """A launcher's key-value store, in which each rank posts one word for the others to read."""
 
     rank: int
     size: int
 
     def post(self, word: str) -> None: ...
 
-    def read(self) -> str | None:
-        """Return the word, or None if it is not there yet."""
+    def read(self, rank: int) -> str | None:
+        """Return a rank's word, or None if it is not there yet."""
 
     def release(self) -> None:
         """Nothing more will be posted or read."""
 
 
 class BootstrapInfo(NamedTuple):
-    secret: str
-    """Empty if the user set one, which never enters the store."""
+    """Rank 0's word. That of any other rank is its public key, in hex."""
+
+    public_key: bytes
+    has_secret: bool
+    """Whether the user has set one, which all ranks must then have."""
     port: int
     addresses: tuple[str, ...]
 
     def __str__(self) -> str:
         # PMI-1 allows no space or equals sign, and 1,024 bytes to a line.
-        return ",".join((_VERSION, self.secret, str(self.port), *self.addresses))
+        fields = (_VERSION, self.public_key.hex(), int(self.has_secret), self.port, *self.addresses)
+        return ",".join(map(str, fields))
 
     @classmethod
     def parse(cls, word: str) -> Self:
         with suppress(ValueError):
-            version, secret, port, *listed = word.split(",")
+            version, key, has_secret, port, *listed = word.split(",")
             addresses = tuple(str(ipaddress.ip_address(each)) for each in listed)
             if version == _VERSION and addresses and 0 < int(port) < 2**16:
-                return cls(secret, int(port), addresses)
+                return cls(bytes.fromhex(key), has_secret == "1", int(port), addresses)
         raise CommError("what rank 0 posted is malformed: does it run this version of commlib?")
 
 
@@ -68,6 +75,9 @@ class Bootstrap:
     def __init__(self, store: BootstrapStore, *, one_host: bool) -> None:
         self._store = store
         self._one_host = one_host
+        self._pair = keys.KeyPair()
+        self._has_posted = False
+        self._shared_keys: dict[int, bytes] = {}
         self._info: BootstrapInfo | None = None
         # Rank 0 cannot post another port, so it keeps this one. Only `init` accepts on it.
         self._listener: socket.socket | None = None
@@ -80,30 +90,42 @@ class Bootstrap:
         deadline = InitDeadline(settings)
         if self._info is None:
             self._info = self._await(deadline) if rank else self._publish(settings)
-        secret, port, addresses = self._info
-        if not (settings.secret or secret):
-            raise CommError(
-                f"wrong secret: rank 0 has COMMLIB_SECRET, and rank {rank} on "
-                f"{socket.gethostname()} has none. Pass it to every host (Open MPI needs "
-                "-x COMMLIB_SECRET), or to none."
-            )
-        key = os.fsencode(settings.secret or secret)
+        key = b""
+        if rank:
+            if self._info.has_secret and not settings.secret:
+                raise CommError(
+                    f"wrong secret: rank 0 has COMMLIB_SECRET, and rank {rank} on "
+                    f"{socket.gethostname()} has none. Unset it: under mpirun and srun, the ranks "
+                    "agree on a secret by themselves."
+                )
+            shared = self._pair.shared_key(self._info.public_key)
+            key = NamedKey(_with_secret(shared, settings), str(rank))
         with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
             if self._listener is not None:
-                client.serve(RendezvousServer(self._listener.dup(), key, size))
+                lookup = functools.partial(self._key_of, settings)
+                client.serve(RendezvousServer(self._listener.dup(), lookup, size))
             else:
-                client.connect(
-                    [Endpoint(each, port) for each in addresses], ServerKind.ANNOUNCED, deadline
-                )
+                endpoints = [Endpoint(each, self._info.port) for each in self._info.addresses]
+                client.connect(endpoints, ServerKind.ANNOUNCED, deadline)
         self._store.release()
         return client
+
+    def _key_of(self, settings: Settings, name: str) -> bytes | None:
+        """Rank 0's `KeyLookup`. Its server's thread is the only one that uses the store then."""
+        if not (name.isdecimal() and 0 < (rank := int(name)) < self._store.size):
+            raise ConnectionError("not a rank")
+        if rank not in self._shared_keys:
+            if (word := self._store.read(rank)) is None:
+                return None
+            self._shared_keys[rank] = self._pair.shared_key(bytes.fromhex(word))
+        return _with_secret(self._shared_keys[rank], settings)
 
     def _publish(self, settings: Settings) -> BootstrapInfo:
         found = [] if self._one_host else interfaces.candidates(settings.interface)
         addresses = tuple(local.address for local in found[:MAX_OFFERED]) or (LOOPBACK,)
         listener = network.listen_for_hosts(addresses, settings.ports)
-        secret = "" if settings.secret else new_secret()
-        info = BootstrapInfo(secret, listener.getsockname()[1], addresses)
+        port = listener.getsockname()[1]
+        info = BootstrapInfo(self._pair.public, bool(settings.secret), port, addresses)
         try:
             self._store.post(str(info))
         except BaseException:
@@ -114,7 +136,10 @@ class Bootstrap:
         return info
 
     def _await(self, deadline: InitDeadline) -> BootstrapInfo:
-        while (word := self._store.read()) is None:
+        if not self._has_posted:
+            self._store.post(self._pair.public.hex())
+            self._has_posted = True
+        while (word := self._store.read(0)) is None:
             if deadline.warning_due():
                 deadline.warn(self._store.rank, "rank 0")
             if deadline.expired:
@@ -122,3 +147,7 @@ class Bootstrap:
                 raise CommTimeoutError(message, [0])
             deadline.pause()
         return BootstrapInfo.parse(word)
+
+
+def _with_secret(key: bytes, settings: Settings) -> bytes:
+    return keys.derive(key, b"secret", os.fsencode(settings.secret or ""))

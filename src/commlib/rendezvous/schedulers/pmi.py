@@ -61,10 +61,10 @@ class Client:
         atexit.register(self._finalize, os.getpid())
 
     def post(self, word: str) -> None:
-        self._ask(f"publish_name service={self._service} port={word}", "publish_result")
+        self._ask(f"publish_name service={self._service}-{self.rank} port={word}", "publish_result")
 
-    def read(self) -> str | None:
-        self._send(f"lookup_name service={self._service}")
+    def read(self, rank: int) -> str | None:
+        self._send(f"lookup_name service={self._service}-{rank}")
         answer = self._answer("lookup_result")
         return answer.get("port") if _succeeded(answer) else None
 

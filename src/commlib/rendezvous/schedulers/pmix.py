@@ -42,6 +42,7 @@ class Client:
     def __init__(self) -> None:
         if not is_offered():
             raise Unavailable("Open MPI's mpirun started this process, but offers it no PMIx")
+        self._words: dict[int, str | None] = {}  # None for one that has been asked for
         program = str(Path(__file__).with_name("pmix_helper.py"))
         receiver, sender = socket.socketpair()
         with receiver, sender:
@@ -62,13 +63,17 @@ class Client:
                 raise
 
     def post(self, word: str) -> None:
-        assert self._helper.stdin
-        with suppress(BrokenPipeError):  # Its last line says why.
-            self._helper.stdin.write(f"{word}\n".encode())
+        self._request(f"post {word}")
         self._await("posted")
 
-    def read(self) -> str | None:
-        return self._next("word", 0)
+    def read(self, rank: int) -> str | None:
+        if rank not in self._words:
+            self._words[rank] = None
+            self._request(f"get {rank}")
+        while self._words[rank] is None and (answer := self._next("word", 0)) is not None:
+            owner, _, word = answer.partition(" ")
+            self._words[int(owner)] = word
+        return self._words[rank]
 
     def release(self) -> None:
         if os.getpid() != self._owner or self._helper.returncode is not None:
@@ -79,6 +84,11 @@ class Client:
                 self._helper.communicate(b"\n", _SECONDS_TO_FINALIZE)
             finally:
                 self._helper.kill()
+
+    def _request(self, line: str) -> None:
+        assert self._helper.stdin
+        with suppress(BrokenPipeError):  # Its last line says why.
+            self._helper.stdin.write(f"{line}\n".encode())
 
     def _await(self, expected: str) -> str:
         deadline = Deadline(_LONGEST_REQUEST)

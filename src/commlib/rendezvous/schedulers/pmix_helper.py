@@ -3,8 +3,9 @@
 It uses the first library that loads, and sends its connection to the server through the Unix socket
 with that descriptor, for the rank to keep open.
 
-It prints `ready RANK SIZE`. Rank 0 then reads one line and posts it, and the others print `word`
-and that line once it is there. A failure is `error` and a cause. An empty line ends it.
+It prints `ready RANK SIZE`, and then reads requests. To `post WORD` it answers `posted`, and to
+`get RANK` it answers `word RANK WORD` once that rank has posted. A failure is `error` and a cause.
+An empty line ends it.
 
 It runs by its path, and so uses only the standard library. The layouts and numbers are those of
 the PMIx standard's ABI.
@@ -54,6 +55,9 @@ def main(sender: socket.socket, paths: list[str]) -> None:
     def say(*words: object) -> None:
         os.write(answers, " ".join(" ".join(map(str, words)).split()).encode() + b"\n")
 
+    def answer_get(owner: _Process) -> None:
+        say("word", owner.rank, _await(library, owner))
+
     try:
         library, me = _load(paths), _Process()
         with _through_relay(sender):
@@ -63,16 +67,14 @@ def main(sender: socket.socket, paths: list[str]) -> None:
     try:
         size = _get(library, _Process(me.namespace, _WILDCARD), _JOB_SIZE, _UINT32)
         say("ready", me.rank, size.uint32)
-        if me.rank:
-            first = _Process(me.namespace, 0)
-            _in_background(lambda: say("word", _await(library, first)))
-        elif word := sys.stdin.buffer.readline().strip():
-            value = _Value(_STRING, _Data(string=word))
+        while request := sys.stdin.buffer.readline().split():
+            if request[0] == b"get":
+                _in_background(answer_get, _Process(me.namespace, int(request[1])))
+                continue
+            value = _Value(_STRING, _Data(string=request[1]))
             _check(library, "PMIx_Put", library.PMIx_Put(_GLOBAL, _KEY, ctypes.byref(value)))
             _check(library, "PMIx_Commit", library.PMIx_Commit())
             say("posted")
-        if me.rank or word:
-            sys.stdin.buffer.readline()
     except OSError as error:
         say("error", error)
     finally:

@@ -7,14 +7,13 @@ import re
 import socket
 
 from commlib._rpc import Endpoint
-from commlib._rpc.handshake import JobKey
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, master, network, variables
 from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_error
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK
 from commlib.rendezvous.protocol import Hello
-from commlib.rendezvous.secret import job_key
+from commlib.rendezvous.schedulers.step_keys import StepKeys
 from commlib.rendezvous.server import RendezvousServer
 from commlib.settings import Settings
 
@@ -36,13 +35,13 @@ def join(settings: Settings) -> Rendezvous:
     """Rank 0 takes the first free one of the step's ports, and the others try them all."""
     rank, size = variables.rank_and_size("SLURM_PROCID", SIZE)
     step = f"{variables.integer('SLURM_JOB_ID', 0, 2**32)}.{variables.text('SLURM_STEP_ID')}"
-    # All of a user's steps have one key file, and must not take each other for their own.
-    key = JobKey(job_key(settings), f"slurm {step}")
+    keys = StepKeys(step, settings)
+    key = keys.own_key() if rank else b""
     ports = step_ports(step, settings.ports or _DEFAULT_PORTS)
     names = _candidates_for_task_0()
     with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
         if rank == 0:
-            client.serve(RendezvousServer(_listen(ports), key, size))
+            client.serve(RendezvousServer(_listen(ports), keys.look_up, size))
         else:
             endpoints = [Endpoint(host, port) for host in _resolve(names) for port in ports]
             client.connect(endpoints, ServerKind.SCANNED)
