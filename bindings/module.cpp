@@ -249,6 +249,11 @@ NB_MODULE(_core, module) {
     };
     return nb::make_tuple(text(facts), text(works ? nullptr : commlib_last_error()->message));
   });
+  module.def("nccl_network", [](const char* encryption) -> nb::object {
+    const char *name = nullptr, *description = nullptr;
+    commlib_nccl_network(encryption, &name, &description);
+    return name ? nb::make_tuple(name, description) : nb::none();
+  });
   module.def("dtypes", [] {
     nb::list names;
     for (int i = 0; const char* name = commlib_dtype_name(i); ++i) names.append(name);

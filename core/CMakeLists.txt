@@ -16,6 +16,7 @@ add_library(commlib SHARED
   control/network_choice.cpp control/node.cpp control/job_info.cpp control/socket.cpp
   control/status_server.cpp control/frames.cpp control/failure_detector.cpp control/connection_manager.cpp
   control/membership_consensus.cpp control/tcp_stall_monitor.cpp
+  control/device_network.cpp control/nccl_choice.cpp
   control/multiplexer.cpp control/shared_connection.cpp
   device/launch_order.cpp device/plugin.cpp device/comm.cpp device/work.cpp
   engine/communicator.cpp engine/driver.cpp engine/engine.cpp engine/routes.cpp engine/fault_monitor.cpp

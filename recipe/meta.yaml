@@ -160,6 +160,8 @@ outputs:
         - cmake >=3.24
         - ninja
       host:
+        # The network plugin for NCCL calls its TLS.
+        - {{ pin_subpackage("libcommlib", exact=True) }}
         # Picks the builds of the next two that go with the compiler.
         - cuda-version {{ cuda_compiler_version }}  # [cuda_compiler_version != "None"]
         - cuda-cudart-dev

@@ -1,5 +1,6 @@
 // The calls that need no communicator.
 #include "api/handles.h"
+#include "control/nccl_choice.h"
 #include "engine/record.h"
 #include "plugins/loader.h"
 
@@ -12,6 +13,7 @@ struct LastError {
   std::string reason;
   std::string facts;   // of the last plugin that was checked
   std::string record;  // the last that was read
+  NcclChoice nccl;     // the last that was asked for
   commlib_error view = {COMMLIB_OK, 0, nullptr, "", 0, 0, ""};
 };
 
@@ -71,6 +73,19 @@ commlib_status commlib_check_plugin(const char* name, const char** facts) {
     const commlib_plugin& plugin = open_plugin(name);
     *facts = (last_error().facts = plugin.describe ? plugin.describe() : "{}").c_str();
     probe_plugin(plugin);
+  });
+}
+
+commlib_status commlib_nccl_network(const char* encryption, const char** name,
+                                    const char** description) {
+  return guarded([&] {
+    if (!name || !description) throw Error{COMMLIB_BAD_VALUE, "the results must not be NULL"};
+    *name = *description = nullptr;
+    if (!is_installed(kNcclPluginFile)) return;
+    NcclChoice& choice = last_error().nccl;
+    choice = choose_nccl_network(!encryption || std::string_view(encryption) != "off");
+    *name = choice.name.c_str();
+    *description = choice.description.c_str();
   });
 }
 

@@ -28,7 +28,7 @@ std::atomic<int> last_device = -1;
 
 // A device cannot wake the driver, so the driver polls it.
 template <class Condition>
-Task poll_device(Call& call, Condition condition) {
+Task poll_device(Call& call, Condition condition, const DeviceNetwork* network = nullptr) {
   call.awaited = -1;
   call.polls_device = true;
   Error failure;
@@ -41,6 +41,9 @@ Task poll_device(Call& call, Condition condition) {
     }
   });
   if (failure) {
+    // NCCL keeps only its last error, which is seldom the cause.
+    const std::string cause = network ? network->recent_failure() : "";
+    if (!cause.empty()) failure.message = cause;
     const Seconds end = now() + kFailureEventDelay;
     co_await call.fiber.until([&] { return now() > end; });
     throw Error{
@@ -121,15 +124,15 @@ void DeviceBackend::set_batching(bool on) {
   batch_ = on ? std::optional(Batch()) : std::nullopt;
 }
 
-int DeviceBackend::usual_device(const JobInfo& job) const {
+int DeviceBackend::usual_device() const {
   for (const int known : {device_.load(), last_device.load()}) {
     if (known >= 0) return known;
   }
   int32_t devices = 0;
   succeeded(device_plugin().count(&devices));
   // The local rank in the job, which a split does not change.
-  const auto members = job.members.begin();
-  return std::ranges::count(members, members + job.me, members[job.me].host, &Member::host) %
+  const auto members = job_.members.begin();
+  return std::ranges::count(members, members + job_.me, members[job_.me].host, &Member::host) %
          devices;
 }
 
@@ -140,6 +143,7 @@ Task DeviceBackend::ready(Call& call) {
 
 Task DeviceBackend::init_comm(Call& call, Exchange& exchange) {
   if (std::exchange(initialized_, true)) co_return;
+  if (!has_one_network()) co_return;
   const commlib_device_identity mine = call.device->identity();
   co_await share(call, exchange, mine);
   std::map<std::string_view, int> users;
@@ -159,8 +163,41 @@ Task DeviceBackend::init_comm(Call& call, Exchange& exchange) {
   commlib_device_comm_id id = group_.rank == 0 ? DeviceComm::make_id() : commlib_device_comm_id{};
   co_await share(call, exchange, id);
   std::memcpy(&id, exchange.records[0].payload.data(), sizeof id);
-  comm_.emplace(*call.device, id, group_.rank, group_.size);
-  log_.info("CUDA tensors go through NCCL, on cuda:", call.device->device);
+  comm_.emplace(*call.device, id, group_.rank, group_.size, route(!group_.on_one_host()));
+  log_.info("CUDA tensors go through NCCL, on cuda:", call.device->device,
+            group_.on_one_host()
+                ? ""
+                : ", and between hosts over " + job_.device_network->choice().description);
+}
+
+bool DeviceBackend::shares_network_with(int peer) const {
+  return group_.local_ranks[peer] >= 0 ||
+         job_.members[group_.members[peer]].device_network == job_.members[job_.me].device_network;
+}
+
+// Warns if not.
+bool DeviceBackend::has_one_network() const {
+  if (group_.on_one_host()) return true;
+  const auto kind = [&](int rank) { return job_.members[group_.members[rank]].device_network; };
+  for (int r = 1; r < group_.size; ++r) {
+    if (kind(r) == kind(0)) continue;
+    if (group_.rank == r) {
+      log_.warning("ranks ", group_.naming.of(0), " and ", group_.naming.of(r),
+                   " have different networks for NCCL, so CUDA tensors go through host memory. ",
+                   "Here it has ", route(true).network,
+                   ". NCCL_NET=commlib on all ranks gives them commlib's encrypted TCP");
+    }
+    return false;
+  }
+  return true;
+}
+
+commlib_device_route DeviceBackend::route(bool between_hosts) const {
+  // Also on one host, since an elastic job may grow after NCCL has looked for its plugin.
+  job_.device_network->open(job_);
+  if (!between_hosts) return {"", "", ""};
+  const NcclChoice& choice = job_.device_network->choice();
+  return {choice.name.c_str(), choice.site_plugins.c_str(), choice.advice.c_str()};
 }
 
 Task DeviceBackend::agree_on_order(Call& call, Exchange& exchange) {
@@ -227,7 +264,8 @@ Task DeviceBackend::run(Call& call, const Plan& plan, Exchange& exchange) {
 
 DeviceComm& DeviceBackend::pair_with(int peer, const commlib_device_comm_id& id,
                                      const DeviceWork& work) {
-  return pairs_.try_emplace(peer, work, id, group_.rank > peer, 2).first->second;
+  const commlib_device_route way = route(group_.local_ranks[peer] < 0);
+  return pairs_.try_emplace(peer, work, id, group_.rank > peer, 2, way).first->second;
 }
 
 void DeviceBackend::start(DeviceComm& comm, std::span<const commlib_command> commands) {
@@ -236,17 +274,21 @@ void DeviceBackend::start(DeviceComm& comm, std::span<const commlib_command> com
 }
 
 Task DeviceBackend::finish(Call& call, DeviceComm& comm) {
-  co_await poll_device(call, [&] { return comm.is_launched(*call.device); });
+  const DeviceNetwork* const network = job_.device_network.get();
+  co_await poll_device(call, [&] { return comm.is_launched(*call.device); }, network);
   call.device->release_ticket();
   call.launched = true;
   has_launched_collective_ |= call.is_collective();
   Seconds asked = now();
-  co_await poll_device(call, [&] {
-    const Seconds moment = now();
-    if (moment < asked + kQueryEvery) return false;
-    asked = moment;
-    return comm.is_finished(*call.device);
-  });
+  co_await poll_device(
+      call,
+      [&] {
+        const Seconds moment = now();
+        if (moment < asked + kQueryEvery) return false;
+        asked = moment;
+        return comm.is_finished(*call.device);
+      },
+      network);
   last_finished_ = asked;
   --under_way_;
 }

@@ -21,8 +21,9 @@ namespace commlib {
 class DeviceBackend {
  public:
   // A collective waits `order_limit` for the earlier ones of its thread.
-  DeviceBackend(const Group& group, Seconds timeout, Seconds order_limit, Log log)
-      : group_(group), timeout_(timeout), order_limit_(order_limit), log_(log) {}
+  DeviceBackend(const JobInfo& job, const Group& group, Seconds timeout, Seconds order_limit,
+                Log log)
+      : job_(job), group_(group), timeout_(timeout), order_limit_(order_limit), log_(log) {}
 
   // Any thread: gives the call its `device`. Throws what is wrong with that one.
   void attach(Call& call, int device, void* stream);
@@ -31,17 +32,19 @@ class DeviceBackend {
   // Any thread. See commlib_start_batch.
   void set_batching(bool on);
   // For a rank that has no tensor to name one.
-  int usual_device(const JobInfo& job) const;
+  int usual_device() const;
   // Waits until the host may copy the call's tensors.
   static Task ready(Call& call);
 
   // Collective, and does something only the first time: creates the device communicator, unless two
-  // ranks share a device. It overwrites the exchange's records.
+  // ranks share a device or have no network in common. It overwrites the exchange's records.
   Task init_comm(Call& call, Exchange& exchange);
   bool has_comm() const { return comm_.has_value(); }
   // This also overwrites the exchange's records.
   Task run(Call& call, const Plan& plan, Exchange& exchange);
 
+  // Whether NCCL has the same network here and at `peer`, or needs none.
+  bool shares_network_with(int peer) const;
   // For messages. Once this holds on one rank, all have the device communicator.
   bool has_launched_collective() const { return has_launched_collective_; }
   DeviceComm& comm() { return comm_.value(); }
@@ -68,8 +71,11 @@ class DeviceBackend {
  private:
   Task agree_on_order(Call& call, Exchange& exchange);
   Task await_earlier(Call& call);
+  bool has_one_network() const;
+  commlib_device_route route(bool between_hosts) const;
   void abort_comms(Seconds limit);
 
+  const JobInfo& job_;
   const Group& group_;
   const Seconds timeout_, order_limit_;
   const Log log_;

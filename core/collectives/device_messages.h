@@ -21,6 +21,7 @@ class DeviceMessages {
 
   DeviceMessages(const Group& group, DeviceBackend& devices) : group_(group), devices_(devices) {}
 
+  bool can_reach(int peer) const { return devices_.shares_network_with(peer); }
   // Fills in `mine`. `serial` is the sender's number for the message.
   Task propose(Call& call, uint64_t serial, Proposal& mine);
   Task carry(Call& call, Proposal mine, Proposal theirs);

@@ -290,7 +290,8 @@ Task PointToPoint::receive_content(Call& call, Header header) {
   Transfer& message = call.transfer;
   Location location;
   std::memcpy(&location, call.envelope.data() + sizeof header, sizeof location);
-  const bool direct = fits && !call.options.is_private && joins_two_devices(call, location.device);
+  const bool direct = fits && !call.options.is_private &&
+                      joins_two_devices(call, location.device) && devices_.can_reach(peer);
   Answer answer = {fits, direct, false};
   if (direct) co_await devices_.propose(call, serial, answer.proposal);
   call.promised = direct;

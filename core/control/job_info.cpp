@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "control/allgather.h"
 #include "control/network_choice.h"
+#include "plugins/loader.h"
 
 namespace commlib {
 namespace {
@@ -36,6 +37,7 @@ struct Contact {
   char streams[8];
   char encryption[8];
   char thresholds[256];  // all of them fit, each named once
+  uint64_t device_network = 0;
 };
 
 std::string plain_host_name(const Contact& contact) {
@@ -116,6 +118,9 @@ JobInfo bootstrap(const commlib_config& config) {
     contact.tcp = Address::ip(hosts.size() > 1 ? config.address : "127.0.0.1");
     job.listeners.push_back(listen_at(contact.tcp, config.first_port, config.last_port));
   }
+  job.device_network = std::make_unique<DeviceNetwork>(config, hosts.size() == 1);
+  const bool may_use_nccl_network = hosts.size() > 1 && is_installed(kNcclPluginFile);
+  if (may_use_nccl_network) contact.device_network = job.device_network->kind();
   const auto contacts = allgather(config, contact);
   require_same(contacts, "number of streams (COMMLIB_STREAMS)", &Contact::streams);
   require_same(contacts, "encryption (COMMLIB_ENCRYPTION)", &Contact::encryption);
@@ -131,6 +136,7 @@ JobInfo bootstrap(const commlib_config& config) {
     job.members[r].address = local && job.shared_memory ? contacts[r].local : contacts[r].tcp;
     job.members[r].host_name = plain_host_name(contacts[r]);
     job.members[r].pid = contacts[r].pid;
+    job.members[r].device_network = contacts[r].device_network;
     job.heartbeat_timeout = std::max(job.heartbeat_timeout, contacts[r].heartbeat_timeout);
     if (contacts[r].key_fingerprint != contacts[0].key_fingerprint) wrong_secret.push_back(r);
     if (local) {
@@ -148,6 +154,8 @@ JobInfo bootstrap(const commlib_config& config) {
   // From every rank's values, because the ranks of a host must choose their algorithms alike.
   job.oversubscribed = neighbours > std::min<double>(CPU_COUNT(&cores), quota);
   job.network = choose_network(config, hosts.size() == 1, local_rank);
+  // Now, since another library may be the first to use NCCL.
+  if (may_use_nccl_network) job.device_network->open(job);
   return job;
 }
 

@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "commlib/commlib.h"
+#include "control/device_network.h"
 #include "control/network.h"
 #include "control/socket.h"
 #include "tls/keys.h"
@@ -19,6 +20,7 @@ struct Member {
   // For display only. The name has nothing that JSON or a terminal would take for more than text.
   std::string host_name = {};
   int pid = 0;
+  uint64_t device_network = 0;  // its DeviceNetwork::kind
 };
 
 // What the processes agreed on at start-up. It never changes afterwards.
@@ -34,6 +36,7 @@ struct JobInfo {
   bool has_seccomp_filter = false;  // on any member of this host
   std::vector<Fd> listeners;
   std::unique_ptr<Network> network;  // if there is one, it takes the place of TCP
+  std::unique_ptr<DeviceNetwork> device_network;
 };
 
 // The job's name in `commlib status`.

@@ -8,9 +8,9 @@ commlib_device_comm_id DeviceComm::make_id() {
   return id;
 }
 
-DeviceComm::DeviceComm(const DeviceWork& work, const commlib_device_comm_id& id, int rank,
-                       int size) {
-  succeeded(device_plugin().join(work.get(), &id, rank, size, &comm_));
+DeviceComm::DeviceComm(const DeviceWork& work, const commlib_device_comm_id& id, int rank, int size,
+                       const commlib_device_route& route) {
+  succeeded(device_plugin().join(work.get(), &id, rank, size, &route, &comm_));
 }
 
 }  // namespace commlib

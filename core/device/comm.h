@@ -13,7 +13,8 @@ class DeviceComm {
   static commlib_device_comm_id make_id();
 
   // Returns at once. The first command waits for the other ranks.
-  DeviceComm(const DeviceWork& work, const commlib_device_comm_id& id, int rank, int size);
+  DeviceComm(const DeviceWork& work, const commlib_device_comm_id& id, int rank, int size,
+             const commlib_device_route& route);
   DeviceComm(const DeviceComm&) = delete;
   ~DeviceComm() { device_plugin().release(comm_); }
 

@@ -29,7 +29,7 @@ Communicator::Communicator(std::shared_ptr<Node> node, Group group, const Settin
       access_(group_.rank, group_.size, settings.zero_copy,
               settings.log.for_rank(group_.naming.of(group_.rank))),
       sockets_(initial_sockets(group_, parents)),
-      devices_(group_, settings.wait_policy.timeout, settings.wait_policy.warning(),
+      devices_(node_->job(), group_, settings.wait_policy.timeout, settings.wait_policy.warning(),
                settings.log.for_rank(group_.naming.of(group_.rank))) {
   notifier_.emplace();
   if (sockets_ == Sockets::kOwn || sockets_ == Sockets::kUndecided) {
@@ -244,7 +244,7 @@ Task Communicator::conclude(Operation& call) {
 
 Task Communicator::conclude_on_device(Operation& call) {
   // Off the root, a scatter may have no tensor at all.
-  if (!call.device) devices_.attach(call, devices_.usual_device(node_->job()), COMMLIB_NO_STREAM);
+  if (!call.device) devices_.attach(call, devices_.usual_device(), COMMLIB_NO_STREAM);
   if (agreement_->finish_or_plan(call)) co_return;
   if (!call.options.is_private) co_await devices_.init_comm(call, *exchange_);
   if (!call.options.is_private && devices_.has_comm()) {

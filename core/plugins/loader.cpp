@@ -7,16 +7,31 @@
 #include "base/text.h"
 
 namespace commlib {
+namespace {
 
-const commlib_plugin& open_plugin(const std::string& name) {
-  const auto unusable = [](const auto&... why) { return Error{COMMLIB_FAILED, cat(why...)}; };
-  if (name.empty() || name.find('/') != std::string::npos) throw unusable("that is not a name");
+Error unusable(const auto&... why) { return {COMMLIB_FAILED, cat(why...)}; }
+
+std::string beside_library(const std::string& file) {
   Dl_info self = {};
   dladdr(reinterpret_cast<void*>(&load_plugin), &self);
-  std::string path = self.dli_fname ? self.dli_fname : "";
-  path = cat(path.substr(0, path.rfind('/') + 1), "libcommlib-", name, ".so");
-  if (access(path.c_str(), F_OK) != 0) throw unusable("it is not installed (no ", path, ")");
+  const std::string path = self.dli_fname ? self.dli_fname : "";
+  return path.substr(0, path.rfind('/') + 1) + file;
+}
 
+}  // namespace
+
+bool is_installed(const std::string& file) {
+  return access(beside_library(file).c_str(), F_OK) == 0;
+}
+
+const commlib_plugin& open_plugin(const std::string& name) {
+  if (name.empty() || name.find('/') != std::string::npos) throw unusable("that is not a name");
+  return open_plugin_file(cat("libcommlib-", name, ".so"));
+}
+
+const commlib_plugin& open_plugin_file(const std::string& file) {
+  const std::string path = beside_library(file);
+  if (!is_installed(file)) throw unusable("it is not installed (no ", path, ")");
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) throw unusable(dlerror());
   const auto entry =

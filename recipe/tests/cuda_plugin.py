@@ -1,5 +1,6 @@
 """The CUDA plugin loads with only its declared dependencies: cuda_plugin.py CUDA_VERSION."""
 
+import ctypes
 import json
 import sys
 
@@ -18,3 +19,7 @@ assert facts["ptx"]
 if facts["driver"] == 0:
     assert problem is not None
     assert "no NVIDIA driver" in problem
+
+# NCCL finds the network plugin by this name, once the core has loaded its file.
+ctypes.CDLL(f"{sys.prefix}/lib/commlib-nccl-net.so")
+assert ctypes.c_char_p.in_dll(ctypes.CDLL("libnccl-net.so"), "ncclNetPlugin_v6").value == b"commlib"

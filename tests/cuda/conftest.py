@@ -32,14 +32,13 @@ def double(tmp_path_factory):
     """The variables under which a new process finds the double's plugin beside its libcommlib."""
     folder = tmp_path_factory.mktemp("double")
     generator = ["-G", "Ninja"] if shutil.which("ninja") else []
-    subprocess.run(["cmake", *generator, "-S", HERE / "double", "-B", folder], check=True)
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     maps = Path("/proc/self/maps").read_text().splitlines()
     core = next(line[line.index("/") :] for line in maps if "/libcommlib.so" in line)
-    return {
-        "LD_PRELOAD": shutil.copy(core, folder),
-        "TEST_CUDA_DOUBLE": str(folder / "libdouble.so"),
-    }
+    core = shutil.copy(core, folder)
+    options = [*generator, f"-DCORE_LIBRARY={core}"]
+    subprocess.run(["cmake", *options, "-S", HERE / "double", "-B", folder], check=True)
+    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
+    return {"LD_PRELOAD": core, "TEST_CUDA_DOUBLE": str(folder / "libdouble.so")}
 
 
 @pytest.fixture(scope="session")
@@ -78,12 +77,12 @@ class Machine:
     def __exit__(self, *_):
         self.stop()
 
-    def new_job(self, size, shared=False, transport="shm", one_device=False):
+    def new_job(self, size, shared=False, transport="shm", one_device=False, hosts=None):
         """Return a job, whose `devices` has the index of each rank's device."""
         with mock.patch.object(
             forkserver, "connect_to_new_process", self._forks.connect_to_new_process
         ):
-            job = harness.Job(size, self._folders.mktemp("ranks"), transport)
+            job = harness.Job(size, self._folders.mktemp("ranks"), transport, hosts)
         self._jobs.append(job)
         devices = 1 if one_device else self.devices
 
@@ -95,6 +94,30 @@ class Machine:
             return index
 
         job.devices = job.run(choose_device, connect=False)
+        return job
+
+    def new_hosts(self, size, network, **variables):
+        """Return a job whose ranks share a device, and which NCCL takes for one host each.
+
+        They are in the `PrivateNetwork`, or on loopback if it has a problem. The real NCCL logs to
+        their `stderr`.
+        """
+        job = self.new_job(size, shared=True, hosts=None if network.problem else [network] * size)
+        address = None if network.problem else network.address
+
+        def prepare(rank):
+            if address:  # Ranks of one namespace would choose 127.0.0.1.
+                from commlib.rendezvous import routes
+
+                routes.loopback = lambda _settings: address
+            for name in [name for name in os.environ if name.startswith("NCCL_")]:
+                del os.environ[name]
+            os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(NCCL_IB_DISABLE="1", NCCL_MNNVL_ENABLE="0", NCCL_CONF_FILE=os.devnull)
+            os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", **variables)
+            os.dup2(2, 1)
+
+        job.run(prepare, connect=False)
         return job
 
     def kept_job(self, *how):
@@ -129,6 +152,14 @@ def _machine(request, tmp_path_factory):
 def machine(_machine):
     yield _machine
     _machine.stop(kept_too=False)
+
+
+@pytest.fixture(scope="session")
+def private_network():
+    from private_network import PrivateNetwork
+
+    with PrivateNetwork() as network:
+        yield network
 
 
 @pytest.fixture

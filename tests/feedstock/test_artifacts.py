@@ -139,6 +139,10 @@ def test_the_cuda_plugin(channel, unpacked, device):
     library = folder / "lib/libcommlib-cuda.so"
     assert needed(library) == {"libcudart", "libnccl"}
     assert exported(library) == {"commlib_plugin_entry"}
+    network = folder / "lib/commlib-nccl-net.so"
+    assert needed(network) == {"libcommlib"}
+    assert exported(network) == {"commlib_plugin_entry", "ncclNetPlugin_v6"}
+    assert "soname: [libnccl-net.so]" in readelf("--dynamic", network)
 
     depends = bounds(channel.packages["libcommlib-cuda", device])
     major = int(CUDA[device].split(".")[0])

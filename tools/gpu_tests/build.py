@@ -26,7 +26,8 @@ from commlib import _core
 folder = os.path.dirname(_core.__file__)
 if not os.path.samefile(os.path.dirname(folder), sys.argv[1]):
     sys.exit(f"Python imports commlib from {folder}, and not this build: uninstall that one")
-ctypes.CDLL(os.path.join(folder, "libcommlib-cuda.so"), os.RTLD_NOW)
+for plugin in ("libcommlib-cuda.so", "commlib-nccl-net.so"):
+    ctypes.CDLL(os.path.join(folder, plugin), os.RTLD_NOW)
 with open("/proc/self/maps") as maps:
     files = {line.split(None, 5)[-1].strip() for line in maps}
 for file in sorted(files):

@@ -40,6 +40,7 @@ STAGES = (
         3,
         ("torch", "jax", "optax", "cupy"),
     ),
+    Stage("network", ("cuda/test_nccl_network*.py",), imports=("torch",), prints=True),
     Stage("bench", ("bench/test_beside_torch.py",), imports=_TORCH, prints=True),
 )
 

@@ -403,6 +403,12 @@ COMMLIB_API commlib_status commlib_check_thresholds(const char* text);
  * Either way `facts` gets a JSON object that describes it, or NULL if it did not even load. The
  * text is valid until the calling thread's next call, and its keys may differ between releases. */
 COMMLIB_API commlib_status commlib_check_plugin(const char* name, const char** facts);
+/* The network that NCCL would take between hosts, for a job that starts now with this
+ * commlib_config.encryption. `name` is as in NCCL_NET: "commlib" for our plugin, and empty if NCCL
+ * chooses. `description` says whether it is encrypted, and why it was chosen. Both are valid until
+ * the calling thread's next call, and are NULL if there is no CUDA plugin. */
+COMMLIB_API commlib_status commlib_nccl_network(const char* encryption, const char** name,
+                                                const char** description);
 
 #ifdef __cplusplus
 }

@@ -11,7 +11,7 @@ extern "C" {
 
 /* Raised with every change to the binary layout or the meaning of this table, or to one that it
  * points to. The core takes no other version. */
-#define COMMLIB_PLUGIN_ABI 5
+#define COMMLIB_PLUGIN_ABI 6
 
 typedef struct commlib_plugin {
   uint32_t abi; /* COMMLIB_PLUGIN_ABI; the one field that never moves */
@@ -23,9 +23,10 @@ typedef struct commlib_plugin {
   /* What it offers, or NULL: see plugin_transport.h and plugin_device.h. */
   const struct commlib_transport_table* transport;
   const struct commlib_device_table* device;
+  const struct commlib_device_network_table* device_network;
 } commlib_plugin;
 
-/* The one symbol that a plugin exports. */
+/* The one symbol that the core looks for. */
 COMMLIB_API const commlib_plugin* commlib_plugin_entry(void);
 
 #ifdef __cplusplus

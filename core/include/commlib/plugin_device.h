@@ -68,6 +68,13 @@ typedef struct commlib_command {
   const commlib_part* receive;
 } commlib_command;
 
+/* What a communicator takes between hosts. No text is NULL. */
+typedef struct commlib_device_route {
+  const char* network;      /* as in NCCL_NET; empty to leave it to NCCL */
+  const char* site_plugins; /* as in NCCL_NET_PLUGIN; their networks come first */
+  const char* advice;       /* for the error if NCCL has none of those networks */
+} commlib_device_route;
+
 /* A function that fails leaves its reason with `error`. One that polls returns COMMLIB_PENDING
  * until it returns COMMLIB_OK. One thread at a time uses a communicator. */
 typedef struct commlib_device_table {
@@ -95,7 +102,8 @@ typedef struct commlib_device_table {
 
   commlib_status (*make_comm_id)(commlib_device_comm_id* id);
   commlib_status (*join)(commlib_work* work, const commlib_device_comm_id* id, int32_t rank,
-                         int32_t size, commlib_device_comm** comm);
+                         int32_t size, const commlib_device_route* route,
+                         commlib_device_comm** comm);
   /* One collective, or messages that advance together. The last start on the device must be
    * launched, and all ranks must start what they share in one order. The first message to or from
    * each peer must start alone. Those with one peer and direction run one after another. */
@@ -114,6 +122,29 @@ typedef struct commlib_device_table {
   commlib_status (*fuse)(int32_t device, void* stream, const commlib_layout* parts, size_t count,
                          void* fused, double scale, int unpack);
 } commlib_device_table;
+
+/* One commlib_create, as the network plugin for NCCL needs it. The fields without a comment are
+ * those of commlib_config. */
+typedef struct commlib_device_job {
+  uint64_t id;        /* not secret */
+  const uint8_t* key; /* COMMLIB_KEY_SIZE bytes, for this use alone */
+  const char* address;
+  uint16_t first_port, last_port;
+  int32_t streams;
+  int32_t allow_clear;
+  uint32_t member; /* this process's rank */
+  uint32_t size;
+  const char* const* names; /* of all members, for errors */
+} commlib_device_job;
+
+/* Any thread may call these. A text is valid until the thread's next call. */
+typedef struct commlib_device_network_table {
+  /* Copies the job. Returns NULL, or else why it cannot. */
+  const char* (*add_job)(const commlib_device_job* job);
+  void (*close_job)(uint64_t id, uint32_t member);
+  /* Why a connection has failed in the last few seconds; empty if none has. */
+  const char* (*recent_failure)(void);
+} commlib_device_network_table;
 
 #ifdef __cplusplus
 }

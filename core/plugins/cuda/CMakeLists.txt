@@ -4,6 +4,13 @@ target_link_libraries(commlib-cuda PRIVATE CUDA::cudart NCCL::nccl)
 # A fused multiply-add would give other bits than the CPU's kernels do.
 target_compile_options(commlib-cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false>)
 
+include(net/library.cmake)
+commlib_add_nccl_net()
+add_dependencies(commlib-cuda commlib-nccl-net)
+get_target_property(core_binary commlib BINARY_DIR)
+set_target_properties(commlib-nccl-net PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${core_binary})
+install(TARGETS commlib-nccl-net LIBRARY DESTINATION ${library_dir} COMPONENT cuda)
+
 # For `commlib doctor`: "80" means machine code and PTX, "80-real" and "80-virtual" one of them.
 set(architectures ${CMAKE_CUDA_ARCHITECTURES})
 if(architectures MATCHES "^(all|all-major|native)$")

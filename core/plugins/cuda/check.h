@@ -13,6 +13,7 @@ namespace commlib::cuda {
 struct Failure {
   commlib_status status;
   std::string message;
+  ncclResult_t from_nccl = ncclSuccess;
 };
 
 // The exception in flight, whatever its type.
@@ -57,7 +58,7 @@ inline void check(ncclResult_t result, const char* action) {
   if (const char* detail = ncclGetLastError(nullptr); detail && *detail) {
     message += std::string("\nIts last error: ") + detail;
   }
-  throw Failure{COMMLIB_FAILED, message};
+  throw Failure{COMMLIB_FAILED, message, result};
 }
 
 }  // namespace commlib::cuda

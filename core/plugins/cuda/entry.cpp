@@ -92,8 +92,8 @@ constexpr commlib_device_table kDeviceTable = {
         },
     .join =
         [](Work* work, const commlib_device_comm_id* id, int32_t rank, int32_t size,
-           NcclComm** nccl) {
-          return on(work->gpu, [&] { *nccl = NcclComm::join(work->gpu, *id, rank, size); });
+           const commlib_device_route* route, NcclComm** nccl) {
+          return on(work->gpu, [&] { *nccl = NcclComm::join(work->gpu, *id, rank, size, *route); });
         },
     .start = [](NcclComm* nccl, const commlib_command* commands,
                 size_t count) { return on(nccl->gpu, [&] { nccl->start({commands, count}); }); },
@@ -125,6 +125,7 @@ constexpr commlib_plugin kPlugin = {
     .describe = [] { return keep(describe_installation()); },
     .transport = nullptr,
     .device = &kDeviceTable,
+    .device_network = nullptr,
 };
 
 }  // namespace

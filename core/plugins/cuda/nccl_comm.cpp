@@ -33,18 +33,19 @@ bool do_launches_block() {
 }  // namespace
 
 commlib_device_comm::commlib_device_comm(Gpu& gpu, const commlib_device_comm_id& id, int rank,
-                                         int size)
+                                         int size, const commlib_device_route& route)
     : gpu(gpu),
       rank(rank),
       size(size),
       stream(make_stream(gpu)),
       aborted(gpu.make_flag()),
       id_(id),
+      networks_(route),
       launches_block_(do_launches_block()) {}
 
 commlib_device_comm* commlib_device_comm::join(Gpu& gpu, const commlib_device_comm_id& id, int rank,
-                                               int size) {
-  const std::shared_ptr<NcclComm> nccl(new NcclComm(gpu, id, rank, size));
+                                               int size, const commlib_device_route& route) {
+  const std::shared_ptr<NcclComm> nccl(new NcclComm(gpu, id, rank, size, route));
   nccl->start_thread(&NcclComm::serve);
   nccl->self_ = nccl;
   return nccl.get();
@@ -114,7 +115,22 @@ void commlib_device_comm::launch(const Works& works) {
   }
 }
 
+// NCCL refuses a network that it lacks before it contacts any peer, so the id can be used again.
 void commlib_device_comm::connect() {
+  std::string tried;
+  while (const std::optional<std::string> network = networks_.next()) {
+    try {
+      return connect_over(*network);
+    } catch (const Failure& failure) {
+      if (failure.from_nccl != ncclInvalidUsage || network->empty()) throw;
+      comm_ = nullptr;  // it holds nothing yet, and NCCL's clean-up expects a network
+      tried += (tried.empty() ? "'" : " or '") + *network + "'";
+    }
+  }
+  throw Failure{COMMLIB_FAILED, "NCCL has no network " + tried + ". " + networks_.advice};
+}
+
+void commlib_device_comm::connect_over(const std::string& network) {
   // In a group, so that there is a communicator to abort before the wait for the others begins.
   group([&](ncclComm_t) {
     ncclUniqueId unique;
@@ -122,6 +138,7 @@ void commlib_device_comm::connect() {
     std::memcpy(&unique, &id_, sizeof id_);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 1;
+    if (!network.empty()) config.netName = network.c_str();
     check(ncclCommInitRankConfig(&made_, size, unique, rank, &config), "make a communicator");
     comm_ = made_;
   });

@@ -8,6 +8,7 @@
 #include <span>
 #include <unordered_set>
 
+#include "network_names.h"
 #include "work.h"
 
 // An NCCL communicator, with a stream and a thread of its own.
@@ -20,7 +21,7 @@
 struct commlib_device_comm : std::enable_shared_from_this<commlib_device_comm> {
   // It lives until its thread has ended, and `release` has been called.
   static commlib_device_comm* join(commlib::cuda::Gpu& gpu, const commlib_device_comm_id& id,
-                                   int rank, int size);
+                                   int rank, int size, const commlib_device_route& route);
   void release();
 
   void start(std::span<const commlib_command> commands);
@@ -49,13 +50,14 @@ struct commlib_device_comm : std::enable_shared_from_this<commlib_device_comm> {
  private:
   using Works = std::vector<std::shared_ptr<commlib_work>>;
 
-  commlib_device_comm(commlib::cuda::Gpu& gpu, const commlib_device_comm_id& id, int rank,
-                      int size);
+  commlib_device_comm(commlib::cuda::Gpu& gpu, const commlib_device_comm_id& id, int rank, int size,
+                      const commlib_device_route& route);
   void start_thread(void (commlib_device_comm::*body)());
   void throw_failure();
   void note_failure();
   void launch(const Works& works);
   void connect();
+  void connect_over(const std::string& network);
   void start_group() const;
   void end_group() const;
   void leave();
@@ -65,6 +67,7 @@ struct commlib_device_comm : std::enable_shared_from_this<commlib_device_comm> {
   void unblock();
 
   const commlib_device_comm_id id_;
+  commlib::cuda::NetworkNames networks_;
   const bool launches_block_;  // until their kernels have ended
   std::shared_ptr<commlib_device_comm> self_;
   std::unordered_set<uint64_t> launched_;  // see `launch_key`

@@ -144,7 +144,7 @@ const commlib_plugin* commlib_plugin_entry() {
   using namespace commlib::ucx;
   static const commlib_plugin plugin = [] {
     undo_process_hooks();
-    return commlib_plugin{COMMLIB_PLUGIN_ABI, probe, describe, &kTransport, nullptr};
+    return commlib_plugin{COMMLIB_PLUGIN_ABI, probe, describe, &kTransport, nullptr, nullptr};
   }();
   return &plugin;
 }

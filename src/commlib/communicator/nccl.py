@@ -1,12 +1,28 @@
-"""Points NCCL at the network that commlib uses. NCCL takes that only from the environment."""
+"""NCCL between hosts: which network carries its tensors, and the variables of its own sockets."""
 
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from commlib import _core
 from commlib.rendezvous.interfaces import local_addresses
 
 _suggested: dict[str, str] = {}
+
+
+class Network(NamedTuple):
+    is_encrypted: bool
+    #: Follows "NCCL uses", and says whether it is encrypted and why it was chosen.
+    description: str
+
+
+def network(encryption: str) -> Network | None:
+    """Return what carries this host's CUDA tensors to other hosts; None without the CUDA plugin."""
+    if chosen := _core.nccl_network(encryption):
+        name, description = chosen
+        return Network(name == "commlib" and encryption != "off", description)
+    return None
 
 
 def suggest_network(address: str, streams: int | None) -> None:

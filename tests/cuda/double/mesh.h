@@ -1,4 +1,4 @@
-// Unix sockets between the ranks of one NCCL communicator.
+// Unix sockets between the ranks of one NCCL communicator, or a network plugin's connections.
 #pragma once
 
 #include <poll.h>
@@ -6,10 +6,11 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <map>
 #include <string>
 #include <vector>
 
-#include "double.h"
+#include "network.h"
 
 class Mesh {
  public:
@@ -57,7 +58,35 @@ class Mesh {
     return !aborted;
   }
 
+  // Later swaps with `peers` go through the plugin.
+  bool connect_through(const NetTable& net, const std::vector<int>& peers) {
+    std::map<int, NetPeer> made;
+    std::vector<Traffic> handles(sockets_.size());
+    for (const int peer : peers) {
+      if (!made.try_emplace(peer, net).first->second.listen(handles[peer].outgoing)) return fail();
+      handles[peer].incoming = handles[peer].outgoing;
+    }
+    if (!swap(handles)) return false;
+    for (bool all = false; !all;) {
+      all = true;
+      for (auto& [peer, link] : made) {
+        if (!link.connect(handles[peer].incoming)) return fail();
+        all &= link.is_connected();
+      }
+      if (!pause()) return false;
+    }
+    const std::lock_guard lock(swapping_);
+    remote_ = std::move(made);
+    return true;
+  }
+  // After an abort. It waits for a swap that is under way.
+  void disconnect() {
+    const std::lock_guard lock(swapping_);
+    remote_.clear();
+  }
+
   bool swap(std::vector<Traffic>& traffic) {
+    const std::lock_guard lock(swapping_);
     traffic[rank_].incoming = traffic[rank_].outgoing;
     std::vector<size_t> sent(traffic.size()), got(traffic.size());
     while (!aborted) {
@@ -65,6 +94,11 @@ class Mesh {
       for (int r = 0; r < int(traffic.size()); ++r) {
         auto& [outgoing, incoming] = traffic[r];
         if (r == rank_) continue;
+        if (const auto link = remote_.find(r); link != remote_.end()) {
+          if (!link->second.advance(outgoing, sent[r], incoming, got[r])) return wait_for_abort();
+          if (sent[r] < outgoing.size() || got[r] < incoming.size()) waits.push_back({-1, 0, 0});
+          continue;
+        }
         const auto move = [&](auto call, std::string& data, size_t& done, short event) {
           if (done == data.size()) return;
           const ssize_t moved =
@@ -77,14 +111,20 @@ class Mesh {
         move(recv, incoming, got[r], POLLIN);
       }
       if (waits.size() == 1) return true;
-      if (poll(waits.data(), waits.size(), 5) > 0 && waits[0].revents) break;
+      if (poll(waits.data(), waits.size(), remote_.empty() ? 5 : 1) > 0 && waits[0].revents) break;
     }
     return false;
   }
 
-  std::atomic<bool> aborted = false;
+  std::atomic<bool> aborted = false, failed = false;
 
  private:
+  bool fail() { return failed = true, false; }
+  // An error of the network does not end a kernel.
+  bool wait_for_abort() {
+    for (failed = true; pause();) continue;
+    return false;
+  }
   static int open() { return socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); }
   bool pause() const { return usleep(500), !aborted; }
   sockaddr_un address_of(int rank) const {
@@ -96,5 +136,7 @@ class Mesh {
   const std::string name_;
   const int rank_;
   std::vector<int> sockets_;
+  std::mutex swapping_;
+  std::map<int, NetPeer> remote_;
   int listener_ = -1;  // once all are connected, only `release_peers` comes here
 };

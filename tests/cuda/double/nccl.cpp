@@ -5,6 +5,7 @@
 // - A device runs NCCL's kernels one at a time, in the order of their launch, which is all that
 //   NCCL promises for several communicators.
 // - A rank that aborts lets its peers' kernels end, without their data.
+// - Ranks that differ in NCCL_HOSTID use the network plugin, if there is one.
 #include <algorithm>
 #include <future>
 #include <map>
@@ -41,7 +42,7 @@ struct ncclComm {
   std::vector<double> scales;                   // of the reductions that the plugin has made
   std::atomic<int> users = 0, queued = 0;
   std::atomic<bool> in_progress = false, waiting = false, freed = false;
-  bool finalized = false;
+  bool finalized = false, lacks_network = false;
 };
 
 namespace {
@@ -59,13 +60,16 @@ struct Use {
   ncclComm* comm;
 };
 
+bool has_failed(ncclComm* comm) { return knobs.nccl_error || comm->data->failed; }
+
 // Runs what may wait for other ranks.
 ncclResult_t carry_out(ncclComm* comm, std::function<void()> task) {
   if (comm->blocking) {
     comm->waiting = true;
     task();
     comm->waiting = false;
-    return comm->data->aborted || knobs.nccl_error ? ncclRemoteError : ncclSuccess;
+    if (comm->lacks_network) return ncclInvalidUsage;
+    return comm->data->aborted || has_failed(comm) ? ncclRemoteError : ncclSuccess;
   }
   require(knobs.nccl / 100 != 226, "non-blocking communicators can hang in NCCL 2.26");
   comm->in_progress = true;
@@ -201,11 +205,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
   ncclComm* const comm = *made = kept(new ncclComm{
       rank, size, current_device(), (blocking ? std::atoi(blocking) : config->blocking) != 0,
       std::make_shared<Mesh>(name, rank, size), std::make_shared<Mesh>(name + "+", rank, size)});
-  ++knobs.communicators;
-  std::string place = std::to_string(comm->device) + " of " + (host ? host : "");
+  const std::optional<const NetTable*> net = find_network(config->netName);
+  comm->lacks_network = !net;
+  knobs.communicators += net.has_value();
+  std::string place = char(comm->device) + std::string(host ? host : "");
   place.resize(64);
   return in_group(comm, [&] {
     group.task = [=] {
+      if (!net) return;
       comm->waiting = false;
       usleep(knobs.nccl_start_up_ms * 1000);
       comm->waiting = true;
@@ -215,13 +222,21 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
       if (!comm->setup->swap(places)) return;
       require(std::ranges::count(places, place, &Mesh::Traffic::incoming) == 1,
               "two ranks must not share a device");
+      std::vector<int> remote;
+      for (int r = 0; r < size; ++r) {
+        if (places[r].incoming.substr(1) != place.substr(1)) remote.push_back(r);
+      }
+      if (*net) comm->data->connect_through(**net, remote);
     };
   });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Use use(comm, true);
-  *state = knobs.nccl_error ? ncclRemoteError : comm->in_progress ? ncclInProgress : ncclSuccess;
+  *state = has_failed(comm)      ? ncclRemoteError
+           : comm->in_progress   ? ncclInProgress
+           : comm->lacks_network ? ncclInvalidUsage
+                                 : ncclSuccess;
   return ncclSuccess;
 }
 
@@ -244,9 +259,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   require(!comm->users || comm->waiting,
           "an abort frees the communicator, so no other thread may be at work in it");
+  require(!comm->lacks_network, "a communicator that found no network has nothing to abort");
   free_communicator(comm);
   if (comm->queued) comm->data->release_peers();
   comm->data->aborted = comm->setup->aborted = true;
+  comm->data->disconnect();
   ++knobs.aborts;
   return ncclSuccess;
 }

@@ -5,7 +5,12 @@
 
 #define NCCL_VERSION_CODE 22703
 
-enum ncclResult_t { ncclSuccess = 0, ncclRemoteError = 6, ncclInProgress = 7 };
+enum ncclResult_t {
+  ncclSuccess = 0,
+  ncclInvalidUsage = 5,
+  ncclRemoteError = 6,
+  ncclInProgress = 7
+};
 enum ncclRedOp_t : int { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps };
 enum ncclScalarResidence_t { ncclScalarHostImmediate = 1 };
 enum ncclDataType_t {
@@ -27,8 +32,9 @@ struct ncclUniqueId {
 };
 struct ncclConfig_t {
   int blocking;
+  const char* netName;
 };
-#define NCCL_CONFIG_INITIALIZER {1}
+#define NCCL_CONFIG_INITIALIZER {1, nullptr}
 
 extern "C" {
 const char* ncclGetErrorString(ncclResult_t result);
