@@ -252,7 +252,8 @@ NB_MODULE(_core, module) {
   module.def("nccl_network", [](const char* encryption) -> nb::object {
     const char *name = nullptr, *description = nullptr;
     commlib_nccl_network(encryption, &name, &description);
-    return name ? nb::make_tuple(name, description) : nb::none();
+    if (!name) return nb::none();
+    return nb::make_tuple(name, description);
   });
   module.def("dtypes", [] {
     nb::list names;
