@@ -12,12 +12,12 @@ add_library(commlib SHARED
   collectives/mapped_messages.cpp collectives/mapped_tensors.cpp
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp
-  control/gossip.cpp control/handshake.cpp control/network.cpp
+  control/connection.cpp control/gossip.cpp control/handshake.cpp control/network.cpp
   control/network_choice.cpp control/node.cpp control/job_info.cpp control/socket.cpp
   control/status_server.cpp control/frames.cpp control/failure_detector.cpp control/connection_manager.cpp
   control/membership_consensus.cpp control/tcp_stall_monitor.cpp
   control/device_network.cpp control/nccl_choice.cpp
-  control/multiplexer.cpp control/shared_connection.cpp
+  control/memory_links.cpp control/multiplexer.cpp control/shared_connection.cpp
   device/launch_order.cpp device/plugin.cpp device/comm.cpp device/work.cpp
   engine/communicator.cpp engine/driver.cpp engine/engine.cpp engine/routes.cpp engine/fault_monitor.cpp
   engine/record.cpp engine/record_json.cpp engine/shrink_protocol.cpp

@@ -89,6 +89,21 @@ Naming checked_naming(const commlib_subgroup_config& config, const Group& parent
   return naming;
 }
 
+const char* describe_protection(const JobInfo& job) {
+  const auto is_far = [](const Member& member) { return !is_local(member.address.storage); };
+  if (std::ranges::none_of(job.members, is_far)) {
+    return "connections are authenticated with TLS 1.3, and do not leave this host";
+  }
+  if (job.network) {
+    return "control connections between hosts are encrypted with TLS 1.3; tensors go through "
+           "UCX, which does not encrypt them";
+  }
+  return job.encrypts_data
+             ? "tensors and control connections between hosts are encrypted with TLS 1.3"
+             : "control connections between hosts are encrypted with TLS 1.3; tensors go in "
+               "clear, since encryption is off";
+}
+
 std::string describe_member(uint64_t job, int member, size_t depth) {
   return record::describe(
       record::Selection{std::pair(job, member), depth, kMaxReport, kMostIdleReported});
@@ -120,6 +135,7 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
     const Log log(config);
     auto node = std::make_shared<Node>(bootstrap(config), log, describe_member);
     const bool oversubscribed = node->job().oversubscribed;
+    const char* const protection = describe_protection(node->job());
     const Settings settings = {&kernels,
                                {config.timeout, config.stall_warning, oversubscribed},
                                {config.interrupted, config.context},
@@ -135,6 +151,7 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
              commlib_transport(*comm), "; kernel ", kernels.name, "; cores ",
              format_ranges(list_cores(usable_cores())),
              oversubscribed ? " (more ranks than cores)" : "");
+    if (config.size > 1) log.info(protection);
   });
 }
 

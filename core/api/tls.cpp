@@ -28,7 +28,7 @@ template <class Body>
 commlib_tls_result after_handshake(commlib_tls* tls, Body body) try {
   if (!tls->is_open) {
     if (const commlib_tls_result result = tls->handshake()) return result;
-    tls->go_clear_if_agreed();
+    tls->start_traffic();
     tls->is_open = true;
   }
   return body();
@@ -49,7 +49,7 @@ commlib_status commlib_tls_create(const commlib_tls_config* given, commlib_tls**
     const commlib_tls_config config = read_sized(given);
     require_pointers(config.key, config.label);
     *tls = new commlib_tls(config.socket, config.is_server, read_key(config.key), config.label,
-                           config.allow_clear);
+                           config.allow_clear || has_local_peer(config.socket));
   });
 }
 

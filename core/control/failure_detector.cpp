@@ -20,8 +20,7 @@ void FailureDetector::check(const Silences& silences, Seconds moment) {
     } else if (silent < clock_.timeout) {
       suspects_.insert(*suspect);
     } else if (has_answered(member, suspect->second)) {
-      gossip_.learn({MembershipEvent::kDisconnected, std::min(me_, member), 0, 0,
-                     uint64_t(std::max(me_, member))});
+      gossip_.learn(link_failure(me_, member, MembershipEvent::kStalled));
     } else {
       mark_unresponsive_lost(suspect->second);
     }

@@ -40,7 +40,7 @@ bool FrameReader::is_valid(const MembershipEvent& event) const {
     case MembershipEvent::kLost:
       return !event.group && event.status <= MembershipEvent::kPartitioned;
     case MembershipEvent::kDisconnected:
-      return !event.group && is_member(event.status);
+      return !event.group && is_member(event.status) && event.value <= MembershipEvent::kCorrupted;
     case MembershipEvent::kClosed:
       return event.group && event.status <= MembershipEvent::kShrinking;
     case MembershipEvent::kVote:

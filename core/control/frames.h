@@ -1,6 +1,7 @@
 // What members send each other over a control connection.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,10 +14,11 @@ namespace commlib {
 struct MembershipEvent {
   enum Kind : uint32_t {
     // About the process; `group` is zero.
-    kHeartbeat,     // also opens a connection; never forwarded
+    kHeartbeat,     // also opens a connection; never forwarded; `value` asks for padding
     kLost,          // `status` is a FailureKind
     kLeft,          // it announced its exit, or refuses connections
-    kDisconnected,  // it is alive, but its connection to the member `status` is stalled
+    kDisconnected,  // it is alive, but its link to the member `status` has failed; `value` is a
+                    // LinkFault
     // About its part in one communicator; `value` is the number of a collective.
     kClosed,  // it closed, having finished this one; `status` is a CloseReason
     kBroke,   // it broke the communicator in this one; `status` says how
@@ -39,6 +41,7 @@ struct MembershipEvent {
     kSilent,       // for the heartbeat timeout
     kPartitioned,  // most of the job was silent too, so this member is likely the one cut off
   };
+  enum LinkFault : uint64_t { kStalled, kCorrupted };
   enum CloseReason : uint64_t { kFinal, kShrinking };
 
   Kind kind;
@@ -47,6 +50,11 @@ struct MembershipEvent {
   uint64_t value = 0;
   uint64_t status = 0;
 };
+
+inline MembershipEvent link_failure(int one, int other, MembershipEvent::LinkFault fault) {
+  const auto [low, high] = std::minmax(one, other);
+  return {MembershipEvent::kDisconnected, low, 0, fault, uint64_t(high)};
+}
 
 // Only a report has a payload after its event.
 inline constexpr size_t kMaxReport = 256 << 10;

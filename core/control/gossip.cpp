@@ -12,25 +12,29 @@ namespace {
 // A connection with this much unsent data takes no more reports, which would delay its events.
 constexpr size_t kMaxBacklog = 16 << 20;
 
+// After this many missing heartbeats, a neighbour is asked to pad the connection. If a record was
+// given a longer length, which the heartbeats have been filling, that shows it.
+constexpr double kHeartbeatsBeforePadding = 2.5;
+
 bool is_timeout(int error) {
   return error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
 }
 
 }  // namespace
 
-void Gossip::add_connection(int member, Fd socket) {
-  Connection& connection = connections_.emplace_back(
-      Connection{member, std::move(socket), FrameReader(members_), clock_.time()});
-  connection.outgoing = bytes_of(MembershipEvent{MembershipEvent::kHeartbeat, me_});
+void Gossip::add_connection(int member, ConnectionPtr connection) {
+  Neighbour& neighbour = neighbours_.emplace_back(
+      Neighbour{member, std::move(connection), FrameReader(members_), clock_.time()});
+  neighbour.outgoing = bytes_of(MembershipEvent{MembershipEvent::kHeartbeat, me_});
   std::map<uint64_t, const MembershipEvent*> in_order;
   for (const auto& [key, entry] : known_) in_order[entry.serial] = &entry.event;
-  for (const auto& [serial, event] : in_order) connection.outgoing += bytes_of(*event);
-  if (!should_ignore(connection)) flush(connection);
+  for (const auto& [serial, event] : in_order) neighbour.outgoing += bytes_of(*event);
+  if (!should_ignore(neighbour)) flush(neighbour);
 }
 
 bool Gossip::has_connection(int member) const {
-  return std::ranges::any_of(connections_, [&](const Connection& connection) {
-    return connection.member == member && !connection.is_parked;
+  return std::ranges::any_of(neighbours_, [&](const Neighbour& neighbour) {
+    return neighbour.member == member && !neighbour.is_parked;
   });
 }
 
@@ -41,8 +45,8 @@ Gossip::Key Gossip::key_of(const MembershipEvent& event) {
 }
 
 void Gossip::broadcast(const MembershipEvent& event) {
-  for (Connection& connection : connections_) {
-    if (!connection.is_parked) connection.outgoing += bytes_of(event);
+  for (Neighbour& neighbour : neighbours_) {
+    if (!neighbour.is_parked) neighbour.outgoing += bytes_of(event);
   }
 }
 
@@ -80,25 +84,28 @@ std::vector<Gossip::Entry> Gossip::about(uint64_t group) const {
 void Gossip::announce_leave(Seconds deadline) {
   broadcast({MembershipEvent::kLeft, me_});
   flush();
-  for (Connection& connection : connections_) {
-    if (should_ignore(connection)) continue;
-    for (; !(connection.outgoing.empty() && wind_down(connection.socket)) && now() < deadline;
-         flush(connection)) {
+  for (Neighbour& neighbour : neighbours_) {
+    if (should_ignore(neighbour)) continue;
+    for (; !(neighbour.outgoing.empty() && neighbour.connection->wind_down()) && now() < deadline;
+         flush(neighbour)) {
       poll(nullptr, 0, 1);
     }
   }
 }
 
 void Gossip::send_heartbeats() {
-  for (Connection& connection : connections_) {
-    if (connection.outgoing.empty() && !connection.is_parked)
-      connection.outgoing = bytes_of(MembershipEvent{MembershipEvent::kHeartbeat, me_});
+  for (Neighbour& neighbour : neighbours_) {
+    if (!neighbour.outgoing.empty() || neighbour.is_parked) continue;
+    const bool asks_for_padding = clock_.time() - neighbour.last_received >
+                                  kHeartbeatsBeforePadding * clock_.heartbeat_interval;
+    neighbour.outgoing =
+        bytes_of(MembershipEvent{MembershipEvent::kHeartbeat, me_, 0, asks_for_padding});
   }
 }
 
 void Gossip::add_silences(Silences& silences) const {
-  for (const Connection& connection : connections_)
-    silences.note(connection.member, connection.last_received);
+  for (const Neighbour& neighbour : neighbours_)
+    silences.note(neighbour.member, neighbour.last_received);
 }
 
 void Gossip::forward_query(const MembershipEvent& query, int from) {
@@ -117,48 +124,49 @@ void Gossip::send_report(const MembershipEvent& header, std::string_view report)
   if (asker == me_) return callbacks_.report(header.value, header.member, report);
   const auto route = reply_routes_.find(asker);
   if (route == reply_routes_.end()) return;
-  const auto connection =
-      std::ranges::find(connections_, route->second.member, &Connection::member);
-  if (connection == connections_.end() || connection->is_parked ||
-      connection->outgoing.size() > kMaxBacklog)
+  const auto neighbour = std::ranges::find(neighbours_, route->second.member, &Neighbour::member);
+  if (neighbour == neighbours_.end() || neighbour->is_parked ||
+      neighbour->outgoing.size() > kMaxBacklog)
     return;
-  connection->outgoing.append(bytes_of(header)).append(report);
+  neighbour->outgoing.append(bytes_of(header)).append(report);
 }
 
 void Gossip::add_poll_fds(std::vector<pollfd>& fds) const {
-  for (const Connection& connection : connections_) {
-    const int events = connection.outgoing.empty() ? POLLIN : POLLIN | POLLOUT;
-    fds.push_back({connection.socket.get(), static_cast<short>(events), 0});
+  for (const Neighbour& neighbour : neighbours_) {
+    const int events = neighbour.outgoing.empty() ? POLLIN : POLLIN | POLLOUT;
+    const int fd = neighbour.connection->is_corrupted() ? -1 : neighbour.connection->socket().get();
+    fds.push_back({fd, static_cast<short>(events), 0});
   }
 }
 
 // An excluded member may wake, or become reachable again. It would then report all the others as
 // lost, so its events are ignored.
-bool Gossip::should_ignore(const Connection& connection) const {
-  const MembershipEvent* lost = find(MembershipEvent::kLost, connection.member);
-  return find(MembershipEvent::kLost, me_) || (lost && lost->status != MembershipEvent::kDied);
+bool Gossip::should_ignore(const Neighbour& neighbour) const {
+  const MembershipEvent* lost = find(MembershipEvent::kLost, neighbour.member);
+  return find(MembershipEvent::kLost, me_) || (lost && lost->status != MembershipEvent::kDied) ||
+         neighbour.connection->is_corrupted();
 }
 
 void Gossip::handle(const pollfd* fds, size_t count) {
-  auto connection = connections_.begin();
+  auto neighbour = neighbours_.begin();
   for (size_t i = 0; i < count; ++i) {
-    if (!(fds[i].revents & ~POLLOUT) || receive(*connection)) {
-      ++connection;
+    if (!(fds[i].revents & ~POLLOUT) || receive(*neighbour)) {
+      ++neighbour;
       continue;
     }
-    const bool died = connection->is_established || connection->incoming.is_bad();
+    const bool died = neighbour->is_established || neighbour->incoming.is_bad();
     const MembershipEvent end =
-        connection->timed_out
-            ? MembershipEvent{MembershipEvent::kLost, connection->member, 0, 0,
+        neighbour->timed_out
+            ? MembershipEvent{MembershipEvent::kLost, neighbour->member, 0, 0,
                               MembershipEvent::kSilent}
             : MembershipEvent{died ? MembershipEvent::kLost : MembershipEvent::kLeft,
-                              connection->member};
-    const bool is_relevant = !should_ignore(*connection);
-    connection = connections_.erase(connection);
+                              neighbour->member};
+    const bool is_relevant = !should_ignore(*neighbour);
+    neighbour = neighbours_.erase(neighbour);
     if (is_relevant) learn(end);
   }
   flush();
-  for (Connection& each : connections_) {
+  for (Neighbour& each : neighbours_) {
     if ((each.is_parked = should_ignore(each))) each.outgoing = std::string();
   }
 }
@@ -166,47 +174,63 @@ void Gossip::handle(const pollfd* fds, size_t count) {
 // The last event sent to a silent member says that it is lost, which it reads when it wakes. A
 // minority does not send that, or a restored connection would exclude the majority.
 void Gossip::flush() {
-  for (Connection& connection : connections_) {
+  for (Neighbour& neighbour : neighbours_) {
     const MembershipEvent* lost =
-        connection.outgoing.empty() ? nullptr : find(MembershipEvent::kLost, connection.member);
-    if (!lost || lost->status != MembershipEvent::kPartitioned) flush(connection);
+        neighbour.outgoing.empty() ? nullptr : find(MembershipEvent::kLost, neighbour.member);
+    if (!lost || lost->status != MembershipEvent::kPartitioned) flush(neighbour);
   }
 }
 
-void Gossip::flush(Connection& connection) {
-  if (connection.outgoing.empty()) return;
-  const iovec all = {connection.outgoing.data(), connection.outgoing.size()};
-  const ssize_t sent = send_some(connection.socket, {&all, 1});
-  connection.timed_out |= sent == kStreamEnded && is_timeout(errno);
+void Gossip::flush(Neighbour& neighbour) {
+  if (neighbour.outgoing.empty()) return;
+  const iovec all = {neighbour.outgoing.data(), neighbour.outgoing.size()};
+  const ssize_t sent = neighbour.connection->write({&all, 1});
+  neighbour.timed_out |= sent == kStreamEnded && is_timeout(errno);
   // receive() reports the failure, after it has read what is left.
-  connection.outgoing.erase(0, sent == kStreamEnded ? all.iov_len : sent);
+  neighbour.outgoing.erase(0, sent == kStreamEnded ? all.iov_len : sent);
 }
 
 // Returns false at the end of the stream.
-bool Gossip::receive(Connection& connection) {
+bool Gossip::receive(Neighbour& neighbour) {
   char buffer[1024 * sizeof(MembershipEvent)];
-  errno = 0;
-  const ssize_t got = receive_some(connection.socket, buffer, sizeof buffer);
-  connection.timed_out |= got == kStreamEnded && is_timeout(errno);
-  if (got == kStreamEnded) return false;
-  if (should_ignore(connection)) return true;
-  if (got) connection.last_received = clock_.time();
-  connection.incoming.add({buffer, static_cast<size_t>(got)});
-  while (const auto frame = connection.incoming.next()) {
+  do {
+    const bool is_ignored = should_ignore(neighbour);
+    errno = 0;
+    const ssize_t got = neighbour.connection->read(buffer, sizeof buffer);
+    // It stays open, as any that is ignored does.
+    if (neighbour.connection->is_corrupted()) {
+      if (!is_ignored) learn(link_failure(me_, neighbour.member, MembershipEvent::kCorrupted));
+      return true;
+    }
+    neighbour.timed_out |= got == kStreamEnded && is_timeout(errno);
+    if (got == kStreamEnded) return false;
+    if (!got) break;
+    if (!is_ignored && !parse(neighbour, {buffer, static_cast<size_t>(got)})) return false;
+  } while (neighbour.connection->has_read_ahead());
+  return true;
+}
+
+// Returns false if the neighbour breaks the protocol.
+bool Gossip::parse(Neighbour& neighbour, std::string_view bytes) {
+  neighbour.last_received = clock_.time();
+  neighbour.incoming.add(bytes);
+  while (const auto frame = neighbour.incoming.next()) {
     const MembershipEvent& event = frame->event;
-    if (event.member == connection.member &&
+    if (event.member == neighbour.member &&
         (event.kind == MembershipEvent::kHeartbeat || event.kind == MembershipEvent::kLeft)) {
-      connection.is_established = event.kind == MembershipEvent::kHeartbeat;
+      neighbour.is_established = event.kind == MembershipEvent::kHeartbeat;
     }
     if (event.kind == MembershipEvent::kStatusQuery) {
-      forward_query(event, connection.member);
+      forward_query(event, neighbour.member);
     } else if (event.kind == MembershipEvent::kStatusReport) {
       send_report(event, frame->report);
     } else if (event.kind != MembershipEvent::kHeartbeat) {
       learn(event);
+    } else if (event.value) {
+      neighbour.connection->pad();
     }
   }
-  return !connection.incoming.is_bad();
+  return !neighbour.incoming.is_bad();
 }
 
 }  // namespace commlib

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/clock.h"
-#include "base/fd.h"
+#include "control/connection.h"
 #include "control/frames.h"
 #include "control/liveness_clock.h"
 
@@ -40,7 +40,7 @@ class Gossip {
   Gossip(int me, int members, LivenessClock& clock, Callbacks callbacks)
       : me_(me), members_(members), clock_(clock), callbacks_(std::move(callbacks)) {}
 
-  void add_connection(int member, Fd socket);
+  void add_connection(int member, ConnectionPtr connection);
   bool has_connection(int member) const;
   void learn(const MembershipEvent& event);
   void flush();
@@ -63,9 +63,10 @@ class Gossip {
   void handle(const pollfd* fds, size_t count);
 
  private:
-  struct Connection {
+  // The other end of one connection. Two members that dial each other have two.
+  struct Neighbour {
     int member;
-    Fd socket;
+    ConnectionPtr connection;
     FrameReader incoming;
     Seconds last_received;
     std::string outgoing = {};
@@ -83,17 +84,18 @@ class Gossip {
   using Key = std::tuple<uint64_t, MembershipEvent::Kind, int, uint64_t>;
 
   static Key key_of(const MembershipEvent& event);
-  static void flush(Connection& connection);
-  bool receive(Connection& connection);
+  static void flush(Neighbour& neighbour);
+  bool receive(Neighbour& neighbour);
+  bool parse(Neighbour& neighbour, std::string_view bytes);
   void broadcast(const MembershipEvent& event);
-  bool should_ignore(const Connection& connection) const;
+  bool should_ignore(const Neighbour& neighbour) const;
   void forward_query(const MembershipEvent& query, int from = 0);
   void send_report(const MembershipEvent& header, std::string_view report);
 
   int me_, members_;
   LivenessClock& clock_;
   Callbacks callbacks_;
-  std::list<Connection> connections_;
+  std::list<Neighbour> neighbours_;
   std::map<Key, Entry> known_;
   uint64_t serial_ = 0;
   std::map<int, ReplyRoute> reply_routes_;  // by the member that sent the query

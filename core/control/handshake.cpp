@@ -1,63 +1,79 @@
 #include "control/handshake.h"
 
-#include <openssl/crypto.h>
+#include <cerrno>
 
-#include <string>
-
-#include "base/bytes.h"
+#include "base/text.h"
 #include "control/socket.h"
 
 namespace commlib {
 
-Handshake::Handshake(Fd socket, const Digest& key, const Dial& dial, Fd attachment)
-    : socket_(std::move(socket)),
-      attachment_(std::move(attachment)),
-      key_(&key),
-      is_initiator_(true) {
-  last_.dial = dial;
-}
+Handshake::Handshake(Fd socket, const JobInfo& job, const Dial& dial)
+    : socket_(std::move(socket)), job_(&job), is_initiator_(true), dial_(dial) {}
 
-Handshake::Handshake(Fd socket, const Digest& key, int me)
-    : socket_(std::move(socket)), key_(&key), is_initiator_(false) {
-  last_.dial.to = me;
-}
+Handshake::Handshake(Fd socket, const JobInfo& job)
+    : socket_(std::move(socket)), job_(&job), is_initiator_(false) {}
 
 pollfd Handshake::poll_fd() const {
-  return {socket_.get(), static_cast<short>(is_initiator_ && step_ == 0 ? POLLOUT : POLLIN), 0};
+  if (connection_) return {connection_->socket().get(), connection_->tls().events(), 0};
+  return {socket_.get(), static_cast<short>(is_initiator_ ? POLLOUT : POLLIN), 0};
 }
 
-Digest Handshake::sign(Message message) const {
-  message.signature = last_.signature;
-  return hmac(bytes_of(*key_), bytes_of(message));
+Handshake::State Handshake::state_of(TlsSession::Result result) {
+  if (result == COMMLIB_TLS_PENDING) return State::kWaiting;
+  if (result == COMMLIB_TLS_ENDED) error_ = errno;
+  // The members have compared their keys at start-up.
+  const bool is_corrupted = result == COMMLIB_TLS_WRONG_KEY || result == COMMLIB_TLS_CORRUPTED;
+  return is_corrupted ? State::kCorrupted : State::kFailed;
 }
 
-bool Handshake::send(bool accepted) {
-  Message message = {step_, accepted, last_.dial, random_nonce(), {}};
-  message.signature = sign(message);
-  last_ = message;
-  const iovec whole = {&message, sizeof message};
-  // A new connection always has room for this little.
-  return send_some(socket_, {&whole, 1}, step_++ == 2 ? &attachment_ : nullptr) == sizeof message;
+// A new connection always has room for this little.
+bool Handshake::send(const void* bytes, size_t size) {
+  const iovec whole = {const_cast<void*>(bytes), size};
+  return connection_->write({&whole, 1}) == ssize_t(size);
 }
 
 Handshake::State Handshake::advance() {
-  if (is_initiator_ && step_ == 0) return send(false) ? State::kWaiting : State::kFailed;
-  const ssize_t got =
-      receive_some(socket_, reinterpret_cast<char*>(&incoming_) + received_,
-                   sizeof incoming_ - received_, step_ == 2 ? &attachment_ : nullptr);
-  if (got == kStreamEnded) return State::kFailed;
-  if ((received_ += got) < sizeof incoming_) return State::kWaiting;
-  received_ = 0;
-  if (CRYPTO_memcmp(incoming_.signature.data(), sign(incoming_).data(), sizeof(Digest)) ||
-      incoming_.step != step_ || incoming_.dial.to != last_.dial.to ||
-      (step_ && incoming_.dial != last_.dial)) {
-    return State::kFailed;
+  if (!connection_) {
+    // A responder does not know the purpose yet, and leaves the choice to the initiator.
+    const bool may_be_data = !is_initiator_ || dial_.purpose == Purpose::kData;
+    const bool allow_clear = (may_be_data && !job_->encrypts_data) || has_local_peer(socket_.get());
+    connection_ =
+        std::make_shared<Connection>(std::move(socket_), !is_initiator_, job_->key,
+                                     cat("commlib core ", std::hex, job_->id), allow_clear);
   }
-  last_ = incoming_;
-  if (++step_ < 3) return send(false) ? State::kWaiting : State::kFailed;
-  return !is_initiator_ || last_.accepted ? State::kAuthenticated : State::kRefused;
+  if (step_ == Step::kTls) {
+    if (const TlsSession::Result result = connection_->tls().handshake()) return state_of(result);
+    step_ = Step::kDial;
+  }
+  return is_initiator_ ? advance_initiator() : advance_responder();
 }
 
-bool Handshake::send_decision(bool accepted) { return send(accepted); }
+Handshake::State Handshake::advance_initiator() {
+  if (step_ == Step::kDial) {
+    if (!send(&dial_, sizeof dial_)) return State::kFailed;
+    step_ = Step::kDecision;
+  }
+  uint8_t accepted = 0;
+  size_t size = 0;
+  if (const auto result = connection_->tls().receive(&accepted, 1, size)) return state_of(result);
+  if (!accepted) return State::kRefused;
+  connection_->open();
+  return State::kAuthenticated;
+}
+
+Handshake::State Handshake::advance_responder() {
+  size_t size = 0;
+  if (const auto result = connection_->tls().receive(&dial_, sizeof dial_, size)) {
+    return state_of(result);
+  }
+  return size == sizeof dial_ && dial_.to == job_->me ? State::kAuthenticated : State::kFailed;
+}
+
+bool Handshake::send_decision(bool accepted) {
+  const uint8_t decision = accepted;
+  if (!send(&decision, 1)) return false;
+  connection_->open();
+  return true;
+}
 
 }  // namespace commlib

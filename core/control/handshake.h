@@ -5,15 +5,15 @@
 #include <cstdint>
 
 #include "base/fd.h"
-#include "base/random.h"
-#include "tls/keys.h"
+#include "control/connection.h"
+#include "control/job_info.h"
 
 namespace commlib {
 
 enum class Purpose : uint32_t {
   kControl,  // the connection carries membership events
   kData,     // the connection carries one communicator's messages
-  kMemory,   // it only delivers a descriptor of shared memory
+  kMemory,   // it delivers descriptors of shared memory, from its initiator
 };
 
 // The two ends of a connection, and its purpose.
@@ -23,22 +23,25 @@ struct Dial {
   int32_t from;
   int32_t to;
   uint32_t unused = 0;
-
-  bool operator==(const Dial&) const = default;
 };
 
-// Opens every connection between members. Four messages of one fixed size alternate, the
-// initiator's first. Each is signed together with the one before it, so the second and third prove
-// that their senders hold the job's key now. The third may carry a descriptor, and the fourth says
-// whether the connection is accepted.
+// Opens every connection between members. After the TLS handshake the initiator sends its Dial, and
+// the responder says whether it accepts the connection. Both are TLS records, even if the
+// connection then goes on in clear.
 class Handshake {
  public:
-  enum class State { kWaiting, kFailed, kAuthenticated, kRefused };
+  enum class State {
+    kWaiting,
+    kFailed,     // the connection ended, or the peer is not of this job
+    kCorrupted,  // the peer knows this job, but what came failed authentication
+    kAuthenticated,
+    kRefused,
+  };
 
   // The initiator's side.
-  Handshake(Fd socket, const Digest& key, const Dial& dial, Fd attachment);
+  Handshake(Fd socket, const JobInfo& job, const Dial& dial);
   // The responder's side.
-  Handshake(Fd socket, const Digest& key, int me);
+  Handshake(Fd socket, const JobInfo& job);
 
   // After an event on poll_fd(). A responder that gets kAuthenticated must then call
   // send_decision().
@@ -47,30 +50,27 @@ class Handshake {
 
   pollfd poll_fd() const;
   bool is_initiator() const { return is_initiator_; }
-  const Dial& dial() const { return last_.dial; }
-  Fd& socket() { return socket_; }
-  Fd& attachment() { return attachment_; }
+  bool has_proved_key() const { return step_ != Step::kTls; }
+  // The errno of kFailed.
+  int error() const { return error_; }
+  const Dial& dial() const { return dial_; }
+  ConnectionPtr& connection() { return connection_; }
 
  private:
-  struct Message {
-    uint32_t step;
-    uint32_t accepted;
-    Dial dial;
-    Nonce nonce;
-    Digest signature;
-  };
+  enum class Step { kTls, kDial, kDecision };
 
-  Digest sign(Message message) const;
-  bool send(bool accepted);
+  State advance_initiator();
+  State advance_responder();
+  State state_of(TlsSession::Result result);
+  bool send(const void* bytes, size_t size);
 
-  Fd socket_;
-  Fd attachment_;
-  const Digest* key_;
+  Fd socket_;  // until its first event, so that a silent stranger costs no TLS state
+  ConnectionPtr connection_;
+  const JobInfo* job_;
   bool is_initiator_;
-  uint32_t step_ = 0;
-  Message last_ = {};
-  Message incoming_ = {};
-  size_t received_ = 0;
+  Step step_ = Step::kTls;
+  Dial dial_ = {};
+  int error_ = 0;
 };
 
 }  // namespace commlib

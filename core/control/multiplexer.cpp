@@ -24,7 +24,9 @@ SharedConnection& Multiplexer::connection_to(int member) {
   return connections_.try_emplace(member, forgotten_, wakeup_).first->second;
 }
 
-void Multiplexer::adopt(int member, Fd socket) { connection_to(member).attach(std::move(socket)); }
+void Multiplexer::adopt(int member, ConnectionPtr connection) {
+  connection_to(member).attach(std::move(connection));
+}
 
 std::vector<SharedConnection*> Multiplexer::connections() {
   const std::lock_guard lock(mutex_);

@@ -22,7 +22,7 @@ class Multiplexer {
 
   // It has no socket until adopt(), and lasts as long as this object.
   SharedConnection& connection_to(int member);
-  void adopt(int member, Fd socket);
+  void adopt(int member, ConnectionPtr connection);
   // Ends the stream `channel` to every member, for good.
   void forget(uint64_t channel);
 

@@ -9,6 +9,7 @@ namespace commlib {
 Node::Node(JobInfo job, Log log, Describe describe)
     : job_(std::move(job)),
       log_(log),
+      is_corrupted_(job_.members.size()),
       clock_(job_.heartbeat_timeout),
       gossip_(job_.me, static_cast<int>(job_.members.size()), clock_,
               {.on_event = [this](const MembershipEvent& event) { on_event(event); },
@@ -17,8 +18,9 @@ Node::Node(JobInfo job, Log log, Describe describe)
       connections_(
           job_, clock_,
           {.control_connection = std::bind_front(&Gossip::add_connection, &gossip_),
-           .data_connection = std::bind_front(&TcpStallMonitor::add, &stall_monitor_),
+           .data_connection = std::bind_front(&Node::on_data_connection, this),
            .unreachable = [this](int member) { gossip_.learn({MembershipEvent::kLeft, member}); },
+           .corrupted = std::bind_front(&Node::on_corruption, this),
            .delivered = [this] { on_delivery(); }}),
       stall_monitor_(clock_),
       failure_detector_(job_.me, static_cast<int>(job_.members.size()), clock_, gossip_),
@@ -80,12 +82,18 @@ void Node::run() {
     eventfd_t count;
     if (fds[0].revents) eventfd_read(wakeup_.get(), &count);
     lock.lock();
+    if (has_corruption_.exchange(false)) {
+      for (int member = 0; member < std::ssize(is_corrupted_); ++member) {
+        if (is_corrupted_[member]) on_corruption(member);
+      }
+    }
     gossip_.handle(fds.data() + 1, first_client - 1);
     status_server_.handle(fds.data() + first_client, first_handshake - first_client);
     guarded(
         [&] { connections_.handle(fds.data() + first_handshake, fds.size() - first_handshake); });
     if (looked >= next_heartbeat) {
       heartbeat(looked);
+      guarded([&] { connections_.pad_idle_connections(); });
       for (Listener* listener : listeners_) listener->on_tick();
       next_heartbeat = looked + clock_.heartbeat_interval;
     }
@@ -143,7 +151,10 @@ void Node::on_event(const MembershipEvent& event) {
 void Node::on_failure(const MembershipEvent& event) {
   if (event.kind == MembershipEvent::kDisconnected) {
     const int other = static_cast<int>(event.status);
-    log_.debug("members ", event.member, " and ", other, " cannot reach each other");
+    log_.debug("members ", event.member, " and ", other,
+               event.value == MembershipEvent::kCorrupted
+                   ? " have a link that failed authentication"
+                   : " cannot reach each other");
     if (event.member == job_.me) stall_monitor_.disconnect(other);
     if (other == job_.me) stall_monitor_.disconnect(event.member);
     return;
@@ -157,9 +168,23 @@ void Node::on_failure(const MembershipEvent& event) {
   }
 }
 
+void Node::on_data_connection(int member, Connection& connection) {
+  stall_monitor_.add(member, connection.socket());
+  connection.on_corruption([this, member] {
+    is_corrupted_[member] = true;
+    has_corruption_ = true;
+    wake();
+  });
+}
+
+void Node::on_corruption(int member) {
+  gossip_.learn(link_failure(job_.me, member, MembershipEvent::kCorrupted));
+  gossip_.flush();
+}
+
 void Node::on_delivery() {
-  for (auto& [member, socket] : connections_.take_all(Multiplexer::kChannel)) {
-    multiplexer_.adopt(member, std::move(socket));
+  for (auto& [member, connection] : connections_.take_all(Multiplexer::kChannel)) {
+    multiplexer_.adopt(member, std::move(connection));
   }
   notify();
 }
@@ -209,9 +234,15 @@ Error Node::failure() const {
   return failure_;
 }
 
-void Node::dial(int member, Purpose purpose, uint64_t channel, Fd attachment) {
+void Node::dial(int member, Purpose purpose, uint64_t channel) {
   const std::lock_guard lock(mutex_);
-  connections_.dial(member, purpose, channel, std::move(attachment));
+  connections_.dial(member, purpose, channel);
+  wake();
+}
+
+void Node::send_memory(int member, uint64_t channel, Fd memory) {
+  const std::lock_guard lock(mutex_);
+  connections_.send_memory(member, channel, std::move(memory));
   wake();
 }
 
@@ -220,9 +251,14 @@ void Node::set_preamble(uint64_t channel, std::string preamble) {
   connections_.set_preamble(channel, std::move(preamble));
 }
 
-Fd Node::take(int member, uint64_t channel) {
+ConnectionPtr Node::take(int member, uint64_t channel) {
   const std::lock_guard lock(mutex_);
   return connections_.take(member, channel);
+}
+
+Fd Node::take_memory(int member, uint64_t channel) {
+  const std::lock_guard lock(mutex_);
+  return connections_.take_memory(member, channel);
 }
 
 void Node::forget(uint64_t channel) {

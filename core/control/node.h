@@ -63,9 +63,11 @@ class Node {
   Error failure() const;
 
   // See ConnectionManager. Listeners are notified of each delivery.
-  void dial(int member, Purpose purpose, uint64_t channel, Fd attachment = {});
+  void dial(int member, Purpose purpose, uint64_t channel);
+  void send_memory(int member, uint64_t channel, Fd memory);
   void set_preamble(uint64_t channel, std::string preamble);
-  Fd take(int member, uint64_t channel);
+  ConnectionPtr take(int member, uint64_t channel);
+  Fd take_memory(int member, uint64_t channel);
   void forget(uint64_t channel);
   Multiplexer& multiplexer() { return multiplexer_; }
 
@@ -73,6 +75,8 @@ class Node {
   void run();
   void wake() const;
   void on_event(const MembershipEvent& event);
+  void on_data_connection(int member, Connection& connection);
+  void on_corruption(int member);
   void on_delivery();
   void notify();
   void repair_connections();
@@ -84,6 +88,10 @@ class Node {
   const JobInfo job_;
   const Log log_;
   std::atomic<bool> prefers_direct_reads_ = false;
+  Fd wakeup_;
+  // By member. The thread that finds a data connection corrupted may hold any lock.
+  std::vector<std::atomic<bool>> is_corrupted_;
+  std::atomic<bool> has_corruption_ = false;
   mutable std::mutex mutex_;
   LivenessClock clock_;
   Gossip gossip_;
@@ -96,7 +104,6 @@ class Node {
   std::set<int> dialled_;
   Error failure_;
   bool stopping_ = false;
-  Fd wakeup_;
   std::thread thread_;
 };
 

@@ -1,8 +1,6 @@
 #include "control/shared_connection.h"
 
-#include <linux/sockios.h>
 #include <sys/eventfd.h>
-#include <sys/ioctl.h>
 
 #include <algorithm>
 #include <cstring>
@@ -20,17 +18,21 @@ constexpr size_t kReadSize = 64 << 10;
 
 }  // namespace
 
-void SharedConnection::attach(Fd socket) {
+SharedConnection::~SharedConnection() {
+  if (connection_) connection_->pad();
+}
+
+void SharedConnection::attach(ConnectionPtr connection) {
   const std::lock_guard lock(mutex_);
-  if (socket_) return;
-  socket_ = std::move(socket);
+  if (connection_) return;
+  connection_ = std::move(connection);
   eventfd_write(wakeup_.get(), 1);
 }
 
 pollfd SharedConnection::poll_fd() const {
   const std::lock_guard lock(mutex_);
   const int events = backlog_.empty() ? POLLIN : POLLIN | POLLOUT;
-  return {ended_ ? -1 : socket_.get(), static_cast<short>(events), 0};
+  return {ended_ || !connection_ ? -1 : connection_->socket().get(), static_cast<short>(events), 0};
 }
 
 void SharedConnection::progress() {
@@ -65,7 +67,9 @@ size_t SharedConnection::write(uint64_t channel, std::span<const iovec> pieces) 
     stream.credit -= stream.unreported = size;
     stream.written_to = queued_;
   }
-  return sent_ < stream.written_to ? 0 : std::exchange(stream.unreported, 0);
+  if (sent_ < stream.written_to) return 0;
+  stream.sent_to = connection_->bytes_sent();
+  return std::exchange(stream.unreported, 0);
 }
 
 size_t SharedConnection::read(uint64_t channel, std::byte* to, size_t size) {
@@ -88,7 +92,9 @@ size_t SharedConnection::read(uint64_t channel, std::byte* to, size_t size) {
 
 SharedConnection::State SharedConnection::state(uint64_t channel) const {
   const std::lock_guard lock(mutex_);
-  if (!socket_) return State::kConnecting;
+  if (!connection_) return State::kConnecting;
+  // The control thread reports that, and the end must not be taken for the peer's.
+  if (connection_->is_corrupted()) return State::kOpen;
   const Stream& stream = streams_.at(channel);
   return (ended_ || stream.peer_has_closed) && stream.incoming.empty() ? State::kEnded
                                                                        : State::kOpen;
@@ -97,10 +103,8 @@ SharedConnection::State SharedConnection::state(uint64_t channel) const {
 bool SharedConnection::is_delivered(uint64_t channel) const {
   const std::lock_guard lock(mutex_);
   const Stream& stream = streams_.at(channel);
-  if (!socket_ || unwritable_ || stream.peer_has_closed) return true;
-  int unacknowledged = 0;
-  return ioctl(socket_.get(), SIOCOUTQ, &unacknowledged) != 0 ||
-         sent_ >= stream.written_to + unacknowledged || !stream.written_to;
+  if (!connection_ || unwritable_ || stream.peer_has_closed) return true;
+  return connection_->bytes_delivered() >= stream.sent_to;
 }
 
 // A frame that is lost or cut short would damage all streams, so the connection then ends.
@@ -123,8 +127,8 @@ void SharedConnection::send(const Header& header, std::span<const iovec> data) t
 }
 
 size_t SharedConnection::send_now(std::span<const iovec> pieces) {
-  if (!socket_ || unwritable_) return 0;
-  const ssize_t sent = send_some(socket_, pieces);
+  if (!connection_ || unwritable_) return 0;
+  const ssize_t sent = connection_->write(pieces);
   // receive() reports the end, after it has read what is left.
   if ((unwritable_ = sent == kStreamEnded)) return 0;
   sent_ += sent;
@@ -143,10 +147,13 @@ void SharedConnection::flush() {
 }
 
 void SharedConnection::receive() try {
-  if (!socket_ || ended_) return;
+  if (!connection_ || ended_) return;
   char buffer[kReadSize];
-  const ssize_t got = receive_some(socket_, buffer, sizeof buffer);
-  if (got == kStreamEnded || !parse({buffer, static_cast<size_t>(got)})) end();
+  ssize_t got = 0;
+  do {
+    got = connection_->read(buffer, sizeof buffer);
+    if (got == kStreamEnded || !parse({buffer, static_cast<size_t>(got)})) return end();
+  } while (got && connection_->has_read_ahead());
 } catch (const std::bad_alloc&) {
   end();
 }
@@ -193,7 +200,7 @@ bool SharedConnection::on_header() {
 // The socket stays open, since the thread may be polling its descriptor.
 void SharedConnection::end() {
   ended_ = unwritable_ = true;
-  shutdown(socket_.get(), SHUT_RDWR);
+  if (connection_) shutdown(connection_->socket().get(), SHUT_RDWR);
   backlog_.clear();
   for (const auto& [channel, stream] : streams_) stream.notify();
 }

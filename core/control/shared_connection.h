@@ -14,6 +14,7 @@
 
 #include "base/fd.h"
 #include "base/notifier.h"
+#include "control/connection.h"
 
 namespace commlib {
 
@@ -50,7 +51,9 @@ class SharedConnection {
   SharedConnection(const ForgottenChannels& forgotten, const Fd& wakeup)
       : forgotten_(forgotten), wakeup_(wakeup) {}
 
-  void attach(Fd socket);
+  ~SharedConnection();
+
+  void attach(ConnectionPtr connection);
   pollfd poll_fd() const;
   // After an event on that.
   void progress();
@@ -80,7 +83,8 @@ class SharedConnection {
 
     size_t credit = kWindow;
     size_t unreported = 0;    // the data of its last frame, until write() has returned it
-    uint64_t written_to = 0;  // where that frame ends, among the connection's bytes
+    uint64_t written_to = 0;  // where that frame ends, among the bytes of all frames
+    uint64_t sent_to = 0;     // Connection::bytes_sent() when write() last returned data
 
     std::deque<std::string> incoming;
     size_t consumed = 0;  // of the first
@@ -108,7 +112,7 @@ class SharedConnection {
   const ForgottenChannels& forgotten_;
   const Fd& wakeup_;
   mutable std::mutex mutex_;
-  Fd socket_;
+  ConnectionPtr connection_;
   bool ended_ = false, unwritable_ = false;
   std::unordered_map<uint64_t, Stream> streams_;
   std::deque<Unsent> backlog_;

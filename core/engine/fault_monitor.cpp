@@ -84,7 +84,7 @@ std::vector<int> FaultMonitor::peers_of(const Call& message) const {
 
 void FaultMonitor::refresh() {
   if (!has_events_.exchange(false)) return;
-  std::vector<std::pair<int, int>> disconnected;  // a rank, and a member
+  std::vector<MembershipEvent> failed_links;
   // Departures first: a rank closes before it departs, so no close can be missed in between.
   for (const uint64_t subject : {uint64_t{0}, group_.id}) {
     for (const Gossip::Entry& entry : node_.about(subject)) {
@@ -96,8 +96,7 @@ void FaultMonitor::refresh() {
       if (kind == MembershipEvent::kClosed) closed_[rank->second] = entry;
       if (kind == MembershipEvent::kBroke) broke_[rank->second] = entry;
       if (kind == MembershipEvent::kBlamed) blamed_[rank->second] = entry;
-      if (kind == MembershipEvent::kDisconnected)
-        disconnected.emplace_back(rank->second, entry.event.status);
+      if (kind == MembershipEvent::kDisconnected) failed_links.push_back(entry.event);
     }
   }
   for (const auto& [rank, entry] : closed_) {
@@ -107,9 +106,12 @@ void FaultMonitor::refresh() {
     left_.erase(rank);
   }
   if (group_.size == 1) lost_.clear();  // a group of one needs no other member
-  for (const auto& [one, member] : disconnected) {
-    if (!rank_of_.contains(member)) continue;
-    const int other = rank_of_[member];
+  for (const MembershipEvent& link : failed_links) {
+    const int member = static_cast<int>(link.status);
+    const bool is_corrupted = link.value == MembershipEvent::kCorrupted;
+    if (!rank_of_.contains(member) || (is_corrupted_ && !is_corrupted)) continue;
+    if (is_corrupted && !std::exchange(is_corrupted_, true)) disconnected_.reset();
+    const int one = rank_of_[link.member], other = rank_of_[member];
     if (other == group_.rank) {
       disconnected_ = {other, one};
     } else if (one == group_.rank || !disconnected_) {
@@ -146,6 +148,7 @@ Error FaultMonitor::check_waiting(const Call& call, Seconds looked, Seconds quie
 Error FaultMonitor::check_on_device(const Call& call) {
   refresh();
   if (lost_.contains(group_.rank)) return excluded_error(call);
+  if (is_corrupted_) return disconnected_error(call);
   const auto first = first_break();
   return first == broke_.end() ? Error{} : relayed_error(call, first->first, first->second.event);
 }
@@ -169,6 +172,8 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
   if (failure_) return failure_;
   // Whatever else this rank sees follows from that.
   if (lost_.contains(group_.rank)) return excluded_error(call);
+  // Ranks that have ended since then are not the cause.
+  if (is_corrupted_) return disconnected_error(call);
   const bool collective = call.is_collective();
   const auto noticed = [&](const Gossip::Entry& entry) {
     return noticed_.try_emplace(entry.serial, polled_).first->second;
@@ -330,12 +335,15 @@ Error FaultMonitor::excluded_error(const Call& call) const {
 Error FaultMonitor::disconnected_error(const Call& call) const {
   const auto [one, other] = *disconnected_;
   const auto [low, high] = std::minmax(one, other);
-  return call_error(
-      COMMLIB_PEER_LOST,
-      cat("a connection between rank ", naming().of(low), " on ", hosts_of({low}), " and rank ",
-          naming().of(high), " on ", hosts_of({high}), " was stalled for ",
-          node_.job().heartbeat_timeout, " s, though both are alive (a cut link, or a firewall)"),
-      call, one == group_.rank ? std::vector{other} : std::vector{low, high});
+  const std::string fault =
+      is_corrupted_
+          ? " failed authentication (its bytes were altered on the way, by a fault or an attack)"
+          : cat(" was stalled for ", node_.job().heartbeat_timeout,
+                " s, though both are alive (a cut link, or a firewall)");
+  return call_error(COMMLIB_PEER_LOST,
+                    cat("a connection between rank ", naming().of(low), " on ", hosts_of({low}),
+                        " and rank ", naming().of(high), " on ", hosts_of({high}), fault),
+                    call, one == group_.rank ? std::vector{other} : std::vector{low, high});
 }
 
 Error FaultMonitor::relayed_error(const Call& call, int rank, const MembershipEvent& event) const {

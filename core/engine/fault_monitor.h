@@ -99,8 +99,10 @@ class FaultMonitor final : Node::Listener {
   commlib_status parent_broke_ = COMMLIB_OK;  // of a split
   ByRank closed_parent_;                      // of a sub-group
   ByRank lost_, left_, closed_, broke_, blamed_;
-  ByRank lost_after_closing_;                        // by silence, so perhaps with data undelivered
-  std::optional<std::pair<int, int>> disconnected_;  // two ranks; this one first, if it is either
+  ByRank lost_after_closing_;  // by silence, so perhaps with data undelivered
+  // The two ranks of a failed link; this one first, if it is either.
+  std::optional<std::pair<int, int>> disconnected_;
+  bool is_corrupted_ = false;  // that link
 };
 
 }  // namespace commlib

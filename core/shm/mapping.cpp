@@ -19,12 +19,12 @@ Task share_memory(Node& node, const Group& group, Call& call, size_t size, Fd& m
       if (!group.is_near(r)) continue;
       Fd copy = Fd::open([&] { return fcntl(memory.get(), F_DUPFD_CLOEXEC, 0); });
       if (!copy) throw_errno("share memory");
-      node.dial(group.members[r], Purpose::kMemory, channel, std::move(copy));
+      node.send_memory(group.members[r], channel, std::move(copy));
     }
   } else {
     call.awaited = first;
     const int member = group.members[first];
-    co_await call.fiber.until([&] { return !!(memory = node.take(member, channel)); });
+    co_await call.fiber.until([&] { return !!(memory = node.take_memory(member, channel)); });
   }
 }
 

@@ -37,25 +37,28 @@ const uint8_t* unsigned_bytes(std::string_view text) {
   return reinterpret_cast<const uint8_t*>(text.data());
 }
 
-bool has_local_peer(int socket) {
-  union {
-    sockaddr any;
-    sockaddr_in v4;
-    sockaddr_in6 v6;
-    sockaddr_storage storage;
-  } peer = {};
-  socklen_t size = sizeof peer;
-  if (getpeername(socket, &peer.any, &size) != 0) return false;
-  if (peer.any.sa_family == AF_INET) return ntohl(peer.v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-  if (peer.any.sa_family != AF_INET6) return peer.any.sa_family == AF_UNIX;
-  const in6_addr& address = peer.v6.sin6_addr;
-  return IN6_IS_ADDR_LOOPBACK(&address) ||
-         (IN6_IS_ADDR_V4MAPPED(&address) && address.s6_addr[12] == IN_LOOPBACKNET);
-}
-
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
 }  // namespace
+
+bool is_local(const sockaddr_storage& address) {
+  if (address.ss_family == AF_INET) {
+    sockaddr_in v4;
+    std::memcpy(&v4, &address, sizeof v4);
+    return ntohl(v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+  }
+  if (address.ss_family != AF_INET6) return address.ss_family == AF_UNIX;
+  sockaddr_in6 v6;
+  std::memcpy(&v6, &address, sizeof v6);
+  return IN6_IS_ADDR_LOOPBACK(&v6.sin6_addr) ||
+         (IN6_IS_ADDR_V4MAPPED(&v6.sin6_addr) && v6.sin6_addr.s6_addr[12] == IN_LOOPBACKNET);
+}
+
+bool has_local_peer(int socket) {
+  sockaddr_storage peer = {};
+  socklen_t size = sizeof peer;
+  return getpeername(socket, reinterpret_cast<sockaddr*>(&peer), &size) == 0 && is_local(peer);
+}
 
 struct TlsSession::Callbacks {
   static TlsSession& of(const SSL* ssl) { return *static_cast<TlsSession*>(SSL_get_app_data(ssl)); }
@@ -176,10 +179,7 @@ struct TlsSession::Callbacks {
 
 TlsSession::TlsSession(int socket, bool is_server, const Digest& key, std::string label,
                        bool allow_clear)
-    : socket_(socket),
-      key_(key),
-      label_(std::move(label)),
-      allows_clear_(allow_clear || has_local_peer(socket)) {
+    : socket_(socket), key_(key), label_(std::move(label)), allows_clear_(allow_clear) {
   if (label_.empty() || label_.size() > kMaxLabel) {
     throw Error{COMMLIB_BAD_VALUE, cat("a key's label must have from 1 to ", kMaxLabel,
                                        " characters, not ", label_.size())};
@@ -230,12 +230,7 @@ TlsSession::Result TlsSession::handshake() {
     last_read_ = COMMLIB_TLS_OK;
     if (SSL_do_handshake(ssl_) == 1) {
       if (!SSL_session_reused(ssl_)) return fail(COMMLIB_TLS_WRONG_LABEL);
-      const uint8_t* protocol = nullptr;
-      unsigned size = 0;
-      SSL_get0_alpn_selected(ssl_, &protocol, &size);
       is_established_ = true;
-      reads_ahead_ = !allows_clear_ ||
-                     std::string_view(reinterpret_cast<const char*>(protocol), size) != kClearName;
     } else if (!last_read_) {
       return fail(handshake_failure());
     }
@@ -275,10 +270,17 @@ TlsSession::Result TlsSession::fail(Result result) {
   return failure_ = result;
 }
 
-void TlsSession::go_clear_if_agreed() {
-  if (!ssl_ || !is_established_ || reads_ahead_ || failure_) return;
-  if (const OpenSslSetup setup; setup.is_allowed()) SSL_free(ssl_);
-  ssl_ = nullptr;
+void TlsSession::start_traffic() {
+  reads_ahead_ = true;
+  if (!allows_clear_) return;
+  const OpenSslSetup setup;
+  if (!setup.is_allowed()) return;
+  const uint8_t* protocol = nullptr;
+  unsigned size = 0;
+  SSL_get0_alpn_selected(ssl_, &protocol, &size);
+  if (std::string_view(reinterpret_cast<const char*>(protocol), size) == kClearName) {
+    SSL_free(std::exchange(ssl_, nullptr));
+  }
 }
 
 TlsSession::Result TlsSession::send(std::span<const iovec> pieces, size_t& taken) {
@@ -289,10 +291,10 @@ TlsSession::Result TlsSession::send(std::span<const iovec> pieces, size_t& taken
     message.msg_iovlen = std::min<size_t>(pieces.size(), IOV_MAX);
     const ssize_t sent = sendmsg(socket_, &message, MSG_NOSIGNAL);
     if (sent < 0) return would_block() ? COMMLIB_TLS_PENDING : COMMLIB_TLS_ENDED;
-    taken = sent;
+    bytes_sent_ += taken = sent;
     return COMMLIB_TLS_OK;
   }
-  if (const Result result = is_established_ ? flush() : handshake()) return result;
+  if (const Result result = flush()) return result;
   {
     const OpenSslCall call;
     if (!call.is_allowed()) return COMMLIB_TLS_PENDING;
@@ -335,7 +337,7 @@ bool TlsSession::update_key() {
 
 TlsSession::Result TlsSession::pad() {
   if (!ssl_) return COMMLIB_TLS_OK;
-  if (const Result result = is_established_ ? flush() : handshake()) return result;
+  if (const Result result = flush()) return result;
   {
     const OpenSslCall call;
     if (!call.is_allowed()) return COMMLIB_TLS_PENDING;
@@ -349,8 +351,12 @@ TlsSession::Result TlsSession::flush() {
   if (!outgoing_.empty() && !write_errno_) {
     const std::span<char> bytes = outgoing_.bytes();
     const ssize_t sent = ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    if (sent >= 0) outgoing_.consume(sent);
-    if (sent < 0 && !would_block()) write_errno_ = errno;
+    if (sent >= 0) {
+      outgoing_.consume(sent);
+      bytes_sent_ += sent;
+    } else if (!would_block()) {
+      write_errno_ = errno;
+    }
   }
   if (!write_errno_) return outgoing_.empty() ? COMMLIB_TLS_OK : COMMLIB_TLS_PENDING;
   outgoing_.clear();
@@ -378,7 +384,7 @@ TlsSession::Result TlsSession::receive(void* to, size_t size, size_t& received) 
   received = 0;
   if (!size) return COMMLIB_TLS_OK;
   if (!ssl_) return read_socket(to, size, received);
-  if (const Result result = is_established_ ? failure_ : handshake()) return result;
+  if (failure_) return failure_;
   while (!received) {
     if (reads_ahead_ && !has_read_ahead()) {
       if (const Result result = read_ahead()) return result;
@@ -399,6 +405,6 @@ TlsSession::Result TlsSession::receive(void* to, size_t size, size_t& received) 
   return COMMLIB_TLS_OK;
 }
 
-short TlsSession::events() const { return outgoing_.empty() ? POLLIN : POLLIN | POLLOUT; }
+short TlsSession::events() const { return has_unsent() ? POLLIN | POLLOUT : POLLIN; }
 
 }  // namespace commlib

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <openssl/types.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 
 #include <span>
@@ -11,6 +12,10 @@
 #include "tls/record_buffer.h"
 
 namespace commlib {
+
+// Whether it is on loopback, or is a Unix socket's. Traffic to it does not leave the host.
+bool is_local(const sockaddr_storage& address);
+bool has_local_peer(int socket);
 
 // One end of a TLS 1.3 connection with a pre-shared key. commlib/tls.h describes the calls.
 class TlsSession {
@@ -24,16 +29,20 @@ class TlsSession {
   ~TlsSession();
 
   Result handshake();
-  // Ends TLS if both ends allow that. They must call it at the same place in the stream, with all
-  // before it flushed and received.
-  void go_clear_if_agreed();
+  // Ends TLS if both ends allow that, and otherwise starts to read ahead. They must call it at the
+  // same place in the stream, after the handshake, with all before it flushed and received.
+  void start_traffic();
   bool is_encrypted() const { return ssl_; }
 
+  // These need a finished handshake.
   Result send(std::span<const iovec> pieces, size_t& taken);
   Result flush();
   Result pad();
   Result receive(void* to, size_t size, size_t& received);
+
   short events() const;
+  bool has_unsent() const { return !outgoing_.empty(); }
+  uint64_t bytes_sent() const { return bytes_sent_; }  // to the kernel
   // Whether receive() may have a result although the socket is not readable.
   bool has_read_ahead() const { return has_plaintext_ || !incoming_.empty(); }
 
@@ -57,12 +66,13 @@ class TlsSession {
   Result failure_ = COMMLIB_TLS_OK;
   bool is_established_ = false;
   bool has_matched_label_ = false;
-  // Until it is known that TLS goes on, OpenSSL reads the socket itself, and not past a record.
+  // Until start_traffic(), OpenSSL reads the socket itself, and not past a record.
   bool reads_ahead_ = false;
   Result last_read_ = COMMLIB_TLS_OK;  // of those reads
   int read_errno_ = 0, write_errno_ = 0;
   bool has_plaintext_ = false;  // in OpenSSL
   uint32_t records_with_key_ = 0;
+  uint64_t bytes_sent_ = 0;
   size_t handshake_bytes_ = 0;
   std::array<uint8_t, 9> first_bytes_ = {};
 };

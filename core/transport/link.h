@@ -16,7 +16,8 @@ class Link {
  public:
   virtual ~Link() = default;
 
-  // These return the number of bytes moved, which may be zero.
+  // These return the number of bytes moved, which may be zero. A write must start with the bytes
+  // that the last one left.
   virtual size_t write(std::span<const iovec> pieces) = 0;
   virtual size_t read(std::byte* to, size_t size) = 0;
 

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "base/bytes.h"
 #include "base/thread.h"
 
 namespace commlib {

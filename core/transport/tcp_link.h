@@ -14,7 +14,7 @@ class TcpLink final : public Link {
   size_t read(std::byte* to, size_t size) override;
   void add_poll_fds(std::vector<pollfd>& sockets, bool reading, bool writing) const override;
   Reach reach() const override;
-  bool wind_down() override { return !socket_ || commlib::wind_down(socket_); }
+  bool wind_down() override { return !connection_ || connection_->wind_down(); }
 
  private:
   bool is_connected();
@@ -23,7 +23,7 @@ class TcpLink final : public Link {
   Node& node_;
   const int member_;
   const uint64_t channel_;
-  Fd socket_;
+  ConnectionPtr connection_;
   bool ended_ = false;
   bool unwritable_ = false;
   // Read ahead, so that a header and a small message take one system call.

@@ -37,12 +37,14 @@ foreach(flaw IN ITEMS WRONG_ABI NO_ENTRY NO_TABLE FAILING_PROBE)
 endforeach()
 
 # The library does not export its parsers. One translation unit with little optimisation is quick.
-set(parsers base/error base/fd base/notifier base/recycling control/frames control/gossip
+set(parsers base/error base/fd base/notifier base/recycling control/connection control/memory_links
+  control/frames control/gossip
   control/handshake control/shared_connection control/socket control/connection_manager
   tls/keys tls/openssl tls/session transport/channel)
 list(TRANSFORM parsers REPLACE ".+" "${CORE}/\\0.cpp")
 add_executable(fuzz_parsers
-  fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp fuzz/shared.cpp ${parsers})
+  fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp fuzz/records.cpp fuzz/shared.cpp
+  ${parsers})
 target_include_directories(fuzz_parsers PRIVATE "${CORE}" "${CORE}/include")
 target_link_libraries(fuzz_parsers PRIVATE OpenSSL::SSL Threads::Threads)
 target_compile_options(fuzz_parsers PRIVATE -Og)

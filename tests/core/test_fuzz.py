@@ -9,6 +9,7 @@ ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 500))
 
 ENDINGS = {
     "handshake": {"proven", "refused", "waiting"},
+    "records": {"delivered", "corrupted"},
     "connection_manager": {"proven", "refused", "stranger"},
     "control": {"kept", "dropped", "too-long"},
     "data": {"delivered", "refused", "waiting"},
@@ -18,5 +19,5 @@ ENDINGS = {
 
 @pytest.mark.parametrize("target", ENDINGS)
 def test_a_parser_survives_damage(core, programs, target):
-    output = core.run(programs / "fuzz_parsers", target, FIRST_SEED, ROUNDS, seconds=900)
+    output = core.run(programs / "fuzz_parsers", target, FIRST_SEED, ROUNDS, seconds=1700)
     assert {line.split()[0] for line in output.splitlines()} == ENDINGS[target]

@@ -15,10 +15,10 @@ std::string valid_frame(Rng& rng) {
   const uint64_t group = 1 + rng.below(3), value = rng.number();
   const std::string report = rng.bytes(rng.below(100));
   const MembershipEvent events[] = {
-      {MembershipEvent::kHeartbeat, 1},
+      {MembershipEvent::kHeartbeat, 1, 0, rng.below(2)},
       {MembershipEvent::kLost, member, 0, 0, rng.below(3)},
       {MembershipEvent::kLeft, member},
-      {MembershipEvent::kDisconnected, member, 0, 0, rng.below(kMembers)},
+      {MembershipEvent::kDisconnected, member, 0, rng.below(2), rng.below(kMembers)},
       {MembershipEvent::kClosed, member, group, value},
       {MembershipEvent::kBroke, member, group, value, 1 + rng.below(9)},
       {MembershipEvent::kBlamed, member, group, value, 1 + rng.below(9)},
@@ -50,8 +50,8 @@ const char* fuzz_control(Rng& rng) {
   };
   LivenessClock clock(60);
   Gossip gossip(0, kMembers, clock, {on_event, [](size_t) { return "[]"; }, on_report});
-  auto [first, speaker] = socket_pair();
-  auto [second, bystander] = socket_pair();
+  auto [first, speaker] = clear_connection();
+  auto [second, bystander] = clear_connection();
   gossip.add_connection(1, std::move(first));
   gossip.add_connection(2, std::move(second));
 

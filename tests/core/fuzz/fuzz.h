@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/fd.h"
+#include "control/connection.h"
 
 #define CHECK(condition) check(condition, #condition, __FILE__, __LINE__)
 void check(bool holds, const char* text, const char* file, int line);
@@ -33,11 +34,14 @@ class Rng {
 // Each plays one round, and says how it ended, so that the caller can see that all ways are taken.
 const char* fuzz_handshake(Rng& rng);
 const char* fuzz_connection_manager(Rng& rng);
+const char* fuzz_records(Rng& rng);
 const char* fuzz_control(Rng& rng);
 const char* fuzz_data(Rng& rng);
 const char* fuzz_shared(Rng& rng);
 
 std::pair<commlib::Fd, commlib::Fd> socket_pair();
+// An open connection that goes on in clear, and the other end of its socket.
+std::pair<commlib::ConnectionPtr, commlib::Fd> clear_connection();
 void put(const commlib::Fd& socket, std::string_view bytes,
          const commlib::Fd* attachment = nullptr);
 // All that has come. `ended` tells whether the stream has.

@@ -70,6 +70,16 @@ std::pair<Fd, Fd> socket_pair() {
   return {Fd::open([&] { return ends[0]; }), Fd::open([&] { return ends[1]; })};
 }
 
+std::pair<ConnectionPtr, Fd> clear_connection() {
+  auto [near, far] = socket_pair();
+  const auto connection = std::make_shared<Connection>(std::move(near), true, Digest{}, "a", true);
+  TlsSession peer(far.get(), false, Digest{}, "a", true);
+  CHECK(peer.handshake() && connection->tls().handshake());
+  CHECK(!peer.handshake() && !connection->tls().handshake());
+  connection->open();
+  return {connection, std::move(far)};
+}
+
 void put(const Fd& socket, std::string_view bytes, const Fd* attachment) {
   const iovec all = {const_cast<char*>(bytes.data()), bytes.size()};
   if (!bytes.empty()) send_some(socket, {&all, 1}, attachment);
@@ -86,11 +96,9 @@ std::string take(const Fd& socket, bool* ended) {
 
 int main(int argc, char** argv) {
   const std::map<std::string, const char* (*)(Rng&)> targets = {
-      {"handshake", fuzz_handshake},
-      {"connection_manager", fuzz_connection_manager},
-      {"control", fuzz_control},
-      {"data", fuzz_data},
-      {"shared", fuzz_shared}};
+      {"handshake", fuzz_handshake}, {"connection_manager", fuzz_connection_manager},
+      {"records", fuzz_records},     {"control", fuzz_control},
+      {"data", fuzz_data},           {"shared", fuzz_shared}};
   CHECK(argc == 4 && targets.contains(argv[1]));
   const uint64_t first = std::strtoull(argv[2], nullptr, 10);
   const uint64_t end = first + std::strtoull(argv[3], nullptr, 10);

@@ -17,8 +17,8 @@ const char* fuzz_shared(Rng& rng) {
   ForgottenChannels none, forgotten;
   forgotten.insert(kForgotten);
   SharedConnection sender(none, wakeup), receiver(forgotten, wakeup);
-  auto [sending_end, from_sender] = socket_pair();
-  auto [receiving_end, to_receiver] = socket_pair();
+  auto [sending_end, from_sender] = clear_connection();
+  auto [receiving_end, to_receiver] = clear_connection();
   sender.attach(std::move(sending_end));
   receiver.attach(std::move(receiving_end));
 
