@@ -43,7 +43,7 @@ Task poll_device(Call& call, Condition condition, const DeviceNetwork* network =
   if (failure) {
     // NCCL keeps only its last error, which is seldom the cause.
     const std::string cause = network ? network->recent_failure() : "";
-    if (!cause.empty()) failure.message = cause;
+    if (failure.message.find(cause) == std::string::npos) failure.message.insert(0, cause + "\n");
     const Seconds end = now() + kFailureEventDelay;
     co_await call.fiber.until([&] { return now() > end; });
     throw Error{

@@ -107,12 +107,11 @@ NcclChoice choose_nccl_network(bool encrypts) {
   std::string plugins = nccl_setting("NCCL_NET_PLUGIN");
   if (plugins.empty() && !has_own && can_load(kDefaultNcclPlugin)) plugins = kDefaultNcclPlugin;
   if (!plugins.empty()) {
-    return {
-        "IB", plugins,
-        cat("the site's plugin '", plugins, "' or else RDMA, which commlib does not encrypt"),
-        cat("The plugin '", plugins, "' has no usable device, and NCCL finds no RDMA port. For ",
-            "commlib's encrypted TCP, set NCCL_NET=commlib, and unset NCCL_NET_PLUGIN. ",
-            kClearSocketsAdvice)};
+    return {"IB", plugins,
+            cat("the site's plugin '", plugins, "' or else RDMA, which commlib does not encrypt"),
+            cat("NCCL finds no RDMA port, and no device for the site's plugin '", plugins,
+                "'. For commlib's encrypted TCP, set NCCL_NET=commlib, and unset NCCL_NET_PLUGIN. ",
+                kClearSocketsAdvice)};
   }
   if (can_nccl_use_rdma()) {
     return {"IB", "", "RDMA, which commlib does not encrypt (this host has an active port)",

@@ -99,6 +99,7 @@ def test_a_sites_plugin_is_used_or_its_failure_is_an_error(double_machine, site,
         plugin = str(site / "plugin/libnccl-net.so")
         os.environ.update(NCCL_NET_PLUGIN=plugin, SITE_DEVICES=str(devices))
         with commlib.init() as comm:
+            assert os.environ["NCCL_NET_PLUGIN_REF_COUNT"] == "1"
             if devices:
                 gpu.assert_full(comm.allreduce(gpu.full(1)), 2)
                 return

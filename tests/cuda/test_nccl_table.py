@@ -305,7 +305,7 @@ def test_a_process_of_another_job_cannot_connect(new_pair):
     handle = job.run(listen)[1]
 
     def connect(comm):
-        with pytest.raises(net.NetError, match=r"in none of this process's.*NCCL_NET=Socket"):
+        with pytest.raises(net.NetError, match=r"shares none of its.*NCCL_NET=Socket"):
             net.try_connect(handle)
         with pytest.raises(net.NetError, match=r"uses another network.*NCCL_NET=Socket"):
             net.try_connect(bytes(net.HANDLE_SIZE))

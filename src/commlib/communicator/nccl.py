@@ -46,6 +46,9 @@ def suggest_network(address: str, streams: int | None) -> None:
         suggest(NCCL_SOCKET_FAMILY="AF_INET6" if ":" in address else "AF_INET")
     if streams:
         suggest(NCCL_SOCKET_NTHREADS=str(streams), NCCL_NSOCKS_PERTHREAD="1")
+    # NCCL 2.28 forgets this name when it unloads the plugin, as it would in a shrink.
+    if "NCCL_NET_PLUGIN" in chosen:
+        suggest(NCCL_NET_PLUGIN_REF_COUNT="1")
     os.environ.update(_suggested)
 
 

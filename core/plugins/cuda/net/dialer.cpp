@@ -85,7 +85,7 @@ class Dial {
         return;
       }
     }
-    throw foreign_peer("is in none of this process's four newest commlib jobs");
+    throw foreign_peer("shares none of its four newest commlib jobs with this process");
   }
 
   std::unique_ptr<Connection> advance() {
