@@ -32,6 +32,8 @@ def test_a_layer_includes_only_those_below(name):
     assert [each for each in found if each[1] != name and HEIGHT[each[1]] >= HEIGHT[name]] == []
 
 
-@pytest.mark.parametrize("folder", ["core/plugins/cuda", "core/plugins/ucx", "bindings"])
+@pytest.mark.parametrize(
+    "folder", ["core/plugins/cuda", "core/plugins/cuda/net", "core/plugins/ucx", "bindings"]
+)
 def test_plugins_and_the_binding_see_only_the_public_headers(folder):
     assert {used for _, used in included_by(ROOT / folder)} == {"commlib"}

@@ -1,5 +1,6 @@
 """Ranks with GPUs. Each test runs on the double and, marked `gpu`, on real devices."""
 
+import ctypes
 import functools
 import os
 import shutil
@@ -116,6 +117,8 @@ class Machine:
             os.environ.update(NCCL_IB_DISABLE="1", NCCL_MNNVL_ENABLE="0", NCCL_CONF_FILE=os.devnull)
             os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", **variables)
             os.dup2(2, 1)
+            libc = ctypes.CDLL(None)
+            libc.setbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None)
 
         job.run(prepare, connect=False)
         return job

@@ -1,6 +1,7 @@
 """Which network NCCL gets between hosts, from the site's settings and the host's devices."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -100,14 +101,17 @@ def test_a_sites_plugin_is_used_or_its_failure_is_an_error(double_machine, site,
         os.environ.update(NCCL_NET_PLUGIN=plugin, SITE_DEVICES=str(devices))
         with commlib.init() as comm:
             assert os.environ["NCCL_NET_PLUGIN_REF_COUNT"] == "1"
-            if devices:
-                gpu.assert_full(comm.allreduce(gpu.full(1)), 2)
-                return
-            words = "no network 'Site' or 'Started' or 'IB'.*set NCCL_NET=commlib"
-            with pytest.raises(commlib.CommError, match=words):
-                comm.allreduce(gpu.full(1))
+            try:
+                return comm.allreduce(gpu.full(1, 1)).numpy().tolist()
+            except commlib.CommError as error:
+                return str(error)
 
-    double_machine.new_job(2, transport="mixed").run(run, connect=False)
+    results = double_machine.new_job(2, transport="mixed").run(run, connect=False)
+    if devices:
+        assert results == [[2], [2]]
+    else:
+        words = "no network 'Site' or 'Started' or 'IB'.*set NCCL_NET=commlib"
+        assert re.search(words, "\n".join(results))
 
 
 def test_a_child_inherits_nothing_that_names_the_plugin(double_machine):

@@ -1,6 +1,7 @@
 """Collectives that NCCL carries over our network plugin, between ranks that it takes for hosts."""
 
 import os
+import re
 import signal
 import socket
 from contextlib import suppress
@@ -162,16 +163,18 @@ def test_nccl_never_falls_back_to_its_own_sockets(new_hosts):
     def run(rank):
         with commlib.init(transport="auto", encryption="off") as comm, comm.split(rank) as alone:
             check_sum(alone)  # NCCL finds no plugin, and never looks again.
-        advice = r"NCCL has no network 'commlib'.*call commlib.init\(\) before.*NCCL_NET=Socket"
-        with init(rank) as comm, pytest.raises(commlib.CommError, match=advice):
+        with init(rank) as comm, pytest.raises(commlib.CommError) as error:
             check_sum(comm)
         os.environ["NCCL_NET"] = "Socket"
         with init(rank) as comm:
             check_sum(comm)
             check_sum(comm, 1)
+        return str(error.value)
 
     job = new_hosts()
-    job.run(run, connect=False)
+    # A rank that is late hears of the other's failure first.
+    advice = r"NCCL has no network 'commlib'.*call commlib.init\(\) before.*NCCL_NET=Socket"
+    assert any(re.search(advice, message) for message in job.run(run, connect=False))
     assert "its network 'Socket', which commlib does not encrypt" in job.stderr(0)
 
 
