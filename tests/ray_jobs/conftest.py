@@ -40,8 +40,9 @@ class RayCluster:
     host2 is for a test to add, and to take away again.
     """
 
-    def __init__(self, hosts, stack, folders):
-        self.hosts = hosts
+    def __init__(self, network, stack, folders):
+        self.network = network
+        self.hosts = hosts = network.hosts
         self.address = f"{hosts[0].address}:6379"
         # Ray's sockets are in here, and their paths must be short.
         self.folder = Path(tempfile.mkdtemp(prefix="ray"))
@@ -116,7 +117,7 @@ def ray_cluster(tmp_path_factory):
     if problem := cluster.problem():
         pytest.skip(problem)
     with contextlib.ExitStack() as stack:
-        yield RayCluster(stack.enter_context(cluster.Cluster(3)).hosts, stack, tmp_path_factory)
+        yield RayCluster(stack.enter_context(cluster.Cluster(3)), stack, tmp_path_factory)
 
 
 @pytest.fixture

@@ -1,12 +1,17 @@
 """A fixed number of workers, on the real Ray."""
 
+import ctypes
+import gc
+import io
 import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
 import numpy as np
@@ -16,6 +21,7 @@ from harness import SHORT_TIMEOUT
 from spawning import eventually
 
 import commlib
+from commlib._rpc.message import MAX_SIZE
 
 ray = pytest.importorskip("ray")
 
@@ -122,6 +128,66 @@ def test_every_way_to_call(on_driver, ray_cluster, tmp_path):
     assert "a callback raised KeyError('absent')" in ray_cluster.driver.stderr(0)
 
 
+def test_references_in_calls_and_results_stay_valid(on_driver):
+    class Custom:
+        def __reduce__(self):
+            raise TypeError("only the registered serializer will do")
+
+    class Keeper:
+        def read(self):
+            return "kept"
+
+    def keep(given, custom):
+        os.kept = given  # Beyond this call, and beyond the driver's own references.
+        return custom, ray.put(np.full(50_000, int(os.environ["RANK"])))
+
+    def read_kept():
+        reference, actor = os.kept
+        return int(ray.get(reference).sum()), ray.get(actor.read.remote())
+
+    @on_driver
+    def _(_):
+        ray.util.register_serializer(Custom, serializer=lambda _: 7, deserializer=str)
+        with RayExecutor(num_hosts=2) as executor:
+            executor.start()
+            given = ray.put(np.ones(50_000)), ray.remote(num_cpus=0)(Keeper).remote()
+            results = executor.run(keep, [given, Custom()])
+            results += ray.get(executor.run_remote(keep, [given, Custom()]))
+            del given
+            gc.collect()
+            assert executor.run(read_kept) == [(50_000, "kept")] * 2
+            found = [(custom, ray.get(made)[-1]) for custom, made in results]
+            assert found == [("7", 0), ("7", 1)] * 2
+            assert executor.execute_single(lambda _: bytes(MAX_SIZE + 1)) == bytes(MAX_SIZE + 1)
+            unfinished = executor.run_remote(lambda: time.sleep(0.3) or 20)
+        # They outlive the workers, and are arguments for any task.
+        assert ray.get(ray.remote(lambda a, b: a + b).remote(*unfinished)) == 40
+
+
+def test_output_is_tagged_and_survives_a_crash(on_driver):
+    def talk():
+        # More than a pipe holds, from C code that keeps the GIL.
+        ctypes.PyDLL(None).write(1, b"line\n" * 50_000, 250_000)
+        subprocess.run(["sh", "-c", "echo from a child >&2"], check=True)
+
+    def crash():
+        os.write(2, b"last words")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    @on_driver
+    def streams(_):
+        with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+            executor = RayExecutor(num_workers=1)
+            executor.start()
+            executor.run(talk)
+            with pytest.raises(commlib.RankError, match="died"):
+                executor.run(crash)
+        return out.getvalue(), err.getvalue()
+
+    assert streams[0].count("[0] line\n") == 50_000
+    assert "[0] from a child\n[0] last words" in streams[1]
+
+
 def fail_on_rank_one():
     try:
         with commlib.init() as comm:
@@ -154,6 +220,8 @@ def test_the_cause_comes_back_and_the_workers_can_go_on(on_driver):
                 executor.run(lambda: threading.Lock())
             with pytest.raises(commlib.RankError, match=r"(?s)load the call.*no_such_module"):
                 executor.run(print, [Unloadable()])
+            with pytest.raises(commlib.RankError, match=r"driver cannot load .*no_such_module"):
+                executor.run(Unloadable)
             with pytest.raises(TypeError, match=r"_thread\.lock"):
                 executor.run(print, [threading.Lock()])
             assert executor.run(lambda: os.environ["RANK"]) == ["0", "1"]
@@ -161,7 +229,6 @@ def test_the_cause_comes_back_and_the_workers_can_go_on(on_driver):
             with pytest.raises(commlib.RankError, match=r"rank 1 on host.* KeyError") as caught:
                 ray.get(executor.run_remote(fail_on_rank_one))
             assert caught.value.rank == 1
-            executor._workers.kill()  # Rank 0 still holds its error back.
 
 
 def test_a_dead_worker_is_named_and_the_executor_starts_again(on_driver):
@@ -201,7 +268,9 @@ def test_no_rank_waits_in_init_for_one_that_died_under_run_remote(on_driver):
     def _(_):
         with RayExecutor(num_workers=2) as executor:
             executor.start()
-            first, _ = executor.run_remote(die_before_init)
+            first, second = executor.run_remote(die_before_init)
+            with pytest.raises(ray.exceptions.RayActorError):
+                ray.get(second, timeout=100)
             assert "rank 1" in ray.get(first, timeout=100)
 
 

@@ -17,7 +17,7 @@ import pytest
 from spawning import DEADLINE, eventually, state_of
 
 import commlib
-from commlib._rpc import Channel, Message, Server, message
+from commlib._rpc import Channel, Message, Server, keys, message
 from commlib.runtime import addresses, calls, worker
 from commlib.runtime.driver import run_job
 from commlib.runtime.events import (
@@ -385,6 +385,15 @@ def test_no_repr_shows_the_secret():
     spec = WorkerSpec(0, "here", 0, 1, ["true"], False, {"COMMLIB_SECRET": "hush"})
     assert "hush" not in repr((spec, start_message(spec, "none", False)))
     assert "hush" not in repr(addresses.JoinToken([], b"hush", None, None))
+
+
+def test_only_the_receiver_can_open_a_sealed_token():
+    token, receiver = addresses.JoinToken.new([], Settings()), keys.KeyPair()
+    on_the_wire = pickle.dumps(token.seal(receiver.public))
+    assert token.secret not in on_the_wire
+    assert pickle.loads(on_the_wire).unseal(receiver) == token
+    with pytest.raises(commlib.CommError, match="meant for another process"):
+        pickle.loads(on_the_wire).unseal(keys.KeyPair())
 
 
 def test_machines_that_share_a_host_name_get_names_of_their_own():

@@ -5,24 +5,24 @@ import os
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
 import ray
 
+from commlib._rpc import keys
 from commlib._util import cleanup
 from commlib.ray import ray_logger
+from commlib.ray.client import DriverClient
+from commlib.ray.protocol import Handle
+from commlib.ray.serialization import deserialize, serialize
 from commlib.rendezvous import variables
 from commlib.runtime import addresses, worker
-from commlib.runtime.calls import Raised, Returned
-from commlib.runtime.events import WorkerExited
-from commlib.runtime.failures import WorkerFailure
-from commlib.runtime.function import rank_error
-from commlib.runtime.providers.base import WorkerSpec
-from commlib.status.record import FlightRecord, flight_record
-
-SECONDS_TO_REPORT = 5.0
-"""After a failure in a fixed job: how long the other workers have to return or raise."""
+from commlib.runtime.calls import Returned, dump_call
+from commlib.runtime.forwarder import OutputForwarder
+from commlib.status.record import flight_record
 
 
 class Call(NamedTuple):
@@ -33,13 +33,24 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
     kind: Literal["function", "constructor", "method"]
     """A constructor's result is kept as the executable, which is a method's first argument."""
-    log_queue: Any = None
-    """The actor that takes what `ray_logger.log` is given."""
+    has_callbacks: bool = False
 
-    def run(self, executable: Any) -> Any:
-        ray_logger.set_queue(self.log_queue)
+    def run(self, executable: Any, driver: DriverClient) -> Any:
         args = (executable, *self.args) if self.kind == "method" else self.args
-        return self.fn(*args, **self.kwargs)
+        with ray_logger.sending_to(driver.log if self.has_callbacks else None):
+            return self.fn(*args, **self.kwargs)
+
+
+class SerializationFailed(NamedTuple):
+    """The outcome of a call that could not be loaded, or whose result could not be pickled."""
+
+    traceback: str
+
+
+class Reply(NamedTuple):
+    outcome: Handle
+    has_returned: bool
+    """Whether that is a `Returned`, and not a `Raised` or a `SerializationFailed`."""
 
 
 class ActorInfo(NamedTuple):
@@ -47,62 +58,69 @@ class ActorInfo(NamedTuple):
     hostname: str
     pid: int
     gpus: list[str]
+    public_key: bytes
 
 
-# An elastic worker's calls, as ObjectRefs. The runtime's own pickling could not carry those.
-_elastic_calls: list[Any] = []
+# An elastic worker's calls. The runtime's own pickling could not carry the ObjectRefs in them.
+_elastic_calls: list[tuple[Handle, DriverClient]] = []
 
 
-def run_elastic_calls() -> Any:
+def _run_elastic_calls() -> Any:
     """Make the executable, if there is one, and then the call."""
     result = None
-    for call in ray.get(_elastic_calls):
-        result = call.run(result)
+    for handle, driver in _elastic_calls:
+        result = driver.get(handle).run(result, driver)
     return result
 
 
 class CommlibWorker:
-    """Ray shows this name before each line of a worker's output.
+    """Others can read the arguments and the results of these methods, and their exceptions.
 
-    The job's secret is never an argument of `__init__`: Ray keeps those in its table of actors.
+    So those hold only public keys, addresses and `Handle`s.
     """
 
+    _driver: DriverClient
+
     def __init__(self) -> None:
+        self._key_pair = keys.KeyPair()
+        self._forwarder: OutputForwarder | None = None
         self._executable: Any = None
         self._called_at = 0.0
 
     def describe(self) -> ActorInfo:
         context = ray.get_runtime_context()
         gpus = list(map(str, context.get_accelerator_ids().get("GPU", [])))
-        return ActorInfo(context.get_node_id(), socket.gethostname(), os.getpid(), gpus)
+        node = context.get_node_id()
+        return ActorInfo(node, socket.gethostname(), os.getpid(), gpus, self._key_pair.public)
 
-    def probe(self, token: addresses.JoinToken) -> addresses.HostInfo:
-        return addresses.probe(token)
+    def set_driver(self, token: addresses.SealedToken) -> None:
+        """It must precede any method that takes or returns a `Handle`."""
+        self._driver = DriverClient(token.unseal(self._key_pair))
 
-    def set_variables(self, env: Mapping[str, str]) -> None:
+    def probe(self, token: Handle) -> addresses.HostInfo:
+        return addresses.probe(self._driver.get(token))
+
+    def become_rank(self, rank: int, env: Handle) -> None:
         """Become a rank of a fixed job."""
-        os.environ.update({**env, **self._host_id()})
+        self._forwarder = OutputForwarder(self._driver.token, rank)
+        os.environ.update({**self._driver.get(env), **self._host_id()})
 
-    def attempt(self, call: Call) -> Returned | Raised:
+    def attempt(self, handle: Handle) -> Reply:
         self._called_at = time.monotonic()
-        outcome = worker.attempt(call.run, self._executable)
+        serialized = self._driver.fetch(handle)
+        try:
+            call: Call = deserialize(*serialized)
+            del serialized  # It is as large as the arguments.
+            outcome = worker.attempt(call.run, self._executable, self._driver)
+            if call.kind == "constructor" and isinstance(outcome, Returned):
+                self._executable, outcome = outcome.value, Returned(None)
+            serialized, has_returned = serialize(outcome), isinstance(outcome, Returned)
+        except Exception:
+            serialized, has_returned = serialize(SerializationFailed(traceback.format_exc())), False
         _flush()
-        if call.kind == "constructor" and isinstance(outcome, Returned):
-            self._executable = outcome.value
-            return Returned(None)
-        return outcome
+        return Reply(self._driver.send(serialized), has_returned)
 
-    def call_or_raise(self, call: Call, rank: int, name: str) -> Any:
-        """For `run_remote`, where the driver does not see the failures."""
-        outcome = self.attempt(call)
-        if isinstance(outcome, Returned):
-            return outcome.value
-        if outcome.report.lost:
-            # `ray.get` raises the first error that it meets, which should be the root cause.
-            time.sleep(SECONDS_TO_REPORT)
-        raise rank_error(WorkerFailure.raised(rank, name, outcome))
-
-    def flight_record(self) -> FlightRecord:
+    def flight_record(self) -> Handle:
         """Return the record of the communicators that the latest call used."""
         record, age = flight_record(), (time.monotonic() - self._called_at) * 1000
         record["communicators"] = [
@@ -110,13 +128,12 @@ class CommlibWorker:
             for each in record["communicators"]
             if any(c["state"] == "running" or c["milliseconds"] <= age for c in each["calls"])
         ]
-        return record
+        return self._driver.put(record)
 
-    def run_elastic(
-        self, spec: WorkerSpec, job_call: bytes, calls: list[Any], gpus_on_node: int
-    ) -> WorkerExited:
-        """Be a worker of an elastic job, to the end."""
-        _elastic_calls[:] = calls
+    def run_elastic(self, worker_spec: Handle, calls: list[Handle], gpus_on_node: int) -> Handle:
+        """Be a worker of an elastic job, to the end, and return its `WorkerExited`."""
+        _elastic_calls[:] = [(call, self._driver) for call in calls]
+        spec = self._driver.get(worker_spec)
         env = {**spec.env, **self._host_id()}
         if gpus := self.describe().gpus:
             listed = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -124,16 +141,17 @@ class CommlibWorker:
             others, before = [gpu for gpu in every if gpu not in gpus], spec.slot * len(gpus)
             # Ray chose this worker's GPUs, and the driver its local rank, which must index them.
             env["CUDA_VISIBLE_DEVICES"] = ",".join(others[:before] + gpus + others[before:])
-        try:
-            return worker.run_in_process(dataclasses.replace(spec, env=env), job_call)
-        finally:
-            _flush()
+        with closing(OutputForwarder(self._driver.token, spec.id)):
+            spec = dataclasses.replace(spec, env=env)
+            exited = worker.run_in_process(spec, dump_call(_run_elastic_calls))
+        return self._driver.put(exited)
 
     def shut_down(self) -> None:
         """Do what the interpreter's exit would, since the actor is about to be killed."""
         self._executable = None
         cleanup.run()
-        _flush()
+        if self._forwarder is not None:
+            self._forwarder.close()
 
     def _host_id(self) -> dict[str, str]:
         """Two Ray nodes on one machine count as two hosts."""

@@ -2,19 +2,19 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
-
-import ray
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommTimeoutError
 from commlib.ray import placement
-from commlib.ray.actor import Call, run_elastic_calls
+from commlib.ray.actor import Call
 from commlib.ray.discovery import NodeDiscovery
 from commlib.ray.options import RaySettings, WorkerResources
 from commlib.ray.provider import ElasticProvider
-from commlib.runtime.calls import dump_call
+from commlib.ray.ray_logger import CallbackDispatcher
+from commlib.ray.server import ActorServer
 from commlib.runtime.driver import run_job
 from commlib.runtime.function import results
 from commlib.runtime.job import Job
@@ -37,13 +37,7 @@ class ElasticWorkers:
         discovery: Any,
         constructor: Call | None,
     ) -> None:
-        self._job = Job(
-            n=scaling.n,
-            call=dump_call(run_elastic_calls),
-            env=env,
-            start_timeout=settings.timeout_s,
-            scaling=scaling,
-        )
+        self._job = Job(n=scaling.n, env=env, start_timeout=settings.timeout_s, scaling=scaling)
         self._resources, self._constructor = resources, constructor
         self._nodes = NodeDiscovery(resources, discovery)
         deadline = Deadline(settings.placement_timeout)
@@ -54,11 +48,12 @@ class ElasticWorkers:
                 raise CommTimeoutError(shortage)
             deadline.pause(at_least=0.05)
 
-    def call(self, call: Call, poll: Callable[[], None]) -> list[Any]:
-        # Through Ray's store, where a node's workers share it, and ObjectRefs inside stay valid.
-        calls = [ray.put(each) for each in (self._constructor, call) if each is not None]
-        with _in_background(poll):
-            return results(run_job(self._job, ElasticProvider(self._resources, self._nodes, calls)))
+    def call(self, call: Call, dispatcher: CallbackDispatcher) -> list[Any]:
+        with closing(ActorServer(self._job)) as server:
+            calls = [server.put(each) for each in (self._constructor, call) if each is not None]
+            provider = ElasticProvider(server, self._resources, self._nodes, calls)
+            with _in_background(partial(dispatcher.deliver, server.logs)):
+                return results(run_job(self._job, provider))
 
     def close(self) -> None:
         """No worker outlives its call."""

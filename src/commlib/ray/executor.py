@@ -1,7 +1,6 @@
 """The interface: Horovod's `RayExecutor`."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import closing
 from typing import Any, Self, TypeVar, cast
 
 import ray
@@ -251,7 +250,7 @@ class RayExecutor:
             NotImplementedError: The job is elastic.
         """
         call = Call(fn, *_arguments(fn), "method")
-        result: _T = self._fixed("execute_single").call(call, lambda: None, first_only=True)[0]
+        result: _T = self._fixed("execute_single").call(call, first_only=True)[0]
         return result
 
     def shutdown(self) -> None:
@@ -267,9 +266,8 @@ class RayExecutor:
         self.shutdown()
 
     def _call(self, call: Call, callbacks: Iterable[Callback] | None) -> list[Any]:
-        workers = self._started()
-        with closing(CallbackDispatcher(callbacks)) as dispatcher:
-            return workers.call(call._replace(log_queue=dispatcher.log_queue), dispatcher.deliver)
+        workers, dispatcher = self._started(), CallbackDispatcher(callbacks)
+        return workers.call(call._replace(has_callbacks=bool(dispatcher.callbacks)), dispatcher)
 
     def _fixed(self, method: str) -> FixedWorkers:
         if isinstance(workers := self._started(), ElasticWorkers):

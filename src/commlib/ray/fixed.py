@@ -3,19 +3,25 @@
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError, CommTimeoutError
 from commlib.ray import placement
-from commlib.ray.actor import SECONDS_TO_REPORT, ActorInfo, Call
+from commlib.ray.actor import ActorInfo, Call, Reply
 from commlib.ray.options import RaySettings, WorkerResources
+from commlib.ray.promises import Promise, Promises
+from commlib.ray.protocol import Handle
 from commlib.ray.provider import FixedProvider
+from commlib.ray.ray_logger import CallbackDispatcher
+from commlib.ray.serialization import Serialized, deserialize
+from commlib.ray.server import ActorServer
 from commlib.runtime import records
 from commlib.runtime.calls import Raised
 from commlib.runtime.driver import run_job
@@ -23,6 +29,8 @@ from commlib.runtime.failures import WorkerFailure, root_cause_first
 from commlib.runtime.function import rank_error, results
 from commlib.runtime.job import Job
 
+SECONDS_TO_REPORT = 5.0
+"""After a failure: how long the other workers have to return or raise."""
 _POLL_INTERVAL = 0.1
 
 
@@ -45,6 +53,8 @@ class FixedWorkers:
         self._actors: list[Any] = []
         self._own_group: Any = None
         self._driver: threading.Thread | None = None
+        self._promises: Promises | None = None
+        self._fulfilling = ThreadPoolExecutor(1, "commlib-results")
         self._cancel = threading.Event()
         weakref.finalize(self, self._cancel.set)  # Or the thread would keep the actors alive.
         shared = ray.util.get_current_placement_group() if share_group else None
@@ -55,9 +65,7 @@ class FixedWorkers:
             for index in range(layout.size):
                 where = (shared, -1) if shared else (self._own_group, layout.bundle_of(index))
                 self._actors.append(placement.new_actor(resources, *where))
-            self._provider = FixedProvider(self._wait_for_actors(settings.timeout_s))
-            self._actors = [rank.actor for rank in self._provider.ranks]
-            self._start_job(job)
+            self._start_job(job, self._wait_for_actors(settings.timeout_s))
         except BaseException as error:
             self.kill()
             if shared and isinstance(error, CommTimeoutError):
@@ -71,9 +79,64 @@ class FixedWorkers:
     def alive(self) -> bool:
         return bool(self._actors)
 
-    def call(self, call: Call, poll: Callable[[], None], *, first_only: bool = False) -> list[Any]:
+    def call(
+        self, call: Call, dispatcher: CallbackDispatcher | None = None, *, first_only: bool = False
+    ) -> list[Any]:
         """Return the results in rank order. Unless every worker answers, all are killed."""
-        sent, actors = ray.put(call), self._actors[:1] if first_only else self._actors
+        with self._server.offering(call) as sent:
+            return self._call(sent, self._actors[:1] if first_only else self._actors, dispatcher)
+
+    def submit(self, call: Call) -> list[Any]:
+        """Return an ObjectRef for each rank's result."""
+        self._promises = promises = self._promises or Promises()
+        sent, running, refs = self._server.put(call), set(range(len(self._actors))), []
+
+        def finish(rank: int, promise: Promise, reply: Future[Any]) -> None:
+            running.remove(rank)
+            if not running:
+                self._server.take(sent)
+            if ray.is_initialized():
+                try:
+                    self._settle(promise, rank, reply)
+                except Exception as error:  # Or `ray.get` would wait for ever.
+                    promise.reject(error, 0)
+
+        def on_done(rank: int, promise: Promise, reply: Future[Any]) -> None:
+            # Not on Ray's own thread, which a further call of Ray's could wait for.
+            self._fulfilling.submit(finish, rank, promise, reply)
+
+        for rank, actor in enumerate(self._actors):
+            ref, promise = promises.new()
+            refs.append(ref)
+            reply = actor.attempt.remote(sent).future()
+            reply.add_done_callback(partial(on_done, rank, promise))
+        return refs
+
+    def close(self) -> None:
+        try:
+            if self._actors and ray.is_initialized():
+                _ready([actor.shut_down.remote() for actor in self._actors], SECONDS_TO_REPORT)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        actors, group, self._actors, self._own_group = self._actors, self._own_group, [], None
+        self._promises = None
+        # After `ray.shutdown()` they are gone, and any call would start a new Ray.
+        try:
+            if ray.is_initialized():
+                for actor in actors:
+                    ray.kill(actor)
+                if group is not None:
+                    ray.util.remove_placement_group(group)
+        finally:
+            self._cancel.set()
+        if self._driver is not None:
+            self._driver.join(SECONDS_TO_REPORT)  # so that its ports are free
+
+    def _call(
+        self, sent: Handle, actors: list[Any], dispatcher: CallbackDispatcher | None
+    ) -> list[Any]:
         values: dict[int, Any] = {}
         failures: list[WorkerFailure] = []
         deadline: Deadline | None = None
@@ -83,12 +146,14 @@ class FixedWorkers:
                 ray.wait(list(waiting), timeout=_POLL_INTERVAL)
                 for reply in _ready(list(waiting), 0):
                     rank = waiting.pop(reply)
-                    if isinstance(outcome := self._outcome(rank, reply), WorkerFailure):
+                    outcome = self._outcome(rank, partial(ray.get, reply))
+                    if isinstance(outcome := self._load(rank, outcome), WorkerFailure):
                         failures.append(outcome)
                         deadline = deadline or Deadline(SECONDS_TO_REPORT)
                     else:
                         values[rank] = outcome.value
-                poll()
+                if dispatcher is not None:
+                    dispatcher.deliver(self._server.logs)
             if not failures:
                 return [values[rank] for rank in range(len(actors))]
             error = self._error(failures, set(waiting.values()), len(actors))
@@ -100,31 +165,14 @@ class FixedWorkers:
             error.add_note("The workers were stopped. The executor can be started again.")
         raise error
 
-    def submit(self, call: Call) -> list[Any]:
-        sent, replies = ray.put(call), []
-        for rank, actor in enumerate(self._actors):
-            replies.append(actor.call_or_raise.remote(sent, rank, self._name(rank)))
-            self._provider.watch(rank)
-        return replies
-
-    def close(self) -> None:
-        try:
-            if self._actors and ray.is_initialized():
-                _ready([actor.shut_down.remote() for actor in self._actors], SECONDS_TO_REPORT)
-        finally:
-            self.kill()
-
-    def kill(self) -> None:
-        actors, group, self._actors, self._own_group = self._actors, self._own_group, [], None
-        self._cancel.set()
-        # After `ray.shutdown()` they are gone, and any call would start a new Ray.
-        if ray.is_initialized():
-            for actor in actors:
-                ray.kill(actor)
-            if group is not None:
-                ray.util.remove_placement_group(group)
-        if self._driver is not None:
-            self._driver.join(SECONDS_TO_REPORT)  # so that its port is free
+    def _settle(self, promise: Promise, rank: int, reply: Future[Any]) -> None:
+        if not isinstance(outcome := self._outcome(rank, reply.result), WorkerFailure):
+            promise.resolve(outcome)
+        elif isinstance(death := reply.exception(), RayActorError):
+            promise.reject(death, 0)
+        else:
+            # `ray.get` raises the first error that it meets, which should be the root cause.
+            promise.reject(rank_error(outcome), SECONDS_TO_REPORT if outcome.lost else 0)
 
     def _wait_for_actors(self, seconds: float) -> dict[Any, ActorInfo]:
         replies = [actor.describe.remote() for actor in self._actors]
@@ -142,14 +190,19 @@ class FixedWorkers:
                     raise CommError(f"worker {index} did not start: {error}") from None
         return {actor: infos[reply] for actor, reply in zip(self._actors, replies, strict=True)}
 
-    def _start_job(self, job: Job) -> None:
-        provider, cancel, ended = self._provider, self._cancel, Future[Any]()
+    def _start_job(self, job: Job, infos: Mapping[Any, ActorInfo]) -> None:
+        self._server = server = ActorServer(job)
+        self._provider = provider = FixedProvider(server, infos)
+        self._actors = [rank.actor for rank in provider.ranks]
+        cancel, ended = self._cancel, Future[Any]()
 
         def drive() -> None:
-            try:
-                ended.set_result(results(run_job(job, provider, cancel)))
-            except BaseException as error:
-                ended.set_exception(error)
+            with closing(server):
+                try:
+                    ended.set_result(results(run_job(job, provider, cancel)))
+                except BaseException as error:
+                    ended.set_exception(error)
+                cancel.wait()  # A worker's death ends the job, but the others may still answer.
 
         self._driver = threading.Thread(target=drive, name="commlib-driver", daemon=True)
         self._driver.start()
@@ -165,18 +218,28 @@ class FixedWorkers:
         _, info, host = self._provider.ranks[rank]
         return f"rank {rank} on {host} (pid {info.pid})"
 
-    def _outcome(self, rank: int, reply: Any) -> Any:
-        """Return the worker's `Returned`, or else a `WorkerFailure`."""
+    def _outcome(self, rank: int, get_reply: Callable[[], Reply]) -> Serialized | WorkerFailure:
+        """Return the worker's `Returned`, or else why there is none."""
         name = self._name(rank)
         try:
-            outcome = ray.get(reply)
-        except RayTaskError as error:  # The function's own errors are caught in the worker.
-            problem = f"{name} could not load the call, or send its result\n\n{error}"
+            handle, has_returned = get_reply()
+        except RayError as error:  # The function's own errors are caught in the worker.
+            self._provider.report_death(rank, error)  # so that no `init` waits for it
+            fate = "lost its connection" if isinstance(error, RayTaskError) else "died"
+            return WorkerFailure(rank, rank, 1, f"{name} {fate}\n\n{error}", host_lost=True)
+        if has_returned:
+            return self._server.take(handle)
+        if isinstance(outcome := deserialize(*self._server.take(handle)), Raised):
+            return WorkerFailure.raised(rank, name, outcome)
+        problem = f"{name} could not load the call, or send its result\n\n{outcome.traceback}"
+        return WorkerFailure(rank, rank, 1, problem)
+
+    def _load(self, rank: int, outcome: Serialized | WorkerFailure) -> Any:
+        try:
+            return outcome if isinstance(outcome, WorkerFailure) else deserialize(*outcome)
+        except Exception as error:
+            problem = f"the driver cannot load the result of {self._name(rank)}: {error!r}"
             return WorkerFailure(rank, rank, 1, problem)
-        except RayError as error:
-            self._provider.report_death(rank, error)
-            return WorkerFailure(rank, rank, 1, f"{name} died\n\n{error}", host_lost=True)
-        return WorkerFailure.raised(rank, name, outcome) if isinstance(outcome, Raised) else outcome
 
     def _error(self, failures: list[WorkerFailure], running: set[int], called: int) -> CommError:
         first = root_cause_first(failures, {rank: self._name(rank) for rank in running})[0]
@@ -185,7 +248,7 @@ class FixedWorkers:
         asked = {self._actors[rank].flight_record.remote(): rank for rank in idle}
         for reply in _ready(list(asked), SECONDS_TO_REPORT):
             with suppress(RayError):
-                found[asked[reply]] = ray.get(reply)
+                found[asked[reply]] = deserialize(*self._server.take(ray.get(reply)))
         for line in records.explain(found, failures):
             error.add_note(line)
         return error

@@ -3,7 +3,10 @@
 from typing import Any, NamedTuple
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 
 from commlib._util.deadline import Deadline
 from commlib._util.text import counted
@@ -52,6 +55,12 @@ def new_actor(resources: WorkerResources, group: Any, bundle: int, **options: An
     where = PlacementGroupSchedulingStrategy(group, bundle)
     own = {"num_cpus": resources.cpus, "num_gpus": resources.gpus, "scheduling_strategy": where}
     return _Actor.options(**own, **options).remote()
+
+
+def new_actor_on(node: str) -> Any:
+    """It takes no room, and Ray ends it once its handle is dropped and its calls are done."""
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    return _Actor.options(num_cpus=0, scheduling_strategy=there).remote()
 
 
 def living_nodes() -> list[Any]:

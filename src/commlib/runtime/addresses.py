@@ -1,13 +1,14 @@
 """Where the driver listens, and how a host finds its way there before any worker starts."""
 
+import os
 import random
 import socket
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from commlib._rpc import Channel, Endpoint, dial
+from commlib._rpc import Channel, Endpoint, dial, keys
 from commlib._rpc.client import Unreachable
 from commlib.errors import CommError
 from commlib.rendezvous import interfaces, network
@@ -21,14 +22,38 @@ _DIAL_PAUSE = 0.2
 class JoinToken:
     """What a host needs in order to reach the driver.
 
-    It holds the job's secret, so send it as an argument and never as a variable or a setting:
-    cluster managers log those.
+    It holds a secret. Others can read what a cluster manager carries, so `seal` it for that.
     """
 
     endpoints: list[Endpoint]
     secret: bytes = field(repr=False)
     interface: str | None
     ports: range | None
+
+    @classmethod
+    def new(cls, endpoints: list[Endpoint], settings: Settings) -> Self:
+        """Return one with a random secret."""
+        return cls(endpoints, os.urandom(keys.KEY_SIZE), settings.interface, settings.ports)
+
+    def seal(self, public_key: bytes) -> "SealedToken":
+        sender = keys.KeyPair()
+        sealed = sender.seal(self.secret, public_key)
+        return SealedToken(self.endpoints, sealed, sender.public, self.interface, self.ports)
+
+
+class SealedToken(NamedTuple):
+    """A `JoinToken` whose secret only the holder of one private key can read."""
+
+    endpoints: list[Endpoint]
+    sealed_secret: bytes
+    sender: bytes
+    """The public key of the pair that sealed it."""
+    interface: str | None
+    ports: range | None
+
+    def unseal(self, key_pair: keys.KeyPair) -> JoinToken:
+        secret = key_pair.unseal(self.sealed_secret, self.sender)
+        return JoinToken(self.endpoints, secret, self.interface, self.ports)
 
 
 class HostInfo(NamedTuple):

@@ -131,7 +131,7 @@ class Agent:
         seconds = protocol.heartbeat_interval(self._timeout)
         if any(entry.kill_deadline for entry in entries):
             seconds = _STOPPING_POLL_INTERVAL
-        ready = poll(events, seconds)
+        ready = poll(events, seconds, self._channel.flush_at)
         if self._wakeups.fileno() in ready:
             self._wakeups.recv(4096)
         self._channel.flush()
