@@ -50,3 +50,13 @@ def test_bad_input_is_refused():
         pair.seal(b"short", pair.public)
     with pytest.raises(TypeError, match="send its public key"):
         pickle.dumps(pair)
+
+
+def test_a_pair_in_a_file_is_made_once_and_is_private(tmp_path):
+    path, sender = tmp_path / "pair", keys.KeyPair()
+    path.touch(0o600)
+    path.write_bytes(b"cut short")
+    first, again = (keys.KeyPair.kept_in(str(path)) for _ in range(2))
+    assert again.unseal(sender.seal(bytes(32), first.public), sender.public) == bytes(32)
+    assert keys.KeyPair.kept_in(str(tmp_path / "other")).public != first.public
+    assert (tmp_path / "other").stat().st_mode & 0o777 == 0o600

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import fcntl
+import os
 from typing import Any
 
 from ..errors import CommError
@@ -50,7 +52,7 @@ def unwrap(key: bytes, wrapped: bytes) -> bytes:
 class KeyPair:
     """A new X25519 key pair. Send `public` through a channel that others cannot write to.
 
-    The private key never leaves this process: the object cannot be pickled.
+    The object cannot be pickled, so that the private key is never sent by mistake.
     """
 
     def __init__(self) -> None:
@@ -58,6 +60,19 @@ class KeyPair:
         public = ctypes.create_string_buffer(KEY_SIZE)
         library.check(library.load().commlib_key_pair(self._private, public))
         self.public = public.raw
+
+    @classmethod
+    def kept_in(cls, path: str) -> KeyPair:
+        """Return the pair in a file that only this user can read. The first caller makes it."""
+        pair = cls()
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            if len(stored := file.read()) == 2 * KEY_SIZE:
+                pair._private.raw, pair.public = stored[:KEY_SIZE], stored[KEY_SIZE:]
+            else:
+                file.seek(0)
+                file.write(pair._private.raw + pair.public)
+        return pair
 
     def shared_key(self, peer: bytes) -> bytes:
         """Return the key that only this pair and the one whose public key is `peer` can compute."""

@@ -22,6 +22,7 @@ from commlib.runtime import addresses
 from commlib.runtime.agent import Agent
 from commlib.runtime.child import python_command
 from commlib.runtime.process import ProcessSpec
+from commlib.spark.executor_keys import find_token
 from commlib.spark.protocol import TaskStarted
 from commlib.spark.task import TaskInfo
 
@@ -29,11 +30,10 @@ from commlib.spark.task import TaskInfo
 _SPARK_SECRETS = ("PYTHON_WORKER_FACTORY_SECRET", "PYSPARK_GATEWAY_SECRET")
 
 
-def run_task(token: addresses.JoinToken, number: int | None, rows: Iterable[Any]) -> Iterator[Any]:
-    """Be the function of `mapPartitions` or `mapInArrow`. `number` defaults to the partition's.
-
-    The token travels in the task's closure, which Spark neither logs nor shows.
-    """
+def run_task(reported_keys: Any, number: int | None, rows: Iterable[Any]) -> Iterator[Any]:
+    """Be the function of `mapPartitions` or `mapInArrow`. `number` defaults to the partition's."""
+    if (token := find_token(reported_keys)) is None:
+        return iter(())
     context, hostname = TaskContext.get(), socket.gethostname()
     gpus = list(gpu.addresses) if (gpu := context.resources().get("gpu")) else []
     info = TaskInfo(token, context.partitionId() if number is None else number, gpus)

@@ -19,6 +19,7 @@ _T = TypeVar("_T")
 
 _SECONDS_BETWEEN_REQUESTS = 1.0
 _SECONDS_TO_CLOSE = 10.0
+_POLL_INTERVAL = 0.02
 
 
 def run_elastic(
@@ -127,13 +128,16 @@ class _ElasticProvider(TaskProvider):
 
     def _request_tasks(self, most: int) -> None:
         numbers = itertools.count()
+        self._collect_keys()
+        while self._jobs.running and not self._closed.wait(_POLL_INTERVAL):
+            pass
         while not self._closed.is_set():
             # Each waiting task costs a thread. Doubling is what dynamic allocation does too.
             wanted = min(most, max(self._options.num_proc, 2 * len(self._tasks)))
             for number in itertools.islice(numbers, max(0, wanted - self._jobs.running)):
-                self._jobs.submit(partial(self._run_task, number), number)
+                self._jobs.submit(self._keys.with_tokens(partial(self._run_task, number)), number)
             self._closed.wait(_SECONDS_BETWEEN_REQUESTS)
 
     def _run_task(self, number: int) -> None:
-        function = partial(run_task, self._token, number)
+        function = partial(run_task, self._keys.reported, number)
         self._options.context.parallelize([], 1).mapPartitions(function).collect()

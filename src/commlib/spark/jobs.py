@@ -57,6 +57,10 @@ class SparkJobs:
         profile = self._scala.resourceProfileManager().defaultResourceProfile()
         return int(self._scala.maxNumConcurrentTasks(profile))
 
+    def executors(self) -> int:
+        """Return their number. The driver counts as one."""
+        return len(self._scala.statusTracker().getExecutorInfos())
+
     def running_tasks(self) -> int:
         tracker = self._context.statusTracker()
         jobs = map(tracker.getJobInfo, self._scala.statusTracker().getJobIdsForTag(self._tag))

@@ -5,17 +5,16 @@ since any task of a machine may end without the others.
 """
 
 import dataclasses
-import os
 import pickle
 import queue
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from commlib._rpc import Channel, Message
 from commlib._util.deadline import Deadline
-from commlib.rendezvous.secret import new_secret
 from commlib.runtime.addresses import JoinToken
 from commlib.runtime.events import Event, HostLost, WorkerExited
 from commlib.runtime.job import settings_of
@@ -23,8 +22,11 @@ from commlib.runtime.providers.agents import AgentProvider
 from commlib.runtime.providers.base import JobContext, WorkerSpec
 from commlib.runtime.providers.cluster import MachineNames
 from commlib.spark import protocol
+from commlib.spark.executor_keys import ExecutorKeys
 from commlib.spark.jobs import SparkJobs
 from commlib.spark.options import RunOptions
+
+_KEYS_JOB = -1
 
 
 class Task(NamedTuple):
@@ -68,11 +70,12 @@ class TaskProvider(AgentProvider):
         self._workers: dict[int, WorkerSpec] = {}  # By task, its latest.
         self._results: dict[int, _Result] = {}  # By worker.
 
-        settings, secret = settings_of(options.env), os.fsencode(new_secret())
+        settings = settings_of(options.env)
         self._exit_timeout = settings.timeout
         listener, endpoints = self.listen(settings)
-        self._token = JoinToken(endpoints, secret, settings.interface, settings.ports)
-        super().__init__(listener, secret)
+        token = JoinToken.new(endpoints, settings)
+        self._keys = ExecutorKeys(options.context, token)
+        super().__init__(listener, token.secret)
 
     def open(self, context: JobContext) -> None:
         def report(event: Event) -> None:
@@ -129,6 +132,11 @@ class TaskProvider(AgentProvider):
     def on_close(self, channel: Channel) -> None:
         self._report_parts.pop(channel, None)
         self._tasks = {n: task for n, task in self._tasks.items() if task.channel is not channel}
+
+    def _collect_keys(self) -> None:
+        """Begin a short Spark job, after which few tasks will lack a token."""
+        tasks = max(self._options.num_proc, self._jobs.executors())
+        self._jobs.submit(partial(self._keys.collect, tasks), _KEYS_JOB)
 
     def _offer(self, tasks: Iterable[Task]) -> dict[str, int]:
         """Return the result of `discover` for these tasks."""

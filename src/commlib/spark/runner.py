@@ -9,7 +9,7 @@ from typing import Any, TextIO, TypeVar
 
 from commlib._util.deadline import Deadline
 from commlib._util.log import logger
-from commlib.errors import CommError
+from commlib.errors import CommError, CommTimeoutError
 from commlib.runtime.driver import run_job
 from commlib.runtime.function import results
 from commlib.runtime.providers.base import WorkerSpec
@@ -97,24 +97,26 @@ class _StageProvider(TaskProvider):
     """The tasks of one stage. Ranks go machine by machine, and then by partition."""
 
     _by_machine: dict[str, list[Task]]
+    _deadline: Deadline
 
     def start_tasks(self, frame: Any) -> None:
         """Return when all are connected. Each gets a partition of `frame`, if there is one."""
         options, n = self._options, self._options.num_proc
-        deadline = Deadline(options.start_timeout)
+        self._deadline = Deadline(options.start_timeout)
         # Spark refuses barrier stages under dynamic allocation. The ranks wait in init anyway.
         barrier = not options.allocates_dynamically
         if barrier:
-            self._wait_for_slots(deadline)
-        function = partial(run_task, self._token, None)
+            self._wait_for_slots(self._deadline)
+        function = partial(run_task, self._keys.reported, None)
         if frame is not None:
             stage = frame.repartition(n).mapInArrow(function, "none boolean", barrier)
         else:
             empty = options.context.parallelize([], n)
             stage = (empty.barrier() if barrier else empty).mapPartitions(function)
-        self._jobs.submit(stage.collect)
+        self._collect_keys()
+        self._wait(self._is_idle)
         self._by_machine = {}
-        for _, task in sorted(self._wait_for_tasks(deadline).items()):
+        for _, task in sorted(self._run_stage(stage).items()):
             neighbours = self._by_machine.setdefault(task.machine, [])
             neighbours.append(task._replace(local_rank=len(neighbours)))
 
@@ -140,17 +142,44 @@ class _StageProvider(TaskProvider):
                 )
             deadline.pause(_SECONDS_BETWEEN_QUERIES)
 
-    def _wait_for_tasks(self, deadline: Deadline) -> dict[int, Task]:
-        jobs, n, asked_at = self._jobs, self._options.num_proc, 0.0
-        while len(tasks := self._tasks) < n:
-            if not jobs.running:
+    def _run_stage(self, stage: Any) -> dict[int, Task]:
+        """Return its tasks. It runs again whenever one of them is on an executor that is new."""
+        jobs, keys, n = self._jobs, self._keys, self._options.num_proc
+        retries: Deadline | None = None
+        while not (retries and retries.expired):
+            jobs.submit(keys.with_tokens(stage.collect))
+            self._wait(lambda: len(self._tasks) == n or keys.has_new_key or not jobs.running)
+            if len(tasks := self._tasks) == n:
+                return tasks
+            if not keys.has_new_key:
                 raise jobs.error or NoTasksError(f"Spark ran {len(tasks)} of the {n} tasks")
+            logger.info("a task is on a new executor, so the stage runs again")
+            self._wait(self._is_idle)
+            retries = retries or Deadline(self._options.start_timeout)
+        raise CommTimeoutError(
+            f"for the start timeout of {retries.timeout:g} s, Spark kept moving the {n} tasks to "
+            "new executors, each of which makes them start again"
+        )
+
+    def _is_idle(self) -> bool:
+        """Dismiss the tasks that are connected, and tell whether Spark's job has ended."""
+        for task in (tasks := self._tasks).values():
+            self.server.call(partial(self.server.drop, task.channel))
+        if tasks or self._jobs.running:
+            return False
+        if self._jobs.error is not None:
+            raise self._jobs.error
+        return True
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        """Wait for Spark's tasks, until they have had no room for the start timeout."""
+        jobs, n, asked_at = self._jobs, self._options.num_proc, 0.0
+        while not is_over():
             # The stages that compute a DataFrame may take hours, and do not count as waiting.
-            if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or deadline.expired:
-                asked_at = time.monotonic()
-                if jobs.running_tasks() > len(tasks):
-                    deadline = Deadline(deadline.timeout)
-                elif deadline.expired and len(self._tasks) < n:
-                    raise jobs.shortage_error(len(tasks), n, deadline.timeout)
+            if time.monotonic() - asked_at > _SECONDS_BETWEEN_QUERIES or self._deadline.expired:
+                asked_at, connected = time.monotonic(), len(self._tasks)
+                if jobs.running_tasks() > connected:
+                    self._deadline = Deadline(self._deadline.timeout)
+                elif self._deadline.expired and not is_over():
+                    raise jobs.shortage_error(connected, n, self._deadline.timeout)
             time.sleep(0.02)
-        return tasks

@@ -21,6 +21,9 @@ from commlib.launch import RankError
 pytest.importorskip("pyspark", "4.1")
 
 from commlib.spark import run, run_elastic
+from commlib.spark.executor_keys import ExecutorKeys
+from commlib.spark.options import RunOptions
+from commlib.spark.runner import launch
 
 
 def test_results_come_in_rank_order_and_output_is_tagged(spark, nothing_left):
@@ -156,6 +159,24 @@ def test_no_secret_reaches_sparks_logs(spark, sparks):
     assert " DEBUG " in text
     assert secret not in text
     assert password not in text
+
+
+def test_the_stage_runs_again_on_a_new_executor_but_its_input_is_computed_once(spark, tmp_path):
+    def compute(batches):
+        (tmp_path / uuid.uuid4().hex).touch()
+        yield from batches
+
+    def count_rows():
+        from commlib.spark import task
+
+        return sum(map(len, task.partition()))
+
+    frame = spark.range(0, 10, 1, 1).mapInArrow(compute, "id long")
+    # The executor is then unknown, as one is that has just joined.
+    with mock.patch.object(ExecutorKeys, "collect"):
+        assert launch(RunOptions.of(2), count_rows, frame=frame) == [5, 5]
+        assert run_elastic(lambda: 7, num_proc=1) == [7]
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.spark
