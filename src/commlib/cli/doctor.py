@@ -25,7 +25,15 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
         help=f"which of {','.join(FRAMEWORKS)} to import, or none (default: all)",
     )
     parser.add_argument(
-        "--no-self-test", dest="self_test", action="store_false", help="start no ranks"
+        "-H",
+        "--hosts",
+        type=_hosts,
+        default=[],
+        metavar="LIST",
+        help="also start a rank on each of these hosts through ssh, and compare their keys",
+    )
+    parser.add_argument(
+        "--no-self-test", dest="self_test", action="store_false", help="skip the self-test"
     )
     parser.add_argument(
         "--timeout",
@@ -45,12 +53,23 @@ def _doctor(arguments: argparse.Namespace) -> int:
     if os.isatty(2):
         print(f"Checking; a step that hangs is given {arguments.timeout:g} s.", file=sys.stderr)
     try:
-        findings = diagnose(arguments.frameworks, arguments.self_test, arguments.timeout)
+        findings = diagnose(
+            arguments.frameworks, arguments.self_test, arguments.timeout, arguments.hosts
+        )
     except OSError as error:  # No temporary folder, say, or no more processes.
         print(f"commlib: cannot run the checks: {error}", file=sys.stderr)
         return 1
     report.show(findings, as_json=arguments.json)
     return 0 if healthy(findings) else 1
+
+
+def _hosts(text: str) -> list[str]:
+    from commlib.runtime.hosts import parse_hosts
+
+    try:
+        return [host.name for host in parse_hosts(text)]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _frameworks(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Joining a job."""
 
+import logging
 import os
 import sys
 import warnings
@@ -7,13 +8,15 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from commlib import _core
+from commlib import _core, protection
 from commlib._util import log
 from commlib.communicator import nccl, tuning
 from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.backends.loading import prepare
 from commlib.communicator.group import Communicator, DispatchingCommunicator
+from commlib.communicator.privacy import spans_hosts, uses_ucx
 from commlib.rendezvous import Rendezvous, elastic, from_mpi, is_one_of_several, join
+from commlib.rendezvous.external import ExternalRendezvous
 from commlib.settings import (
     Backend,
     Encryption,
@@ -124,9 +127,24 @@ def connect(
         settings.backend, rendezvous.address, settings.timeout, settings.encryption != "off"
     )
     comm = kind(handle, config, settings.zero_copy != "off")
-    if comm.local_size < comm.size:
+    if spans_hosts(comm):
         nccl.suggest_network(rendezvous.address, settings.streams)
+    if comm.rank == 0 and comm.size > 1 and log.logger.isEnabledFor(logging.INFO):
+        log.for_rank(0).info("%s", _protection(comm, rendezvous, settings))
     return comm
+
+
+def _protection(comm: Communicator, rendezvous: Rendezvous, settings: Settings) -> str:
+    if not spans_hosts(comm):
+        return "all ranks are on this host, so no tensor or object leaves it"
+    is_external = isinstance(rendezvous, ExternalRendezvous)
+    paths = protection.describe(
+        settings,
+        protection.THROUGH_LIBRARY if is_external else protection.TLS,
+        uses_ucx=uses_ucx(comm),
+        nccl=nccl.network(settings.encryption),
+    )
+    return "\n  ".join(["what protects each path between hosts:", *map(str, paths)])
 
 
 def _refuse_in_spawned_child() -> None:

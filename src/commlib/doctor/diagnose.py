@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 
+from commlib.doctor.checks import security as security_checks
 from commlib.doctor.checks import self_test as self_test_checks
 from commlib.doctor.checks.backends import check_backends
 from commlib.doctor.checks.core import check_build, check_settings, kernel_setting
@@ -16,13 +17,26 @@ from commlib.doctor.checks.transports import check_transports, usable_transports
 from commlib.doctor.facts import FrameworkFacts, GpuFacts
 from commlib.doctor.findings import Finding
 from commlib.doctor.host import read_host
-from commlib.doctor.probes import backends, driver, frameworks, libraries, plugins, self_test
+from commlib.doctor.probes import (
+    backends,
+    driver,
+    frameworks,
+    libraries,
+    plugins,
+    security,
+    self_test,
+)
 from commlib.doctor.runner import ProbeFailure, ProbeRunner, probe_runner
 
 
-def diagnose(names: Sequence[str], with_self_test: bool, timeout: float) -> list[Finding]:
-    """Check this installation, with the frameworks `names`. Each probe has `timeout` seconds."""
-    host = read_host()
+def diagnose(
+    names: Sequence[str], with_self_test: bool, timeout: float, hosts: Sequence[str] = ()
+) -> list[Finding]:
+    """Check this installation, with the frameworks `names`, and then a job on `hosts`.
+
+    Each probe has `timeout` seconds.
+    """
+    host, settings = read_host(), security_checks.valid_settings()
     with probe_runner(_environment(), timeout) as runner:
         importing = {
             name: runner.start(frameworks.probe, name) for name in names if is_installed(name)
@@ -33,6 +47,7 @@ def diagnose(names: Sequence[str], with_self_test: bool, timeout: float) -> list
             runner.start(plugins.ucx),
             runner.start(libraries.on_search_path),
         )
+        keys = runner.start(security.this_host, settings.encryption)
         mpi = runner.start(backends.mpi) if is_installed("mpi4py") else None
         nvidia, cuda = started[0].result(), started[1].result()
         ucx, files = started[2].result(), started[3].result()
@@ -50,6 +65,11 @@ def diagnose(names: Sequence[str], with_self_test: bool, timeout: float) -> list
         for name, framework in imported.items():
             findings += check_framework(name, framework, nvidia, cuda)
         findings += check_backends(mpi.result() if mpi else None, imported.get("torch"))
+        findings += security_checks.check_security(keys.result(), ucx, settings)
+        if hosts:
+            variables = security_checks.variables_for_hosts()
+            job = runner.start(security.several_hosts, list(hosts), variables, settings.encryption)
+            findings += security_checks.check_hosts(hosts, job.result(), settings)
         if with_self_test:
             findings += _test_transports(runner, transports)
             findings += _test_cuda(runner, usable_devices(nvidia, cuda), imported)

@@ -95,3 +95,24 @@ class FrameworkFacts(Message):
 class SelfTestFacts(Message):
     transport: str
     kernel: str
+
+
+class KeyFileFacts(Message):
+    path: str | None
+    problem: str | None
+    fingerprint: str | None
+    """None if it cannot be used, or is short."""
+
+
+class SecurityFacts(Message):
+    openssl: str
+    key_file: KeyFileFacts
+    nccl: str | None
+    """What carries CUDA tensors to other hosts. None without the CUDA plugin."""
+    is_nccl_encrypted: bool
+    transport: str | None
+    """That of this host's rank, in a job on several hosts."""
+
+
+class HostsFacts(Message):
+    hosts: list[SecurityFacts]

@@ -10,7 +10,7 @@ class Status(StrEnum):
     NOTE = "note"
     """Nothing needs doing: something optional is absent, say."""
     WARNING = "warning"
-    """Jobs run, but may be slow or leave hardware unused."""
+    """Jobs run, but may be slow, leave hardware unused or have a weak key."""
     ERROR = "error"
     """Something that is installed is broken."""
 

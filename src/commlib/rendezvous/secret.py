@@ -23,7 +23,7 @@ def job_key(settings: Settings) -> bytes:
     if settings.secret is not None:
         return os.fsencode(settings.secret)
     try:
-        return _read(_key_file())
+        return _read(key_file())
     except OSError as error:
         where = f" {error.filename}" if error.filename else ""
         raise CommError(
@@ -39,7 +39,7 @@ def how_to_share(settings: Settings, *, is_wrong_here: bool) -> str:
     """
     if settings.secret is not None:
         return "Give every rank the same COMMLIB_SECRET, or none."
-    path, host = _key_file(), socket.gethostname() if is_wrong_here else "HOST"
+    path, host = key_file(), socket.gethostname() if is_wrong_here else "HOST"
     command = shlex.join(["scp", "-p", path, f"{host}:{path}"])
     which = "" if is_wrong_here else ", for each HOST that has another"
     return (
@@ -48,7 +48,7 @@ def how_to_share(settings: Settings, *, is_wrong_here: bool) -> str:
     )
 
 
-def _key_file() -> str:
+def key_file() -> str:
     """Return its path, having made it if it is missing."""
     folder = os.environ.get("XDG_CONFIG_HOME", "")
     if not os.path.isabs(folder):
