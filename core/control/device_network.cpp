@@ -25,10 +25,6 @@ DeviceNetwork::DeviceNetwork(const commlib_config& config, bool one_host)
   job_.size = config.size;
 }
 
-DeviceNetwork::~DeviceNetwork() {
-  if (plugin_) plugin_->close_job(job_.id, job_.member);
-}
-
 void DeviceNetwork::choose() {
   std::call_once(choosing_, [&] { choice_ = choose_nccl_network(encrypts_); });
 }

@@ -17,7 +17,9 @@ class DeviceNetwork {
  public:
   DeviceNetwork(const commlib_config& config, bool one_host);
   DeviceNetwork(const DeviceNetwork&) = delete;
-  ~DeviceNetwork();
+  ~DeviceNetwork() {
+    if (plugin_) plugin_->close_job(job_.id, job_.member);
+  }
 
   // Equal on hosts whose choices can reach each other.
   uint64_t kind();
