@@ -2,7 +2,9 @@
 
 import shlex
 
+import private_job
 import pytest
+from capture import Capture
 from misleading import SCRIPT, check_script, misleading_cluster
 from mpi_job import find_mpi, mpi_prefix
 from spawning import python
@@ -17,9 +19,14 @@ WITHIN_HOST = {
 
 
 @pytest.fixture(scope="module")
-def hosts():
-    with misleading_cluster() as cluster:
-        yield cluster.hosts
+def cluster():
+    with misleading_cluster() as made:
+        yield made
+
+
+@pytest.fixture
+def hosts(cluster):
+    return cluster.hosts
 
 
 def remote_shell(hosts, folder):
@@ -65,11 +72,26 @@ def test_init_needs_no_arguments(spawn, hosts, launcher):
 def test_a_secret_that_mpirun_did_not_pass_on_is_explained(spawn, hosts):
     code = "join(Settings.load())"
     process = mpirun(spawn, "openmpi", hosts, [1, 1], code, COMMLIB_SECRET="ours").finish(1)
-    assert "wrong secret: rank 0 has COMMLIB_SECRET, and rank 1 on host1 has none" in process.err
+    assert "rank 0 has COMMLIB_SECRET, and rank 1 on host1 has none. Unset it" in process.err
 
 
 def mpi4py_of(launcher):
     return str(find_mpi(launcher)[1])
+
+
+@pytest.mark.parametrize(("launcher", "starts_mpi"), [("openmpi", 0), ("mpich", 0), ("openmpi", 1)])
+def test_a_capture_shows_no_data_and_no_secret(spawn, cluster, launcher, starts_mpi):
+    start_mpi = f"""
+    os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,tcp")
+    os.environ.update(OMPI_MCA_btl_tcp_if_include="10.77.0.0/24")
+    sys.path.append({mpi4py_of(launcher)!r})
+    from mpi4py import MPI
+    """
+    code = start_mpi * starts_mpi + private_job.SCRIPT
+    with Capture(cluster) as capture:
+        mpirun(spawn, launcher, cluster.hosts, [1, 1], code).finish()
+    private_job.check_capture(capture, spawn.folder, 2)
+    assert not (spawn.folder / "config").exists(), "the secret came from a key file"
 
 
 @pytest.mark.parametrize("launcher", ["openmpi", "mpich"])

@@ -10,7 +10,9 @@ import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import private_job
 import pytest
+from capture import Capture
 from misleading import SCRIPT, check_script, misleading_cluster
 from mpi_job import mpi_prefix
 from spawning import DEADLINE, Spawner, eventually, python
@@ -24,7 +26,6 @@ CONFIGURATION = """\
 ClusterName=commlib
 SlurmctldHost=host0({controller})
 SlurmUser=root
-AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/slurmctld.pid
@@ -50,8 +51,9 @@ def program(name):
 
 
 class Slurm:
-    def __init__(self, hosts, folder):
-        self.hosts, self.folder = hosts, folder
+    def __init__(self, cluster, folder):
+        hosts = cluster.hosts
+        self.cluster, self.hosts, self.folder = cluster, hosts, folder
         self.env = {"SLURM_CONF": folder / "slurm.conf"}
         nodes = "".join(
             f"NodeName={node} NodeHostname={host.name} NodeAddr={host.address} CPUs=8\n"
@@ -63,7 +65,9 @@ class Slurm:
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
 
     def start(self, daemons):
-        key, socket = self.folder / "munge.key", self.folder / "munge.socket"
+        key, socket = self.folder / "munge.key", self.folder / "munge.socket.2"
+        for host in self.hosts:  # Each has mounts of its own, and finds MUNGE in the usual place.
+            host.run("sh", "-c", 'mount -t tmpfs run /run && ln -s "$0" /run/munge', self.folder)
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
         files = [f"--{kind}-file={self.folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -95,7 +99,7 @@ def slurm():
         # Not pytest's: the path of a socket must be short, and munged wants it open to all.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="commlib-slurm-")))
         folder.chmod(0o755)
-        slurm = Slurm(stack.enter_context(misleading_cluster(aliases=NODES)).hosts, folder)
+        slurm = Slurm(stack.enter_context(misleading_cluster(aliases=NODES)), folder)
         stack.callback(slurm.stop)
         slurm.start(stack.enter_context(Spawner(folder)))
         yield slurm
@@ -109,6 +113,45 @@ def test_init_needs_no_arguments(slurm, spawn, mpi):
     assert sorted(set(check_script(process, spawn.folder))) == ["host0", "host1", "host2"]
     assert "01-02" in (spawn.folder / "nodes").read_text()
     assert (spawn.folder / "config" / "commlib" / "key").exists() == (mpi == "none")
+
+
+OWN_HOME = """
+    import socket
+    os.environ["XDG_CONFIG_HOME"] = os.path.abspath(socket.gethostname())
+"""
+
+
+@pytest.mark.parametrize("mpi", ["none", "pmi2", "pmix"])
+def test_hosts_need_no_shared_home_and_a_capture_shows_no_secret(slurm, spawn, mpi):
+    code = python(OWN_HOME + private_job.SCRIPT)
+    with Capture(slurm.cluster) as capture:
+        slurm.run(spawn, "srun", f"--mpi={mpi}", "-N3", "-n3", *code).finish()
+    private_job.check_capture(capture, spawn.folder, 3)
+
+
+def test_a_task_that_cannot_reach_munge_is_told_to_copy_the_key_file(slurm, spawn):
+    code = python(OWN_HOME + "    os.environ['PATH'] = '/absent'; join(Settings.load())")
+    process = slurm.run(spawn, "srun", "--kill-on-bad-exit", "-w", "node01,node02", *code)
+    assert process.wait(DEADLINE) != 0
+    assert re.search(r"wrong secret.* scp -p \S+ host1:", process.err)
+
+
+def test_only_a_credential_of_this_user_and_step_gives_a_key(slurm, spawn):
+    code = """
+    import subprocess
+    from commlib.rendezvous.schedulers.step_keys import StepKeys
+
+    def is_taken(*options, step="7.0"):
+        key = os.urandom(32)
+        made = subprocess.check_output(["munge", "-s", f"commlib {step} {key.hex()}", *options])
+        time.sleep(2.1 * ("--ttl=1" in options))
+        decode = StepKeys("7.0", Settings())._decode
+        return [decode(made.decode()) == key for _ in range(2)]
+
+    assert is_taken() == is_taken("--ttl=1") == [True, True]
+    assert is_taken("--uid=1") == is_taken(step="7.1") == [False, False]
+    """
+    slurm.run(spawn, "srun", "-n1", *python(code)).finish()
 
 
 def test_an_arbitrary_distribution_needs_a_channel_or_master_addr(slurm, spawn):
