@@ -14,7 +14,7 @@ from harness import assert_works, require
 
 from commlib import ANY, CommError, MismatchError, PeerLostError
 from commlib.communicator.group import subgroup
-from commlib.communicator.privacy import PrivateCalls
+from commlib.communicator.privacy import PrivateCalls, PrivateGather
 from commlib.settings import Settings
 
 SENT, ALTERED = "as-it-was-sent", "altered-by-net"
@@ -47,6 +47,9 @@ def check_objects(comm):
             assert comm.broadcast_object(text if comm.rank == root else None, root) == text
         everyone = [(rank, text) for rank in range(comm.size)]
         assert comm.allgather_object((comm.rank, text)) == everyone
+    gather, data = PrivateGather(comm, has_backend=comm.backend != "auto"), SENT.encode()
+    assert gather(data) == data * comm.size
+    assert gather(data * comm.rank) == data * sum(range(comm.size))
 
 
 def test_objects_in_every_kind_of_group(job, path):
@@ -95,9 +98,11 @@ def test_the_names_of_tensors_and_elastic_state(job):
 
         os.environ["COMMLIB_TRANSPORT"] = "ucx"
         basics.init()
-        # An altered name would match no other rank's.
+        # The ranks announce them in different orders. An altered name would match no other rank's.
         everyone = process_sets.global_process_set
-        assert collectives.allgather_object(rank, SENT, everyone).wait() == [0, 1, 2, 3]
+        names = [f"{SENT} {(rank + step) % 4}" for step in range(4)]
+        for operation in [collectives.allgather_object(rank, name, everyone) for name in names]:
+            assert operation.wait() == [0, 1, 2, 3]
         state = ObjectState(text=SENT * 1000 if rank == 0 else "")
         state.sync()
         assert state.text == SENT * 1000

@@ -8,11 +8,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
-from commlib.communicator.privacy import PrivateCalls
+from commlib.communicator.privacy import PrivateGather
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
@@ -60,6 +58,7 @@ class Negotiator:
 
     def __init__(self, comm: Communicator, options: EngineOptions, timeline: Timeline) -> None:
         self.comm, self.options, self._timeline = comm, options, timeline
+        self._gather = PrivateGather(comm, has_backend=comm.backend != "auto")
         self.rank, self.size = comm.rank, comm.size
         self.servers: ServerClient | None = None  # if set, sums go through them
         self.blocked_reason = ""  # why nothing may be submitted just now
@@ -280,8 +279,7 @@ class Negotiator:
         mine = signatures.encode(
             announcing or self._withdrawal_requests() or self._timeout_notices()
         )
-        with PrivateCalls(self.comm):
-            gathered = self.comm.allgather(np.frombuffer(mine, np.uint8)).tobytes()
+        gathered = self._gather(mine)
         self.rounds += 1
         if self._timeline.is_open:
             self._timeline.mark_cycle()
