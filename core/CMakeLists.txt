@@ -57,9 +57,12 @@ target_compile_definitions(commlib PRIVATE COMMLIB_VERSION="${PROJECT_VERSION}")
 target_compile_options(commlib PRIVATE -Wall -Wextra -ffp-contract=off -fno-plt)
 # GCC takes the local types of a unity build's coroutines for a mistake in a header.
 target_compile_options(commlib PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-target_link_libraries(commlib PRIVATE OpenSSL::SSL OpenSSL::Crypto Threads::Threads ${CMAKE_DL_LIBS})
-# So that an OpenSSL in a folder of its own is found at run time too.
-set_target_properties(commlib PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+target_link_libraries(commlib PRIVATE OpenSSL::ssl OpenSSL::crypto Threads::Threads ${CMAKE_DL_LIBS})
+# A process has one OpenSSL. A wheel takes that of its Python, whose own modules may need it, unless
+# the user has named another.
+if(named_libraries OR NOT SKBUILD)
+  set_target_properties(commlib PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
 target_link_options(commlib PRIVATE
   "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/cmake/exports.map" LINKER:--no-undefined)
 set_target_properties(commlib PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)

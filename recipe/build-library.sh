@@ -20,6 +20,7 @@ export LDFLAGS="$LDFLAGS -Wl,--strip-debug"
 
 read -ra conda_flags <<<"$CMAKE_ARGS"
 cmake -G Ninja -S . -B "build-$component" "${conda_flags[@]}" -DCMAKE_BUILD_TYPE=Release \
-    -DCMAKE_CXX_STANDARD_LIBRARIES="$glibc" -DCOMMLIB_UCX=$with_ucx -DCOMMLIB_CUDA=$with_cuda
+    -DCMAKE_CXX_STANDARD_LIBRARIES="$glibc" -DOPENSSL_ROOT="$PREFIX" \
+    -DCOMMLIB_UCX=$with_ucx -DCOMMLIB_CUDA=$with_cuda
 cmake --build "build-$component" --parallel "$CPU_COUNT" --target "${PKG_NAME#lib}"
 cmake --install "build-$component" --prefix "$PREFIX" --component "$component"

@@ -52,6 +52,8 @@ outputs:
         - {{ stdlib("c") }}
         - cmake >=3.24
         - ninja
+      host:
+        - openssl
     test:
       requires:
         - {{ compiler("c") }}
@@ -120,6 +122,9 @@ outputs:
 
   - name: libcommlib-ucx
     script: build-library.sh
+    build:
+      ignore_run_exports_from:
+        - openssl
     requirements:
       build:
         - {{ compiler("c") }}
@@ -128,6 +133,8 @@ outputs:
         - cmake >=3.24
         - ninja
       host:
+        # Only because the core is configured too.
+        - openssl
         - rdma-core
         - ucx
       run:

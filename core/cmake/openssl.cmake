@@ -1,13 +1,16 @@
-# Finds OpenSSL 3, or stops the build and says how to get it.
+# Defines OpenSSL::ssl and OpenSSL::crypto, or stops the build and says how to get them.
 
-find_package(OpenSSL QUIET COMPONENTS SSL Crypto)
-if(NOT OPENSSL_FOUND OR OPENSSL_VERSION VERSION_LESS 3)
-  set(problem "its headers and libraries were not found")
-  if(OPENSSL_FOUND)
-    set(problem "the one in ${OPENSSL_INCLUDE_DIR} is ${OPENSSL_VERSION}")
-  endif()
-  message(FATAL_ERROR
-    "commlib needs OpenSSL 3.0 or later to encrypt its connections, but ${problem}. Install it:\n"
-    "  apt install libssl-dev\n  dnf install openssl-devel\n  conda install openssl\n"
-    "If it is in a folder of its own, set OPENSSL_ROOT_DIR to that.")
+include(${CMAKE_CURRENT_LIST_DIR}/settings.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/locate.cmake)
+
+set(found "")
+set(problems "")
+set(named_libraries "")
+commlib_locate(OpenSSL ROOT OPENSSL_ROOT HEADER openssl/ssl.h SYMBOL SSL_CTX_new_ex SOVERSION 3
+  TARGETS OpenSSL::ssl OpenSSL::crypto PACKAGES "libssl-dev, openssl-devel or conda's openssl"
+  MINIMUM 3.0 VERSION_HEADER openssl/opensslv.h
+  VERSION_MACROS OPENSSL_VERSION_MAJOR OPENSSL_VERSION_MINOR OPENSSL_VERSION_PATCH)
+if(problems)
+  message(FATAL_ERROR "commlib needs OpenSSL 3 to encrypt its connections. ${problems}.")
 endif()
+message(STATUS "commlib uses ${found}")

@@ -6,8 +6,8 @@ set(CMAKE_CXX_STANDARD 20)
 set(CORE "${CMAKE_CURRENT_SOURCE_DIR}/../../core")
 
 find_package(commlib REQUIRED)
-find_package(OpenSSL 3 REQUIRED)
 find_package(Threads REQUIRED)
+include("${CORE}/cmake/openssl.cmake")
 
 add_library(ranks OBJECT ranks.cpp)
 target_link_libraries(ranks PUBLIC commlib::commlib Threads::Threads)
@@ -46,6 +46,6 @@ add_executable(fuzz_parsers
   fuzz/control.cpp fuzz/data.cpp fuzz/handshake.cpp fuzz/main.cpp fuzz/records.cpp fuzz/shared.cpp
   ${parsers})
 target_include_directories(fuzz_parsers PRIVATE "${CORE}" "${CORE}/include")
-target_link_libraries(fuzz_parsers PRIVATE OpenSSL::SSL Threads::Threads)
+target_link_libraries(fuzz_parsers PRIVATE OpenSSL::ssl OpenSSL::crypto Threads::Threads)
 target_compile_options(fuzz_parsers PRIVATE -Og)
 set_target_properties(fuzz_parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

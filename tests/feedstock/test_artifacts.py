@@ -110,10 +110,11 @@ def test_commlib_has_the_plugins_of_its_configuration(channel, name, flavor):
 @pytest.mark.matrix
 def test_the_core(channel, unpacked):
     library = unpacked("libcommlib") / "lib/libcommlib.so"
-    assert needed(library) == set()
+    assert needed(library) == {"libssl", "libcrypto"}
     assert "commlib_allreduce" in exported(library)
     assert {name for name in exported(library) if not name.startswith("commlib_")} == set()
-    assert set(bounds(channel.packages["libcommlib", ""])) == {"__glibc", "libgcc", "libstdcxx"}
+    depends = set(bounds(channel.packages["libcommlib", ""]))
+    assert depends == {"__glibc", "libgcc", "libstdcxx", "openssl"}
 
 
 @pytest.mark.install

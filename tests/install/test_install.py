@@ -98,7 +98,7 @@ def test_a_build_by_the_system_compiler_imports_in_any_order(wheel_from_sdist, o
     result, mapped = run(sys.executable, "-S", "-c", IMPORTS, *folders, *order.split()).splitlines()
     assert result.startswith(str(tmp_path))
     assert result.endswith(" 7")
-    for runtime in ("libstdc++.so.6", "libgcc_s.so.1"):
+    for runtime in ("libstdc++.so.6", "libgcc_s.so.1", "libssl.so.3", "libcrypto.so.3"):
         if (own := Path(sys.base_prefix, "lib", runtime)).exists():
             assert str(own.resolve()) in mapped.split()
 

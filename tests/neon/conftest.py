@@ -31,6 +31,19 @@ class Ranks:
         return np.frombuffer(outputs.pop(), first.dtype)
 
 
+def install_openssl(prefix: Path) -> Path:
+    """Install conda-forge's build for aarch64, which the core links."""
+    script = Path(__file__).parents[2] / "scripts" / "environment"
+    found = subprocess.run([script, "tool"], capture_output=True, text=True, timeout=60)
+    if not (tool := found.stdout.strip()):
+        pytest.skip("it takes OpenSSL for aarch64 from conda-forge, and found no conda tool")
+    channel = ["--override-channels", "-c", "conda-forge"]
+    command = [tool, "create", "--yes", "--quiet", "--prefix", prefix, *channel, "openssl=3"]
+    env = os.environ | {"CONDA_SUBDIR": "linux-aarch64", "CONDA_OVERRIDE_GLIBC": "2.28"}
+    subprocess.run(command, env=env, check=True, timeout=600)
+    return prefix
+
+
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):
     """The command that runs the program."""
@@ -45,6 +58,7 @@ def emulated(tmp_path_factory):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={COMPILER}",
         "-DCMAKE_BUILD_TYPE=Release",
+        f"-DOPENSSL_ROOT={install_openssl(tmp_path_factory.mktemp('openssl') / 'env')}",
     ]
     for step in (
         ["-GNinja", "-S", Path(__file__).parent, "-B", build, *options],

@@ -12,6 +12,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 _SETTINGS = re.compile(r"COMMLIB_.*|.*_ROOT|CUDA.*|NVCC_.*|CMAKE_ARGS")
+_OPENSSL_3 = """# define OPENSSL_VERSION_MAJOR  3
+# define OPENSSL_VERSION_MINOR  0
+# define OPENSSL_VERSION_PATCH  7
+"""
 _NVCC = """#!/bin/sh
 case $1 in
 --version) echo "Cuda compilation tools, release {release}, V{release}.1" ;;
@@ -48,6 +52,14 @@ class Machine:
             "CMAKE_FIND_ROOT_PATH_MODE_INCLUDE": "ONLY",
         }
         self.env["CUDA_HOME"] = str(self.toolkit(folder / "cuda", "11.8"))
+        self.openssl(self.usr)
+
+    def openssl(self, prefix: Path, version: str = _OPENSSL_3) -> Path:
+        self._write(prefix / "include/openssl/ssl.h", "")
+        self._write(prefix / "include/openssl/opensslv.h", version)
+        self._library(prefix / "lib/libssl.so", "SSL_CTX_new_ex")
+        self._library(prefix / "lib/libcrypto.so", "OSSL_LIB_CTX_new")
+        return prefix
 
     def ucx(self, prefix: Path, minor: int = 18) -> Path:
         version = f"#define UCP_API_MAJOR    1\n#define UCP_API_MINOR    {minor}\n"

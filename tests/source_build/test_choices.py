@@ -115,6 +115,24 @@ def test_a_real_toolkit_compiles_for_the_capabilities_given(machine):
     assert "use a new build folder" in machine.configure(CUDAToolkit_ROOT=other).error
 
 
+def test_a_build_without_openssl_stops(machine):
+    (machine.usr / "include/openssl/ssl.h").unlink()
+    error = machine.configure().error
+    assert "commlib needs OpenSSL 3 to encrypt its connections" in error
+    assert "install libssl-dev, openssl-devel or conda's openssl, or set OPENSSL_ROOT" in error
+
+
+def test_openssl_1_is_refused_and_another_may_be_named(machine):
+    machine.openssl(machine.usr, "# define OPENSSL_VERSION_NUMBER  0x1010117fL\n")
+    error = machine.configure().error
+    assert "commlib needs OpenSSL 3" in error
+    assert "opensslv.h does not give OpenSSL's version: 3.0 or later is needed" in error
+    named = machine.openssl(machine.folder / "newer")
+    result = machine.configure(OPENSSL_ROOT=named)
+    assert result.succeeded
+    assert f"commlib uses OpenSSL 3.0.7 in {named}" in result.output
+
+
 def test_a_compiler_that_is_too_old_is_refused(machine):
     # CMake takes the version from these macros.
     old = "-U__GNUC__ -D__GNUC__=10 -U__clang_major__ -D__clang_major__=13"
