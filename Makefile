@@ -133,7 +133,7 @@ bench-ucx: ## Time allreduce beside Open MPI, on UCX's shared memory and on its 
 		$(IN) test commlib bench allreduce --transport ucx --ucx-tls $$tls \
 		--peer "openmpi=$$openmpi" $(ARGS) || exit; done
 
-bench-network: ## Time allreduce over TCP beside Open MPI and Gloo, and start 64 ranks on 16 hosts
+bench-network: ## Time allreduce over TCP with and without encryption, beside Open MPI and Gloo, and start 64 ranks on 16 hosts
 	@openmpi=$$(scripts/environment path openmpi) && \
 		$(IN) test python -m benchmarks.network --openmpi "$$openmpi" $(ARGS)
 

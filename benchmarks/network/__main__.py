@@ -3,11 +3,13 @@
 import argparse
 import sys
 
-from benchmarks.network import links, loopback, scale, servers
+from benchmarks.network import encryption, links, loopback, scale, servers
 from commlib.bench.sizes import parse_size
 from tools import cluster
 
-_PARTS = {"loopback": None, "ring": (4, 1), "rails": (2, 2), "scale": None, "servers": None}
+_PARTS = ("loopback", "ring", "rails", "encryption", "scale", "servers")
+# The hosts, the ranks on each, and the speeds of their links in Mbit/s.
+_LAYOUTS = {"ring": (4, 1, [500.0, 2000.0]), "rails": (2, 2, [500.0])}
 
 
 def main() -> int:
@@ -16,7 +18,7 @@ def main() -> int:
     add("--part", action="append", choices=_PARTS, help="may be repeated (default: all)")
     add("--gloo", default=sys.executable, help="an environment that has PyTorch")
     add("--openmpi", default=sys.executable, help="one that has Open MPI and mpi4py")
-    add("--megabits", type=float, help="of each link (default: 500, and 200 for servers)")
+    add("--megabits", type=float, help="of each link (default: 500; ring also 2000; servers 200)")
     add("--spare", type=int, default=4, help="hosts for servers (default: %(default)s)")
     add("--beside", action="store_true", help="put servers on the workers' hosts too")
     add("--sizes", default="8B,128KiB,4MiB,32MiB", help="(default: %(default)s)")
@@ -31,8 +33,12 @@ def main() -> int:
 
     passed = True
     for part in args.part or _PARTS:
-        if layout := _PARTS[part]:
-            passed &= links.compare(*layout, args.megabits or 500, sizes, args.rounds, args.gloo)
+        if part in _LAYOUTS:
+            hosts, on_each, speeds = _LAYOUTS[part]
+            for megabits in [args.megabits] if args.megabits else speeds:
+                passed &= links.compare(hosts, on_each, megabits, sizes, args.rounds, args.gloo)
+        elif part == "encryption":
+            encryption.compare()
         elif part == "loopback":
             loopback.compare(args.openmpi)
         elif part == "servers":

@@ -1,4 +1,4 @@
-"""Allreduce on slow links, beside Gloo and beside what plain TCP carries on them."""
+"""Allreduce on slow links, encrypted and not, beside Gloo and beside what plain TCP carries on them."""
 
 import statistics
 import sys
@@ -28,8 +28,12 @@ def compare(
     with Cluster(hosts, megabits=megabits) as cluster:
         launcher = ranks.launcher(ranks.consecutive(cluster.hosts, ranks_on_each))
         env = {**KEEP_FREED_MEMORY, "GLOO_SOCKET_IFNAME": cluster.hosts[0].interface}
+        encrypted, clear = (
+            Setting("default", launcher, {"COMMLIB_ENCRYPTION": mode}) for mode in ("auto", "off")
+        )
         candidates = [
-            _candidate("commlib", "commlib", sys.executable, Setting("default", launcher)),
+            _candidate("commlib", "commlib", sys.executable, encrypted),
+            _candidate("commlib in clear", "commlib", sys.executable, clear),
             _candidate("Gloo", "torch:gloo", python_in(gloo), Setting("default", launcher, env)),
         ]
         with Harness(plan, candidates) as harness:
@@ -43,7 +47,7 @@ def compare(
 
 
 def _candidate(name: str, library: str, python: str, setting: Setting) -> Candidate:
-    found = Candidate(name, library, settings=[setting], python=python, is_peer=name != "commlib")
+    found = Candidate(name, library, settings=[setting], python=python, is_peer=library != "commlib")
     return replace(found, version=library_version(Plan(), found))
 
 
