@@ -45,6 +45,14 @@ def test_a_choice_that_sends_in_clear_is_reported(installation, variable, value,
     assert any(f"is {value})" in summary for summary in found.values())
 
 
+def test_nccls_network(installation):
+    (installation.core / "commlib-nccl-net.so").touch()
+    assert "'Socket'" in unprotected(installation.diagnose(NCCL_NET="Socket"))["gpu"]
+    report = installation.diagnose(NCCL_NET="commlib")
+    assert unprotected(report) == {}
+    assert "gpu: NCCL uses commlib's network plugin, encrypted" in report.text
+
+
 @pytest.mark.parametrize(("secret", "status"), [("hunter2", "warning"), (LONG_SECRET, "ok")])
 def test_a_secret_that_can_be_guessed(installation, secret, status):
     report = installation.diagnose(COMMLIB_SECRET=secret)

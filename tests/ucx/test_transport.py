@@ -64,7 +64,7 @@ def test_data_that_nobody_has_asked_for_is_bounded(ucx_job):
         assert_same(received, messages)
         return grown / messages.nbytes
 
-    assert growth[1] < 0.25
+    assert growth[1] < 0.4  # Over UCX's TCP it is about 0.25, and with no bound 1.
 
 
 def test_an_early_sender_of_a_large_tensor_is_held_back(ucx_job):
