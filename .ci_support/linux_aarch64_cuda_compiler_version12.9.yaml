@@ -29,6 +29,8 @@ framework_build:
 - matching
 nccl:
 - '2'
+openssl:
+- '3.5'
 pin_run_as_build:
   python:
     min_pin: x.x

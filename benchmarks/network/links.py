@@ -1,4 +1,4 @@
-"""Allreduce on slow links, encrypted and not, beside Gloo and beside what plain TCP carries on them."""
+"""Allreduce on slow links, encrypted and not, beside Gloo and what plain TCP carries on them."""
 
 import statistics
 import sys
@@ -47,7 +47,9 @@ def compare(
 
 
 def _candidate(name: str, library: str, python: str, setting: Setting) -> Candidate:
-    found = Candidate(name, library, settings=[setting], python=python, is_peer=library != "commlib")
+    found = Candidate(
+        name, library, settings=[setting], python=python, is_peer=library != "commlib"
+    )
     return replace(found, version=library_version(Plan(), found))
 
 

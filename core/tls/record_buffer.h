@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <new>
 #include <span>
 #include <utility>
 
@@ -22,14 +23,18 @@ class RecordBuffer {
   std::span<char> bytes() const { return {block_ + begin_, end_ - begin_}; }
   size_t room() const { return kCapacity - end_; }
 
-  // Where room() bytes may be stored. A call to grow() must follow.
-  char* tail() {
+  bool try_reserve() {
     for (size_t i = 0; !block_ && i < std::size(spares_); ++i) {
       if (spares_[i].load(std::memory_order_relaxed)) block_ = spares_[i].exchange(nullptr);
     }
-    if (!block_) block_ = new char[kCapacity];
-    return block_ + end_;
+    if (!block_) block_ = new (std::nothrow) char[kCapacity];
+    return block_;
   }
+  void reserve() {
+    if (!try_reserve()) throw std::bad_alloc();
+  }
+  // Where room() bytes may be stored, once memory is reserved.
+  char* tail() { return block_ + end_; }
   void grow(size_t size) {
     end_ += size;
     if (empty()) clear();

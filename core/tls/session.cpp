@@ -10,7 +10,6 @@
 #include <cerrno>
 #include <climits>
 #include <cstring>
-#include <new>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -101,14 +100,13 @@ struct TlsSession::Callbacks {
     return type == SSL3_RT_HANDSHAKE && of(ssl).is_established_ ? kRecordRoom / 2 : 0;
   }
 
-  static int write(BIO* bio, const char* bytes, size_t size, size_t* written) try {
+  static int write(BIO* bio, const char* bytes, size_t size, size_t* written) {
     RecordBuffer& outgoing = of(bio).outgoing_;
-    if (size > outgoing.room()) return 0;
+    // Only an alert can find no memory reserved.
+    if (size > outgoing.room() || !outgoing.try_reserve()) return 0;
     std::memcpy(outgoing.tail(), bytes, size);
     outgoing.grow(*written = size);
     return 1;
-  } catch (const std::bad_alloc&) {
-    return 0;
   }
 
   // OpenSSL is never told of the stream's end, which the session reports itself.
@@ -148,7 +146,8 @@ struct TlsSession::Callbacks {
     SSL_CTX_clear_options(context, ~uint64_t{0});
     SSL_CTX_set_options(context, SSL_OP_NO_TICKET | SSL_OP_NO_COMPRESSION);
     SSL_CTX_set_security_level(context, 2);
-    SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS | SSL_MODE_AUTO_RETRY);
+    // With SSL_MODE_RELEASE_BUFFERS, each record would need an allocation, which may fail.
+    SSL_CTX_set_mode(context, SSL_MODE_AUTO_RETRY);
     SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
     // A server that answers with a certificate, whichever it is, does not hold the key.
     SSL_CTX_set_cert_verify_callback(context, [](X509_STORE_CTX*, void*) { return 0; }, nullptr);
@@ -228,6 +227,7 @@ TlsSession::Result TlsSession::handshake() {
     const OpenSslSetup setup;
     if (!setup.is_allowed()) return COMMLIB_TLS_PENDING;
     last_read_ = COMMLIB_TLS_OK;
+    outgoing_.reserve();
     if (SSL_do_handshake(ssl_) == 1) {
       if (!SSL_session_reused(ssl_)) return fail(COMMLIB_TLS_WRONG_LABEL);
       is_established_ = true;
@@ -305,6 +305,7 @@ TlsSession::Result TlsSession::send(std::span<const iovec> pieces, size_t& taken
 
 // Short pieces are joined with what follows them, so that a header needs no record of its own.
 bool TlsSession::encrypt(std::span<const iovec> pieces, size_t& taken) {
+  outgoing_.reserve();
   if (records_with_key_ >= kMaxRecordsWithKey && !update_key()) return false;
   while (!pieces.empty() && !pieces.back().iov_len) pieces = pieces.first(pieces.size() - 1);
   char joined[kRecordSize];
@@ -331,6 +332,7 @@ bool TlsSession::encrypt(std::span<const iovec> pieces, size_t& taken) {
 }
 
 bool TlsSession::update_key() {
+  outgoing_.reserve();
   records_with_key_ = 0;
   return SSL_key_update(ssl_, SSL_KEY_UPDATE_NOT_REQUESTED) && SSL_do_handshake(ssl_) == 1;
 }
@@ -358,8 +360,9 @@ TlsSession::Result TlsSession::flush() {
       write_errno_ = errno;
     }
   }
-  if (!write_errno_) return outgoing_.empty() ? COMMLIB_TLS_OK : COMMLIB_TLS_PENDING;
+  if (!write_errno_ && has_unsent()) return COMMLIB_TLS_PENDING;
   outgoing_.clear();
+  if (!write_errno_) return COMMLIB_TLS_OK;
   errno = write_errno_;
   return COMMLIB_TLS_ENDED;
 }
@@ -374,6 +377,7 @@ TlsSession::Result TlsSession::read_socket(void* to, size_t size, size_t& receiv
 }
 
 TlsSession::Result TlsSession::read_ahead() {
+  incoming_.reserve();
   size_t received = 0;
   const Result result = read_socket(incoming_.tail(), incoming_.room(), received);
   incoming_.grow(received);

@@ -1,13 +1,17 @@
 """What the core's connections show to the network, and what tampering with them does."""
 
+import ctypes
 import os
 import resource
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
 from capture import Capture
 from harness import assert_same, assert_works, check_every_collective, sample
+from surviving import keep_reducing
 from tampering import CHANGES, Relay
 
 import commlib
@@ -86,6 +90,84 @@ def test_ranks_that_disagree_on_encryption_are_named(new_job):
         assert "disagree on the encryption (COMMLIB_ENCRYPTION)" in message
         assert "rank 1 off" in message
         assert "ranks 0, 2 auto" in message
+
+
+ODD_CONFIGURATION = """
+openssl_conf = start
+[start]
+ssl_conf = tls
+alg_section = algorithms
+[algorithms]
+default_properties = {properties}
+[tls]
+system_default = defaults
+[defaults]
+MaxProtocol = TLSv1.2
+Ciphersuites = TLS_AES_256_GCM_SHA384
+Groups = P-521
+CipherString = DEFAULT:@SECLEVEL=5
+RecordPadding = 16384
+Options = MiddleboxCompat
+"""
+# Three threads are ranks, so that nothing but the core uses OpenSSL.
+THREE_RANKS = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from commlib import _core
+
+barrier, board = threading.Barrier(3, timeout=60), {}
+
+def join(rank):
+    def allgather(mine):
+        board[rank] = mine
+        barrier.wait()
+        gathered = [board[each] for each in range(3)]
+        barrier.wait()
+        return gathered
+
+    return _core.Communicator(_core.create(
+        rank=rank, size=3, allgather=allgather, secret=b"s", address="127.0.0.1", transport="tcp",
+        kernel="auto", host_id="", timeout=30, stall_warning=30, heartbeat_timeout=30,
+        first_port=0, last_port=0, streams=0,
+    ))
+
+print([comm.rank for comm in list(ThreadPoolExecutor(3).map(join, range(3)))])
+"""
+
+
+@pytest.mark.parametrize("properties", ["provider=default", "provider=absent"])
+def test_a_sites_openssl_configuration_changes_nothing(tmp_path, properties):
+    (tmp_path / "openssl.cnf").write_text(ODD_CONFIGURATION.format(properties=properties))
+    env = os.environ | {"OPENSSL_CONF": str(tmp_path / "openssl.cnf")}
+    command = [sys.executable, "-c", THREE_RANKS]
+    assert subprocess.check_output(command, env=env, text=True, timeout=120) == "[0, 1, 2]\n"
+
+
+def test_a_rank_may_fork_and_exit_while_its_threads_encrypt(new_job, new_cluster):
+    job = new_job(2, hosts=new_cluster(2).hosts)
+
+    def start_calls(comm):
+        comm.requests = [comm.iallreduce(np.ones(1 << 20, np.int32)) for _ in range(20)]
+
+    def fork_and_exit(comm):
+        for _ in range(5):
+            if not (child := os.fork()):
+                os.environ.update(RANK="0", WORLD_SIZE="1")
+                os._exit(commlib.init().size)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+        start_calls(comm)
+        ctypes.CDLL(None).exit(7)
+
+    def outlive(comm):
+        with pytest.raises(PeerLostError, match="rank 0 died"):
+            keep_reducing(comm, 1 << 20)
+
+    job.run(start_calls)
+    job.start(fork_and_exit, [0])
+    job.start(outlive, [1])
+    job.results([1])
+    with pytest.raises(AssertionError, match="rank 0 ended with status 7"):
+        job.results([0])
 
 
 @pytest.fixture
