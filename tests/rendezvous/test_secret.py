@@ -1,12 +1,15 @@
 import os
+import pwd
+import socket
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from commlib.errors import CommError
-from commlib.rendezvous.secret import job_key
+from commlib.rendezvous.secret import how_to_share, job_key
 from commlib.settings import Settings
 
 
@@ -77,3 +80,18 @@ def test_a_huge_key_file_is_refused(key_file):
     key_file.write_bytes(b"k" * (2**20 + 1))
     with pytest.raises(CommError, match="larger than the limit of 1 MiB"):
         job_key(Settings())
+
+
+@pytest.mark.parametrize("is_wrong_here", [False, True])
+def test_the_advice_holds_where_home_folders_have_other_paths(tmp_path, monkeypatch, is_wrong_here):
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setattr(pwd, "getpwuid", lambda _: SimpleNamespace(pw_dir=str(tmp_path / "login")))
+    host = socket.gethostname() if is_wrong_here else "HOST"
+
+    def command(home):
+        monkeypatch.setenv("HOME", str(tmp_path / home))
+        return how_to_share(Settings(), is_wrong_here=is_wrong_here).rpartition(": ")[2]
+
+    assert command("login") == f"scp -p ~/.config/commlib/key {host}:.config/commlib/key"
+    path = tmp_path / "set-by-the-job/.config/commlib/key"
+    assert command("set-by-the-job") == f"scp -p {path} {host}:{path}"

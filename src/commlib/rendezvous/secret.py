@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pwd
 import shlex
 import socket
 import stat
@@ -11,6 +12,8 @@ from contextlib import suppress
 from commlib._util.files import read_within
 from commlib.errors import CommError
 from commlib.settings import Settings
+
+_IN_HOME = ".config/commlib/key"
 
 
 def new_secret() -> str:
@@ -40,12 +43,23 @@ def how_to_share(settings: Settings, *, is_wrong_here: bool) -> str:
     if settings.secret is not None:
         return "Give every rank the same COMMLIB_SECRET, or none."
     path, host = key_file(), socket.gethostname() if is_wrong_here else "HOST"
-    command = shlex.join(["scp", "-p", path, f"{host}:{path}"])
+    if _is_in_login_home(path):  # The other host's may have another path.
+        command = f"scp -p ~/{_IN_HOME} {shlex.quote(f'{host}:{_IN_HOME}')}"
+    else:
+        command = shlex.join(["scp", "-p", path, f"{host}:{path}"])
     which = "" if is_wrong_here else ", for each HOST that has another"
     return (
         "Unless every rank has the same COMMLIB_SECRET, all hosts need the same key file. "
         f"Run this once on rank 0's host{which}: {command}"
     )
+
+
+def _is_in_login_home(path: str) -> bool:
+    """Return whether ssh finds the key file at its usual place, whatever the job's `HOME` is."""
+    try:
+        return path == os.path.join(pwd.getpwuid(os.geteuid()).pw_dir, _IN_HOME)
+    except KeyError:
+        return False
 
 
 def key_file() -> str:
