@@ -14,7 +14,7 @@ void Connection::open() {
 }
 
 ssize_t Connection::write(std::span<const iovec> pieces) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   if (is_encrypted_) return write_encrypted(pieces);
   size_t taken = 0;
   return tls_.send(pieces, taken) > COMMLIB_TLS_PENDING ? kStreamEnded : ssize_t(taken);
@@ -47,7 +47,7 @@ ssize_t Connection::write_encrypted(std::span<const iovec> pieces) {
 
 ssize_t Connection::read(void* to, size_t size) {
   if (!is_encrypted_) return receive_some(socket_, to, size);
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   size_t received = 0;
   const TlsSession::Result result = tls_.receive(to, size, received);
   if (result == COMMLIB_TLS_CORRUPTED && !is_corrupted_.exchange(true) && on_corruption_) {
@@ -57,17 +57,17 @@ ssize_t Connection::read(void* to, size_t size) {
 }
 
 bool Connection::has_read_ahead() const {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   return tls_.has_read_ahead();
 }
 
 uint64_t Connection::bytes_sent() const {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   return tls_.bytes_sent();
 }
 
 uint64_t Connection::bytes_delivered() const {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   int unacknowledged = 0;
   ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
   return tls_.bytes_sent() - std::min<uint64_t>(unacknowledged, tls_.bytes_sent());
@@ -80,12 +80,12 @@ bool Connection::try_padding() {
 }
 
 void Connection::pad() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(lock_);
   try_padding();
 }
 
 void Connection::pad_if_idle() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
+  const std::unique_lock lock(lock_, std::try_to_lock);
   if (lock && std::exchange(is_idle_, true)) try_padding();
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "base/spin_lock.h"
 #include "control/socket.h"
 #include "tls/session.h"
 
@@ -52,7 +53,7 @@ class Connection {
   bool try_padding();
 
   const Fd socket_;
-  mutable std::mutex mutex_;
+  mutable SpinLock lock_;
   TlsSession tls_;
   std::function<void()> on_corruption_;
   bool is_encrypted_ = true;

@@ -8,9 +8,9 @@
 
 #include "base/notifier.h"
 #include "base/queue.h"
+#include "base/spin_lock.h"
 #include "control/group.h"
 #include "control/network.h"
-#include "transport/spin_lock.h"
 #include "transport/tcp_link.h"
 
 namespace commlib {
