@@ -350,6 +350,7 @@ TlsSession::Result TlsSession::pad() {
 
 TlsSession::Result TlsSession::flush() {
   if (failure_) return failure_;
+  if (is_inherited()) write_errno_ = ENOTCONN;
   if (!outgoing_.empty() && !write_errno_) {
     const std::span<char> bytes = outgoing_.bytes();
     const ssize_t sent = ::send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
@@ -389,6 +390,7 @@ TlsSession::Result TlsSession::receive(void* to, size_t size, size_t& received) 
   if (!size) return COMMLIB_TLS_OK;
   if (!ssl_) return read_socket(to, size, received);
   if (failure_) return failure_;
+  if (is_inherited()) return errno = ENOTCONN, COMMLIB_TLS_ENDED;
   while (!received) {
     if (reads_ahead_ && !has_read_ahead()) {
       if (const Result result = read_ahead()) return result;

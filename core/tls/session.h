@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "base/fd.h"
 #include "commlib/tls.h"
 #include "tls/keys.h"
 #include "tls/record_buffer.h"
@@ -49,6 +50,8 @@ class TlsSession {
  private:
   struct Callbacks;
 
+  // A forked child would encrypt with the same key and nonces as its parent.
+  bool is_inherited() const { return generation_ != fork_generation(); }
   Result handshake_failure() const;
   Result fail(Result result);
   bool encrypt(std::span<const iovec> pieces, size_t& taken);
@@ -61,6 +64,7 @@ class TlsSession {
   const Digest key_;
   const std::string label_;
   const bool allows_clear_;
+  const uint32_t generation_ = fork_generation();
   SSL* ssl_ = nullptr;
   RecordBuffer incoming_, outgoing_;
   Result failure_ = COMMLIB_TLS_OK;

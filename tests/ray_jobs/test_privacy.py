@@ -40,6 +40,13 @@ def test_only_the_users_own_objects_show(on_driver, ray_cluster, is_elastic, enc
         def train(self):
             assert (self.state, self.stored) == (state, stored)
             ray_logger.log(logged)
+            # A child needs a connection of its own, and must leave its parent's intact.
+            if not (child := os.fork()):
+                try:
+                    ray_logger.log(logged)
+                finally:
+                    os._exit(0)
+            os.waitpid(child, 0)
             return function(*args)
 
     def drive(_):
@@ -59,7 +66,7 @@ def test_only_the_users_own_objects_show(on_driver, ray_cluster, is_elastic, enc
                 for failed in executor.run_remote(function, args, {"fail": True}):
                     with pytest.raises(commlib.RankError, match=job.markers["exception"]):
                         ray.get(failed)
-        assert heard == [logged] * 2
+        assert heard == [logged] * 4
         return results, output.getvalue(), secrets
 
     args = job.args

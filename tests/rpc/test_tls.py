@@ -1,5 +1,6 @@
 """Encrypted channels. Their sockets lie in a network namespace, since loopback is clear."""
 
+import errno
 import os
 import queue
 import select
@@ -93,6 +94,23 @@ def test_what_a_peer_sent_is_read_before_its_end_is_reported(pair):
     for channel in pair:
         with pytest.raises(ConnectionError, match="was closed"):
             channel.expect(Numbered, Deadline(DEADLINE))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_cannot_reuse_its_parents_nonces_or_take_its_input(pair):
+    pair[1].send(Numbered(1))
+    assert poll({pair[0].reader: select.POLLIN}, DEADLINE)
+    if not (child := os.fork()):
+        try:
+            pair[0].send(Numbered(2))
+            pair[0].receive()
+        except OSError as error:
+            os._exit(error.errno)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == errno.ENOTCONN
+    pair[0].send(Numbered(3))
+    assert [each.expect(Numbered, Deadline(DEADLINE)).number for each in pair] == [1, 3]
 
 
 DAMAGES = {

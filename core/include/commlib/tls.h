@@ -15,7 +15,8 @@ extern "C" {
 
 /* ---- Connections ---- */
 
-/* One end of a connection. No call waits, and only one thread at a time may use it. */
+/* One end of a connection. No call waits, and only one thread at a time may use it. In a forked
+ * child, an encrypted one gives COMMLIB_TLS_ENDED, and leaves the socket alone. */
 typedef struct commlib_tls commlib_tls;
 
 typedef enum commlib_tls_result {

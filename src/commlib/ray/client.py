@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import os
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -22,8 +23,9 @@ class DriverClient:
 
     def __init__(self, token: addresses.JoinToken) -> None:
         self.token = token
-        self._channel: Channel | None = None
-        self._lock = threading.Lock()
+        self._forget_channel()
+        # A forked child may log too, and cannot use its parent's TLS session.
+        os.register_at_fork(after_in_child=self._forget_channel)
 
     def get(self, handle: Handle) -> Any:
         return deserialize(*self.fetch(handle))
@@ -41,6 +43,10 @@ class DriverClient:
     def log(self, info: Any) -> None:
         # No call of Ray's goes with it, so Ray keeps any object that it refers to.
         self._request([*map(Part, split(ray.cloudpickle.dumps(info))), Log()])
+
+    def _forget_channel(self) -> None:
+        self._channel: Channel | None = None
+        self._lock = threading.Lock()
 
     def _request(self, messages: Iterable[Message]) -> tuple[bytes, Done]:
         with self._lock:
