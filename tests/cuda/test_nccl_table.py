@@ -217,7 +217,8 @@ def test_an_abort_may_free_memory_that_a_request_is_using(new_pair):
 class Relay:
     """Stands between a sender and its listener, and passes on `change(bytes)` once it is set."""
 
-    def __init__(self, own_address):
+    def __init__(self, own_address, change_answer=lambda data: data):
+        self._change_answer = change_answer
         self._port = socket.create_server((own_address, 0))
         self.change, self.recorded = None, b""
 
@@ -227,13 +228,15 @@ class Relay:
 
     def _serve(self, address):
         with self._port, self._port.accept()[0] as near, socket.create_connection(address) as far:
-            while ready := select.select([near, far], [], [], 30)[0]:
+            while ready := select.select([near, far], [], [], 60)[0]:
                 if not (data := ready[0].recv(1 << 16)):
                     return
                 if ready[0] is near:
                     self.recorded += data
                     change, self.change = self.change, None
                     data = change(data) if change else data
+                else:
+                    data = self._change_answer(data)
                 (far if ready[0] is near else near).sendall(data)
 
 
@@ -268,6 +271,22 @@ def test_changed_bytes_fail_the_request_and_never_reach_its_buffer(new_pair):
                 assert not x.any(), name
             comm.barrier()
             close(comm, end)
+
+
+@pytest.mark.thorough
+def test_a_confirmation_that_was_cut_short_ends_the_senders_wait(new_pair):
+    job = new_pair()
+    address = job.hosts[0].address
+
+    @job.run
+    def _(comm):
+        handle = comm.broadcast(np.frombuffer(net.listen()[1], "uint8").copy(), root=1).tobytes()
+        if comm.rank == 0:
+            # The listener's only other answer is its part of the handshake, which is longer.
+            handle = Relay(address, lambda data: data[:-1] if len(data) < 50 else data)(handle)
+            with pytest.raises(net.NetError, match=r"from rank 0 \(host0\) to port .* altered"):
+                net.until(net.try_connect, handle)
+        comm.barrier()
 
 
 def test_what_an_observer_sees_opens_no_connection(new_pair):
@@ -373,5 +392,20 @@ def test_the_ends_use_a_job_that_they_share_also_after_it_has_closed(new_pair):
         net.wait(net.isend(sender, x))
         net.wait(net.irecv(net.until(net.try_accept, listener), x))
         assert (x == 2 - rank).all()
+
+    new_pair().run(run, connect=False)
+
+
+def test_a_handle_that_names_an_earlier_job_cannot_turn_encryption_off(new_pair):
+    def without_newest_job(handle):
+        return handle[:24] + bytes(8) + handle[32:]
+
+    def run(_):
+        with commlib.init(encryption="off") as comm:
+            transfer(comm, net.connect(comm))
+            assert "is in clear" in net.notes[-1]
+        with commlib.init() as comm:
+            transfer(comm, net.connect(comm, without_newest_job))
+            assert "is encrypted" in net.notes[-1]
 
     new_pair().run(run, connect=False)

@@ -9,7 +9,6 @@ namespace commlib::net {
 namespace {
 
 constexpr size_t kMaxUnproven = 256;
-constexpr std::chrono::seconds kTimeToProve{10};
 // At the limit, the oldest makes way for a new one once it has had this long. So a burst of real
 // streams does not drop its own, and idle ones cannot keep a real one out.
 constexpr std::chrono::milliseconds kTimeWhenFull{100};
@@ -114,7 +113,9 @@ bool Acceptor::advance(Unproven& stream) {
   const std::shared_ptr<const Job> job = client.job_for(stream.preamble);
   if (!job) return false;
   try {
-    if (!socket.tls()) socket.start_tls(true, stream_key(*job, stream.preamble), job->allow_clear);
+    if (!socket.tls()) {
+      socket.start_tls(true, stream_key(*job, stream.preamble), may_be_clear(*job));
+    }
   } catch (const Failure& failure) {
     client.fail(failure);
     return false;

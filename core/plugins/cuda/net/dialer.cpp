@@ -2,6 +2,7 @@
 
 #include <cerrno>
 #include <map>
+#include <optional>
 
 namespace commlib::net {
 namespace {
@@ -34,6 +35,7 @@ class StreamDial {
     }
     socket = {};
     announced_ = confirmed_ = 0;
+    confirm_by_.reset();
     next_attempt_ = Clock::now() + kRetryDelay;
     return false;
   }
@@ -50,13 +52,16 @@ class StreamDial {
       if (sent < 0) return errno == EAGAIN ? COMMLIB_TLS_PENDING : COMMLIB_TLS_ENDED;
       announced_ += sent;
     }
-    if (!socket.tls()) socket.start_tls(false, stream_key(*job_, preamble_), job_->allow_clear);
+    if (!socket.tls()) socket.start_tls(false, stream_key(*job_, preamble_), may_be_clear(*job_));
     if (const commlib_tls_result result = commlib_tls_handshake(socket.tls())) return result;
+    if (!confirm_by_) confirm_by_ = Clock::now() + 3 * kTimeToProve;
     for (size_t got = 0; confirmed_ < sizeof receiver; confirmed_ += got) {
       if (const commlib_tls_result result =
               commlib_tls_receive(socket.tls(), reinterpret_cast<char*>(&receiver) + confirmed_,
                                   sizeof receiver - confirmed_, &got)) {
-        return result;
+        // Nothing follows the Confirmation, so only time shows that its record was cut short.
+        const bool is_late = result == COMMLIB_TLS_PENDING && Clock::now() > *confirm_by_;
+        return is_late ? COMMLIB_TLS_CORRUPTED : result;
       }
     }
     return COMMLIB_TLS_OK;
@@ -68,6 +73,7 @@ class StreamDial {
   size_t announced_ = 0, confirmed_ = 0;  // bytes
   int attempts_ = 0;
   Clock::time_point next_attempt_;
+  std::optional<Clock::time_point> confirm_by_;
 };
 
 class Dial {

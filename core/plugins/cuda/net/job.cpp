@@ -61,4 +61,10 @@ Jobs usable_jobs() {
   return jobs;
 }
 
+bool may_be_clear(const Job& job) {
+  JobTable& table = job_table();
+  const std::lock_guard lock(table.mutex);
+  return job.allow_clear && std::ranges::all_of(table.open, &Job::allow_clear);
+}
+
 }  // namespace commlib::net

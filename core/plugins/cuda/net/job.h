@@ -34,5 +34,8 @@ void close_job(uint64_t id, uint32_t member);
 // The open ones from the newest, and then the last that was closed: another library's
 // communicators may go on making connections after commlib's have been closed.
 Jobs usable_jobs();
+// Whoever alters a Handle can choose among those jobs. So no stream is in clear while an open job
+// wants encryption.
+bool may_be_clear(const Job& job);
 
 }  // namespace commlib::net

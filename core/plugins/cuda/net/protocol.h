@@ -4,15 +4,18 @@
 // 2. The sender connects, and sends a Preamble in clear.
 // 3. Both run the TLS handshake. Its key comes from the job's key and the preamble, so it proves
 //    the preamble too, and opens no other listener's stream.
-// 4. The receiver sends its Confirmation. Until then it may drop the stream, and the sender
-// retries.
+// 4. The receiver sends its Confirmation within kTimeToProve. Or else it drops the stream, and the
+//    sender retries.
 #pragma once
 
 #include <array>
+#include <chrono>
 
 #include "job.h"
 
 namespace commlib::net {
+
+constexpr std::chrono::seconds kTimeToProve{10};
 
 using ListenerId = std::array<uint8_t, 16>;
 
