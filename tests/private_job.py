@@ -17,7 +17,7 @@ SCRIPT = """
 
     # Every key that another is derived from, every one that is wrapped, and the core's secret.
     hmac, wrap, create = keys.hmac, keys.wrap, _core.create
-    keys.hmac = lambda key, *pieces: hmac(key and note("key", key), *pieces)
+    keys.hmac = lambda key, message: hmac(key and note("key", key), message)
     keys.wrap = lambda key, secret: wrap(key, note("wrapped key", secret))
     def noting_create(**arguments):
         note("core secret", arguments["secret"])

@@ -4,7 +4,6 @@ import hmac
 import os
 import pickle
 
-import numpy as np
 import pytest
 
 from commlib._rpc import keys
@@ -12,11 +11,9 @@ from commlib.errors import CommError
 
 
 @pytest.mark.parametrize("key", [b"", b"\0key\0", bytes(range(200))])
-def test_hmac_takes_any_buffers(key):
-    array = np.arange(12.0).reshape(3, 4)
-    pieces = [b"", b"a\0b", bytearray(b"cd"), bytearray(), memoryview(b"efg")[1:], array.data]
-    pieces.append(array[:, ::2].data)
-    assert keys.hmac(key, *pieces) == hmac.digest(key, b"".join(map(bytes, pieces)), "sha256")
+@pytest.mark.parametrize("message", [b"", b"a\0b", bytes(range(256))], ids=len)
+def test_hmac_is_that_of_sha_256(key, message):
+    assert keys.hmac(key, message) == hmac.digest(key, message, "sha256")
 
 
 def test_parts_cannot_be_moved_across_their_bounds():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import fcntl
 import os
-from typing import Any
 
 from ..errors import CommError
 from . import library
@@ -15,20 +14,17 @@ KEY_SIZE = 32
 WRAPPED_SIZE = 40
 
 
-def hmac(key: bytes, *pieces: bytes | bytearray | memoryview) -> bytes:
-    """Return the HMAC-SHA-256 of `pieces`, joined. Compare tags with `hmac.compare_digest`."""
-    held = [_without_copy(piece) for piece in pieces]
-    array = (library.Piece * len(held))(
-        *(library.Piece(ctypes.cast(each, ctypes.c_void_p), size) for each, size in held)
-    )
+def hmac(key: bytes, message: bytes) -> bytes:
+    """Return the HMAC-SHA-256 of `message`. Compare tags with `hmac.compare_digest`."""
+    piece = library.Piece(library.address_of(message), len(message))
     tag = ctypes.create_string_buffer(KEY_SIZE)
-    library.check(library.load().commlib_hmac(key, len(key), array, len(array), tag))
+    library.check(library.load().commlib_hmac(key, len(key), ctypes.byref(piece), 1, tag))
     return tag.raw
 
 
 def derive(key: bytes, purpose: bytes, *parts: bytes) -> bytes:
     """Return a key or a tag. No other `purpose` or list of `parts` gives the same."""
-    return hmac(key, *(each for part in (purpose, *parts) for each in (b"%d:" % len(part), part)))
+    return hmac(key, b"".join(b"%d:%b" % (len(part), part) for part in (purpose, *parts)))
 
 
 def wrap(key: bytes, secret: bytes) -> bytes:
@@ -92,11 +88,3 @@ class KeyPair:
 
     def __reduce__(self) -> str:
         raise TypeError("a KeyPair cannot be pickled; send its public key")
-
-
-def _without_copy(piece: bytes | bytearray | memoryview) -> tuple[Any, int]:
-    """Return an object that ctypes can point into, and its size."""
-    view = memoryview(piece)
-    if view.readonly or not view.c_contiguous:
-        return bytes(piece), view.nbytes  # Only another kind of buffer than bytes is copied.
-    return (ctypes.c_char * view.nbytes).from_buffer(view), view.nbytes
