@@ -128,6 +128,21 @@ def test_a_recorded_init_cannot_stand_in_for_rank_0():
         assert isinstance(error, CommTimeoutError)
 
 
+def test_the_ranks_of_two_torchrun_jobs_with_one_key_do_not_join():
+    def join(run_ids):
+        store, settings = Store(), Settings(timeout=20.0)
+        with ThreadPoolExecutor(3) as threads:
+            return [
+                threads.submit(from_store, store, rank, 3, settings, run_id)
+                for rank, run_id in enumerate(run_ids)
+            ]
+
+    for rank in join(["first", "second", "first"]):
+        with pytest.raises(CommError, match=r"RUN_ID .*2 of 'first'; rank 1 of 'second'"):
+            rank.result()
+    assert len({rank.result().secret for rank in join(["first", None, "first"])}) == 1
+
+
 def test_a_store_that_fails_is_a_comm_error():
     class Gone(Store):
         def check(self, keys):

@@ -36,14 +36,14 @@ def from_launcher(settings: Settings) -> Rendezvous | None:
 def from_torchrun(settings: Settings) -> Rendezvous | None:
     """torchrun, whose own store holds MASTER_PORT unless it says otherwise."""
     if (
-        variables.text("TORCHELASTIC_RUN_ID") is None
+        (run_id := variables.text("TORCHELASTIC_RUN_ID")) is None
         or variables.text("TORCHELASTIC_USE_AGENT_STORE") == "False"
         or variables.text("WORLD_SIZE") in (None, "1")
     ):
         return None
     rank, size = variables.rank_and_size()
     store = torchrun.connect(master.endpoints(rank, size, settings), settings)
-    return from_store(store, rank, size, settings)
+    return from_store(store, rank, size, settings, run_id)
 
 
 def from_variables(settings: Settings) -> Rendezvous | None:

@@ -36,14 +36,21 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
 
 
-def from_store(store: Store, rank: int, size: int, settings: Settings) -> Rendezvous:
-    """Join the ranks that share `store`. It may hold the keys of earlier calls of `init`."""
+def from_store(
+    store: Store, rank: int, size: int, settings: Settings, run_id: str | None = None
+) -> Rendezvous:
+    """Join the ranks that share `store`. It may hold the keys of earlier calls of `init`.
+
+    `run_id` is torchrun's name for the job, if the store is torchrun's. It keeps apart two jobs
+    that have one key, even if someone copies values between their stores.
+    """
     if size == 1:
         return SingleRank()
     if endpoints := variables.launcher_endpoints():
         _arrange_exit_report(endpoints, job_key(settings))
     exchange = _Exchange(store, rank, size, settings)
-    return ExternalRendezvous(rank, size, exchange.allgather, exchange.agree_on_secret(), settings)
+    secret = exchange.agree_on_secret(run_id)
+    return ExternalRendezvous(rank, size, exchange.allgather, secret, settings)
 
 
 @functools.cache
@@ -80,9 +87,20 @@ class _Exchange:
         self._session = self._nonce if rank == 0 else b""
         self._round = 0
 
-    def agree_on_secret(self) -> bytes:
+    def agree_on_secret(self, run_id: str | None) -> bytes:
         """Wait until all ranks have proved the job's key, and return a secret for this `init`."""
-        self.allgather(b"")
+        run_ids = self.allgather(os.fsencode(run_id or ""))
+        if len(named := sorted(set(run_ids) - {b""})) > 1:
+            self._await_readers()
+            jobs = "; ".join(
+                f"{name_ranks([rank for rank, each in enumerate(run_ids) if each == name])} "
+                f"of {os.fsdecode(name)!r}"
+                for name in named
+            )
+            raise CommError(
+                f"the ranks in PyTorch's store differ in TORCHELASTIC_RUN_ID ({jobs}). Either "
+                "several torchrun jobs use this store, or someone has mixed up their stores."
+            )
         return keys.derive(self._job_key, b"core", self._session)
 
     def allgather(self, data: bytes) -> list[bytes]:
