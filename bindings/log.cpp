@@ -184,6 +184,8 @@ LogQueue* log_queue = new LogQueue;
 }  // namespace
 
 void queue_log_record(void*, int32_t level, int32_t rank, const char* message) {
+  // Python's init logs a fuller report, which covers the paths that the core does not know.
+  if (std::string(message).starts_with("protection: ")) return;
   log_queue->push({level, rank, message});
 }
 

@@ -46,3 +46,17 @@ def check_capture(capture, folder, size):
         names = {value: name for name, value in hidden.items()}
         capture.assert_hidden(**{name: bytes.fromhex(value) for value, name in names.items()})
         assert capture.shows(bytes.fromhex(clear))
+
+
+# Two tasks of a launcher, with different key files, twice sum their numbers through PyTorch.
+TORCH_WITH_OWN_HOMES = """
+    import torch, torch.distributed as dist
+    task = os.environ[os.environ["PLACE"]]
+    os.environ.update(RANK=task, WORLD_SIZE="2", XDG_CONFIG_HOME=os.path.abspath(f"home{task}"))
+    for port in ("29001", "29002"):
+        os.environ.update(MASTER_ADDR="10.77.0.1", MASTER_PORT=port)
+        dist.init_process_group("commlib")
+        dist.all_reduce(total := torch.tensor(int(task) + 1.0))
+        os.write(1, f"{total.item()}\\n".encode())
+        dist.destroy_process_group()
+"""

@@ -151,7 +151,8 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
              commlib_transport(*comm), "; kernel ", kernels.name, "; cores ",
              format_ranges(list_cores(usable_cores())),
              oversubscribed ? " (more ranks than cores)" : "");
-    if (config.size > 1) log.info(protection);
+    // bindings/log.cpp knows this line by its start.
+    if (config.size > 1) log.info("protection: ", protection);
   });
 }
 

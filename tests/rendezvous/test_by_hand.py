@@ -138,6 +138,20 @@ def test_a_wrong_secret_is_told_so_and_the_job_goes_on(spawn):
     assert first.finish().out == "0 1 127.0.0.1\n"
 
 
+def test_rank_0_warns_once_of_another_key_file_and_every_message_has_the_command(spawn):
+    first = spawn.by_hand(REPORT_ERROR, 0, 3)
+    for _ in range(2):
+        error = spawn.by_hand(REPORT_ERROR, 1, 3, XDG_CONFIG_HOME=spawn.folder / "own").finish().out
+        cause, fix = error.split(". ")
+        assert "wrong secret" in cause
+        assert "scp -p" in fix
+    eventually(lambda: "scp -p" in first.err)
+    spawn.by_hand(REPORT_ERROR, 2, 3, COMMLIB_TIMEOUT=1).finish()
+    assert first.finish().out.startswith("CommTimeoutError [1]")
+    assert "scp -p" in first.out
+    assert first.err.count("scp -p") == 1
+
+
 @pytest.mark.parametrize(
     ("rank", "size", "message"),
     [(1, 3, "both claim RANK=1"), (2, 4, "WORLD_SIZE: rank 2 has 4, and rank 0 has 3")],

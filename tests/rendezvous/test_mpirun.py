@@ -159,3 +159,25 @@ def test_the_rank_keeps_the_connection_to_pmix_and_may_still_end_abruptly(spawn,
     os._exit(0)
     """
     assert mpirun(spawn, "openmpi", hosts, [2], code).finish().lines == ["True False"] * 2
+
+
+@pytest.mark.parametrize(
+    ("launcher", "starts_mpi"),
+    [
+        ("mpich", False),
+        pytest.param("openmpi", False, marks=pytest.mark.thorough),
+        pytest.param("openmpi", True, marks=pytest.mark.thorough),
+    ],
+)
+def test_init_process_group_needs_no_shared_home(spawn, hosts, launcher, starts_mpi):
+    pytest.importorskip("torch")
+    start_mpi = f"""
+    os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="self,tcp")
+    os.environ.update(OMPI_MCA_btl_tcp_if_include="10.77.0.0/24")
+    sys.path.append({mpi4py_of(launcher)!r})
+    from mpi4py import MPI
+    """
+    code = start_mpi * starts_mpi + private_job.TORCH_WITH_OWN_HOMES
+    process = mpirun(spawn, launcher, hosts, [1, 1], code).finish()
+    assert process.lines == ["3.0"] * 4
+    assert len({path.read_text() for path in spawn.folder.glob("home?/commlib/key")}) == 2

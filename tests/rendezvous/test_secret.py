@@ -1,6 +1,7 @@
 import os
 import pwd
 import socket
+import subprocess
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -95,3 +96,21 @@ def test_the_advice_holds_where_home_folders_have_other_paths(tmp_path, monkeypa
     assert command("login") == f"scp -p ~/.config/commlib/key {host}:.config/commlib/key"
     path = tmp_path / "set-by-the-job/.config/commlib/key"
     assert command("set-by-the-job") == f"scp -p {path} {host}:{path}"
+
+
+@pytest.mark.parametrize("other_has_home", [False, True])
+@pytest.mark.parametrize("is_wrong_here", [False, True])
+def test_a_host_with_no_home_folder_advises_a_command_that_works(
+    fallback, tmp_path, is_wrong_here, other_has_home
+):
+    command = how_to_share(Settings(), is_wrong_here=is_wrong_here).partition(": ")[2]
+    # The other host's files are under "other", and the command's remote part runs there.
+    ours, other = fallback / "key", tmp_path / "other"
+    theirs = other / (".config/commlib/key" if other_has_home else "temporary")
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    expected = "theirs" if is_wrong_here else ours.read_text()
+    command = command.replace(f"{ours} 2>", f"{other}/temporary 2>")
+    local = 'scp() { cp "$2" "${3#*:}"; }; ssh() { sh -c "$2"; }; '
+    subprocess.run(["sh", "-c", local + command], env=os.environ | {"HOME": str(other)}, check=True)
+    assert ours.read_text() == theirs.read_text() == expected

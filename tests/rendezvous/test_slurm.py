@@ -129,6 +129,13 @@ def test_hosts_need_no_shared_home_and_a_capture_shows_no_secret(slurm, spawn, m
     private_job.check_capture(capture, spawn.folder, 3)
 
 
+@pytest.mark.parametrize("mpi", ["none", "pmi2", "pmix"])
+def test_init_process_group_needs_no_shared_home(slurm, spawn, mpi):
+    pytest.importorskip("torch")
+    words = [f"--mpi={mpi}", "-w", "node01,node02", *python(private_job.TORCH_WITH_OWN_HOMES)]
+    assert slurm.run(spawn, "srun", *words, PLACE="SLURM_PROCID").finish().lines == ["3.0"] * 4
+
+
 def test_a_task_that_cannot_reach_munge_is_told_to_copy_the_key_file(slurm, spawn):
     code = python(OWN_HOME + "    os.environ['PATH'] = '/absent'; join(Settings.load())")
     process = slurm.run(spawn, "srun", "--kill-on-bad-exit", "-w", "node01,node02", *code)

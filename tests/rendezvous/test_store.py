@@ -1,13 +1,14 @@
 """Rendezvous through a store, with threads for ranks. tests/torch_distributed uses real stores."""
 
 import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from commlib.errors import CommError, CommTimeoutError
-from commlib.rendezvous import from_store
+from commlib.rendezvous import from_store, schedulers
 from commlib.rendezvous import store as store_module
 from commlib.rendezvous.secret import job_key
 from commlib.settings import Settings
@@ -92,9 +93,48 @@ def test_every_rank_is_told_at_once_who_has_another_secret():
     errors = list(map(str, join_ranks(Store(), secrets=[None, "hunter2", None], timeout=600)))
     assert all(error.startswith("wrong secret: that of rank 1 is not rank 0's") for error in errors)
     assert re.search(
-        r"rank 0's host, for each HOST .*: scp -p (\S+/commlib/key) HOST:\1$", errors[0]
+        r"rank 0's host, for each other HOST: scp -p (\S+/commlib/key) HOST:\1$", errors[0]
     )
     assert errors[1].endswith("the same COMMLIB_SECRET, or none.")
+
+
+@pytest.mark.parametrize(
+    ("keys", "tasks", "turns"), [("aaa", {0, 1, 2}, 0), ("aba", {0, 1}, 0), ("aba", {0, 1, 2}, 3)]
+)
+def test_only_tasks_whose_keys_differ_turn_to_their_launcher(monkeypatch, keys, tasks, turns):
+    store, own, timeouts = Store(), threading.local(), []
+
+    def join_tasks(settings):
+        timeouts.append(settings.timeout)
+        raise CommError("the launcher is out of reach")
+
+    def join(rank):
+        own.key = keys[rank].encode()
+        return from_store(store, rank, 3, Settings())
+
+    monkeypatch.setattr(store_module, "job_key", lambda _: own.key)
+    monkeypatch.setattr(schedulers, "is_task", lambda rank, _: rank in tasks)
+    monkeypatch.setattr(schedulers, "join_tasks", join_tasks)
+    with ThreadPoolExecutor(3) as threads:
+        errors = [each.exception() for each in [threads.submit(join, r) for r in range(3)]]
+    assert timeouts == [60] * turns
+    assert ["scp -p" in str(error) for error in errors] == ["b" in keys] * 3
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, True),
+        ({"TORCHELASTIC_RUN_ID": "none"}, False),
+        ({"SLURM_STEP_NUM_TASKS": "4"}, False),
+        ({"SLURM_PROCID": "0"}, False),
+        ({"PMI_RANK": "1", "PMI_SIZE": "4"}, False),
+    ],
+)
+def test_a_rank_is_a_task_only_if_the_innermost_launcher_agrees(monkeypatch, more, expected):
+    for name, value in ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"} | more).items():
+        monkeypatch.setenv(name, value)
+    assert schedulers.is_task(1, 2) == expected
 
 
 CHANGES = {

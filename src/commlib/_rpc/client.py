@@ -124,11 +124,7 @@ def _explain(outcomes: Mapping[Endpoint, OSError]) -> Exception:
     others = f" (tried {tried})" if len(outcomes) > 1 else ""
     for endpoint, error in outcomes.items():
         if isinstance(error, WrongSecret):
-            return SecretRefused(
-                f"wrong secret: the job at {endpoint} has a different one{others}. Under a "
-                "launcher, leave the secret as it is. Two jobs that you start by hand need "
-                "different values of MASTER_PORT, and the ranks of each need the same secret."
-            )
+            return SecretRefused(f"wrong secret: the job at {endpoint} has a different one{others}")
     for endpoint, error in outcomes.items():
         if isinstance(error, Corrupted):
             return Occupied(f"{error}{others}", tried)

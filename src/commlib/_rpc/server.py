@@ -44,11 +44,11 @@ class Server:
         self,
         on_message: Callable[[Channel, Message], object] = _ignore,
         on_close: Callable[[Channel], object] = _ignore,
+        on_wrong_secret: Callable[[], object] = _ignore,
     ) -> None:
-        self.wrong_secrets = 0
-        """How many connections have been refused for their secret."""
         self._on_message = on_message
         self._on_close = on_close
+        self._on_wrong_secret = on_wrong_secret
         self._listener: socket.socket | None = None
         self._key: bytes | KeyLookup | None = b""
         self._pending: dict[Handshake, Deadline] = {}
@@ -131,7 +131,7 @@ class Server:
             for channel in self._trusted:
                 channel.close()
             # The owner's methods would form a cycle, which keeps all that it holds in memory.
-            self._on_message = self._on_close = _ignore
+            self._on_message = self._on_close = self._on_wrong_secret = _ignore
 
     def _step(self, seconds: float | None) -> None:
         for channel in [c for c in self._trusted if c.closed]:
@@ -201,7 +201,8 @@ class Server:
         except Exception as error:
             if not isinstance(error, OSError):
                 logging.getLogger("commlib").exception("a handshake could not be handled")
-            self.wrong_secrets += isinstance(error, WrongSecret)
+            if isinstance(error, WrongSecret):
+                _logging_errors(self._on_wrong_secret)
             self._refuse(pending)
         else:
             if channel is not None:

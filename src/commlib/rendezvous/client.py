@@ -183,9 +183,9 @@ class RendezvousClient(Rendezvous):
         return message
 
     def _wrong_secret(self, error: SecretRefused, kind: ServerKind) -> CommError:
-        if kind in (ServerKind.MASTER, ServerKind.SCANNED) and self._settings.secret is None:
-            return CommError(f"{error} {how_to_share(self._settings, is_wrong_here=True)}")
-        return CommError(str(error))
+        if kind in (ServerKind.MASTER, ServerKind.SCANNED):
+            return CommError(f"{error}. {how_to_share(self._settings, is_wrong_here=True)}")
+        return CommError(f"{error}. Under a launcher, leave COMMLIB_SECRET as it is.")
 
     def _corrupted(self, error: Corrupted) -> CommError:
         return CommError(f"rank {self.rank} lost its connection to {self._owner} in init: {error}")

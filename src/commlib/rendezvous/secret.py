@@ -42,16 +42,24 @@ def how_to_share(settings: Settings, *, is_wrong_here: bool) -> str:
     """
     if settings.secret is not None:
         return "Give every rank the same COMMLIB_SECRET, or none."
-    path, host = key_file(), socket.gethostname() if is_wrong_here else "HOST"
-    if _is_in_login_home(path):  # The other host's may have another path.
-        command = f"scp -p ~/{_IN_HOME} {shlex.quote(f'{host}:{_IN_HOME}')}"
-    else:
-        command = shlex.join(["scp", "-p", path, f"{host}:{path}"])
-    which = "" if is_wrong_here else ", for each HOST that has another"
+    host, which = (socket.gethostname(), "") if is_wrong_here else ("HOST", ", for each other HOST")
     return (
-        "Unless every rank has the same COMMLIB_SECRET, all hosts need the same key file. "
-        f"Run this once on rank 0's host{which}: {command}"
+        f"Give all ranks one COMMLIB_SECRET, or run this once on rank 0's host{which}: "
+        f"{_copy_command(host, is_wrong_here)}"
     )
+
+
+def _copy_command(host: str, is_wrong_here: bool) -> str:
+    path = key_file()
+    if _is_in_login_home(path):  # The other host's may have another path.
+        return f"scp -p ~/{_IN_HOME} {shlex.quote(f'{host}:{_IN_HOME}')}"
+    if path.endswith("/commlib/key"):
+        return shlex.join(["scp", "-p", path, f"{host}:{path}"])
+    # This host has no usable home folder. Only the other one can tell whether it has one.
+    theirs = f'"$(ls -U ~/{_IN_HOME} {shlex.quote(path)} 2>/dev/null | head -n 1)"'
+    if is_wrong_here:
+        return f"scp -p {theirs} {shlex.quote(f'{host}:{path}')}"
+    return f"{shlex.join(['ssh', host, f'cat > {theirs}'])} < {shlex.quote(path)}"
 
 
 def _is_in_login_home(path: str) -> bool:

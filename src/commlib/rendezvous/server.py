@@ -10,6 +10,7 @@ import time
 from commlib._rpc import Channel, Message, ProtocolError, Server
 from commlib._rpc.handshake import KeyLookup
 from commlib._rpc.tls import Corrupted
+from commlib._util import log
 from commlib._util.text import name_ranks
 from commlib.rendezvous.exit_report import ExitReport
 from commlib.rendezvous.protocol import Failure, Hello, Missing, Part, QueryMissing, TimedOut
@@ -21,9 +22,13 @@ class RendezvousServer:
 
     Rounds have no numbers: a rank joins the one that is open. Counts of calls would differ from
     then on if an `init` failed on only some ranks.
+
+    `advice` says what to do about a rank with another secret, where users supply the secret.
     """
 
-    def __init__(self, listener: socket.socket, key: bytes | KeyLookup, size: int) -> None:
+    def __init__(
+        self, listener: socket.socket, key: bytes | KeyLookup, size: int, advice: str = ""
+    ) -> None:
         self.exit_reports: dict[int, ExitReport] = {}
         self._listener, self._key, self._size = listener, key, size
         self._open: Round | None = Round(size)
@@ -31,7 +36,9 @@ class RendezvousServer:
         self._latest_rounds: dict[int, Round] = {}
         self._first_exit: Failure | None = None
         self._once = False
-        self._server = Server(self._on_message, self._on_close)
+        self._advice = advice
+        self._wrong_secrets = 0
+        self._server = Server(self._on_message, self._on_close, self._on_wrong_secret)
 
     def serve_job(self) -> None:
         """Run round after round, until closed."""
@@ -115,6 +122,8 @@ class RendezvousServer:
         missing = current.missing()
         verb = "go on with" if current.full else "reach"
         message = f"{name_ranks(missing)} did not {verb} init within {seconds:g} s{self._hint()}"
+        if self._wrong_secrets and self._advice:
+            message += f". {self._advice}"
         self._fail(current, Failure("timeout", message, tuple(missing)))
 
     def _on_close(self, channel: Channel) -> None:
@@ -126,6 +135,13 @@ class RendezvousServer:
             if isinstance(channel.error, Corrupted):
                 failure = Failure("other", f"rank {rank} was cut off in init: {channel.error}")
             self._fail(current, failure)
+
+    def _on_wrong_secret(self) -> None:
+        # It may be a stranger, who must be able neither to end the job nor to fill its log.
+        self._wrong_secrets += 1
+        if self._wrong_secrets == 1 and self._advice:
+            text = "rank 0 refused a connection with a wrong secret, and goes on waiting. %s"
+            log.logger.warning(text, self._advice)
 
     def _on_exit(self, rank: int) -> None:
         # Later exits mostly follow from the first, so only that one is named.
@@ -149,5 +165,5 @@ class RendezvousServer:
             self._open = Round(self._size)
 
     def _hint(self) -> str:
-        count = self._server.wrong_secrets
+        count = self._wrong_secrets
         return f" (connections refused for a wrong secret: {count})" if count else ""

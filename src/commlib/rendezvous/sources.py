@@ -7,7 +7,7 @@ from commlib.rendezvous.client import RendezvousClient, ServerKind, closed_on_er
 from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.protocol import Hello
 from commlib.rendezvous.schedulers import from_other_launcher, from_scheduler
-from commlib.rendezvous.secret import job_key
+from commlib.rendezvous.secret import how_to_share, job_key
 from commlib.rendezvous.server import RendezvousServer
 from commlib.rendezvous.single import SingleRank
 from commlib.rendezvous.store import from_store
@@ -64,7 +64,8 @@ def from_variables(settings: Settings) -> Rendezvous | None:
     key = job_key(settings)
     with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
         if rank == 0:
-            client.serve(RendezvousServer(master.listen(endpoints, size), key, size))
+            advice = how_to_share(settings, is_wrong_here=False)
+            client.serve(RendezvousServer(master.listen(endpoints, size), key, size, advice))
         else:
             client.connect(endpoints, ServerKind.MASTER)
     return client

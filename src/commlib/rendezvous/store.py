@@ -4,6 +4,7 @@ Whoever reaches a store can read and write it. So only addresses and settings pa
 a rank believes nothing there that is not authenticated with the job's key.
 """
 
+import dataclasses
 import functools
 import hmac
 import os
@@ -15,7 +16,7 @@ from commlib._rpc.message import encode
 from commlib._util.deadline import Deadline
 from commlib._util.text import name_ranks
 from commlib.errors import CommError, CommTimeoutError
-from commlib.rendezvous import exit_report, variables
+from commlib.rendezvous import exit_report, schedulers, variables
 from commlib.rendezvous.external import ExternalRendezvous
 from commlib.rendezvous.interface import Rendezvous, unpack
 from commlib.rendezvous.secret import how_to_share, job_key
@@ -27,6 +28,8 @@ _SESSION = "commlib/session"
 _RESULT = "all"
 _NONCE_SIZE = 16
 _SECONDS_FOR_READERS = 2.0
+# All ranks have reached init by the time that they turn to their launcher.
+_SECONDS_FOR_TASKS = 60.0
 
 
 class Store(Protocol):
@@ -43,13 +46,22 @@ def from_store(
 
     `run_id` is torchrun's name for the job, if the store is torchrun's. It keeps apart two jobs
     that have one key, even if someone copies values between their stores.
+
+    Ranks whose key files differ join through mpirun or srun instead, if they are exactly its tasks.
     """
     if size == 1:
         return SingleRank()
     if endpoints := variables.launcher_endpoints():
         _arrange_exit_report(endpoints, job_key(settings))
     exchange = _Exchange(store, rank, size, settings)
-    secret = exchange.agree_on_secret(run_id)
+    try:
+        secret = exchange.agree_on_secret(run_id)
+    except _TasksDifferInKey as refusal:
+        timeout = min(settings.timeout, _SECONDS_FOR_TASKS)
+        try:
+            return schedulers.join_tasks(dataclasses.replace(settings, timeout=timeout))
+        except CommError as error:
+            raise CommError(str(refusal)) from error
     return ExternalRendezvous(rank, size, exchange.allgather, secret, settings)
 
 
@@ -59,6 +71,10 @@ def _arrange_exit_report(endpoints: tuple[Endpoint, ...], key: bytes) -> None:
     with suppress(OSError, CommError), closing(dial(endpoints, key)) as channel:
         server = Endpoint(*channel.socket.getpeername()[:2])
         exit_report.send_at_exit(variables.rank_and_size()[0], server, key)
+
+
+class _TasksDifferInKey(CommError):
+    """The ranks have different key files, and each is the launcher's task of the same number."""
 
 
 class _Result(Message):
@@ -112,7 +128,6 @@ class _Exchange:
         except RuntimeError as error:
             raise CommError(f"the store failed during init: {error}") from error
         if result is None or result.unproven:
-            self._await_readers()
             raise self._refusal(result.unproven if result else [self._rank])
         self._round += 1
         return [part[_NONCE_SIZE:] for part in result.parts]
@@ -166,10 +181,10 @@ class _Exchange:
             self._job_key, b"store", f"{self._key(writer)}/{self._size}".encode(), data
         )
 
-    def _await_readers(self) -> None:
+    def _await_readers(self, seconds: float = _SECONDS_FOR_READERS) -> None:
         """Let every rank learn why `init` fails. The first exit of a rank may end the store."""
         names = [self._key(f"{rank} has read") for rank in range(self._size)]
-        deadline = Deadline(_SECONDS_FOR_READERS)
+        deadline = Deadline(seconds)
         with suppress(RuntimeError):
             self._store.set(names[self._rank], b"yes")
             while not (self._store.check(names) or deadline.expired):
@@ -177,12 +192,29 @@ class _Exchange:
 
     def _refusal(self, ranks: list[int]) -> CommError:
         if self._round or 0 in ranks:
+            self._await_readers()
             return CommError(
                 f"the data of {name_ranks(ranks)} was altered in PyTorch's store, or on the way "
                 "to or from it, during init"
             )
         advice = how_to_share(self._settings, is_wrong_here=self._rank in ranks)
-        return CommError(f"wrong secret: that of {name_ranks(ranks)} is not rank 0's. {advice}")
+        kind = _TasksDifferInKey if self._are_all_tasks() else CommError
+        return kind(f"wrong secret: that of {name_ranks(ranks)} is not rank 0's. {advice}")
+
+    def _are_all_tasks(self) -> bool:
+        """Wait for the readers, and tell whether all ranks can turn to mpirun or srun.
+
+        The answer is unproven. That is safe, since the launcher admits only its own tasks.
+        """
+        if self._settings.secret is not None or not schedulers.is_task(self._rank, self._size):
+            self._await_readers()
+            return False
+        names = [self._key(f"{rank} is a task") for rank in range(self._size)]
+        with suppress(RuntimeError):
+            self._store.set(names[self._rank], b"yes")
+            self._await_readers(min(self._settings.timeout, _SECONDS_FOR_TASKS))
+            return self._store.check(names)
+        return False
 
     def _pause(self, deadline: InitDeadline) -> None:
         if deadline.warning_due():

@@ -16,6 +16,7 @@ from commlib.settings import Settings
 # The innermost launcher comes first: under Slurm, mpirun starts its daemons with srun, and its
 # ranks inherit those daemons' variables. Not SLURM_NTASKS, which a batch script also has.
 _SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", slurm.SIZE)
+_RANKS = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOCAL_SIZES = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 
 # PMI and PMIx serve a process once, so later calls of `init` use what the first learnt.
@@ -26,6 +27,21 @@ def from_scheduler(settings: Settings) -> Rendezvous | None:
     """mpirun and srun, unless RANK and WORLD_SIZE say otherwise."""
     if not _started_this_process():
         return None
+    return join_tasks(settings)
+
+
+def is_task(rank: int, size: int) -> bool:
+    """Tell whether mpirun or srun started this process as task `rank` of `size`."""
+    if variables.text("TORCHELASTIC_RUN_ID"):  # Its ranks only inherit those variables.
+        return False
+    for rank_name, size_name in zip(_RANKS, _SIZES, strict=True):
+        if announced := variables.text(size_name):
+            return (variables.text(rank_name), announced) == (str(rank), str(size))
+    return False
+
+
+def join_tasks(settings: Settings) -> Rendezvous:
+    """Join all tasks of the mpirun or srun that started this process."""
     size = _announced_size()
     if size == 1:
         return SingleRank()

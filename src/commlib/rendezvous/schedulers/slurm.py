@@ -14,6 +14,7 @@ from commlib.rendezvous.interface import Rendezvous
 from commlib.rendezvous.network import LOOPBACK
 from commlib.rendezvous.protocol import Hello
 from commlib.rendezvous.schedulers.step_keys import StepKeys
+from commlib.rendezvous.secret import how_to_share
 from commlib.rendezvous.server import RendezvousServer
 from commlib.settings import Settings
 
@@ -41,7 +42,8 @@ def join(settings: Settings) -> Rendezvous:
     names = _candidates_for_task_0()
     with closed_on_error(RendezvousClient(Hello(rank, size), key, settings)) as client:
         if rank == 0:
-            client.serve(RendezvousServer(_listen(ports), keys.look_up, size))
+            advice = how_to_share(settings, is_wrong_here=False)
+            client.serve(RendezvousServer(_listen(ports), keys.look_up, size, advice))
         else:
             endpoints = [Endpoint(host, port) for host in _resolve(names) for port in ports]
             client.connect(endpoints, ServerKind.SCANNED)
