@@ -51,8 +51,8 @@ def test_tensors_show_on_the_network_only_with_encryption_off(new_job, new_clust
         job.run(work, encryption=encryption, streams=2, log_level="info")
     for marker in (small[-32:], striped[1000:1032], striped[-32:], shared[-32:]):
         assert bool(capture.shows(marker.tobytes())) == (encryption == "off")
-    logged = "tensors go in clear" if encryption == "off" else "tensors and control connections"
-    assert logged in job.stderr(0)
+    logged = "in clear" if encryption == "off" else "encrypted and authenticated by TLS 1.3"
+    assert f"data: commlib's TCP, {logged}" in job.stderr(0)
 
 
 def test_every_call_works_between_hosts(new_job, new_cluster):
