@@ -36,8 +36,8 @@ def compare() -> None:
     print(
         f"At {format_size(size)}, a core sends and receives {gigabytes / encrypted:.2f} GB/s "
         f"encrypted and {gigabytes / off:.2f} GB/s in clear, with the sum and the kernel's TCP.\n"
-        f"Encryption adds the time of {gigabytes / (encrypted - off):.2f} GB/s. `openssl speed` "
-        f"gives {cipher_rate / 1e9:.2f} GB/s for AES-128-GCM on one core ({version})."
+        f"`openssl speed` gives {cipher_rate / 1e9:.2f} GB/s for AES-128-GCM on one core "
+        f"({version})."
     )
 
 
