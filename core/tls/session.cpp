@@ -100,6 +100,13 @@ struct TlsSession::Callbacks {
     return type == SSL3_RT_HANDSHAKE && of(ssl).is_established_ ? kRecordRoom / 2 : 0;
   }
 
+  // After the handshake every record is encrypted, and so has the type of data. Some versions of
+  // OpenSSL skip an injected ChangeCipherSpec, where RFC 8446 has the connection fail.
+  static void check_header(int is_sent, int, int type, const void* bytes, size_t, SSL* ssl, void*) {
+    if (is_sent || type != SSL3_RT_HEADER || !of(ssl).is_established_) return;
+    of(ssl).has_clear_record_ |= *static_cast<const uint8_t*>(bytes) != SSL3_RT_APPLICATION_DATA;
+  }
+
   static int write(BIO* bio, const char* bytes, size_t size, size_t* written) {
     RecordBuffer& outgoing = of(bio).outgoing_;
     // Only an alert can find no memory reserved.
@@ -155,6 +162,7 @@ struct TlsSession::Callbacks {
     SSL_CTX_set_psk_find_session_callback(context, find_psk);
     SSL_CTX_set_alpn_select_cb(context, choose_protocol, nullptr);
     SSL_CTX_set_record_padding_callback(context, padding);
+    SSL_CTX_set_msg_callback(context, check_header);
     return SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) &&
            SSL_CTX_set_max_proto_version(context, TLS1_3_VERSION) &&
            SSL_CTX_set_ciphersuites(context, kSuiteName) &&
@@ -399,11 +407,13 @@ TlsSession::Result TlsSession::receive(void* to, size_t size, size_t& received) 
     if (!call.is_allowed()) return COMMLIB_TLS_PENDING;
     do {
       size_t got = 0;
-      if (!SSL_read_ex(ssl_, static_cast<char*>(to) + received, size - received, &got)) {
-        // What came with the bad bytes is not handed out either.
-        if (!SSL_want_read(ssl_)) return received = 0, fail(COMMLIB_TLS_CORRUPTED);
-        if (!reads_ahead_) return errno = read_errno_, last_read_;
+      const bool has_read =
+          SSL_read_ex(ssl_, static_cast<char*>(to) + received, size - received, &got);
+      // What came with the bad bytes is not handed out either.
+      if (has_clear_record_ || (!has_read && !SSL_want_read(ssl_))) {
+        return received = 0, fail(COMMLIB_TLS_CORRUPTED);
       }
+      if (!has_read && !reads_ahead_) return errno = read_errno_, last_read_;
       received += got;
       has_plaintext_ = received == size && SSL_pending(ssl_);
     } while (received < size && !incoming_.empty());

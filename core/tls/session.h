@@ -70,6 +70,7 @@ class TlsSession {
   Result failure_ = COMMLIB_TLS_OK;
   bool is_established_ = false;
   bool has_matched_label_ = false;
+  bool has_clear_record_ = false;  // among those received since the handshake
   // Until start_traffic(), OpenSSL reads the socket itself, and not past a record.
   bool reads_ahead_ = false;
   Result last_read_ = COMMLIB_TLS_OK;  // of those reads
