@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
-#include <new>
 
 namespace commlib {
 
@@ -12,18 +12,16 @@ class Scratch {
   // Growing loses the contents.
   std::byte* reserve(size_t size) {
     if (size > size_) {
-      data_.reset(static_cast<std::byte*>(::operator new(size, kAlignment)));
+      // An aligned allocation of glibc's cannot reuse a freed one of the same size.
+      block_.reset(new std::byte[size + kAlignment - 1]);
       size_ = size;
     }
-    return data_.get();
+    return block_.get() + -reinterpret_cast<uintptr_t>(block_.get()) % kAlignment;
   }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Delete {
-    void operator()(std::byte* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<std::byte, Delete> data_;
+  static constexpr size_t kAlignment = 64;
+  std::unique_ptr<std::byte[]> block_;
   size_t size_ = 0;
 };
 

@@ -86,7 +86,7 @@ def test_most_groups_give_their_staging_memory_back(new_job):
                 before = resident_bytes()
             x[:] = i + comm.rank
             assert (group.allreduce(x, out=x) == 2 * i + 1).all()
-        assert resident_bytes() - before < 20 << 20
+        assert resident_bytes() - before < 8 << 20
 
 
 @pytest.mark.parametrize("transport", OVER_SOCKETS)
