@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 import numpy as np
 import pytest
 from harness import DEADLINE, SHORT_TIMEOUT, assert_works, wait_until
+from spawning import until_dropped
 from surviving import freeze, keep_reducing
 
 from commlib import CommTimeoutError, PeerLostError
@@ -302,7 +303,7 @@ def test_unauthenticated_clients_from_another_host_are_limited_and_the_job_goes_
             assert idle[0].recv(1) == b""
             noisy = connect()
             noisy.sendall(os.urandom(80))
-            assert noisy.recv(1) == b""
+            until_dropped(noisy)
         connect_and_stay = [socket.create_connection(target) for _ in range(256)]
         return [stranger.detach() for stranger in connect_and_stay]
 

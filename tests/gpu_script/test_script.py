@@ -36,7 +36,7 @@ def test_each_stage_fails_and_says_that_there_is_no_gpu(tmp_path):
 def test_an_unknown_stage(tmp_path):
     done = script(tmp_path, "everything")
     assert done.returncode == 2
-    assert "choose from build, core, torch, frameworks, bench" in done.stderr
+    assert "choose from build, core, torch, frameworks, network, bench" in done.stderr
 
 
 def test_a_python_that_cannot_build(tmp_path):

@@ -36,7 +36,10 @@ def test_rank_0_is_not_blamed_for_a_word_that_it_posted_in_time(deschedule):
     class Board:
         rank, size, word = 1, 2, None
 
-        def read(self):
+        def post(self, word):
+            pass
+
+        def read(self, rank):
             word, self.word = self.word, "nonsense"
             deschedule(10)
             return word
