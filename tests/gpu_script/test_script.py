@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TESTING_STAGES = ["core", "torch", "frameworks", "bench"]
+TESTING_STAGES = ["core", "torch", "frameworks", "network", "bench"]
 
 
 def script(folder, *words, python=sys.executable, prefix=(), env=os.environ):
