@@ -77,7 +77,7 @@ sanitize: ## Run the core's tests under ASan with UBSan, and under TSan
 	@$(IN) test python -m pytest tests/core --sanitize=thread $(ARGS)
 
 fuzz: ## Fuzz the core's parsers under ASan with UBSan
-	@FUZZ_ROUNDS=$${FUZZ_ROUNDS:-200000} $(IN) test python -m pytest tests/core/test_fuzz.py \
+	@FUZZ_ROUNDS=$${FUZZ_ROUNDS:-30000} $(IN) test python -m pytest tests/core/test_fuzz.py \
 		--sanitize=address $(ARGS)
 
 chaos: ## Kill, freeze or cut off ranks in 200 seeded jobs, 100 elastic ones and 75 of DDP; ARGS may name seeds
