@@ -237,15 +237,17 @@ def test_a_sender_that_closes_too_early_frees_the_receivers_stream(machine):
     job.results(seconds=50)
 
 
-def test_a_stuck_device_times_out(machine):
-    job = stuck_job(machine, 2, allreduce, timeout=SHORT_TIMEOUT)
+def test_a_stuck_device_times_out(request, machine):
+    # The timeout also limits the first call, in which the real NCCL takes seconds to start.
+    timeout = 20 if request.node.get_closest_marker("gpu") else SHORT_TIMEOUT
+    job = stuck_job(machine, 2, allreduce, timeout=timeout)
 
     def wait(comm):
         gpu.synchronize()
         with pytest.raises(commlib.CommTimeoutError, match="waiting for the GPU"):
             comm.barrier()
 
-    job.start(wait, [0], timeout=SHORT_TIMEOUT)
+    job.start(wait, [0], timeout=timeout)
     job.results([0], seconds=50)
     assert "still waiting for the GPU in collective #2 (allreduce" in job.stderr(0)
 

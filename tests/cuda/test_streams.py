@@ -134,7 +134,9 @@ def test_a_second_wait_on_another_stream_comes_after_the_result(on_two):
 def test_a_call_cannot_be_captured_in_a_graph_nor_spoils_one(machine):
     @machine.new_job(1).run
     def _(comm):
-        x, y = comm.allreduce(gpu.array(np.ones(4))), gpu.array(np.ones(4))
+        # The input is kept, since these arrays have no pool, and freeing one spoils a capture.
+        y = gpu.array(np.ones(4))
+        x = comm.allreduce(y)
         gpu.delay(BUSY)
         comm.allreduce(y, out=y)
         with gpu.new_stream():

@@ -48,4 +48,6 @@ int current_device();
 int device_of(cudaStream_t stream);
 // `work` runs later, on the stream's own thread.
 void enqueue(cudaStream_t stream, std::function<void()> work);
+// Whether this thread may not now query or free, because some stream is being captured.
+bool spoils_a_capture();
 bool is_on_device(const void* data, size_t bytes, int device);

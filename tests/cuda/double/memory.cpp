@@ -75,6 +75,7 @@ cudaError_t cudaMallocAsync(void** data, size_t bytes, cudaStream_t stream) {
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
   ++knobs.cuda_calls;
+  require(!spoils_a_capture(), "a free on any thread spoils a capture");
   enqueue(stream, [data] { release(data); });
   return cudaSuccess;
 }

@@ -96,6 +96,8 @@ cudaError_t queue_kernel(void* kernel, cudaStream_t stream, std::function<void()
   return cudaSuccess;
 }
 
+bool spoils_a_capture() { return captures && capture_mode != cudaStreamCaptureModeRelaxed; }
+
 extern "C" {
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
@@ -166,8 +168,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   ++knobs.cuda_calls;
-  require(!captures || capture_mode == cudaStreamCaptureModeRelaxed,
-          "a query on any thread spoils a capture");
+  require(!spoils_a_capture(), "a query on any thread spoils a capture");
   const bool pending = event->reached.valid() && event->reached.wait_for(std::chrono::seconds(0)) !=
                                                      std::future_status::ready;
   return pending ? cudaErrorNotReady : cudaSuccess;
