@@ -302,8 +302,9 @@ def test_unauthenticated_clients_from_another_host_are_limited_and_the_job_goes_
             idle = [connect() for _ in range(257)]
             assert idle[0].recv(1) == b""
             noisy = connect()
-            noisy.sendall(os.urandom(80))
-            until_dropped(noisy)
+            # Random bytes sometimes look enough like a TLS record to get an alert.
+            noisy.sendall(b"\xff" * 80)
+            assert until_dropped(noisy) == b""
         connect_and_stay = [socket.create_connection(target) for _ in range(256)]
         return [stranger.detach() for stranger in connect_and_stay]
 
