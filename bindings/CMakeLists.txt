@@ -2,7 +2,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core STABLE_ABI NOMINSIZE
-  codecs.cpp communicator.cpp errors.cpp log.cpp
+  arguments.cpp codecs.cpp collectives.cpp communicator.cpp completions.cpp errors.cpp log.cpp messages.cpp
   method.cpp module.cpp numpy_layout.cpp promotion.cpp record.cpp request.cpp result.cpp tensor.cpp
   torch_calls.cpp torch_tensor.cpp)
 # One translation unit, so that the whole path of a call can be inlined.

@@ -211,6 +211,8 @@ NB_MODULE(_core, module) {
       .def_prop_ro("transport", property<commlib_transport>,
                    "How data moves: 'shm', 'tcp', 'ucx', 'shm+tcp' or 'shm+ucx'.")
       .def_prop_ro("kernel", property<commlib_kernel>, "The vector kernels in use.")
+      .def_prop_ro("_handle",
+                   [](const Communicator& self) { return reinterpret_cast<uintptr_t>(self.get()); })
       .def_prop_ro("_callers", &Communicator::callers)
       .def("close", &Communicator::close,
            "Leave the group. Requests that are not done fail. Closing again does nothing.")
