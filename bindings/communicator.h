@@ -29,13 +29,18 @@ struct Pending {
   virtual nb::object finish();
   // Nobody will ask for the return value.
   virtual void drop_result() {}
+  void report_sender_in(commlib_options& options) {
+    options.source = &source;
+    options.received_tag = &tag;
+  }
 
   commlib_request* request = nullptr;
-  nb::object value;              // to return, if it is an argument
-  nb::object keeper;             // of the tensors' memory
-  nb::object device;             // of the tensors, if it is not the host
-  int32_t source = COMMLIB_ANY;  // of a receive, once it is known
-  bool reported = false;         // its outcome has reached the caller
+  nb::object value;                       // to return, if it is an argument
+  nb::object keeper;                      // of the tensors' memory
+  nb::object device;                      // of the tensors, if it is not the host
+  int32_t source = COMMLIB_ANY, tag = 0;  // of a receive, once they are known
+  bool is_object = false;                 // it is a receive of one
+  bool reported = false;                  // its outcome has reached the caller
 };
 
 // The same with all of the call's arguments, and its result.
@@ -57,13 +62,25 @@ struct PendingCall final : Pending {
   nb::object variable;  // to assign the result to
   Result result;
   std::vector<int64_t> splits, out_splits, rows;
-  commlib_options options = {
-      sizeof options, nullptr, Result::allocate, &result, nullptr, nullptr, COMMLIB_NO_STREAM, 0, 0,
-      nullptr,        0,       nullptr,          0,       nullptr, 0};
+  commlib_options options = {sizeof options,
+                             nullptr,
+                             Result::allocate,
+                             &result,
+                             nullptr,
+                             nullptr,
+                             COMMLIB_NO_STREAM,
+                             0,
+                             0,
+                             nullptr,
+                             0,
+                             nullptr,
+                             0,
+                             nullptr,
+                             0,
+                             0,
+                             nullptr,
+                             nullptr};
 };
-
-// Seconds from a `timeout` argument, and negative for None.
-double to_limit(nb::handle timeout);
 
 class Communicator {
  public:
@@ -87,7 +104,7 @@ class Communicator {
   }
   // Raises a call's failure.
   void check(commlib_status status) {
-    if (status >= COMMLIB_PEER_LOST) has_raised_break_ = true;
+    if (status >= COMMLIB_PEER_LOST && status <= COMMLIB_FAILED) has_raised_break_ = true;
     python::check(status);
   }
   // Returns the call's value, as Request.wait does.
@@ -100,6 +117,12 @@ class Communicator {
     return !private_threads_.empty() && private_threads_.contains(PyThread_get_thread_ident());
   }
   void set_private(bool is_private);
+  // Applies those two to a call that is about to be made.
+  void prepare(commlib_options& options) {
+    options.timeout = call_timeout();
+    options.is_private |= is_private();
+    sweep_devices();
+  }
   // See commlib_await_device.
   void await_device(nb::handle timeout);
 
@@ -152,8 +175,5 @@ class Communicator {
   std::map<unsigned long, double> call_timeouts_;  // by thread
   std::set<unsigned long> private_threads_;
 };
-
-// Defines Communicator with the calls that move tensors.
-nb::class_<Communicator> bind_calls(nb::module_& module);
 
 }  // namespace commlib::python

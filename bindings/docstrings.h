@@ -44,7 +44,10 @@ struct Call {
 };
 
 inline const std::string kOp = R"(
-    op: "sum", "mean" (not for integers), "min", "max" or "prod".)";
+    op: "sum", "mean" (not for integers), "min", "max" or "prod"; for integers and bools also
+        "band", "bor" or "bxor".)";
+inline const std::string kSplits = R"(
+    splits: The number of rows for each rank. By default, as `numpy.array_split` divides them.)";
 inline const std::string kOut = R"(
     out: A writable tensor with the result's dtype and shape. It may overlap `x`.)";
 inline const std::string kOutSplits = R"(
@@ -67,8 +70,16 @@ inline const Call kReduce = {"Reduce `x` elementwise over all ranks, and give th
 
 inline const Call kReduceScatter = {
     "Reduce `x` elementwise over all ranks, and divide the result's rows among them.",
-    kSameX + kOp + kOut, R"(
-    This rank's rows, as `numpy.array_split` divides them, in `out` or else in a new tensor.)"};
+    kSameX + kOp + kSplits + kOut, R"(
+    This rank's rows, in `out` or else in a new tensor.)"};
+
+inline const Call kScan = {"Reduce `x` elementwise over the ranks up to this one.",
+                           kSameX + R"(
+    op: As in `allreduce`, but not "mean".
+    exclusive: Whether to leave this rank out. Rank 0 then gets the identity of `op`.)" +
+                               kOut,
+                           R"(
+    The reduction, in `out` or else in a new tensor.)"};
 
 inline const Call kBroadcast = {"Copy the root's `x` to every rank.", kSameX + R"(
     root: The rank that sends.)",
@@ -86,41 +97,72 @@ inline const Call kGather = {"Concatenate every rank's `x` along axis 0, on the 
 
 inline const Call kScatter = {"Divide the rows of the root's `x` among the ranks.", R"(
     x: On the root, the tensor to divide. The other ranks may pass None.
-    root: The rank that sends.)" + kOut,
+    root: The rank that sends.)" + kSplits + R"(
+        The other ranks may pass None.)" + kOut,
                               R"(
-    This rank's rows, as `numpy.array_split` divides them, in `out` or else in a new tensor.)"};
+    This rank's rows, in `out` or else in a new tensor.)"};
 
 inline const Call kAlltoall = {"Send some rows of `x` to each rank, and receive some from each.",
-                               kUnevenX + R"(
-    splits: The number of rows for each rank. By default, as `numpy.array_split` divides them.)" +
-                                   kOut + kOutSplits,
+                               kUnevenX + kSplits + kOut + kOutSplits,
                                R"(
     The received rows in rank order, in `out` or else in a new tensor.)"};
 
 inline const Call kBarrier = {"Wait until all ranks have called `barrier`.", "", ""};
 
+inline const std::string kDestination = R"(
+    dst: The rank that receives.
+    tag: A number that is not negative. A receive takes one sender's messages in order.)";
+inline const std::string kSource = R"(
+    src: The rank that sends, or `commlib.ANY`.
+    tag: The tag that the sender gave, or `commlib.ANY`.)";
+inline const std::string kTarget = R"(
+    out: A writable tensor with the sender's dtype and number of elements, or None.)";
+inline const std::string kReceived = R"(
+    `out`; for None, a new NumPy array of the sender's dtype and shape.)";
+inline constexpr const char* kUnfit = "The message does not fit `out`, and was dropped.";
+
 inline const Call kSend = {R"(Send `x` to one rank, and wait until `x` may be changed again.
 
 A message of more than 8 KiB may wait for its `recv`.)",
                            R"(
-    x: The tensor to send.
-    dst: The rank that receives.
-    tag: A number that is not negative. Messages with one source and tag arrive in order.)",
+    x: The tensor to send.)" + kDestination,
                            "", nullptr};
 
-inline const Call kRecv = {"Receive a message from one rank into `out`.", R"(
-    out: A writable tensor with the sender's dtype and number of elements.
-    src: The rank that sends, or `commlib.ANY`. The request of `irecv` tells which it was.
-    tag: The tag that the sender gave.)",
-                           R"(
-    `out`.)",
-                           "The message does not fit `out`, and was dropped."};
+inline const Call kRecv = {R"(Receive a tensor from one rank.
+
+`probe`, or the request of `irecv`, tells which source and tag `commlib.ANY` has matched.)",
+                           kTarget + kSource, kReceived, kUnfit};
+
+inline const Call kSendObject = {R"(Send a picklable object to one rank.
+
+A pickle of more than 8 KiB may wait for its `recv_object`.)",
+                                 R"(
+    obj: The object to send.)" + kDestination,
+                                 "", nullptr};
+
+inline const Call kRecvObject = {"Receive an object from one rank.", kSource, R"(
+    A copy of the sender's object.)",
+                                 "The message is a tensor, and was dropped."};
+
+inline const Call kSendrecv = {"Send `x` to one rank while receiving a tensor from another.", R"(
+    x: The tensor to send. It may overlap `out`.
+    dst: The rank that receives it, or None to send nothing.)" + kTarget + R"(
+    src: The rank that sends, `commlib.ANY`, or None to receive nothing.
+    tag: The tag of both messages.)",
+                               kReceived + R"( If `src` is None, `out` as it is.)", kUnfit};
+
+inline const Call kProbe = {"Wait for a message, and describe it without receiving it.",
+                            kSource + R"(
+    timeout: The most seconds to wait. With 0 it only looks, and with None it waits as `recv` does.)",
+                            R"(
+    A `MessageInfo` of what such a receive would take next, or None if `timeout` ran out.)",
+                            nullptr};
 
 inline constexpr const char* kRequest =
     R"(A non-blocking call, such as one from `Communicator.iallreduce`.
 
 A background thread advances it while the caller computes. It runs to its end even if the
-request is dropped.)";
+request is dropped. In asyncio, `await request` gives what `wait` would.)";
 
 inline constexpr const char* kWait = R"(Wait for the call. Waiting again gives the same outcome.
 
@@ -132,11 +174,26 @@ Returns:
 
 Raises:
     StillPendingError: `timeout` ran out. The call goes on, and can be waited for again.
+    CancelledError: `cancel` withdrew the receive.
     CommError: The call failed, as the blocking call would have.
     TypeError, ValueError: `timeout` is not a number, or is negative.)";
 
 inline constexpr const char* kSrc =
     "The rank whose message a receive has taken, once the request is done. Otherwise None.";
+
+inline constexpr const char* kTag =
+    "The tag of the message that a receive has taken, once the request is done. Otherwise None.";
+
+inline constexpr const char* kCancel =
+    R"(Withdraw a receive, unless it has been matched with a message.
+
+Either way the request is done afterwards, and no message is lost.
+
+Returns:
+    Whether it was withdrawn. If not, `wait` gives its message, or raises its failure.
+
+Raises:
+    ValueError: The request is not a receive.)";
 
 inline constexpr const char* kDone =
     "Return whether the call has ended, so that `wait` would return or raise at once.";

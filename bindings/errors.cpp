@@ -35,6 +35,8 @@ void raise_last_error() {
         return errors.attr("CommTimeoutError")(message, ranks);
       case COMMLIB_PENDING:
         return errors.attr("StillPendingError")(message, ranks);
+      case COMMLIB_CANCELLED:
+        return errors.attr("CancelledError")(message);
       default:
         return errors.attr("CommError")(message);
     }

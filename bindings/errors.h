@@ -8,6 +8,7 @@
 namespace commlib::python {
 
 namespace nb = nanobind;
+using H = nb::handle;
 
 // From UTF-8, with replacement characters. Null, with an exception, if there is no memory.
 nb::object decode(std::string_view text);

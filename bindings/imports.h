@@ -2,11 +2,14 @@
 // lock could deadlock, since an import may release the GIL.
 #pragma once
 
+#include <vector>
+
 #include "errors.h"
 
 namespace commlib::python {
 
 inline constexpr const char* kTensorsModule = "commlib.communicator.tensors";
+inline constexpr const char* kDtypesModule = "commlib.communicator.dtypes";
 
 struct Import {
   const char* module;
@@ -19,11 +22,15 @@ struct Import {
   }
 };
 
-// Of any commlib_dtype but bfloat16.
+// Of any of the core's dtypes. bfloat16 needs ml_dtypes.
 inline nb::handle numpy_dtype(int code) {
-  static Import dtype = {"numpy", "dtype"};
-  static PyObject* known[COMMLIB_COMPLEX128 + 1] = {};
-  if (!known[code]) known[code] = dtype.get()(commlib_dtype_name(code)).release().ptr();
+  static Import from_name = {kDtypesModule, "from_name"};
+  static auto& known = *new std::vector<PyObject*>;
+  if (code >= std::ssize(known)) known.resize(code + 1);
+  if (!known[code]) {
+    nb::object dtype = from_name.get()(decode(commlib_dtype_name(code)), commlib_dtype_size(code));
+    known[code] = dtype.release().ptr();
+  }
   return known[code];
 }
 

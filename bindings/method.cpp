@@ -53,20 +53,14 @@ void Method::refuse_missing(size_t index) const {
   raise(PyExc_TypeError, "%s() needs the argument %s", name_.c_str(), parameters_[index].name);
 }
 
-PyObject* Method::forward(PyObject* self, const char* other, PyObject* const* arguments,
-                          Py_ssize_t positional, PyObject* keywords) const {
-  try {
-    nb::list args;
-    nb::dict kwargs;
-    for (Py_ssize_t i = 0; i < positional; ++i) args.append(nb::handle(arguments[i]));
-    for (Py_ssize_t k = 0; keywords && k < Py_SIZE(keywords); ++k) {
-      kwargs[nb::handle(PyTuple_GetItem(keywords, k))] = nb::handle(arguments[positional + k]);
-    }
-    return nb::handle(self).attr(other)(name_.c_str(), args, kwargs).release().ptr();
-  } catch (nb::python_error& error) {
-    error.restore();
-    return nullptr;
+nb::object Method::Given::forward(const char* other) const {
+  nb::list args;
+  nb::dict kwargs;
+  for (Py_ssize_t i = 0; i < positional; ++i) args.append(nb::handle(arguments[i]));
+  for (Py_ssize_t i = 0; keywords && i < PyTuple_Size(keywords); ++i) {
+    kwargs[nb::handle(PyTuple_GetItem(keywords, i))] = nb::handle(arguments[positional + i]);
   }
+  return nb::handle(self).attr(other)(method.name_.c_str(), args, kwargs);
 }
 
 }  // namespace commlib::python

@@ -41,9 +41,22 @@ class Method {
     }
     return values;
   }
-  // Returns `self.other(name, args, kwargs)` for a call of this method, or null with an exception.
-  PyObject* forward(PyObject* self, const char* other, PyObject* const* arguments,
-                    Py_ssize_t positional, PyObject* keywords) const;
+
+  // The arguments of one call.
+  struct Given {
+    const Method& method;
+    PyObject* self;
+    PyObject* const* arguments;
+    Py_ssize_t positional;
+    PyObject* keywords;
+
+    template <size_t Count>
+    std::array<nb::handle, Count> match() const {
+      return method.match<Count>(arguments, positional, keywords);
+    }
+    // Returns `self.other(name, args, kwargs)`.
+    nb::object forward(const char* other) const;
+  };
 
  private:
   void match_keywords(PyObject* const* arguments, PyObject* keywords,

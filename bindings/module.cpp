@@ -5,11 +5,17 @@
 
 #include <cstring>
 
+#include "arguments.h"
 #include "codecs.h"
+#include "collectives.h"
 #include "communicator.h"
+#include "completions.h"
+#include "messages.h"
 #include "numpy_layout.h"
 #include "promotion.h"
 #include "record.h"
+#include "request.h"
+#include "torch_calls.h"
 
 namespace commlib::python {
 namespace {
@@ -52,7 +58,7 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
               const std::string& host_id, double timeout, double stall_warning,
               double heartbeat_timeout, uint16_t first_port, uint16_t last_port, int streams,
               const std::string& thresholds, const std::string& zero_copy,
-              const std::string& encryption) {
+              const std::string& encryption, bool idle_receives) {
   learn_numpy_layout();
   use_launchers_record();
   start_log_forwarding();
@@ -82,7 +88,8 @@ Handle create(int rank, int size, nb::handle exchange, const nb::bytes& secret,
       .log = queue_log_record,
       .log_context = nullptr,
       .zero_copy = zero_copy.c_str(),
-      .encryption = encryption.c_str()};
+      .encryption = encryption.c_str(),
+      .idle_receives = idle_receives};
   current_allgather = exchange;
   commlib_comm* comm = nullptr;
   PyThreadState* thread = PyEval_SaveThread();
@@ -195,8 +202,14 @@ NB_MODULE(_core, module) {
   bind_memory(module);
   bind_record(module);
   nb::class_<Handle>(module, "Handle");
-  bind_calls(module)
-      .def("__init__",
+  bind_request(module);
+  bind_completions(module);
+  nb::class_<Communicator> type(module, "Communicator");
+  bind_collectives(type);
+  bind_messages(type, bind_wildcard(module));
+  bind_torch_calls(module);
+  module.attr("LIBRARY_TAG") = COMMLIB_LIBRARY_TAG;
+  type.def("__init__",
            [](Communicator* self, Handle& handle) {
              if (!handle.comm) raise(PyExc_ValueError, "the handle has been used already");
              new (self) Communicator(handle.comm.release());
@@ -216,6 +229,10 @@ NB_MODULE(_core, module) {
       .def_prop_ro("_callers", &Communicator::callers)
       .def("close", &Communicator::close,
            "Leave the group. Requests that are not done fail. Closing again does nothing.")
+      .def("_set_timeout", [](Communicator& self,
+                              double timeout) { check(commlib_set_timeout(self.get(), timeout)); })
+      .def("_set_call_timeout", &Communicator::set_call_timeout, nb::arg().none())
+      .def_prop_rw("_is_private", &Communicator::is_private, &Communicator::set_private)
       .def("_reject", &Communicator::reject, "reason"_a, "wait"_a = true)
       .def("_break", [](Communicator& self, const char* reason) { check(self.abort(reason)); })
       .def("_require_last", [](Communicator& self) { check(commlib_require_last(self.get())); })
@@ -233,7 +250,7 @@ NB_MODULE(_core, module) {
   module.def("create", create, nb::kw_only(), "rank"_a, "size"_a, "allgather"_a, "secret"_a,
              "address"_a, "transport"_a, "kernel"_a, "host_id"_a, "timeout"_a, "stall_warning"_a,
              "heartbeat_timeout"_a, "first_port"_a, "last_port"_a, "streams"_a, "thresholds"_a = "",
-             "zero_copy"_a = "auto", "encryption"_a = "auto");
+             "zero_copy"_a = "auto", "encryption"_a = "auto", "idle_receives"_a = false);
   module.def("mapped_bytes", [] {
     uint64_t promoted = 0, used = 0;
     commlib_mapped_bytes(&promoted, &used);
@@ -259,8 +276,13 @@ NB_MODULE(_core, module) {
   });
   module.def("dtypes", [] {
     nb::list names;
-    for (int i = 0; const char* name = commlib_dtype_name(i); ++i) names.append(name);
+    for (int i = 0; i <= COMMLIB_COMPLEX128; ++i) names.append(commlib_dtype_name(i));
     return names;
+  });
+  module.def("opaque_dtype", [](const char* name, size_t size) {
+    int32_t dtype = 0;
+    check(commlib_opaque_dtype(name, size, &dtype));
+    return dtype;
   });
   module.def("kernels", [] {
     nb::list names;

@@ -65,10 +65,7 @@ void learn_numpy_layout() {
   array_type = Py_TYPE(sample.ptr());
 }
 
-void learn_bfloat16() {
-  static Import bfloat16 = {kTensorsModule, "numpy_bfloat16"};
-  if (!dtypes[COMMLIB_BFLOAT16]) dtypes[COMMLIB_BFLOAT16] = bfloat16.get()().release().ptr();
-}
+void learn_bfloat16() { dtypes[COMMLIB_BFLOAT16] = numpy_dtype(COMMLIB_BFLOAT16).ptr(); }
 
 bool describe_numpy(nb::handle object, commlib_tensor& tensor, bool& writable) {
   if (Py_TYPE(object.ptr()) != array_type) return false;

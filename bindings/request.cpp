@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <chrono>
 
+#include "arguments.h"
 #include "docstrings.h"
+#include "imports.h"
 #include "method.h"
 
 namespace commlib::python {
@@ -45,11 +47,63 @@ PyObject* is_done(PyObject* self, PyObject*) {
   return PyBool_FromLong(commlib_done(Request::of(self).pending->request));
 }
 
-PyObject* get_source(PyObject* self, void*) {
+template <int32_t Pending::* Field>
+PyObject* get_of_message(PyObject* self, void*) {
   const Pending& pending = *Request::of(self).pending;
   const bool is_known = pending.reported || commlib_done(pending.request);
   if (!is_known || pending.source == COMMLIB_ANY) return nb::none().release().ptr();
-  return PyLong_FromLong(pending.source);
+  return PyLong_FromLong(pending.*Field);
+}
+
+// Returns a new reference to what `body` returns, or null with the exception that it throws.
+PyObject* to_python(auto body) {
+  try {
+    return body().release().ptr();
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyObject* cancel(PyObject* self, PyObject*) {
+  return to_python([&] {
+    const Request& request = Request::of(self);
+    int cancelled = 0;
+    request.comm->check(request.comm->without_gil(
+        [&] { return commlib_cancel(request.pending->request, &cancelled); }));
+    return nb::bool_(cancelled);
+  });
+}
+
+PyObject* get_awaitable(PyObject* self) {
+  static Import outcome = {"commlib.communicator.awaiting", "outcome"};
+  return to_python([&] { return nb::object(outcome.get()(nb::handle(self)).attr("__await__")()); });
+}
+
+// None, having done nothing, unless the list has only None and requests of one communicator.
+nb::object wait_any(const nb::list& requests, nb::handle timeout) {
+  const double limit = to_limit(timeout);
+  std::vector<commlib_request*> handles;
+  handles.reserve(requests.size());
+  Communicator* comm = nullptr;
+  bool has_done = false;
+  for (const nb::handle each : requests) {
+    const Request* request = is_request(each) ? &Request::of(each.ptr()) : nullptr;
+    if (request ? comm && comm != request->comm : !each.is_none()) return nb::none();
+    handles.push_back(request ? request->pending->request : nullptr);
+    if (!request) continue;
+    comm = request->comm;
+    has_done = has_done || commlib_done(handles.back());
+  }
+  if (!comm) return nb::none();
+  size_t index = 0;
+  const auto wait = [&] { return commlib_wait_any(handles.data(), handles.size(), limit, &index); };
+  comm->check(has_done ? wait() : comm->without_gil(wait));
+  return nb::int_(index);
 }
 
 // Defines a method whose one argument is a timeout.
@@ -58,17 +112,10 @@ void define_wait(nb::handle type, const char* name, const char* doc) {
   static const Method* method = nullptr;
   const auto call = [](PyObject* self, PyObject* const* arguments, Py_ssize_t positional,
                        PyObject* keywords) -> PyObject* {
-    try {
+    return to_python([&] {
       const nb::handle timeout = method->match<1>(arguments, positional, keywords)[0];
-      return (Request::of(self).*Wait)(to_limit(timeout)).release().ptr();
-    } catch (nb::python_error& error) {
-      error.restore();
-    } catch (const std::bad_alloc&) {
-      PyErr_NoMemory();
-    } catch (const std::exception& error) {
-      PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return nullptr;
+      return (Request::of(self).*Wait)(to_limit(timeout));
+    });
   };
   method = new Method(type, name, {{"timeout", nb::none()}}, doc, call);
 }
@@ -77,14 +124,20 @@ void define_wait(nb::handle type, const char* name, const char* doc) {
 
 void bind_request(nb::module_& module) {
   static const std::string done_doc = std::string("done($self)\n--\n\n") + docs::kDone;
+  static const std::string cancel_doc = std::string("cancel($self)\n--\n\n") + docs::kCancel;
   static PyMethodDef methods[] = {
+      {"cancel", cancel, METH_NOARGS, cancel_doc.c_str()},
       {"done", is_done, METH_NOARGS, done_doc.c_str()},
       {"__class_getitem__", [](PyObject* type, PyObject*) { return Py_NewRef(type); },
        METH_O | METH_CLASS, nullptr},
       {}};
-  static PyGetSetDef properties[] = {{"src", get_source, nullptr, docs::kSrc, nullptr}, {}};
+  static PyGetSetDef properties[] = {
+      {"src", get_of_message<&Pending::source>, nullptr, docs::kSrc, nullptr},
+      {"tag", get_of_message<&Pending::tag>, nullptr, docs::kTag, nullptr},
+      {}};
   PyType_Slot slots[] = {{Py_tp_doc, const_cast<char*>(docs::kRequest)},
                          {Py_tp_dealloc, reinterpret_cast<void*>(destroy_request)},
+                         {Py_am_await, reinterpret_cast<void*>(get_awaitable)},
                          {Py_tp_methods, methods},
                          {Py_tp_getset, properties},
                          {}};
@@ -97,6 +150,14 @@ void bind_request(nb::module_& module) {
   define_wait<&Request::await_device>(type, "_await_device",
                                       "As `wait`, but also wait until the GPU has finished.");
   module.attr("Request") = type;
+  module.def("wait_any", wait_any, nb::arg(), nb::arg().none());
+}
+
+bool is_request(nb::handle object) { return Py_TYPE(object.ptr()) == request_type; }
+
+commlib_request* handle_of(nb::handle request) {
+  if (!is_request(request)) raise(PyExc_TypeError, "%R is not a Request", request.ptr());
+  return Request::of(request.ptr()).pending->request;
 }
 
 PyObject* make_request(nb::handle owner, Communicator& comm, std::unique_ptr<Pending> pending) {

@@ -10,6 +10,10 @@ namespace commlib::python {
 
 void bind_request(nb::module_& module);
 
+bool is_request(nb::handle object);
+// Valid while the Request lives.
+commlib_request* handle_of(nb::handle request);
+
 // Returns a new reference. `owner` is the object of `comm`. If this throws, the call goes on as if
 // its request had been dropped.
 PyObject* make_request(nb::handle owner, Communicator& comm, std::unique_ptr<Pending> pending);

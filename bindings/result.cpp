@@ -15,6 +15,13 @@ void* aligned(void* data, uintptr_t alignment) {
   return static_cast<char*>(data) + (-reinterpret_cast<uintptr_t>(data) & (alignment - 1));
 }
 
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const Memory& memory = *nb::inst_ptr<Memory>(self);
+  return PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.size), 0, flags);
+}
+
+}  // namespace
+
 nb::object to_tuple(std::span<const int64_t> shape) {
   auto extents = nb::steal(PyTuple_New(std::ssize(shape)));
   if (!extents.is_valid()) throw nb::python_error();
@@ -23,13 +30,6 @@ nb::object to_tuple(std::span<const int64_t> shape) {
   }
   return extents;
 }
-
-int get_buffer(PyObject* self, Py_buffer* view, int flags) {
-  const Memory& memory = *nb::inst_ptr<Memory>(self);
-  return PyBuffer_FillInfo(view, self, memory.data, static_cast<Py_ssize_t>(memory.size), 0, flags);
-}
-
-}  // namespace
 
 void bind_memory(nb::module_& module) {
   static const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer)}, {}};
@@ -91,8 +91,12 @@ nb::object Result::take(std::optional<uint32_t> label) {
     if (owner_.is_valid()) return owner_;
     memory_.emplace(std::move(memory));
   }
+  return wrap(take_memory(), dtype_, {shape_, ndim_}, label.value_or(label_));
+}
+
+nb::handle Result::take_memory() {
   if (!owner_.is_valid()) owner_ = nb::cast(std::move(*memory_));
-  return wrap(owner_, dtype_, {shape_, ndim_}, label.value_or(label_));
+  return owner_;
 }
 
 }  // namespace commlib::python

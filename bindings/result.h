@@ -27,6 +27,8 @@ struct Memory {
 
 void bind_memory(nb::module_& module);
 
+nb::object to_tuple(std::span<const int64_t> shape);
+
 // A tensor over a Memory, of the type that `label` names. Zero names a NumPy array.
 nb::object wrap(nb::handle memory, int dtype, std::span<const int64_t> shape, uint32_t label);
 
@@ -40,7 +42,10 @@ class Result {
   // Hands the memory over to a tensor of the type that `label` names, or else the core's label.
   // None if nothing was allocated.
   nb::object take(std::optional<uint32_t> label);
+  // Hands the host's memory over to an object with the buffer protocol.
+  nb::handle take_memory();
 
+  int dtype() const { return dtype_; }
   uint32_t label() const { return label_; }
 
   nb::object device;  // of the call's tensors, if it is not the host

@@ -95,16 +95,14 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
   } else {
     const nb::object view = adopt.get()(object, name, writable);
     const nb::object source = view.attr("source");
+    const int dtype = nb::cast<int>(view.attr("dtype"));
     if (PyCapsule_CheckExact(source.ptr())) {
       from_dlpack(source, name);
-    } else if (!from_buffer(source)) {
+    } else if (!from_buffer(source, dtype)) {
       raise(PyExc_TypeError, "%s does not expose its memory", name);
     }
     if (Py_TYPE(source.ptr()) == numpy_array_type()) register_array(fields_of(source));
-    if (nb::cast<bool>(view.attr("is_bfloat16"))) {
-      tensor_.dtype = COMMLIB_BFLOAT16;
-      learn_bfloat16();
-    }
+    if (dtype == COMMLIB_BFLOAT16) learn_bfloat16();
     label_ = nb::cast<uint32_t>(view.attr("label"));
     if (label_ == kTorchLabel) learn_torch();
     mutable_ = nb::cast<bool>(view.attr("is_mutable"));
@@ -113,6 +111,13 @@ void Tensor::borrow(nb::handle object, const char* name, bool writable) {
       device_ = std::move(device);
     }
   }
+}
+
+void Tensor::hold_bytes(nb::object bytes, int dtype) {
+  shape_[0] = PyBytes_Size(bytes.ptr());
+  tensor_ = {PyBytes_AsString(bytes.ptr()), dtype, 1, shape_, nullptr, COMMLIB_DEVICE_CPU, 0, 0};
+  keeper_ = std::move(bytes);
+  present_ = readonly_ = true;
 }
 
 bool Tensor::make_writable() {
@@ -139,7 +144,7 @@ void Tensor::release() {
   present_ = false;
 }
 
-bool Tensor::from_buffer(nb::handle object) {
+bool Tensor::from_buffer(nb::handle object, int dtype) {
   auto buffer = std::make_unique<Buffer>();
   if (PyObject_GetBuffer(object.ptr(), buffer.get(), PyBUF_RECORDS_RO) != 0) {
     PyErr_Clear();
@@ -150,7 +155,7 @@ bool Tensor::from_buffer(nb::handle object) {
   const bool swapped = *format == (std::endian::native == std::endian::little ? '>' : '<');
   if (*format == '<' || *format == '>' || *format == '=' || *format == '@') ++format;
   tensor_ = {buffer->buf,
-             dtype_of(format, buffer->itemsize),
+             dtype < 0 ? dtype_of(format, buffer->itemsize) : dtype,
              buffer->ndim,
              reinterpret_cast<const int64_t*>(buffer->shape),
              reinterpret_cast<const int64_t*>(buffer->strides),

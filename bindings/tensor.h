@@ -18,6 +18,8 @@ class Tensor {
 
   // `name` is for errors.
   void borrow(nb::handle object, const char* name, bool writable);
+  // A vector over a `bytes` object, whose elements are single bytes.
+  void hold_bytes(nb::object bytes, int dtype);
   // Spares a second borrow() of the same object, for writing. False if that is needed after all.
   bool make_writable();
   // For a call that goes on while the program runs, and perhaps gives the tensor other data.
@@ -35,7 +37,8 @@ class Tensor {
 
  private:
   void borrow_other(nb::handle object, const char* name, bool writable);
-  bool from_buffer(nb::handle object);
+  // A negative `dtype` is taken from the buffer.
+  bool from_buffer(nb::handle object, int dtype);
   void from_dlpack(nb::handle capsule, const char* name);
 
   commlib_tensor tensor_;

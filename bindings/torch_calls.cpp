@@ -10,8 +10,6 @@
 namespace commlib::python {
 namespace {
 
-using H = nb::handle;
-
 // PyTorch wraps most arguments in a list of one.
 H only(H list) {
   const bool is_one = PyList_CheckExact(list.ptr()) && PyList_Size(list.ptr()) == 1;

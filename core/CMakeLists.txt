@@ -3,12 +3,14 @@ include(cmake/openssl.cmake)
 
 add_library(commlib SHARED
   api/calls.cpp api/fusion.cpp api/library.cpp api/lifecycle.cpp api/memory.cpp api/tls.cpp
+  api/requests.cpp base/dtype.cpp
   base/notifier.cpp base/error.cpp base/fd.cpp base/host.cpp base/cma.cpp base/recycling.cpp
   base/text.cpp base/view.cpp
   api/codecs.cpp codecs/baseline.cpp codecs/codec.cpp codecs/sparse.cpp
   collectives/agreement.cpp collectives/algorithms.cpp collectives/call.cpp
   collectives/device_backend.cpp collectives/device_messages.cpp
-  collectives/doubling_exchange.cpp collectives/halving.cpp
+  collectives/doubling_exchange.cpp collectives/envelope.cpp collectives/halving.cpp
+  collectives/matcher.cpp collectives/scan.cpp
   collectives/mapped_messages.cpp collectives/mapped_tensors.cpp
   collectives/messages.cpp collectives/overflow.cpp collectives/point_to_point.cpp
   collectives/ring.cpp collectives/round.cpp collectives/topology.cpp collectives/tuning.cpp

@@ -287,12 +287,13 @@ INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in 
 DTYPES = (np.dtype("bool"), *INTEGERS, *FLOATS, *COMPLEX)
 
 _UFUNCS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
+_BITWISE = {"band": np.bitwise_and, "bor": np.bitwise_or, "bxor": np.bitwise_xor}
 
 
 def ops_for(dtype: np.dtype) -> list[str]:
     if dtype in COMPLEX:
         return ["sum", "mean", "prod"]
-    return ["sum", "min", "max", "prod"] + ["mean"] * (dtype in FLOATS)
+    return ["sum", "min", "max", "prod"] + (["mean"] if dtype in FLOATS else [*_BITWISE])
 
 
 def sample(shape: int | tuple[int, ...], dtype: Any, *seed: int) -> np.ndarray:
@@ -319,7 +320,9 @@ def reduced(inputs: list[np.ndarray], op: str = "sum") -> np.ndarray:
     dtype = inputs[0].dtype
     wide = np.dtype("float32") if dtype in HALVES else dtype
     with np.errstate(all="ignore"):
-        total = np.array(functools.reduce(_UFUNCS[op], (x.astype(wide) for x in inputs)))
+        total = np.array(
+            functools.reduce((_UFUNCS | _BITWISE)[op], (x.astype(wide) for x in inputs))
+        )
         if op == "mean":
             # NumPy divides a complex number by multiplying, which rounds twice.
             parts = total.reshape(-1).view(total.real.dtype)
@@ -380,6 +383,11 @@ def check_every_collective(comm: Any, count: int, dtype: Any, blocking: bool = T
     check("gather", x, joined if at_root else None, root=root)
     check("scatter", x if at_root else None, shares[root], root=root)
     check("alltoall", x, np.concatenate(shares))
+    check("scan", x, reduced(inputs[: comm.rank + 1]))
+    cuts = sorted(np.random.default_rng(count).integers(0, count + 1, comm.size - 1))
+    splits = [len(part) for part in np.split(x, cuts)]
+    check("reduce_scatter", x, np.split(total, cuts)[comm.rank], splits=splits)
+    check("scatter", x, np.split(inputs[root], cuts)[comm.rank], root=root, splits=splits)
     sending = comm.isend(x, (comm.rank + 1) % comm.size)
     check("recv", np.zeros_like(x), inputs[comm.rank - 1], src=(comm.rank - 1) % comm.size)
     sending.wait()

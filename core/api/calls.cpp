@@ -1,5 +1,6 @@
-// Collectives, sends, receives and their requests.
+// Collectives and messages.
 #include "api/handles.h"
+#include "base/text.h"
 
 namespace commlib {
 namespace {
@@ -55,16 +56,14 @@ void fill(Operation& operation, const Arguments& arguments, const commlib_option
           Communicator& communicator) {
   const Group& group = communicator.group();
   operation.options = Options(options);
-  if (options.is_private) {
-    operation.options.is_private = !group.all_near() && group.size > 1;
-    // A collective first has to agree on its route.
-    operation.avoids_fabric = group.has_network && !operation.is_collective();
-  }
+  if (options.is_private) operation.options.is_private = !group.all_near() && group.size > 1;
   operation.op = arguments.op;
   operation.root = arguments.root;
   operation.tag = arguments.tag;
   operation.received = arguments.received;
-  if (arguments.splits) operation.splits.assign(arguments.splits, arguments.splits + group.size);
+  if (const int64_t* rows = arguments.splits ? arguments.splits : options.splits) {
+    operation.splits.assign(rows, rows + group.size);
+  }
   if (const int64_t* rows = options.out_splits; rows && operation.has_result(group.rank)) {
     operation.out_splits.assign(rows, rows + group.size);
   }
@@ -91,26 +90,22 @@ const commlib_options& read_options(commlib_comm* comm, const commlib_options* g
     if (options.request && kind == Kind::kSplit) {
       throw Error{COMMLIB_BAD_VALUE, "split cannot be non-blocking"};
     }
-    if (options.agree_only && kind >= Kind::kBarrier) {
-      throw Error{COMMLIB_BAD_VALUE, "agree_only is for the collectives that move a tensor"};
+    if (options.agree_only && !has_plan(kind)) {
+      throw Error{COMMLIB_BAD_VALUE,
+                  "agree_only is for the collectives that move a tensor, except scan"};
     }
     if (options.out_splits && !has_uneven_rows(kind)) {
       throw Error{COMMLIB_BAD_VALUE, "out_splits is for allgather, gather and alltoall"};
     }
+    if (options.splits && !divides_rows(kind)) {
+      throw Error{COMMLIB_BAD_VALUE, "commlib_options.splits is for scatter and reduce_scatter"};
+    }
     if (!(options.timeout >= 0)) throw Error{COMMLIB_BAD_VALUE, "timeout must not be negative"};
     return options;
   } catch (const Error& error) {
-    if (kind < Kind::kSend) commlib_reject(comm, error.message.c_str(), 0);
+    if (is_collective(kind)) commlib_reject(comm, error.message.c_str(), 0);
     throw;
   }
-}
-
-void await(commlib_request& request, Seconds limit, void* stream) {
-  Operation& operation = request;
-  const Engine::Goal& goal = stream == COMMLIB_NO_STREAM ? operation.done : operation.issued;
-  if (!goal) usable(request.communicator).engine().wait(operation, goal, limit);
-  if (operation.done && operation.error) throw operation.error;
-  if (operation.device) operation.device->hand_over(stream, operation.options);
 }
 
 commlib_status submit(commlib_comm* comm, const Arguments& arguments,
@@ -149,6 +144,44 @@ commlib_status submit(commlib_comm* comm, const Arguments& arguments,
   });
 }
 
+const commlib_options& read_blocking_options(commlib_comm* comm, const commlib_options* given,
+                                             const char* call, commlib_options& copy) {
+  const commlib_options& options = read_options(comm, given, Kind::kRecv, copy);
+  if (options.request) throw Error{COMMLIB_BAD_VALUE, cat(call, " cannot be non-blocking")};
+  return options;
+}
+
+// The send is a request, which goes on while the receive runs.
+void send_and_receive(Communicator& communicator, const Arguments& sent, const Arguments& received,
+                      const commlib_options& options) {
+  const PostedOperation::Owner send(new PostedOperation(Kind::kSend));
+  Operation receive(Kind::kRecv);
+  fill(*send, sent, options, communicator);
+  fill(receive, received, options, communicator);
+  if (send->in.overlaps(receive.out)) send->move_input_aside();
+  BeforeWaiting callback = {options.before_waiting, options.waiting_context};
+  const auto run_once = [](void* pending) {
+    const auto [run, context] = std::exchange(*static_cast<BeforeWaiting*>(pending), {});
+    if (run) run(context);
+  };
+  Engine& engine = communicator.engine();
+  engine.post(*send, send->in.bytes() > thresholds::kBufferedSend);
+  try {
+    engine.run(receive, {run_once, &callback});
+  } catch (...) {
+    // The caller is about to have its tensor back.
+    engine.abort(current_error());
+    engine.wait(*send, send->done, kForever);
+    throw;
+  }
+  if (!send->done) {
+    run_once(&callback);
+    engine.wait(*send, send->done, kForever);
+  }
+  if (send->error) throw send->error;
+  if (receive.error) throw std::move(receive.error);
+}
+
 }  // namespace
 }  // namespace commlib
 
@@ -170,6 +203,11 @@ commlib_status commlib_reduce_scatter(commlib_comm* comm, const commlib_tensor* 
                                       const commlib_tensor* out, int32_t op,
                                       const commlib_options* options) {
   return submit(comm, {Kind::kReduceScatter, in, out, op}, options);
+}
+
+commlib_status commlib_scan(commlib_comm* comm, const commlib_tensor* in, const commlib_tensor* out,
+                            int32_t op, int exclusive, const commlib_options* options) {
+  return submit(comm, {exclusive ? Kind::kExclusiveScan : Kind::kScan, in, out, op}, options);
 }
 
 commlib_status commlib_broadcast(commlib_comm* comm, const commlib_tensor* in,
@@ -215,6 +253,51 @@ commlib_status commlib_send(commlib_comm* comm, const commlib_tensor* in, int32_
 commlib_status commlib_recv(commlib_comm* comm, const commlib_tensor* out, int32_t src, int32_t tag,
                             const commlib_options* options) {
   return submit(comm, {.kind = Kind::kRecv, .out = out, .root = src, .tag = tag}, options);
+}
+
+commlib_status commlib_sendrecv(commlib_comm* comm, const commlib_tensor* in, int32_t dst,
+                                const commlib_tensor* out, int32_t src, int32_t tag,
+                                const commlib_options* given) {
+  const Arguments sent = {.kind = Kind::kSend, .in = in, .root = dst, .tag = tag};
+  const Arguments received = {.kind = Kind::kRecv, .out = out, .root = src, .tag = tag};
+  const bool sends = dst != COMMLIB_NO_RANK, receives = src != COMMLIB_NO_RANK;
+  const commlib_status status = in_sequence(comm, [&] {
+    Communicator& communicator = usable(comm);
+    commlib_options copy;
+    const commlib_options& options = read_blocking_options(comm, given, "sendrecv", copy);
+    if ((sends && on_device(sent)) || (receives && on_device(received))) {
+      throw Error{COMMLIB_BAD_TYPE,
+                  "sendrecv is for the CPU: on a device, use commlib_start_batch"};
+    }
+    if (sends && receives) send_and_receive(communicator, sent, received, options);
+  });
+  return status != COMMLIB_OK || sends == receives ? status
+                                                   : submit(comm, sends ? sent : received, given);
+}
+
+commlib_status commlib_probe(commlib_comm* comm, int32_t src, int32_t tag, double timeout,
+                             commlib_message* message, const commlib_options* given) {
+  Operation probe(Kind::kProbe);
+  const commlib_status status = in_sequence(comm, [&] {
+    if (!message) throw Error{COMMLIB_BAD_VALUE, "message must not be NULL"};
+    Communicator& communicator = usable(comm);
+    commlib_options copy;
+    const commlib_options& options = read_blocking_options(comm, given, "probe", copy);
+    fill(probe, {.kind = Kind::kProbe, .root = src, .tag = tag}, options, communicator);
+    communicator.engine().run(probe, {options.before_waiting, options.waiting_context},
+                              timeout >= 0 ? timeout : kForever);
+    if (probe.error && probe.error.status != COMMLIB_CANCELLED) throw std::move(probe.error);
+  });
+  if (status != COMMLIB_OK) return status;
+  // Not by an exception, which would take ten times as long as the probe.
+  if (probe.error) return set_last_error({COMMLIB_PENDING, "no message came"});
+  const Shape& shape = probe.out.shape();
+  message->src = probe.root;
+  message->tag = probe.tag;
+  message->dtype = shape.dtype;
+  message->ndim = shape.ndim;
+  std::ranges::copy(shape.dims, message->shape);
+  return COMMLIB_OK;
 }
 
 commlib_status commlib_reject(commlib_comm* comm, const char* reason, int wait) {
@@ -280,26 +363,4 @@ commlib_status commlib_set_timeout(commlib_comm* comm, double timeout) {
     if (!(timeout > 0)) throw Error{COMMLIB_BAD_VALUE, "timeout must be positive"};
     usable(comm).engine().set_timeout(timeout);
   });
-}
-
-commlib_status commlib_wait_on(commlib_request* request, double timeout, void* stream) {
-  return guarded([&] {
-    if (!request) throw Error{COMMLIB_BAD_VALUE, "the request is NULL"};
-    await(*request, timeout >= 0 ? timeout : kForever, stream);
-  });
-}
-
-commlib_status commlib_wait(commlib_request* request, double timeout) {
-  return commlib_wait_on(request, timeout, request ? request->options.stream : nullptr);
-}
-
-int commlib_done(const commlib_request* request) {
-  const Operation& operation = *request;
-  return operation.done && (!operation.error || !operation.device || operation.device->is_idle());
-}
-
-void commlib_request_free(commlib_request* request) {
-  if (!request || request->communicator->is_inherited()) return;
-  const std::shared_ptr<Communicator> communicator = std::move(request->communicator);
-  const PostedOperation::Owner released(request);
 }

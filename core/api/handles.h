@@ -44,9 +44,12 @@ inline Communicator& usable(const commlib_comm* comm) {
   return usable(comm->communicator);
 }
 
+// See commlib_wait_on. It throws the outcome.
+void await(commlib_request& request, Seconds limit, void* stream);
+
 // Padding at the end would be read as a later version's field.
-static_assert(offsetof(commlib_config, encryption) + sizeof(void*) == sizeof(commlib_config));
-static_assert(offsetof(commlib_options, is_private) + sizeof(int64_t) == sizeof(commlib_options));
+static_assert(offsetof(commlib_config, idle_receives) + sizeof(int64_t) == sizeof(commlib_config));
+static_assert(offsetof(commlib_options, splits) + sizeof(void*) == sizeof(commlib_options));
 
 // Reads a struct that the caller may have compiled against another version of the header.
 template <class T>

@@ -51,10 +51,21 @@ const char* commlib_version() { return COMMLIB_VERSION; }
 const char* const* commlib_kernels() { return runnable_kernels(); }
 
 const char* commlib_dtype_name(int32_t dtype) {
-  return is_dtype(dtype) ? kDtypes[dtype].name : nullptr;
+  const DtypeInfo* info = find_dtype(dtype);
+  return info ? info->name : nullptr;
 }
 
-size_t commlib_dtype_size(int32_t dtype) { return is_dtype(dtype) ? kDtypes[dtype].size : 0; }
+size_t commlib_dtype_size(int32_t dtype) {
+  const DtypeInfo* info = find_dtype(dtype);
+  return info ? info->size : 0;
+}
+
+commlib_status commlib_opaque_dtype(const char* name, size_t size, int32_t* dtype) {
+  return guarded([&] {
+    if (!name || !dtype) throw Error{COMMLIB_BAD_VALUE, "name and dtype must not be NULL"};
+    *dtype = opaque_dtype(name, size);
+  });
+}
 
 commlib_status commlib_check_thresholds(const char* text) {
   return guarded([&] { Tuning::parse(text ? text : ""); });

@@ -47,7 +47,10 @@ commlib_config with_defaults(commlib_config config) {
   if (!config.thresholds) config.thresholds = "";
   if (!config.host_id) config.host_id = "";
   if (!config.secret) config.secret_size = 0;
-  if (config.timeout == 0) config.timeout = 1800;
+  if (config.timeout == 0) {
+    config.timeout = 1800;
+    config.idle_receives = true;
+  }
   if (config.stall_warning == 0) config.stall_warning = 60;
   if (config.heartbeat_timeout == 0) config.heartbeat_timeout = 60;
   return config;
@@ -136,13 +139,14 @@ commlib_status commlib_create(const commlib_config* given, commlib_comm** comm) 
     auto node = std::make_shared<Node>(bootstrap(config), log, describe_member);
     const bool oversubscribed = node->job().oversubscribed;
     const char* const protection = describe_protection(node->job());
-    const Settings settings = {&kernels,
-                               {config.timeout, config.stall_warning, oversubscribed},
-                               {config.interrupted, config.context},
-                               log,
-                               config.streams,
-                               tuning,
-                               std::string_view(config.zero_copy) != "off"};
+    const Settings settings = {
+        &kernels,
+        {config.timeout, config.stall_warning, oversubscribed, config.idle_receives != 0},
+        {config.interrupted, config.context},
+        log,
+        config.streams,
+        tuning,
+        std::string_view(config.zero_copy) != "off"};
     std::vector<int> members(config.size);
     std::iota(members.begin(), members.end(), 0);
     Group all(node->job(), 1, members);
@@ -170,6 +174,7 @@ commlib_status commlib_subgroup(commlib_comm* comm, const commlib_subgroup_confi
     Settings settings = parent.settings();
     WaitPolicy& policy = settings.wait_policy;
     if (config.timeout) policy.timeout = config.timeout;
+    policy.idle_receives &= !config.timeout;
     if (config.stall_warning) policy.stall_warning = config.stall_warning;
     *group =
         new commlib_comm{parent.subgroup(ranks, checked_naming(config, parent.group()), settings)};

@@ -35,13 +35,23 @@ class Queue {
     return item;
   }
 
+  // Returns whether it was there. It takes time in proportion to the length.
+  bool remove(T& item) {
+    bool found = false;
+    for (Queue all = std::exchange(*this, {}); T* each = all.pop();) {
+      found |= each == &item;
+      if (each != &item) push(*each);
+    }
+    return found;
+  }
+
  private:
   T* head_ = nullptr;
   T* tail_ = nullptr;
 };
 
 // A queue for each value of the items' `tag`, which must not change while they are in it. Every
-// member takes constant time on average.
+// member but remove() takes constant time on average.
 //
 // It is a hash table with linear probing. A slot points to the last item of a circular list.
 template <class T>
@@ -74,6 +84,19 @@ class TaggedQueues {
       last->next = first->next;
     }
     return first;
+  }
+
+  // Returns whether it was there. It takes time in proportion to its place in its queue.
+  bool remove(T& item) {
+    if (front(item.tag) == &item) return pop(item.tag);
+    if (!front(item.tag)) return false;
+    T*& last = slots_[find(item.tag)];
+    T* before = last->next;
+    while (before != last && before->next != &item) before = before->next;
+    if (before == last) return false;
+    before->next = item.next;
+    if (last == &item) last = before;
+    return true;
   }
 
   // Passes each item to `take`, which may destroy it.

@@ -31,9 +31,12 @@ void copy_run(std::byte* to, int64_t to_step, const std::byte* from, int64_t fro
   }
 }
 
-auto run_copier(int dtype) {
-  if (dtype == COMMLIB_COMPLEX64) return copy_run<8, 4>;
-  switch (kDtypes[dtype].size) {
+// An opaque element is one more axis, of bytes.
+constexpr int kMostAxes = COMMLIB_MAX_DIMS + 1;
+
+auto run_copier(const Shape& shape) {
+  if (shape.dtype == COMMLIB_COMPLEX64) return copy_run<8, 4>;
+  switch (shape.unit()) {
     case 1:
       return copy_run<1, 1>;
     case 2:
@@ -71,13 +74,14 @@ Shape Shape::with_rows(int64_t rows) const {
 }
 
 uint64_t Shape::hash(int first_dim) const {
-  uint64_t hash = mix(0, device << 16 | dtype << 8 | std::max(ndim, first_dim));
+  const uint64_t type = is_opaque() ? find_opaque_dtype(dtype)->hash : dtype;
+  uint64_t hash = mix(0, type << 16 | device << 8 | std::max<int>(ndim, first_dim));
   for (int d = first_dim; d < ndim; ++d) hash = mix(hash, dims[d]);
   return hash;
 }
 
 std::string Shape::text() const {
-  std::string text = cat(kDtypes[dtype].name, "[");
+  std::string text = cat(find_dtype(dtype)->name, "[");
   for (int d = 0; d < ndim; ++d) text += cat(d ? ", " : "", dims[d]);
   return text + (device ? "] on cuda" : "]");
 }
@@ -102,7 +106,7 @@ void* allocate_result(const Allocator& allocator, const Shape& shape, int device
 // The commonest case: a valid, dense tensor of the host's with one dimension. False for any other.
 bool View::assign_vector(const commlib_tensor& tensor) {
   if (tensor.ndim != 1 || tensor.flags || tensor.device_type != COMMLIB_DEVICE_CPU ||
-      !is_dtype(tensor.dtype) || !tensor.shape || !tensor.data) {
+      !is_numeric(tensor.dtype) || !tensor.shape || !tensor.data) {
     return false;
   }
   const int64_t item = kDtypes[tensor.dtype].size, extent = tensor.shape[0];
@@ -111,7 +115,7 @@ bool View::assign_vector(const commlib_tensor& tensor) {
       (tensor.strides && tensor.strides[0] != item)) {
     return false;
   }
-  shape_.dtype = static_cast<int16_t>(tensor.dtype);
+  shape_.dtype = tensor.dtype;
   shape_.device = 0;
   *shape_.reset_dims(1) = extent;
   data_ = static_cast<std::byte*>(tensor.data);
@@ -134,14 +138,17 @@ void View::assign_any(const commlib_tensor& tensor, const char* name) {
   if (tensor.flags & ~uint64_t{COMMLIB_TENSOR_SWAPPED}) {
     throw Error{COMMLIB_BAD_VALUE, cat(name, " has the unknown flags ", tensor.flags)};
   }
-  if (!is_dtype(tensor.dtype)) {
+  if (!find_dtype(tensor.dtype)) {
     throw Error{COMMLIB_BAD_TYPE, cat(name, " has the unknown dtype ", tensor.dtype)};
+  }
+  if (device && !is_numeric(tensor.dtype)) {
+    throw Error{COMMLIB_BAD_TYPE, cat(name, " has an opaque dtype, so it must be on the CPU")};
   }
   if (tensor.ndim < 0 || tensor.ndim > COMMLIB_MAX_DIMS || (tensor.ndim && !tensor.shape)) {
     throw Error{COMMLIB_BAD_VALUE,
                 cat(name, " needs a shape of 0 to ", COMMLIB_MAX_DIMS, " dimensions")};
   }
-  shape_.dtype = static_cast<int16_t>(tensor.dtype);
+  shape_.dtype = tensor.dtype;
   shape_.device = static_cast<int16_t>(device);
   int64_t* dims = shape_.reset_dims(tensor.ndim);
   auto bytes = static_cast<int64_t>(shape_.item());
@@ -164,8 +171,9 @@ void View::assign_any(const commlib_tensor& tensor, const char* name) {
 
 void View::find_axes(const commlib_tensor& tensor, const char* name) {
   const auto item = static_cast<int64_t>(shape_.item());
-  Axis axes[COMMLIB_MAX_DIMS];
+  Axis axes[kMostAxes];
   int count = 0;
+  if (shape_.is_opaque() && item > 1) axes[count++] = {item, 1};
   int64_t bytes = item;
   for (int d = tensor.ndim - 1; d >= 0; bytes *= shape_.dims[d--]) {
     const int64_t extent = shape_.dims[d], stride = tensor.strides ? tensor.strides[d] : bytes;
@@ -244,9 +252,9 @@ void View::copy_parts(size_t offset, size_t size, std::byte* packed, bool to_vie
 void View::copy_strided(size_t offset, size_t size, std::byte* packed, bool to_view) const {
   if (part_bytes_) return copy_parts(offset, size, packed, to_view);
   if (remote_) return remote_->copy(*this, offset, size, packed, to_view);
-  const auto item = static_cast<int64_t>(shape_.item());
-  const auto copy = run_copier(shape_.dtype);
-  int64_t index[COMMLIB_MAX_DIMS] = {};
+  const auto item = static_cast<int64_t>(shape_.unit());
+  const auto copy = run_copier(shape_);
+  int64_t index[kMostAxes] = {};
   int64_t position = 0;
   int64_t skipped = static_cast<int64_t>(offset) / item;
   for (size_t a = 0; a < axes_.size(); ++a) {
@@ -285,7 +293,7 @@ bool View::is_same(const View& other) const {
 std::pair<uintptr_t, uintptr_t> View::range() const {
   auto low = reinterpret_cast<uintptr_t>(data_);
   if (dense_) return {low, low + bytes_};
-  uintptr_t high = low + shape_.item();
+  uintptr_t high = low + shape_.unit();
   for (const Axis& axis : axes_) {
     (axis.stride < 0 ? low : high) += (axis.extent - 1) * axis.stride;
   }
@@ -318,11 +326,11 @@ bool View::has_overlapping_elements() const {
     const auto overlap = [&](uintptr_t a, uintptr_t b) { return b - a < part_bytes_; };
     return std::ranges::adjacent_find(starts, overlap) != starts.end();
   }
-  Axis sorted[COMMLIB_MAX_DIMS];
+  Axis sorted[kMostAxes];
   Axis* end = std::transform(axes_.begin(), axes_.end(), sorted,
                              [](Axis axis) { return Axis{axis.extent, std::abs(axis.stride)}; });
   std::sort(sorted, end, [](Axis a, Axis b) { return a.stride < b.stride; });
-  auto covered = static_cast<int64_t>(shape_.item());
+  auto covered = static_cast<int64_t>(shape_.unit());
   for (const Axis& axis : std::span(sorted, end)) {
     if (axis.stride < covered) return true;
     covered += (axis.extent - 1) * axis.stride;

@@ -16,20 +16,23 @@ namespace commlib {
 // A tensor's type, without its memory.
 struct Shape {
   SmallArray<int64_t, 4> dims;
-  int16_t dtype = 0;
+  int32_t dtype = 0;
   int16_t device = 0;  // COMMLIB_DEVICE_CUDA, or zero for any memory of the host
-  int ndim = 0;        // set it with reset_dims()
+  int16_t ndim = 0;    // set it with reset_dims()
 
   Shape() {}
   // Returns the extents, which are uninitialised.
   int64_t* reset_dims(int count) {
     int64_t* extents = dims.reset(count);
-    ndim = count;
+    ndim = static_cast<int16_t>(count);
     return extents;
   }
   bool operator==(const Shape& other) const;
 
-  size_t item() const { return kDtypes[dtype].size; }
+  bool is_opaque() const { return dtype >= kDtypeCount; }
+  size_t item() const { return is_opaque() ? find_opaque_dtype(dtype)->size : kDtypes[dtype].size; }
+  // The least that a tensor can be cut into: an element, or a byte of an opaque one.
+  size_t unit() const { return is_opaque() ? 1 : kDtypes[dtype].size; }
   // A 0-d tensor counts as one row.
   int64_t rows() const { return ndim ? dims[0] : 1; }
   size_t row_bytes() const { return ndim > 1 ? item() * row_items() : item(); }
@@ -71,7 +74,7 @@ class Remote {
 
 // A caller's tensor, seen as the bytes of a C-ordered array in this machine's byte order.
 // Algorithms move it a piece at a time, so neither an awkward layout nor a device costs a whole
-// copy. Offsets and sizes are multiples of the element size.
+// copy. Offsets and sizes are multiples of Shape::unit().
 class View {
  public:
   View() {}

@@ -6,28 +6,38 @@
 //   allgather, gather    rows                 hash of out's shape
 //   alltoall             rows; ~rows with     hash of out's shape   the splits, if any
 //                        splits
-//   scatter                                   hash of out's shape   the root's ScatterHeader
+//   scatter              hash of the splits   hash of out's shape   the root's ScatterHeader
 //
 // `out` is zero where the allocator provides it. With `out_splits`, it is a hash of those.
 #include "collectives/agreement.h"
 
 #include <cstring>
 
+#include "base/bytes.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "collectives/overflow.h"
+#include "collectives/scan.h"
 
 namespace commlib {
 namespace {
 
+// The extents follow, and then any splits.
 struct ScatterHeader {
+  static constexpr int8_t kOpaque = -1;
+
   uint32_t label;
-  int8_t dtype, device;
-  int16_t ndim;  // the extents follow
+  int8_t dtype, device, ndim;
+  bool has_splits;
+
+  size_t splits_offset() const { return sizeof *this + ndim * sizeof(int64_t); }
+  size_t size(int ranks) const { return splits_offset() + has_splits * ranks * sizeof(int64_t); }
 };
 
-size_t header_size(const Shape& shape) {
-  return sizeof(ScatterHeader) + shape.ndim * sizeof(int64_t);
+ScatterHeader scatter_header(const Call& call) {
+  const Shape& shape = call.in.shape();
+  return {call.options.label, shape.is_opaque() ? ScatterHeader::kOpaque : int8_t(shape.dtype),
+          int8_t(shape.device), int8_t(shape.ndim), !call.splits.empty()};
 }
 
 int64_t shape_mark(const Shape& shape) { return static_cast<int64_t>(shape.hash() | 1); }
@@ -53,9 +63,8 @@ bool Agreement::contributes(const Call& call, int rank) const {
 }
 
 bool Agreement::can_prestage(const Call& call) const {
-  return call.kind < Kind::kBarrier && call.kind != Kind::kScatter && call.splits.empty() &&
-         !call.error && call.is_on_host() && !call.options.agree_only &&
-         contributes(call, context_.rank);
+  return has_plan(call.kind) && call.kind != Kind::kScatter && call.splits.empty() && !call.error &&
+         call.is_on_host() && !call.options.agree_only && contributes(call, context_.rank);
 }
 
 Signature Agreement::propose(Call& call, unsigned offers) {
@@ -76,8 +85,11 @@ Signature Agreement::propose(Call& call, unsigned offers) {
     lead = call.splits.size() * sizeof(int64_t);
   } else if (call.kind != Kind::kScatter) {
     hash = mix(hash, shape.hash());
+    for (const int64_t rows : call.splits) hash = mix(hash, rows);
   } else if (call.in) {
-    lead = header_size(shape);
+    lead = scatter_header(call).size(context_.size);
+  } else if (!call.splits.empty()) {
+    signature.in = splits_mark(context_.size, [&](int r) { return call.splits[r]; });
   }
   if (!call.out_splits.empty()) {
     signature.out = splits_mark(context_.size, [&](int r) { return call.out_splits[r]; });
@@ -91,10 +103,11 @@ Signature Agreement::propose(Call& call, unsigned offers) {
       gives && call.in.bytes() <= exchange_.inline_limit ? call.in.bytes() : 0;
   std::byte* payload = exchange_.prepare(lead + inline_bytes);
   if (lead && call.kind == Kind::kScatter) {
-    const ScatterHeader header = {call.options.label, int8_t(shape.dtype), int8_t(shape.device),
-                                  int16_t(shape.ndim)};
+    const ScatterHeader header = scatter_header(call);
     std::memcpy(payload, &header, sizeof header);
-    std::memcpy(payload + sizeof header, shape.dims.data(), lead - sizeof header);
+    std::memcpy(payload + sizeof header, shape.dims.data(), shape.ndim * sizeof(int64_t));
+    std::memcpy(payload + header.splits_offset(), call.splits.data(),
+                lead - header.splits_offset());
   } else if (lead) {
     std::memcpy(payload, call.splits.data(), lead);
   }
@@ -103,24 +116,61 @@ Signature Agreement::propose(Call& call, unsigned offers) {
   return signature;
 }
 
-bool Agreement::matches(Call& call) {
+bool Agreement::have_one_hash(const Call& call) const {
   const auto& records = exchange_.records;
   for (const Record& record : records) {
     if (call.error || record.signature.hash != records[0].signature.hash) return false;
   }
+  return true;
+}
+
+bool Agreement::lacks_dtype(const Call& call) const {
+  return call.kind == Kind::kScatter && shared_for_ != call.number && have_one_hash(call) &&
+         load<ScatterHeader>(exchange_.records[call.root].payload.data()).dtype ==
+             ScatterHeader::kOpaque;
+}
+
+// The root sends the size and the name, in as many pieces as that takes. A short one is the last.
+Task Agreement::share_dtype(Call& call) {
+  constexpr size_t kPiece = Exchange::extra_room(0);
+  std::string mine, all;
+  if (call.in) {
+    const DtypeInfo& dtype = *find_dtype(call.in.shape().dtype);
+    mine = std::string(bytes_of(uint64_t{dtype.size})) + dtype.name;
+  }
+  for (size_t got = kPiece; got == kPiece && all.size() <= kPiece + COMMLIB_MAX_DTYPE_NAME;) {
+    const std::string piece = call.in ? mine.substr(all.size(), kPiece) : "";
+    std::memcpy(exchange_.prepare(piece.size()), piece.data(), piece.size());
+    co_await exchange_.run(call, {});
+    const auto payload = exchange_.records[call.root].payload;
+    all.append(reinterpret_cast<const char*>(payload.data()), got = payload.size());
+  }
+  if (all.size() <= sizeof(uint64_t)) throw Error{COMMLIB_FAILED, "a peer sent a damaged dtype"};
+  shared_dtype_ = opaque_dtype(all.substr(sizeof(uint64_t)),
+                               load<uint64_t>(reinterpret_cast<const std::byte*>(all.data())));
+  shared_for_ = call.number;
+}
+
+bool Agreement::matches(Call& call) {
+  if (!have_one_hash(call)) return false;
+  const auto& records = exchange_.records;
   shape_ = call.in.shape();
+  bool all_fit = true;
   if (call.kind == Kind::kScatter) {
     const std::byte* payload = records[call.root].payload.data();
     const auto header = load<ScatterHeader>(payload);
     call.options.label = header.label;
-    shape_.dtype = header.dtype;
+    shape_.dtype = header.dtype == ScatterHeader::kOpaque ? shared_dtype_ : header.dtype;
     shape_.device = header.device;
     std::memcpy(shape_.reset_dims(header.ndim), payload + sizeof header,
                 header.ndim * sizeof(int64_t));
+    const int64_t mark = splits_mark(context_.size, [&](int r) { return rows_for(call, r); });
+    for (const Record& record : records) {
+      all_fit &= !record.signature.in || record.signature.in == mark;
+    }
   } else if (!has_uneven_rows(call.kind)) {
     return true;
   }
-  bool all_fit = true;
   for (int r = 0; r < context_.size; ++r) {
     const int64_t mark = records[r].signature.out;
     if (!mark) continue;
@@ -172,7 +222,9 @@ Task Agreement::explain(Call& call) {
     const std::string who = call.naming->format(ranks);
     message += cat("  ", who, std::string(width + 2 - who.size(), ' '), text, "\n");
   }
-  if (rows.size() == 1 && split_error.empty()) {
+  if (rows.size() == 1 && whole.size() > mine.size()) {
+    message += "The calls differ further on than this shows.\n";
+  } else if (rows.size() == 1 && split_error.empty()) {
     message += "Only some use an external back end: are the tensors on one kind of device?\n";
   }
   call.error = {COMMLIB_MISMATCH,
@@ -186,10 +238,17 @@ int64_t Agreement::rows_between(int from, int to, Kind kind) const {
   return load<int64_t>(record.payload.data() + to * sizeof(int64_t));
 }
 
+// In a scatter or a reduce_scatter.
+int64_t Agreement::rows_for(const Call& call, int rank) const {
+  if (call.kind != Kind::kScatter) return call.share_of(shape_.rows(), context_.size, rank);
+  const std::byte* payload = exchange_.records[call.root].payload.data();
+  const auto header = load<ScatterHeader>(payload);
+  if (!header.has_splits) return even_share(shape_.rows(), context_.size, rank);
+  return load<int64_t>(payload + header.splits_offset() + rank * sizeof(int64_t));
+}
+
 Shape Agreement::result_shape(const Call& call, int rank) const {
-  if (call.kind == Kind::kScatter || call.kind == Kind::kReduceScatter) {
-    return shape_.with_rows(even_share(shape_.rows(), context_.size, rank));
-  }
+  if (divides_rows(call.kind)) return shape_.with_rows(rows_for(call, rank));
   if (!has_uneven_rows(call.kind)) return shape_;
   int64_t rows = 0;
   for (int r = 0; r < context_.size; ++r) rows += rows_between(r, rank, call.kind);
@@ -199,7 +258,9 @@ Shape Agreement::result_shape(const Call& call, int rank) const {
 // The part of `rank`'s payload that is its tensor.
 std::span<const std::byte> Agreement::inline_data(const Call& call, int rank) const {
   const Record& record = exchange_.records[rank];
-  if (call.kind == Kind::kScatter) return record.payload.subspan(header_size(shape_));
+  if (call.kind == Kind::kScatter) {
+    return record.payload.subspan(load<ScatterHeader>(record.payload.data()).size(context_.size));
+  }
   const bool has_splits = call.kind == Kind::kAlltoall && record.signature.in < 0;
   return record.payload.subspan(has_splits ? context_.size * sizeof(int64_t) : 0);
 }
@@ -216,7 +277,7 @@ bool Agreement::is_all_inline(const Call& call) const {
 }
 
 bool Agreement::finish_or_plan(Call& call) {
-  if (call.kind >= Kind::kBarrier && call.kind != Kind::kSplit) return true;
+  if (!has_plan(call.kind) && !is_scan(call.kind) && call.kind != Kind::kSplit) return true;
   if (!call.out && call.has_result(context_.rank)) {
     call.allocate_out(result_shape(call, context_.rank));
   }
@@ -252,7 +313,10 @@ void Agreement::make_plan(Call& call) {
       break;
     case Kind::kReduceScatter:
     case Kind::kScatter:
-      lay_out(plan.send, [&](int r) { return even_share(shape_.rows(), size, r) * row_bytes; });
+      lay_out(plan.send, [&](int r) { return rows_for(call, r) * row_bytes; });
+      break;
+    case Kind::kScan:
+    case Kind::kExclusiveScan:
       break;
     case Kind::kAlltoall:
       lay_out(plan.send, [&](int r) { return rows_between(rank, r) * row_bytes; });
@@ -279,7 +343,7 @@ void Agreement::make_plan(Call& call) {
       lay_out(plan.receive, [&](int r) { return exchange_.records[r].signature.in * row_bytes; });
   }
   plan.may_overflow = plan.has_offers = false;
-  plan.prestaged = call.kind < Kind::kBarrier && call.kind != Kind::kScatter;
+  plan.prestaged = has_plan(call.kind) && call.kind != Kind::kScatter && call.splits.empty();
   for (int r = 0; r < size; ++r) {
     const Signature& signature = exchange_.records[r].signature;
     const int64_t in = signature.in;
@@ -296,14 +360,16 @@ void Agreement::make_plan(Call& call) {
 void Agreement::finish(Call& call) {
   const Plan& plan = context_.plan;
   const int rank = context_.rank;
-  if (call.is_reduction()) {
+  if (call.has_op()) {
+    const size_t count = !is_scan(call.kind) ? context_.size : rank + (call.kind == Kind::kScan);
+    if (!count) return fill_identity(call.out, call.op, {0, call.out.bytes()});
     const size_t offset = call.kind == Kind::kReduceScatter ? plan.send[rank].offset : 0;
     const size_t bytes = call.out.bytes();
     for (int r = 0; r < context_.size; ++r) {
       context_.sources[r] = exchange_.records[r].payload.data() + offset;
     }
     std::byte* target = call.out.dense() ? call.out.dense() : context_.scratch.reserve(bytes);
-    context_.reduce(call, {&target, 1}, context_.sources, bytes);
+    context_.reduce(call, {&target, 1}, {context_.sources.data(), count}, bytes);
     return call.out.write(0, bytes, target);
   }
   if (call.kind == Kind::kScatter) {

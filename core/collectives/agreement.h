@@ -16,6 +16,10 @@ class Agreement {
   bool can_prestage(const Call& call) const;
   // Writes this rank's payload, and returns the signature to run the exchange with.
   Signature propose(Call& call, unsigned offers);
+  // After the exchange, and alike on all ranks: whether the root of a scatter has an opaque dtype
+  // that the others have yet to learn. They must then share_dtype(), and start again.
+  bool lacks_dtype(const Call& call) const;
+  Task share_dtype(Call& call);
   // After the exchange. If it is false on one rank it is on all, and they must explain().
   bool matches(Call& call);
   // Once the calls match: whether the tensors are on devices.
@@ -26,6 +30,8 @@ class Agreement {
   bool finish_or_plan(Call& call);
 
  private:
+  bool have_one_hash(const Call& call) const;
+  int64_t rows_for(const Call& call, int rank) const;
   int64_t rows_between(int from, int to, Kind kind = Kind::kAlltoall) const;
   std::string first_wrong_split(const Call& call) const;
   Shape result_shape(const Call& call, int rank) const;
@@ -39,6 +45,8 @@ class Agreement {
   Exchange& exchange_;
   Shape shape_;              // of x: this rank's, or in a scatter the root's
   std::string split_error_;  // from matches() to explain(): how this rank's out_splits are wrong
+  int shared_dtype_ = 0;
+  uint64_t shared_for_ = 0;  // the number of that dtype's scatter
 };
 
 }  // namespace commlib

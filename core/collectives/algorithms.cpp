@@ -4,6 +4,7 @@
 #include <atomic>
 #include <bit>
 
+#include "collectives/scan.h"
 #include "collectives/thresholds.h"
 
 namespace commlib {
@@ -105,6 +106,9 @@ Task Algorithms::run_algorithm(Call& call) {
       return scatter(call);
     case Kind::kAlltoall:
       return alltoall(call);
+    case Kind::kScan:
+    case Kind::kExclusiveScan:
+      return scan_along_chain(context_, transport_, call);
     default:
       return on_grid(call);
   }

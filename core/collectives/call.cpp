@@ -5,10 +5,10 @@
 namespace commlib {
 namespace {
 
-constexpr const char* kNames[] = {"allreduce", "reduce", "reduce_scatter", "broadcast",
-                                  "allgather", "gather", "scatter",        "alltoall",
-                                  "barrier",   "split",  "empty",          "set_streams",
-                                  "start-up",  "a call", "send",           "recv"};
+constexpr const char* kNames[] = {
+    "allreduce", "reduce",  "reduce_scatter", "broadcast", "allgather",     "gather",   "scatter",
+    "alltoall",  "barrier", "split",          "empty",     "set_streams",   "start-up", "a call",
+    "send",      "recv",    "probe",          "scan",      "exclusive scan"};
 
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void bad_value(const Parts&... parts) {
@@ -17,7 +17,15 @@ template <class... Parts>
 
 void check_reduction(int op, int dtype) {
   if (op < 0 || op >= kOpCount) bad_value("op has the unknown value ", op);
-  if (op == COMMLIB_MEAN && dtype < COMMLIB_FLOAT16) {
+  if (!is_numeric(dtype)) {
+    throw Error{COMMLIB_BAD_TYPE, cat("x has the dtype ", find_dtype(dtype)->name,
+                                      ", which can be moved but not reduced")};
+  }
+  if (is_bitwise(op) && !is_integral(dtype)) {
+    throw Error{COMMLIB_BAD_TYPE, cat("op '", kOpNames[op], "' needs integers or bools, but x is ",
+                                      kDtypes[dtype].name)};
+  }
+  if (op == COMMLIB_MEAN && is_integral(dtype)) {
     throw Error{COMMLIB_BAD_TYPE, cat("op 'mean' cannot give its result as ", kDtypes[dtype].name,
                                       ": convert x to floating point, or sum and divide")};
   }
@@ -37,7 +45,8 @@ void check_splits(const Splits& splits, const char* name, int64_t rows, const ch
 }
 
 bool is_elementwise(Kind kind) {
-  return kind == Kind::kAllreduce || kind == Kind::kReduce || kind == Kind::kBroadcast;
+  return kind == Kind::kAllreduce || kind == Kind::kReduce || kind == Kind::kBroadcast ||
+         is_scan(kind);
 }
 
 void check_out(const Shape& out, const Shape& needed) {
@@ -59,34 +68,47 @@ bool Call::has_root() const {
 
 bool Call::has_result(int rank) const {
   if (kind == Kind::kReduce || kind == Kind::kGather) return rank == root;
-  return kind < Kind::kBarrier || kind == Kind::kRecv;
+  return has_plan(kind) || is_scan(kind) || kind == Kind::kRecv;
+}
+
+int64_t Call::share_of(int64_t rows, int ranks, int rank) const {
+  return splits.empty() ? even_share(rows, ranks, rank) : splits[rank];
 }
 
 void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int rank, int size) {
   if ((has_root() || !is_collective()) && (root < 0 || root >= size) && !awaits_any_source()) {
-    bad_value(kind == Kind::kSend   ? "dst"
-              : kind == Kind::kRecv ? "src"
-                                    : "root",
+    bad_value(kind == Kind::kSend ? "dst"
+              : is_receiving()    ? "src"
+                                  : "root",
               " must be a rank from 0 to ", size - 1, ", not ", root);
   }
-  if (tag < 0) bad_value("tag must not be negative, but is ", tag);
-  if (kind == Kind::kBarrier) return;
+  if (tag == COMMLIB_LIBRARY_TAG) {
+    if (kind == Kind::kProbe || awaits_any_source()) {
+      bad_value("COMMLIB_LIBRARY_TAG is not for a probe, or a receive from any source");
+    }
+  } else if (tag == COMMLIB_ANY) {
+    if (!is_receiving()) bad_value("the tag of a send cannot be ANY");
+  } else if (tag < 0) {
+    bad_value("tag must not be negative, but is ", tag);
+  }
+  if (kind == Kind::kBarrier || kind == Kind::kProbe) return;
 
   if (kind != Kind::kRecv && (kind != Kind::kScatter || rank == root)) {
     if (!input) throw Error{COMMLIB_BAD_TYPE, cat(name(), " needs a tensor x on rank ", rank)};
     in.assign(*input, "x");
   }
   const Shape& shape = in.shape();
-  if (is_reduction()) check_reduction(op, shape.dtype);
+  if (is_scan(kind) && op == COMMLIB_MEAN) bad_value("scan has no op 'mean': sum, and divide");
+  if (has_op()) check_reduction(op, shape.dtype);
   if (in && shape.ndim == 0 &&
       (kind == Kind::kScatter || kind == Kind::kReduceScatter || kind == Kind::kAlltoall)) {
     bad_value("x has no dimensions, so ", name(), " cannot split it");
   }
-  if (!splits.empty()) check_splits(splits, "splits", shape.rows(), "x");
+  if (in && !splits.empty()) check_splits(splits, "splits", shape.rows(), "x");
 
   if (!has_result(rank)) return;
   if (!output) {
-    if (kind == Kind::kRecv || !options.allocate) bad_value(name(), " needs out");
+    if (!options.allocate) bad_value(name(), " needs out");
     return;
   }
   if (output == input && in.dense() && in) {
@@ -114,7 +136,7 @@ void Call::bind(const commlib_tensor* input, const commlib_tensor* output, int r
 std::optional<Shape> Call::known_result(int rank, int size) const {
   const Shape& shape = in.shape();
   if (is_elementwise(kind)) return shape;
-  if (kind == Kind::kReduceScatter) return shape.with_rows(even_share(shape.rows(), size, rank));
+  if (kind == Kind::kReduceScatter) return shape.with_rows(share_of(shape.rows(), size, rank));
   return {};
 }
 
@@ -131,7 +153,10 @@ bool Call::output_spoils_input() const {
 }
 
 void Call::separate_input() {
-  if (!output_spoils_input()) return;
+  if (output_spoils_input()) move_input_aside();
+}
+
+void Call::move_input_aside() {
   std::byte* copy = scratch.reserve(in.bytes());
   in.read(0, in.bytes(), copy);
   in.assign_dense(copy, in.shape());
@@ -149,13 +174,18 @@ std::string Call::describe() const {
   if (kind == Kind::kSetStreams) return cat(name(), "(", root, ")");
   std::string text = name();
   if (!is_collective()) {
-    text += cat(kind == Kind::kSend ? "(dst=" : "(src=",
-                awaits_any_source() ? "ANY" : cat(shown_root()), ", tag=", tag, ")");
-  } else if (is_reduction() || has_root()) {
-    text += cat("(", is_reduction() ? kOpNames[op] : "", is_reduction() && has_root() ? ", " : "",
-                has_root() ? cat("root=", shown_root()) : "", ")");
+    text += cat(
+        kind == Kind::kSend ? "(dst=" : "(src=", awaits_any_source() ? "ANY" : cat(shown_root()),
+        ", tag=", tag == COMMLIB_ANY ? "ANY" : cat(tag), ")");
+  } else if (has_op() || has_root()) {
+    text += cat("(", has_op() ? kOpNames[op] : "", has_op() && has_root() ? ", " : "",
+                has_root() ? cat("root=", shown_root()) : "");
+    for (size_t r = 0; divides_rows(kind) && r < splits.size(); ++r) {
+      text += cat(r ? ", " : ", splits=[", splits[r], r + 1 < splits.size() ? "" : "]");
+    }
+    text += ")";
   }
-  if (kind == Kind::kRecv) return cat(text, " ", out.shape().text());
+  if (kind == Kind::kRecv && out) return cat(text, " ", out.shape().text());
   return in && kind != Kind::kSplit ? cat(text, " ", in.shape().text()) : text;
 }
 

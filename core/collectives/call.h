@@ -16,6 +16,7 @@
 
 namespace commlib {
 
+// Flight records store these values.
 enum class Kind : uint8_t {
   kAllreduce,
   kReduce,
@@ -33,7 +34,19 @@ enum class Kind : uint8_t {
   kRejected,  // replaces a collective whose arguments the caller rejected
   kSend,
   kRecv,
+  kProbe,
+  kScan,
+  kExclusiveScan,
+  kLast = kExclusiveScan,
 };
+
+constexpr bool is_collective(Kind kind) { return kind < Kind::kSend || kind > Kind::kProbe; }
+constexpr bool is_scan(Kind kind) { return kind == Kind::kScan || kind == Kind::kExclusiveScan; }
+// The collectives on the caller's tensors that any back end can run.
+constexpr bool has_plan(Kind kind) { return kind < Kind::kBarrier; }
+constexpr bool divides_rows(Kind kind) {
+  return kind == Kind::kScatter || kind == Kind::kReduceScatter;
+}
 
 constexpr bool has_uneven_rows(Kind kind) {
   return kind == Kind::kAllgather || kind == Kind::kGather || kind == Kind::kAlltoall;
@@ -49,6 +62,7 @@ struct Options : Allocator {
         stream(given.stream),
         agree_only(given.agree_only),
         source(given.source),
+        received_tag(given.received_tag),
         timeout(given.timeout) {}
 
   bool is_expected = false;
@@ -56,13 +70,14 @@ struct Options : Allocator {
   void* stream = nullptr;
   int64_t* agree_only = nullptr;
   int32_t* source = nullptr;
+  int32_t* received_tag = nullptr;
   double timeout = 0;
 };
 
 // Rows for each rank.
 using Splits = SmallArray<int64_t, 1>;
 
-// One collective, send or receive: its arguments, and how far it has come.
+// One collective, send, receive or probe: its arguments, and how far it has come.
 struct Call : Waiter {
   explicit Call(Kind kind) : kind(kind) {}
 
@@ -76,6 +91,7 @@ struct Call : Waiter {
   bool output_spoils_input() const;
   // If so, moves the input aside.
   void separate_input();
+  void move_input_aside();
   // Whether the input already lies where it belongs in the output, at `offset`.
   bool gathers_in_place(size_t offset) const {
     return (kind == Kind::kAllgather || kind == Kind::kGather) && out && in.dense() &&
@@ -84,12 +100,17 @@ struct Call : Waiter {
 
   // What it adds to the tags of its messages.
   uint64_t route() const { return avoids_fabric ? kPrivateTag : 0; }
-  bool is_collective() const { return kind < Kind::kSend; }
+  bool is_collective() const { return commlib::is_collective(kind); }
+  // It waits for a message.
+  bool is_receiving() const { return kind == Kind::kRecv || kind == Kind::kProbe; }
   // Any thread may read a message's peer, which a receive from any source learns as it runs.
   int peer() const { return std::atomic_ref(const_cast<int&>(root)).load(); }
   void set_peer(int rank) { std::atomic_ref(root).store(rank); }
-  bool awaits_any_source() const { return kind == Kind::kRecv && peer() == COMMLIB_ANY; }
+  bool awaits_any_source() const { return is_receiving() && peer() == COMMLIB_ANY; }
   bool is_reduction() const { return kind <= Kind::kReduceScatter; }
+  bool has_op() const { return is_reduction() || is_scan(kind); }
+  // Of `rows`, those that `rank` gets in a scatter or reduce_scatter with this rank's `splits`.
+  int64_t share_of(int64_t rows, int ranks, int rank) const;
   // Whether the host may read `in` now.
   bool is_on_host() const { return !in.shape().device || staged; }
   bool has_root() const;
@@ -125,11 +146,14 @@ struct Call : Waiter {
   Scratch scratch;
 
   // A send or receive goes through these stages with no coroutine. See PointToPoint.
-  enum class Stage : uint8_t { kNew, kQueued, kFirstInQueue, kPosted };
+  enum class Stage : uint8_t { kNew, kQueued, kPosted };
   Transfer transfer;
   [[no_unique_address]] Transfer::Buffer envelope;
   Stage stage = Stage::kNew;
-  bool avoids_fabric = false;  // it is private, and its group has a plugin's network
+  bool avoids_fabric = false;  // it is private, and would otherwise use a plugin's network
+  bool gives_up = false;       // a receive or probe that ends unless it is matched already
+  bool is_timed_probe = false;
+  bool may_idle = false;  // one that has no timeout until it is matched
 
   std::unique_ptr<DeviceWork> device;  // if its tensors are on one
   bool staged = false;                 // they are ready, and go through the host's back ends

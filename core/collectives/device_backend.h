@@ -36,6 +36,10 @@ class DeviceBackend {
   // Waits until the host may copy the call's tensors.
   static Task ready(Call& call);
 
+  // NCCL has neither a scan nor bitwise reductions.
+  static bool accepts(const Call& call) {
+    return !call.options.is_private && !is_scan(call.kind) && !is_bitwise(call.op);
+  }
   // Collective, and does something only the first time: creates the device communicator, unless two
   // ranks share a device or have no network in common. It overwrites the exchange's records.
   Task init_comm(Call& call, Exchange& exchange);

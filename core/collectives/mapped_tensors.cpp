@@ -27,9 +27,8 @@ bool is_allreduce_of_pages(const Call& call) {
 Part part_that_stays(const Call& call, const Group& group) {
   if (!group.on_one_host()) return {};
   if (call.kind <= Kind::kReduce) return reduced_by(group.rank, group.size, call.in.bytes());
-  const bool is_split = call.kind == Kind::kReduceScatter || call.kind == Kind::kScatter ||
-                        (call.kind == Kind::kAlltoall && call.splits.empty());
-  return is_split ? even_part(call.in, group.size, group.rank) : Part{};
+  const bool is_split = divides_rows(call.kind) || call.kind == Kind::kAlltoall;
+  return is_split && call.splits.empty() ? even_part(call.in, group.size, group.rank) : Part{};
 }
 
 // A needless write would take the line from the peers.
@@ -41,7 +40,7 @@ void publish(T& shared, const T& value) {
 }  // namespace
 
 unsigned MappedTensors::offer(const Call& call, size_t inline_limit) {
-  if (is_disabled_ || peers().empty() || call.kind >= Kind::kBarrier || call.error ||
+  if (is_disabled_ || peers().empty() || !has_plan(call.kind) || call.error ||
       call.options.agree_only || call.device) {
     return 0;
   }

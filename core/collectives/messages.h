@@ -14,10 +14,11 @@ namespace commlib {
 enum Tag : uint64_t {
   kExchangeTag = uint64_t{1} << kTagFamilyShift,
   kCollectiveTag = uint64_t{2} << kTagFamilyShift,
-  kEnvelopeTag = uint64_t{3} << kTagFamilyShift,  // with the user's tag
+  // kEnvelopeTag is the third, with the user's tag.
   kAnswerTag = uint64_t{4} << kTagFamilyShift,    // with the message's serial number
   kContentTag = uint64_t{5} << kTagFamilyShift,   // likewise
   kReportTag = uint64_t{6} << kTagFamilyShift,    // likewise
+  kUnlistedTag = uint64_t{7} << kTagFamilyShift,  // an envelope that no wildcard matches
 };
 
 inline void post_send(Transport& transport, Transfer& transfer, int peer, uint64_t tag,

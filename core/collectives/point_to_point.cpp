@@ -3,6 +3,9 @@
 // otherwise over the transport. A host tensor that is expected, or of medium size, is sent eagerly
 // with no answer. On one host, a large one may instead be copied through a mapping, or be read by
 // CMA before the answer.
+//
+// A private message to a peer on a plugin's network leaves only a notice there, which keeps its
+// place among the others. Its envelope and content go over the private route.
 #include "collectives/point_to_point.h"
 
 #include <cstring>
@@ -13,34 +16,11 @@
 
 namespace commlib {
 
-// An envelope is this, and then the content or else its Location.
-struct PointToPoint::Header {
-  uint64_t bytes;
-  // Packed, so that a message of 8 bytes fills just one cache line of a ring.
-  uint64_t serial : 48;
-  uint64_t dtype : 8;
-  uint64_t follows : 8;  // the content is sent eagerly
-
-  static Header of(const Call& call) {
-    Header header;
-    std::memcpy(&header, call.envelope.data(), sizeof header);
-    return header;
-  }
-  bool holds_content() const { return bytes <= thresholds::kBufferedSend; }
-  bool fits(const View& out) const {
-    return int(dtype) == out.shape().dtype && bytes == out.bytes();
-  }
-};
-
 namespace {
 
 using Stage = Call::Stage;
 
-struct Location {
-  commlib_device_identity device;
-  CmaRegion region;
-  Offer input;
-};
+using envelope::Location;
 
 struct Answer {
   uint32_t wants_content, is_direct;
@@ -49,7 +29,13 @@ struct Answer {
   MappedMessages::Division division = {};
 };
 
-uint64_t envelope_tag(const Call& call) { return kEnvelopeTag | call.route() | call.tag; }
+// A notice is a number, and shorter than any envelope.
+using Notice = uint32_t;
+
+// It has the user's tag too, so whoever alters a notice cannot move a message to another tag.
+uint64_t private_envelope_tag(const Call& call, Notice notice) {
+  return kUnlistedTag | kPrivateTag | uint64_t{notice % (1 << 27)} << 32 | uint32_t(call.tag);
+}
 
 // Zeros on the host.
 commlib_device_identity identity_of(const Call& call) {
@@ -71,12 +57,11 @@ Task discard(Transport& transport, Call& call, uint64_t tag, int peer, size_t by
   }
 }
 
-Error mismatch(const Call& call, int dtype, size_t bytes) {
-  const DtypeInfo sent = kDtypes[dtype];
+Error dropped(const Call& call, const Shape& sent, const std::string& reason) {
   return {COMMLIB_MISMATCH,
           cat("rank ", call.naming->of(call.root), call.naming->suffix(), " sent ",
-              bytes / sent.size, " elements of ", sent.name, " with tag ", call.tag,
-              ", but out is ", call.out.shape().text(),
+              sent.bytes() / sent.item(), " elements of ", find_dtype(sent.dtype)->name,
+              " with tag ", call.tag, ", but ", reason,
               "\nThe message was dropped, and the communicator can still be used.")};
 }
 
@@ -103,63 +88,71 @@ void leave_queue(TaggedQueues<Transfer>& queues, Call& first) {
 
 Task PointToPoint::send(Call& call) {
   if (call.stage != Stage::kPosted) {
-    // A send that waits for its device must not be overtaken by a later one with the same tag.
+    // A send that waits for its device must not be overtaken by a later one to the same peer.
     const bool reads_device = call.device && call.in.bytes() <= thresholds::kBufferedSend;
-    const uint64_t key = uint64_t(call.root) << 32 | call.tag;
-    if (call.stage == Stage::kNew && (reads_device || queued_sends_.front(key))) {
-      join_queue(queued_sends_, key, call);
+    if (call.stage == Stage::kNew && (reads_device || queued_sends_.front(call.root))) {
+      join_queue(queued_sends_, call.root, call);
     }
     if (call.stage == Stage::kQueued) {
       if (!is_first_or_park(queued_sends_, call)) return {};
-      if (reads_device) return send_from_device(call);
-      leave_queue(queued_sends_, call);
+      if (!reads_device) leave_queue(queued_sends_, call);
     }
+    call.avoids_fabric = call.options.is_private && is_on_fabric(call.root);
+    if (reads_device || call.avoids_fabric) return send_in_steps(call, reads_device);
     if (mapped_.serves(call, call.in.bytes())) return send_offering(call);
-    post_envelope(call);
+    post_envelope(call, Matcher::tag_of(call));
   }
   if (!is_done_or_park(call, call.transfer)) return {};
-  const Header header = Header::of(call);
+  const Header header = envelope::header_of(call.envelope);
   return header.holds_content() ? Task() : send_content(call, header);
 }
 
-void PointToPoint::post_envelope(Call& call, const Offer& input) {
+void PointToPoint::post_envelope(Call& call, uint64_t tag, const Offer& input) {
   const int peer = call.root;
   const size_t bytes = call.in.bytes();
   const bool follows = !call.device && (call.options.is_expected ||
                                         (call.in.dense() && bytes <= thresholds::kEagerSend));
-  const Header header = {bytes, ++sends_, uint8_t(call.in.shape().dtype), follows};
-  std::byte* envelope =
-      call.envelope.reset(sizeof header + (header.holds_content() ? bytes : sizeof(Location)));
-  std::memcpy(envelope, &header, sizeof header);
-  if (header.holds_content()) {
-    call.in.read(0, bytes, envelope + sizeof header);
+  std::byte* const tail = envelope::write(call.envelope, call.in, ++sends_, follows);
+  if (bytes <= thresholds::kBufferedSend) {
+    call.in.read(0, bytes, tail);
   } else {
     const bool exposes = group_.is_near(peer) && cma_.is_worthwhile(bytes);
     const Location location = {identity_of(call), cma_.expose(exposes ? call.in.dense() : nullptr),
                                input};
-    std::memcpy(envelope + sizeof header, &location, sizeof location);
+    std::memcpy(tail, &location, sizeof location);
     call.promised = call.device != nullptr;
   }
   call.stage = Stage::kPosted;
-  post_send(transport_, call.transfer, peer, envelope_tag(call), envelope, call.envelope.size(),
+  post_send(transport_, call.transfer, peer, tag, call.envelope.data(), call.envelope.size(),
             false);
 }
 
-// For a small tensor.
-Task PointToPoint::send_from_device(Call& call) {
-  co_await DeviceBackend::ready(call);
-  leave_queue(queued_sends_, call);
-  post_envelope(call);
+// For a small tensor on a device, and for a message that needs a notice.
+Task PointToPoint::send_in_steps(Call& call, bool reads_device) {
+  if (reads_device) {
+    co_await DeviceBackend::ready(call);
+    leave_queue(queued_sends_, call);
+  }
+  uint64_t tag = Matcher::tag_of(call);
+  if (call.avoids_fabric) {
+    const auto notice = static_cast<Notice>(++sends_);
+    post_send(transport_, call.transfer, call.root, tag, &notice, sizeof notice, false);
+    co_await completion(call, call.transfer);
+    tag = private_envelope_tag(call, notice);
+  }
+  post_envelope(call, tag);
   co_await completion(call, call.transfer);
+  const Header header = envelope::header_of(call.envelope);
+  if (!header.holds_content()) co_await send_content(call, header);
 }
 
 // For a large tensor that the receiver may be able to map.
 Task PointToPoint::send_offering(Call& call) {
   PeerAccess::Grant input(mapped_.access());
   input.begin(call.in);
-  post_envelope(call, input.offer());
+  post_envelope(call, Matcher::tag_of(call), input.offer());
   co_await completion(call, call.transfer);
-  co_await send_content(call, Header::of(call));
+  co_await send_content(call, envelope::header_of(call.envelope));
   input.end();
 }
 
@@ -195,102 +188,98 @@ Task PointToPoint::send_content(Call& call, Header header) {
   }
 }
 
-// Of the ranks whose message is there, the one that was served longest ago.
-std::optional<int> PointToPoint::next_sender(uint64_t tag) {
-  std::optional<int> found;
-  for (int r = 0; r < group_.size; ++r) {
-    if ((!found || last_served_[r] < last_served_[*found]) && transport_.has_message(r, tag)) {
-      found = r;
-    }
-  }
-  return found;
+void PointToPoint::await_envelope(Call& call, uint64_t tag, Transfer::Buffer& buffer) {
+  call.stage = Stage::kPosted;
+  call.transfer = {.tag = tag, .size = envelope::kLargest, .peer = call.root, .buffer = &buffer};
+  transport_.receive(call.transfer);
 }
 
-void PointToPoint::listen_to_all(bool starts) {
-  if (starts ? listeners_++ : --listeners_) return;
-  for (int r = 0; r < group_.size; ++r) transport_.listen(r, starts);
+// If not, the call is parked until it has. It follows a notice to the private route.
+bool PointToPoint::has_envelope(Call& call) {
+  if (!is_done_or_park(call, call.transfer)) return false;
+  Transfer::Buffer& buffer = *call.transfer.buffer;
+  if (buffer.size() != sizeof(Notice) || call.avoids_fabric) return true;
+  Notice notice;
+  std::memcpy(&notice, buffer.data(), sizeof notice);
+  call.avoids_fabric = true;
+  call.may_idle = false;
+  await_envelope(call, private_envelope_tag(call, notice), buffer);
+  return is_done_or_park(call, call.transfer);
 }
 
-void PointToPoint::on_arrival(uint64_t tag) {
-  if (const Transfer* first = queued_receives_.front(tag)) first->waiter->wake();
-}
-
-// Any message with its tag would go to a receive from any source, so later receives wait behind it.
-// Returns false if the call has to wait.
-bool PointToPoint::find_source(Call& call) {
-  const uint64_t tag = envelope_tag(call);
-  if (call.stage == Stage::kNew) {
-    if (!call.awaits_any_source() && !queued_receives_.front(tag)) return true;
-    join_queue(queued_receives_, tag, call);
-    if (!call.awaits_any_source()) call.awaited = call.root;
+void PointToPoint::probe(Call& call) {
+  if (call.stage != Stage::kPosted && !matcher_.match(call)) return;
+  Matcher::Probed& probed = matcher_.probed(call);
+  if (!probed.is_complete) {
+    call.may_idle = false;
+    if (call.stage != Stage::kPosted) await_envelope(call, probed.tag, probed.envelope);
+    if (!has_envelope(call)) return;
+    probed.is_private = call.avoids_fabric;
+    matcher_.complete(call);
   }
-  if (!is_first_or_park(queued_receives_, call)) return false;
-  if (call.awaits_any_source()) {
-    if (std::exchange(call.stage, Stage::kFirstInQueue) == Stage::kQueued) {
-      listen_to_all(true);
-      // Unless the transport is polled first, a sender whose messages have been read already would
-      // always win.
-      call.yield();
-      return false;
-    }
-    const std::optional<int> sender = next_sender(tag);
-    if (!sender) {
-      call.park();
-      return false;
-    }
-    listen_to_all(false);
-    last_served_[*sender] = ++served_;
-    call.set_peer(*sender);
-  }
-  leave_queue(queued_receives_, call);
-  return true;
+  Shape sent;
+  envelope::read(probed.envelope, sent);
+  call.out.assign_dense(nullptr, sent);
 }
 
 Task PointToPoint::receive(Call& call) {
   if (call.stage != Stage::kPosted) {
-    if (!find_source(call)) return {};
-    if (call.options.source) *call.options.source = call.root;
-    call.stage = Stage::kPosted;
-    call.transfer = {.tag = envelope_tag(call),
-                     .size = sizeof(Header) + thresholds::kBufferedSend,
-                     .peer = call.root,
-                     .buffer = &call.envelope};
-    transport_.receive(call.transfer);
+    if (!matcher_.match(call)) return {};
+    if (const auto probed = matcher_.take_probed(call)) {
+      call.envelope = probed->envelope;
+      call.avoids_fabric = probed->is_private;
+      return open_envelope(call);
+    }
+    await_envelope(call, Matcher::tag_of(call), call.envelope);
   }
-  if (!is_done_or_park(call, call.transfer)) return {};
+  // After its notice, a receive is matched though its envelope has yet to come.
+  if (std::exchange(call.gives_up, false) && !call.avoids_fabric && !call.transfer.done &&
+      transport_.cancel(call.transfer)) {
+    call.error = cancelled();
+    return {};
+  }
+  return has_envelope(call) ? open_envelope(call) : Task();
+}
 
-  const size_t size = call.envelope.size();
-  const Header header = size < sizeof header ? Header{} : Header::of(call);
-  if (!is_dtype(header.dtype) ||
-      size != sizeof header + (header.holds_content() ? header.bytes : sizeof(Location))) {
-    throw Error{COMMLIB_FAILED, "a peer sent a damaged envelope"};
+Task PointToPoint::open_envelope(Call& call) {
+  call.may_idle = false;
+  if (call.options.source) *call.options.source = call.root;
+  if (call.options.received_tag) *call.options.received_tag = call.tag;
+  Shape sent;
+  envelope::read(call.envelope, sent);
+  const Header header = envelope::header_of(call.envelope);
+  const bool is_exposed = call.options.is_private && !call.avoids_fabric && is_on_fabric(call.root);
+  if (!call.out && !is_exposed) call.allocate_out(sent);
+  if (is_exposed || sent.dtype != call.out.shape().dtype || header.bytes != call.out.bytes()) {
+    Error refusal =
+        dropped(call, sent,
+                is_exposed ? "this receive takes only a private message, such as an object"
+                           : "out is " + call.out.shape().text());
+    if (!header.holds_content()) return receive_content(call, header, std::move(refusal));
+    call.error = std::move(refusal);
+    return {};
   }
-  if (!header.holds_content()) return receive_content(call, header);
-  if (!header.fits(call.out)) {
-    call.error = mismatch(call, header.dtype, header.bytes);
-  } else if (call.device) {
-    return receive_to_device(call, header);
-  } else {
-    call.out.write(0, header.bytes, call.envelope.data() + sizeof header);
-  }
+  if (!header.holds_content()) return receive_content(call, header, {});
+  if (call.device) return receive_to_device(call);
+  call.out.write(0, header.bytes, envelope::tail_of(call.envelope));
   return {};
 }
 
 // For a small tensor.
-Task PointToPoint::receive_to_device(Call& call, Header header) {
+Task PointToPoint::receive_to_device(Call& call) {
   co_await DeviceBackend::ready(call);
-  call.out.write(0, header.bytes, call.envelope.data() + sizeof header);
+  call.out.write(0, call.out.bytes(), envelope::tail_of(call.envelope));
 }
 
-// For a large tensor, once its envelope has come.
-Task PointToPoint::receive_content(Call& call, Header header) {
+// For a large tensor, once its envelope has come. With a refusal, it is dropped.
+Task PointToPoint::receive_content(Call& call, Header header, Error refusal) {
   const int peer = call.root;
   const uint64_t serial = header.serial | call.route();
-  const bool fits = header.fits(call.out);
+  const bool fits = !refusal;
   Transfer& message = call.transfer;
   Location location;
-  std::memcpy(&location, call.envelope.data() + sizeof header, sizeof location);
-  const bool direct = fits && !call.options.is_private &&
+  std::memcpy(&location, envelope::tail_of(call.envelope), sizeof location);
+  const bool direct = fits && !call.options.is_private && !call.avoids_fabric &&
                       joins_two_devices(call, location.device) && devices_.can_reach(peer);
   Answer answer = {fits, direct, false};
   if (direct) co_await devices_.propose(call, serial, answer.proposal);
@@ -320,7 +309,7 @@ Task PointToPoint::receive_content(Call& call, Header header) {
     if (header.follows) {
       co_await discard(transport_, call, kContentTag | serial, peer, header.bytes);
     }
-    call.error = mismatch(call, header.dtype, header.bytes);
+    call.error = std::move(refusal);
   } else if (answer.division) {
     co_await mapped_.receive(call, serial, answer.division, receipt);
   } else if (direct) {

@@ -57,6 +57,8 @@ inline constexpr size_t kRingCell = 64 << 10;
 inline constexpr size_t kHalvingWave = 8 << 20;
 // A broadcast above this size takes a chain, which sends each byte once, and not a tree.
 inline constexpr size_t kChainBroadcast = 2 << 20;
+// What a scan passes on at a time. Each rank starts this much later than the one before.
+inline constexpr size_t kScanPiece = 128 << 10;
 // A send up to this size completes without waiting for its receive.
 inline constexpr size_t kBufferedSend = 8 << 10;
 // Up to this size it saves a round trip by not asking first.
@@ -82,6 +84,7 @@ inline constexpr struct {
             {"ring_cell", kRingCell},
             {"host_ring_piece", kHostRingPiece},
             {"chain_broadcast", kChainBroadcast},
+            {"scan_piece", kScanPiece},
             {"buffered_send", kBufferedSend},
             {"eager_send", kEagerSend}};
 

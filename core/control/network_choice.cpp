@@ -100,7 +100,7 @@ std::string test_network(const commlib_config& config, const Network& network) {
     worker = network.open_worker({config.rank, config.size, kAnyWindow,
                                   [](void* done, size_t) { *static_cast<bool*>(done) = true; },
                                   [](void*, size_t) -> void* { return nullptr; },
-                                  [](void*, uint64_t) {}, nullptr});
+                                  [](void*, int32_t, uint64_t) {}, nullptr});
   });
   if (!problems.empty()) return problems;
   const auto addresses = allgather_texts(config, network.address_of(worker));

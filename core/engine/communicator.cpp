@@ -135,6 +135,13 @@ Task Communicator::start(Operation& operation) {
       return messages_->send(operation);
     case Kind::kRecv:
       return messages_->receive(operation);
+    case Kind::kProbe:
+      messages_->probe(operation);
+      // Or a loop of probes that do not wait would never learn of a rank failure.
+      if (operation.error && monitor_->has_faults()) {
+        if (Error error = monitor_->check_empty_probe(operation)) throw operation.error = error;
+      }
+      return {};
     case Kind::kConnect:
       return connect(operation);
     default:
@@ -226,6 +233,7 @@ Task Communicator::conclude_after(Task exchange, Operation& operation) {
 
 Task Communicator::conclude(Operation& call) {
   MappedTensors& mapped = context_->mapped;
+  if (agreement_->lacks_dtype(call)) return share_dtype_and_restart(call);
   if (!agreement_->matches(call)) {
     mapped.withdraw();
     return agreement_->explain(call);
@@ -242,12 +250,19 @@ Task Communicator::conclude(Operation& call) {
       ->run(call);
 }
 
+Task Communicator::share_dtype_and_restart(Operation& call) {
+  context_->mapped.withdraw();
+  co_await agreement_->share_dtype(call);
+  co_await collective(call);
+}
+
 Task Communicator::conclude_on_device(Operation& call) {
   // Off the root, a scatter may have no tensor at all.
   if (!call.device) devices_.attach(call, devices_.usual_device(), COMMLIB_NO_STREAM);
   if (agreement_->finish_or_plan(call)) co_return;
-  if (!call.options.is_private) co_await devices_.init_comm(call, *exchange_);
-  if (!call.options.is_private && devices_.has_comm()) {
+  const bool is_for_devices = DeviceBackend::accepts(call);
+  if (is_for_devices) co_await devices_.init_comm(call, *exchange_);
+  if (is_for_devices && devices_.has_comm()) {
     co_await devices_.run(call, context_->plan, *exchange_);
   } else {
     call.device->release_ticket();
@@ -363,7 +378,7 @@ std::unique_ptr<Communicator> Communicator::shrink() {
     protocol.withdraw();
     throw;
   }
-  next->engine_->set_timeout(engine_->timeout());
+  next->engine_->take_timeout_from(*engine_);
   Operation connect(Kind::kConnect);
   next->engine_->run(connect);
   if (connect.error.excluded) throw std::move(connect.error);

@@ -74,6 +74,7 @@ class Communicator final : Executor {
   Task collective_off_fabric(Operation& operation);
   Task conclude_after(Task exchange, Operation& operation);
   Task conclude(Operation& operation);
+  Task share_dtype_and_restart(Operation& operation);
   Task conclude_on_device(Operation& operation);
   Task barrier(Call& call);
 

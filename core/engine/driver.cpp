@@ -43,6 +43,12 @@ void Driver::add(Operation& operation) {
   }
 }
 
+void Driver::cancel(Operation& message) {
+  if (failure_ || message.task) return;
+  message.gives_up = true;
+  message.wake();
+}
+
 void Driver::add_message(Operation& message) {
   message.schedule_on(runnable_);
   message.older = std::exchange(newest_message_, &message);
@@ -145,10 +151,11 @@ bool Driver::advance() {
     message.set_running();
     if (!message.task) {
       const Call::Stage stage = message.stage;
+      const bool was_idle = message.may_idle;
       message.task = executor_.start(message);
       if (message.task.await_ready()) message.task.await_resume();
       moved = true;
-      message.moved |= message.stage != stage || message.task;
+      message.moved |= message.stage != stage || message.task || message.may_idle != was_idle;
     } else {
       moved |= poll(message);
     }
@@ -265,6 +272,8 @@ void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
     return;
   }
   if (waited < (operation.warned ? timeout : warning)) return;
+  if (operation.is_timed_probe && operation.may_idle) return;
+  if (operation.warned && operation.may_idle) return;
   time_out(operation);
 }
 

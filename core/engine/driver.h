@@ -41,6 +41,8 @@ class Driver {
         log_(log) {}
 
   void add(Operation& operation);
+  // Has a receive or a probe that was added end, unless it is matched already.
+  void cancel(Operation& message);
   // Returns when an operation has finished or is issued, when `wake_requested` is set, or after
   // about `limit`.
   void drive(Seconds limit, const std::atomic<bool>& wake_requested);

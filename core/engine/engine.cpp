@@ -41,6 +41,11 @@ void Engine::submit(Operation& operation) {
     operation.requires_last = required_ == submitted_;
     monitor_.enter(operation.number = ++submitted_);
   }
+  if (operation.is_receiving() && operation.tag != COMMLIB_LIBRARY_TAG) {
+    operation.may_idle =
+        operation.is_timed_probe ||
+        (!operation.options.timeout && idle_receives_.load(std::memory_order_relaxed));
+  }
   if (!operation.options.timeout) operation.options.timeout = timeout();
   ++unfinished_;
   only_launched_ = false;
@@ -64,8 +69,10 @@ void Engine::wake_driver() {
   notifier_.notify();
 }
 
-void Engine::run(Operation& operation, BeforeWaiting before_waiting) {
+void Engine::run(Operation& operation, BeforeWaiting before_waiting, Seconds limit) {
   Lock lock(mutex_);
+  operation.is_timed_probe = limit < kForever;
+  operation.gives_up = limit == 0;
   submit(operation);
   const bool starts_here =
       can_start_here() && unfinished_ == 1 && is_brief(operation) && before_waiting.run;
@@ -81,7 +88,7 @@ void Engine::run(Operation& operation, BeforeWaiting before_waiting) {
     before_waiting.run(before_waiting.context);
     lock.lock();
   }
-  wait(lock, operation, operation.done, kForever);
+  if (!wait(lock, operation, operation.done, limit)) cancel(lock, operation);
 }
 
 void Engine::post(PostedOperation& operation, bool waits_next) {
@@ -124,7 +131,8 @@ void Engine::on_tick() {
 }
 
 void Engine::wake_background(bool may_defer) {
-  may_defer |= !long_calls_ || only_launched_;
+  // Whoever watches a request will not come to drive.
+  may_defer |= (!long_calls_ && watches_.empty()) || only_launched_;
   if (may_defer && deferring_) return;
   deferring_ = may_defer;
   work_.notify_one();
@@ -132,7 +140,60 @@ void Engine::wake_background(bool may_defer) {
 
 void Engine::wait(Operation& operation, const Goal& goal, Seconds limit) {
   Lock lock(mutex_);
-  wait(lock, operation, goal, limit);
+  if (!wait(lock, operation, goal, limit)) throw pending(operation, limit);
+}
+
+void Engine::wait_until(Operation& first, const std::function<bool()>& find_done, Seconds limit) {
+  Lock lock(mutex_);
+  Goal any_done = false;
+  any_goals_.push_back(&any_done);
+  const auto forget = [&](Goal* goal) { std::erase(any_goals_, goal); };
+  const std::unique_ptr<Goal, decltype(forget)> registered(&any_done, forget);
+  const Seconds end = limit < kForever ? now() + limit : kForever;
+  for (Seconds left = limit; !find_done(); any_done = false) {
+    if (left < 0 || !wait(lock, first, any_done, left)) {
+      throw Error{COMMLIB_PENDING, cat("no request is done after ", limit, " s",
+                                       "\nThey go on, and can be waited for again.")};
+    }
+    if (limit < kForever) left = end - now();
+  }
+}
+
+void Engine::cancel(Operation& receive) {
+  Lock lock(mutex_);
+  cancel(lock, receive);
+}
+
+void Engine::cancel(Lock& lock, Operation& message) {
+  if (message.done) return;
+  cancelled_.push_back(&message);
+  wake_driver();
+  wait(lock, message, message.done, kForever);
+}
+
+void Engine::watch(const Operation& operation, Callback on_end) {
+  const Lock lock(mutex_);
+  if (operation.done) return on_end.run(on_end.context);
+  watches_.emplace(&operation, on_end);
+  if (!driving_) wake_background();
+}
+
+void Engine::unwatch(const Operation& operation, void* context) {
+  const Lock lock(mutex_);
+  for (auto [each, end] = watches_.equal_range(&operation); each != end;) {
+    each = each->second.context == context ? watches_.erase(each) : std::next(each);
+  }
+}
+
+// The operation may be gone already, so only its address is used.
+void Engine::report_end(const Operation* operation) {
+  for (Goal* goal : any_goals_) goal->store(true);
+  if (!cancelled_.empty()) std::erase(cancelled_, operation);
+  while (!watches_.empty()) {
+    const auto watch = watches_.extract(operation);
+    if (!watch) break;
+    watch.mapped().run(watch.mapped().context);
+  }
 }
 
 bool Engine::is_interrupted(Lock& lock) {
@@ -143,7 +204,7 @@ bool Engine::is_interrupted(Lock& lock) {
   return interrupted;
 }
 
-void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit) {
+bool Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit) {
   struct Caller {
     Engine& engine;
     ~Caller() {
@@ -156,7 +217,7 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
   bool probed = !operation.is_collective();
   for (Seconds left = limit; !goal;) {
     drive_or_wait(lock, &goal, std::min(kSlice, probed ? left : left / 2));
-    if (goal) return;
+    if (goal) break;
 
     // A signal handler can take any time, and a device's calls must be polled meanwhile.
     if (!--callers_ && !on_device_.empty()) wake_background(true);
@@ -178,8 +239,9 @@ void Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
       probed = true;
       if (!closed_) monitor_.probe_progress(operation.number);
     }
-    if (was_last_attempt && !goal && !closed_) throw pending(operation, limit);
+    if (was_last_attempt && !goal && !closed_) return false;
   }
+  return true;
 }
 
 void Engine::await_device(Seconds limit) {
@@ -190,7 +252,8 @@ void Engine::await_device(Seconds limit) {
   }
   const Seconds end = now() + limit;
   for (const auto& operation : queued) {
-    wait(lock, *operation, operation->done, std::max(0.0, end - now()));
+    const Seconds left = std::max(0.0, end - now());
+    if (!wait(lock, *operation, operation->done, left)) throw pending(*operation, left);
   }
   if (aborted_) throw aborted_;
 }
@@ -251,12 +314,14 @@ void Engine::drive(Lock& lock, const Goal* goal, Seconds limit) {
   driving_ = true;
   wake_requested_.store(false, std::memory_order_relaxed);
   Queue<Operation> arrivals = std::exchange(inbox_, {});
+  const std::vector<Operation*> cancelled = std::exchange(cancelled_, {});
   const bool stopping = static_cast<bool>(stop_), closing = closed_, abort_now = abort_now_;
   lock.unlock();
 
   // `stop_` never changes once it is set.
   if (stopping && (abort_now || !driver_.has_launched())) driver_.fail(stop_, !closing);
   while (Operation* operation = arrivals.pop()) driver_.add(*operation);
+  for (Operation* message : cancelled) driver_.cancel(*message);
   if (driver_.finished().empty()) driver_.drive(limit, wake_requested_);
 
   lock.lock();
@@ -279,10 +344,12 @@ void Engine::retire_finished() {
     if (operation->error) operation->error = for_caller(std::move(operation->error));
     const PostedOperation::Owner kept(
         operation->is_posted ? static_cast<PostedOperation*>(operation) : nullptr);
+    operation->end_order = ++ended_;
     // In this order, so that whoever sees `issued` also sees a failure.
     operation->done.store(true, std::memory_order_release);
     if (kept) operation->issued.store(true, std::memory_order_release);
     --unfinished_;
+    report_end(operation);
   }
   only_launched_ = !on_device_.empty() && inbox_.empty() && driver_.has_only_launched();
 }

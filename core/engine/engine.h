@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <set>
 #include <thread>
@@ -9,11 +10,13 @@
 
 namespace commlib {
 
-// See commlib_options.
-struct BeforeWaiting {
+struct Callback {
   void (*run)(void*) = nullptr;
   void* context = nullptr;
 };
+
+// See commlib_options.
+using BeforeWaiting = Callback;
 
 // Decides which thread drives. A caller that waits drives for itself, with no hand-off. A
 // background thread, started when it is first needed, drives when no caller does, and ends when it
@@ -29,15 +32,24 @@ class Engine final : public Node::Listener {
         notifier_(notifier),
         interrupt_(interrupt),
         timeout_(wait_policy.timeout),
+        idle_receives_(wait_policy.idle_receives),
         driver_(executor, monitor, notifier, wait_policy, log) {}
 
   // Returns when the operation is done, and throws only for an interrupt.
-  void run(Operation& operation, BeforeWaiting before_waiting = {});
+  // A probe gives up after `limit`.
+  void run(Operation& operation, BeforeWaiting before_waiting = {}, Seconds limit = kForever);
   // The caller must be the operation's only owner. See commlib_options for `waits_next`.
   void post(PostedOperation& operation, bool waits_next = false);
   // Likewise, but throws COMMLIB_PENDING after `limit`. `goal` is the operation's `done` or
   // `issued`.
   void wait(Operation& operation, const Goal& goal, Seconds limit);
+  // Likewise until `find_done` returns true. `first` is one of the operations that it looks at.
+  void wait_until(Operation& first, const std::function<bool()>& find_done, Seconds limit);
+  // Returns when the receive is done. See commlib_cancel.
+  void cancel(Operation& receive);
+  // See commlib_watch and commlib_unwatch.
+  void watch(const Operation& operation, Callback on_end);
+  void unwatch(const Operation& operation, void* context);
   // See commlib_await_device.
   void await_device(Seconds limit);
   // The ranks that have not said that they are in the last collective submitted here. It asks them
@@ -45,7 +57,14 @@ class Engine final : public Node::Listener {
   std::vector<int> probe_progress();
   // Of the operations that are submitted from now on, and have none of their own.
   Seconds timeout() const { return timeout_.load(std::memory_order_relaxed); }
-  void set_timeout(Seconds timeout) { timeout_.store(timeout); }
+  void set_timeout(Seconds timeout) {
+    timeout_.store(timeout);
+    idle_receives_.store(false);
+  }
+  void take_timeout_from(const Engine& other) {
+    timeout_.store(other.timeout_);
+    idle_receives_.store(other.idle_receives_);
+  }
   // See commlib_require_last.
   void require_last();
   // Breaks the communicator from outside any operation.
@@ -64,11 +83,16 @@ class Engine final : public Node::Listener {
   void start_background();
   void submit(Operation& operation);
   void enqueue(Operation& operation);
-  bool can_start_here() const { return !driving_ && inbox_.empty() && !stop_; }
+  bool can_start_here() const {
+    return !driving_ && inbox_.empty() && cancelled_.empty() && !stop_;
+  }
   void start_here(Operation& operation);
   void retire_finished();
   void defer(Lock& lock);
-  void wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
+  // Returns false after `limit`.
+  bool wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
+  void cancel(Lock& lock, Operation& message);
+  void report_end(const Operation* operation);
   bool is_interrupted(Lock& lock);
   void drive_or_wait(Lock& lock, const Goal* goal, Seconds limit);
   void drive(Lock& lock, const Goal* goal, Seconds limit);
@@ -83,14 +107,20 @@ class Engine final : public Node::Listener {
   Notifier& notifier_;
   const Interrupt interrupt_;
   std::atomic<Seconds> timeout_;
+  std::atomic<bool> idle_receives_;
   Driver driver_;
 
   std::mutex mutex_;
   std::condition_variable progress_;  // an operation is done, or nobody drives
   std::condition_variable work_;      // for the background thread
   Queue<Operation> inbox_;
+  std::vector<Operation*>
+      cancelled_;                 // of the unfinished, those that the driver has yet to be told of
+  std::vector<Goal*> any_goals_;  // each is reached when any operation is done
+  std::multimap<const Operation*, Callback> watches_;
+  uint64_t ended_ = 0;                        // operations
   Error stop_;                                // asks the driver to fail everything
-  std::atomic<bool> wake_requested_ = false;  // the driver should come back for the two above
+  std::atomic<bool> wake_requested_ = false;  // the driver should come back for what is above
   uint64_t submitted_ = 0;                    // collectives
   uint64_t required_ = 0;                     // the last of them that the next one requires
   uint64_t posted_ = 0;                       // non-blocking calls

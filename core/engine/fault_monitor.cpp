@@ -145,6 +145,15 @@ Error FaultMonitor::check_waiting(const Call& call, Seconds looked, Seconds quie
   return find_error(call, false, quiet, reach);
 }
 
+Error FaultMonitor::check_empty_probe(const Call& call) {
+  refresh();
+  const auto is_due = [](const auto& each) { return now() > each.second.learnt + kGrace; };
+  if (std::ranges::none_of(lost_, is_due)) return {};
+  std::vector<int> ranks;
+  for (const auto& [rank, entry] : lost_) ranks.push_back(rank);
+  return lost_error(call, ranks);
+}
+
 Error FaultMonitor::check_on_device(const Call& call) {
   refresh();
   if (lost_.contains(group_.rank)) return excluded_error(call);
@@ -194,7 +203,7 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
     return (each.first == call.root || call.awaits_any_source()) &&
            each.second.event.status == MembershipEvent::kDied;
   };
-  const bool sender_ended = call.kind == Kind::kRecv && std::ranges::any_of(lost_, is_ended_sender);
+  const bool sender_ended = call.is_receiving() && std::ranges::any_of(lost_, is_ended_sender);
   const auto is_due = [&](const Gossip::Entry& entry) {
     if (sender_ended) return is_stalled(noticed(entry), kGrace);
     // No collective that this rank has yet to start can have finished anywhere.
@@ -214,7 +223,8 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
     const bool cannot_finish = collective && call.number >= entry.event.value;
     return cannot_finish || is_due(entry) ? relayed_error(call, rank, entry.event) : Error{};
   }
-  if (!lost_.empty()) return {};
+  // A probe with a time limit of its own just finds nothing from ranks that have ended normally.
+  if (!lost_.empty() || (call.is_timed_probe && call.may_idle)) return {};
 
   ranks = ranks_where(closed_, [&](int rank, auto& entry) {
     if (collective) return entry.event.value < call.number;

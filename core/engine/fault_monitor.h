@@ -46,6 +46,8 @@ class FaultMonitor final : Node::Listener {
   // The error that ends `call`, if there is one by now. The driver has polled it after `looked`,
   // and it had then not moved for `quiet`. `reach` is that of the rank that it waits for.
   Error check_waiting(const Call& call, Seconds looked, Seconds quiet, Reach reach);
+  // For a probe that has given up with no message.
+  Error check_empty_probe(const Call& call);
   // For a call that a device has, even one that it has just finished. A rank that aborts its
   // kernels lets those of the others end without their data.
   Error check_on_device(const Call& call);

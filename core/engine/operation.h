@@ -33,6 +33,7 @@ struct Operation : Call {
   bool is_posted = false;      // it is a PostedOperation, of which the engine is an owner
   // Issued: it is done, or all of it is queued on a device.
   std::atomic<bool> issued = false, done = false;
+  uint64_t end_order = 0;  // among its communicator's operations, once it is done
   // Runs once the ranks agree, for a collective that does more than move tensors.
   Continuation continuation;
 

@@ -127,7 +127,9 @@ Entry& Writer::place_for(const Call& call) {
 Mark Writer::begin(const Call& call) {
   const View& view = call.kind == Kind::kRecv ? call.out : call.in;
   const Shape& shape = view.shape();
-  const bool has_tensor = view && !call.error, flat = shape.ndim > Entry::kDims;
+  const bool has_tensor = view && !call.error,
+             flat = shape.ndim > Entry::kDims || shape.is_opaque();
+  const int dtype = shape.is_opaque() ? COMMLIB_UINT8 : shape.dtype;
   const int ndim = !has_tensor ? 0 : flat ? 1 : shape.ndim;
   const auto byte = [](auto value) { return static_cast<uint8_t>(value); };
 
@@ -136,15 +138,15 @@ Mark Writer::begin(const Call& call) {
   entry.outcome = 0;
   entry.time = 0;
   entry.number = call.number;
-  entry.form = std::bit_cast<uint64_t>(Form{byte(call.kind), byte(call.op), byte(shape.dtype),
-                                            byte(ndim), byte(shape.device), has_tensor,
+  entry.form = std::bit_cast<uint64_t>(Form{byte(call.kind), byte(call.op), byte(dtype), byte(ndim),
+                                            byte(shape.device), has_tensor,
                                             static_cast<bool>(call.error), 0});
   entry.root_and_tag =
       uint64_t{static_cast<uint32_t>(call.shown_root())} << 32 | uint32_t(call.tag);
   entry.awaited =
       call.is_collective() || call.awaits_any_source() ? 0 : group_.members[call.root] + 1;
   const int64_t* dims = shape.dims.data();
-  for (int d = 0; d < ndim; ++d) entry.dims[d] = flat ? view.bytes() / shape.item() : dims[d];
+  for (int d = 0; d < ndim; ++d) entry.dims[d] = flat ? view.bytes() / shape.unit() : dims[d];
   entry.serial = ++serial_;
   return {&entry, serial_};
 }
@@ -162,7 +164,7 @@ void Writer::end(const Mark& mark, const Error& error) {
   if (error.status == COMMLIB_PEER_LOST && !error.ranks.empty()) {
     mark.entry->awaited = Entry::kLost + group_.members[error.ranks.front()] + 1;
   }
-  mark.entry->outcome = error.status + 1;
+  mark.entry->outcome = (error.status == COMMLIB_CANCELLED ? COMMLIB_OK : error.status) + 1;
 }
 
 }  // namespace commlib::record

@@ -16,7 +16,7 @@
 namespace commlib::record {
 
 // A change to the structs below, or to the values of Kind, needs a new version, unless it only
-// gives a meaning to bytes that were zero.
+// gives a meaning to values that were never written.
 inline constexpr uint64_t kVersion = 1;
 inline constexpr uint64_t kMagic = 0x636d6c62'00000000;
 
@@ -41,7 +41,7 @@ struct Form {
 // One call. A reader that finds the same `serial` before and after has a consistent copy.
 struct alignas(128) Entry {
   static constexpr uint64_t kLost = uint64_t{1} << 32;
-  static constexpr int kDims = 9;  // a tensor with more is noted as flat
+  static constexpr int kDims = 9;  // a tensor with more is noted as flat, an opaque one as bytes
 
   Word serial;   // counts the communicator's calls; zero while the entry is rewritten
   Word outcome;  // zero while it runs, and then one more than its status

@@ -14,10 +14,10 @@ namespace {
 // The call as errors describe it. Empty if the entry is invalid.
 std::string call_text(const Entry& entry) {
   const auto form = std::bit_cast<Form>(uint64_t{entry.form});
-  if (form.kind > static_cast<int>(Kind::kRecv)) return {};
+  if (form.kind > static_cast<int>(Kind::kLast)) return {};
   Call call(static_cast<Kind>(form.kind));
   if (form.is_invalid) return cat(call.name(), " with a bad argument");
-  if (form.op >= kOpCount || !is_dtype(form.dtype) || form.ndim > Entry::kDims) return {};
+  if (form.op >= kOpCount || !is_numeric(form.dtype) || form.ndim > Entry::kDims) return {};
   call.op = form.op;
   call.root = static_cast<int>(entry.root_and_tag >> 32);
   call.tag = static_cast<int>(entry.root_and_tag);

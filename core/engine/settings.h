@@ -17,6 +17,7 @@ struct WaitPolicy {
   Seconds timeout;
   Seconds stall_warning;
   bool oversubscribed;  // spinning would only keep the awaited rank off the core
+  bool idle_receives;   // see commlib_config
 
   // A warning always comes before the timeout.
   Seconds warning(Seconds limit) const { return std::min(stall_warning, limit / 2); }

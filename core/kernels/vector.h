@@ -102,6 +102,12 @@ V combine(V a, V b) {
     return a != a ? a : (a < b ? a : b);
   } else if constexpr (Op == COMMLIB_MAX) {
     return a != a ? a : (a > b ? a : b);
+  } else if constexpr (Op == COMMLIB_BAND) {
+    return a & b;
+  } else if constexpr (Op == COMMLIB_BOR) {
+    return a | b;
+  } else if constexpr (Op == COMMLIB_BXOR) {
+    return a ^ b;
   } else {
     return a + b;
   }
@@ -224,6 +230,9 @@ constexpr void add_integers(Kernel* row) {
   row[COMMLIB_MIN] = reduce<Plain<T, Width>, COMMLIB_MIN>;
   row[COMMLIB_MAX] = reduce<Plain<T, Width>, COMMLIB_MAX>;
   row[COMMLIB_PROD] = reduce<Plain<Unsigned, Width>, COMMLIB_PROD>;
+  row[COMMLIB_BAND] = reduce<Plain<uint64_t, Width>, COMMLIB_BAND>;
+  row[COMMLIB_BOR] = reduce<Plain<uint64_t, Width>, COMMLIB_BOR>;
+  row[COMMLIB_BXOR] = reduce<Plain<uint64_t, Width>, COMMLIB_BXOR>;
 }
 
 template <class T, size_t Width>
@@ -237,10 +246,10 @@ template <size_t Width, class Float16>
 constexpr KernelSet make_kernels(const char* name, decltype(KernelSet::stream) stream = nullptr) {
   KernelSet set = {name, {}, stream};
   auto& rows = set.kernels;
-  rows[COMMLIB_BOOL][COMMLIB_SUM] = rows[COMMLIB_BOOL][COMMLIB_MAX] =
-      reduce<Bool<Width>, COMMLIB_MAX>;
-  rows[COMMLIB_BOOL][COMMLIB_PROD] = rows[COMMLIB_BOOL][COMMLIB_MIN] =
-      reduce<Bool<Width>, COMMLIB_MIN>;
+  Kernel* const bools = rows[COMMLIB_BOOL];
+  bools[COMMLIB_SUM] = bools[COMMLIB_MAX] = bools[COMMLIB_BOR] = reduce<Bool<Width>, COMMLIB_MAX>;
+  bools[COMMLIB_PROD] = bools[COMMLIB_MIN] = bools[COMMLIB_BAND] = reduce<Bool<Width>, COMMLIB_MIN>;
+  bools[COMMLIB_BXOR] = reduce<Bool<Width>, COMMLIB_BXOR>;
   add_integers<int8_t, uint8_t, Width>(rows[COMMLIB_INT8]);
   add_integers<int16_t, uint16_t, Width>(rows[COMMLIB_INT16]);
   add_integers<int32_t, uint32_t, Width>(rows[COMMLIB_INT32]);

@@ -12,6 +12,7 @@ class ShmBackend final : public Backend {
   ShmBackend(Context& context, ShmExchange& exchange, CmaAccess& cma, bool oversubscribed);
 
   void prestage(const Call& call) override;
+  bool accepts(const Call& call) const override { return !is_scan(call.kind); }
   Task run(Call& call) override;
 
  private:

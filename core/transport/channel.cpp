@@ -38,10 +38,21 @@ void Channel::send(Transfer& transfer) {
 
 void Channel::receive(Transfer& transfer) {
   ++unfinished_;
-  const std::unique_ptr<Early> early(early_.pop(transfer.tag));
+  const std::unique_ptr<Early> early = early_.take(transfer.tag);
   if (!early) return posted_.push(transfer);
   match(transfer, early->header, early->data.data());
   flush();
+}
+
+bool Channel::cancel(Transfer& transfer) {
+  if (transfer.tag & kAccepted || !posted_.remove(transfer)) return false;
+  --unfinished_;
+  return true;
+}
+
+std::optional<Arrival> Channel::find(uint64_t tag) const {
+  const Arrival* first = early_.find(tag);
+  return first ? std::optional(*first) : std::nullopt;
 }
 
 // For an offer, or an eager message that has arrived whole. Null `data` is in place already.
@@ -126,9 +137,8 @@ bool Channel::drain(bool may_pause) {
         match(*late, header_, spare_->data.data());
         spare_.reset();
       } else {
-        early_.push(*spare_);
-        spare_.release();
-        if (observer_) observer_->on_arrival(header_.tag);
+        early_.add(std::move(spare_));
+        if (observer_ && is_envelope(header_.tag)) observer_->on_arrival(peer_, header_.tag);
       }
     }
     header_bytes_ = data_bytes_ = 0;
@@ -159,7 +169,7 @@ bool Channel::route(bool keeps_early) {
     require(header_.size <= target_->size);
     if (header_.kind != kOffer) target_->make_room(header_.size);
   } else {
-    spare_ = std::make_unique<Early>(header_);
+    spare_ = std::make_unique<Early>(header_, ++arrivals_);
     if (header_.kind == kEager) spare_->data.reset(header_.size);
   }
   return true;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/queue.h"
+#include "transport/arrivals.h"
 #include "transport/link.h"
 #include "transport/transport.h"
 
@@ -15,13 +16,19 @@ namespace commlib {
 // sends only an offer, and the data once the receiver accepts.
 class Channel {
  public:
-  Channel(std::unique_ptr<Link> link, size_t window, ArrivalObserver* observer = nullptr)
-      : link_(std::move(link)), observer_(observer), window_(window), credit_(window) {}
-  ~Channel() { early_.clear(std::default_delete<Early>()); }
+  // `peer` is for the observer.
+  Channel(std::unique_ptr<Link> link, size_t window, ArrivalObserver* observer = nullptr,
+          int peer = 0)
+      : link_(std::move(link)),
+        observer_(observer),
+        peer_(peer),
+        window_(window),
+        credit_(window) {}
 
   void send(Transfer& transfer);
   void receive(Transfer& transfer);
-  bool has_message(uint64_t tag) const { return early_.front(tag); }
+  bool cancel(Transfer& transfer);
+  std::optional<Arrival> find(uint64_t tag) const;
   void listen(bool starts) { unfinished_ += starts ? 1 : -1; }
   bool progress();
   void add_poll_fds(std::vector<pollfd>& sockets) const;
@@ -42,12 +49,11 @@ class Channel {
     Transfer* transfer;  // whose data follows, if any
   };
   // An offer or an eager message that has come before its receive.
-  struct Early : Recycled {
-    explicit Early(const Header& header) : header(header) {}
+  struct Early : ArrivalLinks<Early> {
+    Early(const Header& header, uint64_t order)
+        : ArrivalLinks{{header.tag, order}, {}}, header(header) {}
 
     Header header;
-    uint64_t tag = header.tag;
-    Early* next = nullptr;
     SmallArray<std::byte, 8> data;
   };
 
@@ -60,6 +66,7 @@ class Channel {
 
   std::unique_ptr<Link> link_;
   ArrivalObserver* const observer_;
+  const int peer_;
   const size_t window_;
   size_t credit_;
   size_t spent_ = 0;  // of the peer's credit
@@ -73,7 +80,8 @@ class Channel {
   TaggedQueues<Transfer> offered_;  // by ticket
 
   TaggedQueues<Transfer> posted_;
-  TaggedQueues<Early> early_;  // which it owns
+  Arrivals<Early> early_;
+  uint64_t arrivals_ = 0;
   // The frame that is coming in. Until it is routed, the link is read no further.
   Header header_ = {};
   size_t header_bytes_ = 0;

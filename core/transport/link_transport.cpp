@@ -12,8 +12,8 @@ size_t LinkTransport::window(int ranks) {
 void LinkTransport::add_to_active(int rank) {
   Peer& peer = peers_[rank];
   if (!peer.channel) {
-    peer.channel =
-        std::make_unique<Channel>(open_(rank), window(static_cast<int>(peers_.size())), observer_);
+    peer.channel = std::make_unique<Channel>(open_(rank), window(static_cast<int>(peers_.size())),
+                                             observer_, rank);
   }
   active_.push_back(&peer);
   peer.active = true;

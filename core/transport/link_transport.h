@@ -21,7 +21,8 @@ class LinkTransport final : public Transport {
 
   void send(Transfer& transfer) override { activate(transfer.peer).send(transfer); }
   void receive(Transfer& transfer) override { activate(transfer.peer).receive(transfer); }
-  bool has_message(int peer, uint64_t tag) override { return activate(peer).has_message(tag); }
+  bool cancel(Transfer& transfer) override { return activate(transfer.peer).cancel(transfer); }
+  std::optional<Arrival> find(int peer, uint64_t tag) override { return activate(peer).find(tag); }
   void listen(int peer, bool starts) override { activate(peer).listen(starts); }
   void set_observer(ArrivalObserver& observer) override { observer_ = &observer; }
   bool progress() override;

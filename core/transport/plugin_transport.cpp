@@ -75,9 +75,13 @@ void PluginTransport::poll_when_idle(std::shared_future<void> stopped) {
 }
 
 // With no listener, it may be the polling thread that calls.
-void PluginTransport::announce(void* self, uint64_t tag) {
-  const auto& transport = *static_cast<PluginTransport*>(self);
-  if (transport.listeners_) transport.observer_->on_arrival(unfold(tag));
+void PluginTransport::announce(void* self, int32_t rank, uint64_t folded) {
+  auto& transport = *static_cast<PluginTransport*>(self);
+  const uint64_t tag = unfold(folded);
+  if (!is_envelope(tag)) return;
+  Peer& peer = transport.peers_[rank];
+  peer.envelopes.add(std::unique_ptr<Early>(new Early{{{tag, ++peer.arrivals}, {}}}));
+  if (transport.listeners_) transport.observer_->on_arrival(rank, tag);
 }
 
 PluginTransport::Peer& PluginTransport::dial(int rank) {
@@ -105,6 +109,9 @@ bool PluginTransport::connect(int rank) {
   table_.connect(worker_.get(), rank, std::exchange(peer.preamble, {}).data() + sizeof length);
   while (Transfer* held = peer.receives.pop()) pass_receive(*held);
   while (Transfer* held = peer.sends.pop()) pass_send(*held);
+  for (Early* each = peer.envelopes.find(kAnyEnvelope); each && listeners_; each = each->newer) {
+    observer_->on_arrival(rank, each->tag);
+  }
   return peer.connected = true;
 }
 
@@ -114,6 +121,7 @@ void PluginTransport::pass_send(Transfer& transfer) {
 }
 
 void PluginTransport::pass_receive(Transfer& transfer) {
+  peers_[transfer.peer].envelopes.take(transfer.tag);
   table_.receive(worker_.get(), transfer.peer, fold(transfer.tag), transfer.size, &transfer);
 }
 
@@ -129,9 +137,18 @@ void PluginTransport::receive(Transfer& transfer) {
   peer.connected ? pass_receive(transfer) : peer.receives.push(transfer);
 }
 
-bool PluginTransport::has_message(int peer, uint64_t tag) {
+bool PluginTransport::cancel(Transfer& transfer) {
   const std::lock_guard lock(lock_);
-  return table_.has_message(worker_.get(), peer, fold(tag));
+  Peer& peer = peers_[transfer.peer];
+  if (!peer.connected) return peer.receives.remove(transfer);
+  return table_.cancel(worker_.get(), transfer.peer, fold(transfer.tag), &transfer);
+}
+
+// Until the peer is connected, its envelopes may belong to the receives that are held.
+std::optional<Arrival> PluginTransport::find(int rank, uint64_t tag) {
+  const std::lock_guard lock(lock_);
+  const Arrival* first = peers_[rank].connected ? peers_[rank].envelopes.find(tag) : nullptr;
+  return first ? std::optional(*first) : std::nullopt;
 }
 
 void PluginTransport::listen(int peer, bool starts) {

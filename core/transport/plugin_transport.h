@@ -11,6 +11,7 @@
 #include "base/spin_lock.h"
 #include "control/group.h"
 #include "control/network.h"
+#include "transport/arrivals.h"
 #include "transport/tcp_link.h"
 
 namespace commlib {
@@ -28,7 +29,8 @@ class PluginTransport final : public Transport {
 
   void send(Transfer& transfer) override;
   void receive(Transfer& transfer) override;
-  bool has_message(int peer, uint64_t tag) override;
+  bool cancel(Transfer& transfer) override;
+  std::optional<Arrival> find(int peer, uint64_t tag) override;
   void listen(int peer, bool starts) override;
   void set_observer(ArrivalObserver& observer) override { observer_ = &observer; }
   bool progress() override;
@@ -38,16 +40,19 @@ class PluginTransport final : public Transport {
   void abandon() override;
 
  private:
+  struct Early : ArrivalLinks<Early> {};
   struct Peer {
     std::unique_ptr<TcpLink> connection;
     std::string preamble;  // the bytes so far: a length, then the address
     bool connected = false;
     Queue<Transfer> sends, receives;  // held until then
+    Arrivals<Early> envelopes;        // that the plugin holds
+    uint64_t arrivals = 0;
     mutable Seconds connection_checked = 0, failed_since = kForever;
     mutable bool warned = false;
   };
 
-  static void announce(void* self, uint64_t tag);
+  static void announce(void* self, int32_t rank, uint64_t tag);
   Peer& dial(int rank);
   bool connect(int rank);
   void pass_send(Transfer& transfer);

@@ -14,27 +14,18 @@ class RoutedTransport final : public Transport {
   RoutedTransport(std::unique_ptr<Transport> near, std::unique_ptr<Transport> fabric,
                   std::unique_ptr<Transport> tcp, const std::vector<bool>& is_near)
       : near_(std::move(near)), fabric_(std::move(fabric)), tcp_(std::move(tcp)) {
-    for (const bool each : is_near) peers_.push_back({each ? near_.get() : fabric_.get()});
+    for (const bool each : is_near) usual_.push_back(each ? near_.get() : fabric_.get());
   }
 
   void send(Transfer& transfer) override { route(transfer.peer, transfer.tag).send(transfer); }
   void receive(Transfer& transfer) override {
     route(transfer.peer, transfer.tag).receive(transfer);
   }
-  bool has_message(int peer, uint64_t tag) override {
-    Transport& transport = route(peer, tag);
-    // Only now, so that listening for tensors opens and polls no further connection.
-    if (&transport == tcp_.get() && !std::exchange(peers_[peer].listens_to_tcp, true)) {
-      tcp_->listen(peer, true);
-    }
-    return transport.has_message(peer, tag);
+  bool cancel(Transfer& transfer) override { return usual_[transfer.peer]->cancel(transfer); }
+  std::optional<Arrival> find(int peer, uint64_t tag) override {
+    return usual_[peer]->find(peer, tag);
   }
-  void listen(int rank, bool starts) override {
-    Peer& peer = peers_[rank];
-    peer.usual->listen(rank, starts);
-    peer.listeners += starts ? 1 : -1;
-    if (!peer.listeners && std::exchange(peer.listens_to_tcp, false)) tcp_->listen(rank, false);
-  }
+  void listen(int peer, bool starts) override { usual_[peer]->listen(peer, starts); }
   void set_observer(ArrivalObserver& observer) override {
     for (Transport* each : all_) each->set_observer(observer);
   }
@@ -58,20 +49,14 @@ class RoutedTransport final : public Transport {
   }
 
  private:
-  struct Peer {
-    Transport* usual;
-    int listeners = 0;
-    bool listens_to_tcp = false;
-  };
-
   Transport& route(int peer, uint64_t tag) const {
-    Transport* const usual = peers_[peer].usual;
+    Transport* const usual = usual_[peer];
     return tag & kPrivateTag && usual == fabric_.get() ? *tcp_ : *usual;
   }
 
   const std::unique_ptr<Transport> near_, fabric_, tcp_;
   Transport* const all_[3] = {near_.get(), fabric_.get(), tcp_.get()};
-  std::vector<Peer> peers_;
+  std::vector<Transport*> usual_;  // by peer
 };
 
 }  // namespace commlib

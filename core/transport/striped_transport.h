@@ -22,7 +22,10 @@ class StripedTransport final : public Transport {
 
   void send(Transfer& transfer) override { post(transfer, &Transport::send); }
   void receive(Transfer& transfer) override { post(transfer, &Transport::receive); }
-  bool has_message(int peer, uint64_t tag) override { return streams_[0]->has_message(peer, tag); }
+  bool cancel(Transfer& transfer) override { return streams_[0]->cancel(transfer); }
+  std::optional<Arrival> find(int peer, uint64_t tag) override {
+    return streams_[0]->find(peer, tag);
+  }
   void listen(int peer, bool starts) override { streams_[0]->listen(peer, starts); }
   void set_observer(ArrivalObserver& observer) override { streams_[0]->set_observer(observer); }
   bool progress() override;

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "base/small_array.h"
@@ -15,6 +16,19 @@ namespace commlib {
 inline constexpr int kTagFamilyShift = 60;
 // A message with this bit in its tag stays off a plugin's network. See RoutedTransport.
 inline constexpr uint64_t kPrivateTag = uint64_t{1} << (kTagFamilyShift - 1);
+// The family whose messages can be found in the order of their arrival, whatever their tags.
+inline constexpr uint64_t kEnvelopeTag = uint64_t{3} << kTagFamilyShift;
+inline constexpr uint64_t kAnyEnvelope = UINT64_MAX;
+
+constexpr bool is_envelope(uint64_t tag) {
+  return tag >> kTagFamilyShift == kEnvelopeTag >> kTagFamilyShift;
+}
+
+// A message that has come before its receive.
+struct Arrival {
+  uint64_t tag;
+  uint64_t order;  // among those from its peer
+};
 
 // One message on its way. It and its data must stay in place until `done`, or abandon().
 struct Transfer {
@@ -46,10 +60,10 @@ struct Transfer {
   }
 };
 
-// Learns of messages that have arrived before their receives. It must not call the transport.
+// Learns of envelopes that have arrived before their receives. It must not call the transport.
 class ArrivalObserver {
  public:
-  virtual void on_arrival(uint64_t tag) = 0;
+  virtual void on_arrival(int peer, uint64_t tag) = 0;
 
  protected:
   ~ArrivalObserver() = default;
@@ -70,11 +84,14 @@ class Transport {
 
   virtual void send(Transfer& transfer) = 0;
   virtual void receive(Transfer& transfer) = 0;
-  // Whether a message has arrived that a receive would match at once. Only while listening.
-  virtual bool has_message(int peer, uint64_t tag) = 0;
+  // Withdraws the receive of an envelope, unless a message has been matched with it.
+  virtual bool cancel(Transfer& transfer) = 0;
+  // The first envelope with that tag, or with kAnyEnvelope of any, that a receive would match at
+  // once. Only while listening.
+  virtual std::optional<Arrival> find(int peer, uint64_t tag) = 0;
   // Starts or stops reading from a peer even with no transfer under way. Calls may nest.
   virtual void listen(int peer, bool starts) = 0;
-  // Before the first transfer. While listening, `observer` is told when has_message() turns true.
+  // Before the first transfer. While listening, `observer` is told when find() has something new.
   virtual void set_observer(ArrivalObserver& observer) = 0;
   // Moves what can be moved without waiting, and returns whether there was any.
   virtual bool progress() = 0;

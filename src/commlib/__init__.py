@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from commlib._core import ANY, Request, version
 from commlib.errors import (
+    CancelledError,
     CommError,
     CommTimeoutError,
     DivergenceError,
@@ -21,16 +22,18 @@ from commlib.errors import (
 )
 
 if TYPE_CHECKING:
-    from commlib.communicator import Communicator, init
+    from commlib.communicator import Communicator, MessageInfo, init, wait_all, wait_any
     from commlib.launch import RankError, run
 
 __all__ = [
     "ANY",
+    "CancelledError",
     "CommError",
     "CommTimeoutError",
     "Communicator",
     "DivergenceError",
     "ExcludedError",
+    "MessageInfo",
     "MismatchError",
     "PeerLostError",
     "RankError",
@@ -38,6 +41,8 @@ __all__ = [
     "StillPendingError",
     "init",
     "run",
+    "wait_all",
+    "wait_any",
 ]
 __version__ = version()
 del version
@@ -45,7 +50,10 @@ del version
 # Loaded on first use: the launcher has no need of NumPy, nor a rank of the launcher.
 _HOMES = {
     "Communicator": "communicator",
+    "MessageInfo": "communicator",
     "init": "communicator",
+    "wait_all": "communicator",
+    "wait_any": "communicator",
     "RankError": "launch",
     "run": "launch",
 }
@@ -62,4 +70,6 @@ if not TYPE_CHECKING:  # or a type checker would accept any name
             return import_module(f"commlib.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"commlib.{_HOMES[name]}"), name)
+        # Kept, since a loop may look `commlib.wait_any` up for each message.
+        value = globals()[name] = getattr(import_module(f"commlib.{_HOMES[name]}"), name)
+        return value

@@ -8,10 +8,16 @@ class CommError(RuntimeError):
 
     reason: str = ""
     """What happened on other ranks, such as "rank 3 died or was cut off", or else empty."""
+    index: int | None = None
+    """From `wait_any` or `wait_all`, the index of the request that failed."""
 
 
 class MismatchError(CommError):
     """The ranks disagree on a call. No data moved, and the communicator still works."""
+
+
+class CancelledError(CommError):
+    """`Request.cancel` withdrew the receive. It took no message, and nothing is broken."""
 
 
 class _BlamingError(CommError):
@@ -48,4 +54,4 @@ class CommTimeoutError(_BlamingError):
 
 
 class StillPendingError(CommTimeoutError):
-    """`Request.wait` ran out of time. The request goes on, and nothing is broken."""
+    """A wait for a request ran out of time. The request goes on, and nothing is broken."""

@@ -47,6 +47,8 @@ def check_objects(comm):
             assert comm.broadcast_object(text if comm.rank == root else None, root) == text
         everyone = [(rank, text) for rank in range(comm.size)]
         assert comm.allgather_object((comm.rank, text)) == everyone
+        assert comm.gather_object((comm.rank, text)) == (None if comm.rank else everyone)
+        assert comm.scatter_object(everyone) == everyone[comm.rank]
     gather, data = PrivateGather(comm, has_backend=comm.backend != "auto"), SENT.encode()
     assert gather(data) == data * comm.size
     assert gather(data * comm.rank) == data * sum(range(comm.size))
@@ -77,14 +79,31 @@ def test_messages(job):
         for count in REPEATS:
             data = np.frombuffer(SENT.encode() * count, np.uint8)
             for source in (peer, ANY):
-                requests = [comm.isend(data, peer)]
+                requests = [comm.isend(data, peer), comm.isend_object(SENT * count, peer)]
                 with PrivateCalls(comm):
                     requests.append(comm.isend(data, peer))
-                    private = comm.recv(np.empty_like(data), source)
-                assert private.tobytes() == data.tobytes()
                 assert ALTERED.encode() in comm.recv(np.empty_like(data), source).tobytes()
+                assert source == peer or comm.probe().dtype == object
+                assert comm.recv_object(source) == SENT * count
+                with PrivateCalls(comm):
+                    assert comm.recv(np.empty_like(data), source).tobytes() == data.tobytes()
                 for request in requests:
                     request.wait()
+
+    job.run(body, transport="ucx")
+
+
+def test_a_private_receive_refuses_what_came_over_the_fabric(job):
+    require("ucx")
+
+    def body(comm):
+        for count in REPEATS:
+            out = np.zeros(count)
+            request = comm.isend(np.ones(count), comm.rank ^ 1)
+            with PrivateCalls(comm), pytest.raises(MismatchError, match="only a private message"):
+                comm.recv(out, comm.rank ^ 1)
+            request.wait()
+            assert not out.any()
 
     job.run(body, transport="ucx")
 

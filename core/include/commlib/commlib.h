@@ -26,7 +26,9 @@ typedef enum commlib_status {
   COMMLIB_TIMEOUT = 6,
   COMMLIB_INTERRUPTED = 7, /* commlib_config.interrupted said so */
   COMMLIB_NO_MEMORY = 8,
-  COMMLIB_FAILED = 9
+  COMMLIB_FAILED = 9,
+  /* This one leaves it usable. */
+  COMMLIB_CANCELLED = 10 /* commlib_cancel withdrew the receive, which took no message */
 } commlib_status;
 
 typedef struct commlib_error {
@@ -69,7 +71,10 @@ typedef enum commlib_op {
   COMMLIB_MEAN = 1, /* floating-point and complex types */
   COMMLIB_MIN = 2,  /* all but complex types */
   COMMLIB_MAX = 3,
-  COMMLIB_PROD = 4
+  COMMLIB_PROD = 4,
+  COMMLIB_BAND = 5, /* bitwise and, or and xor: integers and bool */
+  COMMLIB_BOR = 6,
+  COMMLIB_BXOR = 7
 } commlib_op;
 
 /* Devices are numbered as in DLPack. Zero also means the CPU, so that it can be left out. */
@@ -102,6 +107,12 @@ typedef struct commlib_tensor {
 COMMLIB_API const char* commlib_dtype_name(int32_t dtype);
 /* Bytes an element; zero for an unknown value. */
 COMMLIB_API size_t commlib_dtype_size(int32_t dtype);
+
+#define COMMLIB_MAX_DTYPE_NAME 65535
+/* Gives this process's number for a dtype whose elements, such as structs, are `size` bytes that
+ * calls on the CPU can move but not reduce. Ranks agree on it if they give one name and one size.
+ * Any thread may call it, and the same arguments give the same number again. */
+COMMLIB_API commlib_status commlib_opaque_dtype(const char* name, size_t size, int32_t* dtype);
 
 /* ---- Communicators ---- */
 
@@ -151,6 +162,9 @@ typedef struct commlib_config {
   const char* zero_copy; /* "auto", or "off": this rank shares no tensor, and maps no peer's */
   /* "auto", or "off": tensors cross the network in clear. The same on all ranks. */
   const char* encryption;
+  /* Not zero: `timeout` does not limit how long a receive or a probe waits for its message to
+   * begin, as it never does while `timeout` is zero. The wait still ends if a rank fails. */
+  int64_t idle_receives;
 } commlib_config;
 
 /* Collective. */
@@ -200,8 +214,9 @@ COMMLIB_API commlib_status commlib_confirm_death(commlib_comm* comm, int32_t mem
 /* Collective, and it blocks. Later collectives use this many streams (see commlib_config). A
  * communicator that is split from this one starts with the config's number. */
 COMMLIB_API commlib_status commlib_set_streams(commlib_comm* comm, int32_t streams);
-/* Changes commlib_config.timeout for this rank's later calls. It is not collective, and any thread
- * may call it. commlib_shrink keeps it, but a split or a sub-group starts from the config's. */
+/* Changes commlib_config.timeout for this rank's later calls, idle receives included. It is not
+ * collective, and any thread may call it. commlib_shrink keeps it, but a split or a sub-group
+ * starts from the config's. */
 COMMLIB_API commlib_status commlib_set_timeout(commlib_comm* comm, double timeout);
 /* Fails whatever is pending, tells the peers, and waits until they have what was sent.
  * Any thread may call it, any number of times. Calls that are queued on a device finish first.
@@ -264,8 +279,13 @@ struct commlib_options {
   double timeout;
   /* Not zero, on every rank of the call: between hosts it takes only commlib's own TCP connections,
    * and never a transport plugin or NCCL. It is for bytes that the receiver will deserialize. A
-   * private message needs a private receive, and keeps its order only among such messages. */
+   * private receive refuses, as a COMMLIB_MISMATCH, a message that came through a plugin. */
   int64_t is_private;
+  /* If set, in a receive: gets the message's tag, by the time that the call ends. */
+  int32_t* received_tag;
+  /* If set, in a scatter or a reduce_scatter: the number of rows for each rank, in place of an even
+   * split. All ranks give the same, but off the root of a scatter it may be left out. */
+  const int64_t* splits;
 };
 
 /* `out` may be `in`, or overlap it in any way. Off the root, reduce and gather ignore `out`, and
@@ -279,6 +299,11 @@ COMMLIB_API commlib_status commlib_reduce(commlib_comm* comm, const commlib_tens
 COMMLIB_API commlib_status commlib_reduce_scatter(commlib_comm* comm, const commlib_tensor* in,
                                                   const commlib_tensor* out, int32_t op,
                                                   const commlib_options* options);
+/* The reduction over ranks 0 to this one. If `exclusive` is not zero it leaves this one out, and
+ * rank 0 gets the identity of `op`, which cannot be COMMLIB_MEAN. */
+COMMLIB_API commlib_status commlib_scan(commlib_comm* comm, const commlib_tensor* in,
+                                        const commlib_tensor* out, int32_t op, int exclusive,
+                                        const commlib_options* options);
 COMMLIB_API commlib_status commlib_broadcast(commlib_comm* comm, const commlib_tensor* in,
                                              const commlib_tensor* out, int32_t root,
                                              const commlib_options* options);
@@ -317,15 +342,41 @@ COMMLIB_API commlib_status commlib_break(commlib_comm* comm, const char* reason)
  * them. Any thread may call it, also while another waits. */
 COMMLIB_API commlib_status commlib_call_roll(commlib_comm* comm, int32_t* ranks, int32_t* count);
 
-/* As `src`: whichever rank's message with that tag is there. Senders take turns. */
+/* As the `src` or the `tag` of a receive or a probe. Senders whose messages wait take turns. */
 #define COMMLIB_ANY INT32_MIN
+/* A tag that no COMMLIB_ANY matches, for a library that shares its caller's communicator. Its
+ * receives name their `src`, and always have the timeout. */
+#define COMMLIB_LIBRARY_TAG (INT32_MIN + 1)
 
-/* Messages between two ranks with one tag arrive in order, and go to the receives in the order in
- * which those were made. Tags are not negative. */
+/* A receive takes, of one sender's messages that it matches, the one that was sent first. A message
+ * goes to the earliest receive that matches it. Tags are not negative. Where `out` is NULL,
+ * commlib_options.allocate is asked for memory of the sender's dtype and shape. */
 COMMLIB_API commlib_status commlib_send(commlib_comm* comm, const commlib_tensor* in, int32_t dst,
                                         int32_t tag, const commlib_options* options);
 COMMLIB_API commlib_status commlib_recv(commlib_comm* comm, const commlib_tensor* out, int32_t src,
                                         int32_t tag, const commlib_options* options);
+
+/* A send and a receive of tensors on the CPU, which advance together, and may overlap. Either rank
+ * may be COMMLIB_NO_RANK, which leaves that half out. It always blocks. */
+#define COMMLIB_NO_RANK (INT32_MIN + 1)
+COMMLIB_API commlib_status commlib_sendrecv(commlib_comm* comm, const commlib_tensor* in,
+                                            int32_t dst, const commlib_tensor* out, int32_t src,
+                                            int32_t tag, const commlib_options* options);
+
+typedef struct commlib_message {
+  int32_t src;
+  int32_t tag;
+  int32_t dtype;
+  int32_t ndim;
+  int64_t shape[COMMLIB_MAX_DIMS];
+} commlib_message;
+
+/* Describes the message that a receive with this `src` and `tag` would take next, and leaves it
+ * for one. It gives COMMLIB_PENDING after `timeout` seconds, which are as in commlib_wait. It
+ * always blocks. */
+COMMLIB_API commlib_status commlib_probe(commlib_comm* comm, int32_t src, int32_t tag,
+                                         double timeout, commlib_message* message,
+                                         const commlib_options* options);
 
 /* The sends and receives of CUDA tensors between these two are launched together, so that they
  * advance together. One waits up to 20 ms for the rest to be matched, and then goes ahead. */
@@ -342,6 +393,20 @@ COMMLIB_API commlib_status commlib_await_device(commlib_comm* comm, double timeo
 COMMLIB_API commlib_status commlib_wait(commlib_request* request, double timeout);
 /* The same, but it is `stream` that comes after a call on a device, not the call's own stream. */
 COMMLIB_API commlib_status commlib_wait_on(commlib_request* request, double timeout, void* stream);
+/* Waits until one of the requests, which are of one communicator, has ended, and gives its index:
+ * of several, the one that ended first. commlib_wait then has its outcome. NULL entries are
+ * skipped. `timeout` is as in commlib_wait. */
+COMMLIB_API commlib_status commlib_wait_any(commlib_request* const* requests, size_t count,
+                                            double timeout, size_t* index);
+/* Ends a receive: it is withdrawn unless it has been matched with a message, and otherwise waited
+ * for. `cancelled` says which. commlib_wait then gives COMMLIB_CANCELLED, or the other outcome. */
+COMMLIB_API commlib_status commlib_cancel(commlib_request* request, int* cancelled);
+/* Calls `on_end` once, when the request has ended, which may be now. It runs on any thread, under
+ * the core's locks, so it must return promptly and must not call commlib. */
+COMMLIB_API commlib_status commlib_watch(commlib_request* request, void (*on_end)(void* context),
+                                         void* context);
+/* After this, the request's `on_end` with that context is not running, and will not run. */
+COMMLIB_API commlib_status commlib_unwatch(commlib_request* request, void* context);
 /* Whether the call no longer uses its tensors. On a device that can be well after the wait. */
 COMMLIB_API int commlib_done(const commlib_request* request);
 /* A request that is not done goes on, and still needs its tensors. */

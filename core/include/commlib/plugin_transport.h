@@ -56,8 +56,8 @@ typedef struct commlib_worker_config {
   void (*finish)(void* transfer, size_t size);
   /* Where a receive's message goes, once its size is known. */
   void* (*make_room)(void* transfer, size_t size);
-  /* A message has arrived for which no receive is posted. */
-  void (*announce)(void* context, uint64_t tag);
+  /* A message has arrived for which no receive is posted. One peer's come in their order. */
+  void (*announce)(void* context, int32_t peer, uint64_t tag);
   void* context;
 } commlib_worker_config;
 
@@ -87,8 +87,8 @@ typedef struct commlib_transport_table {
   void (*send)(commlib_worker* worker, int32_t peer, uint64_t tag, const void* data, size_t size,
                bool expected, void* transfer);
   void (*receive)(commlib_worker* worker, int32_t peer, uint64_t tag, size_t most, void* transfer);
-  /* Whether a message has arrived that a receive would match, as of the last progress. */
-  bool (*has_message)(commlib_worker* worker, int32_t peer, uint64_t tag);
+  /* Withdraws a receive, unless a message has been matched with it. Returns whether it has. */
+  bool (*cancel)(commlib_worker* worker, int32_t peer, uint64_t tag, void* transfer);
   /* Moves what can be moved without waiting, and returns whether there was any. */
   bool (*progress)(commlib_worker* worker);
   /* Whether every transfer is done. */

@@ -129,7 +129,7 @@ constexpr commlib_transport_table kTransport = {
         },
     .send = on_messenger<&Messenger::send>,
     .receive = on_messenger<&Messenger::receive>,
-    .has_message = on_messenger<&Messenger::has_message>,
+    .cancel = on_messenger<&Messenger::cancel>,
     .progress = on_messenger<&Messenger::progress>,
     .is_idle = on_messenger<&Messenger::is_idle>,
     .arm = on_worker<&Worker::arm>,

@@ -128,9 +128,19 @@ void Messenger::receive(int peer, uint64_t tag, size_t most, void* transfer) {
   if (Entry* arrival = take_partner(with_rank(peer, tag), entry)) match(entry, *arrival);
 }
 
-bool Messenger::has_message(int peer, uint64_t tag) {
-  const auto found = unmatched_.find(with_rank(peer, tag));
-  return found != unmatched_.end() && found->second->has_arrived();
+bool Messenger::cancel(int peer, uint64_t tag, void* transfer) {
+  const auto place = unmatched_.find(with_rank(peer, tag));
+  if (place == unmatched_.end()) return false;
+  Entry*& last = place->second;
+  Entry* before = last;
+  while (before->next->transfer != transfer) {
+    if ((before = before->next) == last) return false;
+  }
+  const bool is_last = before->next == last;
+  recycle(pop(before));
+  if (is_last && !(last = before)) unmatched_.erase(place);
+  --unfinished_;
+  return true;
 }
 
 void Messenger::on_arrival(ucp_tag_message_h message, const ucp_tag_recv_info_t& info) {
@@ -154,7 +164,7 @@ void Messenger::on_arrival(ucp_tag_message_h message, const ucp_tag_recv_info_t&
   Entry* partner =
       take_partner(has_ticket ? info.sender_tag : info.sender_tag & ~kAnyKind, arrival);
   if (!partner) {
-    if (!has_ticket) config_.announce(config_.context, info.sender_tag & kCoreTag);
+    if (!has_ticket) config_.announce(config_.context, peer, info.sender_tag & kCoreTag);
   } else if (kind == kAcceptance) {
     recycle(arrival);
     post_send(*partner, kAccepted | (info.sender_tag & kCoreTag), false);

@@ -33,7 +33,7 @@ class Messenger {
   // See commlib_transport_table.
   void send(int peer, uint64_t tag, const void* data, size_t size, bool expected, void* transfer);
   void receive(int peer, uint64_t tag, size_t most, void* transfer);
-  bool has_message(int peer, uint64_t tag);
+  bool cancel(int peer, uint64_t tag, void* transfer);
   bool progress();
   bool is_idle() const { return unfinished_ == 0; }
   void abandon();

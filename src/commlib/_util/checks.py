@@ -7,7 +7,7 @@ number here, though NumPy's integers and floats are.
 import math
 import operator
 from numbers import Real
-from typing import Any
+from typing import Any, SupportsIndex
 
 
 def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
@@ -66,3 +66,14 @@ def boolean(name: str, value: Any) -> bool:
 
 def _is_boolean(value: Any) -> bool:
     return type(value).__name__ in ("bool", "bool_")  # by name, so as not to import NumPy
+
+
+def index(name: str, value: SupportsIndex) -> int:
+    """Accept what the compiled methods do. That includes a bool, as in `split(rank < 2)`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if abs(number) >= 2**63:
+        raise ValueError(f"{name} must fit in 64 bits, but is {number}")
+    return number

@@ -2,14 +2,12 @@
 
 import atexit
 import functools
-import operator
-import pickle
 import time
 import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,28 +17,28 @@ from commlib._util import checks
 from commlib.communicator.backends.dispatcher import COLLECTIVES, Dispatcher
 from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.buffer_pool import pool
-from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
-from commlib.communicator.privacy import PrivateCalls
-from commlib.communicator.tensors import Label, dtype_code, restore, torch_dtype_name
+from commlib.communicator.dtypes import code_of, torch_dtype_name
+from commlib.communicator.guards import rejecting_on_failure
+from commlib.communicator.messages import sendrecv_as_batch
+from commlib.communicator.objects import ObjectCollectives
+from commlib.communicator.tensors import Label, restore
 from commlib.errors import CommError
 from commlib.settings import Settings
 
 if TYPE_CHECKING:
     import torch
 
-# No user's tensor has this shape, so an object is never matched with a tensor by mistake.
-_OBJECT_AXES = (1,) * 9
 
-
-class Communicator(_core.Communicator):
+class Communicator(ObjectCollectives):
     """A group of ranks that exchange tensors. Get one from `commlib.init`, `split` or `shrink`.
 
     All ranks must make the same collectives in the same order. A tensor is a NumPy array or scalar,
     a Python number, a PyTorch, TensorFlow or JAX tensor, or any object with DLPack or the buffer
     protocol. A new result has the type of the input.
 
-    `MismatchError` and `StillPendingError` leave the communicator usable, as does a bad argument.
-    After any other `CommError`, only `shrink` and `close` work. A `with` block closes it.
+    `MismatchError`, `StillPendingError` and `CancelledError` leave the communicator usable, as does
+    a bad argument. After any other `CommError`, only `shrink` and `close` work. A `with` block
+    closes it.
     """
 
     def __init__(
@@ -100,8 +98,8 @@ class Communicator(_core.Communicator):
             CommError: The ranks made different calls, or a rank failed or timed out.
         """
         with rejecting_on_failure(self):
-            color = None if color is None else _integer(color, "color")
-            key = _integer(key, "key")
+            color = None if color is None else checks.index("color", color)
+            key = checks.index("key", key)
         handle = self._split(color, key)
         return None if handle is None else self._derive(handle)
 
@@ -163,56 +161,12 @@ class Communicator(_core.Communicator):
             TypeError, ValueError: The shape or dtype is invalid, or too large for this host.
         """
         extents = shape if isinstance(shape, Iterable) else [shape]
-        shape = [_integer(extent, "each extent of shape") for extent in extents]
+        shape = [checks.index("each extent of shape", extent) for extent in extents]
         if (name := torch_dtype_name(dtype)) is None:
-            return self._empty(shape, dtype_code(dtype))
+            return self._empty(shape, code_of(dtype, "the array"))
         is_bfloat16 = name == "bfloat16"  # which NumPy has only with ml_dtypes
-        array = self._empty(shape, dtype_code("int16" if is_bfloat16 else name))
+        array = self._empty(shape, code_of("int16" if is_bfloat16 else name, "the tensor"))
         return restore(array, is_bfloat16, Label.TORCH)
-
-    def broadcast_object(self, obj: Any, root: int = 0) -> Any:
-        """Send a picklable object from the root to every rank.
-
-        Args:
-            obj: The object. It is ignored on the other ranks.
-            root: The rank that sends.
-
-        Returns:
-            `obj` itself on the root, and a copy of it elsewhere.
-
-        Raises:
-            TypeError, ValueError: `obj` cannot be pickled, or `root` is not a rank.
-            CommError: The ranks made different calls, or a rank failed or timed out.
-        """
-        with rejecting_on_failure(self):
-            is_root = _integer(root, "root") == self.rank
-            pickled = _pickle(obj) if is_root else b""
-        # The first call raises ValueError for a root that is out of range.
-        with breaking_on_failure(self, CommError, ValueError), PrivateCalls(self):
-            length = self.broadcast(np.full(_OBJECT_AXES, len(pickled)), root=root).item()
-            data = np.frombuffer(pickled, np.uint8) if is_root else np.empty(length, np.uint8)
-            self.broadcast(data, root=root)
-        return obj if is_root else pickle.loads(data.data)
-
-    def allgather_object(self, obj: Any) -> list[Any]:
-        """Collect a picklable object from every rank.
-
-        Args:
-            obj: This rank's object.
-
-        Returns:
-            A copy of every rank's object, in rank order.
-
-        Raises:
-            TypeError: `obj` cannot be pickled.
-            CommError: The ranks made different calls, or a rank failed or timed out.
-        """
-        with rejecting_on_failure(self):
-            pickled = _pickle(obj)
-        with breaking_on_failure(self, CommError), PrivateCalls(self):
-            lengths = self.allgather(np.full(_OBJECT_AXES, len(pickled))).ravel()
-            data = self.allgather(np.frombuffer(pickled, np.uint8))
-        return [pickle.loads(part.data) for part in np.split(data, lengths.cumsum()[:-1])]
 
     def _set_timeout(self, timeout: float, /) -> None:
         """Change it in the core, and in the settings that external back ends get."""
@@ -224,7 +178,9 @@ class Communicator(_core.Communicator):
         return type(self)(handle, self._dispatcher.config, self._zero_copy)
 
     def _dispatch(self, method: str, args: Any, kwargs: Any) -> Any:
-        """The compiled methods call this for a tensor on a device that has no plugin."""
+        """The compiled methods call this for a tensor on a device that they cannot serve."""
+        if method == "sendrecv":
+            return sendrecv_as_batch(self, *args, **kwargs)
         return self._dispatcher.call(self, method, args, kwargs)
 
 
@@ -260,24 +216,6 @@ def subgroup(
     handle = parent._subgroup(ranks, name, shown, settings.timeout, settings.stall_warning)
     config = replace(parent._dispatcher.config, timeout=settings.timeout)
     return type(parent)(handle, config, parent._zero_copy)
-
-
-def _integer(value: SupportsIndex, name: str) -> int:
-    """Accept what the compiled methods do. That includes a bool, as in `split(rank < 2)`."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if abs(number) >= 2**63:
-        raise ValueError(f"{name} must fit in 64 bits, but is {number}")
-    return number
-
-
-def _pickle(obj: Any) -> bytes:
-    try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TypeError(f"obj cannot be pickled: {error}") from error
 
 
 _open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()

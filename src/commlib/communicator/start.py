@@ -55,7 +55,8 @@ def init(
 
     Args:
         mpi: An mpi4py communicator whose processes are the ranks, however they were started.
-        timeout: Seconds that `init` or a call waits for other ranks; 1800 by default.
+        timeout: Seconds that `init` or a call waits for other ranks; 1800 by default. Only if it
+            is given here does it limit how long a receive waits for a message.
         stall_warning: Seconds after which a wait logs the missing ranks; 60 by default.
         heartbeat_timeout: Seconds after which an unresponsive rank counts as lost; 60 by default.
         transport: How data moves: "auto", "shm", "tcp" or "ucx".
@@ -89,15 +90,22 @@ def init(
         warnings.warn(f"{variable} has no effect: did you mean {meant}?", stacklevel=2)
     _refuse_in_spawned_child()
     mpi = prepare(settings.backend, mpi)
+    connect_to = partial(connect, settings=settings, idle_receives=timeout is None)
     if mpi is None and (driver := elastic.connection()) is not None:
-        return driver.join(settings, partial(connect, settings=settings))
-    return connect(join(settings) if mpi is None else from_mpi(mpi, settings), settings)
+        return driver.join(settings, connect_to)
+    return connect_to(join(settings) if mpi is None else from_mpi(mpi, settings))
 
 
 def connect(
-    rendezvous: Rendezvous, settings: Settings, thresholds: Mapping[str, int] | None = None
+    rendezvous: Rendezvous,
+    settings: Settings,
+    thresholds: Mapping[str, int] | None = None,
+    idle_receives: bool = False,
 ) -> Communicator:
-    """Make a communicator of the ranks of `rendezvous`, and close the rendezvous."""
+    """Make a communicator of the ranks of `rendezvous`, and close the rendezvous.
+
+    With `idle_receives`, the timeout does not limit a receive's wait for its message to begin.
+    """
     log.set_level(settings.log_level)
     with rendezvous:
         # Only now, so that the others hear at once of a rank that cannot read its file.
@@ -121,6 +129,7 @@ def connect(
             thresholds=tuning.as_text(thresholds),
             zero_copy=settings.zero_copy,
             encryption=settings.encryption,
+            idle_receives=idle_receives,
         )
     kind = Communicator if settings.backend == "auto" else DispatchingCommunicator
     config = BackendConfig(

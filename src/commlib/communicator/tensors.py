@@ -10,12 +10,10 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from commlib import _core
 from commlib.communicator import devices
-
-_DTYPES = _core.dtypes()
+from commlib.communicator.dtypes import BFLOAT16, check_numeric, code_of, is_opaque, numpy_bfloat16
 
 
 class Label(IntEnum):
@@ -36,28 +34,12 @@ class ForeignDeviceError(TypeError):
 class View(NamedTuple):
     source: object  # a DLPack capsule, or a NumPy array
     label: Label
-    is_bfloat16: bool = False  # NumPy cannot export it, so `source` says uint16
+    dtype: int = -1  # the core's number for one that NumPy cannot export, and `source` lacks
     device: devices.Device | None = None  # for CUDA memory
 
     @property
     def is_mutable(self) -> bool:
         return self.label in (Label.NUMPY, Label.TORCH)
-
-
-def dtype_code(dtype: DTypeLike) -> int:
-    """Return the C API's number for a NumPy dtype."""
-    name = "bfloat16" if isinstance(dtype, str) and dtype == "bfloat16" else np.dtype(dtype).name
-    _check_dtype(name, "the array")
-    return _DTYPES.index(name)
-
-
-def torch_dtype_name(dtype: object) -> str | None:
-    """Return NumPy's name for a dtype of PyTorch's, and None for anything else."""
-    if not ((torch := sys.modules.get("torch")) and isinstance(dtype, torch.dtype)):
-        return None
-    name = str(dtype).removeprefix("torch.")
-    _check_dtype(name, "the tensor")
-    return name
 
 
 def adopt(obj: Any, name: str, writable: bool) -> View:
@@ -121,6 +103,8 @@ def _view(obj: Any, name: str, writable: bool) -> View:
     if isinstance(obj, np.ndarray):
         if (masked := sys.modules.get("numpy.ma")) and isinstance(obj, masked.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be lost")
+        if writable:
+            _check_gaps(obj, name)
         return _numpy_view(np.asarray(obj), name, Label.NUMPY)
     if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
         return _torch_view(torch, obj, name, writable)
@@ -153,16 +137,29 @@ def _dlpack_view(obj: Any) -> View:
 
 
 def _numpy_view(array: NDArray[Any], name: str, label: Label) -> View:
-    dtype = array.dtype.name
-    _check_dtype(dtype, name)
-    if dtype != "bfloat16":
+    code = code_of(array.dtype, name)
+    if is_opaque(array.dtype):
+        return View(array.view(f"V{array.itemsize}"), label, code)
+    if code != BFLOAT16:
         return View(array, label)
     bits = np.dtype(np.uint16).newbyteorder("=" if array.dtype.isnative else "S")
-    return View(array.view(bits), label, is_bfloat16=True)
+    return View(array.view(bits), label, code)
+
+
+def _check_gaps(array: NDArray[Any], name: str) -> None:
+    """Whole elements are written, and in a view of some fields the gaps are the other fields."""
+    fields, base = array.dtype.fields, array.base
+    if not fields or not isinstance(base, np.ndarray) or base.itemsize != array.itemsize:
+        return
+    if fields.keys() < (base.dtype.fields or {}).keys():
+        raise ValueError(
+            f"{name} is a view of only some fields, and writing to it would change the others: "
+            "receive into a copy, and assign that"
+        )
 
 
 def check_torch(tensor: Any, name: str) -> None:
-    _check_dtype(str(tensor.dtype).removeprefix("torch."), name)
+    check_numeric(str(tensor.dtype).removeprefix("torch."), name)
     if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_meta:
         raise TypeError(f"{name} must be a dense tensor that has data, not a sparse or meta one")
 
@@ -193,7 +190,7 @@ def _torch_view(torch: Any, tensor: Any, name: str, writable: bool) -> View:
 
 
 def _tensorflow_view(tf: Any, tensor: Any, name: str) -> View:
-    _check_dtype(tensor.dtype.name, name)
+    check_numeric(tensor.dtype.name, name)
     if tf.is_symbolic_tensor(tensor):
         raise TypeError(f"{name} has no value yet: call the communicator outside tf.function")
     place = tensor.backing_device
@@ -204,20 +201,8 @@ def _tensorflow_view(tf: Any, tensor: Any, name: str) -> View:
 def _jax_view(jax: Any, array: Any, name: str) -> View:
     if isinstance(array, jax.core.Tracer):
         raise TypeError(f"{name} has no value yet: call the communicator outside jit and grad")
-    _check_dtype(array.dtype.name, name)
+    check_numeric(array.dtype.name, name)
     if not devices.is_cuda(array):
         return View(array.__dlpack__(), Label.JAX)
     device = devices.JaxDevice(*array.devices())
     return View(array.block_until_ready().__dlpack__(), Label.JAX, device=device)
-
-
-def _check_dtype(dtype: str, name: str) -> None:
-    if dtype not in _DTYPES:
-        raise TypeError(f"{name} has the dtype {dtype}; commlib supports {', '.join(_DTYPES)}")
-
-
-def numpy_bfloat16() -> np.dtype[Any]:
-    import ml_dtypes
-
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return dtype

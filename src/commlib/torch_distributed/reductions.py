@@ -1,9 +1,7 @@
 """PyTorch's `ReduceOp`s, in a communicator's terms."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
@@ -13,8 +11,6 @@ from commlib.torch_distributed._compat import premul_factor
 class ReduceSpec(NamedTuple):
     op: str = "sum"
     factor: float | Tensor | None = None
-    fold: Callable[[Tensor, Tensor], Tensor] | None = None
-    """For an operation that the core lacks: each rank applies it to what it has gathered."""
 
     @classmethod
     def of(cls, options: Any) -> "ReduceSpec":
@@ -31,8 +27,6 @@ class ReduceSpec(NamedTuple):
 
     def prepare(self, x: Tensor) -> Tensor:
         """Return what this rank adds to the reduction."""
-        if self.fold and (x.is_floating_point() or x.is_complex()):
-            raise TypeError(f"a bitwise reduction needs integers or bools, not {x.dtype}")
         return x if self.factor is None else (x * self.factor).view_as(x)
 
 
@@ -42,7 +36,7 @@ _PLAIN = {
     ReduceOp.PRODUCT: ReduceSpec("prod"),
     ReduceOp.MIN: ReduceSpec("min"),
     ReduceOp.MAX: ReduceSpec("max"),
-    ReduceOp.BAND: ReduceSpec(fold=torch.bitwise_and),
-    ReduceOp.BOR: ReduceSpec(fold=torch.bitwise_or),
-    ReduceOp.BXOR: ReduceSpec(fold=torch.bitwise_xor),
+    ReduceOp.BAND: ReduceSpec("band"),
+    ReduceOp.BOR: ReduceSpec("bor"),
+    ReduceOp.BXOR: ReduceSpec("bxor"),
 }

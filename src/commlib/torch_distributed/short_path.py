@@ -21,6 +21,7 @@ from commlib.torch_distributed.sequences import Sequences
 
 # In the order of commlib_op.
 _CORE_OPS = [ReduceOp.SUM, ReduceOp.AVG, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT]
+_CORE_OPS += [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
 _MOVES = (TorchCalls.broadcast, TorchCalls.all_gather, TorchCalls.all_gather_single)
 _PYTORCH_GLOBALS = vars(distributed_c10d)
 # PyTorch 2.7 leaves it out of some calls' options, or leaves it unset.

@@ -29,6 +29,9 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "prod": torch.mul,
     "min": torch.minimum,
     "max": torch.maximum,
+    "band": torch.bitwise_and,
+    "bor": torch.bitwise_or,
+    "bxor": torch.bitwise_xor,
 }
 
 
@@ -45,8 +48,6 @@ def all_reduce(tensor: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
     if tensor.is_sparse:
         return _sparse_all_reduce(tensor, reduction, size)
     x = plain_view(tensor)
-    if reduction.fold:
-        return [_fold("allgather", reduction.prepare(x).reshape(1, -1), x, reduction)]
     vector, copies = _as_vector(x)
     step = Step("allreduce", {"x": reduction.prepare(vector), "op": reduction.op, "out": vector})
     return _then_copy([_with_integer_mean(step, size)], copies)
@@ -57,15 +58,12 @@ def all_reduce_together(tensors: Sequence[Tensor], reduction: ReduceSpec, size: 
     if len(tensors) == 1:
         return all_reduce(tensors[0], reduction, size)
     xs = [x if x.is_sparse else plain_view(x) for x in alike(tensors)]
-    total = functools.reduce(reduction.fold or _FOLDS[reduction.op], xs)
+    total = functools.reduce(_FOLDS[reduction.op], xs)
     return _then_copy(all_reduce(total, reduction, size), [(x, total) for x in xs])
 
 
 def reduce(tensor: Tensor, reduction: ReduceSpec, root: int, rank: int, size: int) -> list[Step]:
     x = plain_view(tensor)
-    out = x if rank == root else None
-    if reduction.fold:
-        return [_fold("gather", reduction.prepare(x).reshape(1, -1), out, reduction, root=root)]
     vector, copies = _as_vector(x)
     arguments = {"x": reduction.prepare(vector), "op": reduction.op, "root": root}
     step = Step("reduce", arguments | {"out": vector if rank == root else None})
@@ -76,8 +74,6 @@ def reduce_scatter_single(out: Tensor, x: Tensor, reduction: ReduceSpec, size: i
     out = plain_view(out)
     has_elements(x, "the input", size * out.numel())
     rows = reduction.prepare(plain_view(x)).reshape(size, out.numel())
-    if reduction.fold:
-        return [_fold("alltoall", rows, out, reduction)]
     step = _into(out, (1, out.numel()), "reduce_scatter", x=rows, op=reduction.op)
     return [_with_integer_mean(step, size)]
 
@@ -89,18 +85,10 @@ def reduce_scatter(
     has_elements(out, "the output", parts[rank].numel())
     if len({part.numel() for part in parts}) == 1:
         return reduce_scatter_single(out, _join(parts, plain_view), reduction, size)
-    # The communicator divides rows evenly, so uneven parts go one by one.
-    own = plain_view(out)
-    steps = []
-    for root, part in enumerate(parts):
-        x, target = reduction.prepare(plain_view(part)), own if root == rank else None
-        if reduction.fold:
-            steps.append(_fold("gather", x.reshape(1, -1), target, reduction, root=root))
-        else:
-            arguments = {"x": x.reshape(-1), "op": reduction.op, "root": root}
-            step = _into(target, (x.numel(),), "reduce", **arguments)
-            steps.append(_with_integer_mean(step, size))
-    return steps
+    own, counts = plain_view(out), [part.numel() for part in parts]
+    x = reduction.prepare(_join(parts, plain_view))
+    step = _into(own, (own.numel(),), "reduce_scatter", x=x, op=reduction.op, splits=counts)
+    return [_with_integer_mean(step, size)]
 
 
 def broadcast(tensors: Sequence[Tensor], root: int, index: int, rank: int) -> list[Step]:
@@ -238,16 +226,6 @@ def _into_list(outs: Sequence[Tensor], call: str, **arguments: Any) -> Step:
     return Step(call, arguments | {"out": flat, "out_splits": counts}, finish)
 
 
-def _fold(call: str, rows: Tensor, out: Tensor | None, reduction: ReduceSpec, **more: int) -> Step:
-    """Collect a row from each rank, and reduce those here."""
-    fold = reduction.fold
-    if out is None or fold is None:
-        return Step(call, {"x": rows, **more})
-    return Step(
-        call, {"x": rows, **more}, lambda got: out.copy_(functools.reduce(fold, got).view_as(out))
-    )
-
-
 def _with_integer_mean(step: Step, size: int) -> Step:
     """Truncate the mean of integers, which the communicator refuses. Lightning relies on one."""
     x = step.arguments["x"]
@@ -282,7 +260,7 @@ def _counts(tensor: Tensor, rows: Sequence[int], name: str, size: int) -> list[i
 
 
 def _sparse_all_reduce(tensor: Tensor, reduction: ReduceSpec, size: int) -> list[Step]:
-    if reduction.op not in ("sum", "mean") or reduction.fold:
+    if reduction.op not in ("sum", "mean"):
         raise ValueError("a sparse tensor can only be summed or averaged")
     own = tensor.detach().coalesce()
     indices: list[Tensor] = []

@@ -9,6 +9,7 @@ import commlib
 from commlib.communicator import Communicator
 from commlib.errors import CommError
 from commlib.rendezvous import elastic
+from commlib.settings import Settings
 from commlib.training.options import EngineOptions
 
 
@@ -19,7 +20,8 @@ class RankConnector:
         # The engine warns of stalls itself, with the tensors' names.
         self._settings: dict[str, Any] = {
             "stall_warning": math.inf,
-            "timeout": options.timeout,
+            # Given here, it also limits receives, which the ranks of a step never idle in.
+            "timeout": Settings.load(timeout=options.timeout).timeout,
             "log_level": options.log_level,
         }
         self._ranks: Sequence[int] = ()

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from commlib import _core
 from commlib.communicator.buffer_pool import pool
-from commlib.communicator.tensors import numpy_bfloat16
+from commlib.communicator.dtypes import numpy_bfloat16
 
 Tensor = Any
 Shape = tuple[int, ...]

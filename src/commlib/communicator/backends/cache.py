@@ -12,7 +12,7 @@ from commlib import _core
 from commlib.communicator.backends.interface import Backend, BackendConfig, Poll
 from commlib.errors import CommError, CommTimeoutError, PeerLostError
 
-_TAG = 2**31 - 1
+_TAG = _core.LIBRARY_TAG
 _BROKEN = "\nThe communicator is broken: shrink or close it."
 # A transfer is polled without pause for this long, and then after this share of the time so far.
 _SPIN, _POLL_FRACTION, _LONGEST_POLL = 2e-3, 1 / 64, 0.01

@@ -93,8 +93,7 @@ class BackendCollectives:
         yield self._exchange(source, sent, target, received, shape)
 
     def alltoall(self, source: Flat, target: Flat, shape: Sequence[int]) -> Iterator[Poll]:
-        sent = self._shares(shape[0]) if self.splits is None else self.splits
-        yield self._exchange(source, sent, target, self.rows, shape)
+        yield self._exchange(source, self._shares(shape[0]), target, self.rows, shape)
 
     def _exchange(
         self,
@@ -112,7 +111,9 @@ class BackendCollectives:
             [rows * row for rows in received],
         )
 
-    def _shares(self, rows: int) -> list[int]:
+    def _shares(self, rows: int) -> Sequence[int]:
+        if self.splits is not None:
+            return self.splits
         size = len(self.rows)
         return [rows // size + (rank < rows % size) for rank in range(size)]
 

@@ -47,7 +47,7 @@ class Dispatcher:
             }
             is_external = (
                 placement is not None
-                and name not in _MESSAGES
+                and name in COLLECTIVES
                 and not (comm._is_private or self.protects_devices(comm))
                 and self._is_supported(placement, given)
             )

@@ -8,8 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from commlib.communicator import tensors
+from commlib.communicator import dtypes, tensors
 from commlib.communicator.backends.interface import Flat
+
+
+def _as_sent(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Numbers are sent in this machine's byte order, and opaque elements as they are."""
+    return dtype if dtype.isnative or dtypes.is_opaque(dtype) else dtype.newbyteorder()
 
 
 class HostPlacement:
@@ -26,7 +31,7 @@ class HostPlacement:
         if torch and isinstance(x, torch.Tensor):
             x = x.detach().resolve_conj().resolve_neg()
             if x.dtype == torch.bfloat16:
-                return x.view(torch.int16).numpy().view(tensors.numpy_bfloat16())
+                return x.view(torch.int16).numpy().view(dtypes.numpy_bfloat16())
         elif hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
             return np.from_dlpack(x)
         elif isinstance(x, bytes):
@@ -34,11 +39,11 @@ class HostPlacement:
         return np.asarray(x)
 
     def is_dense(self, view: Any) -> bool:
-        return bool(view.flags.c_contiguous and view.flags.aligned and view.dtype.isnative)
+        is_as_sent = view.dtype == _as_sent(view.dtype)
+        return bool(view.flags.c_contiguous and view.flags.aligned and is_as_sent)
 
     def empty(self, count: int, like: Any) -> Flat:
-        dtype = like.dtype
-        return np.empty(count, dtype if dtype.isnative else dtype.newbyteorder())
+        return np.empty(count, _as_sent(like.dtype))
 
     def empty_float32(self, count: int) -> Flat:
         return np.empty(count, np.float32)

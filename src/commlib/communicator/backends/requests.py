@@ -1,8 +1,10 @@
 """Requests for calls on an external back end. They have the methods of `commlib.Request`."""
 
+import functools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from commlib import _core
@@ -11,10 +13,17 @@ from commlib.communicator.guards import breaking_on_failure
 from commlib.errors import StillPendingError
 
 
-class QueuedRequest:
+class _Awaitable:
+    def __await__(self) -> Generator[Any, None, Any]:
+        from commlib.communicator.awaiting import outcome
+
+        return outcome(self).__await__()
+
+
+class QueuedRequest(_Awaitable):
     """A call in a CallQueue."""
 
-    src = None  # It is always a collective.
+    src = tag = None  # It is always a collective.
 
     def __init__(self, name: str, agreement: Any, work: Callable[[], Any]) -> None:
         self._name, self._agreement = name, agreement
@@ -22,6 +31,7 @@ class QueuedRequest:
         self._over = threading.Event()
         self._value: Any = None
         self._error: BaseException | None = None
+        self.on_end: list[Callable[[], None]] = []
 
     def run(self) -> None:
         try:
@@ -31,6 +41,11 @@ class QueuedRequest:
             self._error = error
         self._work = None
         self._over.set()
+        for callback in list(self.on_end):
+            callback()
+
+    def cancel(self) -> bool:
+        raise ValueError(f"only a receive can be cancelled, not {self._name}")
 
     def done(self) -> bool:
         return self._over.is_set()
@@ -91,7 +106,7 @@ class CallQueue:
             pass
 
 
-class StagedRequest:
+class StagedRequest(_Awaitable):
     """A call of the core on copies in the host's memory, whose result has yet to go back."""
 
     def __init__(self, request: Any, finish: Callable[[Any], Any]) -> None:
@@ -104,8 +119,16 @@ class StagedRequest:
         source: int | None = self._request.src
         return source
 
+    @property
+    def tag(self) -> int | None:
+        tag: int | None = self._request.tag
+        return tag
+
     def done(self) -> bool:
         return bool(self._request.done())
+
+    def cancel(self) -> bool:
+        return bool(self._request.cancel())
 
     def wait(self, timeout: float | None = None) -> Any:
         result = self._request.wait(timeout)
@@ -114,3 +137,23 @@ class StagedRequest:
         return self._value
 
     _await_device = wait
+
+
+@contextmanager
+def watching(request: Any, completions: _core.Completions, key: int) -> Iterator[None]:
+    """Within the block, `completions` gets `key` once the request, of any kind, has ended."""
+    if isinstance(request, QueuedRequest):
+        post = functools.partial(completions.post, key)
+        request.on_end.append(post)
+        if request.done():
+            post()
+        try:
+            yield
+        finally:
+            request.on_end.remove(post)
+        return
+    try:
+        completions.watch(request._request if isinstance(request, StagedRequest) else request, key)
+        yield
+    finally:
+        completions.unwatch(key)

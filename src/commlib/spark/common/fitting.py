@@ -11,6 +11,7 @@ import pyarrow as pa
 
 import commlib
 from commlib.communicator import Communicator
+from commlib.settings import Settings
 from commlib.spark import task
 from commlib.spark.common import frameworks
 from commlib.spark.common.archive import Parts
@@ -91,7 +92,8 @@ def on_rank(plan: FitPlan) -> FitResult | None:
 def fit_partition(
     plan: FitPlan, partition: Iterable[pa.RecordBatch], save: Callable[[Checkpoint], None]
 ) -> FitResult | None:
-    with closing(RankDataset(plan, partition)) as dataset, commlib.init() as comm:
+    timeout = Settings.load().timeout  # given to `init`, it also limits receives
+    with closing(RankDataset(plan, partition)) as dataset, commlib.init(timeout=timeout) as comm:
         dataset.rebalance(comm)
         if plan.resumed and plan.resumed.rows not in (None, dataset.fingerprint):
             raise InputError(

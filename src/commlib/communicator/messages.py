@@ -1,0 +1,58 @@
+"""What the compiled methods for messages need from Python."""
+
+import copy
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from commlib import _core
+from commlib.communicator.waiting import wait_all
+
+OBJECT = np.dtype(object)
+
+
+class MessageInfo(NamedTuple):
+    """A message that `Communicator.probe` has found."""
+
+    src: int
+    """The rank that sent it."""
+    tag: int
+    """The tag that the sender gave."""
+    dtype: np.dtype[Any]
+    """The NumPy dtype of its tensor. It equals `object` for a message of `send_object`."""
+    shape: tuple[int, ...]
+    """The shape of its tensor, and empty for an object."""
+
+
+def explain_pickling_error(error: BaseException) -> None:
+    """Raise TypeError in place of any of the errors by which `pickle` refuses an object."""
+    if isinstance(error, pickle.PicklingError | TypeError | AttributeError):
+        raise TypeError(f"obj cannot be pickled: {error}") from error
+
+
+def sendrecv_as_batch(
+    comm: _core.Communicator,
+    x: Any,
+    dst: int | None,
+    out: Any,
+    src: int | _core.Wildcard | None,
+    tag: int = 0,
+) -> Any:
+    """`sendrecv` for tensors on a device, whose two messages must be launched together."""
+    if dst is not None and src is not None and out is not None:
+        # The two may overlap, and a copy on the device takes far less time than the message.
+        x = x.detach().clone() if hasattr(x, "detach") else copy.deepcopy(x)
+    receive = send = None
+    comm._start_batch()
+    try:
+        receive = None if src is None else comm.irecv(out, src, tag)
+        send = None if dst is None else comm.isend(x, dst, tag)
+    except BaseException:
+        if receive is not None:
+            receive.cancel()
+        raise
+    finally:
+        comm._end_batch()
+    received, _ = wait_all([receive, send])
+    return out if src is None else received
