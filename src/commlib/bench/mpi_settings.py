@@ -5,7 +5,8 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from commlib.bench import ucx
@@ -150,6 +151,27 @@ def intel_mpi(plan: Plan, python: str, extra: Mapping[str, str] | None = None) -
     if _is_oversubscribed(plan):
         settings.append(setting("wait mode, unbound", WAIT_MODE="1", PIN="0"))
     return settings
+
+
+def mpi4py_variants(settings: Sequence[Setting]) -> list[Setting]:
+    """Return each of an MPI's general settings with the choices that an mpi4py program has."""
+    general = [each for each in settings if each.only is None]
+    packed = {"variant": "packed"}
+    return [
+        *(
+            replace(each, name=f"{each.name}, packed", options=packed, only="halo-columns")
+            for each in general
+        ),
+        *(
+            replace(
+                each,
+                name=f"{each.name}, no mprobe",
+                env={**each.env, "MPI4PY_RC_RECV_MPROBE": "0"},
+                only="master-objects",
+            )
+            for each in general
+        ),
+    ]
 
 
 def _hydra(plan: Plan, python: str) -> list[str]:

@@ -45,6 +45,8 @@ class Peer:
         if not version.startswith(self.vendor):
             raise UnavailableError(f"{python} has {version}")
         settings = self.settings(plan, python)
+        if self.library == "mpi":
+            settings += mpi_settings.mpi4py_variants(settings)
         if self.library == "torch:commlib":  # It counts as commlib, which gets only its defaults.
             return replace(found, version=version, settings=settings[:1])
         return replace(found, version=version, settings=settings, is_peer=True)

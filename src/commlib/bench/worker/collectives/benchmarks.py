@@ -67,6 +67,20 @@ class Benchmark:
     is_windowed: bool = False
     #: How many messages one pass stands for, for each in the window.
     legs: int = 1
+    #: The call without which a library cannot take part, unless it is "send" or `name`.
+    needs: str = ""
+    #: The number of columns in the grid of which each tensor is one column.
+    columns: int = 1
+    #: Whether the input is sent as part of an object, which is made once.
+    is_pickled: bool = False
+
+    @property
+    def needed_call(self) -> str:
+        return self.needs or ("send" if self.pairs else self.name)
+
+    @property
+    def has_buffers(self) -> bool:
+        return self.is_sized and not self.is_pickled
 
     def window(self, size: int) -> int:
         return max(1, min(_WINDOW, _WINDOW_BYTES // size)) if self.is_windowed else 1
@@ -153,6 +167,45 @@ POINT_TO_POINT = (
     ),
 )
 
+PATTERNS = (
+    Benchmark(
+        "halo-rows",
+        "a sendrecv of a grid's row between the first rank and the last",
+        result=_partners,
+        pairs=_ends,
+        steps=("sendrecv", "sendrecv"),
+        needs="sendrecv",
+    ),
+    Benchmark(
+        "halo-columns",
+        "a sendrecv of a grid's column between the first rank and the last",
+        result=_partners,
+        pairs=_ends,
+        steps=("sendrecv_column", "sendrecv_column"),
+        needs="sendrecv",
+        # Each element then has a cache line to itself, as in any wide grid. With a power of two,
+        # all would compete for a few sets of the cache.
+        columns=17,
+    ),
+    Benchmark(
+        "master-buffers",
+        "a result to a master that takes any source and tag, and the next task back",
+        result=_partners,
+        pairs=_ends,
+        steps=("recv_any reply", "send recv_any_tag"),
+        needs="recv_any",
+    ),
+    Benchmark(
+        "master-objects",
+        "a result to such a master and the next task back, as pickled objects",
+        result=_partners,
+        pairs=_ends,
+        steps=("recv_any_object reply_object", "send_object recv_any_tag_object"),
+        needs="recv_any",
+        is_pickled=True,
+    ),
+)
+
 COLLECTIVES = (
     Benchmark(
         "allreduce",
@@ -217,5 +270,6 @@ GROUPS = {
     "p2p": POINT_TO_POINT,
     "collectives": COLLECTIVES,
     "all": (HELLO, *POINT_TO_POINT, *COLLECTIVES),
+    "patterns": PATTERNS,
 }
-BENCHMARKS = {benchmark.name: benchmark for benchmark in GROUPS["all"]}
+BENCHMARKS = {benchmark.name: benchmark for benchmark in (*GROUPS["all"], *PATTERNS)}

@@ -72,6 +72,8 @@ class RewritingLoop:
         lines = [f"new_x, inputs = new_y, outputs = allocate({len(loop.x.host)})"]
         if loop.y is not loop.x:
             lines.append(f"new_y, outputs = allocate({len(loop.y.host)})")
+        if "x_column" in loop.body:
+            lines.append("x_column, y_column = new_x, new_y")
         for name in sorted(set(re.findall(r"\b[xy]s?\b", loop.body))):
             tensor = f"new_{name[0]}"
             each = f"[argument(part) for part in blocks({tensor})]"

@@ -26,8 +26,8 @@ class TimingLoop:
         variant: str = "",
     ) -> None:
         """`variant` selects another of the library's calls for the same operation."""
-        if (needed := "send" if benchmark.pairs else benchmark.name) not in library.calls:
-            raise UnsupportedError(f"has no {needed}")
+        if benchmark.needed_call not in library.calls:
+            raise UnsupportedError(f"has no {benchmark.needed_call}")
         self._library, self._device, self._benchmark = library, device, benchmark
         self.role, self._dtype = role, dtype
         self.values = values = Values(dtype, role.ranks)
@@ -54,6 +54,7 @@ class TimingLoop:
             "xs": [argument(part) for part in self.blocks(self.x.tensor)],
             "ys": [argument(part) for part in self.blocks(self.y.tensor)],
             "receipt": receipt,
+            **(self._packing() if benchmark.columns > 1 else {}),
             "result": self._result,
             "partner": role.partner,
             "is_root": role.is_root,
@@ -74,7 +75,9 @@ class TimingLoop:
         self._alone = Timer(alone, globals=names)
 
     def allocate(self, count: int) -> Buffer:
-        return self._device.place(self._library.empty(count, self.values.dtype))
+        columns = self._benchmark.columns
+        grid = self._library.empty(count * columns, self.values.dtype)
+        return self._device.place(grid[::columns] if columns > 1 else grid)
 
     def argument(self, tensor: Any) -> Any:
         return self._library.argument(tensor, self._dtype) if len(tensor) else None
@@ -91,6 +94,8 @@ class TimingLoop:
             self.values.fill(block, (self.role.rank, number), self._generation)
         self._device.upload(self.y)
         self._device.upload(self.x)
+        if self._benchmark.is_pickled:
+            self.names["task"] = {"number": self._generation, "data": self.x.host.tobytes()}
         self._batch.timeit(1)
         return self._count_wrong()
 
@@ -134,8 +139,23 @@ class TimingLoop:
 
     def _output(self) -> Buffer:
         allocated = self._result[0]
-        self._device.download(self.y.tensor if allocated is None else allocated, self.y.host)
+        if self._benchmark.is_pickled:
+            self.y.host[:] = np.frombuffer(allocated["data"], self.values.dtype)
+        else:
+            self._device.download(self.y.tensor if allocated is None else allocated, self.y.host)
         return self.y
+
+    def _packing(self) -> dict[str, Any]:
+        """Return the names for a library that copies a column to and from a dense array."""
+        dense_x, dense_y = self.x.host.copy(), self.y.host.copy()
+        return {
+            "x_column": self.x.host,
+            "y_column": self.y.host,
+            "dense_x": dense_x,
+            "dense_y": dense_y,
+            "packed_x": self.argument(dense_x),
+            "packed_y": self.argument(dense_y),
+        }
 
     def _synchronized(self) -> float:
         self._device.synchronize()

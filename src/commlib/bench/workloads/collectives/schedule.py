@@ -42,7 +42,7 @@ class Schedule:
                 missing=harness.missing,
                 ucx_usage=harness.ucx_usage,
             )
-            for buffers in (workload.buffers if benchmark.is_sized else [REUSED])
+            for buffers in (workload.buffers if benchmark.has_buffers else [REUSED])
         ]
         self._note = self.results[0].note
         self._instances = [
@@ -77,7 +77,7 @@ class Schedule:
             self._call_each(self._instances, "release")
 
     def _takes_part(self, candidate: Candidate, buffers: str) -> bool:
-        if candidate.library in (SHARED, TENSORS) and not self._benchmark.is_sized:
+        if candidate.library in (SHARED, TENSORS) and not self._benchmark.has_buffers:
             return False
         # `comm.empty` is a collective, for arrays that a program keeps.
         if candidate.library == SHARED and buffers == FRESH:

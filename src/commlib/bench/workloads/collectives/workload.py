@@ -13,7 +13,7 @@ from commlib.bench.mpi_settings import KEEP_FREED_MEMORY
 from commlib.bench.plan import Plan
 from commlib.bench.progress import Progress
 from commlib.bench.report import Report
-from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, BUFFERS, FRESH, REUSED
+from commlib.bench.worker.collectives.benchmarks import BENCHMARKS, BUFFERS, FRESH, PATTERNS, REUSED
 from commlib.bench.workloads.collectives.report import build_report
 from commlib.bench.workloads.collectives.results import DTYPES, CollectiveResults
 from commlib.bench.workloads.collectives.schedule import SHARED, TENSORS, Schedule
@@ -73,6 +73,8 @@ class Collectives(Workload[list[CollectiveResults]]):
             raise ValueError("rewritten and fresh buffers need --device cpu")
         if plan.device != "cpu" and self.tensors:
             raise ValueError("--tensors needs --device cpu: on others all tensors are PyTorch's")
+        if plan.device != "cpu" and any(BENCHMARKS[name] in PATTERNS for name in self.benchmarks):
+            raise ValueError("the halo and master benchmarks need --device cpu")
         if self.tensors and importlib.util.find_spec("torch") is None:
             raise UnavailableError("--tensors needs PyTorch in commlib's environment")
         check_device(plan)

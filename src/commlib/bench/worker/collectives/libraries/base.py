@@ -21,6 +21,10 @@ class Library(ABC):
     #: partner  the other rank, for a message
     #: is_root  whether this is rank 0
     #: counts   the length of a block, once for each rank
+    #: task     an object that holds the input, where the benchmark sends one
+    #:
+    #: Where the tensors are columns, `x_column` and `y_column` are their arrays, `dense_x` and
+    #: `dense_y` are contiguous arrays of that length, and `packed_x` and `packed_y` their arguments.
     #:
     #: A message's tensor, and the list for "wait", are `{}`. "NAME/VARIANT" goes before "NAME".
     calls: Mapping[str, str]

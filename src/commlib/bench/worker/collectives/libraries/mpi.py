@@ -23,6 +23,18 @@ _CALLS = {
     "isend": "Isend({}, partner)",
     "irecv": "Irecv({}, partner)",
     "wait": "Waitall({})",
+    "sendrecv": "Sendrecv(x, partner, 0, y, partner, 0)",
+    "sendrecv_column": "Sendrecv(x, partner, 0, y, partner, 0)",
+    "sendrecv_column/packed": "dense_x[...] = x_column; "
+    "Sendrecv(packed_x, partner, 0, packed_y, partner, 0); y_column[...] = dense_y",
+    "recv_any": "Recv(y, ANY_SOURCE, ANY_TAG, status); source = status.source; tag = status.tag",
+    "recv_any_tag": "Recv(y, partner, ANY_TAG, status); tag = status.tag",
+    "reply": "Send(x, source, tag)",
+    "send_object": "send(task, partner)",
+    "recv_any_object": "result[0] = recv(None, ANY_SOURCE, ANY_TAG, status); "
+    "source = status.source; tag = status.tag",
+    "recv_any_tag_object": "result[0] = recv(None, partner, ANY_TAG, status); tag = status.tag",
+    "reply_object": "send(task, source, tag)",
 }
 
 _TYPES = {
@@ -61,17 +73,27 @@ class Mpi(Library):
         self.names = members(
             world,
             "Allreduce Allgather Alltoall Barrier Bcast Gather Reduce Scatter "
-            "Reduce_scatter_block Reduce_scatter Send Recv Isend Irecv",
+            "Reduce_scatter_block Reduce_scatter Send Recv Isend Irecv Sendrecv send recv",
         )
-        self.names.update(IN_PLACE=MPI.IN_PLACE, Waitall=MPI.Request.Waitall)
+        self.names.update(members(MPI, "IN_PLACE ANY_SOURCE ANY_TAG"))
+        self.names.update(Waitall=MPI.Request.Waitall, status=MPI.Status())
+        self._vectors: dict[tuple[str, int, int], Any] = {}
 
     def argument(self, tensor: Any, dtype: str) -> Any:
         # Naming the type saves mpi4py from working it out in every call.
         datatype = getattr(self._mpi, _TYPES[dtype], self._mpi.DATATYPE_NULL)
         if datatype == self._mpi.DATATYPE_NULL:
             raise UnsupportedError(f"has no {dtype}")
+        if not isinstance(tensor, np.ndarray):
+            return tensor, datatype
         # NumPy will not export bfloat16.
-        return tensor.view(np.uint8) if isinstance(tensor, np.ndarray) else tensor, datatype
+        if tensor.flags.c_contiguous:
+            return tensor.view(np.uint8), datatype
+        # A column is one element of a vector type, at the start of its grid.
+        key = dtype, len(tensor), tensor.strides[0]
+        if key not in self._vectors:
+            self._vectors[key] = datatype.Create_hvector(key[1], 1, key[2]).Commit()
+        return np.asarray(tensor.base).view(np.uint8), 1, self._vectors[key]
 
     def close(self) -> None:
         self._mpi.Finalize()

@@ -24,6 +24,16 @@ _CALLS = {
     "isend": "isend({}, partner)",
     "irecv": "irecv({}, partner)",
     "wait": "for request in {}: request.wait()",
+    "sendrecv": "sendrecv(x, partner, y, partner)",
+    "sendrecv_column": "sendrecv(x, partner, y, partner)",
+    "recv_any": "r = irecv(y, ANY, ANY); r.wait(); source = r.src; tag = r.tag",
+    "recv_any_tag": "r = irecv(y, partner, ANY); r.wait(); tag = r.tag",
+    "reply": "send(x, source, tag)",
+    "send_object": "send_object(task, partner)",
+    "recv_any_object": "r = irecv_object(ANY, ANY); result[0] = r.wait(); "
+    "source = r.src; tag = r.tag",
+    "recv_any_tag_object": "r = irecv_object(partner, ANY); result[0] = r.wait(); tag = r.tag",
+    "reply_object": "send_object(task, source, tag)",
 }
 
 
@@ -41,8 +51,12 @@ class Commlib(Library):
 
         self._comm = comm = commlib.init()
         self.rank, self.size, self.local_rank = comm.rank, comm.size, comm.local_rank
-        self.names = members(comm, " ".join(_CALLS.keys() - {"reducescatter", "wait"}))
-        self.names["reduce_scatter"] = comm.reduce_scatter
+        self.names = members(
+            comm,
+            "allreduce allgather alltoall barrier broadcast gather reduce scatter reduce_scatter "
+            "send recv isend irecv sendrecv send_object irecv_object",
+        )
+        self.names["ANY"] = commlib.ANY
 
     def close(self) -> None:
         self._comm.close()
