@@ -24,7 +24,7 @@ class Library(ABC):
     #: task     an object that holds the input, where the benchmark sends one
     #:
     #: Where the tensors are columns, `x_column` and `y_column` are their arrays, `dense_x` and
-    #: `dense_y` are contiguous arrays of that length, and `packed_x` and `packed_y` their arguments.
+    #: `dense_y` are contiguous copies, and `packed_x` and `packed_y` the arguments for those.
     #:
     #: A message's tensor, and the list for "wait", are `{}`. "NAME/VARIANT" goes before "NAME".
     calls: Mapping[str, str]
