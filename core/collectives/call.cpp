@@ -170,7 +170,8 @@ std::string Call::title() const {
 }
 
 std::string Call::describe() const {
-  if (error) return cat(name(), " with a bad argument: ", error.message);
+  if (error && error.status != COMMLIB_CANCELLED)
+    return cat(name(), " with a bad argument: ", error.message);
   if (kind == Kind::kSetStreams) return cat(name(), "(", root, ")");
   std::string text = name();
   if (!is_collective()) {

@@ -113,8 +113,9 @@ def test_what_cannot_be_done_is_an_error(on_ranks):
         particles = values(3, PARTICLE, comm.rank)
         with pytest.raises(TypeError, match="order of their offsets"):
             comm.allgather(particles[["kind", "id"]])
-        with pytest.raises(ValueError, match="only some fields"):
-            comm.recv(particles[["id", "kind"]], 0)
+        for whole in (particles, particles.copy()):
+            with pytest.raises(ValueError, match="only some fields"):
+                comm.irecv(whole[["id", "kind"]], 0)
         assert_equal(comm.broadcast(particles["id"]), values(3, PARTICLE, 0)["id"])
         assert_equal(particles["position"], values(3, PARTICLE, comm.rank)["position"])
 

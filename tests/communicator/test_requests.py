@@ -31,7 +31,7 @@ def test_a_cancelled_receive_leaves_the_message_to_the_next(on_ranks, pattern):
             for request in (requests[3], requests[0], requests[2]):
                 assert request.cancel()
                 assert (request.done(), request.cancel(), request.src) == (True, True, None)
-                with pytest.raises(CancelledError, match="took no message"):
+                with pytest.raises(CancelledError, match=r"recv\(src=.*took no message"):
                     request.wait()
         comm.barrier()
         if comm.rank:

@@ -11,7 +11,7 @@ include("${CORE}/cmake/openssl.cmake")
 
 add_library(ranks OBJECT ranks.cpp)
 target_link_libraries(ranks PUBLIC commlib::commlib Threads::Threads)
-add_executable(scenarios calls.cpp failures.cpp mapped.cpp)
+add_executable(scenarios calls.cpp messages.cpp failures.cpp mapped.cpp)
 target_link_libraries(scenarios PRIVATE ranks)
 
 # These replace operator new and clock_gettime, which the sanitizers need for themselves.

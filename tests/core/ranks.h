@@ -77,6 +77,7 @@ class Request {
 
   operator const commlib_options*() const { return &options_; }
   commlib_status wait(double seconds = -1) { return commlib_wait(request_, seconds); }
+  commlib_request* get() const { return request_; }
   bool done() const { return commlib_done(request_); }
 
  private:

@@ -1,4 +1,4 @@
-"""The scenarios of calls.cpp, mapped.cpp, failures.cpp, allocations.cpp and pauses.cpp."""
+"""The scenarios of this folder's C++ files."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ def scenarios_in(file):
 
 
 @pytest.mark.parametrize("size", [1, 2, 5])
-@pytest.mark.parametrize("scenario", scenarios_in("calls.cpp"))
+@pytest.mark.parametrize("scenario", scenarios_in("calls.cpp") + scenarios_in("messages.cpp"))
 def test_calls(core, programs, scenario, transport, size):
     assert core.run(programs / "scenarios", scenario, transport, size) == "passed\n"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from commlib import _core
 
@@ -38,6 +38,21 @@ def code_of(dtype: DTypeLike, name: str) -> int:
 
 def is_opaque(dtype: np.dtype[Any]) -> bool:
     return issubclass(dtype.type, _OPAQUE)
+
+
+def may_hide_fields(array: NDArray[Any]) -> bool:
+    """Return whether the gaps between a structured array's fields may be another array's fields."""
+    dtype, base = array.dtype, array.base
+    fields = [(name, dtype[name]) for name in dtype.names or ()]
+    if not isinstance(base, np.ndarray) or np.dtype(fields).itemsize == dtype.itemsize:
+        return False
+    if base.dtype.names:
+        return not _holds(base.dtype, dtype)
+    return not (dtype.isalignedstruct and np.dtype(fields, align=True).itemsize == dtype.itemsize)
+
+
+def _holds(outer: np.dtype[Any], inner: np.dtype[Any]) -> bool:
+    return outer == inner or any(_holds(outer[name].base, inner) for name in outer.names or ())
 
 
 def check_numeric(dtype: str, name: str) -> None:

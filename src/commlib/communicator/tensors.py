@@ -13,7 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from commlib.communicator import devices
-from commlib.communicator.dtypes import BFLOAT16, check_numeric, code_of, is_opaque, numpy_bfloat16
+from commlib.communicator.dtypes import (
+    BFLOAT16,
+    check_numeric,
+    code_of,
+    is_opaque,
+    may_hide_fields,
+    numpy_bfloat16,
+)
 
 
 class Label(IntEnum):
@@ -103,8 +110,11 @@ def _view(obj: Any, name: str, writable: bool) -> View:
     if isinstance(obj, np.ndarray):
         if (masked := sys.modules.get("numpy.ma")) and isinstance(obj, masked.MaskedArray):
             raise TypeError(f"{name} is a masked array, whose mask would be lost")
-        if writable:
-            _check_gaps(obj, name)
+        if writable and obj.dtype.names and may_hide_fields(obj):
+            raise ValueError(
+                f"{name} is a view of only some fields, and writing to it would change the "
+                "others: receive into a copy, and assign that"
+            )
         return _numpy_view(np.asarray(obj), name, Label.NUMPY)
     if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
         return _torch_view(torch, obj, name, writable)
@@ -144,18 +154,6 @@ def _numpy_view(array: NDArray[Any], name: str, label: Label) -> View:
         return View(array, label)
     bits = np.dtype(np.uint16).newbyteorder("=" if array.dtype.isnative else "S")
     return View(array.view(bits), label, code)
-
-
-def _check_gaps(array: NDArray[Any], name: str) -> None:
-    """Whole elements are written, and in a view of some fields the gaps are the other fields."""
-    fields, base = array.dtype.fields, array.base
-    if not fields or not isinstance(base, np.ndarray) or base.itemsize != array.itemsize:
-        return
-    if fields.keys() < (base.dtype.fields or {}).keys():
-        raise ValueError(
-            f"{name} is a view of only some fields, and writing to it would change the others: "
-            "receive into a copy, and assign that"
-        )
 
 
 def check_torch(tensor: Any, name: str) -> None:
