@@ -1,5 +1,6 @@
 """Every call on CUDA arrays gives what NumPy gives."""
 
+import asyncio
 import contextlib
 
 import gpu_arrays as gpu
@@ -16,6 +17,8 @@ from harness import (
     sample,
     samples,
 )
+
+from commlib import ANY, wait_all
 
 LAYOUTS = {
     "plain": lambda a: a[:6, :5],
@@ -92,6 +95,51 @@ def test_uneven_sizes(on_gpus):
         parts = [np.split(inputs[r], np.cumsum(splits[r])[:-1])[rank] for r in range(size)]
         result = comm.alltoall(gpu.array(inputs[rank]), splits=splits[rank])
         assert_same(result.numpy(), np.concatenate(parts))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_splits_that_leave_some_ranks_nothing(on_gpus, dtype):
+    @on_gpus
+    def _(comm):
+        for first in (0, 1):
+            splits = [(first + r) % 2 * (700 + r) for r in range(comm.size)]
+            inputs = samples(comm.size, (sum(splits), 3), dtype)
+            x, cuts = gpu.array(inputs[comm.rank]), np.cumsum(splits)[:-1]
+            total = comm.reduce_scatter(x, splits=splits)
+            assert_same(total.numpy(), np.split(reduced(inputs), cuts)[comm.rank])
+            assert_same(comm.scatter(x, splits=splits).numpy(), np.split(inputs[0], cuts)[comm.rank])
+
+
+@pytest.mark.parametrize("count", [3, 100_000])
+def test_scan(on_gpus, count):
+    @on_gpus
+    def _(comm):
+        inputs = samples(comm.size, count, "float32")
+        x = gpu.array(inputs[comm.rank])
+        assert_same(comm.scan(x).numpy(), reduced(inputs[: comm.rank + 1]))
+        assert comm.scan(x, exclusive=True, out=x) is x
+        assert_same(x.numpy(), reduced([np.zeros(count, "float32"), *inputs[: comm.rank]]))
+
+
+@pytest.mark.parametrize("count", [3, 100_000])
+def test_sendrecv_probe_cancel_and_await(on_gpus, count):
+    async def outcome(request):
+        return await request
+
+    @on_gpus
+    def _(comm):
+        after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        inputs = samples(comm.size, (count, 2), "float32")
+        x, out = gpu.array(inputs[comm.rank]), gpu.array(np.zeros((count, 2), "float32"))
+        assert comm.irecv(out, ANY, ANY).cancel()
+        comm.barrier()
+        sends = [comm.isend(x, after, tag) for tag in (5, 4)]
+        assert comm.probe() == (before, 5, np.float32, (count, 2))
+        assert_same(comm.recv(None, ANY, ANY), inputs[before])
+        assert_same(asyncio.run(outcome(comm.irecv(out, ANY, ANY))).numpy(), inputs[before])
+        wait_all(sends)
+        assert comm.sendrecv(x, after, x, before) is x
+        assert_same(x.numpy(), inputs[before])
 
 
 def test_a_scalar(on_gpus):

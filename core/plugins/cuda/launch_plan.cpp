@@ -175,8 +175,9 @@ class LaunchPlan {
       } else if (are_even(send_)) {
         check(ncclReduceScatter(in_, out_, count / nccl_.size, type, op, comm, stream_), "reduce");
       } else {
-        for (int root = 0; root < nccl_.size && send_[root].size; ++root) {
+        for (int root = 0; root < nccl_.size; ++root) {
           const auto [offset, size] = send_[root];
+          if (!size) continue;
           check(ncclReduce(in_ + offset, out_, size / item, type, op, root, comm, stream_),
                 "reduce");
         }
