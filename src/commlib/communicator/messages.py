@@ -1,12 +1,12 @@
 """What the compiled methods for messages need from Python."""
 
-import copy
 import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from commlib import _core
+from commlib.communicator import devices, tensors
 from commlib.communicator.waiting import wait_all
 
 OBJECT = np.dtype(object)
@@ -40,9 +40,9 @@ def sendrecv_as_batch(
     tag: int = 0,
 ) -> Any:
     """`sendrecv` for tensors on a device, whose two messages must be launched together."""
-    if dst is not None and src is not None and out is not None:
+    if dst is not None and src is not None and devices.is_on_gpu(x) and devices.is_on_gpu(out):
         # The two may overlap, and a copy on the device takes far less time than the message.
-        x = x.detach().clone() if hasattr(x, "detach") else copy.deepcopy(x)
+        x = _copy_on_device(x)
     receive = send = None
     comm._start_batch()
     try:
@@ -56,3 +56,14 @@ def sendrecv_as_batch(
         comm._end_batch()
     received, _ = wait_all([receive, send])
     return out if src is None else received
+
+
+def _copy_on_device(x: Any) -> Any:
+    if devices.is_torch_gpu(x):
+        return x.detach().clone()
+    view = tensors.adopt(x, "x", False)
+    if view.device is None or not view.is_mutable:
+        return x
+    copy = view.device.empty(tuple(x.shape), np.dtype(x.dtype).name)
+    _core.pack([x], copy)
+    return copy
