@@ -34,7 +34,7 @@ def test_the_library_carries_every_collective(pool, backend):
     @pool.on_ranks(backend, 3)
     def _(comm):
         kind = backend_class(comm)
-        for name, times in [("allreduce", 4), ("broadcast", 1), ("allgather", 1), ("alltoall", 3)]:
+        for name, times in [("allreduce", 5), ("broadcast", 1), ("allgather", 1), ("alltoall", 4)]:
             with spying(kind, name) as spy:
                 check_every_collective(comm, 10_001, "float32", blocking=times > 1)
             assert spy.call_count == times
@@ -236,10 +236,10 @@ def test_the_device_selects_the_back_end(on_npus, blocking):
         calls.clear()
         check_every_collective(comm, 100, "float32")
         assert not calls
-        for dtype, reductions in [("float32", 4), ("int16", 0)]:
+        for dtype, reductions in [("float32", 5), ("int16", 0)]:
             calls.clear()
             check_every_collective(OnNpu(comm), 1000, dtype, blocking)
-            assert (calls.count("allreduce"), calls.count("alltoall_base")) == (reductions, 3)
+            assert (calls.count("allreduce"), calls.count("alltoall_base")) == (reductions, 4)
 
 
 @pytest.mark.parametrize("blocking", [True, False])

@@ -11,7 +11,7 @@ import pytest
 
 COMPILER = "aarch64-linux-gnu-g++"
 EMULATOR = "qemu-aarch64"
-OPS = ["sum", "mean", "min", "max", "prod"]
+OPS = ["sum", "mean", "min", "max", "prod", "band", "bor", "bxor"]
 
 
 class Ranks:
