@@ -139,7 +139,7 @@ nb::object take_message(Result& result, const Pending& receive) {
           receive.source, receive.is_object ? "a tensor" : "an object", receive.tag,
           receive.is_object ? "recv" : "recv_object");
   }
-  return receive.is_object ? loads.get()(result.take_memory()) : result.take(0);
+  return receive.is_object ? loads.get()(result.take_bytes()) : result.take(0);
 }
 
 void bind_messages(nb::handle type, nb::handle any) {

@@ -94,6 +94,13 @@ nb::object Result::take(std::optional<uint32_t> label) {
   return wrap(take_memory(), dtype_, {shape_, ndim_}, label.value_or(label_));
 }
 
+nb::object Result::take_bytes() {
+  // Copying this much takes less time than making an object that owns the memory.
+  constexpr size_t kMostCopied = 2 << 10;
+  if (owner_.is_valid() || memory_->size > kMostCopied) return nb::borrow(take_memory());
+  return nb::bytes(memory_->data, memory_->size);
+}
+
 nb::handle Result::take_memory() {
   if (!owner_.is_valid()) owner_ = nb::cast(std::move(*memory_));
   return owner_;

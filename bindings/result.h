@@ -42,8 +42,8 @@ class Result {
   // Hands the memory over to a tensor of the type that `label` names, or else the core's label.
   // None if nothing was allocated.
   nb::object take(std::optional<uint32_t> label);
-  // Hands the host's memory over to an object with the buffer protocol.
-  nb::handle take_memory();
+  // The host's memory, or a copy of it, as an object with the buffer protocol.
+  nb::object take_bytes();
 
   int dtype() const { return dtype_; }
   uint32_t label() const { return label_; }
@@ -54,6 +54,7 @@ class Result {
 
  private:
   void* allocate_on_device(const commlib_tensor& result, uint32_t label);
+  nb::handle take_memory();
 
   std::optional<Memory> memory_;
   // Of the memory, once it has been taken: a conversion may fail and be repeated.

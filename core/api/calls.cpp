@@ -151,34 +151,14 @@ const commlib_options& read_blocking_options(commlib_comm* comm, const commlib_o
   return options;
 }
 
-// The send is a request, which goes on while the receive runs.
 void send_and_receive(Communicator& communicator, const Arguments& sent, const Arguments& received,
                       const commlib_options& options) {
-  const PostedOperation::Owner send(new PostedOperation(Kind::kSend));
-  Operation receive(Kind::kRecv);
-  fill(*send, sent, options, communicator);
+  Operation send(Kind::kSend), receive(Kind::kRecv);
+  fill(send, sent, options, communicator);
   fill(receive, received, options, communicator);
-  if (send->in.overlaps(receive.out)) send->move_input_aside();
-  BeforeWaiting callback = {options.before_waiting, options.waiting_context};
-  const auto run_once = [](void* pending) {
-    const auto [run, context] = std::exchange(*static_cast<BeforeWaiting*>(pending), {});
-    if (run) run(context);
-  };
-  Engine& engine = communicator.engine();
-  engine.post(*send, send->in.bytes() > thresholds::kBufferedSend);
-  try {
-    engine.run(receive, {run_once, &callback});
-  } catch (...) {
-    // The caller is about to have its tensor back.
-    engine.abort(current_error());
-    engine.wait(*send, send->done, kForever);
-    throw;
-  }
-  if (!send->done) {
-    run_once(&callback);
-    engine.wait(*send, send->done, kForever);
-  }
-  if (send->error) throw send->error;
+  if (send.in.overlaps(receive.out)) send.move_input_aside();
+  communicator.engine().run_both(send, receive, {options.before_waiting, options.waiting_context});
+  if (send.error) throw std::move(send.error);
   if (receive.error) throw std::move(receive.error);
 }
 

@@ -29,8 +29,13 @@ void Matcher::for_first_calls(int peer, uint64_t tag, Visit visit) const {
   }
 }
 
-void Matcher::on_arrival(int peer, uint64_t tag) {
-  for_first_calls(peer, tag, [](const Transfer& first) { first.waiter->wake(); });
+bool Matcher::on_arrival(int peer, uint64_t tag) {
+  bool is_awaited = false;
+  for_first_calls(peer, tag, [&](const Transfer& first) {
+    first.waiter->wake();
+    is_awaited = true;
+  });
+  return is_awaited;
 }
 
 void Matcher::listen(int source, bool starts) {

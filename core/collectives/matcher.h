@@ -60,7 +60,7 @@ class Matcher final : ArrivalObserver {
   void join(Call& call);
   void leave(Call& call);
   void listen(int source, bool starts);
-  void on_arrival(int peer, uint64_t tag) override;
+  bool on_arrival(int peer, uint64_t tag) override;
 
   Transport& transport_;
   std::vector<Sender> senders_;

@@ -107,11 +107,25 @@ Task PointToPoint::send(Call& call) {
   return header.holds_content() ? Task() : send_content(call, header);
 }
 
+// Returns whether the call will pack or unpack `view`, and should end with keep_scratch().
+bool PointToPoint::lend_scratch(Call& call, const View& view) {
+  if (view.dense() || call.device) return false;
+  if (!spare_scratch_.empty()) {
+    call.scratch = std::move(spare_scratch_.back());
+    spare_scratch_.pop_back();
+  }
+  return true;
+}
+
+void PointToPoint::keep_scratch(Call& call) {
+  if (spare_scratch_.size() < 2) spare_scratch_.push_back(std::exchange(call.scratch, {}));
+}
+
 void PointToPoint::post_envelope(Call& call, uint64_t tag, const Offer& input) {
   const int peer = call.root;
   const size_t bytes = call.in.bytes();
-  const bool follows = !call.device && (call.options.is_expected ||
-                                        (call.in.dense() && bytes <= thresholds::kEagerSend));
+  const bool follows =
+      !call.device && (call.options.is_expected || bytes <= thresholds::kEagerSend);
   std::byte* const tail = envelope::write(call.envelope, call.in, ++sends_, follows);
   if (bytes <= thresholds::kBufferedSend) {
     call.in.read(0, bytes, tail);
@@ -162,12 +176,14 @@ Task PointToPoint::send_content(Call& call, Header header) {
   const uint64_t serial = header.serial | call.route();
   const bool is_expected = call.options.is_expected && !call.device;
   Transfer& message = call.transfer;
-  if (header.follows && call.in.dense() && header.bytes <= thresholds::kEagerSend) {
+  if (header.follows && header.bytes <= thresholds::kEagerSend) {
+    std::byte* const packed = call.in.dense() ? nullptr : call.scratch.reserve(header.bytes);
     // The transport holds it back if the peer has too many unmatched messages.
-    post_send(transport_, message, peer, kContentTag | serial, call.in.dense(), call.in.bytes(),
-              is_expected, true);
+    post_send(transport_, message, peer, kContentTag | serial,
+              call.in.source(0, header.bytes, packed), header.bytes, is_expected, true);
     co_return co_await completion(call, message);
   }
+  const bool packs = lend_scratch(call, call.in);
   Answer answer = {is_expected, false, !is_expected};
   while (answer.is_reading) {
     post_receive(transport_, message, peer, kAnswerTag | serial, &answer, sizeof answer);
@@ -186,6 +202,7 @@ Task PointToPoint::send_content(Call& call, Header header) {
     co_await transfer(transport_, call, kContentTag | serial,
                       {&call.in, {0, call.in.bytes()}, peer}, {}, call.scratch);
   }
+  if (packs) keep_scratch(call);
 }
 
 void PointToPoint::await_envelope(Call& call, uint64_t tag, Transfer::Buffer& buffer) {
@@ -275,7 +292,7 @@ Task PointToPoint::receive_to_device(Call& call) {
 Task PointToPoint::receive_content(Call& call, Header header, Error refusal) {
   const int peer = call.root;
   const uint64_t serial = header.serial | call.route();
-  const bool fits = !refusal;
+  const bool fits = !refusal, unpacks = fits && lend_scratch(call, call.out);
   Transfer& message = call.transfer;
   Location location;
   std::memcpy(&location, envelope::tail_of(call.envelope), sizeof location);
@@ -322,6 +339,7 @@ Task PointToPoint::receive_content(Call& call, Header header, Error refusal) {
                       {&call.out, {0, header.bytes}, peer}, call.scratch);
   }
   receipt.output.end();
+  if (unpacks) keep_scratch(call);
 }
 
 }  // namespace commlib

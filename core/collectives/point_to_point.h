@@ -1,5 +1,7 @@
 #pragma once
 
+#include <vector>
+
 #include "base/cma.h"
 #include "base/queue.h"
 #include "collectives/device_messages.h"
@@ -37,6 +39,8 @@ class PointToPoint {
   bool is_on_fabric(int peer) const {
     return group_.has_network && peer != group_.rank && !group_.is_near(peer);
   }
+  bool lend_scratch(Call& call, const View& view);
+  void keep_scratch(Call& call);
   void post_envelope(Call& call, uint64_t tag, const Offer& input = {});
   Task send_in_steps(Call& call, bool reads_device);
   Task send_offering(Call& call);
@@ -57,6 +61,9 @@ class PointToPoint {
   // Sends that wait for their device, and later ones with their peer and tag.
   TaggedQueues<Transfer> queued_sends_;
   Matcher matcher_;
+  // For large tensors that are not dense: one for each direction. If each message freed its own,
+  // glibc would return the pages to the kernel, and faulting them in would take most of its time.
+  std::vector<Scratch> spare_scratch_;
 };
 
 }  // namespace commlib

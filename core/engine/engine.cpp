@@ -32,6 +32,12 @@ bool is_brief_message(const Operation& operation) {
   return !operation.is_collective() && !operation.device && is_brief(operation);
 }
 
+// Whether the background thread should start on it at once. A receive is mostly a wait for its
+// sender, and its size may change as it runs, so that never counts.
+bool is_long(const Operation& operation) {
+  return operation.is_collective() || operation.device || operation.in.bytes() > kBrief;
+}
+
 }  // namespace
 
 void Engine::submit(Operation& operation) {
@@ -49,7 +55,7 @@ void Engine::submit(Operation& operation) {
   if (!operation.options.timeout) operation.options.timeout = timeout();
   ++unfinished_;
   only_launched_ = false;
-  long_calls_ += !is_brief_message(operation);
+  long_calls_ += is_long(operation);
 }
 
 void Engine::enqueue(Operation& operation) {
@@ -83,12 +89,48 @@ void Engine::run(Operation& operation, BeforeWaiting before_waiting, Seconds lim
   } else {
     enqueue(operation);
   }
-  if (before_waiting.run) {
-    lock.unlock();
-    before_waiting.run(before_waiting.context);
-    lock.lock();
-  }
+  announce_wait(lock, before_waiting);
   if (!wait(lock, operation, operation.done, limit)) cancel(lock, operation);
+}
+
+void Engine::run_both(Operation& send, Operation& receive, BeforeWaiting before_waiting) {
+  Lock lock(mutex_);
+  submit(send);
+  submit(receive);
+  if (can_start_here() && unfinished_ == 2 && is_brief(send) && is_brief(receive) &&
+      before_waiting.run) {
+    driver_.add(send);
+    start_here(receive);
+    if (unfinished_) drive(lock, nullptr, 0);
+    if (!unfinished_) return;
+  } else {
+    inbox_.push(send);
+    enqueue(receive);
+  }
+  announce_wait(lock, before_waiting);
+  try {
+    wait(lock, receive, receive.done, kForever);
+  } catch (const Error& error) {
+    // The caller is about to have its tensor back.
+    abort_and_await(lock, send, error);
+    throw;
+  }
+  if (!send.done) wait(lock, send, send.done, kForever);
+}
+
+void Engine::announce_wait(Lock& lock, BeforeWaiting before_waiting) {
+  if (!before_waiting.run) return;
+  lock.unlock();
+  before_waiting.run(before_waiting.context);
+  lock.lock();
+}
+
+// Breaks the communicator, unless the operation is done already.
+void Engine::abort_and_await(Lock& lock, const Operation& operation, const Error& error) {
+  if (!operation.done && !stop_) stop_ = error;
+  abort_now_ |= !operation.done;
+  wake_driver();
+  while (!operation.done) drive_or_wait(lock, &operation.done, kSlice);
 }
 
 void Engine::post(PostedOperation& operation, bool waits_next) {
@@ -225,10 +267,7 @@ bool Engine::wait(Lock& lock, Operation& operation, const Goal& goal, Seconds li
     ++callers_;
     if (interrupted) {
       const Error error = {COMMLIB_INTERRUPTED, "an interrupt broke the communicator: close it"};
-      if (!operation.done && !stop_) stop_ = error;
-      abort_now_ |= !operation.done;
-      wake_driver();
-      while (!operation.done) drive_or_wait(lock, &operation.done, kSlice);
+      abort_and_await(lock, operation, error);
       throw error;
     }
     if (limit == kForever) continue;
@@ -334,7 +373,7 @@ void Engine::retire_finished() {
   while (Operation* operation = driver_.finished().pop()) {
     operation->task = {};
     operation->envelope.clear();
-    long_calls_ -= !is_brief_message(*operation);
+    long_calls_ -= is_long(*operation);
     if (operation->device) {
       operation->device->release_ticket();
       on_device_.erase(operation);

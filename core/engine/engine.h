@@ -38,6 +38,8 @@ class Engine final : public Node::Listener {
   // Returns when the operation is done, and throws only for an interrupt.
   // A probe gives up after `limit`.
   void run(Operation& operation, BeforeWaiting before_waiting = {}, Seconds limit = kForever);
+  // Likewise for two messages, which advance side by side.
+  void run_both(Operation& send, Operation& receive, BeforeWaiting before_waiting);
   // The caller must be the operation's only owner. See commlib_options for `waits_next`.
   void post(PostedOperation& operation, bool waits_next = false);
   // Likewise, but throws COMMLIB_PENDING after `limit`. `goal` is the operation's `done` or
@@ -87,11 +89,13 @@ class Engine final : public Node::Listener {
     return !driving_ && inbox_.empty() && cancelled_.empty() && !stop_;
   }
   void start_here(Operation& operation);
+  void announce_wait(Lock& lock, BeforeWaiting before_waiting);
   void retire_finished();
   void defer(Lock& lock);
   // Returns false after `limit`.
   bool wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
   void cancel(Lock& lock, Operation& message);
+  void abort_and_await(Lock& lock, const Operation& operation, const Error& error);
   void report_end(const Operation* operation);
   bool is_interrupted(Lock& lock);
   void drive_or_wait(Lock& lock, const Goal* goal, Seconds limit);
@@ -128,7 +132,7 @@ class Engine final : public Node::Listener {
   int unfinished_ = 0;
   int callers_ = 0;  // inside wait()
   bool driving_ = false;
-  int long_calls_ = 0;      // of the unfinished, those that are more than a brief message
+  int long_calls_ = 0;      // of the unfinished, all but brief sends and the host's receives
   bool deferring_ = false;  // the background thread, which will then look for work by itself
   std::set<Operation*> on_device_;  // of the unfinished
   bool only_launched_ = false;      // all the unfinished just wait for their device

@@ -109,8 +109,8 @@ bool Channel::flush() {
   return moved;
 }
 
-// With `may_pause`, it stops at a message with no receive if it has just finished another. That
-// one's owner may be about to post the receive, which saves a copy.
+// With `may_pause`, it stops at a message with no receive if it has just finished another, or
+// one that the observer awaits. Its owner may be about to post the receive, which saves a copy.
 bool Channel::drain(bool may_pause) {
   bool moved = false, pauses = false;
   const auto fill = [&](std::byte* to, size_t& have, size_t size) {
@@ -138,7 +138,9 @@ bool Channel::drain(bool may_pause) {
         spare_.reset();
       } else {
         early_.add(std::move(spare_));
-        if (observer_ && is_envelope(header_.tag)) observer_->on_arrival(peer_, header_.tag);
+        if (observer_ && is_envelope(header_.tag) && observer_->on_arrival(peer_, header_.tag)) {
+          pauses = may_pause;
+        }
       }
     }
     header_bytes_ = data_bytes_ = 0;

@@ -63,7 +63,8 @@ struct Transfer {
 // Learns of envelopes that have arrived before their receives. It must not call the transport.
 class ArrivalObserver {
  public:
-  virtual void on_arrival(int peer, uint64_t tag) = 0;
+  // Returns whether a call waits for such a message.
+  virtual bool on_arrival(int peer, uint64_t tag) = 0;
 
  protected:
   ~ArrivalObserver() = default;
