@@ -82,7 +82,8 @@ class Collectives(Workload[list[CollectiveResults]]):
     def candidates(self, plan: Plan) -> list[Candidate]:
         """Return commlib on ordinary arrays, on arrays from `comm.empty`, and on tensors."""
         # As the peers do. Page faults on fresh arrays would take many times as long as a call.
-        plain = commlib_candidate(plan, KEEP_FREED_MEMORY if FRESH in self.buffers else None)
+        allocates = FRESH in self.buffers or any(BENCHMARKS[b].is_pickled for b in self.benchmarks)
+        plain = commlib_candidate(plan, KEEP_FREED_MEMORY if allocates else None)
         found = [plain]
         if plan.transport != "ucx" and plan.device == "cpu":  # Or both would make the same call.
             found.append(replace(plain, name="comm.empty", library=SHARED))
