@@ -13,7 +13,7 @@ void require_intact(bool condition) {
 
 }  // namespace
 
-std::byte* write(Transfer::Buffer& envelope, const View& in, uint64_t serial, bool follows) {
+std::byte* write_any(Transfer::Buffer& envelope, const View& in, uint64_t serial, bool follows) {
   const Shape& shape = in.shape();
   const DtypeInfo* opaque = shape.is_opaque() ? find_opaque_dtype(shape.dtype) : nullptr;
   const Header header = {in.bytes(), serial, uint8_t(opaque ? Header::kOpaque : shape.dtype),

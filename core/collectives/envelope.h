@@ -46,8 +46,27 @@ inline const std::byte* tail_of(const Transfer::Buffer& envelope) {
   return envelope.end() - header_of(envelope).tail_size();
 }
 
+// The commonest case: an intact envelope that holds a vector of numbers, which fits `out`.
+inline bool holds_vector_for(const Transfer::Buffer& envelope, const View& out) {
+  if (!out || out.shape().is_opaque() || envelope.size() != sizeof(Header) + out.bytes()) {
+    return false;
+  }
+  const Header header = header_of(envelope);
+  return header.bytes == out.bytes() && header.holds_content() && header.ndim == 1 &&
+         static_cast<int>(header.dtype) == out.shape().dtype;
+}
+
+std::byte* write_any(Transfer::Buffer& envelope, const View& in, uint64_t serial, bool follows);
+
 // Writes all but the tail, and returns where that goes.
-std::byte* write(Transfer::Buffer& envelope, const View& in, uint64_t serial, bool follows);
+inline std::byte* write(Transfer::Buffer& envelope, const View& in, uint64_t serial, bool follows) {
+  const Shape& shape = in.shape();
+  if (shape.ndim != 1 || shape.is_opaque()) return write_any(envelope, in, serial, follows);
+  const Header header = {in.bytes(), serial, uint8_t(shape.dtype), 1, follows};
+  void* const at = envelope.reset(sizeof header + header.tail_size());
+  return static_cast<std::byte*>(mempcpy(at, &header, sizeof header));
+}
+
 // Checks an envelope that has come, and gives the sender's dtype and shape.
 void read(const Transfer::Buffer& envelope, Shape& shape);
 

@@ -262,6 +262,15 @@ Task PointToPoint::open_envelope(Call& call) {
   call.may_idle = false;
   if (call.options.source) *call.options.source = call.root;
   if (call.options.received_tag) *call.options.received_tag = call.tag;
+  if (call.device || call.options.is_private ||
+      !envelope::holds_vector_for(call.envelope, call.out)) {
+    return open_any_envelope(call);
+  }
+  call.out.write(0, call.out.bytes(), call.envelope.data() + sizeof(Header));
+  return {};
+}
+
+[[gnu::noinline]] Task PointToPoint::open_any_envelope(Call& call) {
   Shape sent;
   envelope::read(call.envelope, sent);
   const Header header = envelope::header_of(call.envelope);

@@ -49,6 +49,7 @@ class PointToPoint {
   void await_envelope(Call& call, uint64_t tag, Transfer::Buffer& buffer);
   bool has_envelope(Call& call);
   Task open_envelope(Call& call);
+  Task open_any_envelope(Call& call);
   Task receive_to_device(Call& call);
   Task receive_content(Call& call, Header header, Error refusal);
 

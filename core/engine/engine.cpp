@@ -388,7 +388,7 @@ void Engine::retire_finished() {
     operation->done.store(true, std::memory_order_release);
     if (kept) operation->issued.store(true, std::memory_order_release);
     --unfinished_;
-    report_end(operation);
+    if (!any_goals_.empty() || !cancelled_.empty() || !watches_.empty()) report_end(operation);
   }
   only_launched_ = !on_device_.empty() && inbox_.empty() && driver_.has_only_launched();
 }
