@@ -1,11 +1,15 @@
-"""Every use of JAX's private names. Collectives outside traces need none of them."""
+"""Every use of JAX's private names. Collectives on the CPU outside traces need none of them."""
 
 import functools
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 from commlib._util.compat import PrivateNames
 
-_private = PrivateNames("jax", "0.6 to 0.9")
+_private = PrivateNames("jax", "0.6 to 0.12")
 
 _REGISTRIES = (
     "ordered_effects",
@@ -16,9 +20,7 @@ _REGISTRIES = (
 )
 
 
-@functools.cache
-def effect() -> Any:
-    """Return our ordered effect. A call blocks its thread, so XLA must not reorder or drop one."""
+def new_ordered_effect() -> Any:
     base = _private.resolve("jax._src.effects:Effect")
     registries = [_private.resolve(f"jax._src.effects:{name}") for name in _REGISTRIES]
     _tokens()  # so that no call is queued which `pop_token` could not wait for
@@ -28,15 +30,94 @@ def effect() -> Any:
     return kind()
 
 
-def pop_token() -> Any:
-    """Remove and return the token of this thread's last queued collective, or None."""
-    if not effect.cache_info().currsize:
-        return None
-    return _private.get(_tokens(), "current_tokens").pop(effect(), None)
+def keep_token_inside(effect: Any, applies_to: Callable[[Any], bool]) -> None:
+    """Have a function make its own token for `effect`, if its device `applies_to` that.
+
+    JAX passes an ordered effect's token into and out of each function, which it can do only on its
+    slow dispatch path. It has no option for this, so two steps of its lowering are wrapped. Both
+    are unchanged for a function without `effect`.
+    """
+    mlir = _private.resolve("jax._src.interpreters.mlir")
+    lower_module = _private.get(mlir, "lower_jaxpr_to_module")
+    lower_body = _private.get(mlir, "jaxpr_subcomp")
+    needs_token = ContextVar("needs_token", default=False)
+
+    @functools.wraps(lower_module)
+    def lower_jaxpr_to_module(*args: Any, **kwargs: Any) -> Any:
+        effects = kwargs.get("ordered_effects", ())
+        device = _only_device(kwargs["axis_context"]) if effect in effects else None
+        if device is None or not applies_to(device):
+            return lower_module(*args, **kwargs)
+        effects.remove(effect)  # in place, since the caller dispatches by this list
+        before = needs_token.set(True)
+        try:
+            return lower_module(*args, **kwargs)
+        finally:
+            needs_token.reset(before)
+
+    @functools.wraps(lower_body)
+    def jaxpr_subcomp(ctx: Any, jaxpr: Any, names: Any, tokens: Any, *args: Any, **kw: Any) -> Any:
+        if needs_token.get() and effect in jaxpr.effects:  # first true for the outermost body
+            needs_token.set(False)
+            tokens = mlir.TokenSet({**dict(tokens.items()), effect: mlir.create_token()})
+        return lower_body(ctx, jaxpr, names, tokens, *args, **kw)
+
+    mlir.lower_jaxpr_to_module, mlir.jaxpr_subcomp = lower_jaxpr_to_module, jaxpr_subcomp
+
+
+def extend_effects_barrier(wait: Callable[[], None]) -> None:
+    """Have `jax.effects_barrier` also call `wait`."""
+    kind = type(_tokens())
+    block = _private.get(kind, "block_until_ready")
+
+    @functools.wraps(block)
+    def block_until_ready(tokens: Any) -> None:
+        block(tokens)
+        wait()
+
+    kind.block_until_ready = block_until_ready
+
+
+def lower_with_devices(primitive: Any) -> None:
+    """Have a function with this primitive lowered anew for each device, which `device_of` gives."""
+    _private.resolve("jax._src.dispatch:prim_requires_devices_during_lowering").add(primitive)
+
+
+def device_of(ctx: Any) -> Any:
+    """Return the device for which a rule lowers, or None if there is no single one."""
+    return _only_device(ctx.module_context.axis_context)
+
+
+def _only_device(axis_context: Any) -> Any:
+    devices = getattr(axis_context, "device_assignment", None)
+    return devices[0] if devices and len(devices) == 1 else None
+
+
+def token_type() -> Any:
+    return _private.resolve("jax._src.core:abstract_token")
+
+
+def pop_token(effect: Any) -> Any:
+    """Remove and return the token that JAX would pass to this thread's next function, or None."""
+    return _private.get(_tokens(), "current_tokens").pop(effect, None)
 
 
 def is_tracing() -> bool:
     return not _private.resolve("jax._src.core:trace_state_clean")()
+
+
+def is_in_callback() -> bool:
+    """Return whether a compiled function has called this thread's code, as with `io_callback`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "_wrapped_callback":
+        frame = frame.f_back
+    return frame is not None
+
+
+def uncommitted(array: Any) -> Any:
+    """Return the same memory as an array that is not committed to its device."""
+    kind = _private.resolve("jax._src.array:ArrayImpl")
+    return kind(array.aval, array.sharding, [array], committed=False)
 
 
 @functools.cache

@@ -7,8 +7,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from commlib.jax import calls, trees
+from commlib.jax.calls import Array
 from commlib.jax.compression import Compression
-from commlib.jax.primitive import Array, bind, finish_queued
+from commlib.jax.ordering import finish_queued
+from commlib.jax.primitive import bind
 from commlib.jax.trees import PyTree
 from commlib.training.device_ops import Shape
 from commlib.training.process_sets import ProcessSet, global_process_set
@@ -52,8 +54,7 @@ def push_pull(
 
 def add_step(shared: SharedWeights, before: Sequence[Array], after: Sequence[Array]) -> list[Array]:
     """`shared.step` for arrays, which may be traced."""
-    negotiator = global_process_set.negotiator()
-    site = calls.CallSite(None, (), global_process_set, negotiator.rank, negotiator.size)
+    site = calls.CallSite.of(None, (), global_process_set)
     pairs = [jnp.stack([x, y.astype(x.dtype)]) for x, y in zip(before, after, strict=True)]
     return bind(_AddStep(site, shared), pairs) if pairs else []
 
@@ -64,8 +65,11 @@ class _AddStep(calls.Call):
 
     shared: SharedWeights
 
-    def run(self, arrays: calls.Arrays) -> calls.Arrays:
+    def run(self, arrays: calls.Arrays, executor: calls.Executor) -> calls.Arrays:
         return self.shared.step([x[0] for x in arrays], [x[1] for x in arrays])
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        return False
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         return [shape[1:] for shape in shapes]

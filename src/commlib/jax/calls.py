@@ -1,4 +1,4 @@
-"""Each collective as JAX has to know it: its shapes, its transpose, and how it runs on the host.
+"""Each collective as JAX has to know it: its shapes, its transpose, and the operations that it runs.
 
 A transpose is the true one, of the linear map from all ranks' inputs to all ranks' results.
 """
@@ -6,18 +6,17 @@ A transpose is the true one, of the linear map from all ranks' inputs to all ran
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from commlib.training import collectives, lossy
+from commlib.training import integer_mean, lossy
 from commlib.training.compression import LossyCompressor
 from commlib.training.device_ops import Shape
 from commlib.training.process_sets import ProcessSet
 from commlib.training.reduction import ReduceOp
+from commlib.training.replicas import ReplicaCheck
 
-Arrays = list[NDArray[Any]]
+Array = Any
+Arrays = list[Array]
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,14 @@ class CallSite:
     process_set: ProcessSet
     rank: int
     size: int
+    has_servers: bool = False
+    has_backend: bool = False
+
+    @classmethod
+    def of(cls, name: str | None, leaves: tuple[str, ...], process_set: ProcessSet) -> Self:
+        negotiator = process_set.negotiator()
+        routes = negotiator.servers is not None, negotiator.comm.backend != "auto"
+        return cls(name, leaves, process_set, negotiator.rank, negotiator.size, *routes)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -36,6 +43,10 @@ class CallSite:
 
     def leaf(self, index: int) -> str:
         return f"{self.name or 'tree'}{self.leaves[index]}"
+
+    def share_of(self, rows: int) -> int:
+        """Return how many of these rows a reducescatter gives to this rank."""
+        return rows // self.size + (self.rank < rows % self.size)
 
 
 @dataclass(frozen=True)
@@ -46,13 +57,42 @@ class ReduceOptions:
     priority: int = 0
 
 
+class Executor(Protocol):
+    """Runs the training engine's operations, or adds them to a compiled function."""
+
+    def allreduce(
+        self,
+        site: CallSite,
+        arrays: Arrays,
+        options: ReduceOptions,
+        check: ReplicaCheck | None = None,
+    ) -> Arrays:
+        """With a `check` it counts a step, and has one more result: whether to compare."""
+
+    def reducescatter(self, site: CallSite, arrays: Arrays, options: ReduceOptions) -> Arrays: ...
+
+    def allgather(self, site: CallSite, arrays: Arrays, rows: Sequence[int]) -> Arrays:
+        """`rows` are those of each result. Only a call that is not `traced` may leave them out."""
+
+    def broadcast(self, site: CallSite, arrays: Arrays, root: int) -> Arrays: ...
+
+    def alltoall(self, site: CallSite, array: Array, splits: Sequence[int] | None) -> Arrays:
+        """With `splits`, the result is followed by the number of rows from each rank."""
+
+    def zeros_like(self, array: Array) -> Array: ...
+
+
 @dataclass(frozen=True)
 class Call(ABC):
     site: CallSite
 
     @abstractmethod
-    def run(self, arrays: Arrays) -> Arrays:
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
         """Communicate. The results are new arrays."""
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        """Return whether the core alone can run it. If not, `run` gets NumPy arrays."""
+        return not self.site.has_backend
 
     @abstractmethod
     def transposed(self, shapes: Sequence[Shape]) -> "Call":
@@ -81,6 +121,14 @@ class Call(ABC):
 class _ReduceCall(Call):
     options: ReduceOptions
 
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        op, factors = self.options.op, (self.options.prescale, self.options.postscale)
+        # These take 64 bits, which JAX usually lacks.
+        is_widened = op == ReduceOp.Average or factors != (1, 1)
+        if op == ReduceOp.Adasum or (is_widened and any(map(integer_mean.is_integer, dtypes))):
+            return False
+        return super().is_plain(dtypes)
+
     def batched(self) -> Self:
         if self.options.op == ReduceOp.Adasum:
             raise NotImplementedError("Adasum weighs whole arrays, so it cannot be used under vmap")
@@ -97,10 +145,11 @@ class _ReduceCall(Call):
 
 @dataclass(frozen=True)
 class Allreduce(_ReduceCall):
-    def run(self, arrays: Arrays) -> Arrays:
-        return collectives.allreduce(
-            arrays, names=self.site.leaves, **vars(self.options), **self.site.keywords
-        ).wait()
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
+        return executor.allreduce(self.site, arrays, self.options)
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        return super().is_plain(dtypes) and not self.site.has_servers
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
         return self
@@ -113,13 +162,16 @@ class LossyAllreduce(_ReduceCall):
     compressor: LossyCompressor
     label: str
 
-    def run(self, arrays: Arrays) -> Arrays:
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
         names = self.site.leaves
         keys = [f"{self.label}/{name}" for name in names]
         options = {**vars(self.options), **self.site.keywords}
         return lossy.allreduce(
             arrays, compressor=self.compressor, keys=keys, names=names, **options
         ).wait()
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        return False
 
     def batched(self) -> Self:
         raise NotImplementedError(f"{self.compressor} has state, so it cannot be used under vmap")
@@ -133,12 +185,11 @@ class LossyAllreduce(_ReduceCall):
 
 @dataclass(frozen=True)
 class Reducescatter(_ReduceCall):
-    def run(self, arrays: Arrays) -> Arrays:
-        return collectives.reducescatter(arrays, **vars(self.options), **self.site.keywords).wait()
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
+        return executor.reducescatter(self.site, arrays, self.options)
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
-        rank, size = self.site.rank, self.site.size
-        return [(rows // size + (rank < rows % size), *rest) for rows, *rest in shapes]
+        return [(self.site.share_of(rows), *rest) for rows, *rest in shapes]
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
         factor = self.options.prescale * self.options.postscale
@@ -154,9 +205,10 @@ class _UnevenAllgather(Call):
     full_shapes: tuple[Shape, ...]
     factor: float
 
-    def run(self, arrays: Arrays) -> Arrays:
-        scaled = [(x * self.factor).astype(x.dtype, copy=False) for x in arrays]
-        return collectives.allgather(scaled, **self.site.keywords).wait()
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
+        if self.factor != 1:
+            arrays = [(x * self.factor).astype(x.dtype, copy=False) for x in arrays]
+        return executor.allgather(self.site, arrays, [shape[0] for shape in self.full_shapes])
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         return [
@@ -176,11 +228,12 @@ class _UnevenAllgather(Call):
 class Allgather(Call):
     is_even: bool = False
 
-    def run(self, arrays: Arrays) -> Arrays:
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
         if not self.is_even:
-            return collectives.allgather(arrays, **self.site.keywords).wait()
+            return executor.allgather(self.site, arrays, ())
         # Ranks may differ only on the first axis, so one in front has the engine check the rest.
-        stacks = collectives.allgather([x[None] for x in arrays], **self.site.keywords).wait()
+        rows = [self.site.size] * len(arrays)
+        stacks = executor.allgather(self.site, [x[None] for x in arrays], rows)
         return [_merge_rows(stack) for stack in stacks]
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
@@ -197,9 +250,8 @@ class Allgather(Call):
 class Broadcast(Call):
     root: int
 
-    def run(self, arrays: Arrays) -> Arrays:
-        site = self.site
-        return collectives.broadcast(arrays, self.root, names=site.leaves, **site.keywords).wait()
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
+        return executor.broadcast(self.site, arrays, self.root)
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
         return _SumToRoot(self.site, self.root)
@@ -211,10 +263,13 @@ class _SumToRoot(Call):
 
     root: int
 
-    def run(self, arrays: Arrays) -> Arrays:
-        sums = Allreduce(self.site, ReduceOptions()).run(arrays)
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
+        sums = executor.allreduce(self.site, arrays, ReduceOptions())
         is_root = self.site.process_set.index(self.root, "root_rank") == self.site.rank
-        return sums if is_root else [np.zeros_like(x) for x in sums]
+        return sums if is_root else [executor.zeros_like(x) for x in sums]
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        return Allreduce(self.site, ReduceOptions()).is_plain(dtypes)
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
         return Broadcast(self.site, self.root)
@@ -222,11 +277,11 @@ class _SumToRoot(Call):
 
 @dataclass(frozen=True)
 class Alltoall(Call):
-    def run(self, arrays: Arrays) -> Arrays:
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
         size = self.site.size
         # As in Allgather, the new axis has the engine check that all ranks send as many rows.
         stacks = [x.reshape(size, len(x) // size, *x.shape[1:]) for x in arrays]
-        return [_merge_rows(_exchange(self.site, i, x, None)[0]) for i, x in enumerate(stacks)]
+        return [_merge_rows(each[0]) for each in _exchange(executor, self.site, stacks, None)]
 
     def transposed(self, shapes: Sequence[Shape]) -> Call:
         return self
@@ -238,8 +293,8 @@ class UnevenAlltoall(Call):
 
     splits: tuple[int, ...]
 
-    def run(self, arrays: Arrays) -> Arrays:
-        pairs = [_exchange(self.site, i, x, self.splits) for i, x in enumerate(arrays)]
+    def run(self, arrays: Arrays, executor: Executor) -> Arrays:
+        pairs = _exchange(executor, self.site, arrays, self.splits)
         return [*(result for result, _ in pairs), pairs[0][1]]
 
     def traced(self) -> Self:
@@ -252,10 +307,13 @@ class UnevenAlltoall(Call):
         return self.traced()
 
 
-def _exchange(site: CallSite, index: int, x: NDArray[Any], splits: Sequence[int] | None) -> Arrays:
-    name = site.name and site.leaf(index)
-    return collectives.alltoall(x, splits, name=name, process_set=site.process_set).wait()
+def _exchange(
+    executor: Executor, site: CallSite, arrays: Arrays, splits: Sequence[int] | None
+) -> list[Arrays]:
+    """An alltoall is an operation for each leaf."""
+    sites = (replace(site, name=site.name and site.leaf(i), leaves=()) for i in range(len(arrays)))
+    return [executor.alltoall(each, x, splits) for each, x in zip(sites, arrays, strict=True)]
 
 
-def _merge_rows(stack: NDArray[Any]) -> NDArray[Any]:
+def _merge_rows(stack: Array) -> Array:
     return stack.reshape(stack.shape[0] * stack.shape[1], *stack.shape[2:])

@@ -6,7 +6,7 @@ so a step may donate its arguments.
 
 import jax
 
-from commlib.jax.primitive import finish_queued
+from commlib.jax.ordering import finish_queued
 from commlib.training import elastic
 from commlib.training.elastic import *  # noqa: F403
 from commlib.training.elastic import frameworks

@@ -5,7 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from commlib.jax.primitive import finish_queued
+from commlib.jax import gpu
+from commlib.jax.ordering import finish_queued
 from commlib.training import collectives
 
 P = ParamSpec("P")
@@ -33,7 +34,7 @@ def join() -> int:
     Raises:
         CommError: A rank failed or timed out.
     """
-    return collectives.join().wait()
+    return collectives.join(gpu.ops_for_join()).wait()
 
 
 # Handlers run last first, so this comes before the engine's own, which leaves the job.

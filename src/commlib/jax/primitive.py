@@ -5,20 +5,17 @@ differentiated, batched or rematerialized, and it copies its arguments into JAX 
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from commlib.jax._compat import effect, pop_token
-from commlib.jax.calls import Call
-from commlib.training.callback_errors import tagging
-
-Array = Any
+from commlib.jax import eager, lowering
+from commlib.jax._compat import lower_with_devices
+from commlib.jax.calls import Array, Call
+from commlib.jax.ordering import effect
 
 _collective = Primitive("commlib")
 _collective.multiple_results = True
@@ -29,45 +26,11 @@ def bind(call: Call, arrays: Sequence[Array]) -> list[Array]:
     return list(_collective.bind(*arrays, call=call))
 
 
-def finish_queued() -> None:
-    """Wait for the collectives in the jitted functions that this thread has called.
-
-    The token that orders them is dropped, since one that holds an error fails every later call.
-    """
-    if (token := pop_token()) is not None:
-        # The function's results raise it. Here only some ranks would: those where it ran late.
-        with suppress(jax.errors.JaxRuntimeError):
-            token.block_until_ready()
-
-
-def _run_now(*arrays: Array, call: Call) -> list[Array]:
-    """Run a call outside `jit`: nothing is compiled, and errors keep their types."""
-    finish_queued()
-    results = call.run([np.asarray(x) for x in arrays])
-    # A result that is committed where its input was not would have jit compile again.
-    places = {i: x.sharding for i, x in enumerate(arrays) if getattr(x, "committed", False)}
-    return [jax.device_put(result, places.get(i)) for i, result in enumerate(results)]
-
-
 def _abstract(*avals: Any, call: Call) -> tuple[list[Any], set[Any]]:
+    lower_with_devices(_collective)
     shapes = call.traced().shapes([aval.shape for aval in avals])
     pairs = zip(shapes, avals, strict=False)  # a call may have fewer results
     return [jax.core.ShapedArray(shape, aval.dtype) for shape, aval in pairs], {effect()}
-
-
-def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
-    traced = call.traced()
-    results, token, _ = mlir.emit_python_callback(
-        ctx,
-        tagging(lambda *arrays: traced.run(list(arrays))),
-        ctx.tokens_in.get(effect()),
-        list(operands),
-        ctx.avals_in,
-        ctx.avals_out,
-        has_side_effect=True,
-    )
-    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect(): token})))
-    return results
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Array], *, call: Call) -> Any:
@@ -98,9 +61,9 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None], *, call: Call) -
     return results, [None if a is None else y.ndim - 1 for y, a in pairs]
 
 
-_collective.def_impl(_run_now)
+_collective.def_impl(eager.run)
 _collective.def_effectful_abstract_eval(_abstract)
-mlir.register_lowering(_collective, _lower)
+mlir.register_lowering(_collective, lowering.lower)
 ad.primitive_jvps[_collective] = _jvp
 ad.primitive_transposes[_collective] = _transpose
 batching.primitive_batchers[_collective] = _batch

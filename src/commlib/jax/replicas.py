@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from commlib.jax import calls, trees
-from commlib.jax.primitive import Array, bind
+from commlib.jax.calls import Array
+from commlib.jax.primitive import bind
 from commlib.training.device_ops import Shape
 from commlib.training.replicas import ReplicaCheck
 
@@ -77,8 +78,13 @@ class _CountStep(calls.Call):
     inner: calls.Call
     check: ReplicaCheck
 
-    def run(self, arrays: calls.Arrays) -> calls.Arrays:
-        return [*self.inner.run(arrays[:-1]), np.array(self.check.count_step())]
+    def run(self, arrays: calls.Arrays, executor: calls.Executor) -> calls.Arrays:
+        if isinstance(self.inner, calls.Allreduce):
+            return executor.allreduce(self.inner.site, arrays[:-1], self.inner.options, self.check)
+        return [*self.inner.run(arrays[:-1], executor), np.array(self.check.count_step())]
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        return isinstance(self.inner, calls.Allreduce) and self.inner.is_plain(dtypes[:-1])
 
     def batched(self) -> Self:
         return replace(self, inner=self.inner.batched())
@@ -96,9 +102,12 @@ class _CompareWeights(calls.Call):
 
     check: ReplicaCheck
 
-    def run(self, arrays: calls.Arrays) -> calls.Arrays:
+    def run(self, arrays: calls.Arrays, executor: calls.Executor) -> calls.Arrays:
         self.check.compare(zip(self.site.leaves, arrays[1:], strict=True))
         return [np.array(True)]
+
+    def is_plain(self, dtypes: Sequence[str]) -> bool:
+        return False
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         return shapes[:1]

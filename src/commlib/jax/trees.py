@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from commlib.jax import calls
-from commlib.jax.primitive import Array, bind, finish_queued
+from commlib.jax.calls import Array
+from commlib.jax.ordering import finish_queued
+from commlib.jax.primitive import bind
 from commlib.training.casting import Compressed, NoneCompressor
 from commlib.training.collectives import choose_op
 from commlib.training.compression import LossyCompressor
@@ -235,13 +237,12 @@ class _Leaves:
     def __init__(
         self, tree: PyTree, name: str | None, process_set: ProcessSet, convert: Any = jnp.asarray
     ) -> None:
-        negotiator = process_set.negotiator()
         pairs, self._structure = jax.tree_util.tree_flatten_with_path(tree)
         self._leaves = [leaf for _, leaf in pairs]
         # The gradient of an integer is a float0, which holds nothing.
         self._sent = [i for i, leaf in enumerate(self._leaves) if not _is_float0(leaf)]
         paths = tuple(jax.tree_util.keystr(pairs[i][0]) for i in self._sent)
-        self.site = calls.CallSite(name, paths, process_set, negotiator.rank, negotiator.size)
+        self.site = calls.CallSite.of(name, paths, process_set)
         self.arrays = [self._array(n, self._leaves[i], convert) for n, i in enumerate(self._sent)]
 
     def _array(self, index: int, leaf: Any, convert: Any) -> Array:

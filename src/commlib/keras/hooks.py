@@ -75,7 +75,7 @@ def _train(model: Any, function: Callable[..., Any], *args: Any) -> Any:
     with replicas.deferring_errors() as errors:
         result = function(*args)
         if is_jax:
-            from commlib.jax.primitive import finish_queued
+            from commlib.jax.ordering import finish_queued
 
             finish_queued()  # so that all ranks raise after the same step
     if not errors:

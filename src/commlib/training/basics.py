@@ -283,6 +283,8 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     """
     if session().rank == 0:
         session().timeline.open(file_path, mark_cycles)
+        for _, negotiator in session().sets.negotiators():
+            negotiator.revoke_lease()
 
 
 def stop_timeline() -> None:

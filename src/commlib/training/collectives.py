@@ -14,7 +14,7 @@ import numpy as np
 
 from commlib.communicator import Communicator
 from commlib.training.device_ops import HOST, DeviceOps, Shape, Tensor, check_dtype
-from commlib.training.negotiator import Negotiator
+from commlib.training.negotiator import UNNAMED, Negotiator
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp, Reduction
@@ -122,7 +122,7 @@ def allgather(
 ) -> Operation[list[Tensor]]:
     negotiator = process_set.negotiator()
     with rejecting_on_failure("allgather", name, process_set):
-        specs = _with_any_rows(_specs(tensors, device_ops, names))
+        specs = with_any_rows(_specs(tensors, device_ops, names))
     signature = _signature(negotiator, "allgather", name, priority, device_ops, (), specs)
     return negotiator.submit(
         signature, lambda c: [c.allgather(x) for x in tensors], device_ops, tensors
@@ -175,7 +175,7 @@ def alltoall(
         return [result, comm.alltoall(np.array(sent, np.int64))]
 
     signature = _signature(
-        negotiator, "alltoall", name, priority, device_ops, (), _with_any_rows(specs)
+        negotiator, "alltoall", name, priority, device_ops, (), with_any_rows(specs)
     )
     return negotiator.submit(signature, body, device_ops, [tensor])
 
@@ -260,7 +260,7 @@ def _specs(
     return tuple(specs)
 
 
-def _with_any_rows(specs: Sequence[Spec]) -> tuple[Spec, ...]:
+def with_any_rows(specs: Sequence[Spec]) -> tuple[Spec, ...]:
     return tuple((name, dtype, (None, *shape[1:])) for name, dtype, shape in specs)
 
 
@@ -280,7 +280,11 @@ def _signature(
 
 
 def _key(negotiator: Negotiator, kind: str, name: str | None) -> str:
-    return f"{kind} {str(name)!r}" if name else negotiator.next_key("unnamed operation")
+    return named_key(kind, name) if name else negotiator.next_key(UNNAMED)
+
+
+def named_key(kind: str, name: str) -> str:
+    return f"{kind} {str(name)!r}"
 
 
 def _prepare_reduction(
@@ -320,7 +324,14 @@ def _reduction_and_signature(
 ) -> tuple[Reduction, Signature]:
     reduction = Reduction(op, prescale, postscale, device_ops)
     reduction.check(specs)
+    arguments = reduction_arguments(op, prescale, postscale)
+    return reduction, Signature(key, priority, kind, device_ops.device, arguments, specs)
+
+
+def reduction_arguments(
+    op: ReduceOp, prescale: float, postscale: float
+) -> tuple[tuple[str, Any], ...]:
     arguments: tuple[tuple[str, Any], ...] = (("op", _OP_NAMES[op]),)
     if prescale != 1 or postscale != 1:
         arguments += (("prescale_factor", prescale), ("postscale_factor", postscale))
-    return reduction, Signature(key, priority, kind, device_ops.device, arguments, specs)
+    return arguments

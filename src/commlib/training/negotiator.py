@@ -10,12 +10,13 @@ from typing import Any
 
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
-from commlib.communicator.privacy import PrivateGather
+from commlib.communicator.privacy import PrivateGather, uses_ucx
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
 from commlib.training.device_ops import HOST, DeviceOps, Tensor
 from commlib.training.join import take_part
+from commlib.training.lease import Lease
 from commlib.training.mismatch import mismatch
 from commlib.training.operation import Operation, T
 from commlib.training.options import EngineOptions
@@ -28,12 +29,16 @@ from commlib.training.timeline import Timeline
 # The priority of an operation that may be withdrawn, to end a deadlock. It then raises `Postponed`.
 POSTPONABLE = -(1 << 62)
 
+# The series of the operations that have no name.
+UNNAMED = "unnamed operation"
+
 _TIMEOUT = "timeout"
 _WITHDRAW = "withdraw"
 _REJECTED = "a bad argument"
 _INTERRUPTED = "an interrupt broke the job: call shutdown()"
 # While no rank announces anything, rounds pause for a tenth of the idle time, up to this.
 _LONGEST_PAUSE = 0.02
+_SIGNAL_CHECK_SECONDS = 0.05
 
 
 class Postponed(Exception):
@@ -80,6 +85,12 @@ class Negotiator:
         self.training_threads: set[int] = set()  # those that submit postponable operations
         self._awaited: Operation[Any] | None = None  # what one of those threads is waiting for
         self._tuner = Tuner(comm, options) if options.autotune else None
+        # An operation's body may set it. It is dropped when what its holder has planned may change.
+        self.lease: Lease | None = None
+        self._is_lease_granted = False
+        self._has_plain_rounds = comm.backend == "auto" and not uses_ucx(comm)
+        # The operation that the holder announced, and what that round gathered or raised.
+        self._unfinished_round: tuple[Operation[Any], bytes | BaseException] | None = None
 
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)  # for callers
@@ -91,6 +102,7 @@ class Negotiator:
     def next_key(self, series: str) -> str:
         """Name an operation that has no name, by counting."""
         with self._lock:
+            self._revoke_lease()
             number = self._counters[series] = self._counters.get(series, 0) + 1
         return f"{series} #{number}"
 
@@ -108,6 +120,7 @@ class Negotiator:
         if (earlier := self.pending.get(signature.key)) and earlier.signature.kind == _REJECTED:
             self.run_until_done(earlier)  # its caller has no handle to wait for
         with self._lock:
+            self._revoke_lease()
             if self.failure:
                 raise self.failure.with_traceback(None)
             if self.pending.setdefault(signature.key, operation) is not operation:
@@ -118,6 +131,34 @@ class Negotiator:
             if self._waiting_callers:
                 self._changed.notify_all()
         return operation
+
+    def resume(
+        self,
+        signature: Signature,
+        body: Callable[[Communicator], T],
+        gathered: bytes | BaseException,
+    ) -> Operation[T]:
+        """Submit an operation that the lease's holder has announced, in a round that it began."""
+        operation = Operation(self, signature, body, HOST, ())
+        with self._lock:
+            self._revoke_lease()
+            if self.failure:
+                raise self.failure.with_traceback(None)
+            if self.pending.setdefault(signature.key, operation) is not operation:
+                raise ValueError(f"{signature.key} was submitted by two threads at once")
+            self._unfinished_round = operation, gathered
+        return operation
+
+    def revoke_lease(self) -> None:
+        """Have the next operation of the lease's holder go through `submit`."""
+        with self._lock:
+            self._revoke_lease()
+
+    def unfinished(self) -> list[Operation[Any]]:
+        """Return the pending operations, and the one that the lease's holder is running."""
+        lease = self.lease
+        leased = lease.operation() if lease else None
+        return [*list(self.pending.values()), *([leased] if leased else [])]
 
     def reject(self, key: str, error: BaseException) -> None:
         """Make the other ranks' operation `key` fail, and not match this rank's next one."""
@@ -147,12 +188,14 @@ class Negotiator:
         """Fail all calls from now on, and leave the communicator to the caller."""
         with self._lock:
             self.failure, self._is_halted = self.failure or error, True
+            self._revoke_lease()
         self._stop_rounds()
 
     def close(self, error: BaseException) -> None:
         """Fail the pending operations, and close the communicator."""
         with self._lock:
             self.failure = self.failure or error
+            self._revoke_lease()
             self._has_work.notify()
         try:
             if self.servers:
@@ -162,6 +205,8 @@ class Negotiator:
             self._stop_rounds()
             if self._thread and self._thread is not threading.current_thread():
                 self._thread.join(5)
+            if lease := self.lease:
+                lease.wait_until_unused(5)
 
     # Running rounds, on a caller's thread or in the background.
 
@@ -237,12 +282,15 @@ class Negotiator:
                 self._running = False
                 if self.failure:
                     self._fail_pending()
+                elif self.lease:
+                    self._grant_lease(self.lease)
                 if self._waiting_callers:
                     self._changed.notify_all()
 
     def _break(self, error: BaseException) -> None:
         with self._lock:
             self.failure = self.failure or error
+            self._revoke_lease()
             # Closing is how the other ranks find out, but they detect a rank failure themselves.
             stays_open = self.may_shrink and isinstance(error, PeerLostError) and not self.servers
             if stays_open or self._is_halted:
@@ -263,6 +311,7 @@ class Negotiator:
         while self.pending:
             self.pending.popitem()[1].finish(self.failure)
         self._unannounced.clear()
+        self._unfinished_round = None
         self._changed.notify_all()
 
     def _with_pending_keys(self, error: Exception) -> Exception:
@@ -270,16 +319,40 @@ class Negotiator:
             error.args = (f"{error}\nThis rank was waiting for {list_keys(list(self.pending))}.",)
         return error
 
+    # The lease. Call these two with the lock.
+
+    def _grant_lease(self, lease: Lease) -> None:
+        is_watched = self._timeline.is_open or (self._tuner and not self._tuner.is_done)
+        is_idle = not (self.pending or self.tensor_table.entries or self.blocked_reason)
+        if is_idle and self._has_plain_rounds and not is_watched:
+            lease.grant(self._counters.get(UNNAMED, 0))
+            self._is_lease_granted = True
+
+    def _revoke_lease(self) -> None:
+        if self.lease and self._is_lease_granted:
+            self._counters[UNNAMED], self._is_lease_granted = self.lease.revoke(), False
+
     # One round.
 
-    def _negotiate(self) -> None:
+    def _exchange(self) -> tuple[list[Operation[Any]], bytes, bytes]:
+        """Return the operations that this rank announces, its bytes, and those of all ranks."""
+        while self.lease and not self.lease.wait_until_unused(_SIGNAL_CHECK_SECONDS):
+            pass  # the holder's calls end by the communicator's timeout
+        if self._unfinished_round:
+            (operation, gathered), self._unfinished_round = self._unfinished_round, None
+            if isinstance(gathered, BaseException):
+                raise gathered
+            return [operation], signatures.encode([operation.signature]), gathered
         with self._lock:
             new, self._unannounced = self._unannounced, []
         announcing = [operation.signature for operation in new]
         mine = signatures.encode(
             announcing or self._withdrawal_requests() or self._timeout_notices()
         )
-        gathered = self._gather(mine)
+        return new, mine, self._gather(mine)
+
+    def _negotiate(self) -> None:
+        new, mine, gathered = self._exchange()
         self.rounds += 1
         if self._timeline.is_open:
             self._timeline.mark_cycle()
@@ -365,6 +438,7 @@ class Negotiator:
             # The ranks that joined early have not counted the unnamed operations since.
             self._counters.clear()
             self._compressors.clear()
+            self.lease = None
             self.uneven_joins += self._is_join_uneven
             self._is_join_uneven = False
             operation.resolve(next(reversed(entry)))
@@ -401,7 +475,9 @@ class Negotiator:
 
     def _tune(self, signature: Signature) -> None:
         if self._tuner:
-            self.options = self._tuner.after(signature)
+            options = self._tuner.after(signature)
+            if options is not self.options:
+                self.options, self.lease = options, None
 
     def _finish(self, operation: Operation[Any], error: BaseException | None) -> None:
         with self._lock:

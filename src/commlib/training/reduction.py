@@ -31,7 +31,7 @@ class ReduceOp(IntEnum):
     Product = 5
 
 
-_CORE_OPS = ("mean", "sum", None, "min", "max", "prod")
+CORE_OPS = ("mean", "sum", None, "min", "max", "prod")
 
 
 class Reduction(NamedTuple):
@@ -54,9 +54,9 @@ class Reduction(NamedTuple):
         if self.prescale != 1:
             x = device_ops.scaled(x, self.prescale, out=x if out is x else None)
             out = x if out is None and device_ops.is_mutable else out
-        if self._is_integer_mean(dtype):
+        if self.is_integer_mean(dtype):
             return self._integer_allreduce(comm, x, dtype, out)
-        if op := _CORE_OPS[self.op]:
+        if op := CORE_OPS[self.op]:
             x = self._combined(comm, device_ops, x, op, out)
         else:
             x = device_ops.from_host(adasum(comm, device_ops.to_host(x)), out)
@@ -72,8 +72,8 @@ class Reduction(NamedTuple):
     def reduce_scatter(self, comm: Communicator, x: Tensor, dtype: str) -> Tensor:
         if self.prescale != 1:
             x = self.device_ops.scaled(x, self.prescale)
-        if not self._is_integer_mean(dtype):
-            op: Any = _CORE_OPS[self.op]
+        if not self.is_integer_mean(dtype):
+            op: Any = CORE_OPS[self.op]
             return self._postscaled(comm.reduce_scatter(x, op))
         # A tensor with no dimensions is passed on, so that the communicator raises the error.
         totals = comm.reduce_scatter(self._limbs(x, dtype) if len(x.shape) else x)
@@ -82,7 +82,7 @@ class Reduction(NamedTuple):
     def _postscaled(self, x: Tensor) -> Tensor:
         return x if self.postscale == 1 else self.device_ops.scaled(x, self.postscale, out=x)
 
-    def _is_integer_mean(self, dtype: str) -> bool:
+    def is_integer_mean(self, dtype: str) -> bool:
         return self.op == ReduceOp.Average and integer_mean.is_integer(dtype)
 
     def _integer_allreduce(
@@ -111,17 +111,17 @@ class Reduction(NamedTuple):
         threshold: int,
     ) -> list[Tensor]:
         results: list[Tensor] = [None] * len(tensors)
-        for batch in self._batches(comm, specs, threshold):
+        for batch in self.batches(comm, specs, threshold):
             first, dtype = batch[0], specs[batch[0]][1]
             if len(batch) == 1:
                 results[first] = self.allreduce(comm, tensors[first], dtype, outs[first])
                 continue
             flat = self.device_ops.pack([tensors[i] for i in batch], self.prescale)
             out = flat if self.device_ops.is_mutable else None
-            if self._is_integer_mean(dtype):
+            if self.is_integer_mean(dtype):
                 flat, factor = self._integer_allreduce(comm, flat, dtype, out), 1.0
             else:
-                flat = self._combined(comm, self.device_ops, flat, _CORE_OPS[self.op], out)
+                flat = self._combined(comm, self.device_ops, flat, CORE_OPS[self.op], out)
                 factor = self.postscale
             shapes, destinations = [specs[i][2] for i in batch], [outs[i] for i in batch]
             for i, part in zip(
@@ -130,7 +130,7 @@ class Reduction(NamedTuple):
                 results[i] = part
         return results
 
-    def _batches(
+    def batches(
         self, comm: Communicator, specs: Sequence[Any], threshold: int
     ) -> Iterator[list[int]]:
         """Yield the indices of the tensors to fuse into each call. Timing never affects them."""

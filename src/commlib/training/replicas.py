@@ -11,6 +11,7 @@ and read the weights in a branch that runs only if the answer is true.
 All exchanges are allreduces with `Max`, so a rank that has joined takes part and counts as absent.
 """
 
+import ctypes
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -69,7 +70,8 @@ class ReplicaCheck:
         self._name, self._process_set = f"replica check of {name}", process_set
         self._negotiator: Negotiator | None = None
         self._uneven_joins = 0
-        self._steps_left = FIRST_STEP
+        # Compiled code may count it down to one. All other steps go through `count_step`.
+        self.steps_left = ctypes.c_int64(FIRST_STEP)
         self._drifts: dict[int, _Drift] = {}  # by position, for the tensors that differ
 
     @property
@@ -88,11 +90,11 @@ class ReplicaCheck:
             return False
         if negotiator is not self._negotiator or negotiator.uneven_joins != self._uneven_joins:
             self._negotiator, self._uneven_joins = negotiator, negotiator.uneven_joins
-            self._steps_left = FIRST_STEP
-        self._steps_left -= 1
-        if self._steps_left:
+            self.steps_left.value = FIRST_STEP
+        self.steps_left.value -= 1
+        if self.steps_left.value:
             return False
-        self._steps_left = INTERVAL
+        self.steps_left.value = INTERVAL
         return self.is_on
 
     def compare(

@@ -86,6 +86,7 @@ class Session:
         try:
             for negotiator in negotiators:
                 negotiator.blocked_reason = reason
+                negotiator.revoke_lease()
             yield
         finally:
             for negotiator in negotiators:

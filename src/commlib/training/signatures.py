@@ -29,6 +29,17 @@ def encode(signatures: list[Signature]) -> bytes:
     return len(body).to_bytes(4, "little") + body
 
 
+def around_key(signature: Signature) -> tuple[bytes, bytes]:
+    """Return the parts of `encode([signature])` before and after the key, for compiled code.
+
+    The whole is a length, the first part, the key's length, its UTF-8, and the second part. Each
+    length has four bytes, the lowest first, and the first length counts all that follows it.
+    """
+    body = encode([signature._replace(key="")])[4:]
+    start = len(marshal.dumps([("",)], _FORMAT)) - 4
+    return body[:start], body[start + 4 :]
+
+
 def decode(parts: bytes) -> Iterator[list[Signature]]:
     """Yield each rank's signatures from their joined parts."""
     start = 0

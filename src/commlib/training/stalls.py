@@ -20,8 +20,9 @@ _ANSWER_SECONDS = 0.2, 2.0
 class Monitored(Protocol):
     comm: Communicator
     tensor_table: TensorTable
-    pending: dict[str, Operation[Any]]
     rounds: int
+
+    def unfinished(self) -> list[Operation[Any]]: ...
 
 
 def list_keys(keys: Sequence[str]) -> str:
@@ -61,12 +62,13 @@ class StallMonitor:
         due = time.monotonic() - self._seconds
         late = [
             operation
-            for key, operation in list(negotiator.pending.items())
-            if operation.submitted < due and key != JOIN
+            for operation in negotiator.unfinished()
+            if operation.submitted < due and operation.signature.key != JOIN
         ]
         if not late:
             return
         absent = self._absent_ranks(negotiator)
+        unfinished = set(negotiator.unfinished())
         groups: dict[tuple[int, ...], list[str]] = {}
         for operation in late:
             key = operation.signature.key
@@ -76,7 +78,7 @@ class StallMonitor:
                 ranks = [rank for rank in ranks if rank in absent] or absent
             # If this rank is among them, the operation is not announced yet, or is running.
             is_new = ranks and negotiator.comm.rank not in ranks and ranks not in operation.warned
-            if is_new and not operation.done:
+            if is_new and operation in unfinished:
                 operation.warned += (ranks,)
                 groups.setdefault(tuple(members[rank] for rank in ranks), []).append(key)
         for missing, keys in groups.items():

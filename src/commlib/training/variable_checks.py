@@ -6,7 +6,7 @@ from typing import Any
 
 from commlib.training import collectives
 from commlib.training.process_sets import ProcessSet, global_process_set
-from commlib.training.replicas import ReplicaCheck
+from commlib.training.replicas import FIRST_STEP, ReplicaCheck
 
 _checks: weakref.WeakSet["VariableCheck"] = weakref.WeakSet()
 
@@ -32,7 +32,7 @@ class VariableCheck(ReplicaCheck):
         return is_due
 
     def restart(self) -> None:
-        self._negotiator = None
+        self.steps_left.value = FIRST_STEP
 
 
 def after_broadcast(variables: Iterable[Any], process_set: ProcessSet) -> None:
@@ -47,7 +47,7 @@ def after_broadcast(variables: Iterable[Any], process_set: ProcessSet) -> None:
         if process_set in (global_process_set, check._process_set)
         and (check._variable is None or id(check._variable) in ids)
     ]
-    counts = sorted(check._steps_left for check in checks)
+    counts = sorted(check.steps_left.value for check in checks)
     everyones = collectives.allgather_object(counts, "steps of the checks", process_set).wait()
     if any(other != counts for other in everyones):
         for check in checks:

@@ -32,14 +32,14 @@ class Tuner:
         self._choice = {name: value for name, value in default.items() if name in options.unpinned}
         self._search = search(self._choice, {name: _CANDIDATES[name] for name in self._choice})
         self._steps = StepDetector()
-        self._is_done = not self._choice or comm.size == 1
+        self.is_done = not self._choice or comm.size == 1
         if not self._choice:
             self._log("has nothing to choose: each setting is pinned, or has no effect here")
         next(self._search)
 
     def after(self, signature: Signature) -> EngineOptions:
         """Note that an operation has run, and return the options for the next."""
-        if not self._is_done:
+        if not self.is_done:
             self._steps.note(signature, time.monotonic())
             if len(self._steps.seconds) == _SETTLING_STEPS + _TIMED_STEPS:
                 self._end_trial()
@@ -53,7 +53,7 @@ class Tuner:
             choice = self._search.send(float(np.median(seconds)))
         except StopIteration as end:
             choice, ratio = end.value
-            self._is_done = True
+            self.is_done = True
             self._report(choice, ratio)
         if "streams" in choice:
             self._comm.set_streams(choice["streams"])
