@@ -87,10 +87,8 @@ Failure run(const CallFrame& frame, void* stream) {
   std::shared_ptr<const Plan> plan;
   {
     const std::lock_guard lock(shared.mutex);
-    if (shared.failure) return shared.failure;
-    if (const auto found = shared.plans.find(site); found != shared.plans.end()) {
-      plan = found->second;
-    }
+    const auto found = shared.plans.find(site);
+    if (found != shared.plans.end() && !shared.failure) plan = found->second;
   }
   Attempt attempt;
   if (plan && run_without_python(frame, stream, site, *plan, attempt)) return {};

@@ -33,7 +33,7 @@ STAGES = (
         "frameworks",
         (
             "cuda/test_frameworks.py",
-            "adapters/jax_adapter/test_training.py",
+            "adapters/jax_adapter/test_*.py",
             "adapters/keras_adapter/test_keras.py",
             "adapters/tensorflow_adapter/test_gpu.py",
         ),

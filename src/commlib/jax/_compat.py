@@ -106,12 +106,15 @@ def is_tracing() -> bool:
     return not _private.resolve("jax._src.core:trace_state_clean")()
 
 
-def is_in_callback() -> bool:
-    """Return whether a compiled function has called this thread's code, as with `io_callback`."""
+def callback_frame() -> FrameType | None:
+    """Return the frame that XLA called, if this thread is in a callback such as `io_callback`."""
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name != "_wrapped_callback":
+    found = None
+    while frame:
+        if frame.f_code.co_name == "_wrapped_callback":
+            found = frame
         frame = frame.f_back
-    return frame is not None
+    return found
 
 
 def uncommitted(array: Any) -> Any:

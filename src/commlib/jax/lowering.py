@@ -11,13 +11,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from commlib import _xla_ffi
-from commlib.jax import gpu, native
-from commlib.jax._compat import device_of, token_type
+from commlib.jax import errors, gpu, native
+from commlib.jax._compat import callback_frame, device_of, token_type
 from commlib.jax.calls import Array, Arrays, Call, CallSite, ReduceOptions
 from commlib.jax.eager import Engine
 from commlib.jax.ordering import effect
 from commlib.training import collectives
-from commlib.training.callback_errors import tagging
 from commlib.training.device_ops import HOST, DeviceOps
 from commlib.training.replicas import ReplicaCheck
 from commlib.training.signatures import Signature, Spec
@@ -43,16 +42,15 @@ def _device_ops(device: Any) -> DeviceOps | None:
 
 
 def _lower_to_callback(ctx: Any, operands: Sequence[Any], call: Call) -> Any:
-    run = tagging(call.run)
-
     def callback(*arrays: Array) -> Arrays:
-        if failure := _xla_ffi.failure():
-            raise RuntimeError(failure)
-        try:
-            return run(list(arrays), Engine(HOST))
-        except BaseException as error:
-            _xla_ffi.set_failure(native.message_of(error))
-            raise
+        if (failure := _xla_ffi.failure()) is None:
+            try:
+                return call.run(list(arrays), Engine(HOST))
+            except BaseException as error:
+                failure = errors.record(error)
+        entry = callback_frame()
+        errors.raise_as_runtime_error(entry and entry.f_back, failure)
+        raise RuntimeError(failure)
 
     token = ctx.tokens_in.get(effect())
     results, token, _ = mlir.emit_python_callback(

@@ -7,7 +7,7 @@ Otherwise it calls `_negotiate`. Either way it moves the data itself, between XL
 import ctypes
 import hashlib
 import itertools
-import traceback
+import sys
 import weakref
 from typing import Any
 
@@ -16,9 +16,9 @@ import jax
 from commlib import _core, _xla_ffi
 from commlib.communicator import Communicator
 from commlib.errors import CommError
+from commlib.jax import errors
 from commlib.jax.gpu import GpuOps
 from commlib.training import signatures
-from commlib.training.callback_errors import tagged
 from commlib.training.device_ops import HOST, DeviceOps
 from commlib.training.negotiator import UNNAMED, Negotiator
 from commlib.training.operation import Operation
@@ -50,11 +50,6 @@ def register(
         if _sites.setdefault(number, _Site(number, *identity)).identity == identity:
             break
     return number
-
-
-def message_of(error: BaseException) -> str:
-    text = "".join(traceback.format_exception_only(error)).rstrip()
-    return text.encode(errors="replace").decode()
 
 
 class _Lease(_xla_ffi.Lease):
@@ -178,13 +173,19 @@ class _Site:
 
 
 def _negotiate(site: int, invocation: _xla_ffi.Invocation) -> str | None:
-    if site not in _sites:
-        return "a function with collectives must be traced in the process that runs it"
-    try:
-        _sites[site].run(invocation)
-    except BaseException as error:
-        return message_of(tagged(error) if isinstance(error, CommError) else error)
-    return None
+    """Return None, or the message of a failure."""
+    # A round that the handler has begun must be finished.
+    failure = _xla_ffi.failure() if invocation.number is None else None
+    if failure is None:
+        try:
+            if site not in _sites:
+                raise ValueError("a collective must be traced in the process that runs it")
+            _sites[site].run(invocation)
+            return None
+        except BaseException as error:
+            failure = errors.record(error)
+    errors.raise_as_runtime_error(sys._getframe().f_back, failure)
+    return failure
 
 
 for _platform, _handler in _xla_ffi.handlers(_negotiate).items():

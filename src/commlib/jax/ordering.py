@@ -49,7 +49,7 @@ def _needs_no_token(device: Any) -> bool:
 
 def _take_failure() -> str | None:
     # A callback would wait for the function that it is part of.
-    if not effect.cache_info().currsize or _compat.is_in_callback():
+    if not effect.cache_info().currsize or _compat.callback_frame():
         return None
     if (token := _compat.pop_token(effect())) is not None:
         with suppress(jax.errors.JaxRuntimeError):

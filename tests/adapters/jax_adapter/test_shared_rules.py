@@ -44,8 +44,7 @@ def test_a_moved_name_breaks_only_its_own_feature(on_jax):
             patch.setitem(sys.modules, "jax._src.core", None)
             patch.setitem(sys.modules, "jax._src.effects", None)
             with adapter_checks.raises_for_moved_name("jax", "jax._src.effects.Effect"):
-                compat["effect"]()
-            assert compat["pop_token"]() is None
+                compat["new_ordered_effect"]()
             with adapter_checks.raises_for_moved_name("jax", "trace_state_clean"):
                 hvd.allreduce_gradients()
             assert hvd.allreduce(1.0, hvd.Sum) == 3

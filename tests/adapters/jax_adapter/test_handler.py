@@ -1,0 +1,362 @@
+"""Compiled functions after their first call, when XLA's handler runs them without Python."""
+
+import contextlib
+import importlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import numpy as np
+import pytest
+from harness import assert_same, reduced, samples
+
+jax = pytest.importorskip("jax")
+hvd = importlib.import_module("commlib.jax")
+jnp = jax.numpy
+
+# Before that, JAX leaves its fast path for a function with a callback, even in a branch.
+HAS_FAST_CALLBACKS = jax.__version_info__ >= (0, 7)
+
+
+@contextlib.contextmanager
+def python_calls():
+    """List the Python functions that this thread enters, and the handler's calls on any thread."""
+    native, calls = importlib.import_module("commlib.jax.native"), []
+    run = native._Site.run
+
+    def counted(site, invocation):
+        calls.append("handler")
+        run(site, invocation)
+
+    def note(frame, event, _):
+        if event == "call" and "jax" in frame.f_code.co_filename.split(os.sep):
+            calls.append(frame.f_code.co_name)
+
+    with mock.patch.object(native._Site, "run", counted):
+        sys.setprofile(note)
+        try:
+            yield calls
+        finally:
+            sys.setprofile(None)
+            hvd.barrier()
+
+
+def summing(**options):
+    """Return a jitted sum that has run."""
+    total = jax.jit(lambda x: hvd.allreduce(x, hvd.Sum, **options))
+    assert total(jnp.ones(())) == hvd.size()
+    return total
+
+
+def slowly(x, is_slow):
+    """Return `x`, some milliseconds later."""
+    return x * jnp.linalg.matrix_power(jnp.eye(300) + 0 * x, 99)[0, 0] if is_slow else x
+
+
+def everything(tree):
+    rows = tree["rows"]
+    return {
+        "sum": hvd.allreduce(tree, hvd.Sum),
+        "scaled": hvd.allreduce([rows, tree["half"]], hvd.Sum, "scaled", 0.5, 4),
+        "max": hvd.allreduce(tree["count"], hvd.Max),
+        # Outside jit it takes uneven rows, and so is another operation.
+        "gathered": jax.jit(hvd.allgather)([rows, tree["count"]]),
+        "sent": hvd.broadcast(tree, 1, name="sent"),
+        "exchanged": hvd.alltoall([rows, rows], name="exchanged"),
+        "scattered": hvd.reducescatter([rows[:4], tree["large"]], hvd.Sum),
+    }
+
+
+def check_everything(function, rank):
+    shapes = {
+        "rows": ((6, 2), "float32"),
+        "large": ((300, 70), "float32"),
+        "scalar": ((), "float32"),
+        "empty": ((0, 2), "float32"),
+        "half": ((5,), "bfloat16"),
+        "count": ((3,), "int32"),
+        "more": ((2,), "int32"),
+    }
+    inputs = {key: samples(3, *spec) for key, spec in shapes.items()}
+    rows = inputs["rows"]
+    result = jax.device_get(function({key: each[rank] for key, each in inputs.items()}))
+    for key, each in inputs.items():
+        assert_same(result["sum"][key], reduced(each))
+        assert_same(result["sent"][key], each[1])
+    assert_same(result["scaled"][0], reduced(rows) * 2)
+    assert_same(result["scaled"][1], reduced([x + x for x in inputs["half"]]))
+    assert_same(result["max"], reduced(inputs["count"], "max"))
+    assert_same(result["gathered"][0], np.concatenate(rows))
+    assert_same(result["gathered"][1], np.concatenate(inputs["count"]))
+    assert_same(result["exchanged"][1], np.concatenate([np.split(x, 3)[rank] for x in rows]))
+    assert_same(result["scattered"][0], np.array_split(reduced(rows)[:4], 3)[rank])
+    assert_same(result["scattered"][1], np.array_split(reduced(inputs["large"]), 3)[rank])
+
+
+def test_no_python_runs_after_the_first_call(on_jax):
+    @on_jax
+    def _(rank):
+        function = jax.jit(everything)
+
+        def watched(tree):
+            tree = jax.device_put(tree)
+            function(tree)
+            hvd.barrier()  # which does not cost the next call its fast path
+            with python_calls() as calls:
+                for _ in range(12):  # so that the numbers of the unnamed ones gain digits
+                    result = function(tree)
+            assert calls == []
+            return result
+
+        check_everything(watched, rank)
+
+
+def test_an_optimizer_needs_python_only_to_compare_the_replicas(on_jax):
+    optax = pytest.importorskip("optax")
+
+    @on_jax
+    def _(rank):
+        optimizer = hvd.DistributedOptimizer(optax.sgd(1.0))
+        step = jax.jit(lambda w, g: w + optimizer.update(g, optimizer.init(w), w)[0])
+        gradient = jnp.full(2, 1.0 * rank)
+        weights = step(step(jnp.zeros(2), gradient), gradient)
+        for steps, comparisons in [(7, 0), (1, 1), (199, 0), (1, 1)]:
+            hvd.barrier()
+            with python_calls() as calls:
+                for _ in range(steps):
+                    weights = step(weights, gradient)
+            assert calls.count("handler") == comparisons
+            assert comparisons or not HAS_FAST_CALLBACKS or calls == []
+        assert weights.tolist() == [-210, -210]
+
+
+def test_xla_passes_its_own_buffers(on_jax):
+    @on_jax
+    def _(rank):
+        for collective in (hvd.allreduce, hvd.broadcast, hvd.allgather, hvd.alltoall):
+            compiled = jax.jit(collective).lower(jnp.ones((3000, 100))).compile()
+            targets = re.findall(r'custom_call_target="(\w+)"', compiled.as_text())
+            assert targets == ["commlib_collective"]
+            assert compiled.memory_analysis().temp_size_in_bytes < 4096
+
+
+def test_ranks_inside_and_outside_jit_match(on_jax):
+    @on_jax
+    def _(rank):
+        function = jax.jit(everything)
+        for outside in (None, 0, 2, None):
+            check_everything(everything if rank == outside else function, rank)
+
+
+def test_a_result_outside_jit_is_committed_only_if_its_input_was(on_jax):
+    @on_jax
+    def _(rank):
+        x = jnp.ones(3)
+        for given in (x, jax.device_put(x, *x.devices())):
+            result = hvd.allreduce(given)
+            assert (result.committed, result.devices()) == (given.committed, x.devices())
+
+
+def test_functions_run_in_the_order_of_their_calls(on_jax):
+    @on_jax
+    def _(rank):
+        # Calls in another order would still match, and give wrong sums.
+        quick = summing()
+        slow = jax.jit(lambda x: hvd.allreduce(slowly(x, True), hvd.Sum))
+        late = jax.jit(lambda x: slowly(x, True))
+        unused = jax.jit(lambda x: (hvd.allreduce(slowly(x, True), hvd.Sum), None)[1])
+        ways = [quick, slow, lambda x: quick(late(x)), unused]
+        values = [jnp.float32(10**i) for i in range(4)]
+        for turn in range(12):
+            totals = [ways[(i + rank + turn) % 4](x) for i, x in enumerate(values)]
+            assert all(total is None or total == 3 * 10**i for i, total in enumerate(totals))
+
+
+def test_independent_calls_in_a_function_keep_their_order(on_jax):
+    @on_jax
+    def _(rank):
+        def total(x):
+            return hvd.allreduce(x, hvd.Sum)
+
+        nestings = [
+            total,
+            jax.jit(total),
+            lambda x: jax.lax.cond(x > 0, total, lambda x: x, x),
+            lambda x: jax.lax.map(total, x[None])[0],
+        ]
+
+        @jax.jit
+        def step(xs):
+            return [nestings[i % 4](slowly(x, i % 3 == rank)) for i, x in enumerate(xs)][::-1]
+
+        for _ in range(5):
+            assert step([1.0 + i for i in range(12)]) == [3 * i for i in range(12, 0, -1)]
+
+
+def test_a_mismatch_stops_the_functions_that_are_queued_behind_it(on_jax):
+    @on_jax
+    def _(rank):
+        total = summing()
+        delayed = jax.jit(lambda x: hvd.allreduce(x * slowly(x.sum(), rank == 0), hvd.Sum))
+        for size in (1, 2):
+            delayed(jnp.ones(size))
+
+        def mismatched():
+            first = delayed(jnp.ones(1 + rank // 2))
+            total(jnp.ones(()))  # which a rank that has raised by now does not call
+            first.block_until_ready()
+
+        for _ in range(2):
+            message = r"(?s)MismatchError: the ranks disagree.*rank 2 .*float32\[2\]"
+            with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+                mismatched()
+            hvd.barrier()
+            assert total(jnp.ones(())) == 3
+
+
+def test_an_error_keeps_its_type_on_the_fast_path(on_jax):
+    @on_jax
+    def _(rank):
+        total, tracer = summing(name="x"), sys.gettrace()
+        total(jnp.ones(2))
+        x = jnp.ones(2 if rank else ())
+        for _ in range(2):  # the second only repeats the error
+            with pytest.raises(jax.errors.JaxRuntimeError, match=r"disagree.*\[error id \w+\]"):
+                total(x).block_until_ready()
+        assert sys.gettrace() in (tracer, None)
+        hvd.barrier()
+
+
+def test_effects_barrier_waits_and_raises(on_jax):
+    @on_jax
+    def _(rank):
+        step = jax.jit(lambda x: hvd.allreduce(x * slowly(x.sum(), True), hvd.Sum))
+        for size in (1, 2, 1):
+            result = step(jnp.ones(size))
+        jax.effects_barrier()
+        assert result.is_ready()
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # if it runs at once
+            step(jnp.ones(1 + rank // 2))
+        with pytest.raises(jax.errors.JaxRuntimeError, match="the ranks disagree"):
+            jax.effects_barrier()
+        hvd.barrier()
+
+
+def test_ranks_join_at_different_steps(on_jax):
+    @on_jax
+    def _(rank):
+        step = jax.jit(lambda x: hvd.allreduce([x, 2 * x, jnp.full(5000, x)], hvd.Sum))
+        for _ in range(2):
+            totals = [step(1.0) for _ in range(3 + 2 * rank)]
+            assert hvd.join() == 2
+            expected = [3, 3, 3, 2, 2, 1, 1][: len(totals)]
+            assert [(a, b, c[-1]) for a, b, c in totals] == [(n, 2 * n, n) for n in expected]
+
+
+def test_a_callback_may_communicate(on_jax):
+    @on_jax
+    def _(rank):
+        summing()
+
+        def ranks():
+            return np.int32(sum(hvd.allgather_object(rank)))
+
+        @jax.jit
+        def step(x):
+            return slowly(x, True) + jax.experimental.io_callback(ranks, jnp.int32(0))
+
+        assert step(1.0) == 4
+
+
+def test_the_timeline_has_compiled_calls(on_jax, tmp_path):
+    @on_jax
+    def _(rank):
+        total = summing(name="x")
+        hvd.start_timeline(tmp_path / "timeline.json")
+        assert [total(jnp.ones(())) for _ in range(3)] == [3] * 3
+        hvd.stop_timeline()
+
+    events = json.loads((tmp_path / "timeline.json").read_text())
+    assert sum(event["name"] == "ALLREDUCE" for event in events) == 3
+
+
+def test_a_stall_names_the_rank_and_then_its_death_does(start_jax, new_job):
+    job = new_job(3)
+    job.run(lambda _: os.environ.update(COMMLIB_STALL_WARNING="0.3"), connect=False)
+    job.run(start_jax, connect=False)
+
+    job.run(lambda _: setattr(sys.modules["__main__"], "total", summing(name="loss")), connect=False)
+    earlier = len(job.stderr(0))
+
+    def body(rank):
+        from commlib import PeerLostError
+        from commlib.training.callback_errors import original_of
+
+        total = sys.modules["__main__"].total
+        if rank == 1:
+            time.sleep(300)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="waiting for allreduce 'loss'") as info:
+            total(jnp.ones(())).block_until_ready()
+        original = original_of(str(info.value))
+        assert isinstance(original, PeerLostError)
+        return original.ranks
+
+    job.start(body, connect=False)
+    deadline = time.monotonic() + 100
+    while "waiting for rank 1 to submit allreduce 'loss'" not in job.stderr(0)[earlier:]:
+        assert time.monotonic() < deadline, job.stderr(0)
+        time.sleep(0.05)
+    os.kill(job.pid(1), signal.SIGKILL)
+    assert [list(ranks) for ranks in job.results([0, 2])] == [[1], [1]]
+
+
+def test_an_interrupt_ends_the_wait(start_jax, new_job):
+    job = new_job(2)
+    job.run(start_jax, connect=False)
+
+    def body(rank):
+        total = summing()
+        hvd.barrier()
+        if rank == 0:
+            signal.signal(signal.SIGALRM, signal.default_int_handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            # The first if XLA runs the function on a thread of its own.
+            with pytest.raises((KeyboardInterrupt, jax.errors.JaxRuntimeError)) as info:
+                total(jnp.ones(())).block_until_ready()
+            assert "KeyboardInterrupt" in info.exconly()
+
+    job.run(body, connect=False)
+
+
+PROGRAM = """
+import jax, jax.numpy as jnp
+import commlib.jax as hvd
+
+hvd.init()
+step = jax.jit(lambda x: hvd.allreduce(jnp.linalg.matrix_power(x, 99)[0, 0], hvd.Sum))
+x = jnp.eye(600 if hvd.rank() else 2)
+inputs = jax.device_put(x, jax.devices()[0]), jax.device_put(-x, jax.devices()[-1])
+totals = [step(each) for each in inputs * 3]
+if hvd.rank() == 0:  # the other rank exits with its steps still queued
+    print(*map(int, totals))
+"""
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_queued_functions_run_in_order_before_exit(devices, tmp_path):
+    env = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    command = [sys.executable, "-m", "commlib", "run", "-n", "2", sys.executable, "-c", PROGRAM]
+    for _ in range(2 if devices == 1 else 1):  # the second time from the compilation cache
+        output = subprocess.check_output(command, env=env, text=True, timeout=170)
+        assert "2 -2 2 -2 2 -2" in output
+        assert list(tmp_path.glob("jit__lambda*"))
