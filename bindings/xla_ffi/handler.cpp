@@ -52,7 +52,7 @@ bool run_without_python(const CallFrame& frame, void* stream, uint64_t site, con
     }
     if (!attempt.status) return true;
   }
-  attempt.gathered = round.gathered();
+  attempt.gathered = round.gathered(plan.lease->comm());
   return false;
 }
 

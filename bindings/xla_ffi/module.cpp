@@ -44,14 +44,16 @@ void bind_lease(nb::module_& module) {
 }
 
 void make_plan(PlanObject* self, const LeaseObject& lease, const nb::bytes& before_key,
-               const nb::bytes& key, const nb::bytes& after_key, bool is_unnamed, Kind kind,
-               int32_t argument, const std::vector<std::pair<int32_t, std::vector<size_t>>>& batches,
-               int32_t device, uintptr_t steps_left) {
+               const nb::bytes& key, const nb::bytes& after_key, bool is_unnamed, bool has_fabric,
+               Kind kind, int32_t argument,
+               const std::vector<std::pair<int32_t, std::vector<size_t>>>& batches, int32_t device,
+               uintptr_t steps_left) {
   Plan plan = {.lease = lease.lease,
                .before_key = text_of(before_key),
                .key = text_of(key),
                .after_key = text_of(after_key),
                .is_unnamed = is_unnamed,
+               .has_fabric = has_fabric,
                .kind = kind,
                .argument = argument,
                .batches = {},
@@ -70,7 +72,7 @@ void bind_plan(nb::module_& module) {
       .value("alltoall", Kind::kAlltoall);
   nb::class_<PlanObject>(module, "Plan")
       .def("__init__", make_plan, "lease"_a, "before_key"_a, "key"_a, "after_key"_a, "is_unnamed"_a,
-           "kind"_a, "argument"_a, "batches"_a, "device"_a, "steps_left"_a)
+           "has_fabric"_a, "kind"_a, "argument"_a, "batches"_a, "device"_a, "steps_left"_a)
       .def("install", [](const PlanObject& self, uint64_t site) {
         const std::lock_guard lock(registry().mutex);
         registry().plans[site] = self.plan;

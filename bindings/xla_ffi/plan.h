@@ -22,6 +22,7 @@ struct Plan {
   // The encoded signature around its key. The key of an unnamed operation still lacks its number.
   std::string before_key, key, after_key;
   bool is_unnamed;
+  bool has_fabric;  // which carries only a digest of the signature
   Kind kind;
   int32_t argument;  // the reduction, or the root
   std::vector<Batch> batches;

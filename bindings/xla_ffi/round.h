@@ -12,9 +12,13 @@ class Round {
   commlib_status run(commlib_comm* comm);
   // Whether every rank announced this operation, and no other.
   bool is_unanimous() const { return is_unanimous_; }
-  const std::string& gathered() const { return gathered_; }
+  // The announcements of all ranks.
+  std::string gathered(commlib_comm* comm) const;
 
  private:
+  commlib_status gather(commlib_comm* comm, const std::string& part, bool is_private);
+
+  const bool has_fabric_;
   std::string mine_, gathered_;
   bool is_unanimous_ = false;
 };

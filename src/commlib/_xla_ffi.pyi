@@ -25,6 +25,7 @@ class Plan:
         key: bytes,
         after_key: bytes,
         is_unnamed: bool,
+        has_fabric: bool,
         kind: Kind,
         argument: int,
         batches: Sequence[tuple[int, Sequence[int]]],

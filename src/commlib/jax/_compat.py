@@ -93,7 +93,7 @@ def _only_device(axis_context: Any) -> Any:
     return devices[0] if devices and len(devices) == 1 else None
 
 
-def token_type() -> Any:
+def abstract_token() -> Any:
     return _private.resolve("jax._src.core:abstract_token")
 
 

@@ -1,4 +1,4 @@
-"""Each collective as JAX has to know it: its shapes, its transpose, and the operations that it runs.
+"""Each collective as JAX has to know it: its shapes, its transpose, and what it runs.
 
 A transpose is the true one, of the linear map from all ranks' inputs to all ranks' results.
 """

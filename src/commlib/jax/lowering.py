@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from commlib import _xla_ffi
 from commlib.jax import errors, gpu, native
-from commlib.jax._compat import callback_frame, device_of, token_type
+from commlib.jax._compat import abstract_token, callback_frame, device_of
 from commlib.jax.calls import Array, Arrays, Call, CallSite, ReduceOptions
 from commlib.jax.eager import Engine
 from commlib.jax.ordering import effect
@@ -62,7 +62,7 @@ def _lower_to_callback(ctx: Any, operands: Sequence[Any], call: Call) -> Any:
 
 def _lower_custom_call(ctx: Any, *operands: Any, site: int, results: Any) -> Any:
     with_token = ctx.replace(
-        avals_in=[token_type(), *ctx.avals_in], avals_out=[token_type(), *ctx.avals_out]
+        avals_in=[abstract_token(), *ctx.avals_in], avals_out=[abstract_token(), *ctx.avals_out]
     )
     rule = jax.ffi.ffi_lowering(native.TARGET, has_side_effect=True)
     token, *values = rule(with_token, ctx.tokens_in.get(effect()), *operands, site=np.uint64(site))

@@ -15,6 +15,7 @@ import jax
 
 from commlib import _core, _xla_ffi
 from commlib.communicator import Communicator
+from commlib.communicator.privacy import uses_ucx
 from commlib.errors import CommError
 from commlib.jax import errors
 from commlib.jax.gpu import GpuOps
@@ -137,13 +138,13 @@ class _Site:
             lease = negotiator.lease = _Lease(negotiator)
         if self._installed is None or self._installed[0] is not lease:
             plan = self._plan(negotiator, lease)
-            invocation.transfer(plan)
-            # Only now, since the handler must not count a step before `count_step` has.
-            self._installed = lease, plan
-            plan.install(self._number)
         else:
-            invocation.transfer(self._installed[1])
-        return self._installed[1]
+            plan = self._installed[1]
+        invocation.transfer(plan)
+        # Only after a success, when `count_step` is sure to see this negotiator before the handler.
+        self._installed = lease, plan
+        plan.install(self._number)
+        return plan
 
     def _plan(self, negotiator: Negotiator, lease: _Lease) -> _xla_ffi.Plan:
         signature, device_ops = self._signature, self._device_ops
@@ -164,6 +165,7 @@ class _Site:
             key=(signature.key or f"{UNNAMED} #").encode(),
             after_key=after_key,
             is_unnamed=not signature.key,
+            has_fabric=uses_ucx(negotiator.comm),
             kind=_xla_ffi.Kind[signature.kind],
             argument=argument,
             batches=[(_DTYPE_CODES[specs[batch[0]][1]], batch) for batch in batches],

@@ -8,6 +8,7 @@ has dispatched no more of them, so those that another rank has queued must not r
 """
 
 import functools
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from commlib.jax import _compat
 
 # Those whose functions pass no token.
 _devices: set[Any] = set()
+os.register_at_fork(after_in_child=_devices.clear)  # XLA's threads are gone there
 
 
 @functools.cache

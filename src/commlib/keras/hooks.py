@@ -73,11 +73,13 @@ def _raise_divergence_after_steps() -> None:
 def _train(model: Any, function: Callable[..., Any], *args: Any) -> Any:
     is_jax = keras.backend.backend() == "jax"
     with replicas.deferring_errors() as errors:
-        result = function(*args)
-        if is_jax:
-            from commlib.jax.ordering import finish_queued
+        try:
+            result = function(*args)
+        finally:
+            if is_jax:
+                from commlib.jax.ordering import finish_queued
 
-            finish_queued()  # so that all ranks raise after the same step
+                finish_queued()  # so that all ranks raise after the same step
     if not errors:
         return result
     if is_jax:

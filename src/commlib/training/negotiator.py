@@ -10,7 +10,7 @@ from typing import Any
 
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator
-from commlib.communicator.privacy import PrivateGather, uses_ucx
+from commlib.communicator.privacy import PrivateGather
 from commlib.errors import CommError, CommTimeoutError, MismatchError, PeerLostError
 from commlib.training import signatures
 from commlib.training.autotune import Tuner
@@ -88,7 +88,6 @@ class Negotiator:
         # An operation's body may set it. It is dropped when what its holder has planned may change.
         self.lease: Lease | None = None
         self._is_lease_granted = False
-        self._has_plain_rounds = comm.backend == "auto" and not uses_ucx(comm)
         # The operation that the holder announced, and what that round gathered or raised.
         self._unfinished_round: tuple[Operation[Any], bytes | BaseException] | None = None
 
@@ -324,7 +323,7 @@ class Negotiator:
     def _grant_lease(self, lease: Lease) -> None:
         is_watched = self._timeline.is_open or (self._tuner and not self._tuner.is_done)
         is_idle = not (self.pending or self.tensor_table.entries or self.blocked_reason)
-        if is_idle and self._has_plain_rounds and not is_watched:
+        if is_idle and not is_watched:
             lease.grant(self._counters.get(UNNAMED, 0))
             self._is_lease_granted = True
 

@@ -38,7 +38,11 @@ STRUCTURES = [
         "get_stream=XLA_FFI_Stream_Get allocate=XLA_FFI_DeviceMemory_Allocate "
         "free=XLA_FFI_DeviceMemory_Free",
     ),
-    ("CallFrame", "CallFrame", f"{_HEADER} api context=ctx operands=args results=rets attributes=attrs"),
+    (
+        "CallFrame",
+        "CallFrame",
+        f"{_HEADER} api context=ctx operands=args results=rets attributes=attrs",
+    ),
 ]
 
 

@@ -153,6 +153,44 @@ def test_ranks_inside_and_outside_jit_match(on_jax):
             check_everything(everything if rank == outside else function, rank)
 
 
+@pytest.mark.parametrize("transport", ["mixed", "ucx"])
+@pytest.mark.parametrize("start_jax", ["cpu"], indirect=True)
+def test_they_match_between_hosts(start_jax, new_job, transport):
+    job = new_job(3, transport)
+    job.run(start_jax, connect=False)
+
+    def body(rank):
+        check_everything(jax.jit(everything) if rank else everything, rank)
+        total, x = summing(), jnp.ones(())
+        with python_calls() as calls:
+            totals = [total(x) if rank else hvd.allreduce(x, hvd.Sum) for _ in range(3)]
+        assert totals == [3] * 3
+        assert not (rank and calls)
+        totals = [total(x) for _ in range(rank)]
+        assert hvd.join() == 2
+        assert totals == [2, 1][:rank]
+
+    job.run(body, connect=False)
+
+
+def test_other_effects_and_a_loops_condition_work_beside_it(on_jax):
+    @on_jax
+    def _(rank):
+        seen = []
+
+        def step(x):
+            x = jax.lax.while_loop(lambda x: hvd.allreduce(x, hvd.Max) < 4, lambda x: x + 1, x)
+            jax.debug.callback(lambda x: seen.append(int(x)), x, ordered=True)
+            return hvd.allreduce(x, hvd.Sum)
+
+        step = jax.jit(step, donate_argnums=0)
+        assert [step(jnp.float32(rank)) for _ in range(2)] == [9, 9]
+        jax.effects_barrier()
+        assert seen == [rank + 2] * 2
+        with pytest.raises((ValueError, NotImplementedError), match=r"custom calls|Effect"):
+            jax.export.export(jax.jit(hvd.allreduce))(1.0)
+
+
 def test_a_result_outside_jit_is_committed_only_if_its_input_was(on_jax):
     @on_jax
     def _(rank):
@@ -289,19 +327,17 @@ def test_a_stall_names_the_rank_and_then_its_death_does(start_jax, new_job):
     job = new_job(3)
     job.run(lambda _: os.environ.update(COMMLIB_STALL_WARNING="0.3"), connect=False)
     job.run(start_jax, connect=False)
-
-    job.run(lambda _: setattr(sys.modules["__main__"], "total", summing(name="loss")), connect=False)
+    job.run(lambda _: setattr(hvd, "kept_by_test", summing(name="loss")), connect=False)
     earlier = len(job.stderr(0))
 
     def body(rank):
         from commlib import PeerLostError
         from commlib.training.callback_errors import original_of
 
-        total = sys.modules["__main__"].total
         if rank == 1:
             time.sleep(300)
-        with pytest.raises(jax.errors.JaxRuntimeError, match="waiting for allreduce 'loss'") as info:
-            total(jnp.ones(())).block_until_ready()
+        with pytest.raises(jax.errors.JaxRuntimeError, match="for allreduce 'loss'") as info:
+            hvd.kept_by_test(jnp.ones(())).block_until_ready()
         original = original_of(str(info.value))
         assert isinstance(original, PeerLostError)
         return original.ranks
@@ -333,12 +369,33 @@ def test_an_interrupt_ends_the_wait(start_jax, new_job):
     job.run(body, connect=False)
 
 
+@pytest.mark.parametrize("mode", ["eager", "jit"])
+@pytest.mark.parametrize("start_jax", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_a_gpus_arrays_go_through_nccl(start_jax, new_job, tmp_path, mode):
+    job = new_job(2)
+    logging = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "COLL"}
+    logging["NCCL_DEBUG_FILE"] = str(tmp_path / "nccl.%p")
+    job.run(lambda _: os.environ.update(logging), connect=False)
+    job.run(start_jax, connect=False)
+
+    def body(rank):
+        reduce = hvd.allreduce if mode == "eager" else jax.jit(hvd.allreduce)
+        tree = [jnp.full(100_000, 2.0 * rank), jnp.full(23_456, 4.0 * rank)]
+        for _ in range(3):
+            first, second = reduce(tree)
+        return np.unique(first).tolist(), np.unique(second).tolist()
+
+    assert job.run(body, connect=False) == [([1], [2])] * 2
+    log = (tmp_path / f"nccl.{job.pid(0)}").read_text()
+    assert len(re.findall(r"AllReduce: .* count 123456 ", log)) == 3  # both leaves, fused
+
+
 PROGRAM = """
 import jax, jax.numpy as jnp
 import commlib.jax as hvd
 
 hvd.init()
-step = jax.jit(lambda x: hvd.allreduce(jnp.linalg.matrix_power(x, 99)[0, 0], hvd.Sum))
+step = jax.jit(lambda x: -hvd.allreduce(jnp.linalg.matrix_power(x, 99)[0, 0], hvd.Sum))
 x = jnp.eye(600 if hvd.rank() else 2)
 inputs = jax.device_put(x, jax.devices()[0]), jax.device_put(-x, jax.devices()[-1])
 totals = [step(each) for each in inputs * 3]
@@ -358,5 +415,5 @@ def test_queued_functions_run_in_order_before_exit(devices, tmp_path):
     command = [sys.executable, "-m", "commlib", "run", "-n", "2", sys.executable, "-c", PROGRAM]
     for _ in range(2 if devices == 1 else 1):  # the second time from the compilation cache
         output = subprocess.check_output(command, env=env, text=True, timeout=170)
-        assert "2 -2 2 -2 2 -2" in output
+        assert "-2 2 -2 2 -2 2" in output
         assert list(tmp_path.glob("jit__lambda*"))
