@@ -21,6 +21,8 @@ _rank, _devices, _libraries = (
     for name in ("rank", "devices", "libraries")
 )
 
+_CALL = "x.array = {}(x.array).block_until_ready()"
+
 
 @dataclass
 class _Variable:
@@ -52,11 +54,7 @@ class _Jitted(_libraries.Library):  # type: ignore[name-defined,misc]
             return jax.lax.fori_loop(0, LOOP_LENGTH, lambda *_: total(x), x)
 
         self.names = {"once": jax.jit(total), "loop": jax.jit(loop), "barrier": barrier}
-        self.calls = {
-            "allreduce": "x.array = once(x.array).block_until_ready()",
-            "allreduce/loop": "x.array = loop(x.array).block_until_ready()",
-            "barrier": "barrier()",
-        }
+        self.calls = {"allreduce": _CALL.format("once"), "barrier": "barrier()"}
 
 
 class _Commlib(_Jitted):
@@ -107,3 +105,9 @@ class Rank(_rank.Rank):  # type: ignore[name-defined,misc]
         self._shared = self._device.place(np.zeros(1, np.float32))
         names = {**self._library.names, "x": self._shared.tensor}
         self._allreduce_shared = Timer(self._library.calls["allreduce"], globals=names)
+
+    def prepare(
+        self, benchmark: str, size: int, dtype: str, host_time: bool, variant: str = ""
+    ) -> Any:
+        self._library.calls["allreduce"] = _CALL.format(variant or "once")
+        return super().prepare(benchmark, size, dtype, host_time)

@@ -20,7 +20,7 @@ hvd = importlib.import_module("commlib.jax")
 jnp = jax.numpy
 
 # Before that, JAX leaves its fast path for a function with a callback, even in a branch.
-HAS_FAST_CALLBACKS = jax.__version_info__ >= (0, 7)
+HAS_FAST_CALLBACKS = jax.__version_info__ >= (0, 7, 2)
 
 
 @contextlib.contextmanager
