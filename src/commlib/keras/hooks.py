@@ -11,6 +11,7 @@ import keras
 
 from commlib.keras import _compat, replicas
 from commlib.keras.step import distributed_apply
+from commlib.training import basics
 
 
 @functools.cache
@@ -80,6 +81,8 @@ def _train(model: Any, function: Callable[..., Any], *args: Any) -> Any:
                 from commlib.jax.ordering import finish_queued
 
                 finish_queued()  # so that all ranks raise after the same step
+    if is_jax:
+        basics.await_devices()  # before a callback can save weights from an aborted call
     if not errors:
         return result
     if is_jax:

@@ -390,6 +390,35 @@ def test_a_gpus_arrays_go_through_nccl(start_jax, new_job, tmp_path, mode):
     assert len(re.findall(r"AllReduce: .* count 123456 ", log)) == 3  # both leaves, fused
 
 
+@pytest.mark.parametrize("start_jax", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_a_call_does_not_wait_for_the_gpu_and_an_abort_leaves_nan(start_jax, new_job):
+    job = new_job(2)
+    job.run(start_jax, connect=False)
+
+    def body(rank):
+        from commlib import PeerLostError
+
+        def power(matrix):
+            for _ in range(60):  # over a second in all
+                matrix = matrix @ matrix
+            return matrix[0, 0]
+
+        total, x = summing(), jnp.eye(8192) if rank else jnp.ones(())
+        busy = jax.jit(power if rank else jnp.copy).lower(x).compile()
+        hvd.barrier()
+        result = total(busy(x))
+        if rank:
+            time.sleep(0.2)
+            os._exit(1)
+        assert not result.is_ready()
+        assert np.isnan(result)
+        with pytest.raises(PeerLostError):
+            hvd.barrier()
+
+    job.start(body, connect=False)
+    job.results([0])
+
+
 PROGRAM = """
 import jax, jax.numpy as jnp
 import commlib.jax as hvd
