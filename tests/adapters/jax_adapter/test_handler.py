@@ -188,7 +188,7 @@ def test_other_effects_and_a_loops_condition_work_beside_it(on_jax):
         jax.effects_barrier()
         assert seen == [rank + 2] * 2
         with pytest.raises((ValueError, NotImplementedError), match=r"custom calls|Effect"):
-            jax.export.export(jax.jit(hvd.allreduce))(1.0)
+            importlib.import_module("jax.export").export(jax.jit(hvd.allreduce))(1.0)
 
 
 def test_a_result_outside_jit_is_committed_only_if_its_input_was(on_jax):
