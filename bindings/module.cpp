@@ -185,6 +185,21 @@ void fuse(const std::vector<nb::handle>& parts, nb::handle buffer, double scale)
   check(Fuse(described.data(), described.size(), whole.get(), scale, stream));
 }
 
+// Of two CUDA tensors: `x`, or a copy on its device if writing to `out` could change it.
+nb::object apart_from(nb::handle x, nb::handle out) {
+  Tensor source, target;
+  source.borrow(x, "x", false);
+  target.borrow(out, "out", true);
+  if (!source.may_overlap(target)) return nb::borrow(x);
+  Result copy;
+  copy.device = source.device();
+  if (!Result::allocate(&copy, source.get(), 0, source.label())) throw nb::python_error();
+  void* const stream = stream_of(source.device());
+  check(commlib_pack(source.get(), 1, copy.on_device.get(), 1,
+                     stream == COMMLIB_NO_STREAM ? nullptr : stream));
+  return copy.take(source.label());
+}
+
 template <auto Get>
 auto property(const Communicator& self) {
   return Get(self.get());
@@ -256,6 +271,7 @@ NB_MODULE(_core, module) {
     commlib_mapped_bytes(&promoted, &used);
     return nb::make_tuple(promoted, used);
   });
+  module.def("apart_from", apart_from);
   module.def("pack", fuse<commlib_pack>, "parts"_a, "buffer"_a, "scale"_a = 1.0);
   module.def("unpack", fuse<commlib_unpack>, "parts"_a, "buffer"_a, "scale"_a = 1.0);
   module.def("stop_log_forwarding", stop_log_forwarding);

@@ -48,6 +48,17 @@ int dtype_of(const char* format, size_t size) {
   }
 }
 
+// Its lowest address, and the one past its highest. It must have strides.
+std::pair<intptr_t, intptr_t> span_of(const commlib_tensor& tensor) {
+  intptr_t low = reinterpret_cast<intptr_t>(tensor.data);
+  intptr_t high = low + static_cast<intptr_t>(commlib_dtype_size(tensor.dtype));
+  for (int d = 0; d < tensor.ndim; ++d) {
+    if (!tensor.shape[d]) return {};
+    (tensor.strides[d] < 0 ? low : high) += (tensor.shape[d] - 1) * tensor.strides[d];
+  }
+  return {low, high};
+}
+
 struct Buffer : Py_buffer {
   ~Buffer() { PyBuffer_Release(this); }
 };
@@ -136,6 +147,12 @@ void* stream_of(nb::handle device) {
   void* handle = PyLong_AsVoidPtr(stream.ptr());
   if (!handle && PyErr_Occurred()) throw nb::python_error();
   return handle;
+}
+
+bool Tensor::may_overlap(const Tensor& other) const {
+  const auto [low, high] = span_of(tensor_);
+  const auto [other_low, other_high] = span_of(other.tensor_);
+  return low < other_high && other_low < high;
 }
 
 void Tensor::release() {

@@ -28,6 +28,9 @@ class Tensor {
   // Hands over the object that keeps the memory in place. Null if there is no tensor.
   nb::object take_keeper() { return std::move(keeper_); }
 
+  // Whether the ranges of addresses that the two span have any in common.
+  bool may_overlap(const Tensor& other) const;
+
   const commlib_tensor* get() const { return present_ ? &tensor_ : nullptr; }
   // Which of Python's tensor types it was.
   uint32_t label() const { return label_; }

@@ -107,7 +107,9 @@ def test_splits_that_leave_some_ranks_nothing(on_gpus, dtype):
             x, cuts = gpu.array(inputs[comm.rank]), np.cumsum(splits)[:-1]
             total = comm.reduce_scatter(x, splits=splits)
             assert_same(total.numpy(), np.split(reduced(inputs), cuts)[comm.rank])
-            assert_same(comm.scatter(x, splits=splits).numpy(), np.split(inputs[0], cuts)[comm.rank])
+            assert_same(
+                comm.scatter(x, splits=splits).numpy(), np.split(inputs[0], cuts)[comm.rank]
+            )
 
 
 @pytest.mark.parametrize("count", [3, 100_000])
@@ -138,6 +140,9 @@ def test_sendrecv_probe_cancel_and_await(on_gpus, count):
         assert_same(comm.recv(None, ANY, ANY), inputs[before])
         assert_same(asyncio.run(outcome(comm.irecv(out, ANY, ANY))).numpy(), inputs[before])
         wait_all(sends)
+        bare = gpu.array(inputs[comm.rank], gpu.BareArray)  # of which no copy can be made
+        out = gpu.array(np.zeros((count, 2), "float32"))
+        assert_same(comm.sendrecv(bare, after, out, before).numpy(), inputs[before])
         assert comm.sendrecv(x, after, x, before) is x
         assert_same(x.numpy(), inputs[before])
 

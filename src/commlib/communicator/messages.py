@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from commlib import _core
-from commlib.communicator import devices, tensors
+from commlib.communicator import devices
 from commlib.communicator.waiting import wait_all
 
 OBJECT = np.dtype(object)
@@ -40,9 +40,8 @@ def sendrecv_as_batch(
     tag: int = 0,
 ) -> Any:
     """`sendrecv` for tensors on a device, whose two messages must be launched together."""
-    if dst is not None and src is not None and devices.is_on_gpu(x) and devices.is_on_gpu(out):
-        # The two may overlap, and a copy on the device takes far less time than the message.
-        x = _copy_on_device(x)
+    if dst is not None and src is not None and _is_cuda(x) and _is_cuda(out):
+        x = _core.apart_from(x, out)
     receive = send = None
     comm._start_batch()
     try:
@@ -58,12 +57,5 @@ def sendrecv_as_batch(
     return out if src is None else received
 
 
-def _copy_on_device(x: Any) -> Any:
-    if devices.is_torch_gpu(x):
-        return x.detach().clone()
-    view = tensors.adopt(x, "x", False)
-    if view.device is None or not view.is_mutable:
-        return x
-    copy = view.device.empty(tuple(x.shape), np.dtype(x.dtype).name)
-    _core.pack([x], copy)
-    return copy
+def _is_cuda(x: Any) -> bool:
+    return devices.is_on_gpu(x) and not devices.is_foreign(x)
