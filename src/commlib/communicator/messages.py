@@ -1,12 +1,12 @@
 """What the compiled methods for messages need from Python."""
 
-import copy
 import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from commlib import _core
+from commlib.communicator import devices
 from commlib.communicator.waiting import wait_all
 
 OBJECT = np.dtype(object)
@@ -40,9 +40,8 @@ def sendrecv_as_batch(
     tag: int = 0,
 ) -> Any:
     """`sendrecv` for tensors on a device, whose two messages must be launched together."""
-    if dst is not None and src is not None and out is not None:
-        # The two may overlap, and a copy on the device takes far less time than the message.
-        x = x.detach().clone() if hasattr(x, "detach") else copy.deepcopy(x)
+    if dst is not None and src is not None and _is_cuda(x) and _is_cuda(out):
+        x = _core.apart_from(x, out)
     receive = send = None
     comm._start_batch()
     try:
@@ -56,3 +55,7 @@ def sendrecv_as_batch(
         comm._end_batch()
     received, _ = wait_all([receive, send])
     return out if src is None else received
+
+
+def _is_cuda(x: Any) -> bool:
+    return devices.is_on_gpu(x) and not devices.is_foreign(x)
