@@ -149,6 +149,10 @@ bench-recovery: ## Time the recovery from a kill, with shrink and in the elastic
 bench-torch: ## Time small calls from PyTorch beside Gloo, and bfloat16 sums beside DeepSpeed
 	@$(IN) torch-deepspeed python -m benchmarks.torch_calls $(ARGS)
 
+bench-jax: ## Time a jitted allreduce beside mpi4jax
+	@mpi4jax=$$(scripts/environment path mpi4jax) && \
+		$(IN) test python -m benchmarks.jax_calls --mpi4jax "$$mpi4jax" $(ARGS)
+
 bench-generate: ## Time tensor-parallel generation with a small Llama, beside Gloo
 	@$(IN) test commlib bench generate $(ARGS)
 

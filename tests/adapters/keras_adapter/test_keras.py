@@ -126,6 +126,7 @@ def test_accumulated_passes_are_one_large_batch_and_one_allreduce(on_keras, is_a
         model, calls, submit = network(keras, 0, optimizer), [], Negotiator.submit
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Negotiator, "submit", lambda *args: calls.append(1) or submit(*args))
+            patch.setattr(Negotiator, "_grant_lease", lambda *_: None)  # JAX would not submit
             fit(model, rank=rank)
         assert len(calls) == 2
         assert_same_weights(model, alone)
