@@ -107,7 +107,8 @@ format: ## Repair what the linters can, then lint
 WORLD_SIZE ?= 2
 DEVICE ?= cpu
 BENCHMARKS := hello latency multi-latency bandwidth bidirectional-bandwidth allreduce allgather \
-	alltoall barrier broadcast gather reduce scatter reducescatter p2p collectives all
+	alltoall barrier broadcast gather reduce scatter reducescatter p2p collectives all \
+	halo-rows halo-columns master-buffers master-objects patterns
 .PHONY: $(BENCHMARKS)
 # In the environment, it would make the benchmark take itself for a rank.
 unexport WORLD_SIZE

@@ -63,6 +63,7 @@ SETTINGS = {
         Setting(COMM, "assert (total == 3).all() and (x == 1).all()"),
         Setting(COMM + "compute_something_else = int", "assert (gradient == 3).all()"),
     ],
+    "mpi4py": [Setting("", "assert total == 4 and (u[:, 0] == max(comm.rank - 1, 0)).all()")],
     "algorithms": [
         with_torch(TORCH + "epochs, evaluate = 2, id", TRAINED),
         with_torch(
