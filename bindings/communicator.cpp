@@ -149,12 +149,18 @@ void Communicator::sweep(Orphans& orphans) {
   for (auto& each : std::exchange(orphans.pending, {})) {
     if (!commlib_done(each->request)) {
       orphans.pending.push_back(std::move(each));
-    } else if (!each->reported &&
-               commlib_wait_on(each->request, 0, COMMLIB_NO_STREAM) == COMMLIB_MISMATCH) {
+    } else if (!each->reported) {
       // Any other failure breaks the communicator, and so is not missed.
-      const std::string text = commlib_last_error()->message;
-      queue_log_record(nullptr, COMMLIB_LOG_WARNING, rank_,
-                       ("a request that nobody waited for failed: " + text).c_str());
+      const commlib_status status = commlib_wait_on(each->request, 0, COMMLIB_NO_STREAM);
+      std::string text;
+      if (status == COMMLIB_MISMATCH) {
+        text = std::string("a request that nobody waited for failed: ") +
+               commlib_last_error()->message;
+      } else if (status == COMMLIB_OK && each->has_only_copy()) {
+        text = "a request that nobody waited for took the message of rank " +
+               std::to_string(each->source) + " with tag " + std::to_string(each->tag);
+      }
+      if (!text.empty()) queue_log_record(nullptr, COMMLIB_LOG_WARNING, rank_, text.c_str());
     }
   }
   orphans.swept_to = orphans.pending.size();

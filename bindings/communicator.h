@@ -29,6 +29,8 @@ struct Pending {
   virtual nb::object finish();
   // Nobody will ask for the return value.
   virtual void drop_result() {}
+  // Whether a message is lost if nobody asks for the return value.
+  virtual bool has_only_copy() const { return false; }
   void report_sender_in(commlib_options& options) {
     options.source = &source;
     options.received_tag = &tag;
@@ -43,9 +45,16 @@ struct Pending {
   bool reported = false;                  // its outcome has reached the caller
 };
 
+struct Status {
+  int32_t source = COMMLIB_ANY, tag = 0;
+};
+
 // The same with all of the call's arguments, and its result.
 struct PendingCall final : Pending {
   PendingCall() {}
+  ~PendingCall() override {
+    if (status) *status = {source, tag};
+  }
 
   static void* operator new(size_t size);
   static void operator delete(void* memory);
@@ -59,7 +68,8 @@ struct PendingCall final : Pending {
 
   Tensor in, out;
   bool in_place = false;
-  nb::object variable;  // to assign the result to
+  Status* status = nullptr;  // of a blocking receive, however it ends
+  nb::object variable;       // to assign the result to
   Result result;
   std::vector<int64_t> splits, out_splits, rows;
   commlib_options options = {sizeof options,

@@ -115,6 +115,12 @@ inline const std::string kDestination = R"(
 inline const std::string kSource = R"(
     src: The rank that sends, or `commlib.ANY`.
     tag: The tag that the sender gave, or `commlib.ANY`.)";
+inline const std::string kStatusArgument = R"(
+    status: A `Status`, which gets the source and the tag that the receive has matched.)";
+inline constexpr const char* kStatus =
+    R"(The source and the tag of the message that a blocking receive has taken.
+
+Pass it as `status`, again and again. Both are None until a receive has been matched.)";
 inline const std::string kTarget = R"(
     out: A writable tensor with the sender's dtype and number of elements, or None.)";
 inline const std::string kReceived = R"(
@@ -128,10 +134,7 @@ A message of more than 8 KiB may wait for its `recv`.)",
     x: The tensor to send.)" + kDestination,
                            "", nullptr};
 
-inline const Call kRecv = {R"(Receive a tensor from one rank.
-
-`probe`, or the request of `irecv`, tells which source and tag `commlib.ANY` has matched.)",
-                           kTarget + kSource, kReceived, kUnfit};
+inline const Call kRecv = {"Receive a tensor from one rank.", kTarget + kSource, kReceived, kUnfit};
 
 inline const Call kSendObject = {R"(Send a picklable object to one rank.
 
@@ -162,7 +165,8 @@ inline constexpr const char* kRequest =
     R"(A non-blocking call, such as one from `Communicator.iallreduce`.
 
 A background thread advances it while the caller computes. It runs to its end even if the
-request is dropped. In asyncio, `await request` gives what `wait` would.)";
+request is dropped, unless it is a receive with no `out`, which is then cancelled. In asyncio,
+`await request` gives what `wait` would.)";
 
 inline constexpr const char* kWait = R"(Wait for the call. Waiting again gives the same outcome.
 

@@ -8,6 +8,8 @@ namespace {
 
 constexpr const char* kMessagesModule = "commlib.communicator.messages";
 
+nb::handle status_type;
+
 // An object is sent as the bytes of its pickle. No tensor has this dtype, so neither is ever taken
 // for the other.
 int32_t pickle_dtype() {
@@ -63,6 +65,56 @@ auto recv_object(Communicator& c, PendingCall& p, H src, H tag) {
   p.is_object = true;
   p.options.is_private = 1;
   return recv(c, p, nb::none(), src, tag);
+}
+
+// Has the receive report its message's source and tag there too.
+void read_status(PendingCall& p, H status) {
+  if (status.is_none()) return;
+  if (!status.type().is(status_type) || !nb::inst_ready(status)) {
+    raise(PyExc_TypeError, "status must be a commlib.Status, not %R", status.ptr());
+  }
+  p.status = nb::inst_ptr<Status>(status);
+}
+
+auto recv_with_status(Communicator& c, PendingCall& p, H out, H src, H tag, H status) {
+  read_status(p, status);
+  return recv(c, p, out, src, tag);
+}
+
+auto recv_object_with_status(Communicator& c, PendingCall& p, H src, H tag, H status) {
+  read_status(p, status);
+  return recv_object(c, p, src, tag);
+}
+
+// Only the blocking form takes a status, since a request tells the same.
+template <auto Read, auto ReadWithStatus>
+void define_receive(H type, const std::string& name, std::vector<Parameter> parameters,
+                    docs::Call doc) {
+  using NonBlocking = Entry<Read, false, Form::kRequest>;
+  using Blocking = Entry<ReadWithStatus, false, Form::kBlocking>;
+  NonBlocking::method =
+      new Method(type, "i" + name, parameters, doc.non_blocking(name), NonBlocking::call);
+  parameters.push_back({"status", nb::none(), true});
+  doc.arguments += docs::kStatusArgument;
+  Blocking::method = new Method(type, name, parameters, doc.blocking(), Blocking::call);
+}
+
+template <int32_t Status::* Field>
+PyObject* get_of_status(PyObject* self, void*) {
+  const Status& status = *nb::inst_ptr<Status>(self);
+  const bool is_known = nb::inst_ready(self) && status.source != COMMLIB_ANY;
+  return is_known ? PyLong_FromLong(status.*Field) : nb::none().release().ptr();
+}
+
+void bind_status(nb::module_& module) {
+  static PyGetSetDef properties[] = {
+      {"src", get_of_status<&Status::source>, nullptr, "The rank that sent the message.", nullptr},
+      {"tag", get_of_status<&Status::tag>, nullptr, "The message's tag.", nullptr},
+      {}};
+  static const PyType_Slot slots[] = {{Py_tp_getset, properties}, {}};
+  status_type =
+      nb::class_<Status>(module, "Status", docs::kStatus, nb::type_slots(slots), nb::is_final())
+          .def(nb::init<>());
 }
 
 int to_rank_or_none(H rank, const char* name, bool may_be_any) {
@@ -142,14 +194,17 @@ nb::object take_message(Result& result, const Pending& receive) {
   return receive.is_object ? loads.get()(result.take_bytes()) : result.take(0);
 }
 
-void bind_messages(nb::handle type, nb::handle any) {
+void bind_messages(nb::module_& module, nb::handle type) {
+  const nb::handle any = bind_wildcard(module);
+  bind_status(module);
   const Parameter x = {"x"}, dst = {"dst"}, out = {"out"}, src = {"src"};
   const Parameter tag = {"tag", nb::int_(0)};
   const Parameter any_src = {"src", nb::borrow(any)}, any_tag = {"tag", nb::borrow(any)};
   define<send, false>(type, "send", {x, dst, tag}, docs::kSend);
-  define<recv, false>(type, "recv", {out, src, tag}, docs::kRecv);
+  define_receive<recv, recv_with_status>(type, "recv", {out, src, tag}, docs::kRecv);
   define<send_object, false>(type, "send_object", {{"obj"}, dst, tag}, docs::kSendObject);
-  define<recv_object, false>(type, "recv_object", {any_src, tag}, docs::kRecvObject);
+  define_receive<recv_object, recv_object_with_status>(type, "recv_object", {any_src, tag},
+                                                       docs::kRecvObject);
   define_blocking<sendrecv>(type, "sendrecv", {x, dst, out, src, tag}, docs::kSendrecv.blocking());
   define_blocking<probe>(type, "probe", {any_src, any_tag, {"timeout", nb::none()}},
                          docs::kProbe.blocking());

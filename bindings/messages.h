@@ -15,11 +15,14 @@ struct PendingMessage final : Pending {
     if (!value.is_valid()) value = take_message(result, *this);
     return value;
   }
+  // It would take a message that nobody can ever read.
+  void drop_result() override { commlib_cancel(request, nullptr); }
+  bool has_only_copy() const override { return true; }
 
   Result result;
 };
 
-// Defines the sends, the receives and `probe`. `any` is commlib.ANY.
-void bind_messages(nb::handle type, nb::handle any);
+// Defines the sends, the receives and `probe` in `type`, and their helpers in `module`.
+void bind_messages(nb::module_& module, nb::handle type);
 
 }  // namespace commlib::python

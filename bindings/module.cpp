@@ -5,7 +5,6 @@
 
 #include <cstring>
 
-#include "arguments.h"
 #include "codecs.h"
 #include "collectives.h"
 #include "communicator.h"
@@ -221,7 +220,7 @@ NB_MODULE(_core, module) {
   bind_completions(module);
   nb::class_<Communicator> type(module, "Communicator");
   bind_collectives(type);
-  bind_messages(type, bind_wildcard(module));
+  bind_messages(module, type);
   bind_torch_calls(module);
   module.attr("LIBRARY_TAG") = COMMLIB_LIBRARY_TAG;
   type.def("__init__",
@@ -248,6 +247,7 @@ NB_MODULE(_core, module) {
                               double timeout) { check(commlib_set_timeout(self.get(), timeout)); })
       .def("_set_call_timeout", &Communicator::set_call_timeout, nb::arg().none())
       .def_prop_rw("_is_private", &Communicator::is_private, &Communicator::set_private)
+      .def("_note_failure", [](Communicator& self) { commlib_note_failure(self.get()); })
       .def("_reject", &Communicator::reject, "reason"_a, "wait"_a = true)
       .def("_break", [](Communicator& self, const char* reason) { check(self.abort(reason)); })
       .def("_require_last", [](Communicator& self) { check(commlib_require_last(self.get())); })

@@ -79,6 +79,13 @@ PyObject* cancel(PyObject* self, PyObject*) {
   });
 }
 
+PyObject* start_cancel(PyObject* self, PyObject*) {
+  return to_python([&] {
+    check(commlib_cancel(Request::of(self).pending->request, nullptr));
+    return nb::none();
+  });
+}
+
 PyObject* get_awaitable(PyObject* self) {
   static Import outcome = {"commlib.communicator.awaiting", "outcome"};
   return to_python([&] { return nb::object(outcome.get()(nb::handle(self)).attr("__await__")()); });
@@ -127,6 +134,7 @@ void bind_request(nb::module_& module) {
   static const std::string cancel_doc = std::string("cancel($self)\n--\n\n") + docs::kCancel;
   static PyMethodDef methods[] = {
       {"cancel", cancel, METH_NOARGS, cancel_doc.c_str()},
+      {"_start_cancel", start_cancel, METH_NOARGS, "As `cancel`, but without waiting."},
       {"done", is_done, METH_NOARGS, done_doc.c_str()},
       {"__class_getitem__", [](PyObject* type, PyObject*) { return Py_NewRef(type); },
        METH_O | METH_CLASS, nullptr},

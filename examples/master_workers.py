@@ -22,16 +22,16 @@ def count_primes(numbers: range) -> int:
 def master(comm: commlib.Communicator) -> None:
     tasks = [range(start, start + STEP) for start in range(0, LIMIT, STEP)]
     primes, workers = 0, comm.size - 1
+    status = commlib.Status()
     while workers:
         # This raises PeerLostError if a worker dies, so the master never waits for it in vain.
-        request = comm.irecv_object(commlib.ANY, commlib.ANY)
-        result = request.wait()
-        if request.tag == RESULT:
+        result = comm.recv_object(commlib.ANY, commlib.ANY, status=status)
+        if status.tag == RESULT:
             primes += result
         if tasks:
-            comm.send_object(tasks.pop(), request.src, TASK)
+            comm.send_object(tasks.pop(), status.src, TASK)
         else:
-            comm.send_object(None, request.src, STOP)
+            comm.send_object(None, status.src, STOP)
             workers -= 1
     print(f"{primes} primes below {LIMIT}")
 

@@ -202,6 +202,10 @@ commlib_status commlib_close(commlib_comm* comm) {
   return aborted ? set_last_error(std::move(aborted)) : COMMLIB_OK;
 }
 
+void commlib_note_failure(commlib_comm* comm) {
+  if (comm) comm->communicator->note_failure();
+}
+
 void commlib_destroy(commlib_comm* comm) {
   if (!comm || comm->communicator->is_inherited()) return;
   comm->communicator->close();

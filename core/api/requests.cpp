@@ -71,7 +71,7 @@ commlib_status commlib_cancel(commlib_request* request, int* cancelled) {
     if (request->kind != Kind::kRecv) {
       throw Error{COMMLIB_BAD_VALUE, cat("only a receive can be cancelled, not ", request->name())};
     }
-    engine.cancel(*request);
+    engine.cancel(*request, cancelled != nullptr);
     if (cancelled) *cancelled = request->error.status == COMMLIB_CANCELLED;
   });
 }

@@ -26,9 +26,17 @@ OpaqueDtypes& opaque_dtypes() {
   return *all;
 }
 
+// A call asks for its dtype many times.
+thread_local struct {
+  int number = -1;
+  const DtypeInfo* info = nullptr;
+} last_found;
+
 }  // namespace
 
 int opaque_dtype(std::string_view name, size_t size) {
+  if (last_found.info && last_found.info->size == size && name == last_found.info->name)
+    return last_found.number;
   OpaqueDtypes& all = opaque_dtypes();
   const std::lock_guard lock(all.mutex);
   if (const auto known = all.numbers.find({size, name}); known != all.numbers.end()) {
@@ -48,10 +56,13 @@ int opaque_dtype(std::string_view name, size_t size) {
 }
 
 const DtypeInfo* find_opaque_dtype(int dtype) {
+  if (dtype == last_found.number) return last_found.info;
   OpaqueDtypes& all = opaque_dtypes();
   const std::lock_guard lock(all.mutex);
   const size_t index = static_cast<size_t>(dtype) - kDtypeCount;
-  return index < all.by_number.size() ? &all.by_number[index] : nullptr;
+  if (index >= all.by_number.size()) return nullptr;
+  last_found = {dtype, &all.by_number[index]};
+  return last_found.info;
 }
 
 }  // namespace commlib

@@ -42,7 +42,7 @@ bool FrameReader::is_valid(const MembershipEvent& event) const {
     case MembershipEvent::kDisconnected:
       return !event.group && is_member(event.status) && event.value <= MembershipEvent::kCorrupted;
     case MembershipEvent::kClosed:
-      return event.group && event.status <= MembershipEvent::kShrinking;
+      return event.group && event.status <= MembershipEvent::kAfterError;
     case MembershipEvent::kVote:
       return event.group && event.value && event.value <= 2 * kMaxRound && !event.status;
     case MembershipEvent::kDropped:

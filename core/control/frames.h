@@ -42,7 +42,7 @@ struct MembershipEvent {
     kPartitioned,  // most of the job was silent too, so this member is likely the one cut off
   };
   enum LinkFault : uint64_t { kStalled, kCorrupted };
-  enum CloseReason : uint64_t { kFinal, kShrinking };
+  enum CloseReason : uint64_t { kFinal, kShrinking, kAfterError };
 
   Kind kind;
   int32_t member;

@@ -53,7 +53,7 @@ MembershipConsensus::View MembershipConsensus::read(
     if (event.kind == MembershipEvent::kDisconnected)
       disconnected.emplace(event.member, event.status);
     if (event.kind == MembershipEvent::kClosed &&
-        (event.group != group_ || event.status == MembershipEvent::kFinal)) {
+        (event.group != group_ || event.status != MembershipEvent::kShrinking)) {
       closed.insert(rank);
     }
     if (event.kind == MembershipEvent::kDropped) view.drops[event.status].insert(rank);

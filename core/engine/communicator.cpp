@@ -76,7 +76,7 @@ std::unique_ptr<Communicator> Communicator::open(std::shared_ptr<Node> node, Gro
 Error Communicator::close() {
   closing_ = true;
   return engine_->close([this](uint64_t finished, bool broken) {
-    release(finished, broken, MembershipEvent::kFinal);
+    release(finished, broken, has_failed_ ? MembershipEvent::kAfterError : MembershipEvent::kFinal);
   });
 }
 

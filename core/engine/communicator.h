@@ -36,6 +36,8 @@ class Communicator final : Executor {
   void confirm_death(int member) const;
   // Throws the operation's error.
   void run(Operation& operation);
+  // See commlib_note_failure.
+  void note_failure() { has_failed_ = true; }
   // See Engine.
   Error close();
 
@@ -101,7 +103,7 @@ class Communicator final : Executor {
   DeviceBackend devices_;
   std::optional<PointToPoint> messages_;
   std::atomic<bool> closing_ = false;  // ends a shrink that another thread is in
-  std::atomic<bool> released_ = false;
+  std::atomic<bool> released_ = false, has_failed_ = false;
   std::mutex subgroups_mutex_;
   std::map<uint64_t, uint64_t> subgroups_;  // how many it has made, by a hash of their ranks
   std::optional<Engine> engine_;

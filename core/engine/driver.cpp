@@ -273,7 +273,12 @@ void Driver::check(Operation& operation, Seconds moment, bool any_moved) {
   }
   if (waited < (operation.warned ? timeout : warning)) return;
   if (operation.is_timed_probe && operation.may_idle) return;
-  if (operation.warned && operation.may_idle) return;
+  if (operation.may_idle) {
+    // One warning stands for all that have waited as long.
+    if (moment < warned_of_idling_ + warning) operation.warned = true;
+    if (operation.warned) return;
+    warned_of_idling_ = moment;
+  }
   time_out(operation);
 }
 

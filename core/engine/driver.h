@@ -97,7 +97,8 @@ class Driver {
   bool broken_ = false;  // by a failure other than closing
   int spins_ = 0;
   Seconds idle_since_ = 0;
-  Seconds looked_ = 0;  // at the clock, which was before the latest advance()
+  Seconds warned_of_idling_ = -kForever;  // of a receive that has no timeout
+  Seconds looked_ = 0;                    // at the clock, which was before the latest advance()
   std::vector<pollfd> sockets_;
 };
 

@@ -32,12 +32,6 @@ bool is_brief_message(const Operation& operation) {
   return !operation.is_collective() && !operation.device && is_brief(operation);
 }
 
-// Whether the background thread should start on it at once. A receive is mostly a wait for its
-// sender, and its size may change as it runs, so that never counts.
-bool is_long(const Operation& operation) {
-  return operation.is_collective() || operation.device || operation.in.bytes() > kBrief;
-}
-
 }  // namespace
 
 void Engine::submit(Operation& operation) {
@@ -55,7 +49,7 @@ void Engine::submit(Operation& operation) {
   if (!operation.options.timeout) operation.options.timeout = timeout();
   ++unfinished_;
   only_launched_ = false;
-  long_calls_ += is_long(operation);
+  long_calls_ += operation.is_long = !is_brief_message(operation);
 }
 
 void Engine::enqueue(Operation& operation) {
@@ -201,9 +195,14 @@ void Engine::wait_until(Operation& first, const std::function<bool()>& find_done
   }
 }
 
-void Engine::cancel(Operation& receive) {
+void Engine::cancel(Operation& receive, bool waits) {
   Lock lock(mutex_);
-  cancel(lock, receive);
+  if (waits) return cancel(lock, receive);
+  if (receive.done) return;
+  cancelled_.push_back(&receive);
+  wake_driver();
+  if (!driving_) drive(lock, nullptr, 0);
+  if (unfinished_ && !driving_) wake_background();
 }
 
 void Engine::cancel(Lock& lock, Operation& message) {
@@ -373,7 +372,7 @@ void Engine::retire_finished() {
   while (Operation* operation = driver_.finished().pop()) {
     operation->task = {};
     operation->envelope.clear();
-    long_calls_ -= is_long(*operation);
+    long_calls_ -= operation->is_long;
     if (operation->device) {
       operation->device->release_ticket();
       on_device_.erase(operation);

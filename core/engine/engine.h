@@ -47,8 +47,8 @@ class Engine final : public Node::Listener {
   void wait(Operation& operation, const Goal& goal, Seconds limit);
   // Likewise until `find_done` returns true. `first` is one of the operations that it looks at.
   void wait_until(Operation& first, const std::function<bool()>& find_done, Seconds limit);
-  // Returns when the receive is done. See commlib_cancel.
-  void cancel(Operation& receive);
+  // See commlib_cancel.
+  void cancel(Operation& receive, bool waits);
   // See commlib_watch and commlib_unwatch.
   void watch(const Operation& operation, Callback on_end);
   void unwatch(const Operation& operation, void* context);
@@ -132,7 +132,7 @@ class Engine final : public Node::Listener {
   int unfinished_ = 0;
   int callers_ = 0;  // inside wait()
   bool driving_ = false;
-  int long_calls_ = 0;      // of the unfinished, all but brief sends and the host's receives
+  int long_calls_ = 0;      // of the unfinished, those that are more than a brief message
   bool deferring_ = false;  // the background thread, which will then look for work by itself
   std::set<Operation*> on_device_;  // of the unfinished
   bool only_launched_ = false;      // all the unfinished just wait for their device

@@ -147,11 +147,24 @@ Error FaultMonitor::check_waiting(const Call& call, Seconds looked, Seconds quie
 
 Error FaultMonitor::check_empty_probe(const Call& call) {
   refresh();
-  const auto is_due = [](const auto& each) { return now() > each.second.learnt + kGrace; };
-  if (std::ranges::none_of(lost_, is_due)) return {};
-  std::vector<int> ranks;
-  for (const auto& [rank, entry] : lost_) ranks.push_back(rank);
-  return lost_error(call, ranks);
+  const auto is_due = [](const Gossip::Entry& entry) { return now() > entry.learnt + kGrace; };
+  std::vector<int> lost, failed;
+  for (const auto& [rank, entry] : lost_) {
+    if (is_due(entry)) lost.push_back(rank);
+  }
+  for (const auto& [rank, entry] : closed_) {
+    const bool could_send = call.awaits_any_source() || rank == call.root;
+    if (could_send && entry.event.status == MembershipEvent::kAfterError && is_due(entry)) {
+      failed.push_back(rank);
+    }
+  }
+  if (!lost.empty()) return lost_error(call, lost);
+  return failed.empty() ? Error{} : failed_senders_error(call, failed);
+}
+
+Error FaultMonitor::failed_senders_error(const Call& call, const std::vector<int>& ranks) const {
+  return call_error(COMMLIB_PEER_LOST, naming().format(ranks) + " left after an error", call,
+                    ranks);
 }
 
 Error FaultMonitor::check_on_device(const Call& call) {
@@ -222,6 +235,13 @@ Error FaultMonitor::find_error(const Call& call, bool starting, Seconds quiet, R
     if (interrupted && !starting && polled_ < noticed(entry) + kLongGrace) return {};
     const bool cannot_finish = collective && call.number >= entry.event.value;
     return cannot_finish || is_due(entry) ? relayed_error(call, rank, entry.event) : Error{};
+  }
+  if (call.awaits_any_source() && lost_.empty()) {
+    ranks = ranks_where(closed_, [&](int, auto& entry) {
+      return entry.event.status == MembershipEvent::kAfterError &&
+             is_stalled(noticed(entry), kGrace);
+    });
+    if (!ranks.empty()) return failed_senders_error(call, ranks);
   }
   // A probe with a time limit of its own just finds nothing from ranks that have ended normally.
   if (!lost_.empty() || (call.is_timed_probe && call.may_idle)) return {};
@@ -311,7 +331,7 @@ Error FaultMonitor::lost_error(const Call& call, std::vector<int> ranks) const {
 
 Error FaultMonitor::closed_parent_error(const Call& call, const std::vector<int>& ranks) const {
   const bool exited = std::ranges::all_of(ranks, [&](int rank) {
-    return closed_parent_.at(rank).event.status == MembershipEvent::kFinal;
+    return closed_parent_.at(rank).event.status != MembershipEvent::kShrinking;
   });
   const char* cause = exited ? " exited or closed the parent communicator" : " called shrink";
   Error error = call_error(COMMLIB_PEER_LOST, naming().format(ranks) + cause, call, ranks);

@@ -77,6 +77,7 @@ class FaultMonitor final : Node::Listener {
   Error find_error(const Call& call, bool starting, Seconds quiet, Reach reach);
   ByRank::const_iterator first_break() const;
   Error lost_error(const Call& call, std::vector<int> ranks) const;
+  Error failed_senders_error(const Call& call, const std::vector<int>& ranks) const;
   Error closed_parent_error(const Call& call, const std::vector<int>& ranks) const;
   std::string hosts_of(const std::vector<int>& ranks) const;
   Error excluded_error(const Call& call) const;

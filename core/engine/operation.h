@@ -31,6 +31,7 @@ struct Operation : Call {
 
   bool requires_last = false;  // it may start only if the collective before it succeeded
   bool is_posted = false;      // it is a PostedOperation, of which the engine is an owner
+  bool is_long = false;        // as it was submitted: a receive may learn its size only later
   // Issued: it is done, or all of it is queued on a device.
   std::atomic<bool> issued = false, done = false;
   uint64_t end_order = 0;  // among its communicator's operations, once it is done

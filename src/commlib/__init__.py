@@ -9,7 +9,7 @@ The names in `__all__` are the public API.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from commlib._core import ANY, Request, version
+from commlib._core import ANY, Request, Status, version
 from commlib.errors import (
     CancelledError,
     CommError,
@@ -38,6 +38,7 @@ __all__ = [
     "PeerLostError",
     "RankError",
     "Request",
+    "Status",
     "StillPendingError",
     "init",
     "run",

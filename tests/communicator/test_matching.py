@@ -1,13 +1,16 @@
 """Any tag, `probe`, receives of unknown size, `sendrecv`, and objects as messages."""
 
+import contextlib
 import os
 import random
 import signal
+import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
-from harness import DTYPES, assert_same, assert_works, sample
+from harness import DEADLINE, DTYPES, assert_same, assert_works, sample
 
 import commlib
 from commlib import ANY, CommTimeoutError, MismatchError, PeerLostError
@@ -166,6 +169,78 @@ def test_a_probe_raises_when_a_rank_dies(new_job, over, timeout):
     job = new_job(2, over)
     job.start(run)
     job.results([0])
+
+
+@pytest.mark.parametrize("over", TRANSPORTS)
+@pytest.mark.parametrize("polls", [False, True])
+def test_a_master_learns_of_a_worker_that_raised(new_job, over, polls):
+    def serve(comm):
+        assert comm.recv_object() == "last words"
+        while polls and not comm.probe(timeout=0):
+            time.sleep(0.001)
+        comm.recv_object(ANY if comm.rank == 0 else 0)
+
+    @new_job(3, over).run
+    def _(comm):
+        if comm.rank == 2:
+            with contextlib.suppress(ZeroDivisionError), comm:
+                for dst in (0, 1):
+                    comm.send_object("last words", dst)
+                raise ZeroDivisionError
+            return
+        with pytest.raises(PeerLostError, match="rank 2") as raised:
+            serve(comm)
+        assert raised.value.ranks == [2]
+
+
+def test_a_master_learns_of_an_uncaught_exception(tmp_path):
+    program = tmp_path / "farm.py"
+    program.write_text(
+        "import commlib\n"
+        "comm = commlib.init()\n"
+        "assert comm.rank != 2\n"
+        "try:\n"
+        "    comm.recv_object(0 if comm.rank else commlib.ANY)\n"
+        "except commlib.PeerLostError as error:\n"
+        "    print(error)\n"
+    )
+    command = [sys.executable, "-m", "commlib", "run", "-n", "3", "--min-np", "2"]
+    ended = subprocess.run(
+        [*command, sys.executable, program], capture_output=True, text=True, timeout=DEADLINE
+    )
+    assert "rank 2 left after an error, so recv(src=ANY, tag=0) cannot" in ended.stdout
+
+
+def test_a_status_tells_what_a_receive_matched(on_ranks):
+    @on_ranks(2)
+    def _(comm):
+        status = commlib.Status()
+        if comm.rank:
+            comm.send_object("first", 0, 7)
+            return [comm.send(np.zeros(3), 0, tag) for tag in (8, 9)]
+        assert (status.src, status.tag) == (None, None)
+        assert (comm.recv_object(ANY, ANY, status=status), status.src, status.tag) == (
+            "first",
+            1,
+            7,
+        )
+        with pytest.raises(TypeError, match=r"status must be a commlib\.Status"):
+            comm.recv(None, ANY, ANY, status=[])
+        assert (comm.recv(None, ANY, ANY, status=status).shape, status.tag) == ((3,), 8)
+        with pytest.raises(MismatchError):
+            comm.recv(np.zeros(2), ANY, ANY, status=status)
+        assert (status.src, status.tag) == (1, 9)
+
+
+def test_many_idle_receives_warn_once(new_job):
+    def run(comm):
+        requests = [comm.irecv(None, 0, tag) for tag in range(100)]
+        with pytest.raises(commlib.StillPendingError):
+            commlib.wait_any(requests, 1.5)
+
+    job = new_job(1)
+    job.run(run, stall_warning=1)
+    assert job.stderr(0).count("still waiting") == 1
 
 
 def test_only_a_probe_with_no_timeout_needs_a_sender_to_be_left(new_job):

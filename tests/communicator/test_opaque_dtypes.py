@@ -13,6 +13,7 @@ DTYPES = {
     "aligned": np.dtype([("flag", "u1"), ("é", ">f8"), ("when", "M8[s]")], align=True),
     "nested": np.dtype([("first", PARTICLE), (("a title", 'a "name"'), "U2")]),
     "a long description": np.dtype([(f"field_number_{n}", "u1") for n in range(200)]),
+    "with metadata": np.dtype([("name", np.dtype("S3", metadata={"encoding": "ascii"}))]),
     "datetime": np.dtype("M8[ns]"),
     "swapped timedelta": np.dtype(">m8[D]"),
     "text": np.dtype("U5"),
@@ -116,6 +117,10 @@ def test_what_cannot_be_done_is_an_error(on_ranks):
         for whole in (particles, particles.copy()):
             with pytest.raises(ValueError, match="only some fields"):
                 comm.irecv(whole[["id", "kind"]], 0)
+        # This one looks like an aligned pair with padding.
+        triples = values(3, np.dtype("i4,i4,f8", align=True), comm.rank)
+        with pytest.raises(ValueError, match="only some fields"):
+            comm.irecv(triples[["f0", "f2"]], 0)
         assert_equal(comm.broadcast(particles["id"]), values(3, PARTICLE, 0)["id"])
         assert_equal(particles["position"], values(3, PARTICLE, comm.rank)["position"])
 

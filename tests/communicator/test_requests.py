@@ -1,6 +1,7 @@
 """`cancel`, `wait_any`, `wait_all` and `await`."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
@@ -196,6 +197,52 @@ def test_cancelling_a_task_cancels_its_receive(on_ranks):
             return await shielded
 
         assert asyncio.run(main()) == "kept"
+
+
+@pytest.mark.parametrize("count", [1, 100_000])
+def test_a_timeout_in_asyncio_loses_no_message(on_ranks, count):
+    @on_ranks(2)
+    def _(comm):
+        async def main():
+            taken = []
+            while len(taken) < 200:
+                with contextlib.suppress(TimeoutError):
+                    taken.append((await asyncio.wait_for(comm.irecv(None, 1), 5e-4))[0])
+            return taken
+
+        for number in range(200 * comm.rank):
+            comm.send(np.full(count, number), 0)
+            time.sleep(number % 5 * 3e-4)
+        assert comm.rank or asyncio.run(main()) == list(range(200))
+
+
+def test_a_task_that_is_cancelled_too_late_gets_its_message_and_then_ends(on_ranks):
+    @on_ranks(1)
+    def _(comm):
+        async def serve():
+            while True:
+                taken.append(await comm.irecv_object())
+
+        async def main():
+            task = asyncio.create_task(serve())
+            await asyncio.sleep(0.01)
+            comm.send_object("late", 0)
+            time.sleep(0.1)  # The message is matched while the loop is busy.
+            task.cancel()
+            await asyncio.wait([task], timeout=10)
+            return task.cancelled()
+
+        taken = []
+        assert (asyncio.run(main()), taken) == (True, ["late"])
+
+
+def test_a_dropped_receive_with_no_out_takes_no_message(on_ranks):
+    @on_ranks(1)
+    def _(comm):
+        comm.irecv_object()
+        comm.irecv(None, 0)
+        comm.send_object("kept", 0)
+        assert comm.irecv_object().wait(10) == "kept"
 
 
 @pytest.mark.parametrize("over", ["shm", "tcp", "ucx"])

@@ -222,6 +222,9 @@ COMMLIB_API commlib_status commlib_set_timeout(commlib_comm* comm, double timeou
  * Any thread may call it, any number of times. Calls that are queued on a device finish first.
  * If any had to be aborted, now or earlier, the first close says why, and closes all the same. */
 COMMLIB_API commlib_status commlib_close(commlib_comm* comm);
+/* Says that this rank will close because its program has failed. The others' receives from any
+ * source then fail as if it had died, where they would otherwise wait for the remaining ranks. */
+COMMLIB_API void commlib_note_failure(commlib_comm* comm);
 /* Closes and frees. No other thread may be inside a call on `comm` or on its requests. */
 COMMLIB_API void commlib_destroy(commlib_comm* comm);
 
@@ -399,7 +402,8 @@ COMMLIB_API commlib_status commlib_wait_on(commlib_request* request, double time
 COMMLIB_API commlib_status commlib_wait_any(commlib_request* const* requests, size_t count,
                                             double timeout, size_t* index);
 /* Ends a receive: it is withdrawn unless it has been matched with a message, and otherwise waited
- * for. `cancelled` says which. commlib_wait then gives COMMLIB_CANCELLED, or the other outcome. */
+ * for. `cancelled` says which. commlib_wait then gives COMMLIB_CANCELLED, or the other outcome. If
+ * `cancelled` is NULL it does not wait, and the request may end later. */
 COMMLIB_API commlib_status commlib_cancel(commlib_request* request, int* cancelled);
 /* Calls `on_end` once, when the request has ended, which may be now. It runs on any thread, under
  * the core's locks, so it must return promptly and must not call commlib. */

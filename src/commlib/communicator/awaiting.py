@@ -41,15 +41,51 @@ _by_loop: dict[asyncio.AbstractEventLoop, _Waiters] = {}
 
 async def outcome(request: Any) -> Any:
     """Return or raise what `request.wait()` does, and let other tasks run meanwhile."""
+    try:
+        await _end_of(request)
+    except asyncio.CancelledError as cancellation:
+        if not await _keeps_message(request):
+            raise
+        _cancel_again(*cancellation.args)
+    return request.wait()
+
+
+async def _end_of(request: Any) -> None:
     if not request.done():
         loop = asyncio.get_running_loop()
         if loop not in _by_loop:
             _by_loop[loop] = _Waiters(loop)
-        try:
-            await _by_loop[loop].wait(request)
-        except asyncio.CancelledError:
-            # A receive that nobody awaits would take the next message. Other calls go on.
-            with suppress(ValueError):
-                request.cancel()
-            raise
-    return request.wait()
+        await _by_loop[loop].wait(request)
+
+
+async def _keeps_message(request: Any) -> bool:
+    """Cancel a receive, which would otherwise take a message that nobody awaits.
+
+    Returns:
+        Whether it had been matched with one already. Other calls just go on.
+    """
+    try:
+        request._start_cancel()
+    except ValueError:
+        return False
+    while True:
+        with suppress(asyncio.CancelledError):
+            await _end_of(request)
+            return request.src is not None
+
+
+def _cancel_again(*message: Any) -> None:
+    """Let the task take its message, and deliver its cancellation at its next `await`.
+
+    A timeout around the receive withdraws that cancellation as its block ends.
+    """
+    task = asyncio.current_task()
+    assert task is not None
+    requests = task.cancelling()
+
+    def deliver() -> None:
+        if 0 < requests <= task.cancelling():
+            task.uncancel()  # so that it still counts once
+            task.cancel(*message)
+
+    task.get_loop().call_soon(deliver)

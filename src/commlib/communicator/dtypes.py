@@ -41,14 +41,13 @@ def is_opaque(dtype: np.dtype[Any]) -> bool:
 
 
 def may_hide_fields(array: NDArray[Any]) -> bool:
-    """Return whether the gaps between a structured array's fields may be another array's fields."""
+    """Return whether the gaps between a structured array's fields may hold another array's data."""
     dtype, base = array.dtype, array.base
-    fields = [(name, dtype[name]) for name in dtype.names or ()]
-    if not isinstance(base, np.ndarray) or np.dtype(fields).itemsize == dtype.itemsize:
-        return False
-    if base.dtype.names:
-        return not _holds(base.dtype, dtype)
-    return not (dtype.isalignedstruct and np.dtype(fields, align=True).itemsize == dtype.itemsize)
+    return isinstance(base, np.ndarray) and _has_gaps(dtype) and not _holds(base.dtype, dtype)
+
+
+def _has_gaps(dtype: np.dtype[Any]) -> bool:
+    return sum(dtype[name].itemsize for name in dtype.names or ()) < dtype.itemsize
 
 
 def _holds(outer: np.dtype[Any], inner: np.dtype[Any]) -> bool:
@@ -94,7 +93,7 @@ def numpy_bfloat16() -> np.dtype[Any]:
 @functools.cache
 def _opaque_code(dtype: np.dtype[Any]) -> int:
     try:
-        name = ascii(dtype.descr) if dtype.names else str(dtype)
+        name = ascii(_without_metadata(dtype.descr)) if dtype.names else str(dtype)
         is_whole = dtype.itemsize > 0 and from_name(name, dtype.itemsize) == dtype
     except (TypeError, ValueError):
         is_whole = False
@@ -104,3 +103,10 @@ def _opaque_code(dtype: np.dtype[Any]) -> int:
             "fields of NumPy's own types in the order of their offsets"
         )
     return _core.opaque_dtype(name, dtype.itemsize)
+
+
+def _without_metadata(descr: Any) -> Any:
+    """A dtype's metadata, which h5py uses, plays no part in its equality."""
+    if isinstance(descr, list):
+        return [(name, _without_metadata(kind), *shape) for name, kind, *shape in descr]
+    return descr[0] if isinstance(descr, tuple) else descr

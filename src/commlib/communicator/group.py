@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import sys
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -56,7 +57,10 @@ class Communicator(ObjectCollectives):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        is_success = isinstance(error, SystemExit) and not error.code
+        if error is not None and not is_success and not isinstance(error, GeneratorExit):
+            self._note_failure()
         self.close()
 
     def __repr__(self) -> str:
@@ -245,6 +249,9 @@ def _close_all() -> None:
         stack.callback(_core.stop_log_forwarding)
         stack.callback(_await_callers, communicators)
         for communicator in communicators:
+            # Outside an interactive prompt, Python sets this only for an uncaught exception.
+            if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+                communicator._note_failure()
             stack.callback(communicator.close)
 
 

@@ -112,8 +112,9 @@ def _view(obj: Any, name: str, writable: bool) -> View:
             raise TypeError(f"{name} is a masked array, whose mask would be lost")
         if writable and obj.dtype.names and may_hide_fields(obj):
             raise ValueError(
-                f"{name} is a view of only some fields, and writing to it would change the "
-                "others: receive into a copy, and assign that"
+                f"{name} is a view with gaps between its fields, as one of only some fields is, "
+                "and writing to it would change what lies there: receive into a copy, and assign "
+                "that"
             )
         return _numpy_view(np.asarray(obj), name, Label.NUMPY)
     if (torch := sys.modules.get("torch")) and isinstance(obj, torch.Tensor):
@@ -135,6 +136,7 @@ def _view(obj: Any, name: str, writable: bool) -> View:
     except TypeError:
         raise TypeError(
             f"{name} must be a NumPy, PyTorch, TensorFlow or JAX tensor, not {type(obj).__name__}"
+            "; other objects need the calls whose names end in _object"
         ) from None
     return _numpy_view(np.asarray(memory), name, Label.NUMPY)
 

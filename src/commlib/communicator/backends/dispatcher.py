@@ -38,7 +38,7 @@ class Dispatcher:
         name, blocking = method.removeprefix("i"), not method.startswith("i")
         own = getattr(_core.Communicator, method)
         with _preparing(comm, method):
-            given = _bind(name, args, kwargs)
+            given = _bind(name if name in COLLECTIVES else method, args, kwargs)
             if comm.rank != given.get("root", comm.rank) and name in ("reduce", "gather"):
                 given["out"] = None
             placement = self._placement_of(given)

@@ -47,6 +47,8 @@ class QueuedRequest(_Awaitable):
     def cancel(self) -> bool:
         raise ValueError(f"only a receive can be cancelled, not {self._name}")
 
+    _start_cancel = cancel
+
     def done(self) -> bool:
         return self._over.is_set()
 
@@ -129,6 +131,9 @@ class StagedRequest(_Awaitable):
 
     def cancel(self) -> bool:
         return bool(self._request.cancel())
+
+    def _start_cancel(self) -> None:
+        self._request._start_cancel()
 
     def wait(self, timeout: float | None = None) -> Any:
         result = self._request.wait(timeout)

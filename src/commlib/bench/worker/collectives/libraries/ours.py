@@ -26,13 +26,13 @@ _CALLS = {
     "wait": "for request in {}: request.wait()",
     "sendrecv": "sendrecv(x, partner, y, partner)",
     "sendrecv_column": "sendrecv(x, partner, y, partner)",
-    "recv_any": "r = irecv(y, ANY, ANY); r.wait(); source = r.src; tag = r.tag",
-    "recv_any_tag": "r = irecv(y, partner, ANY); r.wait(); tag = r.tag",
+    "recv_any": "recv(y, ANY, ANY, status=status); source = status.src; tag = status.tag",
+    "recv_any_tag": "recv(y, partner, ANY, status=status); tag = status.tag",
     "reply": "send(x, source, tag)",
     "send_object": "send_object(task, partner)",
-    "recv_any_object": "r = irecv_object(ANY, ANY); result[0] = r.wait(); "
-    "source = r.src; tag = r.tag",
-    "recv_any_tag_object": "r = irecv_object(partner, ANY); result[0] = r.wait(); tag = r.tag",
+    "recv_any_object": "result[0] = recv_object(ANY, ANY, status=status); "
+    "source = status.src; tag = status.tag",
+    "recv_any_tag_object": "result[0] = recv_object(partner, ANY, status=status); tag = status.tag",
     "reply_object": "send_object(task, source, tag)",
 }
 
@@ -54,9 +54,9 @@ class Commlib(Library):
         self.names = members(
             comm,
             "allreduce allgather alltoall barrier broadcast gather reduce scatter reduce_scatter "
-            "send recv isend irecv sendrecv send_object irecv_object",
+            "send recv isend irecv sendrecv send_object recv_object",
         )
-        self.names["ANY"] = commlib.ANY
+        self.names.update(ANY=commlib.ANY, status=commlib.Status())
 
     def close(self) -> None:
         self._comm.close()
