@@ -1,0 +1,15 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_xla_mpi STABLE_ABI NOMINSIZE job.cpp module.cpp mpi_abi.cpp)
+set_target_properties(_xla_mpi PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(_xla_mpi PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
+target_link_libraries(_xla_mpi PRIVATE commlib::commlib)
+if(COMMLIB_USE_INSTALLED_CORE)
+  set_target_properties(_xla_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+else()
+  set_target_properties(_xla_mpi PROPERTIES INSTALL_RPATH "$ORIGIN")
+  # A conda compiler puts its environment's lib/ first, where another libcommlib may be.
+  target_link_options(_xla_mpi BEFORE PRIVATE "LINKER:-rpath,$ORIGIN")
+endif()
+install(TARGETS _xla_mpi LIBRARY DESTINATION commlib)

@@ -1,0 +1,113 @@
+"""Every use of JAX's private names by `commlib.jax.distributed`, and what differs by version."""
+
+import ctypes
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib
+
+from commlib._util.compat import PrivateNames
+
+SUPPORTED = "0.6 to 0.12"
+
+_private = PrivateNames("jax", SUPPORTED)
+_thread = threading.local()
+
+
+def native_library() -> Path:
+    """Return the library that holds XLA."""
+    path = Path(jaxlib.__file__).with_name("libjax_common.so")
+    if not path.exists():
+        raise _private.moved("jaxlib/libjax_common.so")
+    return path
+
+
+def has_mpi_collectives() -> bool:
+    return hasattr(_extension(), "make_mpi_collectives")
+
+
+def has_backends() -> bool:
+    return bool(_private.resolve("jax._src.xla_bridge:backends_are_initialized")())
+
+
+def shard_map(function: Any, **specs: Any) -> Any:
+    public = getattr(jax, "shard_map", None)
+    return (public or _private.resolve("jax.experimental.shard_map:shard_map"))(function, **specs)
+
+
+def heartbeat_options(seconds: int) -> dict[str, int]:
+    """Return the argument for that timeout, if `jax.distributed.initialize` has one."""
+    name = "heartbeat_timeout_seconds"
+    has_it = name in inspect.signature(jax.distributed.initialize).parameters
+    return {name: seconds} if has_it else {}
+
+
+def abandon_coordinator() -> None:
+    """Keep JAX from shutting down, which waits for all ranks and aborts if one is missing."""
+    state = _private.resolve("jax._src.distributed:global_state")
+    for name in ("preemption_sync_manager", "client", "service"):
+        # Its destructor would shut it down too.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_private.get(state, name)))
+        _private.set(state, name, None)
+
+
+def on_load(prepare: Callable[[Any, Any, Any], Any]) -> None:
+    """Replace each CPU executable of several devices by `prepare(it, backend, callbacks)`.
+
+    That covers those that are compiled, read from the compilation cache, or deserialized.
+    """
+    pxla = _private.resolve("jax._src.interpreters.pxla")
+
+    def wrap(kind: Any, attribute: str) -> None:
+        load = _private.get(kind, "load")
+
+        @functools.wraps(load)
+        def prepare_and_load(self: Any) -> Any:
+            backend = _private.get(self, "backend")
+            devices = getattr(self, "device_list", None) or getattr(self, "device_assignment", None)
+            is_local = devices is not None and len(devices) == 1
+            if backend.platform == "cpu" and not (is_local or getattr(_thread, "is_ours", False)):
+                callbacks = _private.get(self, "host_callbacks")
+                setattr(self, attribute, prepare(_private.get(self, attribute), backend, callbacks))
+            return load(self)
+
+        kind.load = prepare_and_load
+
+    wrap(_private.get(pxla, "UnloadedMeshExecutable"), "xla_executable")
+    if hasattr(pxla, "UnloadedPmapExecutable"):  # Later, pmap is built on shard_map.
+        wrap(pxla.UnloadedPmapExecutable, "compiled")
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Within the block, `on_load` leaves this thread's executables alone."""
+    _thread.is_ours = True
+    try:
+        yield
+    finally:
+        _thread.is_ours = False
+
+
+def deserialize(backend: Any, serialized: bytes, devices: Sequence[Any], callbacks: Any) -> Any:
+    arguments: list[Any] = [None, list(callbacks)] if callbacks else [None]
+    if jax.__version_info__ >= (0, 6, 1):
+        arguments.insert(0, _private.get(_extension(), "DeviceList")(tuple(devices)))
+    try:
+        return backend.deserialize_executable(serialized, *arguments)
+    except TypeError as error:
+        if not callbacks:
+            raise
+        raise RuntimeError(
+            f"under JAX {jax.__version__}, commlib cannot run a program that has both a Python "
+            "callback and a collective in a loop or branch. Install JAX 0.9 or later"
+        ) from error
+
+
+def _extension() -> Any:
+    return _private.resolve("jax._src.lib:xla_client._xla")

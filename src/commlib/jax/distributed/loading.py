@@ -1,0 +1,60 @@
+"""What happens to a program of several processes between its compilation and its first run."""
+
+from typing import Any
+
+import jax
+
+from commlib.jax.distributed import _compat, groups
+from commlib.jax.distributed.program import Collective, Program
+
+# The dtypes that XLA can give to MPI, by their numbers there, and their sizes in bytes.
+_SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 2, 8: 4, 9: 8, 11: 4, 12: 8, 15: 8, 18: 16}
+_FLOAT16, _BFLOAT16 = 10, 16
+_NAMES = {_FLOAT16: "float16", _BFLOAT16: "bfloat16"}
+# XLA passes these as bytes, whatever their dtype.
+_UNTYPED = ("all_to_all", "permute")
+# XLA cuts a larger count down to a C int, with no error.
+_MAX_COUNT = 2**31 - 1
+
+
+def prepare(executable: Any, backend: Any, callbacks: Any) -> Any:
+    """Check a program, and make its groups. Return the executable to run in its place."""
+    try:
+        program = Program(backend.serialize_executable(executable))
+    except (LookupError, ValueError, jax.errors.JaxRuntimeError) as error:
+        raise RuntimeError(
+            f"commlib cannot find the collectives of this program under JAX {jax.__version__}: "
+            f"{error}"
+        ) from error
+    devices = {device.id: device for device in backend.devices()}
+    (own,) = backend.local_devices()
+    if own.id not in program.devices:
+        return executable
+    collectives = list(program.collectives(own.id))
+    for collective in collectives:
+        _check(collective)
+    for ids in dict.fromkeys(collective.devices for collective in collectives):
+        groups.register([devices[each] for each in ids])
+    if (ordered := program.in_fixed_order()) is None:
+        return executable
+    return _compat.deserialize(backend, ordered, [devices[i] for i in program.devices], callbacks)
+
+
+def _check(collective: Collective) -> None:
+    what = f"the {collective.operation} '{collective.name}' of this program"
+    for dtype, count in collective.operands:
+        if collective.operation in _UNTYPED:
+            count *= _SIZES.get(dtype, 2 if dtype in _NAMES else 1)
+        elif dtype not in _SIZES:
+            raise TypeError(
+                f"{what} is on {_NAMES.get(dtype, 'a dtype of 8 bits or fewer')}, which XLA cannot "
+                "pass to commlib. Convert the array to float32 first"
+            )
+        elif collective.operation == "reduce_scatter":
+            count //= len(collective.devices)
+        if count > _MAX_COUNT:
+            unit = "bytes" if collective.operation in _UNTYPED else "elements"
+            raise ValueError(
+                f"{what} has {count:,} {unit} for a rank, but XLA can pass at most "
+                f"{_MAX_COUNT:,} to commlib. Split the array"
+            )
