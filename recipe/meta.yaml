@@ -244,6 +244,7 @@ outputs:
         - tests/train.py
       commands:
         - timeout 300 commlib run -n 2 python tests/train.py {{ framework }}
+        - timeout 300 commlib run -n 2 python tests/train.py sharded_jax  # [framework == "jax"]
 {% endif %}
     about:
       summary: commlib with {{ framework }}, for one CUDA version or for none

@@ -27,10 +27,11 @@ std::string describe(const Group& group) {
 Failure last_failure() {
   const commlib_error& error = *commlib_last_error();
   std::string message = error.message;
-  // A mismatch ends with a line that says that the communicator still works. Here it does not.
-  if (error.status == COMMLIB_MISMATCH)
-    message.resize(std::min(message.rfind('\n'), message.size()));
-  return {error.status, message, {error.ranks, error.ranks + error.rank_count}};
+  // The last line may say what to do with the communicator, which a JAX program does not have.
+  if (const size_t last = message.rfind('\n'); message.find("communicator", last) != message.npos) {
+    message.resize(last);
+  }
+  return {error.status, message, {error.ranks, error.ranks + error.rank_count}, error.reason};
 }
 
 }  // namespace
@@ -99,7 +100,13 @@ commlib_comm* Job::communicator(Group& group) {
   if (group.awaits_warm_up) {
     throw Failure{COMMLIB_FAILED, "a program ran on one thread while another thread loaded one"};
   }
-  await_members(group);
+  try {
+    await_members(group);
+  } catch (Failure& failure) {
+    if (failure.reason.empty()) throw;
+    failure.message = failure.reason + ", so a collective of " + describe(group) + " cannot start";
+    throw;
+  }
   const std::string name = "JAX's mesh of " + describe(group);
   const commlib_subgroup_config config = {.struct_size = sizeof config,
                                           .ranks = group.ranks.data(),
@@ -136,8 +143,24 @@ void Job::exchange(std::span<const Message> messages) {
   if (is_broken) throw *failure();
 }
 
+// A rank that has lost a peer breaks its other groups too. Their ranks should name the lost one.
+void Job::find_first_cause(Failure& failure) {
+  commlib_request* request = nullptr;
+  const commlib_options options = {.struct_size = sizeof options, .request = &request};
+  commlib_status status = commlib_barrier(world_, &options);
+  if (status == COMMLIB_OK) status = commlib_wait(request, 0);
+  if (status == COMMLIB_PEER_LOST && !commlib_last_error()->exited) {
+    const std::string consequence = failure.message;
+    failure = last_failure();
+    failure.message = failure.reason + ", and then " + consequence;
+  }
+  commlib_request_free(request);
+}
+
 void Job::fail(Failure failure) {
   if (failure.status == COMMLIB_INTERRUPTED) keep_interrupt_();
+  if (has_failed_) return;
+  if (failure.status == COMMLIB_FAILED && !failure.reason.empty()) find_first_cause(failure);
   std::vector<commlib_comm*> comms = {world_};
   {
     const std::lock_guard lock(mutex_);

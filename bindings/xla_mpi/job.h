@@ -17,6 +17,7 @@ struct Failure {
   commlib_status status;
   std::string message;
   std::vector<int32_t> ranks = {};
+  std::string reason = {};  // as in commlib_error
 };
 
 // Throws the Failure of a call of the C API.
@@ -75,6 +76,7 @@ class Job {
   };
 
   void await_members(const Group& group);
+  void find_first_cause(Failure& failure);
 
   commlib_comm* world_ = nullptr;
   commlib_options options_ = {};

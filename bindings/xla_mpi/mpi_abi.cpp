@@ -146,8 +146,8 @@ int comm_size(Handle comm, int* size) {
 
 int allreduce(const void* in, void* out, int count, Handle type, Handle op, Handle comm) {
   // The call that `warm_up` in groups.py makes.
-  if (comm > kRefused && count == 1 && type == kFirst + COMMLIB_UINT16 && op == kFirst + COMMLIB_MAX &&
-      std::exchange(group_of(comm).awaits_warm_up, false)) {
+  if (comm > kRefused && count == 1 && type == kFirst + COMMLIB_UINT16 &&
+      op == kFirst + COMMLIB_MAX && std::exchange(group_of(comm).awaits_warm_up, false)) {
     const uint16_t size = static_cast<uint16_t>(group_of(comm).size());
     std::memcpy(out, &size, sizeof size);
     return kSuccess;

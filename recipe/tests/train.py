@@ -51,6 +51,19 @@ def jax():
     return jax.jit(lambda w: w - RATE * hvd.allreduce(gradient(w)))(START)
 
 
+def sharded_jax():
+    import jax
+
+    import commlib.jax.distributed
+
+    commlib.jax.distributed.initialize()
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "ranks")
+    rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("ranks"))
+    targets = jax.make_array_from_process_local_data(rows, np.float32([jax.process_index()]))
+    gradient = jax.grad(lambda w, targets: ((w - targets) ** 2).mean())
+    return jax.jit(lambda w, targets: w - RATE * gradient(w, targets))(START, targets)
+
+
 def keras():
     import keras
 

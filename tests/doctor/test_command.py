@@ -28,6 +28,8 @@ def test_this_installation(diagnose_for_real):
         assert finding["data"]["installed"] == bool(find_spec(name))
         for package in packages.get(name, []):
             assert finding["data"]["version"].startswith(importlib.metadata.version(package))
+    if find_spec("jax"):
+        report.expect("frameworks.jax_distributed", "ok", "XLA's CPU collectives")
     with_ucx = _core.check_plugin("ucx")[1] is None
     for transport in ["shm", "tcp", *["ucx"] * with_ucx]:
         report.expect(f"self-test.{transport}", "ok", f"over {transport}")

@@ -10,7 +10,7 @@ from commlib.doctor.checks.backends import check_backends
 from commlib.doctor.checks.core import check_build, check_settings, kernel_setting
 from commlib.doctor.checks.cuda import check_cuda, usable_devices
 from commlib.doctor.checks.driver import devices_of
-from commlib.doctor.checks.frameworks import check_framework
+from commlib.doctor.checks.frameworks import check_framework, check_jax_distributed
 from commlib.doctor.checks.libraries import check_libraries
 from commlib.doctor.checks.rdma import check_rdma
 from commlib.doctor.checks.transports import check_transports, usable_transports
@@ -41,6 +41,7 @@ def diagnose(
         importing = {
             name: runner.start(frameworks.probe, name) for name in names if is_installed(name)
         }
+        sharded = runner.start(frameworks.jax_distributed) if "jax" in importing else None
         started = (
             runner.start(driver.probe),
             runner.start(plugins.cuda),
@@ -64,6 +65,8 @@ def diagnose(
         ]
         for name, framework in imported.items():
             findings += check_framework(name, framework, nvidia, cuda)
+        if sharded and isinstance(imported["jax"], FrameworkFacts):
+            findings.append(check_jax_distributed(sharded.result()))
         findings += check_backends(mpi.result() if mpi else None, imported.get("torch"))
         findings += security_checks.check_security(keys.result(), ucx, settings)
         if hosts:

@@ -92,6 +92,11 @@ class FrameworkFacts(Message):
     backends: list[TorchBackendFacts]
 
 
+class JaxDistributedFacts(Message):
+    problem: str | None
+    """Why `commlib.jax.distributed` cannot use this JAX."""
+
+
 class SelfTestFacts(Message):
     transport: str
     kernel: str

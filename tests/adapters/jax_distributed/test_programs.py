@@ -171,29 +171,40 @@ def test_a_program_that_is_sharded_automatically(on_mesh):
 
 
 @pytest.mark.parametrize("has_callback", [False, True])
-def test_independent_loops_do_not_get_each_others_data(on_mesh, has_callback):
-    """Left to itself XLA runs these side by side, and their collectives look alike."""
+def test_a_loop_and_the_collectives_beside_it_keep_their_order(on_mesh, has_callback):
+    """Left to itself XLA runs them side by side, and ranks would add up different arrays."""
     if has_callback and jax.__version_info__ < (0, 9):
         pytest.skip("an older JAX cannot deserialize a program that has a callback")
 
-    def loops(x, total):
-        def loop(start):
-            def body(_, carried):
-                return start + total(jnp.tanh(carried @ carried.T @ carried)) / 8
-
-            return lax.fori_loop(0, 5, body, start)
-
-        if has_callback:
-            jax.debug.callback(lambda _: None, x[0, 0])
-        return sum(loop(x * scale) * scale for scale in (1, -2, 3)) + total(jnp.sin(x))
-
     @on_mesh
     def _(rank):
-        inputs = np.random.default_rng(0).normal(0, 0.01, (SIZE, 192, 192))
-        expected = jax.vmap(lambda x: loops(x, psum), axis_name="x")(inputs)[rank]
-        program, x = mapped(lambda x: loops(x, psum), mesh_of()), put(np.vstack(inputs), mesh_of())
-        for _ in range(10):
-            np.testing.assert_allclose(local(program(x)), expected, rtol=1e-6, atol=1e-9)
+        check_loop_beside_collectives(rank, lambda compiled: compiled, has_callback)
+
+
+def test_they_keep_it_in_a_program_that_was_serialized(on_mesh):
+    @on_mesh
+    def _(rank):
+        from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+        check_loop_beside_collectives(rank, lambda each: deserialize_and_load(*serialize(each)))
+
+
+def check_loop_beside_collectives(rank, reload, has_callback=False):
+    def function(xs):
+        a, b, c = xs
+        if has_callback:
+            jax.debug.callback(lambda _: None, a[0, 0])
+        for _ in range(3):
+            c += jnp.tanh(c @ c) / 4
+        return lax.fori_loop(0, 3, lambda _, y: a + psum(jnp.sin(y @ y)), a), psum(b @ b), psum(c)
+
+    inputs = list(np.random.default_rng(0).normal(0, 0.005, (3, SIZE, 256, 256)).astype("f4"))
+    expected = jax.vmap(function, axis_name="x")(inputs)
+    xs = [put(np.vstack(each), mesh_of()) for each in inputs]
+    program = reload(mapped(function, mesh_of()).lower(xs).compile())
+    for _ in range(15):
+        for result, each in zip(program(xs), expected, strict=True):
+            np.testing.assert_allclose(local(result), each[rank], atol=1e-5)
 
 
 def test_branches_and_nested_loops(on_mesh):
@@ -208,7 +219,9 @@ def test_branches_and_nested_loops(on_mesh):
     @on_mesh
     def _(rank):
         inputs = np.random.default_rng(0).integers(100, size=(SIZE, 4096))
-        assert_same(run(program, inputs), np.asarray(jax.vmap(program, axis_name="x")(inputs)[rank]))
+        assert_same(
+            run(program, inputs), np.asarray(jax.vmap(program, axis_name="x")(inputs)[rank])
+        )
 
 
 def test_programs_that_are_dispatched_without_waiting(on_mesh):
@@ -263,7 +276,7 @@ def test_multihost_utils(on_mesh):
         tree = {"w": np.full(3, rank + 0.5), "b": np.full(2, rank + 1, BFLOAT16)}
         tree = multihost_utils.broadcast_one_to_all(tree, is_source=rank == 2)
         assert (tree["w"].tolist(), tree["b"].tolist()) == ([2.5] * 3, [3] * 2)
-        multihost_utils.assert_equal(tree['w'])
+        multihost_utils.assert_equal(tree["w"])
 
 
 def test_the_coordination_service_works_through_the_relay(on_mesh):

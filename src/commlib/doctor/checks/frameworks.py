@@ -6,7 +6,13 @@ from commlib.doctor import FRAMEWORKS
 from commlib.doctor.checks import advice
 from commlib.doctor.checks.advice import nccl_version
 from commlib.doctor.checks.cuda import OLDEST_NCCL
-from commlib.doctor.facts import Cuda, CudaPlugin, FrameworkFacts, GpuDriverFacts
+from commlib.doctor.facts import (
+    Cuda,
+    CudaPlugin,
+    FrameworkFacts,
+    GpuDriverFacts,
+    JaxDistributedFacts,
+)
 from commlib.doctor.findings import Finding, Status
 from commlib.doctor.runner import ProbeFailure
 
@@ -46,6 +52,18 @@ def check_framework(
     yield Finding(check, status, summary, fix=remedy, data=data)
     if framework.plugin and not isinstance(plugin, ProbeFailure) and plugin.facts:
         yield from _check_after_import(name, framework.plugin, plugin, plugin.facts)
+
+
+def check_jax_distributed(facts: JaxDistributedFacts | ProbeFailure) -> Finding:
+    check, fix = "frameworks.jax_distributed", "install JAX again, from conda-forge or PyPI"
+    if isinstance(facts, ProbeFailure):
+        return advice.failed(check, facts, fix)
+    data = {"problem": facts.problem}
+    if facts.problem is None:
+        summary = "commlib.jax.distributed can carry XLA's CPU collectives"
+        return Finding(check, Status.OK, summary, data=data)
+    # Not a warning, since all else works, and most programs do not need it.
+    return Finding(check, Status.NOTE, facts.problem, data=data)
 
 
 def _how_to_install_cuda_build(name: str, driver: int) -> str:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 import commlib
-from commlib.doctor.facts import FrameworkFacts
+from commlib.doctor.facts import FrameworkFacts, JaxDistributedFacts
 from commlib.doctor.probes import backends, plugins
 from commlib.doctor.probes.child import ProbeError, step
 
@@ -109,3 +109,29 @@ def probe(name: str) -> FrameworkFacts:
         plugin=plugin,
         backends=backends.of_torch(api.module) if name == "torch" else [],
     )
+
+
+def jax_distributed() -> JaxDistributedFacts:
+    step("importing jax")
+    import jax
+    import numpy as np
+
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 1)
+    try:
+        from commlib.jax import distributed
+        from commlib.jax.distributed import shim
+
+        shim.find()
+    except (ImportError, RuntimeError) as error:
+        return JaxDistributedFacts(str(error))
+    step("starting commlib.jax.distributed")
+    distributed.initialize()
+    try:
+        step("running a collective of XLA's")
+        gather = jax.pmap(lambda x: jax.lax.all_gather(x, "ranks"), "ranks")
+        if gather(np.array([7])).tolist() != [[7]]:
+            raise ProbeError("the result is wrong")
+    finally:
+        distributed.shutdown()
+    return JaxDistributedFacts(None)

@@ -1,5 +1,6 @@
 """Every use of JAX's private names by `commlib.jax.distributed`, and what differs by version."""
 
+import copy
 import ctypes
 import functools
 import inspect
@@ -72,16 +73,32 @@ def on_load(prepare: Callable[[Any, Any, Any], Any]) -> None:
             backend = _private.get(self, "backend")
             devices = getattr(self, "device_list", None) or getattr(self, "device_assignment", None)
             is_local = devices is not None and len(devices) == 1
-            if backend.platform == "cpu" and not (is_local or getattr(_thread, "is_ours", False)):
-                callbacks = _private.get(self, "host_callbacks")
-                setattr(self, attribute, prepare(_private.get(self, attribute), backend, callbacks))
-            return load(self)
+            if backend.platform != "cpu" or is_local or getattr(_thread, "is_ours", False):
+                return load(self)
+            prepared, callbacks = copy.copy(self), _private.get(self, "host_callbacks")
+            setattr(prepared, attribute, prepare(_private.get(self, attribute), backend, callbacks))
+            loaded = load(prepared)
+            # JAX serializes this one. XLA leaves the code out of one that it has deserialized.
+            _private.set(loaded, "_unloaded_executable", self)
+            return loaded
 
         kind.load = prepare_and_load
 
     wrap(_private.get(pxla, "UnloadedMeshExecutable"), "xla_executable")
     if hasattr(pxla, "UnloadedPmapExecutable"):  # Later, pmap is built on shard_map.
         wrap(pxla.UnloadedPmapExecutable, "compiled")
+
+
+def on_deserialize(change: Callable[[bytes], bytes]) -> None:
+    """Have XLA deserialize `change(it)` in place of each serialized CPU executable."""
+    client = _private.get(_extension(), "Client")
+    original = _private.get(client, "deserialize_executable")
+
+    def deserialize_executable(self: Any, serialized: bytes, *args: Any, **kwargs: Any) -> Any:
+        changed = change(serialized) if self.platform == "cpu" else serialized
+        return original(self, changed, *args, **kwargs)
+
+    client.deserialize_executable = deserialize_executable
 
 
 @contextmanager

@@ -3,11 +3,14 @@
 import atexit
 import math
 import os
+import queue
 import sys
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +26,7 @@ from commlib.settings import Settings
 
 # JAX's own timeouts abort the process, so they are kept longer than commlib's.
 _LEAST_JAX_SECONDS, _MOST_JAX_SECONDS = 100, 10**6
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -82,7 +86,10 @@ def initialize(*, local_device_ids: int | Sequence[int] | None = None, **setting
     _xla_mpi.attach(world, loaded.timeout)
     _runtime = _Runtime(world, control, Relay(control), loaded.timeout, os.getpid())
     try:
-        _start_jax(_runtime, loaded, local_device_ids)
+        _watching(_runtime.relay, partial(_start_jax, _runtime, loaded, local_device_ids))
+        _check_devices(control, loaded.timeout)
+        loading.install()
+        groups.wait_for_queue()  # This compiles it, which is too late once the interpreter exits.
     except BaseException as error:
         _stop(error)
         raise
@@ -113,15 +120,45 @@ def _start_jax(
         cluster_detection_method="deactivate",
         **_compat.heartbeat_options(int(heartbeat)),
     )
+    jax.devices("cpu")  # The ranks exchange their lists of devices.
+
+
+def _watching(relay: Relay, start: Callable[[], None]) -> None:
+    """Run `start` until it ends or a rank fails. JAX would wait for minutes, and then abort."""
+    outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            start()
+            outcome.put(None)
+        except BaseException as error:
+            outcome.put(error)
+
+    threading.Thread(target=run, name="commlib-jax-start", daemon=True).start()
+    while relay.error is None:
+        with suppress(queue.Empty):
+            if (error := outcome.get(timeout=_POLL_SECONDS)) is not None:
+                raise error
+            return
+    raise relay.error
+
+
+def _check_devices(control: Communicator, timeout: float) -> None:
+    # A rank that raised sooner would stop the relay under those that are still starting.
+    control.ibarrier().wait(_limit(timeout))
     counts = Counter(device.process_index for device in jax.devices("cpu"))
     if crowded := [rank for rank, count in counts.items() if count > 1]:
+        with suppress(CommError):  # It ends only when every rank has passed the first.
+            control.ibarrier().wait(_limit(timeout))
         raise RuntimeError(
             f"commlib.jax.distributed needs one CPU device in each process, but there are more in "
             f"{name_ranks(crowded)}. Start more ranks, and set neither jax_num_cpu_devices nor "
             "--xla_force_host_platform_device_count"
         )
-    _compat.on_load(loading.prepare)
-    groups.wait_for_queue()  # This compiles it, which is too late once the interpreter exits.
+
+
+def _limit(timeout: float) -> float | None:
+    return None if math.isinf(timeout) else timeout
 
 
 def _at_exit() -> None:
@@ -160,7 +197,9 @@ def _stop(error: BaseException | None) -> None:
         raise
     finally:
         if error is not None:
-            _xla_mpi.fail(f"{type(error).__name__}: {error}"[:500].removesuffix(": "))
+            reason = f"this rank ended with {type(error).__name__}"
+            _xla_mpi.fail(reason)
+            runtime.control._break(reason)
         _compat.abandon_coordinator()
         _close_collectives(runtime)
         runtime.relay.close()
@@ -169,7 +208,7 @@ def _stop(error: BaseException | None) -> None:
 def _leave_together(runtime: _Runtime) -> None:
     # First, so that a rank which still needs this one gets an error.
     _close_collectives(runtime)
-    timeout = None if math.isinf(runtime.timeout) else runtime.timeout
+    timeout = _limit(runtime.timeout)
     # Another rank's failure is not this one's, which has finished its work.
     with suppress(CommError):
         runtime.control.ibarrier().wait(timeout)

@@ -17,18 +17,28 @@ _UNTYPED = ("all_to_all", "permute")
 _MAX_COUNT = 2**31 - 1
 
 
-def prepare(executable: Any, backend: Any, callbacks: Any) -> Any:
-    """Check a program, and make its groups. Return the executable to run in its place."""
+def install() -> None:
+    _compat.on_load(_prepare)
+    # XLA cannot serialize such an executable again, so `_prepare` could not change it later.
+    _compat.on_deserialize(lambda serialized: _read(serialized).in_fixed_order() or serialized)
+
+
+def _read(serialized: bytes) -> Program:
     try:
-        program = Program(backend.serialize_executable(executable))
-    except (LookupError, ValueError, jax.errors.JaxRuntimeError) as error:
+        return Program(serialized)
+    except (LookupError, ValueError) as error:
         raise RuntimeError(
-            f"commlib cannot find the collectives of this program under JAX {jax.__version__}: "
-            f"{error}"
+            f"commlib cannot read the programs of JAX {jax.__version__}. Install JAX "
+            f"{_compat.SUPPORTED}, or a newer commlib"
         ) from error
+
+
+def _prepare(executable: Any, backend: Any, callbacks: Any) -> Any:
+    """Check a program, and make its groups. Return the executable to run in its place."""
+    program = _read(backend.serialize_executable(executable))
     devices = {device.id: device for device in backend.devices()}
     (own,) = backend.local_devices()
-    if own.id not in program.devices:
+    if own.id not in program.devices:  # It can be compiled here, but not run.
         return executable
     collectives = list(program.collectives(own.id))
     for collective in collectives:

@@ -35,6 +35,8 @@ class Relay:
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
+        self.error: CommError | None = None
+        """What has stopped it."""
         self._folder = tempfile.mkdtemp(prefix="commlib-jax-")
         # The path of a socket has at most 107 bytes, which a temporary folder's may exceed.
         self._path = f"/proc/self/fd/{os.open(self._folder, os.O_PATH)}/coordinator"
@@ -68,11 +70,16 @@ class Relay:
         self._comm.close()
         for thread in self._threads:
             thread.join(1)
+        for connection in list(self._sockets.values()):
+            connection.detach()  # It stays open for as long as JAX's client may run.
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _run(self, loop: Callable[[], None]) -> None:
-        with suppress(CommError), PrivateCalls(self._comm):
-            loop()
+        try:
+            with PrivateCalls(self._comm):
+                loop()
+        except CommError as error:
+            self.error = self.error or error
 
     def _send_loop(self) -> None:
         while not self._is_stopping:

@@ -1,0 +1,1 @@
+"""A `psum` under `shard_map`, on commlib and on Gloo."""
