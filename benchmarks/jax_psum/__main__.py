@@ -23,7 +23,7 @@ def main() -> int:
     add = parser.add_argument
     add("--sizes", default="8:64MiB:2", help="of each rank's array (default: %(default)s)")
     add("--sums", type=int, default=1, help="in each call of the jitted function (default: 1)")
-    add("--rounds", type=int, default=7, help="report the median of this many (default: 7)")
+    add("--rounds", type=int, default=5, help="report the median of this many (default: 5)")
     add("--json", metavar="FILE", help="also write every figure to FILE; - prints only that")
     args = parser.parse_args()
     try:
@@ -41,23 +41,33 @@ def main() -> int:
 
 def _candidate(name: str, plan: Plan) -> Candidate:
     path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    setting = Setting("default", commlib_run(plan), {"PYTHONPATH": os.pathsep.join(path)})
+    env = {"PYTHONPATH": os.pathsep.join(path)}
+    # Gloo's threads starve each other when a rank has one core.
+    settings = [
+        Setting("bound", commlib_run(plan), env),
+        Setting("unbound", [*commlib_run(plan), "--no-bind"], env),
+    ]
     program = "benchmarks.jax_psum.rank"
-    return Candidate(name, name.lower(), program, [setting], is_peer=name != _OURS)
+    return Candidate(name, name.lower(), program, settings, is_peer=name != _OURS)
 
 
 def _measure(plan: Plan, sizes: Sequence[int], sums: int) -> tuple[Results[Series], str]:
     """Return the figures and JAX's version. The libraries take turns at each size."""
     candidates = [_candidate(name, plan) for name in (_OURS, _GLOO)]
-    series = [Series(each, "default", size) for size in sizes for each in candidates]
+    series = {
+        Series(candidate, setting.name, size): setting
+        for size in sizes
+        for candidate in candidates
+        for setting in candidate.settings
+    }
     with Harness(plan, candidates) as harness:
         for _ in range(plan.rounds):
-            for each in series:
-                instance = harness.instance(each.candidate)
+            for each, setting in series.items():
+                instance = harness.instance(each.candidate, setting)
                 ranks = instance.call("measure", size=each.size, sums=sums, seconds=plan.seconds)
                 each.rounds.append(ranks[0][0])
                 each.wrong += sum(not is_right for _, is_right in ranks)
-    results = Results(plan=plan, candidates=candidates, sizes=sizes, series=series)
+    results = Results(plan=plan, candidates=candidates, sizes=sizes, series=list(series))
     return results, instance.ranks[0]["version"]
 
 
@@ -75,7 +85,7 @@ def _report(results: Results[Series], version: str, sums: int) -> Report:
     goal = goals.Goal("commlib's time over Gloo's, geometric mean", goals.ratio(1, mean), 1 / 5)
     text: list[str | Table] = [
         f"Microseconds a psum on two ranks with JAX {version}, {sums} in each call, as the median "
-        f"of {results.plan.rounds} rounds.",
+        f"of {results.plan.rounds} rounds. Each library has the better of bound and unbound ranks.",
         table,
         f"Gloo takes {format_number(mean)} times as long, as a geometric mean.",
         goals.table([goal]),

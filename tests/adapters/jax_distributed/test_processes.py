@@ -311,7 +311,7 @@ def test_programs_from_the_compilation_cache(spawn):
         jax.monitoring.register_event_listener(lambda event, **_: hits.append(event))
         def program(x):
             return jax.lax.fori_loop(0, 3, lambda _, y: y + psum(y), x) + psum(x)
-        print(run(program, ones, mesh_of([1, 0])), sum(each.endswith("cache_hits") for each in hits))
+        print(run(program, ones, mesh_of([1, 0])), sum("cache_hits" in each for each in hits))
         """
     cache = {
         "JAX_COMPILATION_CACHE_DIR": spawn.folder / "cache",

@@ -20,6 +20,7 @@ from commlib.jax.distributed import _compat
 
 _known: set[tuple[int, ...]] = set()
 _lock = threading.Lock()
+_increment = jax.jit(lambda x: x + 1)
 
 
 def register(devices: Sequence[Any]) -> None:
@@ -43,11 +44,6 @@ def wait_for_queue() -> None:
     with jax.transfer_guard("allow"), jax.disable_jit(False):
         zero = jax.device_put(np.int32(0), jax.local_devices(backend="cpu")[0])
         _increment(zero).block_until_ready()
-
-
-@jax.jit
-def _increment(x: Any) -> Any:
-    return x + 1
 
 
 def _warm_up(devices: Sequence[Any]) -> None:
