@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from pages import blocks
 from spawning import COMMLIB
 
 for _needed in ("jax", "optax", "sklearn"):
@@ -25,3 +26,8 @@ def test_it_trains_the_same_model_as_one_process(spawn, ranks):
     sharded = train(*COMMLIB, "run", "-n", str(ranks))
     assert sharded[0] == pytest.approx(losses, rel=0.02)
     assert sharded[1] == pytest.approx(accuracy, abs=1)
+
+
+def test_the_manuals_example(spawn):
+    (code,) = blocks("jax-sharded")
+    assert spawn.launch(code + "print(total)", 2, "--no-tag").finish().lines == ["4", "4"]

@@ -1,5 +1,6 @@
 """Whole processes that start, fail and exit. Each test has ranks of its own."""
 
+import json
 import re
 import signal
 import textwrap
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from mpi_job import LOOPBACK_ONLY, find_mpi
-from spawning import ANNOUNCE, eventually, python
+from spawning import ANNOUNCE, COMMLIB, eventually, python
 
 pytest.importorskip("jax")
 
@@ -139,11 +140,15 @@ def test_the_launcher_reports_the_first_cause(spawn):
     assert "first failure: rank 1" in launcher.last_error_line
     assert "no such batch" in launcher.last_error_line
     assert "rank 1 failed" in launcher.err
+    assert "coordination service" not in launcher.err
 
 
 def test_queued_programs_finish_before_a_rank_exits(spawn):
     code = """
         program, x = mapped(psum, mesh_of()), put(np.ones(1 << 20), mesh_of())
+        if hasattr(jax, "set_mesh"):
+            jax.set_mesh(mesh_of())  # It is still set at the exit.
+        jax.config.update("jax_transfer_guard_host_to_device", "disallow")
         program(x).block_until_ready()
         if rank == 1:
             time.sleep(1)
@@ -151,7 +156,7 @@ def test_queued_programs_finish_before_a_rank_exits(spawn):
             x = program(x)
         if rank == 1:
             print(local(x)[0])
-            run(psum, ones)
+            local(program(x))
         """
     first, second = by_hand(spawn, 2, code, TMPDIR=spawn.folder)
     assert first.finish().err == ""
@@ -259,6 +264,25 @@ def test_between_hosts_jax_uses_only_commlibs_connections(new_cluster, new_job):
         assert listening <= set(range(21000, 21010))
 
 
+@pytest.mark.thorough
+def test_in_a_function_on_ranks(spawn):
+    code = """
+        import commlib
+        def work(failing):
+            import jax, commlib.jax.distributed
+            commlib.jax.distributed.initialize()
+            from jax.experimental.multihost_utils import process_allgather
+            if jax.process_index() == failing:
+                raise KeyError("no such batch")
+            return process_allgather(jax.process_index() + 1).tolist()
+        print(commlib.run(work, args=(None,), np=2))
+        commlib.run(work, args=(1,), np=2)
+        """
+    driver = spawn.start(python(code), {"JAX_PLATFORMS": "cpu"}).finish(1)
+    assert driver.out == "[[1, 2], [1, 2]]\n"
+    assert re.search("RankError: .*rank 1.*no such batch", driver.err), driver.err
+
+
 def test_a_process_alone(spawn):
     code = """
         import pytest
@@ -281,7 +305,7 @@ def test_it_must_come_before_jax_starts(spawn):
     assert "before JAX first computes" in process.finish(1).err
 
 
-def test_on_one_host_jax_opens_no_tcp_socket(spawn):
+def test_an_idle_job_on_one_host_has_no_tcp_socket_and_waits_for_nobody(spawn):
     code = f"""
         run(psum, ones)
         {ANNOUNCE}
@@ -297,6 +321,9 @@ def test_on_one_host_jax_opens_no_tcp_socket(spawn):
         ]
         assert any(name.startswith("socket:[") for name in owned)
         assert [row[1] for row in rows if f"socket:[{row[9]}]" in owned] == []
+    status = spawn.start([*COMMLIB, "status", "--json"]).finish().out
+    (job,) = [each for each in json.loads(status)["jobs"] if each["ranks"][0]["pid"] == ranks[0].pid]
+    assert [each["state"] for each in job["ranks"]] == ["outside commlib"] * 2
     modes = [folder.stat().st_mode & 0o777 for folder in spawn.folder.glob("commlib-jax-*")]
     assert modes == [0o700, 0o700]
     (spawn.folder / "done").touch()

@@ -6,8 +6,9 @@ no call at all. XLA keeps each communicator, though. So before a program with a 
 loaded, its ranks are declared, and a warm-up program asks for that group and no other.
 """
 
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,7 +21,6 @@ from commlib.jax.distributed import _compat
 
 _known: set[tuple[int, ...]] = set()
 _lock = threading.Lock()
-_increment = jax.jit(lambda x: x + 1)
 
 
 def register(devices: Sequence[Any]) -> None:
@@ -41,9 +41,15 @@ def register(devices: Sequence[Any]) -> None:
 
 def wait_for_queue() -> None:
     """Wait for all programs that were dispatched to the CPU, which runs them in order."""
+    _empty_program()().block_until_ready()
+
+
+@functools.cache
+def _empty_program() -> Callable[[], Any]:
+    """Compile it once, so that a mesh which the program sets later cannot affect it."""
     with jax.transfer_guard("allow"), jax.disable_jit(False):
         zero = jax.device_put(np.int32(0), jax.local_devices(backend="cpu")[0])
-        _increment(zero).block_until_ready()
+        return functools.partial(jax.jit(lambda x: x + 1).lower(zero).compile(), zero)
 
 
 def _warm_up(devices: Sequence[Any]) -> None:

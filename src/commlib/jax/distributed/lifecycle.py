@@ -23,6 +23,7 @@ from commlib.errors import CommError, MismatchError, PeerLostError
 from commlib.jax.distributed import _compat, groups, loading, shim
 from commlib.jax.distributed.relay import Relay
 from commlib.settings import Settings
+from commlib.status.background import JAX_RELAY
 
 # JAX's own timeouts abort the process, so they are kept longer than commlib's.
 _LEAST_JAX_SECONDS, _MOST_JAX_SECONDS = 100, 10**6
@@ -78,7 +79,7 @@ def initialize(*, local_device_ids: int | Sequence[int] | None = None, **setting
         shim.install(shim.find())
         endless = replace(loaded, timeout=math.inf, stall_warning=math.inf)
         # Every rank has the shim once this returns, so JAX will not wait for one that has failed.
-        control = subgroup(world, range(world.size), "JAX's coordination service", endless)
+        control = subgroup(world, range(world.size), JAX_RELAY, endless)
     except BaseException:
         world.close()
         raise
@@ -89,7 +90,7 @@ def initialize(*, local_device_ids: int | Sequence[int] | None = None, **setting
         _watching(_runtime.relay, partial(_start_jax, _runtime, loaded, local_device_ids))
         _check_devices(control, loaded.timeout)
         loading.install()
-        groups.wait_for_queue()  # This compiles it, which is too late once the interpreter exits.
+        groups.wait_for_queue()  # The first call compiles.
     except BaseException as error:
         _stop(error)
         raise

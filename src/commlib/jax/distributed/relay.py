@@ -22,7 +22,6 @@ from commlib.communicator.privacy import PrivateCalls
 from commlib.errors import CommError
 
 _CHUNK = 1 << 18
-_HEADER_TAG, _DATA_TAG = 0, 1
 _POLL_SECONDS = 0.01
 
 
@@ -40,7 +39,7 @@ class Relay:
         self._folder = tempfile.mkdtemp(prefix="commlib-jax-")
         # The path of a socket has at most 107 bytes, which a temporary folder's may exceed.
         self._path = f"/proc/self/fd/{os.open(self._folder, os.O_PATH)}/coordinator"
-        # By the other rank, and the number that the client's rank gave the connection.
+        # By the other rank, and the number that the client's rank gave it, which is its messages' tag.
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         self._selector = selectors.EpollSelector()
         self._stop = os.eventfd(0)
@@ -94,23 +93,18 @@ class Relay:
         connection, data = self._sockets[peer, number], b""
         with suppress(ConnectionError):
             data = connection.recv(_CHUNK)
-        self._comm.send(np.array([number, len(data)], np.int64), peer, _HEADER_TAG)
-        if data:
-            self._comm.send(np.frombuffer(data, np.uint8), peer, _DATA_TAG)
-        else:
+        self._comm.send(np.frombuffer(data, np.uint8), peer, number)
+        if not data:
             self._selector.unregister(connection)
 
     def _receive_loop(self) -> None:
-        header = np.empty(2, np.int64)
         while True:
-            request = self._comm.irecv(header, 0 if self._comm.rank else _core.ANY, _HEADER_TAG)
-            number, size = request.wait().tolist()
-            peer = request.src or 0
-            data = self._comm.recv(np.empty(size, np.uint8), peer, _DATA_TAG) if size else None
+            request = self._comm.irecv(None, 0 if self._comm.rank else _core.ANY, _core.ANY)
+            data, peer, number = request.wait(), request.src or 0, request.tag or 0
             if (peer, number) not in self._sockets:
                 self._add(peer, number, self._connect())
             with suppress(OSError):  # `_forward` reports a closed socket.
-                if data is None:
+                if not data.size:
                     self._sockets[peer, number].shutdown(socket.SHUT_RDWR)
                 else:
                     self._sockets[peer, number].sendall(data.data)
