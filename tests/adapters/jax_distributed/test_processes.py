@@ -275,8 +275,8 @@ def test_in_a_function_on_ranks(spawn):
             if jax.process_index() == failing:
                 raise KeyError("no such batch")
             return process_allgather(jax.process_index() + 1).tolist()
-        print(commlib.run(work, args=(None,), np=2))
-        commlib.run(work, args=(1,), np=2)
+        print(commlib.run(work, 2, args=[None]))
+        commlib.run(work, 2, args=[1])
         """
     driver = spawn.start(python(code), {"JAX_PLATFORMS": "cpu"}).finish(1)
     assert driver.out == "[[1, 2], [1, 2]]\n"

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from commlib import _xla_mpi
+from commlib._util import cleanup
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator, init
 from commlib.communicator.group import subgroup
@@ -96,6 +97,7 @@ def initialize(*, local_device_ids: int | Sequence[int] | None = None, **setting
         raise
     # After JAX's own handlers, so that it runs before them.
     atexit.register(_at_exit)
+    cleanup.register(shutdown)
 
 
 def shutdown() -> None:
