@@ -5,10 +5,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-try:
-    from jax import shard_map
-except ImportError:
-    from jax.experimental.shard_map import shard_map
 
 
 def mesh_of(ranks=None, names="x"):
@@ -25,7 +21,7 @@ def put(values, mesh, spec=None):
 def mapped(function, mesh):
     """Return `function` under `jit` and `shard_map`, with a block of rows for each device."""
     rows = P(mesh.axis_names)
-    return jax.jit(shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows))
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows))
 
 
 def local(x):

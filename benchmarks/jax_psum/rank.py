@@ -12,7 +12,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import commlib
 import commlib.jax.distributed
 from commlib.bench.worker.protocol import ProgramSpec
-from commlib.jax.distributed._compat import shard_map
 
 _ROWS = PartitionSpec("ranks")
 
@@ -61,7 +60,7 @@ class Rank:
 
         mine = np.full(size // 4, self._comm.rank, np.float32)
         x = jax.make_array_from_process_local_data(NamedSharding(self._mesh, _ROWS), mine)
-        return jax.jit(shard_map(repeated, mesh=self._mesh, in_specs=_ROWS, out_specs=_ROWS)), x
+        return jax.jit(jax.shard_map(repeated, mesh=self._mesh, in_specs=_ROWS, out_specs=_ROWS)), x
 
     def _time(self, call: Callable[[], Any], calls: int) -> float:
         """Return the slowest rank's seconds for one call."""

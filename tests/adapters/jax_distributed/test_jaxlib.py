@@ -60,3 +60,9 @@ def test_a_jaxlib_that_cannot_work(load, monkeypatch, source, flags, words):
         shim.find()
     finding = check_jax_distributed(JaxDistributedFacts(str(caught.value)))
     assert (finding.status, finding.summary) == ("note", str(caught.value))
+
+
+def test_an_old_jaxlib(monkeypatch):
+    monkeypatch.setattr("jax._src.lib.version", (0, 6, 0))
+    with pytest.raises(RuntimeError, match=r"too old. Install jaxlib 0\.6\.2"):
+        shim.find()

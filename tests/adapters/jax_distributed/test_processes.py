@@ -201,6 +201,26 @@ def test_ctrl_c_ends_a_wait(spawn, is_asynchronous):
     assert "rank 0" in second.finish(1).err
 
 
+@pytest.mark.thorough
+def test_collectives_from_two_threads_at_once_are_refused(spawn):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        distributed.initialize()
+        program, x = mapped(psum, mesh_of()), put(np.ones(2), mesh_of())
+        program(x).block_until_ready()
+        if rank:
+            wait_for("done")
+        else:
+            with ThreadPoolExecutor(2) as threads:
+                list(threads.map(lambda _: local(program(x)), range(2)))
+        """
+    first, second = by_hand(spawn, 2, code, START)
+    assert "two collectives ran at once" in first.finish(1).err
+    (spawn.folder / "done").touch()
+    second.finish()
+
+
 def test_several_devices_in_a_process_are_refused_on_every_rank(spawn):
     code = """
         jax.config.update("jax_num_cpu_devices", 1 + rank)
@@ -322,7 +342,9 @@ def test_an_idle_job_on_one_host_has_no_tcp_socket_and_waits_for_nobody(spawn):
         assert any(name.startswith("socket:[") for name in owned)
         assert [row[1] for row in rows if f"socket:[{row[9]}]" in owned] == []
     status = spawn.start([*COMMLIB, "status", "--json"]).finish().out
-    (job,) = [each for each in json.loads(status)["jobs"] if each["ranks"][0]["pid"] == ranks[0].pid]
+    (job,) = [
+        each for each in json.loads(status)["jobs"] if each["ranks"][0]["pid"] == ranks[0].pid
+    ]
     assert [each["state"] for each in job["ranks"]] == ["outside commlib"] * 2
     modes = [folder.stat().st_mode & 0o777 for folder in spawn.folder.glob("commlib-jax-*")]
     assert modes == [0o700, 0o700]

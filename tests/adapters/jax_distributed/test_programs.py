@@ -173,7 +173,7 @@ def test_a_program_that_is_sharded_automatically(on_mesh):
 @pytest.mark.parametrize("has_callback", [False, True])
 def test_a_loop_and_the_collectives_beside_it_keep_their_order(on_mesh, has_callback):
     """Left to itself XLA runs them side by side, and ranks would add up different arrays."""
-    if has_callback and jax.__version_info__ < (0, 9):
+    if has_callback and jax.__version_info__ < (0, 8, 3):
         pytest.skip("an older JAX cannot deserialize a program that has a callback")
 
     @on_mesh
@@ -196,13 +196,14 @@ def check_loop_beside_collectives(rank, reload, has_callback=False):
             jax.debug.callback(lambda _: None, a[0, 0])
         for _ in range(3):
             c += jnp.tanh(c @ c) / 4
-        return lax.fori_loop(0, 3, lambda _, y: a + psum(jnp.sin(y @ y)), a), psum(b @ b), psum(c)
+        loop = lax.fori_loop(0, 3, lambda _, y: a + psum(jnp.sin(y @ y)), a)
+        return loop, psum(b @ b), lax.pmax(c, 'x')
 
     inputs = list(np.random.default_rng(0).normal(0, 0.005, (3, SIZE, 256, 256)).astype("f4"))
     expected = jax.vmap(function, axis_name="x")(inputs)
     xs = [put(np.vstack(each), mesh_of()) for each in inputs]
     program = reload(mapped(function, mesh_of()).lower(xs).compile())
-    for _ in range(15):
+    for _ in range(30):
         for result, each in zip(program(xs), expected, strict=True):
             np.testing.assert_allclose(local(result), each[rank], atol=1e-5)
 

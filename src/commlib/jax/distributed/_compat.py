@@ -15,7 +15,7 @@ import jaxlib
 
 from commlib._util.compat import PrivateNames
 
-SUPPORTED = "0.6 to 0.12"
+SUPPORTED = "0.6.2 to 0.12"
 
 _private = PrivateNames("jax", SUPPORTED)
 _thread = threading.local()
@@ -37,9 +37,9 @@ def has_backends() -> bool:
     return bool(_private.resolve("jax._src.xla_bridge:backends_are_initialized")())
 
 
-def shard_map(function: Any, **specs: Any) -> Any:
-    public = getattr(jax, "shard_map", None)
-    return (public or _private.resolve("jax.experimental.shard_map:shard_map"))(function, **specs)
+def is_too_old() -> bool:
+    """jaxlib 0.6.0 skips some loops of a program that it has deserialized, with no error."""
+    return bool(_private.resolve("jax._src.lib:version") < (0, 6, 2))
 
 
 def heartbeat_options(seconds: int) -> dict[str, int]:
@@ -113,10 +113,9 @@ def unobserved() -> Iterator[None]:
 
 def deserialize(backend: Any, serialized: bytes, devices: Sequence[Any], callbacks: Any) -> Any:
     arguments: list[Any] = [None, list(callbacks)] if callbacks else [None]
-    if jax.__version_info__ >= (0, 6, 1):
-        arguments.insert(0, _private.get(_extension(), "DeviceList")(tuple(devices)))
+    device_list = _private.get(_extension(), "DeviceList")(tuple(devices))
     try:
-        return backend.deserialize_executable(serialized, *arguments)
+        return backend.deserialize_executable(serialized, device_list, *arguments)
     except TypeError as error:
         if not callbacks:
             raise

@@ -54,7 +54,7 @@ def _empty_program() -> Callable[[], Any]:
 
 def _warm_up(devices: Sequence[Any]) -> None:
     mesh, whole = Mesh(np.array(devices), "all"), PartitionSpec("all")
-    reduce = _compat.shard_map(
+    reduce = jax.shard_map(
         lambda x: jax.lax.pmax(x, "all"), mesh=mesh, in_specs=whole, out_specs=whole
     )
     with jax.transfer_guard("allow"), jax.disable_jit(False):

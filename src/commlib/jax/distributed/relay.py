@@ -39,7 +39,7 @@ class Relay:
         self._folder = tempfile.mkdtemp(prefix="commlib-jax-")
         # The path of a socket has at most 107 bytes, which a temporary folder's may exceed.
         self._path = f"/proc/self/fd/{os.open(self._folder, os.O_PATH)}/coordinator"
-        # By the other rank, and the number that the client's rank gave it, which is its messages' tag.
+        # By the other rank and the connection's number, which is the tag of its messages.
         self._sockets: dict[tuple[int, int], socket.socket] = {}
         self._selector = selectors.EpollSelector()
         self._stop = os.eventfd(0)

@@ -21,7 +21,9 @@ def find() -> dict[str, elf.Variable]:
     """Return MPItrampoline's variables. Raise `RuntimeError` if this jaxlib cannot use commlib."""
     library = _compat.native_library()
     variables = elf.variables(library, "MPI")
-    if not _compat.has_mpi_collectives() or variables == {}:
+    if _compat.is_too_old():
+        problem = "is too old"
+    elif not _compat.has_mpi_collectives() or variables == {}:
         problem = "was built without MPI collectives"
     elif variables is None:
         problem = "has been stripped of its symbol table"
