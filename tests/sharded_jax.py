@@ -6,7 +6,6 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 
-
 def mesh_of(ranks=None, names="x"):
     devices = np.array(jax.devices("cpu"))
     return Mesh(devices if ranks is None else devices[np.array(ranks)], names)

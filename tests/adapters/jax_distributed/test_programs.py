@@ -197,7 +197,7 @@ def check_loop_beside_collectives(rank, reload, has_callback=False):
         for _ in range(3):
             c += jnp.tanh(c @ c) / 4
         loop = lax.fori_loop(0, 3, lambda _, y: a + psum(jnp.sin(y @ y)), a)
-        return loop, psum(b @ b), lax.pmax(c, 'x')
+        return loop, psum(b @ b), lax.pmax(c, "x")
 
     inputs = list(np.random.default_rng(0).normal(0, 0.005, (3, SIZE, 256, 256)).astype("f4"))
     expected = jax.vmap(function, axis_name="x")(inputs)
