@@ -154,6 +154,9 @@ bench-jax: ## Time a jitted allreduce beside mpi4jax
 	@mpi4jax=$$(scripts/environment path mpi4jax) && \
 		$(IN) test python -m benchmarks.jax_calls --mpi4jax "$$mpi4jax" $(ARGS)
 
+bench-jax-psum: ## Time a psum under shard_map beside JAX's Gloo
+	@$(IN) test python -m benchmarks.jax_psum $(ARGS)
+
 bench-generate: ## Time tensor-parallel generation with a small Llama, beside Gloo
 	@$(IN) test commlib bench generate $(ARGS)
 

@@ -154,6 +154,7 @@ SETTINGS = {
 ELSEWHERE = {
     "launcher": "manual/test_examples.py",
     "elastic-launch": "manual/test_examples.py",
+    "jax-sharded": "adapters/jax_distributed/test_example.py",
     "mxnet": "manual/test_examples.py",
     "ray": "ray_jobs/test_example.py",
     "torch-scripts": "torch_distributed/test_frameworks.py",

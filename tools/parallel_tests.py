@@ -40,6 +40,7 @@ _LONGEST_FIRST = (
     "adapters/keras_adapter/test_keras.py",
     "adapters/tensorflow_adapter",
     "adapters/jax_adapter",
+    "adapters/jax_distributed/test_processes.py",
     "manual/test_examples.py",
     "runtime/test_elastic.py",
     "runtime/test_ssh.py",

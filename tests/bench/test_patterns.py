@@ -25,8 +25,8 @@ class Faulty:
     def sendrecv(self, x, dst, out, src):
         self.comm.sendrecv(x, dst, None, src)
 
-    def irecv(self, out, src, tag):
-        return self.comm.irecv(None, src, tag)
+    def recv(self, out, *args, **kwargs):
+        return self.comm.recv(None, *args, **kwargs)
 
     def send_object(self, task, *to):
         self.comm.send_object({"data": bytes(len(task["data"]))}, *to)

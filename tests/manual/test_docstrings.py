@@ -22,7 +22,7 @@ PACKAGES = {
     "commlib.torch_distributed": (["torch"], []),
     "commlib.tensorflow": (["tensorflow"], ["elastic", "keras"]),
     "commlib.keras": (["keras"], ["callbacks", "elastic"]),
-    "commlib.jax": (["jax"], ["elastic"]),
+    "commlib.jax": (["jax"], ["distributed", "elastic"]),
     "commlib.mxnet": ([], []),
     "commlib.ray": (["ray"], ["ray_logger"]),
     "commlib.spark": (

@@ -13,7 +13,7 @@ from commlib.training.requirements import require
 
 require("jax", "0.6", conda="commlib-jax", pip="jax")
 
-from commlib.jax import elastic  # noqa: E402
+from commlib.jax import distributed, elastic  # noqa: E402
 from commlib.jax.byteps import push_pull  # noqa: E402
 from commlib.jax.compression import Compression  # noqa: E402
 from commlib.jax.host import in_order, join  # noqa: E402
@@ -38,6 +38,7 @@ __all__ = [
     "allreduce_gradients",
     "alltoall",
     "broadcast",
+    "distributed",
     "elastic",
     "join",
     "reducescatter",

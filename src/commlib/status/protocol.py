@@ -14,6 +14,7 @@ from typing import Literal, TypedDict
 
 from commlib._util.deadline import Deadline
 from commlib.errors import CommError
+from commlib.status.background import without_background
 from commlib.status.record import CommRecord
 
 # core/control/status_server.cpp has these two as well.
@@ -146,7 +147,7 @@ class _Connection:
         try:
             fields = json.loads(line)
             if answer.members:
-                answer.reports[fields["member"]] = fields["communicators"]
+                answer.reports[fields["member"]] = without_background(fields["communicators"])
                 return
             if fields["version"] != _VERSION:
                 raise CommError("it runs another version of commlib: ask with that one")

@@ -4,6 +4,7 @@ import json
 from typing import Literal, NotRequired, TypedDict
 
 from commlib import _core
+from commlib.status.background import without_background
 
 VERSION = 1
 """The version of this format. The core's layout in memory has a version of its own."""
@@ -53,12 +54,13 @@ def flight_record() -> FlightRecord:
         A dict that `json.dumps` accepts, with the keys "version" and "communicators". Each
         communicator lists up to 32 collectives and 16 sends and receives, oldest first.
     """
-    return {"version": VERSION, "communicators": json.loads(_core.own_record())}
+    return {"version": VERSION, "communicators": without_background(json.loads(_core.own_record()))}
 
 
 def decode(memory: bytes) -> FlightRecord:
     """Read a record that the core wrote on this host. Anything else is a ValueError."""
-    return {"version": VERSION, "communicators": json.loads(_core.read_record(memory))}
+    comms = json.loads(_core.read_record(memory))
+    return {"version": VERSION, "communicators": without_background(comms)}
 
 
 def last_collective(comm: CommRecord) -> CallRecord | None:
