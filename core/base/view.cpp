@@ -20,7 +20,21 @@ void copy_run(std::byte* to, int64_t to_step, const std::byte* from, int64_t fro
   if (!swap && to_step == Item && from_step == Item) {
     std::memcpy(to, from, count * Item);
   } else if (!swap) {
-    for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_step, from + i * from_step, Item);
+    // A long column has a cache line for each element, which the processor fetches too late.
+    constexpr int64_t kAhead = 64, kLongRun = 16 << 10, kLine = 64;
+    const int64_t step = std::max(std::abs(to_step), std::abs(from_step));
+    const std::byte* const strided = std::abs(to_step) == step ? to : from;
+    const int64_t strided_step = strided == to ? to_step : from_step;
+    const int64_t prefetched = count >= kLongRun && step >= kLine ? count - kAhead : 0;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < prefetched; ++i) {
+      __builtin_prefetch(strided + (i + kAhead) * strided_step);
+      std::memcpy(to + i * to_step, from + i * from_step, Item);
+    }
+#pragma GCC unroll 4
+    for (int64_t i = prefetched; i < count; ++i) {
+      std::memcpy(to + i * to_step, from + i * from_step, Item);
+    }
   } else {
     for (int64_t i = 0; i < count; ++i) {
       for (size_t word = 0; word < Item; word += Word) {
