@@ -56,6 +56,17 @@ bool run_without_python(const CallFrame& frame, void* stream, uint64_t site, con
   return false;
 }
 
+Failure negotiate(uint64_t site, const std::shared_ptr<Invocation>& invocation) {
+  try {
+    return nb::cast<Failure>(registry().negotiate(site, invocation));
+  } catch (const nb::python_error& error) {
+    // Python runs a pending signal's handler as it enters a function, before any `try` there.
+    invocation->error = nb::borrow(error.value());
+  }
+  invocation->number.reset();
+  return nb::cast<Failure>(registry().negotiate(site, invocation));
+}
+
 Failure run_with_python(const CallFrame& frame, void* stream, uint64_t site, Attempt& attempt) {
   const nb::gil_scoped_acquire gil;
   const auto invocation = std::make_shared<Invocation>(frame, stream);
@@ -65,7 +76,7 @@ Failure run_with_python(const CallFrame& frame, void* stream, uint64_t site, Att
   invocation->gathered = std::move(attempt.gathered);
   Failure failure;
   try {
-    failure = nb::cast<Failure>(registry().negotiate(site, invocation));
+    failure = negotiate(site, invocation);
   } catch (const std::exception& error) {
     failure = error.what();
   }

@@ -28,7 +28,8 @@ class Invocation {
   std::shared_ptr<Lease> lease;
   std::optional<int64_t> number;
   std::optional<std::string> gathered;  // unless the round failed
-  nb::object error = nb::none();        // of the round, or else of the transfer
+  // Of the round, or else of the transfer. Without a number, it is what a signal's handler raised.
+  nb::object error = nb::none();
 
  private:
   template <class Body>

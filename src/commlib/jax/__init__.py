@@ -13,7 +13,7 @@ from commlib.training.requirements import require
 
 require("jax", "0.6", conda="commlib-jax", pip="jax")
 
-from commlib.jax import elastic  # noqa: E402
+from commlib.jax import elastic, host  # noqa: E402
 from commlib.jax.byteps import push_pull  # noqa: E402
 from commlib.jax.compression import Compression  # noqa: E402
 from commlib.jax.host import in_order, join  # noqa: E402
@@ -28,7 +28,7 @@ allgather_object = in_order(basics.allgather_object)
 barrier = in_order(basics.barrier)
 broadcast_object = in_order(basics.broadcast_object)
 remove_process_set = in_order(basics.remove_process_set)
-shutdown = in_order(basics.shutdown)
+shutdown = host.shutdown
 
 __all__ = [
     "Compression",

@@ -1,8 +1,10 @@
 """Every use of JAX's private names. Collectives on the CPU outside traces need none of them."""
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any
@@ -18,6 +20,10 @@ _REGISTRIES = (
     "custom_derivatives_allowed_effects",
     "remat_allowed_effects",
 )
+# Among the objects that an executable keeps alive, this shows that its token is inside.
+_MARK = "commlib's token is inside"
+_SHARED_QUEUE = int.from_bytes(b"commlib")  # XLA numbers the others by their threads
+_thread_keys = itertools.count(1)
 
 
 def new_ordered_effect() -> Any:
@@ -51,9 +57,11 @@ def keep_token_inside(effect: Any, applies_to: Callable[[Any], bool]) -> None:
         effects.remove(effect)  # in place, since the caller dispatches by this list
         before = needs_token.set(True)
         try:
-            return lower_module(*args, **kwargs)
+            result = lower_module(*args, **kwargs)
         finally:
             needs_token.reset(before)
+        _private.get(result, "keepalive").append(_MARK)
+        return result
 
     @functools.wraps(lower_body)
     def jaxpr_subcomp(ctx: Any, jaxpr: Any, names: Any, tokens: Any, *args: Any, **kw: Any) -> Any:
@@ -63,6 +71,69 @@ def keep_token_inside(effect: Any, applies_to: Callable[[Any], bool]) -> None:
         return lower_body(ctx, jaxpr, names, tokens, *args, **kw)
 
     mlir.lower_jaxpr_to_module, mlir.jaxpr_subcomp = lower_jaxpr_to_module, jaxpr_subcomp
+
+
+def wrap_dispatch(effect: Any, around: Callable[[bool], AbstractContextManager[None]]) -> None:
+    """Have `jit`'s slow path dispatch each function with `effect` in `around(passes_token)`."""
+    kind = _private.resolve("jax._src.interpreters.pxla:ExecuteReplicated")
+    dispatch = kind.__call__
+
+    @functools.wraps(dispatch)
+    def call(function: Any, *args: Any) -> Any:
+        passes_token = effect in _private.get(function, "ordered_effects")
+        kept = _private.get(function, "keepalive") or ()
+        if not passes_token and not any(isinstance(x, str) and x == _MARK for x in kept):
+            return dispatch(function, *args)
+        with around(passes_token):
+            return dispatch(function, *args)
+
+    kind.__call__ = call
+
+
+def keep_tokens_on_slow_path(effect: Any) -> None:
+    """JAX would call a function that was compiled ahead of time without the token that it takes."""
+    kind = _private.resolve("jax._src.interpreters.pxla:MeshExecutable")
+    create = _private.get(kind, "create_cpp_call")
+
+    @functools.wraps(create)
+    def create_cpp_call(executable: Any, *args: Any, **kwargs: Any) -> Any:
+        if effect in getattr(_private.get(executable, "unsafe_call"), "ordered_effects", ()):
+            return None
+        return create(executable, *args, **kwargs)
+
+    kind.create_cpp_call = create_cpp_call
+
+
+def can_share_queue() -> bool:
+    return hasattr(_xla(), "set_execution_stream_id")
+
+
+def has_own_queue() -> bool:
+    """Return whether this thread could use the shared queue, and does not."""
+    return can_share_queue() and _xla().get_execution_stream_id() != _SHARED_QUEUE
+
+
+def move_to_shared_queue() -> None:
+    """Have a thread that `has_own_queue` dispatch all of its later functions to the shared one."""
+    _xla().set_execution_stream_id(_SHARED_QUEUE)
+    _thread_key().set_local(_thread_key().value)
+
+
+@contextmanager
+def using_shared_queue() -> Iterator[None]:
+    """Have a thread that `has_own_queue` dispatch the block's functions to the shared one."""
+    xla = _xla()
+    own = xla.get_execution_stream_id()
+    try:
+        xla.set_execution_stream_id(_SHARED_QUEUE)
+        yield
+    finally:
+        xla.set_execution_stream_id(own)
+
+
+def expire_fast_paths() -> None:
+    """Have the threads that have their own queues take each function's slow path once more."""
+    _thread_key().set_global(next(_thread_keys))
 
 
 def extend_effects_barrier(wait: Callable[[], None]) -> None:
@@ -102,6 +173,11 @@ def pop_token(effect: Any) -> Any:
     return _private.get(_tokens(), "current_tokens").pop(effect, None)
 
 
+def put_token(effect: Any, token: Any) -> None:
+    """Have JAX pass `token` to this thread's next function."""
+    _private.get(_tokens(), "current_tokens")[effect] = token
+
+
 def is_tracing() -> bool:
     return not _private.resolve("jax._src.core:trace_state_clean")()
 
@@ -126,3 +202,23 @@ def uncommitted(array: Any) -> Any:
 @functools.cache
 def _tokens() -> Any:
     return _private.resolve("jax._src.dispatch:runtime_tokens")
+
+
+@functools.cache
+def _xla() -> Any:
+    return _private.resolve("jax._src.lib:xla_client._xla")
+
+
+@functools.cache
+def _thread_key() -> Any:
+    """Return a setting that is in the key of `jit`'s fast path, and of no trace or compilation."""
+    kind = _private.resolve("jax._src.config:config_ext.Config")
+    try:
+        return kind("commlib_thread_key", 0, include_in_jit_key=True)
+    except TypeError:  # in older versions a setting has no name
+        return kind(0, include_in_jit_key=True)
+
+
+# Adding a setting changes every key, so a function that had been called would be slow once more.
+with suppress(ImportError):
+    _thread_key()

@@ -71,8 +71,13 @@ class Executor(Protocol):
 
     def reducescatter(self, site: CallSite, arrays: Arrays, options: ReduceOptions) -> Arrays: ...
 
-    def allgather(self, site: CallSite, arrays: Arrays, rows: Sequence[int]) -> Arrays:
-        """`rows` are those of each result. Only a call that is not `traced` may leave them out."""
+    def allgather(
+        self, site: CallSite, arrays: Arrays, rows: Sequence[int], is_even: bool = False
+    ) -> Arrays:
+        """`rows` are those of each result. Only a call that is not `traced` may leave them out.
+
+        With `is_even`, it is a mismatch if the ranks' arrays differ in their rows.
+        """
 
     def broadcast(self, site: CallSite, arrays: Arrays, root: int) -> Arrays: ...
 
@@ -229,12 +234,8 @@ class Allgather(Call):
     is_even: bool = False
 
     def run(self, arrays: Arrays, executor: Executor) -> Arrays:
-        if not self.is_even:
-            return executor.allgather(self.site, arrays, ())
-        # Ranks may differ only on the first axis, so one in front has the engine check the rest.
-        rows = [self.site.size] * len(arrays)
-        stacks = executor.allgather(self.site, [x[None] for x in arrays], rows)
-        return [_merge_rows(stack) for stack in stacks]
+        rows = [len(x) * self.site.size for x in arrays] if self.is_even else []
+        return executor.allgather(self.site, arrays, rows, self.is_even)
 
     def shapes(self, shapes: Sequence[Shape]) -> Sequence[Shape]:
         return [(rows * self.site.size, *rest) for rows, *rest in shapes]
@@ -279,7 +280,7 @@ class _SumToRoot(Call):
 class Alltoall(Call):
     def run(self, arrays: Arrays, executor: Executor) -> Arrays:
         size = self.site.size
-        # As in Allgather, the new axis has the engine check that all ranks send as many rows.
+        # Ranks may differ only on the first axis, so one in front has the engine check the rows.
         stacks = [x.reshape(size, len(x) // size, *x.shape[1:]) for x in arrays]
         return [_merge_rows(each[0]) for each in _exchange(executor, self.site, stacks, None)]
 

@@ -61,8 +61,12 @@ class Engine:
     def reducescatter(self, site: CallSite, arrays: Arrays, options: ReduceOptions) -> Arrays:
         return collectives.reducescatter(arrays, **vars(options), **self._keywords(site)).wait()
 
-    def allgather(self, site: CallSite, arrays: Arrays, rows: Sequence[int]) -> Arrays:
-        return collectives.allgather(arrays, **self._keywords(site)).wait()
+    def allgather(
+        self, site: CallSite, arrays: Arrays, rows: Sequence[int], is_even: bool = False
+    ) -> Arrays:
+        # Another rank's call may be traced, unless this one's rows are known to be uneven.
+        kind: collectives.Rows = "even" if is_even else "hidden" if rows else "shown"
+        return collectives.allgather(arrays, rows=kind, **self._keywords(site)).wait()
 
     def broadcast(self, site: CallSite, arrays: Arrays, root: int) -> Arrays:
         return collectives.broadcast(arrays, root, names=site.leaves, **self._keywords(site)).wait()

@@ -2,12 +2,13 @@
 
 import atexit
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from commlib.jax import gpu
 from commlib.jax.ordering import finish_queued
-from commlib.training import collectives
+from commlib.training import basics, collectives
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,5 +38,26 @@ def join() -> int:
     return collectives.join(gpu.ops_for_join()).wait()
 
 
+@functools.wraps(basics.shutdown)
+def shutdown() -> None:
+    _finish_or_abandon(isinstance(sys.exception(), KeyboardInterrupt))
+    basics.shutdown()
+
+
 # Handlers run last first, so this comes before the engine's own, which leaves the job.
-atexit.register(finish_queued)
+@atexit.register
+def _at_exit() -> None:
+    # The interpreter leaves an uncaught exception here. An interactive one goes on after it.
+    _finish_or_abandon(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+
+
+def _finish_or_abandon(abandons: bool) -> None:
+    """Even abandoned collectives are waited for, since they call Python as they fail."""
+    try:
+        if abandons:
+            basics.shutdown()
+    finally:
+        finish_queued()
+
+
+basics.before_init.append(finish_queued)

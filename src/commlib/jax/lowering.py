@@ -19,7 +19,7 @@ from commlib.jax.ordering import effect
 from commlib.training import collectives
 from commlib.training.device_ops import HOST, DeviceOps
 from commlib.training.replicas import ReplicaCheck
-from commlib.training.signatures import Signature, Spec
+from commlib.training.signatures import EVEN_ROWS, Signature, Spec, with_any_rows
 
 _custom_call = Primitive("commlib_ffi")
 _custom_call.multiple_results = True
@@ -43,13 +43,14 @@ def _device_ops(device: Any) -> DeviceOps | None:
 
 def _lower_to_callback(ctx: Any, operands: Sequence[Any], call: Call) -> Any:
     def callback(*arrays: Array) -> Arrays:
+        interrupt = None
         if (failure := _xla_ffi.failure()) is None:
             try:
                 return call.run(list(arrays), Engine(HOST))
             except BaseException as error:
-                failure = errors.record(error)
+                failure, interrupt = errors.record(error), errors.interrupt_in(error)
         entry = callback_frame()
-        errors.raise_as_runtime_error(entry and entry.f_back, failure)
+        errors.raise_in(entry and entry.f_back, failure, interrupt)
         raise RuntimeError(failure)
 
     token = ctx.tokens_in.get(effect())
@@ -106,16 +107,20 @@ class _Handler:
         results = self._emit(signature, site, operands, [site.share_of(len(x)) for x in arrays])
         return [gpu.scaled(x, options.postscale) for x in results]
 
-    def allgather(self, site: CallSite, arrays: Arrays, rows: Sequence[int]) -> Arrays:
-        specs = collectives.with_any_rows(_specs(arrays))
-        return self._emit(self._signature("allgather", site, (), specs), site, arrays, rows)
+    def allgather(
+        self, site: CallSite, arrays: Arrays, rows: Sequence[int], is_even: bool = False
+    ) -> Arrays:
+        signature = self._signature("allgather", site, EVEN_ROWS if is_even else (), _specs(arrays))
+        if not is_even:
+            signature = signature._replace(specs=with_any_rows(signature.specs))
+        return self._emit(signature, site, arrays, rows)
 
     def broadcast(self, site: CallSite, arrays: Arrays, root: int) -> Arrays:
         arguments, specs = (("root_rank", root),), _specs(arrays, site.leaves)
         return self._emit(self._signature("broadcast", site, arguments, specs), site, arrays)
 
     def alltoall(self, site: CallSite, array: Array, splits: Sequence[int] | None) -> Arrays:
-        specs = collectives.with_any_rows(_specs([array]))
+        specs = with_any_rows(_specs([array]))
         return self._emit(self._signature("alltoall", site, (), specs), site, [array])
 
     def zeros_like(self, array: Array) -> Array:

@@ -19,7 +19,7 @@ from commlib.communicator.privacy import uses_ucx
 from commlib.errors import CommError
 from commlib.jax import errors
 from commlib.jax.gpu import GpuOps
-from commlib.training import signatures
+from commlib.training import basics, signatures
 from commlib.training.device_ops import HOST, DeviceOps
 from commlib.training.negotiator import UNNAMED, Negotiator
 from commlib.training.operation import Operation
@@ -176,17 +176,21 @@ class _Site:
 
 def _negotiate(site: int, invocation: _xla_ffi.Invocation) -> str | None:
     """Return None, or the message of a failure."""
+    is_new, interrupt = invocation.number is None, None
     # A round that the handler has begun must be finished.
-    failure = _xla_ffi.failure() if invocation.number is None else None
+    failure = _xla_ffi.failure() if is_new and invocation.error is None else None
     if failure is None:
         try:
+            if is_new and invocation.error is not None:  # raised by this function, outside `try`
+                basics.break_after_interrupt()
+                raise invocation.error
             if site not in _sites:
                 raise ValueError("a collective must be traced in the process that runs it")
             _sites[site].run(invocation)
             return None
         except BaseException as error:
-            failure = errors.record(error)
-    errors.raise_as_runtime_error(sys._getframe().f_back, failure)
+            failure, interrupt = errors.record(error), errors.interrupt_in(error)
+    errors.raise_in(sys._getframe().f_back, failure, interrupt)
     return failure
 
 

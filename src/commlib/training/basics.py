@@ -3,7 +3,7 @@
 import atexit
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from commlib import _core
@@ -32,6 +32,8 @@ Average, Sum, Adasum, Min, Max, Product = ReduceOp
 
 _session: Session | None = None
 _lock = threading.RLock()
+# Each ends what an adapter has left from before a new session, whichever adapter starts that.
+before_init: list[Callable[[], None]] = []
 
 
 def session() -> Session:
@@ -50,6 +52,13 @@ def await_devices() -> None:
     if _session is not None and _session.pid == os.getpid():
         for _, negotiator in _session.sets.negotiators():
             negotiator.await_device()
+
+
+def break_after_interrupt() -> None:
+    """Fail the job's operations from now on, and wake the threads and ranks that wait for them."""
+    if _session is not None and _session.pid == os.getpid():
+        for _, negotiator in _session.sets.negotiators():
+            negotiator.interrupt()
 
 
 def init(
@@ -76,6 +85,8 @@ def init(
     with _lock:
         if _session is not None:
             return
+        for finish in before_init:
+            finish()
         _session = Session(comm)
         try:
             for each in sets:

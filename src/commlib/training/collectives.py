@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,7 +18,9 @@ from commlib.training.negotiator import UNNAMED, Negotiator
 from commlib.training.operation import Operation
 from commlib.training.process_sets import ProcessSet, global_process_set
 from commlib.training.reduction import ReduceOp, Reduction
-from commlib.training.signatures import Signature, Spec
+from commlib.training.signatures import EVEN_ROWS, Signature, Spec, with_any_rows
+
+Rows = Literal["hidden", "shown", "even"]
 
 _OP_NAMES = {op: op.name for op in ReduceOp}
 
@@ -114,16 +116,23 @@ def reducescatter(
 def allgather(
     tensors: Sequence[Tensor],
     *,
+    rows: Rows = "hidden",
     name: str | None = None,
     names: Sequence[str] | None = None,
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
     device_ops: DeviceOps = HOST,
 ) -> Operation[list[Tensor]]:
+    """The ranks' numbers of rows may differ, unless one passes `rows="even"`.
+
+    The others must then pass that or "shown", which announces the numbers too.
+    """
     negotiator = process_set.negotiator()
     with rejecting_on_failure("allgather", name, process_set):
-        specs = with_any_rows(_specs(tensors, device_ops, names))
-    signature = _signature(negotiator, "allgather", name, priority, device_ops, (), specs)
+        specs = _specs(tensors, device_ops, names)
+    specs = with_any_rows(specs) if rows == "hidden" else specs
+    arguments = EVEN_ROWS if rows == "even" else ()
+    signature = _signature(negotiator, "allgather", name, priority, device_ops, arguments, specs)
     return negotiator.submit(
         signature, lambda c: [c.allgather(x) for x in tensors], device_ops, tensors
     )
@@ -258,10 +267,6 @@ def _specs(
         check_dtype(dtype, name)
         specs.append((name, dtype, shape))
     return tuple(specs)
-
-
-def with_any_rows(specs: Sequence[Spec]) -> tuple[Spec, ...]:
-    return tuple((name, dtype, (None, *shape[1:])) for name, dtype, shape in specs)
 
 
 def _signature(

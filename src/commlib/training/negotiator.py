@@ -183,6 +183,10 @@ class Negotiator:
         self._break(error)
         self._stop_rounds()
 
+    def interrupt(self) -> None:
+        """Fail all calls from now on, as an interrupt during a wait does."""
+        self.fail(CommError(_INTERRUPTED))
+
     def halt(self, error: BaseException) -> None:
         """Fail all calls from now on, and leave the communicator to the caller."""
         with self._lock:
@@ -447,7 +451,10 @@ class Negotiator:
 
     def _mismatch_in(self, first: Signature, entry: dict[int, Signature]) -> MismatchError | None:
         if not all(first.agrees_with(other) for other in entry.values()):
-            return mismatch(entry)
+            entry = signatures.comparable(entry)
+            one, *others = entry.values()
+            if not all(one.agrees_with(other) for other in others):
+                return mismatch(entry)
         if len(entry) == self.size or first.kind == "allreduce":
             return None
         joined = name_ranks(rank for rank in range(self.size) if rank not in entry)

@@ -1,13 +1,15 @@
 """The description of an operation that a rank announces in a round, and its encoding."""
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 # A tensor's name within its group, its dtype, and its shape, with None where ranks may differ.
 Spec = tuple[str, str, tuple[int | None, ...]]
 # This version of marshal has no back-references, so equal values give equal bytes.
 _FORMAT = 2
+# The arguments of an allgather that needs as many rows from every rank.
+EVEN_ROWS = (("rows", "even"),)
 
 
 class Signature(NamedTuple):
@@ -21,6 +23,21 @@ class Signature(NamedTuple):
 
     def agrees_with(self, other: "Signature") -> bool:
         return self[2:] == other[2:]
+
+
+def with_any_rows(specs: Sequence[Spec]) -> tuple[Spec, ...]:
+    return tuple((name, dtype, (None, *shape[1:])) for name, dtype, shape in specs)
+
+
+def comparable(by_rank: Mapping[int, Signature]) -> dict[int, Signature]:
+    """Return what must agree. An allgather's rows must only if some rank has `EVEN_ROWS`."""
+    result = dict(by_rank)
+    gathers = {rank: each for rank, each in by_rank.items() if each.kind == "allgather"}
+    is_even = any(each.arguments == EVEN_ROWS for each in gathers.values())
+    for rank, each in gathers.items():
+        specs = each.specs if is_even else with_any_rows(each.specs)
+        result[rank] = each._replace(arguments=(), specs=specs)
+    return result
 
 
 def encode(signatures: list[Signature]) -> bytes:

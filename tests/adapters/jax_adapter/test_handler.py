@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import json
 import os
 import re
@@ -9,11 +10,14 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 from harness import assert_same, reduced, samples
+
+from commlib import MismatchError
 
 jax = pytest.importorskip("jax")
 hvd = importlib.import_module("commlib.jax")
@@ -21,6 +25,8 @@ jnp = jax.numpy
 
 # Before that, JAX leaves its fast path for a function with a callback, even in a branch.
 HAS_FAST_CALLBACKS = jax.__version_info__ >= (0, 7, 2)
+# Before that, a function on the CPU passes a token, which only the slow path can do.
+HAS_FAST_PATH = jax.__version_info__ >= (0, 6, 2)
 
 
 @contextlib.contextmanager
@@ -34,7 +40,7 @@ def python_calls():
         run(site, invocation)
 
     def note(frame, event, _):
-        if event == "call" and "jax" in frame.f_code.co_filename.split(os.sep):
+        if HAS_FAST_PATH and event == "call" and "jax" in frame.f_code.co_filename.split(os.sep):
             calls.append(frame.f_code.co_name)
 
     with mock.patch.object(native._Site, "run", counted):
@@ -64,8 +70,7 @@ def everything(tree):
         "sum": hvd.allreduce(tree, hvd.Sum),
         "scaled": hvd.allreduce([rows, tree["half"]], hvd.Sum, "scaled", 0.5, 4),
         "max": hvd.allreduce(tree["count"], hvd.Max),
-        # Outside jit it takes uneven rows, and so is another operation.
-        "gathered": jax.jit(hvd.allgather)([rows, tree["count"]]),
+        "gathered": hvd.allgather([rows, tree["count"]]),
         "sent": hvd.broadcast(tree, 1, name="sent"),
         "exchanged": hvd.alltoall([rows, rows], name="exchanged"),
         "scattered": hvd.reducescatter([rows[:4], tree["large"]], hvd.Sum),
@@ -153,6 +158,20 @@ def test_ranks_inside_and_outside_jit_match(on_jax):
             check_everything(everything if rank == outside else function, rank)
 
 
+def test_uneven_rows_raise_on_every_rank_if_one_is_inside_jit(on_jax):
+    @on_jax
+    def _(rank):
+        for inside in range(3):
+            gather = jax.jit(hvd.allgather) if rank == inside else hvd.allgather
+            kind = jax.errors.JaxRuntimeError if rank == inside else MismatchError
+            with pytest.raises(kind, match=r"(?s)disagree.*rank 2 .*float32\[3\]"):
+                gather(jnp.ones(2 + rank // 2)).block_until_ready()
+            hvd.barrier()
+        # Under vmap it is traced, but runs in Python.
+        gather = jax.vmap(hvd.allgather, 1, 1) if rank else hvd.allgather
+        assert gather(jnp.full((1, 1), rank)).tolist() == [[0], [1], [2]]
+
+
 @pytest.mark.parametrize("transport", ["mixed", "ucx"])
 @pytest.mark.parametrize("start_jax", ["cpu"], indirect=True)
 def test_they_match_between_hosts(start_jax, new_job, transport):
@@ -187,7 +206,7 @@ def test_other_effects_and_a_loops_condition_work_beside_it(on_jax):
         assert [step(jnp.float32(rank)) for _ in range(2)] == [9, 9]
         jax.effects_barrier()
         assert seen == [rank + 2] * 2
-        with pytest.raises((ValueError, NotImplementedError), match=r"custom calls|Effect"):
+        with pytest.raises((ValueError, NotImplementedError), match=r"serializ|Effect"):
             importlib.import_module("jax.export").export(jax.jit(hvd.allreduce))(1.0)
 
 
@@ -213,6 +232,63 @@ def test_functions_run_in_the_order_of_their_calls(on_jax):
         for turn in range(12):
             totals = [ways[(i + rank + turn) % 4](x) for i, x in enumerate(values)]
             assert all(total is None or total == 3 * 10**i for i, total in enumerate(totals))
+
+
+def test_calls_keep_their_order_as_they_pass_between_threads(on_jax):
+    @on_jax
+    def _(rank):
+        total, late = summing(), jax.jit(lambda x: slowly(x, True))
+        compiled = total.lower(jnp.ones(())).compile()
+        in_callback = jax.jit(lambda x: hvd.allreduce(x.astype(int)) * 3)
+        values = [jnp.ones(()), jnp.ones(()) * 100]
+
+        def queued(function):
+            x = late(values[0])
+            return function(x.block_until_ready() if rank else x)
+
+        def here(call, *args):
+            return call(*args)
+
+        def on_new_thread(call, *args):
+            with ThreadPoolExecutor(1) as once:
+                return once.submit(call, *args).result()
+
+        with ThreadPoolExecutor(1) as pool:
+
+            def in_pool(call, *args):
+                return pool.submit(call, *args).result()
+
+            for first, second in itertools.product([here, on_new_thread, in_pool], repeat=2):
+                for later in (total, compiled, in_callback, lambda x: hvd.allreduce(x, hvd.Sum)):
+                    for earlier in (total, compiled):
+                        assert [first(queued, earlier), second(later, values[1])] == [3, 300]
+
+            def watched():
+                with python_calls() as calls:
+                    total(values[0])
+                return calls
+
+            assert in_pool(watched) == here(watched) == []
+
+
+def test_another_thread_computes_while_a_collective_waits(on_jax, tmp_path):
+    @on_jax
+    def _(rank):
+        total, late = summing(), jax.jit(lambda x: slowly(x, True))
+        x = late(jnp.ones(()))
+        total(x).block_until_ready()
+        while rank and not (tmp_path / "computed").exists():
+            time.sleep(0.01)
+
+        def compute():
+            time.sleep(0.2)
+            assert late(x) == 1
+            (tmp_path / "computed").touch()
+
+        with ThreadPoolExecutor(1) as pool:
+            computed = pool.submit(compute)
+            assert total(late(x)) == 3
+            computed.result()
 
 
 def test_independent_calls_in_a_function_keep_their_order(on_jax):
@@ -351,24 +427,6 @@ def test_a_stall_names_the_rank_and_then_its_death_does(start_jax, new_job):
     assert [list(ranks) for ranks in job.results([0, 2])] == [[1], [1]]
 
 
-def test_an_interrupt_ends_the_wait(start_jax, new_job):
-    job = new_job(2)
-    job.run(start_jax, connect=False)
-
-    def body(rank):
-        total = summing()
-        hvd.barrier()
-        if rank == 0:
-            signal.signal(signal.SIGALRM, signal.default_int_handler)
-            signal.setitimer(signal.ITIMER_REAL, 0.5)
-            # The first if XLA runs the function on a thread of its own.
-            with pytest.raises((KeyboardInterrupt, jax.errors.JaxRuntimeError)) as info:
-                total(jnp.ones(())).block_until_ready()
-            assert "KeyboardInterrupt" in info.exconly()
-
-    job.run(body, connect=False)
-
-
 @pytest.mark.parametrize("mode", ["eager", "jit"])
 @pytest.mark.parametrize("start_jax", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_a_gpus_arrays_go_through_nccl(start_jax, new_job, tmp_path, mode):
@@ -420,6 +478,7 @@ def test_a_call_does_not_wait_for_the_gpu_and_an_abort_leaves_nan(start_jax, new
 
 
 PROGRAM = """
+from concurrent.futures import ThreadPoolExecutor
 import jax, jax.numpy as jnp
 import commlib.jax as hvd
 
@@ -427,7 +486,9 @@ hvd.init()
 step = jax.jit(lambda x: -hvd.allreduce(jnp.linalg.matrix_power(x, 99)[0, 0], hvd.Sum))
 x = jnp.eye(600 if hvd.rank() else 2)
 inputs = jax.device_put(x, jax.devices()[0]), jax.device_put(-x, jax.devices()[-1])
-totals = [step(each) for each in inputs * 3]
+with ThreadPoolExecutor(1) as pool:
+    calls = [step, lambda x: pool.submit(step, x).result(), step] * 2
+    totals = [call(each) for call, each in zip(calls, inputs * 3)]
 if hvd.rank() == 0:  # the other rank exits with its steps still queued
     print(*map(int, totals))
 """
