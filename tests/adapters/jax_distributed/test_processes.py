@@ -165,6 +165,43 @@ def test_queued_programs_finish_before_a_rank_exits(spawn):
     assert not list(spawn.folder.glob("commlib-jax-*"))
 
 
+def test_a_program_that_another_thread_has_queued_finishes_too(spawn):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        def sums(x):  # commlib changes the order of this one, of which XLA must log nothing.
+            return jax.lax.fori_loop(0, 3, lambda _, y: y + psum(y), x) + psum(x)
+        program, x = mapped(sums, mesh_of()), put(np.ones(1 << 20), mesh_of())
+        program(x).block_until_ready()
+        if rank:
+            time.sleep(1)
+            print(local(program(x))[0])
+        else:
+            ThreadPoolExecutor(1).submit(program, x).result()
+        """
+    first, second = by_hand(spawn, 2, code)
+    assert first.finish().err == ""
+    assert second.finish().out == "29.0\n"
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        "import commlib; other = commlib.init()",
+        pytest.param("import commlib.jax as other; other.init()", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_rank_that_exits_does_not_keep_its_other_communicators_waiting(spawn, join):
+    code = f"""
+        {join}
+        if rank:
+            sys.exit(3)
+        other.allreduce(np.ones(2))
+        """
+    first, second = by_hand(spawn, 2, code, COMMLIB_TIMEOUT=1800)
+    assert re.search("rank 1 (exited|closed|has)", first.finish(1).err), first.err
+    second.finish(3)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("collective", ["psum", "lambda x: jax.lax.ppermute(x, 'x', [(1, 0)])"])
 def test_a_rank_that_never_comes_is_named_at_the_timeout(spawn, collective):

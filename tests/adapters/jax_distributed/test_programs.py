@@ -237,6 +237,36 @@ def test_programs_that_are_dispatched_without_waiting(on_mesh):
             assert_same(local(result), np.arange(SIZE * count).reshape(SIZE, -1).sum(axis=0))
 
 
+@pytest.mark.parametrize("is_ahead_of_time", [False, True])
+def test_threads_that_take_turns_keep_their_order(on_mesh, is_ahead_of_time):
+    """XLA has a queue for each thread, so a quick program could overtake a slow one."""
+
+    @on_mesh
+    def _(rank):
+        from concurrent.futures import ThreadPoolExecutor
+
+        def late_sum(arguments):
+            x, steps = arguments
+            return psum(lax.fori_loop(0, steps[0], lambda _, y: y + jnp.sin(y) * 1e-20, x))
+
+        mesh = mesh_of()
+        calls = [
+            (put(np.full(SIZE << 16, 10.0**i), mesh), put(50 * (np.arange(SIZE) == i), mesh))
+            for i in range(3)
+        ]
+        program = mapped(late_sum, mesh)
+        program = program.lower(calls[0]).compile() if is_ahead_of_time else program
+        local(program(calls[0]))
+        with ThreadPoolExecutor(1) as second, ThreadPoolExecutor(1) as third:
+            for _ in range(3):
+                results = [
+                    program(calls[0]),
+                    second.submit(program, calls[1]).result(),
+                    third.submit(program, calls[2]).result(),
+                ]
+                assert [local(each)[0] for each in results] == [4, 40, 400]
+
+
 def test_pmap(on_mesh):
     @on_mesh
     def results(rank):
@@ -309,11 +339,25 @@ def test_beside_other_communicators(on_mesh):
     assert results == [SIZE**4] * SIZE
 
 
-def test_float16_is_refused_before_anything_runs(on_mesh):
+def test_float16_is_gathered(on_mesh):
+    @on_mesh
+    def _(rank):
+        from jax.experimental import multihost_utils
+
+        def in_a_loop(x):
+            return lax.fori_loop(0, 3, lambda _, y: lax.all_gather(y, "x")[::-1, 0], x)
+
+        inputs = samples(SIZE, SIZE, "float16")
+        assert_same(multihost_utils.process_allgather(inputs[rank]), np.stack(inputs))
+        expected = jax.vmap(in_a_loop, axis_name="x")(np.stack(inputs))[rank]
+        assert_same(run(in_a_loop, inputs), np.asarray(expected))
+
+
+def test_a_reduction_of_float16_is_refused_before_anything_runs(on_mesh):
     @on_mesh
     def _(rank):
         inputs = samples(SIZE, 4, "float16")
-        for collective in (psum, lambda x: lax.all_gather(x, "x")):
+        for collective in (psum, lambda x: lax.psum_scatter(x, "x", tiled=True)):
             with pytest.raises(TypeError, match=r"float16, which XLA cannot.*to float32"):
                 run(collective, inputs)
         swap = [(each, each ^ 1) for each in range(SIZE)]

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import inspect
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,10 @@ SUPPORTED = "0.6.2 to 0.12"
 
 _private = PrivateNames("jax", SUPPORTED)
 _thread = threading.local()
+# Among the objects that an executable keeps alive, this shows that it has several CPU devices.
+_SPANS_RANKS = object()
+# XLA numbers the other queues by their threads.
+_SHARED_QUEUE = int.from_bytes(b"commlib")
 
 
 def native_library() -> Path:
@@ -77,6 +82,7 @@ def on_load(prepare: Callable[[Any, Any, Any], Any]) -> None:
                 return load(self)
             prepared, callbacks = copy.copy(self), _private.get(self, "host_callbacks")
             setattr(prepared, attribute, prepare(_private.get(self, attribute), backend, callbacks))
+            prepared.keepalive = [*(_private.get(self, "keepalive") or ()), _SPANS_RANKS]
             loaded = load(prepared)
             # JAX serializes this one. XLA leaves the code out of one that it has deserialized.
             _private.set(loaded, "_unloaded_executable", self)
@@ -87,6 +93,58 @@ def on_load(prepare: Callable[[Any, Any, Any], Any]) -> None:
     wrap(_private.get(pxla, "UnloadedMeshExecutable"), "xla_executable")
     if hasattr(pxla, "UnloadedPmapExecutable"):  # Later, pmap is built on shard_map.
         wrap(pxla.UnloadedPmapExecutable, "compiled")
+
+
+def share_one_queue() -> None:
+    """Have XLA run the executables that `on_load` sees in the order of the calls, from any thread.
+
+    XLA has a queue for each thread. This thread moves to a shared one now, and any other when it
+    first calls such an executable. That call always takes `jit`'s slow path, because a setting in
+    the fast path's key has one value for the threads that have moved, and another for the rest.
+    """
+    xla = _extension()
+    if not hasattr(xla, "set_execution_stream_id"):
+        return
+    setting = _private.resolve("jax._src.config:config_ext.Config")
+    try:
+        key = setting("commlib_has_own_queue", 0, include_in_jit_key=True)
+    except TypeError:  # In older versions a setting has no name.
+        key = setting(0, include_in_jit_key=True)
+    values = itertools.count(1)
+
+    def move() -> None:
+        if xla.get_execution_stream_id() != _SHARED_QUEUE:
+            xla.set_execution_stream_id(_SHARED_QUEUE)
+            key.set_local(0)
+            # JAX keeps the fast path of the current call under the value that it began with.
+            key.set_global(next(values))
+
+    kind = _private.resolve("jax._src.interpreters.pxla:ExecuteReplicated")
+    dispatch = kind.__call__
+
+    @functools.wraps(dispatch)
+    def move_and_dispatch(self: Any, *args: Any) -> Any:
+        if any(each is _SPANS_RANKS for each in _private.get(self, "keepalive") or ()):
+            move()
+        return dispatch(self, *args)
+
+    kind.__call__ = move_and_dispatch
+    move()
+
+
+@contextmanager
+def on_shared_queue() -> Iterator[None]:
+    """Within the block, this thread's programs join the queue of `share_one_queue`."""
+    xla = _extension()
+    if not hasattr(xla, "set_execution_stream_id"):
+        yield
+        return
+    own = xla.get_execution_stream_id()
+    xla.set_execution_stream_id(_SHARED_QUEUE)
+    try:
+        yield
+    finally:
+        xla.set_execution_stream_id(own)
 
 
 def on_deserialize(change: Callable[[bytes], bytes]) -> None:
@@ -121,7 +179,8 @@ def deserialize(backend: Any, serialized: bytes, devices: Sequence[Any], callbac
             raise
         raise RuntimeError(
             f"under JAX {jax.__version__}, commlib cannot run a program that has both a Python "
-            "callback and a collective in a loop or branch. Install JAX 0.9 or later"
+            "callback and either a collective in a loop or branch, or an all_gather of float16. "
+            "Install JAX 0.9 or later"
         ) from error
 
 

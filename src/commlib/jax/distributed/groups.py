@@ -40,8 +40,9 @@ def register(devices: Sequence[Any]) -> None:
 
 
 def wait_for_queue() -> None:
-    """Wait for all programs that were dispatched to the CPU, which runs them in order."""
-    _empty_program()().block_until_ready()
+    """Wait for the programs of several ranks that any thread has called. They run in order."""
+    with _compat.on_shared_queue():
+        _empty_program()().block_until_ready()
 
 
 @functools.cache

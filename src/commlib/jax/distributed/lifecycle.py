@@ -19,12 +19,14 @@ from commlib import _xla_mpi
 from commlib._util import cleanup
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator, init
-from commlib.communicator.group import subgroup
+from commlib.communicator.group import _open, subgroup
 from commlib.errors import CommError, MismatchError, PeerLostError
 from commlib.jax.distributed import _compat, groups, loading, shim
 from commlib.jax.distributed.relay import Relay
+from commlib.jax.ordering import finish_queued
 from commlib.settings import Settings
 from commlib.status.background import JAX_RELAY
+from commlib.training import basics
 
 # JAX's own timeouts abort the process, so they are kept longer than commlib's.
 _LEAST_JAX_SECONDS, _MOST_JAX_SECONDS = 100, 10**6
@@ -97,14 +99,15 @@ def initialize(*, local_device_ids: int | Sequence[int] | None = None, **setting
         raise
     # After JAX's own handlers, so that it runs before them.
     atexit.register(_at_exit)
-    cleanup.register(shutdown)
+    cleanup.register(partial(_stop, None, is_leaving_job=True))
 
 
 def shutdown() -> None:
     """Finish this rank's queued programs, wait for the other ranks, and leave the job.
 
-    It runs by itself when the process exits. After a failure it waits for nothing. It does nothing
-    before `initialize`, or a second time.
+    It runs by itself when the process exits, and then first closes the process's other
+    communicators. After a failure it waits for nothing. It does nothing before `initialize`, or a
+    second time.
     """
     _stop(None)
 
@@ -169,7 +172,7 @@ def _at_exit() -> None:
     error = getattr(sys, "last_value", None)
     if error is not None:
         _add_cause(error)
-    _stop(error)
+    _stop(error, is_leaving_job=True)
 
 
 def _add_cause(error: BaseException) -> None:
@@ -182,7 +185,7 @@ def _add_cause(error: BaseException) -> None:
             error.__cause__ = (MismatchError if kind == "mismatch" else CommError)(str(error))
 
 
-def _stop(error: BaseException | None) -> None:
+def _stop(error: BaseException | None, *, is_leaving_job: bool = False) -> None:
     global _runtime
     runtime, _runtime = _runtime, None
     if runtime is None:
@@ -194,6 +197,10 @@ def _stop(error: BaseException | None) -> None:
         if error is None:
             groups.wait_for_queue()
             if _xla_mpi.failure() is None:
+                # First, so that a rank which still needs this one gets an error.
+                _close_collectives(runtime)
+                if is_leaving_job:
+                    _close_other_communicators(runtime)
                 _leave_together(runtime)
     except BaseException as interruption:
         error = interruption
@@ -208,9 +215,16 @@ def _stop(error: BaseException | None) -> None:
         runtime.relay.close()
 
 
+def _close_other_communicators(runtime: _Runtime) -> None:
+    """Do now what their own exit handlers would do only after the wait for the other ranks."""
+    finish_queued()
+    basics.shutdown()
+    for communicator in list(_open):
+        if communicator is not runtime.control:
+            communicator.close()
+
+
 def _leave_together(runtime: _Runtime) -> None:
-    # First, so that a rank which still needs this one gets an error.
-    _close_collectives(runtime)
     timeout = _limit(runtime.timeout)
     # Another rank's failure is not this one's, which has finished its work.
     with suppress(CommError):

@@ -5,12 +5,11 @@ from typing import Any
 import jax
 
 from commlib.jax.distributed import _compat, groups
-from commlib.jax.distributed.program import Collective, Program
+from commlib.jax.distributed.program import BFLOAT16, FLOAT16, Collective, Program
 
 # The dtypes that XLA can give to MPI, by their numbers there, and their sizes in bytes.
 _SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 2, 8: 4, 9: 8, 11: 4, 12: 8, 15: 8, 18: 16}
-_FLOAT16, _BFLOAT16 = 10, 16
-_NAMES = {_FLOAT16: "float16", _BFLOAT16: "bfloat16"}
+_NAMES = {FLOAT16: "float16", BFLOAT16: "bfloat16"}
 # XLA passes these as bytes, whatever their dtype.
 _UNTYPED = ("all_to_all", "permute")
 # XLA cuts a larger count down to a C int, with no error.
@@ -18,9 +17,10 @@ _MAX_COUNT = 2**31 - 1
 
 
 def install() -> None:
+    _compat.share_one_queue()
     _compat.on_load(_prepare)
     # XLA cannot serialize such an executable again, so `_prepare` could not change it later.
-    _compat.on_deserialize(lambda serialized: _read(serialized).in_fixed_order() or serialized)
+    _compat.on_deserialize(lambda serialized: _read(serialized).adapted() or serialized)
 
 
 def _read(serialized: bytes) -> Program:
@@ -45,9 +45,9 @@ def _prepare(executable: Any, backend: Any, callbacks: Any) -> Any:
         _check(collective)
     for ids in dict.fromkeys(collective.devices for collective in collectives):
         groups.register([devices[each] for each in ids])
-    if (ordered := program.in_fixed_order()) is None:
+    if (adapted := program.adapted(was_compiled_here=True)) is None:
         return executable
-    return _compat.deserialize(backend, ordered, [devices[i] for i in program.devices], callbacks)
+    return _compat.deserialize(backend, adapted, [devices[i] for i in program.devices], callbacks)
 
 
 def _check(collective: Collective) -> None:
@@ -55,7 +55,7 @@ def _check(collective: Collective) -> None:
     for dtype, count in collective.operands:
         if collective.operation in _UNTYPED:
             count *= _SIZES.get(dtype, 2 if dtype in _NAMES else 1)
-        elif dtype not in _SIZES:
+        elif dtype not in _SIZES and not (collective.operation == "all_gather" and dtype in _NAMES):
             raise TypeError(
                 f"{what} is on {_NAMES.get(dtype, 'a dtype of 8 bits or fewer')}, which XLA cannot "
                 "pass to commlib. Convert the array to float32 first"

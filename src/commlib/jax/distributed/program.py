@@ -7,7 +7,7 @@ numbers here are those of the fields in XLA's protocol buffers, which are privat
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from commlib.jax.distributed.protobuf import Proto, read_varint
@@ -28,6 +28,13 @@ _NESTED = {_CALL: (1,), _CONDITIONAL: (1,), _WHILE: (1, 2)}
 # CollectiveThunkProto
 _PARAMETERS, _BUFFERS = 1, 2
 _OPERATIONS = {4: "all_gather", 5: "all_reduce", 6: "all_to_all", 7: "reduce_scatter", 8: "permute"}
+_ALL_GATHER = 4
+# CollectiveThunkProto.OpBuffers, each of its entries, and ShapeProto
+_SOURCES, _DESTINATIONS = 1, 2
+_SHAPE = 1
+_DTYPE, _DIMENSIONS = 2, 3
+# PrimitiveType
+_UINT16, FLOAT16, BFLOAT16 = 7, 10, 16
 
 # XLA runs a sequence of up to eight thunks strictly in order. Relying on two leaves a margin.
 _SHORT_SEQUENCE = 2
@@ -66,29 +73,31 @@ class Program:
         """Yield every collective, as the device of that id takes part in it."""
         for thunk in _collectives(self._result.message(_SEQUENCE)):
             collective = thunk.message(_COLLECTIVE)
-            sources = collective.message(_BUFFERS).messages(1)
-            shapes = [source.message(1) for source in sources]
+            sources = collective.message(_BUFFERS).messages(_SOURCES)
+            shapes = [source.message(_SHAPE) for source in sources]
             yield Collective(
                 thunk.message(_INFO).text(1),
                 next((name for field, name in _OPERATIONS.items() if field in collective), "other"),
                 self._group(collective.message(_PARAMETERS), device),
-                [(shape.integer(2), math.prod(shape.integers(3))) for shape in shapes],
+                [
+                    (shape.integer(_DTYPE), math.prod(shape.integers(_DIMENSIONS)))
+                    for shape in shapes
+                ],
             )
 
-    def in_fixed_order(self) -> bytes | None:
-        """Return a program whose collectives run in one order on all ranks, or None if these do.
-
-        XLA starts plain collectives in a fixed order. But it does not wait for a loop, branch or
-        call that holds one, so a later collective may overtake it on some ranks and not on others.
-        """
-        sequence = _ordered(self._result.message(_SEQUENCE))
+    def adapted(self, *, was_compiled_here: bool = False) -> bytes | None:
+        """Return the program as commlib must run it, or None if that needs no change."""
+        original = self._result.message(_SEQUENCE)
+        retyped = _retyped(original)
+        sequence = _ordered(retyped or original) or retyped
         if sequence is None:
             return None
         result = Proto(bytes(self._result)).set(_SEQUENCE, [sequence])
-        if _MACHINE in result:
-            # These only guided the compiler. The loader would log that the processor lacks them.
+        if was_compiled_here and _MACHINE in result:
+            # The loader would log that the processor lacks the two "prefer-no" features, which only
+            # guide the compiler. It adds them again to any list that has AVX-512.
             machine = result.message(_MACHINE)
-            features = re.sub(r",\+prefer-no-(gather|scatter)", "", machine.text(_FEATURES))
+            features = re.sub(r",\+(prefer-no-|avx512)\w*", "", machine.text(_FEATURES))
             result.set(_MACHINE, [machine.set(_FEATURES, [features.encode()])])
         return self._header + bytes(Proto(bytes(self._whole)).set(_RESULT, [result]))
 
@@ -127,15 +136,45 @@ def _sequences_in(thunk: Proto) -> Iterator[Proto]:
                 yield from thunk.message(kind).messages(field)
 
 
+def _retyped(sequence: Proto) -> Proto | None:
+    """Return `sequence` with 16-bit floats gathered as integers, or None if it gathers none.
+
+    XLA has no MPI datatype for those floats, and a gather only moves their bits.
+    """
+    thunks = sequence.messages(_THUNKS)
+    changed = [_retype_gather(thunk) or _change_inside(thunk, _retyped) for thunk in thunks]
+    return sequence.set(_THUNKS, thunks) if any(changed) else None
+
+
+def _retype_gather(thunk: Proto) -> bool:
+    collective, has_changed = thunk.message(_COLLECTIVE), False
+    if _ALL_GATHER not in collective:
+        return False
+    buffers = collective.message(_BUFFERS)
+    for side in (_SOURCES, _DESTINATIONS):
+        entries = buffers.messages(side)
+        for entry in entries:
+            if (shape := entry.message(_SHAPE)).integer(_DTYPE) in (FLOAT16, BFLOAT16):
+                entry.set(_SHAPE, [shape.set_integer(_DTYPE, _UINT16)])
+                has_changed = True
+        buffers.set(side, entries)
+    thunk.set(_COLLECTIVE, [collective.set(_BUFFERS, [buffers])])
+    return has_changed
+
+
 def _ordered(sequence: Proto) -> Proto | None:
-    """Return `sequence` with its collectives in a fixed order, or None if they are already."""
+    """Return `sequence` with its collectives in a fixed order, or None if they are already.
+
+    XLA starts plain collectives in a fixed order. But it does not wait for a loop, branch or call
+    that holds one, so a later collective may overtake it on some ranks and not on others.
+    """
     thunks = sequence.messages(_THUNKS)
     nested = [
         index
         for index, thunk in enumerate(thunks)
         if any(next(_collectives(inner), None) for inner in _sequences_in(thunk))
     ]
-    changed = [index for index in nested if _order_inside(thunks[index])]
+    changed = [index for index in nested if _change_inside(thunks[index], _ordered)]
     others = len(nested) - 1 + sum(_COLLECTIVE in thunk for thunk in thunks)
     if not (nested and others and len(thunks) > _SHORT_SEQUENCE):
         return sequence.set(_THUNKS, thunks) if changed else None
@@ -153,13 +192,14 @@ def _ordered(sequence: Proto) -> Proto | None:
     return stages[0]
 
 
-def _order_inside(thunk: Proto) -> bool:
-    """Order the sequences that `thunk` holds, and tell whether any has changed."""
-    kind = next(kind for kind in _NESTED if kind in thunk)
+def _change_inside(thunk: Proto, change: Callable[[Proto], Proto | None]) -> bool:
+    """Apply `change` to the sequences that `thunk` holds, and tell whether any has changed."""
+    if (kind := next((kind for kind in _NESTED if kind in thunk), None)) is None:
+        return False
     control_flow, has_changed = thunk.message(kind), False
     for field in _NESTED[kind]:
         before = control_flow.messages(field)
-        after = [_ordered(sequence) for sequence in before]
+        after = [change(sequence) for sequence in before]
         if any(after):
             control_flow.set(field, [new or old for new, old in zip(after, before, strict=True)])
             has_changed = True

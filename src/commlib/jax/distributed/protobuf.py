@@ -63,13 +63,19 @@ class Proto:
 
     def set(self, number: int, values: "Iterable[Proto | bytes]") -> Self:
         """Replace a field of messages or strings."""
-        new = [(number, _DELIMITED, bytes(value)) for value in values]
-        kept = [field for field in self._fields if field[0] != number]
-        self._fields = sorted([*kept, *new], key=lambda field: field[0])
-        return self
+        return self._replace(number, _DELIMITED, map(bytes, values))
+
+    def set_integer(self, number: int, value: int) -> Self:
+        return self._replace(number, _VARINT, [_varint(value)])
 
     def set_integers(self, number: int, values: Iterable[int]) -> Self:
         return self.set(number, [b"".join(map(_varint, values))])
+
+    def _replace(self, number: int, kind: int, values: Iterable[bytes]) -> Self:
+        new = [(number, kind, value) for value in values]
+        kept = [field for field in self._fields if field[0] != number]
+        self._fields = sorted([*kept, *new], key=lambda field: field[0])
+        return self
 
     def _values(self, number: int) -> list[_Bytes]:
         return [value for found, _, value in self._fields if found == number]
