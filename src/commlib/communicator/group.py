@@ -225,6 +225,11 @@ def subgroup(
 _open: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 
 
+def all_communicators() -> list[Communicator]:
+    """Return those of this process that still exist. Some may be closed."""
+    return list(_open)
+
+
 def await_devices() -> None:
     """Wait for the GPU calls of every open communicator, and raise if any was ever aborted."""
     for communicator in list(_open):

@@ -14,7 +14,7 @@ has dispatched no more of them, so those that another rank has queued must not r
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import jax
@@ -49,6 +49,18 @@ def finish_queued() -> None:
     This raises no error of theirs, which only the ranks where they ran late would see.
     """
     _take_failure()
+
+
+def join_shared_queue() -> None:
+    """Have XLA run this thread's later functions in the order of the calls of all that did so."""
+    if _compat.has_own_queue():
+        _compat.move_to_shared_queue()
+        _compat.expire_fast_paths()
+
+
+def on_shared_queue() -> AbstractContextManager[None]:
+    """The same, for the functions that a block calls."""
+    return _compat.using_shared_queue() if _compat.has_own_queue() else nullcontext()
 
 
 def _needs_no_token(device: Any) -> bool:

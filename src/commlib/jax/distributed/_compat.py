@@ -4,7 +4,6 @@ import copy
 import ctypes
 import functools
 import inspect
-import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -22,8 +21,6 @@ _private = PrivateNames("jax", SUPPORTED)
 _thread = threading.local()
 # Among the objects that an executable keeps alive, this shows that it has several CPU devices.
 _SPANS_RANKS = object()
-# XLA numbers the other queues by their threads.
-_SHARED_QUEUE = int.from_bytes(b"commlib")
 
 
 def native_library() -> Path:
@@ -95,56 +92,18 @@ def on_load(prepare: Callable[[Any, Any, Any], Any]) -> None:
         wrap(pxla.UnloadedPmapExecutable, "compiled")
 
 
-def share_one_queue() -> None:
-    """Have XLA run the executables that `on_load` sees in the order of the calls, from any thread.
-
-    XLA has a queue for each thread. This thread moves to a shared one now, and any other when it
-    first calls such an executable. That call always takes `jit`'s slow path, because a setting in
-    the fast path's key has one value for the threads that have moved, and another for the rest.
-    """
-    xla = _extension()
-    if not hasattr(xla, "set_execution_stream_id"):
-        return
-    setting = _private.resolve("jax._src.config:config_ext.Config")
-    try:
-        key = setting("commlib_has_own_queue", 0, include_in_jit_key=True)
-    except TypeError:  # In older versions a setting has no name.
-        key = setting(0, include_in_jit_key=True)
-    values = itertools.count(1)
-
-    def move() -> None:
-        if xla.get_execution_stream_id() != _SHARED_QUEUE:
-            xla.set_execution_stream_id(_SHARED_QUEUE)
-            key.set_local(0)
-            # JAX keeps the fast path of the current call under the value that it began with.
-            key.set_global(next(values))
-
+def before_dispatch(prepare: Callable[[], None]) -> None:
+    """Call `prepare` whenever an executable that `on_load` has seen takes `jit`'s slow path."""
     kind = _private.resolve("jax._src.interpreters.pxla:ExecuteReplicated")
     dispatch = kind.__call__
 
     @functools.wraps(dispatch)
-    def move_and_dispatch(self: Any, *args: Any) -> Any:
+    def prepare_and_dispatch(self: Any, *args: Any) -> Any:
         if any(each is _SPANS_RANKS for each in _private.get(self, "keepalive") or ()):
-            move()
+            prepare()
         return dispatch(self, *args)
 
-    kind.__call__ = move_and_dispatch
-    move()
-
-
-@contextmanager
-def on_shared_queue() -> Iterator[None]:
-    """Within the block, this thread's programs join the queue of `share_one_queue`."""
-    xla = _extension()
-    if not hasattr(xla, "set_execution_stream_id"):
-        yield
-        return
-    own = xla.get_execution_stream_id()
-    xla.set_execution_stream_id(_SHARED_QUEUE)
-    try:
-        yield
-    finally:
-        xla.set_execution_stream_id(own)
+    kind.__call__ = prepare_and_dispatch
 
 
 def on_deserialize(change: Callable[[bytes], bytes]) -> None:

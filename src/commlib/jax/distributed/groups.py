@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from commlib import _xla_mpi
 from commlib.jax.distributed import _compat
+from commlib.jax.ordering import on_shared_queue
 
 _known: set[tuple[int, ...]] = set()
 _lock = threading.Lock()
@@ -41,7 +42,7 @@ def register(devices: Sequence[Any]) -> None:
 
 def wait_for_queue() -> None:
     """Wait for the programs of several ranks that any thread has called. They run in order."""
-    with _compat.on_shared_queue():
+    with on_shared_queue():
         _empty_program()().block_until_ready()
 
 

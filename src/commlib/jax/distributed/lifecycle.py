@@ -19,7 +19,7 @@ from commlib import _xla_mpi
 from commlib._util import cleanup
 from commlib._util.text import name_ranks
 from commlib.communicator import Communicator, init
-from commlib.communicator.group import _open, subgroup
+from commlib.communicator.group import all_communicators, subgroup
 from commlib.errors import CommError, MismatchError, PeerLostError
 from commlib.jax.distributed import _compat, groups, loading, shim
 from commlib.jax.distributed.relay import Relay
@@ -219,7 +219,7 @@ def _close_other_communicators(runtime: _Runtime) -> None:
     """Do now what their own exit handlers would do only after the wait for the other ranks."""
     finish_queued()
     basics.shutdown()
-    for communicator in list(_open):
+    for communicator in all_communicators():
         if communicator is not runtime.control:
             communicator.close()
 

@@ -6,6 +6,7 @@ import jax
 
 from commlib.jax.distributed import _compat, groups
 from commlib.jax.distributed.program import BFLOAT16, FLOAT16, Collective, Program
+from commlib.jax.ordering import join_shared_queue
 
 # The dtypes that XLA can give to MPI, by their numbers there, and their sizes in bytes.
 _SIZES = {1: 1, 2: 1, 3: 2, 4: 4, 5: 8, 6: 1, 7: 2, 8: 4, 9: 8, 11: 4, 12: 8, 15: 8, 18: 16}
@@ -17,7 +18,8 @@ _MAX_COUNT = 2**31 - 1
 
 
 def install() -> None:
-    _compat.share_one_queue()
+    join_shared_queue()
+    _compat.before_dispatch(join_shared_queue)
     _compat.on_load(_prepare)
     # XLA cannot serialize such an executable again, so `_prepare` could not change it later.
     _compat.on_deserialize(lambda serialized: _read(serialized).adapted() or serialized)
