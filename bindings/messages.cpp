@@ -20,12 +20,13 @@ int32_t pickle_dtype() {
 
 nb::object pickle_of(H obj) {
   static Import dumps = {"pickle", "dumps"}, protocol = {"pickle", "HIGHEST_PROTOCOL"};
-  static Import explain = {kMessagesModule, "explain_pickling_error"};
+  static Import refusals = {kMessagesModule, "PICKLING_ERRORS"};
   try {
     return dumps.get()(obj, protocol.get());
-  } catch (const nb::python_error& error) {
-    explain.get()(error.value());
-    throw;
+  } catch (nb::python_error& error) {
+    if (!error.matches(refusals.get())) throw;
+    const nb::str reason(error.value());
+    nb::raise_from(error, PyExc_TypeError, "obj cannot be pickled: %U", reason.ptr());
   }
 }
 

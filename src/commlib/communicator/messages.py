@@ -10,6 +10,8 @@ from commlib.communicator import devices
 from commlib.communicator.waiting import wait_all
 
 OBJECT = np.dtype(object)
+# The ways in which `pickle` refuses an object.
+PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 
 class MessageInfo(NamedTuple):
@@ -23,12 +25,6 @@ class MessageInfo(NamedTuple):
     """The NumPy dtype of its tensor. It equals `object` for a message of `send_object`."""
     shape: tuple[int, ...]
     """The shape of its tensor, and empty for an object."""
-
-
-def explain_pickling_error(error: BaseException) -> None:
-    """Raise TypeError in place of any of the errors by which `pickle` refuses an object."""
-    if isinstance(error, pickle.PicklingError | TypeError | AttributeError):
-        raise TypeError(f"obj cannot be pickled: {error}") from error
 
 
 def sendrecv_as_batch(

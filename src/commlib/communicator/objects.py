@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from commlib import _core
 from commlib._util.checks import index
 from commlib.communicator.guards import breaking_on_failure, rejecting_on_failure
-from commlib.communicator.messages import explain_pickling_error
+from commlib.communicator.messages import PICKLING_ERRORS
 from commlib.communicator.privacy import PrivateCalls
 from commlib.errors import CommError
 
@@ -126,9 +126,8 @@ def _array(data: bytes) -> NDArray[np.uint8]:
 def _pickle(obj: Any) -> bytes:
     try:
         return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    except Exception as error:
-        explain_pickling_error(error)
-        raise
+    except PICKLING_ERRORS as error:
+        raise TypeError(f"obj cannot be pickled: {error}") from error
 
 
 def _pickle_each(objs: Iterable[Any] | None, size: int) -> list[bytes]:
