@@ -61,6 +61,7 @@ Failure negotiate(uint64_t site, const std::shared_ptr<Invocation>& invocation) 
     return nb::cast<Failure>(registry().negotiate(site, invocation));
   } catch (const nb::python_error& error) {
     // Python runs a pending signal's handler as it enters a function, before any `try` there.
+    error.what();  // On Python 3.11, only this makes the value an exception object.
     invocation->error = nb::borrow(error.value());
   }
   invocation->number.reset();
