@@ -143,7 +143,8 @@ A pickle of more than 8 KiB may wait for its `recv_object`.)",
     obj: The object to send.)" + kDestination,
                                  "", nullptr};
 
-inline const Call kRecvObject = {"Receive an object from one rank.", kSource, R"(
+inline const Call kRecvObject = {"Receive an object from one rank, by default from any.", kSource,
+                                 R"(
     A copy of the sender's object.)",
                                  "The message is a tensor, and was dropped."};
 
@@ -154,7 +155,9 @@ inline const Call kSendrecv = {"Send `x` to one rank while receiving a tensor fr
     tag: The tag of both messages.)",
                                kReceived + R"( If `src` is None, `out` as it is.)", kUnfit};
 
-inline const Call kProbe = {"Wait for a message, and describe it without receiving it.",
+inline const Call kProbe = {R"(Wait for a message, and describe it without receiving it.
+
+By default it takes any source and any tag.)",
                             kSource + R"(
     timeout: The most seconds to wait. With 0 it only looks, and with None it waits as `recv` does.)",
                             R"(

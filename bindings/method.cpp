@@ -10,8 +10,12 @@ Method::Method(nb::handle type, std::string name, std::vector<Parameter> paramet
   for (const Parameter& parameter : parameters_) {
     if (parameter.keyword_only && most_positional_ == std::ssize(keywords_)) doc_ += ", *";
     doc_ += std::string(", ") + parameter.name;
-    if (parameter.fallback.is_valid())
-      doc_ += std::string("=") + nb::repr(parameter.fallback).c_str();
+    if (const nb::handle value = parameter.fallback) {
+      // It takes only literals, which commlib.ANY is not.
+      const bool is_literal =
+          value.is_none() || PyLong_Check(value.ptr()) || PyUnicode_Check(value.ptr());
+      doc_ += std::string("=") + (is_literal ? nb::repr(value).c_str() : "...");
+    }
     most_positional_ += !parameter.keyword_only;
     keywords_.push_back(nb::steal(PyUnicode_InternFromString(parameter.name)));
   }

@@ -15,16 +15,19 @@ PICKLING_ERRORS = (pickle.PicklingError, TypeError, AttributeError)
 
 
 class MessageInfo(NamedTuple):
-    """A message that `Communicator.probe` has found."""
+    """A message that `Communicator.probe` has found.
+
+    Attributes:
+        src: The rank that sent it.
+        tag: The tag that the sender gave.
+        dtype: The NumPy dtype of its tensor. It equals `object` for a message of `send_object`.
+        shape: The shape of its tensor, and empty for an object.
+    """
 
     src: int
-    """The rank that sent it."""
     tag: int
-    """The tag that the sender gave."""
     dtype: np.dtype[Any]
-    """The NumPy dtype of its tensor. It equals `object` for a message of `send_object`."""
     shape: tuple[int, ...]
-    """The shape of its tensor, and empty for an object."""
 
 
 def sendrecv_as_batch(
