@@ -8,8 +8,11 @@ nanobind_add_module(_core STABLE_ABI NOMINSIZE
 # The handler that XLA calls for commlib.jax's collectives.
 nanobind_add_module(_xla_ffi STABLE_ABI NOMINSIZE
   errors.cpp xla_ffi/handler.cpp xla_ffi/module.cpp xla_ffi/round.cpp xla_ffi/transfer.cpp)
+# The functions of MPI that XLA calls for commlib.jax.distributed.
+nanobind_add_module(_xla_mpi STABLE_ABI NOMINSIZE
+  xla_mpi/job.cpp xla_mpi/module.cpp xla_mpi/mpi_abi.cpp)
 
-foreach(module _core _xla_ffi)
+foreach(module _core _xla_ffi _xla_mpi)
   # One translation unit, so that the whole path of a call can be inlined.
   set_target_properties(${module} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(${module} PRIVATE -Wall -Wextra -fno-plt)
@@ -23,3 +26,4 @@ foreach(module _core _xla_ffi)
   endif()
   install(TARGETS ${module} LIBRARY DESTINATION commlib)
 endforeach()
+target_compile_options(_xla_mpi PRIVATE -Wno-missing-field-initializers)

@@ -30,11 +30,15 @@ nb::object pickle_of(H obj) {
   }
 }
 
-auto send(Communicator& c, PendingCall& p, H x, H dst, H tag) {
-  p.borrow(x, nb::none());
+auto send_input(Communicator& c, PendingCall& p, H dst, H tag) {
   return [&, dst = to_int(dst, "dst"), tag = to_pattern(tag, "tag")] {
     return commlib_send(c.get(), p.in.get(), dst, tag, &p.options);
   };
+}
+
+auto send(Communicator& c, PendingCall& p, H x, H dst, H tag) {
+  p.borrow(x, nb::none());
+  return send_input(c, p, dst, tag);
 }
 
 auto send_expected(Communicator& c, PendingCall& p, H x, H dst, H tag) {
@@ -45,9 +49,7 @@ auto send_expected(Communicator& c, PendingCall& p, H x, H dst, H tag) {
 auto send_object(Communicator& c, PendingCall& p, H obj, H dst, H tag) {
   p.in.hold_bytes(pickle_of(obj), pickle_dtype());
   p.options.is_private = 1;
-  return [&, dst = to_int(dst, "dst"), tag = to_pattern(tag, "tag")] {
-    return commlib_send(c.get(), p.in.get(), dst, tag, &p.options);
-  };
+  return send_input(c, p, dst, tag);
 }
 
 void borrow_target(PendingCall& p, H out) {

@@ -40,6 +40,11 @@ ScatterHeader scatter_header(const Call& call) {
           int8_t(shape.device), int8_t(shape.ndim), !call.splits.empty()};
 }
 
+// Whether the call's arguments say, before the agreement, what a back end would stage first.
+bool knows_first_piece(const Call& call) {
+  return has_plan(call.kind) && call.kind != Kind::kScatter && call.splits.empty();
+}
+
 int64_t shape_mark(const Shape& shape) { return static_cast<int64_t>(shape.hash() | 1); }
 
 // Even, so that it cannot be taken for a shape's mark, and never zero.
@@ -63,8 +68,8 @@ bool Agreement::contributes(const Call& call, int rank) const {
 }
 
 bool Agreement::can_prestage(const Call& call) const {
-  return has_plan(call.kind) && call.kind != Kind::kScatter && call.splits.empty() && !call.error &&
-         call.is_on_host() && !call.options.agree_only && contributes(call, context_.rank);
+  return knows_first_piece(call) && !call.error && call.is_on_host() && !call.options.agree_only &&
+         contributes(call, context_.rank);
 }
 
 Signature Agreement::propose(Call& call, unsigned offers) {
@@ -164,9 +169,11 @@ bool Agreement::matches(Call& call) {
     shape_.device = header.device;
     std::memcpy(shape_.reset_dims(header.ndim), payload + sizeof header,
                 header.ndim * sizeof(int64_t));
-    const int64_t mark = splits_mark(context_.size, [&](int r) { return rows_for(call, r); });
+    int64_t mark = 0;  // of the root's splits, once another rank has passed any
     for (const Record& record : records) {
-      all_fit &= !record.signature.in || record.signature.in == mark;
+      if (!record.signature.in) continue;
+      if (!mark) mark = splits_mark(context_.size, [&](int r) { return rows_for(call, r); });
+      all_fit &= record.signature.in == mark;
     }
   } else if (!has_uneven_rows(call.kind)) {
     return true;
@@ -343,7 +350,7 @@ void Agreement::make_plan(Call& call) {
       lay_out(plan.receive, [&](int r) { return exchange_.records[r].signature.in * row_bytes; });
   }
   plan.may_overflow = plan.has_offers = false;
-  plan.prestaged = has_plan(call.kind) && call.kind != Kind::kScatter && call.splits.empty();
+  plan.prestaged = knows_first_piece(call);
   for (int r = 0; r < size; ++r) {
     const Signature& signature = exchange_.records[r].signature;
     const int64_t in = signature.in;

@@ -59,7 +59,7 @@ class PointToPoint {
   CmaAccess& cma_;
   MappedMessages mapped_;
   uint64_t sends_ = 0;
-  // Sends that wait for their device, and later ones with their peer and tag.
+  // Sends that wait for their device, and later ones to their peer.
   TaggedQueues<Transfer> queued_sends_;
   Matcher matcher_;
   // For large tensors that are not dense: one for each direction. If each message freed its own,

@@ -84,7 +84,7 @@ void Engine::run(Operation& operation, BeforeWaiting before_waiting, Seconds lim
     enqueue(operation);
   }
   announce_wait(lock, before_waiting);
-  if (!wait(lock, operation, operation.done, limit)) cancel(lock, operation);
+  if (!wait(lock, operation, operation.done, limit)) cancel(lock, operation, true);
 }
 
 void Engine::run_both(Operation& send, Operation& receive, BeforeWaiting before_waiting) {
@@ -197,19 +197,19 @@ void Engine::wait_until(Operation& first, const std::function<bool()>& find_done
 
 void Engine::cancel(Operation& receive, bool waits) {
   Lock lock(mutex_);
-  if (waits) return cancel(lock, receive);
-  if (receive.done) return;
-  cancelled_.push_back(&receive);
-  wake_driver();
-  if (!driving_) drive(lock, nullptr, 0);
-  if (unfinished_ && !driving_) wake_background();
+  cancel(lock, receive, waits);
 }
 
-void Engine::cancel(Lock& lock, Operation& message) {
+void Engine::cancel(Lock& lock, Operation& message, bool waits) {
   if (message.done) return;
   cancelled_.push_back(&message);
   wake_driver();
-  wait(lock, message, message.done, kForever);
+  if (waits) {
+    wait(lock, message, message.done, kForever);
+  } else if (!driving_) {
+    drive(lock, nullptr, 0);
+    if (unfinished_) wake_background();
+  }
 }
 
 void Engine::watch(const Operation& operation, Callback on_end) {

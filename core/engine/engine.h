@@ -94,7 +94,7 @@ class Engine final : public Node::Listener {
   void defer(Lock& lock);
   // Returns false after `limit`.
   bool wait(Lock& lock, Operation& operation, const Goal& goal, Seconds limit);
-  void cancel(Lock& lock, Operation& message);
+  void cancel(Lock& lock, Operation& message, bool waits);
   void abort_and_await(Lock& lock, const Operation& operation, const Error& error);
   void report_end(const Operation* operation);
   bool is_interrupted(Lock& lock);

@@ -1,5 +1,6 @@
-"""What must be undone when a process leaves its job but lives on, as a Ray actor does."""
+"""Leaving a job: at exit, or in a process that lives on, as a Ray actor does."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,3 +17,9 @@ def run() -> None:
     for callback in reversed(_callbacks):
         with suppress(Exception):
             callback()
+
+
+def has_uncaught_exception() -> bool:
+    """For an exit handler: return whether an exception has ended the program."""
+    # The interpreter leaves an uncaught exception here. An interactive one goes on after it.
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")

@@ -32,8 +32,9 @@ def code_of(dtype: DTypeLike, name: str) -> int:
         )
     if is_opaque(dtype):
         return _opaque_code(dtype)
-    check_numeric(dtype.name, name)
-    return _NUMERIC.index(dtype.name)
+    kind = dtype.name  # which NumPy works out anew each time
+    check_numeric(kind, name)
+    return _NUMERIC.index(kind)
 
 
 def is_opaque(dtype: np.dtype[Any]) -> bool:

@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import sys
 import time
 import weakref
 from collections.abc import Iterable, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from commlib import _core
-from commlib._util import checks
+from commlib._util import checks, cleanup
 from commlib.communicator.backends.dispatcher import COLLECTIVES, Dispatcher
 from commlib.communicator.backends.interface import BackendConfig
 from commlib.communicator.buffer_pool import pool
@@ -232,14 +231,14 @@ def all_communicators() -> list[Communicator]:
 
 def await_devices() -> None:
     """Wait for the GPU calls of every open communicator, and raise if any was ever aborted."""
-    for communicator in list(_open):
+    for communicator in all_communicators():
         if not communicator._ignores_abort:
             communicator._await_device()
 
 
 def ignore_past_aborts() -> None:
     """For a program that goes back to an earlier state, and may leave broken communicators open."""
-    for communicator in list(_open):
+    for communicator in all_communicators():
         try:
             communicator._await_device()
         except CommError:
@@ -249,13 +248,12 @@ def ignore_past_aborts() -> None:
 @atexit.register
 def _close_all() -> None:
     # A rank that ends without closing would look as if it had crashed.
-    communicators = list(_open)
+    communicators = all_communicators()
     with ExitStack() as stack:  # which goes on if one of them raises
         stack.callback(_core.stop_log_forwarding)
         stack.callback(_await_callers, communicators)
         for communicator in communicators:
-            # Outside an interactive prompt, Python sets this only for an uncaught exception.
-            if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
+            if cleanup.has_uncaught_exception():
                 communicator._note_failure()
             stack.callback(communicator.close)
 

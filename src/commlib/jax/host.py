@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from commlib._util import cleanup
 from commlib.jax import gpu
 from commlib.jax.ordering import finish_queued
 from commlib.training import basics, collectives
@@ -47,8 +48,7 @@ def shutdown() -> None:
 # Handlers run last first, so this comes before the engine's own, which leaves the job.
 @atexit.register
 def _at_exit() -> None:
-    # The interpreter leaves an uncaught exception here. An interactive one goes on after it.
-    _finish_or_abandon(hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+    _finish_or_abandon(cleanup.has_uncaught_exception())
 
 
 def _finish_or_abandon(abandons: bool) -> None:
