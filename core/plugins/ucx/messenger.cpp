@@ -22,8 +22,8 @@ enum Kind : uint64_t {
 
 uint64_t with_rank(int rank, uint64_t tag) { return uint64_t(rank) << kRankShift | tag; }
 
-// Each one that UCX cannot send at once holds a request of some hundred bytes.
-constexpr int kMostNotices = 64;
+// Each send that UCX cannot make at once holds a request of some hundred bytes.
+constexpr int kMostQueued = 64;
 // Charged for each message. However small, a waiting one may hold a whole buffer of UCX's.
 constexpr size_t kOverhead = 512;
 // The active message whose header is a Repayment.
@@ -167,7 +167,9 @@ void Messenger::on_arrival(ucp_tag_message_h message, const ucp_tag_recv_info_t&
     if (!has_ticket) config_.announce(config_.context, peer, info.sender_tag & kCoreTag);
   } else if (kind == kAcceptance) {
     recycle(arrival);
-    post_send(*partner, kAccepted | (info.sender_tag & kCoreTag), false);
+    partner->role = Role::kAcceptedSend;
+    partner->tag = info.sender_tag & kCoreTag;
+    dispatch_in_order(*partner);
   } else {
     match(*partner, arrival);
   }
@@ -190,7 +192,7 @@ void Messenger::match(Entry& receive, Entry& arrival) {
 
 void Messenger::dispatch_in_order(Entry& entry) {
   Account& account = accounts_[entry.peer];
-  if (!account.backlog && account.notices < kMostNotices) return dispatch(entry);
+  if (!account.backlog && account.queued < kMostQueued) return dispatch(entry);
   if (!account.backlog) backlogged_.push_back(entry.peer);
   push(account.backlog, entry);
 }
@@ -199,7 +201,7 @@ bool Messenger::dispatch_backlogs() {
   bool moved = false;
   std::erase_if(backlogged_, [&](int peer) {
     Account& account = accounts_[peer];
-    for (; account.backlog && account.notices < kMostNotices; moved = true) {
+    for (; account.backlog && account.queued < kMostQueued; moved = true) {
       dispatch(pop(account.backlog));
     }
     return !account.backlog;
@@ -215,6 +217,8 @@ void Messenger::dispatch(Entry& entry) {
   if (entry.role == Role::kAcceptance) {
     await(kAccepted | entry.tag);
     post_notice(entry.peer, kAcceptance | entry.tag);
+  } else if (entry.role == Role::kAcceptedSend) {
+    post_send(entry, kAccepted | entry.tag, false);
   } else if (entry.role == Role::kExpectedSend) {
     const bool synchronous = (account.unseen += cost) > config_.window;
     if (synchronous) account.unseen = 0;
@@ -235,12 +239,12 @@ void Messenger::post_notice(int peer, uint64_t tag) {
   // If it fails later, the endpoint's handler is told.
   params.cb.send = [](void* request, ucs_status_t, void* account) {
     ucp_request_free(request);
-    --static_cast<Account*>(account)->notices;
+    --static_cast<Account*>(account)->queued;
   };
   const ucs_status_ptr_t request =
       ucp_tag_send_nbx(endpoint, nullptr, 0, with_rank(config_.rank, tag), &params);
   if (UCS_PTR_IS_ERR(request)) worker_.fail(peer, UCS_PTR_STATUS(request));
-  if (UCS_PTR_IS_PTR(request)) ++accounts_[peer].notices;
+  if (UCS_PTR_IS_PTR(request)) ++accounts_[peer].queued;
 }
 
 void Messenger::post_send(Entry& entry, uint64_t tag, bool synchronous) {
@@ -252,6 +256,7 @@ void Messenger::post_send(Entry& entry, uint64_t tag, bool synchronous) {
     static_cast<Entry*>(sent)->owner->on_released(*static_cast<Entry*>(sent), status);
   };
   entry.in_flight = true;
+  if (entry.role == Role::kAcceptedSend) ++accounts_[entry.peer].queued;
   const ucs_status_ptr_t request = (synchronous ? ucp_tag_send_sync_nbx : ucp_tag_send_nbx)(
       endpoint, entry.data, entry.size, with_rank(config_.rank, tag), &params);
   if (!UCS_PTR_IS_PTR(request)) on_released(entry, UCS_PTR_STATUS(request));
@@ -277,6 +282,7 @@ void Messenger::post_receive(Entry& entry, ucp_tag_message_h message, size_t siz
 // UCX no longer holds the entry's memory. This runs inside UCX, and must not call it.
 void Messenger::on_released(Entry& entry, ucs_status_t status) {
   entry.in_flight = false;
+  if (entry.role == Role::kAcceptedSend) --accounts_[entry.peer].queued;
   if (is_abandoned_) return;
   status == UCS_OK ? finish(entry) : worker_.fail(entry.peer, status);
 }

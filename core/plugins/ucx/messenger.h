@@ -39,14 +39,22 @@ class Messenger {
   void abandon();
 
  private:
-  enum class Role : uint8_t { kSend, kExpectedSend, kReceive, kAcceptance, kMessage, kOffer };
+  enum class Role : uint8_t {
+    kSend,
+    kExpectedSend,
+    kAcceptedSend,
+    kReceive,
+    kAcceptance,
+    kMessage,
+    kOffer
+  };
   // A send or a receive. Or else a message or an offer that has come before its receive.
   struct Entry {
     Messenger* owner;
     void* transfer;  // the core's
     void* data;      // of a send; or a message's handle
     size_t size;
-    uint64_t tag;  // or an offer's ticket
+    uint64_t tag;  // or the ticket of an offer, or of a send that has been accepted
     int peer;
     Role role;
     bool is_charged = false;
@@ -67,7 +75,7 @@ class Messenger {
     uint64_t repaid = 0;  // by the peer
     Repayment repayment = {};
     uint64_t offers_made = 0, offers_seen = 0;
-    int notices = 0;  // offers and acceptances that UCX has yet to send
+    int queued = 0;  // offers, acceptances and accepted sends that UCX has yet to send
     // What waits because there are too many of those: the last entry of a circular list.
     Entry* backlog = nullptr;
   };
