@@ -264,8 +264,9 @@ def test_tampering_with_a_handshake_is_named(relayed, wanted, times):
     relay.arm(CHANGES["altered"], wanted, times)
 
     def connect_again(comm):
-        comm.set_streams(2)
         with pytest.raises(PeerLostError, match=FAILED_LINK.format(0, 0, 1, 1)):  # noqa: PT012
+            # A dial of the calls before may still be under way, and then this call raises.
+            comm.set_streams(2)
             # If both dial at once, the connection that was not altered may serve the first call.
             for _ in range(100):
                 assert (comm.allreduce(np.ones(1 << 18)) == 2).all()
