@@ -60,6 +60,20 @@ def test_a_mismatch_in_a_dropped_request_is_printed(new_job):
     assert "float64[2]" in job.stderr(0)
 
 
+def test_a_message_that_a_dropped_request_took_is_printed(new_job):
+    def drop(comm):
+        if comm.rank == 0:
+            comm.send_object("result", 1, tag=7)
+        else:
+            wait_until(comm.irecv_object(0, tag=7).done)
+        comm.barrier()
+        comm.close()
+
+    job = new_job(2)
+    job.run(drop)
+    assert "nobody waited for took the message of rank 0 with tag 7" in job.stderr(1)
+
+
 def test_ctrl_c_while_a_tensor_is_fetched_waits_for_nobody(new_job, tmp_path):
     class Interrupted:
         def __dlpack__(self):
