@@ -138,9 +138,10 @@ def test_init_process_group_needs_no_shared_home(slurm, spawn, mpi):
 
 def test_a_task_that_cannot_reach_munge_is_told_to_copy_the_key_file(slurm, spawn):
     code = python(OWN_HOME + "    os.environ['PATH'] = '/absent'; join(Settings.load())")
-    process = slurm.run(spawn, "srun", "--kill-on-bad-exit", "-w", "node01,node02", *code)
-    assert process.wait(DEADLINE) != 0
-    assert re.search(r"wrong secret.* scp -p \S+ host1:", process.err)
+    # Once it ends the step, srun drops the output that it has yet to relay.
+    words = ["--kill-on-bad-exit", f"--error={spawn.folder}/task%t.err", "-w", "node01,node02"]
+    assert slurm.run(spawn, "srun", *words, *code).wait(DEADLINE) != 0
+    assert re.search(r"wrong secret.* scp -p \S+ host1:", (spawn.folder / "task1.err").read_text())
 
 
 def test_only_a_credential_of_this_user_and_step_gives_a_key(slurm, spawn):
