@@ -28,6 +28,9 @@ class Goal(NamedTuple):
     def met(self) -> bool | None:
         return None if self.value is None else self.value <= self.limit
 
+    def as_json(self) -> Json:
+        return self._asdict() | {"met": self.met}
+
 
 def run(
     command: Sequence[str],

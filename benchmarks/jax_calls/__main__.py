@@ -4,10 +4,9 @@ import argparse
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from benchmarks import goals
+from benchmarks import goals, python_path
 from benchmarks.jax_calls import LOOP_LENGTH
 from commlib.bench import mpi_settings, progress
 from commlib.bench.candidates import Candidate, UnavailableError
@@ -34,8 +33,7 @@ def main() -> int:
     add("--json", metavar="FILE", help="also write every figure to FILE; - prints only that")
     args = parser.parse_args()
     # The workers inherit these.
-    path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    os.environ.update(PYTHONPATH=os.pathsep.join(path), JAX_PLATFORMS="cpu")
+    os.environ.update(PYTHONPATH=python_path(), JAX_PLATFORMS="cpu")
     try:
         plan, outputs = Plan(rounds=args.rounds, start_timeout=300), Outputs(args.json)
         once = Collectives(sizes=parse_sizes(args.sizes))
@@ -86,7 +84,7 @@ def _report(single: CollectiveResults, loop: CollectiveResults) -> Report:
         "passed": passed,
         "notes": notes,
         "microseconds": rows,
-        "goals": [goal._asdict() | {"met": goal.met} for goal in found],
+        "goals": [goal.as_json() for goal in found],
     }
     return Report(passed=passed, text=text, notes=notes, document=document)
 

@@ -1,13 +1,11 @@
 """Times a float32 `psum` under `shard_map` on two ranks, on commlib and on JAX's Gloo."""
 
 import argparse
-import os
 import statistics
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from benchmarks import goals
+from benchmarks import goals, python_path
 from commlib.bench.candidates import Candidate, Setting, commlib_run
 from commlib.bench.harness import Harness
 from commlib.bench.plan import Plan
@@ -40,8 +38,7 @@ def main() -> int:
 
 
 def _candidate(name: str, plan: Plan) -> Candidate:
-    path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
-    env = {"PYTHONPATH": os.pathsep.join(path)}
+    env = {"PYTHONPATH": python_path()}
     # Gloo's threads starve each other when a rank has one core.
     settings = [
         Setting("bound", commlib_run(plan), env),
@@ -96,7 +93,7 @@ def _report(results: Results[Series], version: str, sums: int) -> Report:
         "sums": sums,
         "passed": results.passed,
         "microseconds": microseconds,
-        "goals": [goal._asdict() | {"met": goal.met}],
+        "goals": [goal.as_json()],
     }
     return Report(passed=results.passed, text=text, document=document)
 

@@ -104,7 +104,7 @@ def _report(small: dict[str, CollectiveResults], sums: CollectiveResults) -> Rep
         "passed": passed,
         "notes": notes,
         "microseconds": dict([*calls, *sizes]),
-        "goals": [goal._asdict() | {"met": goal.met} for goal in found],
+        "goals": [goal.as_json() for goal in found],
     }
     return Report(passed=passed, text=text, notes=notes, document=document)
 

@@ -1,10 +1,9 @@
 """The ways to make a call that are compared."""
 
-import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
+from benchmarks import python_path
 from commlib.bench.candidates import Candidate, UnavailableError
 from commlib.bench.peers import peer
 from commlib.bench.plan import Plan
@@ -20,12 +19,11 @@ def find(plan: Plan) -> tuple[list[Candidate], list[str]]:
     array = replace(commlib_candidate(plan), name=ARRAY)
     backend = replace(peer("torch:commlib").find(plan, sys.executable), name=BACKEND)
     (setting,) = backend.settings
-    path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
     empty = Candidate(
         EMPTY,
         "empty:empty",
         "benchmarks.torch_calls.empty_group",
-        [replace(setting, env={**setting.env, "PYTHONPATH": os.pathsep.join(path)})],
+        [replace(setting, env={**setting.env, "PYTHONPATH": python_path()})],
         is_peer=True,
     )
     tensor = replace(array, name=TENSOR, library="commlib-tensors")

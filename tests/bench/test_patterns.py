@@ -2,10 +2,10 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 from mpi_job import mpi_prefix
+from spawning import COMMLIB
 
 from commlib.cli import main
 
@@ -58,7 +58,7 @@ def test_every_pattern_is_right_in_every_setting_of_an_mpi(capsys):
 def test_every_pattern_notices_wrong_data(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    command = [sys.executable, "-m", "commlib", "bench", "patterns", *PACE, "--buffers=reused"]
+    command = [*COMMLIB, "bench", "patterns", *PACE, "--buffers=reused"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 1, done.stderr
     benchmarks = json.loads(done.stdout)["benchmarks"]

@@ -11,6 +11,7 @@ import time
 import numpy as np
 import pytest
 from harness import DEADLINE, DTYPES, assert_same, assert_works, sample
+from spawning import COMMLIB
 
 import commlib
 from commlib import ANY, CommTimeoutError, MismatchError, PeerLostError
@@ -204,7 +205,7 @@ def test_a_master_learns_of_an_uncaught_exception(tmp_path):
         "except commlib.PeerLostError as error:\n"
         "    print(error)\n"
     )
-    command = [sys.executable, "-m", "commlib", "run", "-n", "3", "--min-np", "2"]
+    command = [*COMMLIB, "run", "-n", "3", "--min-np", "2"]
     ended = subprocess.run(
         [*command, sys.executable, program], capture_output=True, text=True, timeout=DEADLINE
     )

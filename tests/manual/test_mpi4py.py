@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 from pages import PAGES, ROOT
+from spawning import COMMLIB
 
 import commlib
 
@@ -138,7 +139,7 @@ def test_heat_gives_the_plate_of_one_process(pool, plate, ranks):
 
 
 def launch(spawn, example, ranks):
-    run = [sys.executable, "-m", "commlib", "run", "-n", str(ranks)]
+    run = [*COMMLIB, "run", "-n", str(ranks)]
     return spawn.start([*run, sys.executable, example])
 
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import jax
 
-from commlib import _core, _xla_ffi
+from commlib import _xla_ffi
 from commlib.communicator import Communicator
+from commlib.communicator.dtypes import code_of
 from commlib.communicator.privacy import uses_ucx
 from commlib.errors import CommError
 from commlib.jax import errors
@@ -31,7 +32,6 @@ from commlib.training.signatures import Signature
 TARGET = "commlib_collective"
 
 _OP_CODES = ("sum", "mean", "min", "max", "prod")  # by commlib_op
-_DTYPE_CODES = {name: code for code, name in enumerate(_core.dtypes())}
 
 # A function may be queued or cached for as long as JAX likes, so these are never dropped.
 _sites: dict[int, "_Site"] = {}
@@ -168,7 +168,7 @@ class _Site:
             has_fabric=uses_ucx(negotiator.comm),
             kind=_xla_ffi.Kind[signature.kind],
             argument=argument,
-            batches=[(_DTYPE_CODES[specs[batch[0]][1]], batch) for batch in batches],
+            batches=[(code_of(specs[batch[0]][1], "the array"), batch) for batch in batches],
             device=device_ops.gpu.local_hardware_id if isinstance(device_ops, GpuOps) else -1,
             steps_left=ctypes.addressof(self._check.steps_left) if self._check else 0,
         )

@@ -54,7 +54,7 @@ class Reduction(NamedTuple):
         if self.prescale != 1:
             x = device_ops.scaled(x, self.prescale, out=x if out is x else None)
             out = x if out is None and device_ops.is_mutable else out
-        if self.is_integer_mean(dtype):
+        if self._is_integer_mean(dtype):
             return self._integer_allreduce(comm, x, dtype, out)
         if op := CORE_OPS[self.op]:
             x = self._combined(comm, device_ops, x, op, out)
@@ -72,7 +72,7 @@ class Reduction(NamedTuple):
     def reduce_scatter(self, comm: Communicator, x: Tensor, dtype: str) -> Tensor:
         if self.prescale != 1:
             x = self.device_ops.scaled(x, self.prescale)
-        if not self.is_integer_mean(dtype):
+        if not self._is_integer_mean(dtype):
             op: Any = CORE_OPS[self.op]
             return self._postscaled(comm.reduce_scatter(x, op))
         # A tensor with no dimensions is passed on, so that the communicator raises the error.
@@ -82,7 +82,7 @@ class Reduction(NamedTuple):
     def _postscaled(self, x: Tensor) -> Tensor:
         return x if self.postscale == 1 else self.device_ops.scaled(x, self.postscale, out=x)
 
-    def is_integer_mean(self, dtype: str) -> bool:
+    def _is_integer_mean(self, dtype: str) -> bool:
         return self.op == ReduceOp.Average and integer_mean.is_integer(dtype)
 
     def _integer_allreduce(
@@ -118,7 +118,7 @@ class Reduction(NamedTuple):
                 continue
             flat = self.device_ops.pack([tensors[i] for i in batch], self.prescale)
             out = flat if self.device_ops.is_mutable else None
-            if self.is_integer_mean(dtype):
+            if self._is_integer_mean(dtype):
                 flat, factor = self._integer_allreduce(comm, flat, dtype, out), 1.0
             else:
                 flat = self._combined(comm, self.device_ops, flat, CORE_OPS[self.op], out)

@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from harness import assert_same, reduced, samples
+from spawning import COMMLIB
 
 from commlib import MismatchError
 
@@ -502,7 +503,7 @@ def test_queued_functions_run_in_order_before_exit(devices, tmp_path):
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
-    command = [sys.executable, "-m", "commlib", "run", "-n", "2", sys.executable, "-c", PROGRAM]
+    command = [*COMMLIB, "run", "-n", "2", sys.executable, "-c", PROGRAM]
     for _ in range(2 if devices == 1 else 1):  # the second time from the compilation cache
         output = subprocess.check_output(command, env=env, text=True, timeout=170)
         assert "-2 2 -2 2 -2 2" in output

@@ -10,6 +10,7 @@ import time
 from unittest import mock
 
 import pytest
+from spawning import COMMLIB
 
 from commlib import CommError
 from commlib.training import basics
@@ -135,7 +136,7 @@ finally:
 @pytest.mark.parametrize("way", ["raise", "interrupt", "shutdown"])
 def test_an_exception_ends_the_process_while_a_collective_is_queued(way):
     program = [sys.executable, "-c", PROGRAM, way]
-    command = [sys.executable, "-m", "commlib", "run", "-n", "2", *program]
+    command = [*COMMLIB, "run", "-n", "2", *program]
     env, start = os.environ | {"JAX_PLATFORMS": "cpu"}, time.monotonic()
     result = subprocess.run(command, env=env, text=True, timeout=170, capture_output=True)
     assert time.monotonic() - start < 90
