@@ -12,6 +12,12 @@ class Setting(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
+class Elsewhere(NamedTuple):
+    """An example that starts its own ranks or needs more, and the file of the test that runs it."""
+
+    test: str
+
+
 COMM = """
 import commlib, numpy as np
 comm = commlib.init()
@@ -43,47 +49,37 @@ import commlib.torch_distributed
 torch.distributed.init_process_group("commlib")
 model = torch.nn.parallel.DistributedDataParallel(model)
 """
-KERAS = """
-import os
-os.environ["KERAS_BACKEND"] = "tensorflow"
-import keras, numpy as np
-model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, use_bias=False)])
-my_x = my_y = np.ones((8, 1), "f4")
-"""
-NEAR_ONE = "assert np.allclose(hvd.allgather_object(model.get_weights()[0]), 1, atol=0.5)"
+ON_TENSORFLOW = "import os, numpy as np\nos.environ['KERAS_BACKEND'] = 'tensorflow'"
+LEARNED = "assert np.allclose(model.get_weights()[0].ravel(), [1, 2, 3], atol=0.1)"
+OWN_RANKS = Elsewhere("manual/test_examples.py")
 
 
 def with_torch(before, after):
     return Setting(before, after, ("torch",))
 
 
+#: An entry for each Python block of a page, in order. Text is the reason why it cannot run.
 SETTINGS = {
     "README": [Setting("", "assert (gradient == 1).all()")],
     "api": [
-        Setting(COMM, "assert (total == 3).all() and (x == 1).all()"),
+        Setting("", "assert (total == 3).all() and (x == 1).all()"),
         Setting(COMM + "compute_something_else = int", "assert (gradient == 3).all()"),
-    ],
-    "mpi4py": [Setting("", "assert total == 4 and (u[:, 0] == max(comm.rank - 1, 0)).all()")],
-    "algorithms": [
-        with_torch(TORCH + "epochs, evaluate = 2, id", TRAINED),
         with_torch(
-            TORCH,
-            "optimizer = hvd.DistributedOptimizer(optimizer, algorithm=SignVote(1))\n"
-            + STEP
-            + TRAINED,
+            "import torch\n" + COMM, "assert x.shape == (1024, 1024) and t.dtype is torch.bfloat16"
         ),
     ],
-    "compression": [
-        with_torch(TORCH, STEP + TRAINED),
-        with_torch(TORCH + DDP, STEP + TRAINED),
-        with_torch(
-            TORCH + "compression = hvd.Compression.onebit()\n"
-            "optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)\n" + STEP,
-            STEP + TRAINED,
-        ),
-        Setting(COMM, "assert (mean == 1).all() and (values == x).all()"),
+    "clusters": [Setting("", "assert total == 3")],
+    "diagnostics": [
+        Setting(
+            COMM + "import json, pathlib\nPath, train = pathlib.Path, lambda comm: comm.barrier()",
+            "assert json.loads(json.dumps(flight_record()))['communicators']",
+        )
     ],
-    "elastic": [with_torch(TORCH + "DataLoader = torch.utils.data.DataLoader", TRAINED)],
+    "elastic": [
+        OWN_RANKS,
+        with_torch(TORCH + "DataLoader = torch.utils.data.DataLoader", TRAINED),
+        OWN_RANKS,
+    ],
     "errors": [
         # Rank 0 leaves, and goes on in a group of its own.
         Setting(
@@ -92,71 +88,61 @@ SETTINGS = {
             "assert (total == 3 * (comm.size == 2)).all() and comm.size < 3",
         )
     ],
-    "jax": [
-        Setting(
-            "import jax, optax\nparams = jax.numpy.zeros(2)\nloss = lambda p, x: (p * x).sum()",
-            "params, _ = step(params, state, hvd.rank() - 0.5)\n"
-            "assert jax.numpy.allclose(params, -1e-3, atol=1e-6)",
-            ("jax", "optax"),
-        )
-    ],
-    "keras": [
-        Setting(
-            KERAS + "loss = 'mse'\nmodel.set_weights([np.zeros((1, 1))])",
-            NEAR_ONE,
-            ("keras", "tensorflow"),
-        )
-    ],
-    "pytorch": [
+    "gpus": ["needs a GPU"],
+    "horovod": [
+        with_torch("", "assert loss < 1e-3"),
+        with_torch(TORCH + "loss = torch.tensor(hvd.rank() + 0.0)", "assert loss == 1"),
+        with_torch(TORCH + "x = inputs[0]", "assert even.process_set_id is None"),
         with_torch(TORCH + "this_ranks_batches = [(inputs, targets)]", TRAINED),
         with_torch(
             DISTRIBUTED + "scaler = torch.amp.GradScaler('cpu')\n"
             "loss = loss_of(model(inputs), targets)",
             TRAINED,
         ),
+        OWN_RANKS,
     ],
-    "servers": [
+    "jax": [
+        Elsewhere("adapters/jax_distributed/test_example.py"),
+        Setting("", "assert jnp.allclose(params, jnp.arange(1, 4), atol=1e-2)", ("jax", "optax")),
+    ],
+    "launcher": [OWN_RANKS] * 3,
+    "mpi4py": [Setting("", "assert total == 4 and (u[:, 0] == max(comm.rank - 1, 0)).all()")],
+    "pytorch": [
+        with_torch("", "assert loss < 1e-3"),
+        with_torch("", "assert loss < 0.8 and model[0].weight.to_local().shape == (8, 8)"),
+        *[Elsewhere("torch_distributed/test_frameworks.py")] * 2,
+    ],
+    "ray-spark": [
+        *[Elsewhere("ray_jobs/test_example.py")] * 3,
+        *[Elsewhere("adapters/spark_adapter/test_stages.py")] * 2,
+    ],
+    "settings": [Setting("import commlib", "assert (comm.transport, comm.size) == ('tcp', 3)")],
+    "slow-networks": [
+        with_torch("", "assert loss < 0.1"),
+        with_torch(TORCH, STEP + TRAINED),
+        with_torch(TORCH + DDP, STEP + TRAINED),
+        with_torch(
+            TORCH + "compression = hvd.Compression.onebit()\n"
+            "optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)\n" + STEP,
+            STEP + TRAINED,
+        ),
+        Setting(COMM, "assert (mean == 1).all() and (values == x).all()"),
         with_torch(
             TORCH + "tensor = torch.full([3], hvd.rank() + 0.0)",
             "assert (mean == 1).all() and (total == 3).all()",
-        )
-    ],
-    "settings": [Setting("import commlib", "assert (comm.transport, comm.size) == ('tcp', 3)")],
-    "status": [
-        Setting(
-            COMM + "import json, pathlib\nPath, train = pathlib.Path, lambda comm: comm.barrier()",
-            "assert json.loads(json.dumps(flight_record()))['communicators']",
-        )
+        ),
+        with_torch(TORCH + "epochs, evaluate = 2, id", TRAINED),
+        with_torch(
+            TORCH,
+            "optimizer = hvd.DistributedOptimizer(optimizer, algorithm=SignVote(1))\n"
+            + STEP
+            + TRAINED,
+        ),
     ],
     "tensorflow": [
-        Setting(
-            KERAS
-            + "loss_fn, optimizer = keras.losses.MeanSquaredError(), keras.optimizers.SGD(0.5)",
-            "step(my_x, my_y)\n" + NEAR_ONE,
-            ("tensorflow",),
-        ),
+        Setting(ON_TENSORFLOW, LEARNED, ("keras", "tensorflow")),
+        Setting(ON_TENSORFLOW, LEARNED, ("tensorflow",)),
         "needs a GPU",
     ],
-    "torch-distributed": [with_torch(TORCH, STEP + TRAINED)],
-    "training": [
-        with_torch(TORCH + "loss = torch.tensor(hvd.rank() + 0.0)", "assert loss == 1"),
-        with_torch(TORCH + "x = inputs[0]", "assert even.process_set_id is None"),
-    ],
-    "zero-copy": [
-        with_torch(
-            "import torch\n" + COMM, "assert x.shape == (1024, 1024) and t.dtype is torch.bfloat16"
-        )
-    ],
-    "cuda": ["needs a GPU"],
-}
-
-#: These start their own ranks, or need more. Each is run by a test of its own.
-ELSEWHERE = {
-    "launcher": "manual/test_examples.py",
-    "elastic-launch": "manual/test_examples.py",
-    "jax-sharded": "adapters/jax_distributed/test_example.py",
-    "mxnet": "manual/test_examples.py",
-    "ray": "ray_jobs/test_example.py",
-    "torch-scripts": "torch_distributed/test_frameworks.py",
-    "spark": "adapters/spark_adapter/test_stages.py",
+    "tutorial": [Elsewhere("manual/test_tutorial.py")] * 4,
 }

@@ -65,7 +65,8 @@ def test_the_secret_never_shows():
 
 def test_the_page_agrees_with_the_table():
     page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text()
-    rows = [line.split(" | ") for line in page.splitlines() if line.startswith("| `")]
+    section = page.split("\n## The communicator\n")[1].split("\n## ")[0]
+    rows = [line.split(" | ") for line in section.splitlines() if line.startswith("| `")]
     assert [row[0].strip("| `") for row in rows] == [field.name for field in FIELDS]
     for field, (_, variable, default, values, _) in zip(FIELDS, rows, strict=True):
         assert variable == f"`{variable_name(field.name)}`"

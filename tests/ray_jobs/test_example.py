@@ -26,7 +26,7 @@ def test_the_workers_learn_the_same_model(on_driver, ray_cluster):
 
 def test_the_manuals_examples(on_driver):
     pytest.importorskip("torch")
-    fixed, elastic = blocks("ray")
+    first, fixed, elastic = blocks("ray-spark")[:3]
 
     @on_driver
     def results(_):
@@ -34,8 +34,10 @@ def test_the_manuals_examples(on_driver):
 
         # The driver is connected already.
         with mock.patch("ray.init"):
+            sums = execute(first)["results"]
             names = execute(fixed.replace("...", "return device"))
-        return names["results"], execute(elastic, **names | {"train": abs})["results"]
+        return names["results"], execute(elastic, **names | {"train": abs})["results"], sums
 
     assert results[0] == ["cuda:0", "cuda:1"] * 2
     assert set(results[1]) == {0.1}
+    assert results[2] == [1, 1]

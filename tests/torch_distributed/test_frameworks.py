@@ -8,7 +8,7 @@ from pages import blocks
 from spawning import Spawner
 from torch_scripts import REPLACING, assert_on_commlib, launcher, program, run
 
-DEFAULT_GROUP, STRATEGY = blocks("torch-scripts")
+DEFAULT_GROUP, STRATEGY = blocks("pytorch")[2:]
 NEEDS = {
     "with_trainer": ["accelerate", "transformers"],
     "with_accelerate": ["accelerate"],

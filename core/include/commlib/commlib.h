@@ -236,7 +236,7 @@ COMMLIB_API int32_t commlib_local_size(const commlib_comm* comm);
 COMMLIB_API const int32_t* commlib_members(const commlib_comm* comm);
 /* The name under which `commlib status` knows that communicator and all made from it. */
 COMMLIB_API const char* commlib_job_name(const commlib_comm* comm);
-/* What carries the data: "shm", "tcp" or "shm+tcp". */
+/* What carries the data: "shm", "tcp", "ucx", "shm+tcp" or "shm+ucx". */
 COMMLIB_API const char* commlib_transport(const commlib_comm* comm);
 /* The vector kernels in use. */
 COMMLIB_API const char* commlib_kernel(const commlib_comm* comm);

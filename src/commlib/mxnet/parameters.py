@@ -20,7 +20,7 @@ def _label(prefix: str | None) -> str:
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
     """Overwrite parameters with the root's.
 
-    A parameter whose initialization is deferred on the root is sent when it is initialized.
+    A parameter whose initialization is deferred on all ranks is sent when it is initialized.
 
     Args:
         params: A ParameterDict, or a dict of Parameters or NDArrays.

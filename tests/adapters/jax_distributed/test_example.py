@@ -29,5 +29,4 @@ def test_it_trains_the_same_model_as_one_process(spawn, ranks):
 
 
 def test_the_manuals_example(spawn):
-    (code,) = blocks("jax-sharded")
-    assert spawn.launch(code + "print(total)", 2, "--no-tag").finish().lines == ["4", "4"]
+    assert spawn.launch(blocks("jax")[0], 2, "--no-tag").finish().lines == ["4", "4"]

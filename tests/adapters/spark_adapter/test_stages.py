@@ -196,8 +196,8 @@ def test_an_unusable_frame_is_refused_with_the_reason(frame, change, words):
 
 @pytest.mark.spark
 def test_the_manuals_examples(frame, tmp_path):
-    function, estimator = blocks("spark")
-    assert execute(function.replace("...", "return hvd.rank()"))["results"] == [0, 1]
+    function, estimator = blocks("ray-spark")[3:]
+    assert execute(function)["results"] == [1, 1]
     # The example holds out a random tenth, which of 40 rows is sometimes none.
     frame = frame.crossJoin(frame.sparkSession.range(10))
     labelled = frame.select(frame.x.alias("pixels"), (frame.y > 0).cast("int").alias("label"))

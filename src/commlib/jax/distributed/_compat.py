@@ -139,7 +139,7 @@ def deserialize(backend: Any, serialized: bytes, devices: Sequence[Any], callbac
         raise RuntimeError(
             f"under JAX {jax.__version__}, commlib cannot run a program that has both a Python "
             "callback and either a collective in a loop or branch, or an all_gather of float16. "
-            "Install JAX 0.9 or later"
+            "Install JAX 0.8.3 or later"
         ) from error
 
 
