@@ -1,8 +1,10 @@
 """`commlib bench`, with real processes."""
 
 import importlib.util
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +12,7 @@ import pytest
 from harness import require
 from mpi_job import mpi_prefix
 
+from commlib.bench.worker.collectives.benchmarks import BENCHMARKS
 from commlib.cli import main
 
 PACE = ["--sizes", "8,256KiB", "--rounds", "1", "--seconds", "0.002", "--timeout", "120"]
@@ -58,9 +61,17 @@ def sabotaged(folder, fault, *args):
     return bench(*args, PYTHONPATH=str(folder))
 
 
-def row(output, label):
-    (line,) = (line.strip() for line in output.splitlines() if line.strip().startswith(label))
-    return line.removeprefix(label).split()
+def times(output, size):
+    """Return the time of each of commlib's two candidates."""
+    found = re.findall(rf"^ *(commlib|comm\.empty) +{size} +(\S+)", output, re.MULTILINE)
+    assert [name for name, _ in found] == ["commlib", "comm.empty"]
+    return [time for _, time in found]
+
+
+def headers(output):
+    """Return the first word of each table's header."""
+    lines = output.splitlines()
+    return [above.split()[0] for above, line in itertools.pairwise(lines) if "───" in line]
 
 
 def peer_option(name):
@@ -79,8 +90,19 @@ def test_the_table_shows_the_figures_of_the_json_file(tmp_path):
     assert done.returncode == 0, done.stderr
     large = [candidate["sizes"][1] for candidate in json.loads(path.read_text())["contenders"]]
     assert [len(size["rounds"]["default"]) for size in large] == [2, 2]
-    shown = [float(cell.replace(",", "")) for cell in row(done.stdout, "256 KiB")]
+    shown = [float(cell.replace(",", "")) for cell in times(done.stdout, "256 KiB")]
     assert shown == pytest.approx([size["seconds"] * 1e6 for size in large], rel=0.01)
+
+
+def test_with_no_peer_each_benchmark_has_one_table(capsys):
+    assert main(["bench", *BENCHMARKS, *QUICK, "--sizes=1KiB", "--iterations=2"]) == 0
+    found = headers(capsys.readouterr().out)
+    found.remove("rank")  # `hello` also lists the ranks.
+    assert found == ["library"] * len(BENCHMARKS)
+
+
+def test_a_peer_adds_a_table_that_compares():
+    assert headers(bench(peer_option("mpich")).stdout) == ["library", "size"]
 
 
 @pytest.mark.parametrize(
@@ -154,22 +176,23 @@ def test_a_missing_peer_is_named_and_the_rest_runs(tmp_path):
     assert done.returncode == 0
     assert f"Gloo is missing: {sys.executable}: ImportError: no torch today (--peer" in done.stdout
     assert f"MPICH is missing: {tmp_path}/bin/python: No such file" in done.stdout
-    assert len(row(done.stdout, "8 B")) == 2
+    assert headers(done.stdout) == ["library"]
+    assert "-" not in times(done.stdout, "8 B")
 
 
 def test_one_wrong_element_on_one_rank_fails_the_run(tmp_path):
     done = sabotaged(tmp_path, "out[-1] += 1")
     assert done.returncode == 1
-    assert row(done.stdout, "256 KiB") == ["WRONG", "WRONG"]
-    assert "WRONG" not in row(done.stdout, "8 B")
+    assert times(done.stdout, "256 KiB") == ["WRONG", "WRONG"]
+    assert "WRONG" not in times(done.stdout, "8 B")
 
 
 def test_a_hang_ends_and_keeps_the_finished_sizes(tmp_path):
     done = sabotaged(tmp_path, "time.sleep(1000)", "--timeout", "8")
     assert done.returncode == 1
     assert "commlib failed from 256 KiB up: no result in 8 s" in done.stdout
-    assert row(done.stdout, "256 KiB") == ["-", "-"]
-    assert "-" not in row(done.stdout, "8 B")
+    assert times(done.stdout, "256 KiB") == ["-", "-"]
+    assert "-" not in times(done.stdout, "8 B")
 
 
 def test_a_rank_s_exception_is_shown(tmp_path):

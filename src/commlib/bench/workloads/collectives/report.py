@@ -69,7 +69,8 @@ def _sections(groups: list[list[CollectiveResults]], details: bool) -> Iterator[
             if results.ranks:
                 yield _ranks(results)
             yield _details(results, details)
-            if len(results.candidates) > 1:
+            # Without a peer it would only repeat the times of the first table.
+            if any(candidate.is_peer for candidate in results.candidates):
                 yield _side_by_side(results)
         shown = [] if group is groups[0] else group[0].missing
         yield from (note for note in group[0].notes if note not in shown)
@@ -106,8 +107,7 @@ def _details(results: CollectiveResults, of_peers: bool) -> Table:
 def _side_by_side(results: CollectiveResults) -> Table:
     candidates = results.candidates
     as_rate = results.benchmark.is_windowed and not results.host_time
-    has_peers = any(candidate.is_peer for candidate in candidates)
-    compared = [c for c in candidates if has_peers and not c.is_peer]
+    compared = [c for c in candidates if not c.is_peer]
     names = [f"{c.name}\nGB/s" if as_rate else c.name for c in candidates]
     table = Table("size", *names, *(f"{c.name}\nspeed-up" for c in compared))
     for size in results.sizes:
