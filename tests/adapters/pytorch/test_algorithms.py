@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 
+import numpy as np
 import pytest
 
 import commlib
@@ -252,6 +253,69 @@ def test_qadam_takes_no_huge_step_for_a_weight_unused_in_the_warm_up(on_cpus):
         before = weights_of(model)
         moved = (train(model, optimizer, rank, [1]) - before).abs().max()
         assert float(moved) == pytest.approx(0.01 * 10**0.5 / (1 - 0.9**2), rel=1e-4)
+
+
+# Bagua's defaults, and a gradient that never changes, so that only the rules differ.
+WARMUP, BETA2, GRADIENT = 100, 0.999, np.array([3, -0.5, 0.02, -40])
+
+
+def baguas_steps(count):
+    """Bagua's QAdam on one rank, without its rounding. Row t - 1 is step t."""
+    m, v, steps = 0, 0, []
+    for t in range(1, count + 1):
+        if t != WARMUP:
+            m = 0.9 * m + 0.1 * GRADIENT
+        if t < WARMUP:
+            v = BETA2 * v + (1 - BETA2) * GRADIENT**2
+        steps.append(-0.001 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - BETA2**t)) + 1e-8))
+    return np.array(steps)
+
+
+def our_steps(count, factor=lambda step: 1):
+    model = torch.nn.Linear(len(GRADIENT), 1, bias=False, dtype=DOUBLE)
+    _, optimizer = distribute(algorithms.QAdam(warmup_steps=WARMUP), torch.optim.Adam, model)
+    scheduler, steps = torch.optim.lr_scheduler.LambdaLR(optimizer, factor), []
+    for _ in range(count):
+        before = weights_of(model)
+        model.weight.grad = torch.tensor(GRADIENT[None])
+        optimizer.step()
+        scheduler.step()
+        steps.append((weights_of(model) - before).numpy())
+    return np.array(steps)
+
+
+def test_qadams_step_keeps_its_size_where_baguas_grows(on_cpus):
+    ours, baguas = on_cpus(lambda rank: our_steps(400))[0], baguas_steps(10_000)
+    np.testing.assert_allclose(ours, np.tile(-0.001 * np.sign(GRADIENT), (400, 1)), rtol=1e-4)
+    t = np.arange(1, 10_001)
+    factor = np.where(t < WARMUP, 1, np.sqrt((1 - BETA2**t) / (1 - BETA2 ** (WARMUP - 1))))
+    np.testing.assert_allclose(baguas[:400], ours * factor[:400, None], rtol=1e-4)
+    # The figures of the manual.
+    ratios = baguas[[199, 999, 9999], 0] / ours[-1, 0]
+    assert ratios.round(2).tolist() == [1.39, 2.59, 3.26]
+
+
+def test_a_scheduler_gives_qadam_baguas_step_size(on_cpus):
+    def factor(step):
+        return max(1, (1 - BETA2 ** (step + 1)) / (1 - BETA2 ** (WARMUP - 1))) ** 0.5
+
+    for steps in on_cpus(lambda rank: our_steps(400, factor)):
+        np.testing.assert_allclose(steps, baguas_steps(400), rtol=1e-4)
+
+
+def test_qadam_keeps_its_weight_decay_after_the_warm_up(on_cpus):
+    def make(parameters):
+        return torch.optim.Adam(parameters, lr=0.001, weight_decay=0.1)
+
+    @on_cpus
+    def _(rank):
+        model = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.ones_(model.weight)
+        _, optimizer = distribute(algorithms.QAdam(warmup_steps=2), make, model)
+        for _ in range(50):
+            model.weight.grad = torch.zeros(1, 1)
+            optimizer.step()
+        assert model.weight.item() == pytest.approx(1 - 50 * 0.001, abs=0.002)
 
 
 def test_an_algorithm_of_the_users(on_cpus):

@@ -17,6 +17,10 @@ class QAdam(Algorithm):
     The wrapped optimizer must be Adam or AdamW. QAdam reads its hyperparameters, and updates the
     weights itself.
 
+    The variance's bias correction is frozen with it, so the steps keep Adam's size. Bagua's goes
+    on: with a warm-up of `w` steps, its step `t >= w` is larger by the factor
+    `sqrt((1 - beta2**t) / (1 - beta2**(w - 1)))`, which tends to 3.26 with the defaults.
+
     Args:
         warmup_steps: The number of steps in which gradients are averaged, at least 1.
     """
