@@ -24,11 +24,11 @@ const commlib_transport_table& load_transport() {
   return *table;
 }
 
-Network::Network(const commlib_config& config, commlib_scope scope, int local_rank)
+Network::Network(const commlib_config& config, commlib_scope scope, const std::string& devices)
     : table(load_transport()), log(config) {
   const commlib_network_config wanted = {
-      scope,          local_rank, config.size,       config.address,
-      log_for_plugin, &log,       config.first_port, config.last_port};
+      scope, devices.c_str(),   config.size,     config.address, log_for_plugin,
+      &log,  config.first_port, config.last_port};
   throw_if_refused(table.open_network(&wanted, &handle_));
 }
 

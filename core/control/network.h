@@ -19,7 +19,7 @@ class Network {
  public:
   using Worker = std::unique_ptr<commlib_worker, void (*)(commlib_worker*)>;
 
-  Network(const commlib_config& config, commlib_scope scope, int local_rank);
+  Network(const commlib_config& config, commlib_scope scope, const std::string& devices);
   ~Network() { table.close_network(handle_); }
   Network(const Network&) = delete;
 

@@ -14,7 +14,8 @@ CARD = {"sys/class/infiniband/mlx5_0/node_type": "1: CA"}
 
 def port(number, state, link="InfiniBand"):
     place = {"device": "mlx5_0", "port": number, "numa_node": 1}
-    return place | {"state": state, "link": link, "gbps": 200.0}
+    subnet = "fe80:0:0:0 (SM LID 1)" if (state, link) == ("active", "InfiniBand") else None
+    return place | {"state": state, "link": link, "gbps": 200.0, "subnet": subnet}
 
 
 def ucx(*ports, chosen=None):
@@ -36,7 +37,8 @@ def test_ports_and_gpudirect_through_the_command(installation):
     report.expect("transports.ucx", "ok", "UCX 1.20.0")
     active, spare = report.all("rdma.port")
     assert active["summary"] == (
-        "mlx5_0:1 is active, InfiniBand, 200 Gbit/s, NUMA node 1, chosen for this process"
+        "mlx5_0:1 is active, InfiniBand, 200 Gbit/s, subnet fe80:0:0:0 (SM LID 1), NUMA node 1, "
+        "chosen for this process"
     )
     assert (spare["status"], spare["data"]["chosen"]) == ("note", False)
     assert report.all("rdma.gpudirect")

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _STATES = {"forbidden": 0, "down": 1, "init": 2, "active": 4}
-_LINKS = {"InfiniBand": 1, "Ethernet": 2}
-# As libibverbs codes the width and the speed of a lane: 1 x 25, 4 x 25, 2 x 100, 4 x 100.
-_RATES = {25: "1,32", 100: "2,32", 200: "16,128", 400: "2,128"}
+# As libibverbs codes the transport and the link layer.
+_LINKS = {"InfiniBand": "0,1", "Ethernet": "0,2", "iWARP": "1,2"}
+# As it codes the width and the speed of a lane: 1 x 25, 4 x 25, 2 x 100, 4 x 100 and 4 x 200.
+_RATES = {25: (1, 32), 100: (2, 32), 200: (16, 128), 400: (2, 128), 800: (2, 256)}
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,16 @@ class Card:
     state: str = "active"
     link: str = "InfiniBand"
     gbps: int = 200
+    subnet: int = 0
+    """The last byte of the subnet prefix."""
+    sm_lid: int = 1
+    has_speed_ex: bool = True
+    """Older kernels do not report it."""
+
+    def __str__(self) -> str:
+        width, speed = _RATES[self.gbps]
+        fields = [self.name, _STATES[self.state], _LINKS[self.link], width, min(speed, 128)]
+        return ",".join(map(str, [*fields, speed * self.has_speed_ex, self.subnet, self.sm_lid]))
 
 
 class Machine:
@@ -35,8 +46,7 @@ class Machine:
         """Show `cards` to ranks that have not yet loaded the plugin."""
         for card in cards:
             self._write(f"class/infiniband/{card.name}/device/numa_node", str(card.numa_node))
-        words = [f"{c.name},{_STATES[c.state]},{_LINKS[c.link]},{_RATES[c.gbps]}" for c in cards]
-        variables |= {"STAND_IN_PORTS": " ".join(words), "SYSFS_PATH": str(self._sysfs)}
+        variables |= {"STAND_IN_PORTS": " ".join(map(str, cards)), "SYSFS_PATH": str(self._sysfs)}
         # UCX itself must not take the cards for real.
         variables["UCX_MODULES"] = "^ib,rdmacm,cma"
         verbs = self._verbs

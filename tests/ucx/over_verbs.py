@@ -47,7 +47,7 @@ def test_the_port_is_listed_as_the_kernel_has_it():
     kernel = Path("/sys/class/infiniband/rxe0/ports/1")
     gbps = float((kernel / "rate").read_text().split()[0])
     port = {"device": "rxe0", "port": 1, "state": "active", "link": "Ethernet", "gbps": gbps}
-    assert ports()["ports"] == [port | {"numa_node": -1}]
+    assert ports()["ports"] == [port | {"numa_node": -1, "subnet": None}]
     assert ports()["chosen"] == "rxe0:1"
 
 
@@ -102,6 +102,37 @@ def test_a_forked_child_can_read_registered_memory(new_job):
             os._exit(int((x != 2).any()))
         assert (comm.allreduce(x, out=x) == 4).all()
         assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.fixture
+def port_on_another_network():
+    """A second port of the same kind and rate, with only a link-local address of its own."""
+
+    def run(*commands):
+        for command in commands:
+            subprocess.run(command.split(), check=True, timeout=30)
+
+    run("ip link add dummy1 up type dummy", "rdma link add rxe1 type rxe netdev dummy1")
+    wait_until(lambda: [port["state"] for port in ports()["ports"]] == ["active"] * 2)
+    yield
+    run("rdma link delete rxe1", "ip link delete dummy1")
+
+
+@pytest.mark.usefixtures("port_on_another_network")
+def test_equal_ports_that_cannot_reach_each_other(new_job):
+    assert len({port["gbps"] for port in ports()["ports"]}) == 1
+    for transport, expected in [("auto", ["shm+ucx", "ucx", "shm+ucx"]), ("ucx", ["ucx"] * 3)]:
+        job = new_job(3, "shm+ucx")
+
+        def body(comm):
+            every_collective(comm, COUNT)
+            return comm.transport
+
+        before = traffic()
+        assert job.run(body, transport=transport) == expected
+        assert (traffic() - before)[0] > 4 * COUNT / PACKET
+        print(job.stderr(0))
+        assert job.stderr(0).count("using RDMA on Ethernet port rxe0:1, which is not the") == 1
 
 
 @pytest.fixture

@@ -74,6 +74,10 @@ FALLBACKS = {
     "ranks 0, 2: no RDMA port is active (a:1 is init)": ([Card("a", state="init")], [Card("a")]),
     "rank 1: cannot open b: Permission denied": ([Card("a")], [Card("b", state="forbidden")]),
     "differ: rank 1: Ethernet; ranks 0, 2: InfiniBand": ([Card("a")], [Card("b", link="Ethernet")]),
+    "differ: ranks 0, 2: Ethernet; rank 1: iWARP": (
+        [Card("a", link="Ethernet")],
+        [Card("a", link="iWARP")],
+    ),
     # The ports are active, and lead nowhere.
     "ranks 0-2: a trial message did not get through": ([Card("a")], [Card("a")]),
 }

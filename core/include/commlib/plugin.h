@@ -11,7 +11,7 @@ extern "C" {
 
 /* Raised with every change to the binary layout or the meaning of this table, or to one that it
  * points to. The core takes no other version. */
-#define COMMLIB_PLUGIN_ABI 7
+#define COMMLIB_PLUGIN_ABI 8
 
 typedef struct commlib_plugin {
   uint32_t abi; /* COMMLIB_PLUGIN_ABI; the one field that never moves */

@@ -23,22 +23,30 @@ extern "C" {
 typedef struct commlib_network commlib_network;
 typedef struct commlib_worker commlib_worker;
 
-/* Whether this process has a fabric to other hosts that is faster than TCP. */
+/* A network to other hosts that is faster than TCP. */
+typedef struct commlib_fabric {
+  const char* name;    /* for people too; ranks that give the same one may reach each other */
+  const char* devices; /* this rank's on it, for commlib_network_config */
+  uint32_t mbps;       /* their rate */
+} commlib_fabric;
+
+/* It is valid for as long as a string. */
 typedef struct commlib_fabric_info {
-  const char* fabric;  /* its kind, which ranks must share to reach each other; or NULL */
+  const commlib_fabric* fabrics; /* the best first; they may overlap */
+  size_t count;
   const char* problem; /* without a fabric, why not */
   bool has_hardware;   /* the hardware is there, so the problem deserves a warning */
 } commlib_fabric_info;
 
 typedef enum commlib_scope {
   COMMLIB_ONE_HOST = 0,    /* nothing may be open to other hosts */
-  COMMLIB_FABRIC_ONLY = 1, /* between hosts, over what find_fabric found */
-  COMMLIB_ANY_NETWORK = 2  /* between hosts, over that or the interface that has `address` */
+  COMMLIB_FABRIC_ONLY = 1, /* between hosts, over `devices` */
+  COMMLIB_ANY_NETWORK = 2  /* between hosts, over those or the interface that has `address` */
 } commlib_scope;
 
 typedef struct commlib_network_config {
   commlib_scope scope;
-  int32_t local_rank;  /* spreads a host's ranks over equally good ports */
+  const char* devices; /* those of a commlib_fabric, or empty */
   int32_t size;        /* the ranks of the job */
   const char* address; /* a numeric IP */
   /* Takes the plugin's log messages, at a commlib_log_level, until the network is closed. */
@@ -62,7 +70,8 @@ typedef struct commlib_worker_config {
 } commlib_worker_config;
 
 typedef struct commlib_transport_table {
-  commlib_fabric_info (*find_fabric)(void);
+  /* `local_rank` spreads a host's ranks over equally good devices. */
+  commlib_fabric_info (*find_fabrics)(int32_t local_rank);
   const char* (*open_network)(const commlib_network_config* config, commlib_network** network);
   /* After all of its workers. */
   void (*close_network)(commlib_network* network);

@@ -2,6 +2,8 @@
 #include <ucp/api/ucp_version.h>
 
 #include <algorithm>
+#include <cstdlib>
+#include <deque>
 #include <exception>
 #include <locale>
 #include <sstream>
@@ -56,23 +58,45 @@ const char* describe() {
          << "{\"device\": " << json_string(port.device) << ", \"port\": " << port.number
          << ", \"state\": " << json_string(port.state)
          << ", \"link\": " << json_string(port.link_layer) << ", \"gbps\": " << std::showpoint
-         << port.gbps << ", \"numa_node\": " << port.numa_node << "}";
+         << port.gbps << ", \"numa_node\": " << port.numa_node
+         << ", \"subnet\": " << (port.subnet.empty() ? "null" : json_string(port.subnet)) << "}";
   }
-  const Port* chosen = choose_port(inventory.ports, 0);
-  json << "], \"chosen\": " << (chosen ? json_string(chosen->name()) : "null") << "}";
+  const std::vector<Fabric> fabrics = list_fabrics(inventory.ports, 0);
+  json << "], \"chosen\": " << (fabrics.empty() ? "null" : json_string(fabrics[0].port->name()))
+       << "}";
   return keep(json.str());
 }
 
-commlib_fabric_info find_fabric() {
-  const auto [ports, problem] = list_ports();
-  if (const Port* port = choose_port(ports, 0)) return {keep(port->link_layer), nullptr, false};
+commlib_fabric_info explain_no_fabric(const Inventory& inventory) {
+  const auto none = [](std::string problem, bool has_hardware) {
+    return commlib_fabric_info{nullptr, 0, keep(std::move(problem)), has_hardware};
+  };
+  const auto& [ports, problem] = inventory;
   if (std::ranges::any_of(ports, &Port::is_active)) {
-    return {nullptr, "UCX_NET_DEVICES names no active RDMA port", false};
+    return none("UCX_NET_DEVICES names no active RDMA port", false);
   }
-  if (!problem.empty()) return {nullptr, keep(problem), true};
-  if (ports.empty()) return {nullptr, "there is no RDMA device", false};
-  return {nullptr,
-          keep("no RDMA port is active (" + ports[0].name() + " is " + ports[0].state + ")"), true};
+  if (!problem.empty()) return none(problem, true);
+  if (ports.empty()) return none("there is no RDMA device", false);
+  return none("no RDMA port is active (" + ports[0].name() + " is " + ports[0].state + ")", true);
+}
+
+commlib_fabric_info find_fabrics(int32_t local_rank) {
+  thread_local std::deque<std::string> texts;  // whose elements stay in place as it grows
+  thread_local std::vector<commlib_fabric> fabrics;
+  texts.clear();
+  fabrics.clear();
+  const Inventory inventory = list_ports();
+  for (const auto& [name, port] : list_fabrics(inventory.ports, local_rank)) {
+    // Only the RDMA ports of UCX_NET_DEVICES. A site often sets it to "all", or adds an Ethernet
+    // interface, on which UCX would send a lane or a whole peer's data through its own TCP, in
+    // clear.
+    const std::string devices =
+        std::getenv("UCX_NET_DEVICES") ? allowed_names(inventory.ports) : port->name();
+    fabrics.push_back({texts.emplace_back(name).c_str(), texts.emplace_back(devices).c_str(),
+                       static_cast<uint32_t>(port->gbps * 1000)});
+  }
+  if (fabrics.empty()) return explain_no_fabric(inventory);
+  return {fabrics.data(), fabrics.size(), nullptr, true};
 }
 
 template <class Make>
@@ -99,7 +123,7 @@ auto on_worker(commlib_worker* worker, Arguments... arguments) noexcept {
 }
 
 constexpr commlib_transport_table kTransport = {
-    .find_fabric = find_fabric,
+    .find_fabrics = find_fabrics,
     .open_network =
         [](const commlib_network_config* config, commlib_network** network) {
           return attempt([&] { *network = new commlib_network(*config); });

@@ -7,8 +7,6 @@
 #include <stdexcept>
 #include <string_view>
 
-#include "ports.h"
-
 namespace commlib::ucx {
 namespace {
 
@@ -31,30 +29,16 @@ std::string interface_of(std::string_view address) {
   return {};
 }
 
-// The RDMA ports among those of UCX_NET_DEVICES. A site often sets it to "all", or adds an Ethernet
-// interface, on which UCX would send a lane or a whole peer's data through its own TCP, in clear.
-std::string usable_ports() {
-  std::string names;
-  for (const Port& port : list_ports().ports) {
-    const std::string name = allowed_name(port);
-    if (port.is_active() && !name.empty()) names += (names.empty() ? "" : ",") + name;
-  }
-  if (names.empty()) throw std::runtime_error("UCX_NET_DEVICES names no active RDMA port");
-  return names;
-}
-
 // Left to itself UCX listens on every interface, and may pick one that leads nowhere.
 std::string devices_for(const commlib_network_config& config) {
   if (const char* given = std::getenv("UCX_NET_DEVICES")) {
-    return config.scope == COMMLIB_FABRIC_ONLY ? usable_ports() : given;
+    return config.scope == COMMLIB_FABRIC_ONLY ? config.devices : given;
   }
   if (config.scope == COMMLIB_ONE_HOST) return "lo";
-  const Inventory inventory = list_ports();
-  const Port* port = choose_port(inventory.ports, config.local_rank);
-  std::string devices = port ? port->name() : "";
+  std::string devices = config.devices;
   const std::string interface =
       config.scope == COMMLIB_ANY_NETWORK ? interface_of(config.address) : "";
-  if (!interface.empty()) devices += (port ? "," : "") + interface;
+  if (!interface.empty()) devices += (devices.empty() ? "" : ",") + interface;
   if (devices.empty()) {
     throw std::runtime_error(std::string("no RDMA port is active, and no interface has ") +
                              config.address);

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <map>
 #include <memory>
+#include <set>
 #include <sstream>
 #include <tuple>
 
@@ -22,13 +24,37 @@ const char* state_name(ibv_port_state state) {
   return kNames[static_cast<size_t>(state) < std::size(kNames) ? state : 0];
 }
 
+// The kernel caps active_speed at NDR's code, which is the last that fits its 8 bits. Older kernels
+// leave active_speed_ex zero, and older headers of rdma-core lack it.
+int speed_code(const auto& port) {
+  if constexpr (requires { port.active_speed_ex; }) {
+    if (port.active_speed_ex) return port.active_speed_ex;
+  }
+  return port.active_speed;
+}
+
 double rate_in_gbps(const ibv_port_attr& port) {
   // Both fields have one bit set. See ibv_query_port(3).
   const std::map<int, double> lanes = {{1, 1}, {2, 4}, {4, 8}, {8, 12}, {16, 2}};
-  const std::map<int, double> speeds = {{1, 2.5}, {2, 5},   {4, 10},  {8, 10},
-                                        {16, 14}, {32, 25}, {64, 50}, {128, 100}};
-  const auto width = lanes.find(port.active_width), speed = speeds.find(port.active_speed);
+  const std::map<int, double> speeds = {{1, 2.5}, {2, 5},   {4, 10},    {8, 10},   {16, 14},
+                                        {32, 25}, {64, 50}, {128, 100}, {256, 200}};
+  const auto width = lanes.find(port.active_width), speed = speeds.find(speed_code(port));
   return width == lanes.end() || speed == speeds.end() ? 0 : width->second * speed->second;
+}
+
+// Separate subnets often keep the default prefix, fe80:0:0:0. All ports of one subnet also have the
+// same subnet manager, so its LID tells some of those apart.
+std::string subnet_of(ibv_context* context, int number, const ibv_port_attr& port) {
+  ibv_gid gid;
+  if (port.link_layer == IBV_LINK_LAYER_ETHERNET || port.state != IBV_PORT_ACTIVE ||
+      ibv_query_gid(context, number, 0, &gid) != 0) {
+    return {};
+  }
+  const auto group = [&](int i) { return gid.raw[2 * i] << 8 | gid.raw[2 * i + 1]; };
+  char text[48];
+  std::snprintf(text, sizeof text, "%x:%x:%x:%x (SM LID %d)", group(0), group(1), group(2),
+                group(3), port.sm_lid);
+  return text;
 }
 
 // Returns an errno value.
@@ -45,7 +71,8 @@ int add_ports(ibv_device& device, std::vector<Port>& ports) {
     if (const int error = ibv_query_port(context.get(), number, &port)) return error;
     ports.push_back({device.name, number, state_name(port.state),
                      port.link_layer == IBV_LINK_LAYER_ETHERNET ? "Ethernet" : "InfiniBand",
-                     rate_in_gbps(port), numa_node});
+                     rate_in_gbps(port), numa_node, device.transport_type == IBV_TRANSPORT_IWARP,
+                     subnet_of(context.get(), number, port)});
   }
   return 0;
 }
@@ -93,6 +120,57 @@ void keep_best(std::vector<const Port*>& ports, Key key) {
   std::erase_if(ports, [&](const Port* port) { return key(port) != best; });
 }
 
+// The port's name, as UCX_NET_DEVICES spells it if it does. Empty if that rules the port out.
+std::string allowed_name(const Port& port) {
+  const char* given = std::getenv("UCX_NET_DEVICES");
+  if (!given) return port.name();
+  const bool negated = *given == '^';
+  std::istringstream names(given + negated);
+  for (std::string name; std::getline(names, name, ',');) {
+    if (name == "all") name = port.name();
+    if (name == port.name() || name == port.device) return negated ? "" : name;
+  }
+  return negated ? port.name() : "";
+}
+
+bool is_usable(const Port& port) { return port.is_active() && !allowed_name(port).empty(); }
+
+// The ports of one fabric.
+struct PortGroup {
+  enum Extent { kSubnet, kKind, kOnePort };
+
+  std::string name;
+  Extent extent;
+  std::vector<const Port*> ports;
+
+  // The least is the best. A host has more ports for computing than for storage.
+  auto order() const {
+    const Port& port = *ports[0];
+    return std::tuple(-port.gbps, port.is_iwarp, port.link_layer == "Ethernet", extent,
+                      -std::ssize(ports));
+  }
+};
+
+std::vector<PortGroup> group_ports(const std::vector<Port>& ports) {
+  std::vector<PortGroup> groups;
+  std::set<std::tuple<std::string, std::string, double>> seen;
+  for (const Port& port : ports) {
+    if (!is_usable(port)) continue;
+    const auto add_to = [&](const std::string& name, PortGroup::Extent extent) {
+      const auto found = std::ranges::find(groups, name, &PortGroup::name);
+      if (found == groups.end()) return groups.push_back({name, extent, {&port}});
+      found->ports.push_back(&port);
+    };
+    const std::string kind = port.is_iwarp ? "iWARP" : port.link_layer;
+    if (!port.subnet.empty()) add_to(kind + " subnet " + port.subnet, PortGroup::kSubnet);
+    add_to(kind, PortGroup::kKind);
+    if (seen.emplace(kind, port.subnet, port.gbps).second) {
+      add_to(kind + " port " + port.name(), PortGroup::kOnePort);
+    }
+  }
+  return groups;
+}
+
 }  // namespace
 
 Inventory list_ports() {
@@ -109,36 +187,31 @@ Inventory list_ports() {
   return found;
 }
 
-std::string allowed_name(const Port& port) {
-  const char* given = std::getenv("UCX_NET_DEVICES");
-  if (!given) return port.name();
-  const bool negated = *given == '^';
-  std::istringstream names(given + negated);
-  for (std::string name; std::getline(names, name, ',');) {
-    if (name == "all") name = port.name();
-    if (name == port.name() || name == port.device) return negated ? "" : name;
+std::vector<Fabric> list_fabrics(const std::vector<Port>& ports, int local_rank) {
+  std::vector<PortGroup> groups = group_ports(ports);
+  // Before nearness: a rank beside the storage network's card must still reach the others.
+  for (PortGroup& group : groups)
+    keep_best(group.ports, [](const Port* port) { return -port->gbps; });
+  std::ranges::stable_sort(groups, {}, &PortGroup::order);
+
+  const std::map<int, int> distances = node_distances();
+  std::vector<Fabric> fabrics;
+  for (PortGroup& group : groups) {
+    keep_best(group.ports, [&](const Port* port) {
+      constexpr int kFarthest = 255;
+      return distances.contains(port->numa_node) ? distances.at(port->numa_node) : kFarthest;
+    });
+    fabrics.push_back({group.name, group.ports[local_rank % group.ports.size()]});
   }
-  return negated ? port.name() : "";
+  return fabrics;
 }
 
-const Port* choose_port(const std::vector<Port>& ports, int local_rank) {
-  std::vector<const Port*> left;
+std::string allowed_names(const std::vector<Port>& ports) {
+  std::string names;
   for (const Port& port : ports) {
-    if (port.is_active() && !allowed_name(port).empty()) left.push_back(&port);
+    if (is_usable(port)) names += (names.empty() ? "" : ",") + allowed_name(port);
   }
-  if (left.empty()) return nullptr;
-
-  // The fabric comes before nearness: a rank beside the storage network's card must still reach
-  // the others. Ports of the fastest one's kind and rate are taken to be on one fabric.
-  keep_best(left, [](const Port* port) {
-    return std::tuple(-port->gbps, port->link_layer == "Ethernet");
-  });
-  const std::map<int, int> distances = node_distances();
-  keep_best(left, [&](const Port* port) {
-    constexpr int kFarthest = 255;
-    return distances.contains(port->numa_node) ? distances.at(port->numa_node) : kFarthest;
-  });
-  return left[local_rank % left.size()];
+  return names;
 }
 
 }  // namespace commlib::ucx

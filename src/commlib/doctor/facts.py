@@ -39,6 +39,8 @@ class Port(Message):
     link: str
     gbps: float
     numa_node: int
+    subnet: str | None
+    """That of an active InfiniBand port."""
 
 
 class Ucx(Message):

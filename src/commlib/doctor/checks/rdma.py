@@ -53,6 +53,8 @@ def _check_port(port: Port, ucx: Ucx) -> Finding:
     status, fix = Status.OK, None
     if port.state == "active":
         words.append(f"{port.gbps:g} Gbit/s")
+        if port.subnet:
+            words.append(f"subnet {port.subnet}")
     else:
         # Cards often have a second port that was never cabled.
         spare = any(each.state == "active" for each in ucx.ports)
