@@ -23,7 +23,7 @@ def test_this_installation(diagnose_for_real):
     assert (report.json["format"], report.json["commlib"]) == (1, commlib.__version__)
     assert "portable" in report.expect("core.kernels", "ok")["data"]["kernels"]
     packages = importlib.metadata.packages_distributions()
-    for name in ("torch", "tensorflow", "jax"):
+    for name in ("torch", "tensorflow", "jax", "keras"):
         [finding] = report.all(f"frameworks.{name}")
         assert finding["data"]["installed"] == bool(find_spec(name))
         for package in packages.get(name, []):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 
+from commlib.doctor import KERAS_BACKENDS
 from commlib.doctor.checks import security as security_checks
 from commlib.doctor.checks import self_test as self_test_checks
 from commlib.doctor.checks.backends import check_backends
@@ -11,6 +12,7 @@ from commlib.doctor.checks.core import check_build, check_settings, kernel_setti
 from commlib.doctor.checks.cuda import check_cuda, usable_devices
 from commlib.doctor.checks.driver import devices_of
 from commlib.doctor.checks.frameworks import check_framework, check_jax_distributed
+from commlib.doctor.checks.keras import check_keras
 from commlib.doctor.checks.libraries import check_libraries
 from commlib.doctor.checks.rdma import check_rdma
 from commlib.doctor.checks.transports import check_transports, usable_transports
@@ -21,6 +23,7 @@ from commlib.doctor.probes import (
     backends,
     driver,
     frameworks,
+    keras,
     libraries,
     plugins,
     security,
@@ -37,11 +40,14 @@ def diagnose(
     Each probe has `timeout` seconds.
     """
     host, settings = read_host(), security_checks.valid_settings()
+    # Keras has no tensors of its own, and a probe of its own.
+    with_keras, names = "keras" in names, [name for name in names if name != "keras"]
     with probe_runner(_environment(), timeout) as runner:
         importing = {
             name: runner.start(frameworks.probe, name) for name in names if is_installed(name)
         }
         sharded = runner.start(frameworks.jax_distributed) if "jax" in importing else None
+        training = runner.start(keras.probe) if with_keras and is_installed("keras") else None
         started = (
             runner.start(driver.probe),
             runner.start(plugins.cuda),
@@ -67,6 +73,9 @@ def diagnose(
             findings += check_framework(name, framework, nvidia, cuda)
         if sharded and isinstance(imported["jax"], FrameworkFacts):
             findings.append(check_jax_distributed(sharded.result()))
+        if with_keras:
+            installed = list(filter(is_installed, KERAS_BACKENDS))
+            findings.append(check_keras(training.result() if training else None, installed))
         findings += check_backends(mpi.result() if mpi else None, imported.get("torch"))
         findings += security_checks.check_security(keys.result(), ucx, settings)
         if hosts:

@@ -94,6 +94,16 @@ class FrameworkFacts(Message):
     backends: list[TorchBackendFacts]
 
 
+class KerasFacts(Message):
+    version: str | None
+    backend: str | None
+    """Like `version`, None if Keras cannot be imported."""
+    missing: str | None
+    """The framework that its back end needs, if that is not installed."""
+    problem: str | None
+    """Why `commlib.keras` cannot use this version of Keras, or of its back end."""
+
+
 class JaxDistributedFacts(Message):
     problem: str | None
     """Why `commlib.jax.distributed` cannot use this JAX."""
