@@ -39,6 +39,8 @@ class Port(Message):
     link: str
     gbps: float
     numa_node: int
+    subnet: str | None
+    """That of an active InfiniBand port."""
 
 
 class Ucx(Message):
@@ -90,6 +92,16 @@ class FrameworkFacts(Message):
     plugin: CudaPlugin | None
     """The CUDA plugin as it is once the framework has brought in libraries of its own."""
     backends: list[TorchBackendFacts]
+
+
+class KerasFacts(Message):
+    version: str | None
+    backend: str | None
+    """Like `version`, None if Keras cannot be imported."""
+    missing: str | None
+    """The framework that its back end needs, if that is not installed."""
+    problem: str | None
+    """Why `commlib.keras` cannot use this version of Keras, or of its back end."""
 
 
 class JaxDistributedFacts(Message):
