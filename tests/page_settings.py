@@ -138,6 +138,10 @@ SETTINGS = {
             + STEP
             + TRAINED,
         ),
+        with_torch(
+            TORCH + "beta2, warmup_steps = 0.999, 100",
+            "assert [round(factor(t - 1), 2) for t in (99, 200, 1000)] == [1, 1.39, 2.59]",
+        ),
     ],
     "tensorflow": [
         Setting(ON_TENSORFLOW, LEARNED, ("keras", "tensorflow")),
