@@ -60,9 +60,12 @@ target_compile_options(commlib PRIVATE -Wall -Wextra -ffp-contract=off -fno-plt)
 # GCC takes the local types of a unity build's coroutines for a mistake in a header.
 target_compile_options(commlib PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 target_link_libraries(commlib PRIVATE OpenSSL::ssl OpenSSL::crypto Threads::Threads ${CMAKE_DL_LIBS})
-# A process has one OpenSSL. A wheel takes that of its Python, whose own modules may need it, unless
-# the user has named another.
-if(named_libraries OR NOT SKBUILD)
+if(static_openssl)
+  # exports.map hides this copy, so it and the one of Python's own modules never call each other.
+  target_compile_definitions(commlib PRIVATE COMMLIB_STATIC_OPENSSL)
+elseif(named_libraries OR NOT SKBUILD)
+  # A process has one shared OpenSSL. A build by pip takes that of its Python, whose own modules may
+  # need it, unless the user has named another.
   set_target_properties(commlib PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 target_link_options(commlib PRIVATE

@@ -1,4 +1,6 @@
 // commlib/tls.h.
+#include <openssl/crypto.h>
+
 #include "api/handles.h"
 #include "tls/keys.h"
 #include "tls/session.h"
@@ -41,6 +43,8 @@ commlib_tls_result after_handshake(commlib_tls* tls, Body body) try {
 }  // namespace commlib
 
 using namespace commlib;
+
+const char* commlib_openssl_version() { return OpenSSL_version(OPENSSL_VERSION); }
 
 commlib_status commlib_tls_create(const commlib_tls_config* given, commlib_tls** tls) {
   return guarded([&] {

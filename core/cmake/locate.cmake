@@ -58,9 +58,9 @@ int main() { return ${symbol}(); }
   set(${out} "${error}" PARENT_SCOPE)
 endfunction()
 
-# Defines each of TARGETS. UCX::ucp is libucp, and so on.
+# Defines each of TARGETS. UCX::ucp is libucp.so, or libucp.a with STATIC, and so on.
 function(commlib_locate label)
-  cmake_parse_arguments(PARSE_ARGV 1 arg ""
+  cmake_parse_arguments(PARSE_ARGV 1 arg STATIC
     "ROOT;HEADER;SYMBOL;PACKAGES;MINIMUM;VERSION_HEADER;SOVERSION" "TARGETS;VERSION_MACROS;HINTS")
   commlib_location(${arg_ROOT} "Where ${label} is installed" root)
   set(named_by "")
@@ -95,16 +95,27 @@ function(commlib_locate label)
   foreach(target IN LISTS arg_TARGETS)
     string(REGEX REPLACE ".*::" "" name ${target})
     unset(library)
-    # Only beside the header, so that the two cannot come from different installations.
     # A wheel has no link without the version.
-    find_library(library NAMES lib${name}.so lib${name}.so.${arg_SOVERSION} PATHS "${prefix}"
+    set(files lib${name}.so lib${name}.so.${arg_SOVERSION})
+    set(kind SHARED)
+    if(arg_STATIC)
+      set(files lib${name}.a)
+      set(kind STATIC)
+    endif()
+    # Only beside the header, so that the two cannot come from different installations.
+    find_library(library NAMES ${files} PATHS "${prefix}"
       PATH_SUFFIXES lib/${CMAKE_LIBRARY_ARCHITECTURE} lib64 lib
       NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH NO_CACHE)
     if(NOT library)
-      set(why "${prefix} has the headers of ${label}, but no lib${name}.so")
+      list(GET files 0 file)
+      set(why "${prefix} has the headers of ${label}, but no ${file}")
       commlib_give_up()
     endif()
-    add_library(${target} SHARED IMPORTED)
+    add_library(${target} ${kind} IMPORTED)
+    if(arg_STATIC)
+      # Part of libc only from glibc 2.34 on.
+      target_link_libraries(${target} INTERFACE -pthread ${CMAKE_DL_LIBS})
+    endif()
     set_target_properties(${target} PROPERTIES
       IMPORTED_LOCATION "${library}" INTERFACE_INCLUDE_DIRECTORIES "${headers}")
   endforeach()

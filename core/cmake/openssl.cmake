@@ -6,7 +6,13 @@ include(${CMAKE_CURRENT_LIST_DIR}/locate.cmake)
 set(found "")
 set(problems "")
 set(named_libraries "")
-commlib_locate(OpenSSL ROOT OPENSSL_ROOT HEADER openssl/ssl.h SYMBOL SSL_CTX_new_ex SOVERSION 3
+commlib_setting(COMMLIB_STATIC_OPENSSL "Link a private copy of OpenSSL" static_openssl)
+set(static "")
+if(static_openssl)
+  set(static STATIC)
+endif()
+commlib_locate(OpenSSL ${static}
+  ROOT OPENSSL_ROOT HEADER openssl/ssl.h SYMBOL SSL_CTX_new_ex SOVERSION 3
   TARGETS OpenSSL::ssl OpenSSL::crypto PACKAGES "libssl-dev, openssl-devel or conda's openssl"
   MINIMUM 3.0 VERSION_HEADER openssl/opensslv.h
   VERSION_MACROS OPENSSL_VERSION_MAJOR OPENSSL_VERSION_MINOR OPENSSL_VERSION_PATCH)

@@ -24,10 +24,18 @@ void stop_openssl_calls() {
   for (int waited = 0; openssl_callers && waited < 1000; ++waited) poll(nullptr, 0, 1);
 }
 
+#ifdef COMMLIB_STATIC_OPENSSL
+// $OPENSSL_CONF is meant for the system's OpenSSL. The providers that it names link to that one.
+constexpr uint64_t kInitOptions = OPENSSL_INIT_NO_ATEXIT | OPENSSL_INIT_NO_LOAD_CONFIG;
+#else
+// The program shares this OpenSSL, and may need its configuration.
+constexpr uint64_t kInitOptions = OPENSSL_INIT_NO_ATEXIT;
+#endif
+
 // This runs as the library loads. So the handler runs after those of the program, which may still
 // call us, and before OpenSSL's, if that was registered before we could prevent it.
 [[maybe_unused]] const int exit_handler_installed = [] {
-  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
+  OPENSSL_init_crypto(kInitOptions, nullptr);
   pthread_atfork(nullptr, nullptr, [] { openssl_callers = 0; });
   return std::atexit(stop_openssl_calls);
 }();

@@ -138,3 +138,7 @@ def test_a_compiler_that_is_too_old_is_refused(machine):
     old = "-U__GNUC__ -D__GNUC__=10 -U__clang_major__ -D__clang_major__=13"
     result = machine.configure(env={"CXXFLAGS": old})
     assert "commlib needs GCC 11 or Clang 14, or later" in result.error
+
+
+def test_a_private_openssl_needs_its_archives(machine):
+    assert "but no libssl.a" in machine.configure(COMMLIB_STATIC_OPENSSL="ON").error

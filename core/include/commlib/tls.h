@@ -13,6 +13,9 @@ extern "C" {
 
 #define COMMLIB_KEY_SIZE 32
 
+/* The name, version and date of the OpenSSL that the library uses, which may be a private copy. */
+COMMLIB_API const char* commlib_openssl_version(void);
+
 /* ---- Connections ---- */
 
 /* One end of a connection. No call waits, and only one thread at a time may use it. In a forked

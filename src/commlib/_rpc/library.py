@@ -13,6 +13,7 @@ from ctypes import c_char_p, c_int, c_short, c_size_t, c_void_p
 from ..errors import CommError
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "commlib_openssl_version": (c_char_p, []),
     "commlib_tls_create": (c_int, [c_void_p, c_void_p]),
     "commlib_tls_destroy": (None, [c_void_p]),
     "commlib_tls_handshake": (c_int, [c_void_p]),

@@ -1,6 +1,5 @@
 """OpenSSL, the key file and NCCL's network, on this host or on several."""
 
-import ctypes
 import os
 from dataclasses import replace
 
@@ -17,14 +16,13 @@ from commlib.settings import Settings
 def this_host(encryption: str) -> SecurityFacts:
     from commlib.communicator import nccl
 
-    version = library.load().OpenSSL_version
-    version.restype = ctypes.c_char_p
+    version = library.load().commlib_openssl_version().decode()
     step("reading the key file")
     key_file = _key_file()
     step("choosing NCCL's network")
     network = nccl.network(encryption)
     is_encrypted, description = network or (False, None)
-    return SecurityFacts(version(0).decode(), key_file, description, is_encrypted, None)
+    return SecurityFacts(version, key_file, description, is_encrypted, None)
 
 
 def several_hosts(hosts: list[str], variables: dict[str, str], encryption: str) -> HostsFacts:
