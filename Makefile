@@ -33,6 +33,21 @@ test-adapters-oldest: ## Test the adapters on the oldest PyTorch, TensorFlow, Ke
 	@$(IN) torch-tensorflow-jax-oldest $(PYTEST) tests/adapters/pytorch \
 		tests/adapters/tensorflow_adapter tests/adapters/keras_adapter tests/adapters/jax_adapter $(ARGS)
 
+# One environment for each, so that no framework's requirements hold another back.
+FRAMEWORKS ?= pytorch tensorflow jax ray-spark
+TESTS_pytorch := tests/adapters/pytorch tests/adapters/keras_adapter tests/torch_distributed
+TESTS_tensorflow := tests/adapters/tensorflow_adapter tests/adapters/keras_adapter
+TESTS_jax := tests/adapters/jax_adapter tests/adapters/jax_distributed tests/adapters/keras_adapter
+TESTS_ray-spark := tests/ray_jobs tests/adapters/spark_adapter
+
+test-adapters-newest: $(FRAMEWORKS:%=newest-%) ## Test the adapters on the newest releases; FRAMEWORKS may name some
+
+# The environment is made again, or it would keep the releases of its first run.
+newest-%:
+	@scripts/environment remove $@
+	@$(IN) $@ python -m pip list
+	@$(IN) $@ $(PYTEST) $(TESTS_$*) $(ARGS)
+
 test-algorithms: ## Train on the digits with each algorithm, and compare the accuracies
 	@$(IN) test python -m pytest -m accuracy tests/adapters/pytorch $(ARGS)
 
@@ -68,6 +83,9 @@ test-neon: ## Run the aarch64 kernels under qemu-user
 test-install: ## Install with pip, and check the channel that `make packages` built
 	@$(IN) test $(PYTEST) -m "install and not thorough" \
 		tests/feedstock tests/install $(ARGS)
+
+test-wheels: ## Install what `make wheels` built, with no compiler, and run jobs beside PyPI's PyTorch
+	@$(IN) wheels python -m pytest -m wheels tests/wheels $(ARGS)
 
 test-release: ## Take two versions to a local channel with the real tools
 	@$(IN) feedstock python -m pytest -m "release or not release" tests/release $(ARGS)
@@ -166,6 +184,9 @@ bench-train: ## Time a training step beside DDP on Gloo, and Horovod
 
 packages: ## Build and test the CPU conda packages, into build_artifacts/
 	@$(IN) feedstock python build-locally.py $(ARGS)
+
+wheels: ## Build the manylinux wheels, into dist/wheels/; ARGS may name abi3, cp311, cuda13 and horovod
+	@$(IN) wheels python -m tools.wheels $(ARGS)
 
 matrix: ## Build and test every configuration, then check the channel
 	@$(IN) feedstock python build-locally.py --all

@@ -21,14 +21,16 @@ def how_to_install_plugin(name: str) -> str:
     command, needs = _PLUGINS[name]
     if from_conda("commlib-base"):
         return command
-    return f"install {needs} and build commlib again, or use its conda package: {command}"
+    wheel = "install the commlib-cuda13 wheel, or " if name == "cuda" else ""
+    source = f"install {needs} and build commlib from source"
+    return f"{wheel}{source}, or use its conda package: {command}"
 
 
 def how_to_repair_plugin(name: str) -> str:
     if from_conda("commlib-base"):
         action = f"conda install --force-reinstall libcommlib-{name}"
     else:
-        action = "build commlib again"
+        action = "install commlib and the plugin again"
     return f"if LD_LIBRARY_PATH and LD_PRELOAD bring in no other version of its libraries, {action}"
 
 

@@ -1,0 +1,1 @@
+"""Builds the manylinux wheels. It runs in the environment of environments/wheels.txt."""
