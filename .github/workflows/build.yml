@@ -1,4 +1,4 @@
-# Builds and tests every file in .ci_support/. docs/releasing.md says what is uploaded, and when.
+# Builds and tests every file in .ci_support/. The maintainer's guide says what is uploaded, and when.
 name: build
 
 on:
@@ -24,10 +24,10 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     outputs:
-      jobs: ${{ steps.plan.outputs.jobs }}
+      platforms: ${{ steps.plan.outputs.platforms }}
       source: ${{ steps.plan.outputs.source }}
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0
           persist-credentials: false
@@ -37,59 +37,20 @@ jobs:
           BASE: ${{ github.ref != 'refs/heads/main' && 'origin/main' || github.event.before }}
         run: python3 -m tools.release plan --base="$BASE" | tee -a "$GITHUB_OUTPUT"
 
-  build:
+  # Each platform builds and uploads by itself, so none waits for another's jobs or runners.
+  conda:
     needs: plan
-    name: ${{ matrix.config }}
+    name: ${{ matrix.platform }}
     strategy:
       fail-fast: false
       matrix:
-        include: ${{ fromJSON(needs.plan.outputs.jobs) }}
-    runs-on: ${{ matrix.runner }}
-    timeout-minutes: 180
-    steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: conda-incubator/setup-miniconda@v3
-        with:
-          miniforge-version: latest
-      - name: Build and test
-        env:
-          CONFIG: ${{ matrix.config }}
-          SOURCE: ${{ needs.plan.outputs.source }}
-        run: |
-          options=(--verbose)
-          if [[ $SOURCE == release ]]; then options+=(--release); fi
-          python3 build-locally.py "${options[@]}" -- "$CONFIG"
-      - uses: actions/upload-artifact@v4
-        with:
-          name: ${{ matrix.config }}
-          path: build_artifacts/
-          if-no-files-found: error
-          retention-days: 14
-
-  upload:
-    needs: [plan, build]
-    if: github.ref == 'refs/heads/main' && needs.plan.outputs.source == 'release' && vars.CONDA_CHANNEL != ''
-    runs-on: ubuntu-24.04
-    timeout-minutes: 60
-    # Holds the token. Limited to main, it keeps a branch's own copy of this file from reading it.
-    environment: channel
-    steps:
-      - uses: actions/checkout@v5
-        with:
-          persist-credentials: false
-      - uses: conda-incubator/setup-miniconda@v3
-        with:
-          miniforge-version: latest
-      # A folder for each: configurations share file names, and merging would write them at once.
-      - uses: actions/download-artifact@v4
-        with:
-          path: build_artifacts
-      - name: Publish
-        env:
-          ANACONDA_API_TOKEN: ${{ secrets.ANACONDA_API_TOKEN }}
-          CHANNEL: ${{ vars.CONDA_CHANNEL }}
-        run: |
-          scripts/environment run feedstock \
-            python -m tools.release publish --channel="anaconda:$CHANNEL" build_artifacts
+        include: ${{ fromJSON(needs.plan.outputs.platforms) }}
+    uses: ./.github/workflows/platform-conda.yml
+    with:
+      platform: ${{ matrix.platform }}
+      runner: ${{ matrix.runner }}
+      experimental: ${{ matrix.experimental }}
+      configs: ${{ toJSON(matrix.configs) }}
+      source: ${{ needs.plan.outputs.source }}
+    # Without this, a called workflow does not get the secrets of its own environment either.
+    secrets: inherit

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -26,13 +27,59 @@ def plan(project, base=""):
 def test_each_configuration_gets_a_runner_of_its_own_platform(project):
     shutil.rmtree(project.root / ".ci_support")
     shutil.copytree(ROOT / ".ci_support", project.root / ".ci_support")
-    jobs = json.loads(plan(project)["jobs"])
-    assert {job["config"] for job in jobs} == {p.stem for p in ROOT.glob(".ci_support/*.yaml")}
-    for job in jobs:
-        assert job["runner"].endswith("-arm") == ("aarch64" in job["config"])
+    platforms = json.loads(plan(project)["platforms"])
+    jobs = [(config, each["runner"]) for each in platforms for config in each["configs"]]
+    assert [config for config, _ in jobs] == sorted(p.stem for p in ROOT.glob(".ci_support/*.yaml"))
+    for config, runner in jobs:
+        assert runner.endswith("-arm") == ("aarch64" in config)
 
     project.write(".ci_support/linux_ppc64le_.yaml", "")
     assert "no runner is known for linux_ppc64le_" in project.refuses("plan")
+
+
+def test_only_a_platform_that_has_never_been_built_may_fail(project):
+    for config in ("linux_64_cuda", "linux_aarch64_", "linux_aarch64_cuda"):
+        project.write(f".ci_support/{config}.yaml", "")
+    found = {
+        each["platform"]: (each["experimental"], each["configs"])
+        for each in json.loads(plan(project)["platforms"])
+    }
+    assert found == {
+        "linux_64": (False, ["linux_64_", "linux_64_cuda"]),
+        "linux_aarch64": (True, ["linux_aarch64_", "linux_aarch64_cuda"]),
+    }
+
+
+def jobs_of(workflow):
+    yaml = pytest.importorskip("yaml")
+    return yaml.safe_load((ROOT / ".github/workflows" / workflow).read_text())["jobs"]
+
+
+@pytest.mark.parametrize(("workflow", "job"), [("build.yml", "conda"), ("release.yml", "wheels")])
+def test_a_platform_uploads_without_waiting_for_another(workflow, job):
+    jobs = jobs_of(workflow)
+    # A job that needed the matrix would wait for every platform.
+    assert set(jobs) == {"plan", job}
+    assert jobs[job]["strategy"]["fail-fast"] is False
+    assert jobs[job]["with"]["experimental"] == "${{ matrix.experimental }}"
+
+    build, upload = jobs_of(Path(jobs[job]["uses"]).name).values()
+    assert upload["needs"] == "build"
+    assert build["continue-on-error"] == upload["continue-on-error"] == "${{ inputs.experimental }}"
+    # The platforms share the run's artifacts, and another's may be incomplete.
+    (download,) = (step for step in upload["steps"] if "download-" in step.get("uses", ""))
+    assert "${{ inputs.platform }}" in download["with"].get("pattern", download["with"].get("name"))
+
+
+def test_the_weekly_run_has_every_framework_that_has_an_environment():
+    frameworks = jobs_of("newest.yml")["adapters"]["strategy"]["matrix"]["framework"]
+    files = {path.stem for path in ROOT.glob("environments/newest-*.txt")}
+    assert {f"newest-{name}" for name in frameworks} == files
+    command = ["make", "--dry-run", "test-adapters-newest", "ARGS="]
+    commands = subprocess.check_output(command, cwd=ROOT, text=True, timeout=60)
+    tests = dict(re.findall(r"run (newest-\S+) python -m pytest .*? (tests/.*)", commands))
+    assert set(tests) == files
+    assert all((ROOT / path).is_dir() for paths in tests.values() for path in paths.split())
 
 
 def test_only_a_change_of_the_recorded_release_builds_it(project):
@@ -79,7 +126,8 @@ def test_a_change_is_proposed_once_and_its_build_started(project, scheduled_run)
     pushed = project.git("diff", "--name-only", f"main..origin/{branch}")
     assert pushed.split() == [".ci_support/linux_64_.yaml", "recipe/meta.yaml"]
     assert "- ucx: 1.19 -> 1.20" in (project.world / "body").read_text()
-    assert log.read_text().endswith(f"workflow run build.yml --ref {branch}\n")
+    for workflow in ("build.yml", "test.yml"):
+        assert f"workflow run {workflow} --ref {branch}\n" in log.read_text()
 
     assert "Proposed before: pull/1" in scheduled_run()
     project.pin("1.20", "1.21")

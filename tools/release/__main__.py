@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from . import ReleaseError, channels, packages
+from .attach import attach
 from .bump import bump
 from .plan import plan
 from .pull_request import propose
@@ -61,7 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(action=_publish)
     command.add_argument("folder", type=_folder, help="what build-locally.py wrote")
 
-    command = commands.add_parser("plan", help="print what the build workflow builds")
+    command = commands.add_parser("attach", help="attach wheels to a tag's release on GitHub")
+    command.set_defaults(action=lambda args: attach(args.tag, args.folder))
+    command.add_argument("tag", help="such as v1.2.3")
+    command.add_argument("folder", type=_folder, help="what `make wheels` wrote")
+
+    command = commands.add_parser("plan", help="print what the workflows build")
     command.set_defaults(action=lambda args: print(plan(args.base)))
     command.add_argument("--base", default="", help="the commit that this one is compared with")
     return parser

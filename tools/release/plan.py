@@ -1,31 +1,45 @@
-"""What the build workflow builds."""
+"""What the build and release workflows build."""
 
 import json
+from typing import NamedTuple
 
 from . import ROOT, ReleaseError
 from .recipe import RECIPE, RecordedRelease
 from .repository import git
 from .versions import NO_RELEASE
 
-# Native runners, because a package is uploaded only after its tests have run.
-_RUNNERS = {"linux_64": "ubuntu-24.04", "linux_aarch64": "ubuntu-24.04-arm"}
+
+class _Platform(NamedTuple):
+    runner: str
+    """A native one, because a package is uploaded only after its tests have run."""
+    experimental: bool
+    """It has never been built on that runner, so its failure does not fail the workflow."""
+
+
+_PLATFORMS = {
+    "linux_64": _Platform("ubuntu-24.04", experimental=False),
+    "linux_aarch64": _Platform("ubuntu-24.04-arm", experimental=True),
+}
 
 
 def plan(base: str) -> str:
-    """The workflow's outputs: its jobs, and whether they build the release or the checkout."""
-    jobs = [
-        {"config": path.stem, "runner": _runner(path.stem)}
-        for path in sorted(ROOT.glob(".ci_support/*.yaml"))
-    ]
-    if not jobs:
+    """The workflows' outputs: the platforms, and whether to build the release or the checkout."""
+    configs: dict[str, list[str]] = {}
+    for path in sorted(ROOT.glob(".ci_support/*.yaml")):
+        configs.setdefault(_platform(path.stem), []).append(path.stem)
+    if not configs:
         raise ReleaseError("there are no configurations in .ci_support/: run `make rerender`")
-    return f"jobs={json.dumps(jobs)}\nsource={'release' if _is_new(base) else 'checkout'}"
+    platforms = [
+        {"platform": name, **_PLATFORMS[name]._asdict(), "configs": own}
+        for name, own in configs.items()
+    ]
+    return f"platforms={json.dumps(platforms)}\nsource={'release' if _is_new(base) else 'checkout'}"
 
 
-def _runner(config: str) -> str:
-    for platform, runner in _RUNNERS.items():
+def _platform(config: str) -> str:
+    for platform in _PLATFORMS:
         if config.startswith(f"{platform}_"):
-            return runner
+            return platform
     raise ReleaseError(f"no runner is known for {config}: add one to {__file__}")
 
 

@@ -28,5 +28,6 @@ def propose(message: str) -> str:
     options = [f"--base={base}", f"--head={branch}", f"--title={subject}", "--body-file=-"]
     url = output_of("gh", "pr", "create", *options, stdin=body)
     # A pull request from a workflow's own token starts no workflow by itself. A dispatch does.
-    output_of("gh", "workflow", "run", "build.yml", "--ref", branch)
+    for workflow in ("test.yml", "build.yml"):
+        output_of("gh", "workflow", "run", workflow, "--ref", branch)
     return f"Opened {url}"
