@@ -1,4 +1,4 @@
-# Each target but test-gpu makes the environment that it needs: see docs/development.md.
+# Each target but test-gpu makes the environment that it needs: see docs/maintaining.md.
 
 IN := scripts/environment run
 # Sets shell variables to the MPI environments, and fails if one cannot be made.

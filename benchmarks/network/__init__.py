@@ -1,1 +1,1 @@
-"""Benchmarks on loopback and in network namespaces. docs/network-speed.md has the method."""
+"""Benchmarks on loopback and in network namespaces. docs/performance.md has the method."""

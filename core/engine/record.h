@@ -101,7 +101,7 @@ struct Selection {
   size_t room = SIZE_MAX;
   size_t most_idle = SIZE_MAX;  // communicators with no call that runs or has failed
 };
-// This process's record as a JSON array, which docs/status.md explains. It may be written
+// This process's record as a JSON array, which docs/diagnostics.md explains. It may be written
 // meanwhile.
 std::string describe(const Selection& selection = {});
 // The same for a copy, which may be damaged. Throws if that is no record of this version.

@@ -1,4 +1,4 @@
-"""Makes releases, and keeps the recipe up with them. docs/releasing.md is the manual."""
+"""Makes releases, and keeps the recipe up with them. docs/maintaining.md is the manual."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Makes releases, and keeps the recipe up with them: see docs/releasing.md."""
+"""Makes releases, and keeps the recipe up with them: see docs/maintaining.md."""
 
 import argparse
 import signal

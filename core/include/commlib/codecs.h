@@ -1,4 +1,4 @@
-/* Lossy codecs for float32 values in the host's memory. docs/compression.md defines them. */
+/* Lossy codecs for float32 values in the host's memory. docs/slow-networks.md defines them. */
 #ifndef COMMLIB_CODECS_H
 #define COMMLIB_CODECS_H
 

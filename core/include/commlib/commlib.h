@@ -416,7 +416,7 @@ COMMLIB_API int commlib_done(const commlib_request* request);
 /* A request that is not done goes on, and still needs its tensors. */
 COMMLIB_API void commlib_request_free(commlib_request* request);
 
-/* ---- Zero copy (docs/zero-copy.md) ---- */
+/* ---- Zero copy (docs/api.md) ---- */
 
 /* Zeroed, page-aligned memory for a tensor like `like`, whose `data` is ignored. The ranks of this
  * host use it directly, in calls on any communicator. It is not collective, and the memory may
@@ -446,7 +446,7 @@ COMMLIB_API commlib_status commlib_pack(const commlib_tensor* parts, size_t coun
 COMMLIB_API commlib_status commlib_unpack(const commlib_tensor* parts, size_t count,
                                           const commlib_tensor* buffer, double scale, void* stream);
 
-/* ---- The flight record (docs/status.md) ---- */
+/* ---- The flight record (docs/diagnostics.md) ---- */
 
 #define COMMLIB_RECORD_SIZE 1048576
 

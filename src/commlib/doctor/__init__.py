@@ -1,4 +1,4 @@
-"""`commlib doctor`. docs/doctor.md is the manual.
+"""`commlib doctor`. docs/diagnostics.md is the manual.
 
 The `probes` gather facts, each in a process of its own that may crash or hang. The `checks` turn
 facts into findings. `diagnose` runs both, and `report` prints.

@@ -1,6 +1,6 @@
 """Horovod's API for Keras 3, on any of its back ends: `import commlib.keras as hvd`.
 
-See docs/keras.md.
+See docs/tensorflow.md.
 """
 
 from commlib.training.requirements import require

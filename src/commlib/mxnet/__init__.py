@@ -1,4 +1,4 @@
-"""Horovod's API for MXNet: `import commlib.mxnet as hvd`. docs/mxnet.md is the manual."""
+"""Horovod's API for MXNet: `import commlib.mxnet as hvd`. docs/horovod.md is the manual."""
 
 from commlib.mxnet.byteps import (
     byteps_declare_tensor,

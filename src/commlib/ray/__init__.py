@@ -4,7 +4,7 @@
         executor.start()
         results = executor.run(train)
 
-docs/ray.md is the manual.
+docs/ray-spark.md is the manual.
 """
 
 from commlib.training.requirements import require

@@ -1,4 +1,4 @@
-"""An elastic worker's connection to its driver. docs/elastic-launch.md describes the job."""
+"""An elastic worker's connection to its driver. docs/elastic.md describes the job."""
 
 import os
 import queue

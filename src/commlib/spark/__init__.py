@@ -1,4 +1,4 @@
-"""Horovod's API for Spark: a function on Spark's tasks. docs/spark.md is its manual.
+"""Horovod's API for Spark: a function on Spark's tasks. docs/ray-spark.md is its manual.
 
 The estimators are in `commlib.spark.torch` and `commlib.spark.keras`.
 """

@@ -1,7 +1,7 @@
 """The flight record: each communicator's latest calls, for finding out why a job failed.
 
 Save `flight_record()` on each rank, and pass the records to `divergence`. For a running job, use
-the command `commlib status`. docs/status.md describes both.
+the command `commlib status`. docs/diagnostics.md describes both.
 """
 
 from commlib.status.divergence import divergence

@@ -1,4 +1,4 @@
-"""Horovod's API for PyTorch: `import commlib.torch as hvd`. docs/pytorch.md is its manual."""
+"""Horovod's API for PyTorch: `import commlib.torch as hvd`. docs/horovod.md is its manual."""
 
 # ruff: noqa: E402, F403
 from contextlib import suppress

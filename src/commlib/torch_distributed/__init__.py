@@ -1,4 +1,4 @@
-"""commlib as a back end of `torch.distributed`. docs/torch-distributed.md describes it.
+"""commlib as a back end of `torch.distributed`. docs/pytorch.md describes it.
 
 torch.distributed.init_process_group("commlib")  # PyTorch imports this package itself
 """

@@ -1,4 +1,4 @@
-"""The training engine's settings. docs/training.md describes them."""
+"""The training engine's settings. docs/settings.md describes them."""
 
 import math
 import os

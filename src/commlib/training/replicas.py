@@ -1,4 +1,4 @@
-"""The replica check: noticing that the ranks' weights differ. docs/training.md describes it.
+"""The replica check: noticing that the ranks' weights differ. docs/horovod.md describes it.
 
 An optimizer that should keep the weights equal owns a `ReplicaCheck`, and in each step does
 

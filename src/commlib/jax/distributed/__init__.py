@@ -4,7 +4,7 @@
 
     commlib.jax.distributed.initialize()  # in place of jax.distributed.initialize()
 
-docs/jax-sharded.md is the manual.
+docs/jax.md is the manual.
 """
 
 from commlib.jax.distributed.lifecycle import initialize, shutdown

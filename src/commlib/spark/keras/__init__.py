@@ -1,4 +1,4 @@
-"""Training a Keras model on a DataFrame. docs/spark.md is the manual."""
+"""Training a Keras model on a DataFrame. docs/ray-spark.md is the manual."""
 
 from commlib.training.requirements import require
 

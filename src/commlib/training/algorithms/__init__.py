@@ -1,4 +1,4 @@
-"""Update rules for slow networks, independent of any framework. See docs/algorithms.md."""
+"""Update rules for slow networks, independent of any framework. See docs/slow-networks.md."""
 
 from commlib.training.algorithms.async_model_average import AsyncModelAverage
 from commlib.training.algorithms.bytegrad import ByteGrad

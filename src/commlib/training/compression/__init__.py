@@ -1,4 +1,4 @@
-"""Lossy compression of gradients, for NumPy arrays. docs/compression.md is the manual.
+"""Lossy compression of gradients, for NumPy arrays. docs/slow-networks.md is the manual.
 
 A `Codec` turns an array into a message and back. A `LossyCompressor` adds error feedback and
 momentum, and an allreduce that sends only encoded messages.
