@@ -38,12 +38,14 @@ pin_run_as_build:
 python:
 - 3.11.* *_cpython
 - 3.12.* *_cpython
+python_min:
+- '3.11'
 rdma_core:
-- '61'
+- '65'
 target_platform:
 - linux-aarch64
 ucx:
-- '1.20'
+- '1.22'
 zip_keys:
 - - c_compiler_version
   - cxx_compiler_version

@@ -40,7 +40,7 @@ build:
 # three do not depend on the CUDA version, and every configuration gives them the same file names.
 outputs:
   - name: libcommlib
-    script: build-library.sh
+    script: build.sh
     build:
       run_exports:
         # Until 1.0 a minor release may change the C ABI.
@@ -69,7 +69,9 @@ outputs:
     about:
       summary: The core of commlib, with its C headers and CMake configuration
       license: Apache-2.0
-      license_file: LICENSE.txt
+      license_file:
+        - LICENSE.txt
+        - licenses/gcc-runtime.txt
 
   - name: commlib-base
     script: build-python.sh
@@ -117,11 +119,16 @@ outputs:
         - pytest tests/test_package.py tests/communicator/test_collectives.py
     about:
       summary: The Python package and command of commlib, with no optional transport
-      license: Apache-2.0
-      license_file: LICENSE.txt
+      # nanobind and its hash table are linked into the compiled modules.
+      license: Apache-2.0 AND BSD-3-Clause AND MIT
+      license_file:
+        - LICENSE.txt
+        - licenses/gcc-runtime.txt
+        - licenses/nanobind.txt
+        - licenses/robin-map.txt
 
   - name: libcommlib-ucx
-    script: build-library.sh
+    script: build.sh
     build:
       ignore_run_exports_from:
         - openssl
@@ -150,10 +157,12 @@ outputs:
     about:
       summary: The UCX transport of commlib, for InfiniBand and RoCE
       license: Apache-2.0
-      license_file: LICENSE.txt
+      license_file:
+        - LICENSE.txt
+        - licenses/gcc-runtime.txt
 
   - name: libcommlib-cuda
-    script: build-library.sh
+    script: build.sh
     build:
       skip: true  # [cuda_compiler_version == "None"]
       number: {{ ranked }}
@@ -187,7 +196,9 @@ outputs:
     about:
       summary: The CUDA and NCCL back end of commlib
       license: Apache-2.0
-      license_file: LICENSE.txt
+      license_file:
+        - LICENSE.txt
+        - licenses/gcc-runtime.txt
 
   - name: commlib
     build:
@@ -321,17 +332,18 @@ outputs:
         - horovodrun = horovod.runner.launch:run_commandline
     requirements:
       host:
-        - python >=3.11
+        - python {{ python_min }}
         - pip
         - scikit-build-core >=0.11.2
       run:
-        - python >=3.11
+        - python >={{ python_min }}
         - commlib {{ local["version"] if local else version }}.*
       run_constrained:
         # Both would own the module `horovod`.
         - horovod <0a0
     test:
       requires:
+        - python {{ python_min }}
         - pytorch * cpu*
       files:
         - tests/horovod_script.py
