@@ -49,6 +49,13 @@ def in_feedstock(conda_tool):
     return run
 
 
+@pytest.fixture(scope="session")
+def abi3audit(conda_tool):
+    """Audits modules against the stable ABI of Python 3.12."""
+    command = ENVIRONMENT, "run", "abi3audit", "abi3audit", "--assume-minimum-abi3=3.12"
+    return lambda *modules: _run(*command, "--strict", "--report", *modules, check=False)
+
+
 class Channel:
     """`packages` has this version's records. Of two that differ only in hash, it has the newer."""
 

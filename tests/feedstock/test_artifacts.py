@@ -15,6 +15,13 @@ FRAMEWORKS = ("pytorch", "tensorflow", "jax")
 CUDA = {"cuda129": "12.9", "cuda130": "13.0"}
 CUDA_FLAVORS = [*CUDA, *(f"{device}_any" for device in CUDA)]
 RUNTIMES = r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|ld-linux"
+MODULES = ("_core", "_xla_ffi", "_xla_mpi")
+# Each file of licenses/, and text that its code leaves in a library.
+THIRD_PARTIES = {
+    "gcc-runtime.txt": b"GCC: (",
+    "nanobind.txt": b"nanobind.nb_func",
+    "robin-map.txt": b"The hash table exceeds its maximum size",
+}
 
 
 def cpu(*values):
@@ -177,3 +184,36 @@ def test_no_package_repeats_a_file_of_the_core(unpacked, name, flavor):
         return {Path(file).name for file in (folder / "info/files").read_text().splitlines()}
 
     assert names(unpacked(name, flavor)) & names(unpacked("libcommlib")) == set()
+
+
+@pytest.mark.parametrize(("name", "flavor"), COMPILED)
+def test_a_package_has_the_licences_of_the_code_in_it(unpacked, name, flavor):
+    folder = unpacked(name, flavor)
+    libraries = list(folder.rglob("*.so"))
+    code = b"".join(library.read_bytes() for library in libraries)
+    inside = [f"licenses/{file}" for file, text in THIRD_PARTIES.items() if text in code]
+    licences = folder / "info/licenses"
+    shipped = {str(path.relative_to(licences)): path.read_text() for path in licences.rglob("*.*")}
+    assert shipped == {file: (ROOT / file).read_text() for file in ["LICENSE.txt", *inside]}
+    # The C++ runtime is a dependency, and not a copy.
+    assert all("[libstdc++.so.6]" in readelf("--dynamic", library) for library in libraries)
+
+
+@pytest.mark.install
+@pytest.mark.matrix
+def test_the_build_for_python_312_uses_only_the_stable_abi(unpacked, abi3audit):
+    modules = sorted(unpacked("commlib-base", "py312").rglob("*.so"))
+    assert [module.name for module in modules] == [f"{name}.abi3.so" for name in MODULES]
+    done = abi3audit(*modules)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(json.loads(done.stdout)["specs"]) == len(MODULES)
+
+
+@pytest.mark.install
+@pytest.mark.matrix
+def test_the_audit_refuses_the_build_for_python_311(unpacked, abi3audit, tmp_path):
+    (module,) = unpacked("commlib-base", "py311").rglob("_core.*.so")
+    done = abi3audit(shutil.copy(module, tmp_path / "_core.abi3.so"))
+    assert done.returncode != 0
+    (audited,) = json.loads(done.stdout)["specs"].values()
+    assert audited["object"]["result"]["non_abi3_symbols"]

@@ -64,9 +64,10 @@ def test_the_matrix_is_rendered_for_both_platforms():
 
 
 @pytest.mark.install
-def test_the_linter_asks_only_for_what_a_publisher_supplies(in_feedstock, tmp_path):
+def test_conda_forges_linter_asks_only_for_what_a_publisher_supplies(in_feedstock, tmp_path):
     # Or it would download the schema of the bot's settings.
     (tmp_path / "bot.json").write_text("{}")
+    # Without .github/, since a feedstock at conda-forge may have no workflows of its own.
     recipe = copy_of_recipe(tmp_path, "9.8.7")
     shutil.copy(ROOT / "conda-forge.yml", tmp_path)
     shutil.copytree(ROOT / ".ci_support", tmp_path / ".ci_support")
@@ -75,9 +76,10 @@ def test_the_linter_asks_only_for_what_a_publisher_supplies(in_feedstock, tmp_pa
         text = text.replace("\nabout:\n", "\nabout:\n  home: https://example.invalid\n")
         text = text.replace("\nextra:\n", "\nextra:\n  recipe-maintainers:\n    - placeholder\n")
     (recipe / "meta.yaml").write_text(text)
+    linter = Path(__file__).with_name("lint_offline.py")
     schema = f"file://{tmp_path}/bot.json"
-    done = in_feedstock("conda-smithy", "recipe-lint", recipe, CONDA_SMITHY_BOT_SCHEMA_URI=schema)
-    assert "is in fine form" in done.stdout
+    done = in_feedstock("python", linter, recipe, CONDA_SMITHY_BOT_SCHEMA_URI=schema)
+    assert json.loads(done.stdout.splitlines()[-1]) == {"lints": [], "hints": []}
 
 
 @pytest.mark.install

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.timeout(600)
 FRAMEWORKS = {"pytorch": "pytorch>=2.7", "tensorflow": "tensorflow>=2.18", "jax": "jaxlib>=0.6"}
 CUDA = {"cuda130": "13.0", "cuda129": "12.9"}
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+MPIS = ["openmpi", "mpich"]
 
 
 @pytest.fixture(scope="module", params=["conda", "mamba"])
@@ -73,6 +74,12 @@ def best_cell(solve, framework, driver):
     return "cpu"
 
 
+def newest(solve, name):
+    """With its build, or an MPI's `external` build, which needs no UCX, would hide a conflict."""
+    version, build = solve(name)[name]
+    return f"{name}={version}={build}"
+
+
 @pytest.mark.install
 @pytest.mark.matrix
 @pytest.mark.parametrize("python", PYTHONS)
@@ -97,6 +104,25 @@ def test_ray_and_spark_go_with_a_cell(solve):
     picked = solve("commlib-ray", "commlib-spark", "commlib-pytorch")
     assert_all_for("cpu", picked)
     assert {"ray-core", "pyspark", "openjdk", "pytorch"} <= picked.keys()
+
+
+@pytest.mark.install
+@pytest.mark.matrix
+@pytest.mark.parametrize("mpi", MPIS)
+def test_the_newest_mpi_and_pytorch_go_with_a_cell(solve, mpi):
+    others = newest(solve, mpi), f"pytorch={solve('pytorch')['pytorch'][0]}"
+    picked = solve("commlib-pytorch", *others)
+    assert picked, f"no solution with {others}: `make bump` takes conda-forge's newest pins"
+    assert_all_for("cpu", picked)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("device", CUDA)
+def test_the_newest_mpi_goes_with_cuda(solve, device, mpi):
+    picked = solve(f"commlib=*={device}*", newest(solve, mpi), driver=CUDA[device])
+    assert picked, f"no solution with {newest(solve, mpi)}"
+    assert_all_for(device, picked)
 
 
 @pytest.mark.matrix

@@ -83,6 +83,17 @@ def test_a_pin_that_moved_raises_the_build_number_once(released, old, new, news)
     assert "Up to date" in released.run("bump")
 
 
+@pytest.mark.parametrize("key", ["c_compiler_version", "cxx_compiler_version", "c_stdlib_version"])
+def test_configurations_with_different_toolchains_are_refused(released, key):
+    released.write(".ci_support/linux_64_cuda.yaml", f"{key}:\n- '14'\n")
+    released.commit()
+    released.pin("ucx:", f"{key}:\n- '15'\nucx:")
+    assert f"would differ in {key} (14, 15)" in released.refuses("bump")
+    released.pin("15", "14")
+    released.run("bump")
+    assert f"{key}:\n- '14'" in (released.root / ".ci_support/linux_64_.yaml").read_text()
+
+
 def test_a_new_build_image_is_no_reason_to_rebuild(released):
     released.pin("alma9", "alma10")
     assert "No pin moved" in released.run("bump")

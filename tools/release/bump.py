@@ -19,7 +19,9 @@ def bump(source: str | None, url: str | None) -> str | None:
     try:
         print("Rendering .ci_support/ with conda-forge's newest pins", flush=True)
         pins.rerender_with_the_newest()
-        pin_changes = pins.changes(old_pins, pins.read(ROOT))
+        new_pins = pins.read(ROOT)
+        pins.require_one_toolchain(new_pins)
+        pin_changes = pins.changes(old_pins, new_pins)
         if pin_changes and new == old:
             new = replace(old, build_number=old.build_number + 1)
         if new != old:

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from pathlib import Path
 
+from . import ReleaseError
 from .programs import ENVIRONMENT, output_of, run
 
 RENDERED = (".ci_support", ".scripts")
 
 # These say where and how a build runs. The packages are the same whatever they hold.
 _NOT_PINS = {"channel_targets", "docker_image", "github_actions_labels", "zip_keys"}
+# These are part of the file names of the packages that all configurations share.
+_TOOLCHAIN = ("c_compiler_version", "cxx_compiler_version", "c_stdlib_version")
 
 Pins = dict[str, dict[str, list[str]]]
 
@@ -42,6 +45,17 @@ def changes(old: Pins, new: Pins) -> list[str]:
             if was != now:
                 lines.append(f"{name} in {config}: {was} -> {now}")
     return lines
+
+
+def require_one_toolchain(pins: Pins) -> None:
+    for name in _TOOLCHAIN:
+        by_configuration = pins.get(name, {})
+        if len({tuple(values) for values in by_configuration.values()}) > 1:
+            raise ReleaseError(
+                f"the configurations would differ in {name} ({_summary(by_configuration)}), so "
+                "they could not share libcommlib: give every CUDA version a row with the same "
+                "value in recipe/conda_build_config.yaml"
+            )
 
 
 def _summary(by_configuration: dict[str, list[str]]) -> str:
