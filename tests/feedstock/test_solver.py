@@ -120,8 +120,11 @@ def test_the_newest_mpi_and_pytorch_go_with_a_cell(solve, mpi):
 @pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize("device", CUDA)
 def test_the_newest_mpi_goes_with_cuda(solve, device, mpi):
-    picked = solve(f"commlib=*={device}*", newest(solve, mpi), driver=CUDA[device])
-    assert picked, f"no solution with {newest(solve, mpi)}"
+    other, driver = newest(solve, mpi), CUDA[device]
+    if not solve(other, f"cuda-version={major(driver)}", driver=driver):
+        pytest.skip(f"even without commlib, {other} cannot be installed with CUDA {major(driver)}")
+    picked = solve(f"commlib=*={device}*", other, driver=driver)
+    assert picked, f"no solution with {other}"
     assert_all_for(device, picked)
 
 
