@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Builds and tests the conda packages. See --help, and docs/feedstock.md."""
+"""Builds and tests the conda packages. See --help, and docs/maintaining.md."""
 
 import sys
 

@@ -17,7 +17,7 @@
 {% set cuda = cuda_compiler_version | default("None") | string %}
 {% set cuda_major = cuda.split(".")[0] | int %}
 {% set device = "cuda" ~ cuda.replace(".", "") if cuda_major else "cpu" %}
-# Solvers take the highest build number that they can install. docs/feedstock.md has the order.
+# Solvers take the highest build number that they can install. docs/maintaining.md has the order.
 {% set ranked = build_number + (100 * (cuda_major - 10) if cuda_major else 100) %}
 
 package:
