@@ -1,5 +1,8 @@
 """The exceptions that commlib raises when communication fails."""
 
+# A benchmark's workers load this module on Python 3.9.
+from __future__ import annotations
+
 from collections.abc import Iterable
 
 
