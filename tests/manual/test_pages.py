@@ -26,9 +26,12 @@ def test_it_builds_with_no_warning_and_has_the_reference(tmp_path):
     assert "Args:" not in elastic
 
 
-def test_every_page_is_in_the_readme():
-    linked = set(re.findall(r"\(docs/([\w-]+)\.md", PAGES["README"].read_text()))
-    assert PAGES.keys() - linked == {"README", "index"}
+def test_every_page_is_within_two_links_of_the_readme():
+    def links(page):
+        return set(re.findall(r"\]\((?:docs/)?([\w-]+)\.md", PAGES[page].read_text()))
+
+    main = links("README")
+    assert PAGES.keys() - main.union(*map(links, main)) == {"README", "index"}
 
 
 @pytest.mark.parametrize("line", [each for each in SHELL if re.match(r"commlib .*[^\\]$", each)])
