@@ -198,6 +198,9 @@ std::string choose_devices(const commlib_config& config, int local_rank) {
   }
   const TrialResult trial = fabrics.size() > 1 ? try_fabrics(config, fabrics) : TrialResult{};
   const SharedFabric& taken = trial.fabric ? *trial.fabric : fabrics[0];
+  if (config.rank == 0 && !trial.fabric && !trial.problems.empty()) {
+    Log(config).warning(cat("taking ", taken.name, ", although no trial passed: ", trial.problems));
+  }
   warn_unless_best(config, check, taken, trial.fabric ? trial.problems : "");
   return taken.devices[config.rank];
 }

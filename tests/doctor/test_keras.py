@@ -38,6 +38,11 @@ def test_it_trains_on_each_back_end(diagnose, backend):
     assert [each for each in report.findings if each["check"].startswith("frameworks")] == [finding]
 
 
+def test_it_trains_on_the_cpu_whatever_device_the_user_has_chosen(diagnose):
+    require("jax")
+    diagnose("jax", "import os\nos.environ['JAX_PLATFORMS'] = 'cuda'").expect(CHECK, "ok", "jax")
+
+
 @pytest.mark.parametrize("backend", ["tensorflow", "torch"])
 def test_a_back_end_that_is_not_installed(diagnose, backend):
     require("jax")

@@ -208,6 +208,7 @@ def test_ucx_by_name_takes_the_subnet_that_the_hosts_share(new_job, machine):
     job = on_two_hosts(new_job, machine, *TRIALS["only the second subnet is shared"][:2])
     assert ports_taken(job) == ["b:1,lo", "c:1,lo", "b:1,lo"]
     assert "first choice" not in job.stderr(0)
+    assert re.search(r"taking InfiniBand subnet .*, although no trial passed: on ", job.stderr(0))
 
 
 def test_a_host_that_keeps_the_job_off_the_faster_fabric_is_named(new_job, machine):

@@ -1,6 +1,7 @@
 """Imports Keras on the back end that is set, and trains for one step through `commlib.keras`."""
 
 import math
+import os
 from importlib import import_module
 from typing import Any
 
@@ -10,6 +11,8 @@ from commlib.doctor.probes.child import ProbeError, step
 
 
 def probe() -> KerasFacts:
+    # Keras would train on a GPU, whose faults are the subject of other checks.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
     step("importing keras")
     try:
         keras = import_module("keras")
