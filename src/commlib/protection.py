@@ -1,4 +1,4 @@
-"""What protects each path between a job's hosts, for the log and the doctor. See SECURITY.md."""
+"""What protects each path between a job's hosts, for the log and doctor. See docs/security.md."""
 
 from typing import NamedTuple
 

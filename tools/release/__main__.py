@@ -1,13 +1,13 @@
 """Makes releases, and keeps the recipe up with them: see docs/maintaining.md."""
 
 import argparse
-import signal
 import sys
 from pathlib import Path
 
-from . import ReleaseError, channels, packages
+from . import channels, packages
 from .attach import attach
 from .bump import bump
+from .exit_status import exit_status_of
 from .plan import plan
 from .pull_request import propose
 from .release import release
@@ -75,19 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = _parser().parse_args()
-    # So that a cancelled job or a closed terminal cleans up as Ctrl-C does.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
-    try:
-        args.action(args)
-    except (ReleaseError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    return 0
+    return exit_status_of(lambda: args.action(args))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,11 @@
 
 import argparse
 import shutil
-import signal
 import sys
 from pathlib import Path
 
-from tools.release import ROOT, ReleaseError
+from tools.release import ROOT
+from tools.release.exit_status import exit_status_of
 from tools.release.locks import locked
 from tools.release.programs import ENVIRONMENT, output_of
 
@@ -44,17 +44,7 @@ def main() -> int:
         "names", nargs="*", type=_name, metavar="WHEEL", help=f"default: {' '.join(TARGETS)}"
     )
     names = parser.parse_args().names
-    # So that a cancelled job stops its compilers as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        _build(list(dict.fromkeys(names or TARGETS)))
-    except (ReleaseError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return 130
-    return 0
+    return exit_status_of(lambda: _build(list(dict.fromkeys(names or TARGETS))))
 
 
 if __name__ == "__main__":

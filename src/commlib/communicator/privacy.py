@@ -1,4 +1,4 @@
-"""Keeps bytes that a rank will deserialize on commlib's own connections. See SECURITY.md."""
+"""Keeps bytes that a rank deserializes on commlib's own connections. See docs/security.md."""
 
 import hashlib
 

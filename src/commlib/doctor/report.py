@@ -17,7 +17,7 @@ from commlib.runtime.sinks import sink_for
 FORMAT = 1
 """Incremented when a key of the JSON is removed or changes its meaning."""
 
-_TITLES = {"rdma": "RDMA", "cuda": "CUDA"}
+_TITLES = {"rdma": "RDMA", "cuda": "CUDA", "borrowed": "External back ends"}
 _COLOURS = {Status.OK: 32, Status.NOTE: 2, Status.WARNING: 33, Status.ERROR: 31}
 _WIDTH = max(map(len, Status))
 
