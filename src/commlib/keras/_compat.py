@@ -10,7 +10,7 @@ import keras
 
 from commlib._util.compat import PrivateNames
 
-_private = PrivateNames("keras", "3.5 to 3.15")
+_private = PrivateNames("keras", "3.5 to 3.16")
 
 _JAX_STATE = [
     f"{kind}_variables" for kind in ("trainable", "non_trainable", "optimizer", "metrics")

@@ -12,8 +12,8 @@ import tensorflow as tf
 from commlib._util.compat import PrivateNames
 from commlib.training.device_ops import Tensor
 
-_private = PrivateNames("tensorflow", "2.18 to 2.19")
-_of_keras = PrivateNames("keras", "3.5 to 3.15")
+_private = PrivateNames("tensorflow", "2.18 to 2.22")
+_of_keras = PrivateNames("keras", "3.5 to 3.16")
 
 # Takes the original function, and then the arguments of a call to it.
 Wrapper = Callable[..., Any]

@@ -4,7 +4,7 @@ from typing import Any
 
 from commlib._util.compat import PrivateNames
 
-_private = PrivateNames("keras", "3.5 to 3.15")
+_private = PrivateNames("keras", "3.5 to 3.16")
 
 
 def all_layers(model: Any) -> list[Any]:
