@@ -1,17 +1,13 @@
 """A peer's worker runs on Python 3.9, with nothing but NumPy and the peer."""
 
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from commlib.cli import main
-
-ENVIRONMENT = Path(__file__).parents[2] / "scripts" / "environment"
+from tools.release.programs import ENVIRONMENT, run
 
 
 def environment(*arguments):
-    return subprocess.check_output([ENVIRONMENT, *arguments], text=True, timeout=600).strip()
+    return run(ENVIRONMENT, *arguments, minutes=10, capture=True)
 
 
 def test_the_worker_gets_as_far_as_importing_the_peer(capsys):
